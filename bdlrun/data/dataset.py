@@ -1,0 +1,100 @@
+"""What every reader returns: rows as they are stored, and how to standardise them."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+Task = Literal["classification", "regression"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Rows of one part of a dataset.
+
+    Inputs are vectors `[rows, features]`, images `[rows, channels, height, width]` (bytes where
+    the source has bytes) or token ids `[rows, length]`. Targets are int64 class indices, or
+    float64 values in their own units, and None where the true ones are not known.
+    """
+
+    inputs: np.ndarray
+    targets: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, rows: np.ndarray | slice) -> "Split":
+        return Split(self.inputs[rows], None if self.targets is None else self.targets[rows])
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The map x -> (x - mean) / std. Both broadcast against one row."""
+
+    mean: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    std: np.ndarray = field(default_factory=lambda: np.ones(()))
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        # A large offset is removed in float64, before rounding could erase the differences.
+        working = np.float32 if values.dtype == np.uint8 else np.float64
+        scaled = np.subtract(values, self.mean, dtype=working)
+        scaled /= np.asarray(self.std, working)
+        return scaled.astype(np.float32, copy=False)
+
+    def undo(self, values: np.ndarray) -> np.ndarray:
+        return values * self.std + self.mean
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """A file that was read. `upstream` is None where there is no checksum to compare with."""
+
+    name: str
+    sha256: str
+    upstream: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    name: str
+    task: Task
+    train: Split
+    test: Split
+    validation: Split | None = None
+    class_names: tuple[str, ...] = ()
+    input_scaling: Scaling = field(default_factory=Scaling)
+    target_scaling: Scaling = field(default_factory=Scaling)
+    # Set where the inputs are token ids, which are never scaled.
+    vocabulary_size: int | None = None
+    # Named stretches of the test rows that are also scored on their own.
+    test_groups: dict[str, slice] = field(default_factory=dict)
+    files: tuple[SourceFile, ...] = ()
+    # Sentences that belong under any table made from this data.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.train.inputs.shape[1:]
+
+    def network_inputs(self, inputs: np.ndarray) -> np.ndarray:
+        if self.vocabulary_size is not None:
+            return inputs.astype(np.int64)
+        return self.input_scaling.apply(inputs)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of all the values that a result can depend on."""
+        digest = hashlib.sha256(repr((self.task, self.class_names)).encode())
+        arrays: list[np.ndarray | None] = []
+        for split in (self.train, self.test, self.validation):
+            arrays += [split.inputs, split.targets] if split is not None else []
+        for scaling in (self.input_scaling, self.target_scaling):
+            # Rounded, because the last bits of a float64 sum differ between machines.
+            arrays += [np.asarray(scaling.mean, np.float32), np.asarray(scaling.std, np.float32)]
+        for array in arrays:
+            if array is not None:
+                digest.update(repr((array.dtype.str, array.shape)).encode())
+                digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()

@@ -1,0 +1,17 @@
+"""Failures that are reported as one message, without a traceback."""
+
+
+class BdlrunError(Exception):
+    """A failure whose message names the cause and the remedy."""
+
+    exit_status = 1
+
+
+class UsageError(BdlrunError):
+    """A mistake in the command, the settings or an input file."""
+
+    exit_status = 2
+
+
+class NonFiniteError(BdlrunError):
+    """A computation overflowed, so that anything derived from it would be wrong."""

@@ -1,0 +1,44 @@
+"""Typed, self-checking settings. They import nothing heavy, so that mistakes show at once."""
+
+from bdlrun.settings.config import (
+    Config,
+    EvaluationSettings,
+    LikelihoodSettings,
+    PosteriorSettings,
+    PriorSettings,
+    data_folder,
+)
+from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, UciSettings
+from bdlrun.settings.ensembles import (
+    AdamSettings,
+    AeSettings,
+    DeepEnsembleSettings,
+    MapSettings,
+    SaeSettings,
+)
+from bdlrun.settings.method import MethodSettings
+from bdlrun.settings.model import MlpSettings, ModelSettings
+from bdlrun.settings.samplers import GibbsSettings, HmcSettings, SghmcSettings
+
+__all__ = [
+    "AdamSettings",
+    "AeSettings",
+    "ArraysSettings",
+    "Config",
+    "DatasetSettings",
+    "DeepEnsembleSettings",
+    "EvaluationSettings",
+    "GibbsSettings",
+    "HmcSettings",
+    "LikelihoodSettings",
+    "MapSettings",
+    "MethodSettings",
+    "MlpSettings",
+    "ModelSettings",
+    "PosteriorSettings",
+    "PriorSettings",
+    "SaeSettings",
+    "SghmcSettings",
+    "UciSettings",
+    "data_folder",
+]

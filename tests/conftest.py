@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+from bdlrun.settings import data_folder
+
+REAL_DATA = data_folder()
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """`real_data("MNIST")` gives the data folder, or skips if it lacks that dataset."""
+
+    def folder_with(*names):
+        for name in names:
+            if not (REAL_DATA / name).exists():
+                reason = f"needs the real {name} data in {REAL_DATA}"
+                if os.environ.get("BDLRUN_REQUIRE_DATA"):
+                    pytest.fail(reason)
+                pytest.skip(reason)
+        return REAL_DATA
+
+    return folder_with
