@@ -1,4 +1,4 @@
-"""What every reader returns: rows as they are stored, and how to standardise them."""
+"""A dataset: rows as they are stored, and how to standardise them."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -98,3 +98,12 @@ class Dataset:
                 digest.update(repr((array.dtype.str, array.shape)).encode())
                 digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class RawDataset:
+    """A dataset as read, before the steps that all datasets share."""
+
+    dataset: Dataset
+    # Whether the scalings are still to be fitted, on whichever training rows remain.
+    standardize: bool = False

@@ -1,0 +1,59 @@
+"""Architectures. Each is a plain `nn.Sequential` that knows nothing of priors or posteriors."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from bdlrun.errors import UsageError
+from bdlrun.models.alexnet import alexnet
+from bdlrun.models.cnn_lstm import cnn_lstm
+from bdlrun.models.lenet import lenet
+from bdlrun.models.mlp import mlp
+from bdlrun.models.resnet import resnet20
+from bdlrun.settings import MlpSettings, ModelSettings, checks
+
+__all__ = ["MODEL_KINDS", "build_model"]
+
+_IMAGE_MODELS: dict[str, Callable[[tuple[int, ...], int], nn.Sequential]] = {
+    "lenet": lenet,
+    "alexnet": alexnet,
+    "resnet20": resnet20,
+}
+MODEL_KINDS = ("mlp", *_IMAGE_MODELS, "cnn_lstm")
+
+
+def build_model(
+    settings: ModelSettings,
+    input_shape: tuple[int, ...],
+    outputs: int,
+    vocabulary_size: int | None = None,
+) -> nn.Module:
+    """The network for rows of `input_shape`, which are token ids if there is a vocabulary."""
+    kind = settings.kind
+    checks.one_of("model", kind, MODEL_KINDS)
+    _check_fit(kind, input_shape, vocabulary_size)
+    # Stock layers draw their starting values from the global generator.
+    with torch.random.fork_rng(devices=[]):
+        if vocabulary_size is not None:
+            return cnn_lstm(input_shape[0], vocabulary_size, outputs)
+        if kind in _IMAGE_MODELS:
+            return _IMAGE_MODELS[kind](input_shape, outputs)
+        options = settings if isinstance(settings, MlpSettings) else MlpSettings()
+        return mlp(input_shape, options.hidden, options.activation, outputs)
+
+
+def _check_fit(kind: str, input_shape: tuple[int, ...], vocabulary_size: int | None) -> None:
+    fitting: tuple[str, ...]
+    if vocabulary_size is not None:
+        rows, fitting = "sequences of token ids", ("cnn_lstm",)
+    elif len(input_shape) == 3:
+        rows, fitting = "images", ("mlp", *_IMAGE_MODELS)
+    else:
+        rows, fitting = "vectors", ("mlp",)
+    if kind not in fitting:
+        remedy = " or ".join(f"model={name}" for name in fitting)
+        raise UsageError(
+            f"model={kind} does not fit this dataset, whose inputs are {rows} of shape "
+            f"{list(input_shape)}. Use {remedy}."
+        )

@@ -1,0 +1,56 @@
+"""Every kind of dataset, and how to read and fetch it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bdlrun.data import arrays, cifar, competition, dermamnist, digits, imdb, mnist, noisy_xor, uci
+from bdlrun.data.dataset import Dataset, RawDataset
+from bdlrun.data.preparation import prepare
+from bdlrun.data.published import PUBLISHED
+from bdlrun.settings import ArraysSettings, DatasetSettings, UciSettings, checks
+
+
+@dataclass(frozen=True)
+class Source:
+    read: Callable[[Any, Path], RawDataset]
+    # Puts every file in place and returns the paths. None where there is nothing to download.
+    fetch: Callable[[Path], list[Path]] | None = None
+    settings: type[DatasetSettings] = DatasetSettings
+
+
+SOURCES = {
+    "digits": Source(digits.read),
+    "mnist": Source(mnist.MNIST.read, mnist.MNIST.fetch),
+    "fmnist": Source(mnist.FASHION_MNIST.read, mnist.FASHION_MNIST.fetch),
+    "cifar10": Source(cifar.read, cifar.fetch),
+    "cifar10_c": Source(competition.read_cifar, competition.CIFAR_FILE.fetch),
+    "imdb": Source(imdb.read, imdb.fetch),
+    "dermamnist": Source(dermamnist.read, dermamnist.FILE.fetch),
+    "uci": Source(uci.read, uci.fetch, UciSettings),
+    "uci_gap": Source(competition.read_energy, competition.ENERGY_FILE.fetch),
+    "noisy_xor": Source(noisy_xor.read),
+    "arrays": Source(arrays.read, settings=ArraysSettings),
+}
+DATASET_KINDS = tuple(SOURCES)
+
+
+def load_dataset(settings: DatasetSettings, data_dir: Path) -> Dataset:
+    """Reads a dataset, downloading it on first use, and prepares it as `settings` ask."""
+    source = _source(settings.kind)
+    if not isinstance(settings, source.settings):
+        settings = source.settings(**vars(settings))
+    return prepare(source.read(settings, Path(data_dir)), settings)
+
+
+def fetch_dataset(kind: str, data_dir: Path) -> list[Path]:
+    """Puts in place all that a run on this dataset can read, its published reference included."""
+    source = _source(kind)
+    paths = source.fetch(data_dir) if source.fetch else []
+    return paths + (PUBLISHED[kind].file.fetch(data_dir) if kind in PUBLISHED else [])
+
+
+def _source(kind: str) -> Source:
+    checks.one_of("dataset", kind, DATASET_KINDS)
+    return SOURCES[kind]

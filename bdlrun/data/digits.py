@@ -1,0 +1,28 @@
+"""The 8 x 8 handwritten digits that ship with scikit-learn."""
+
+from pathlib import Path
+
+import numpy as np
+
+from bdlrun.data.dataset import Dataset, RawDataset, Scaling, Split
+from bdlrun.data.splitting import Purpose, generator, hold_out
+from bdlrun.settings import DatasetSettings
+
+
+def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    rows = Split(digits.images[:, None].astype(np.uint8), digits.target.astype(np.int64))
+    quarter = -(-len(rows) // 4)
+    train, test = hold_out(rows, quarter, "classification", generator(settings.seed, Purpose.TEST))
+    return RawDataset(
+        Dataset(
+            name="digits",
+            task="classification",
+            train=train,
+            test=test,
+            class_names=tuple("0123456789"),
+            input_scaling=Scaling(std=np.array(16.0)),
+        )
+    )

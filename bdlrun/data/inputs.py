@@ -1,0 +1,59 @@
+"""From a user's array to the layout of `Split.inputs`."""
+
+import numpy as np
+
+from bdlrun.data.reading import channels_first
+from bdlrun.errors import UsageError
+
+_MOST_COLOUR_CHANNELS = 4
+
+
+def arrange_inputs(array: np.ndarray, name: str) -> np.ndarray:
+    """Vectors `[rows, features]` or images `[rows, channels, height, width]`, all finite."""
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"{name} holds {array.dtype}, not real numbers. Encode it as numbers.")
+    if not 1 <= array.ndim <= 4 or array.size == 0:
+        raise UsageError(
+            f"{name} has shape {list(array.shape)}. Give one or more rows, as [rows, features], "
+            "[rows, height, width], or images with their channels first or last."
+        )
+    require_finite(array, name)
+    if array.dtype not in (np.uint8, np.float32):
+        array = array.astype(np.uint8 if array.dtype == bool else np.float64)
+    if array.ndim in (1, 3):
+        array = array[:, None]
+    elif _is_channels_last(array.shape):
+        array = channels_first(array)
+    return np.ascontiguousarray(array)
+
+
+def layout_notes(shape: tuple[int, ...]) -> tuple[str, ...]:
+    """Says how `arrange_inputs` reads an array of this shape, where there is a choice."""
+    if len(shape) < 3:
+        return ()
+    layout = "with channels last" if _is_channels_last(shape) else "with channels first"
+    layout = "of one channel" if len(shape) == 3 else layout
+    return (f"Rows of shape {list(shape[1:])} were read as images {layout}.",)
+
+
+def require_finite(array: np.ndarray, name: str) -> None:
+    if array.dtype.kind != "f":
+        return
+    # Networks compute in float32, where a larger number would be infinite.
+    fits = np.abs(array) <= np.finfo(np.float32).max
+    bad_rows = np.flatnonzero(~fits.reshape(len(array), -1).all(axis=1))
+    if bad_rows.size:
+        value = array[~fits].flat[0]
+        raise UsageError(
+            f"{name} has {value} in row {bad_rows[0]} (counting from 0; rows affected: "
+            f"{bad_rows.size}). Remove those rows, or fill in finite values."
+        )
+
+
+def _is_channels_last(shape: tuple[int, ...]) -> bool:
+    if len(shape) != 4:
+        return False
+    _, first, middle, last = shape
+    if min(first, last) <= _MOST_COLOUR_CHANNELS:
+        return last < first
+    return first == middle != last

@@ -1,0 +1,94 @@
+"""Inputs from another distribution, for testing whether a posterior notices."""
+
+from pathlib import Path
+
+import numpy as np
+
+from bdlrun.data.catalogue import load_dataset
+from bdlrun.data.dataset import Dataset
+from bdlrun.data.inputs import arrange_inputs
+from bdlrun.data.reading import array_names, existing_file, read_user_arrays
+from bdlrun.errors import UsageError
+from bdlrun.settings import DatasetSettings
+
+# Only images mean the same from one built-in dataset to the next. Their shapes are listed so
+# that a mismatch is reported before anything is downloaded.
+_IMAGE_SHAPES = {
+    "digits": (1, 8, 8),
+    "mnist": (1, 28, 28),
+    "fmnist": (1, 28, 28),
+    "dermamnist": (3, 28, 28),
+    "cifar10": (3, 32, 32),
+    "cifar10_c": (3, 32, 32),
+}
+
+
+def load_ood_inputs(name: str, like: Dataset, data_dir: Path) -> np.ndarray:
+    """Raw test inputs of a built-in dataset or an .npz file, fit for `like.network_inputs`."""
+    if name == like.name:
+        raise _same_data(name)
+    if name in _IMAGE_SHAPES:
+        _check_shape(name, _IMAGE_SHAPES[name], like)
+        inputs = load_dataset(DatasetSettings(kind=name), data_dir).test.inputs
+    elif name.lower().endswith(".npz"):
+        inputs = _read_file(existing_file(name), like)
+        _check_shape(name, inputs.shape[1:], like)
+    else:
+        raise UsageError(
+            f"ood={name} is not valid: it must be the path of an .npz file, or one of the image "
+            f"datasets {', '.join(_IMAGE_SHAPES)}."
+        )
+    if np.array_equal(inputs, like.test.inputs):
+        raise _same_data(name)
+    if like.vocabulary_size is not None:
+        _check_tokens(name, inputs, like.vocabulary_size)
+    elif inputs.ndim == 4 and (
+        name in _IMAGE_SHAPES or np.uint8 in (inputs.dtype, like.test.inputs.dtype)
+    ):
+        _check_pixel_scale(name, inputs, like)
+    return inputs
+
+
+def _same_data(name: str) -> UsageError:
+    return UsageError(f"ood={name} is the data of the run itself. Name another dataset or file.")
+
+
+def _read_file(path: Path, like: Dataset) -> np.ndarray:
+    if any(file.name == str(path.absolute()) for file in like.files):
+        raise _same_data(str(path))
+    for key, array in read_user_arrays(path, ("x_test", "x")).items():
+        return arrange_inputs(array, f"{key} in {path}")
+    raise UsageError(f"{path} must hold x_test or x, but it has {array_names(path)}. Rename one.")
+
+
+def _check_shape(name: str, shape: tuple[int, ...], like: Dataset) -> None:
+    if shape != like.input_shape:
+        raise UsageError(
+            f"ood={name} has rows of shape {list(shape)}, and {like.name} has "
+            f"{list(like.input_shape)}. Choose data of the same shape."
+        )
+
+
+def _check_tokens(name: str, inputs: np.ndarray, vocabulary_size: int) -> None:
+    if not np.isin(inputs, np.arange(vocabulary_size)).all():
+        raise UsageError(
+            f"ood={name} must hold token ids from 0 to {vocabulary_size - 1}. Encode text with "
+            "bdlrun.data.imdb.encode_reviews."
+        )
+
+
+def _check_pixel_scale(name: str, images: np.ndarray, like: Dataset) -> None:
+    found, expected = _pixel_scale(images), _pixel_scale(like.train.inputs)
+    if found != expected:
+        raise UsageError(
+            f"ood={name} has pixels that are {found}, and those of {like.name} are {expected}, "
+            "so the scale alone would tell them apart. Give an .npz file on the same scale."
+        )
+
+
+def _pixel_scale(images: np.ndarray) -> str:
+    lowest, highest = images.min(), images.max()
+    for white in (1, 16, 255):
+        if lowest >= 0 and highest <= white:
+            return f"from 0 to {white}"
+    return "normalised"

@@ -1,0 +1,62 @@
+"""Reading the two pickled formats, IMDB and CIFAR-10's Python batches, without running code."""
+
+import pickle
+from typing import IO, Any
+
+import numpy as np
+
+from bdlrun.data.reading import expect
+
+
+class _Recording:
+    """Stands in for a NumPy object, so that not even NumPy acts on what a file says."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def _text_as_bytes(text: str, encoding: str) -> bytes:
+    return text.encode("latin1")
+
+
+_STAND_INS = {
+    ("numpy.core.multiarray", "_reconstruct"): _Recording,
+    ("numpy._core.multiarray", "_reconstruct"): _Recording,
+    ("numpy", "ndarray"): _Recording,
+    ("numpy", "dtype"): _Recording,
+    ("_codecs", "encode"): _text_as_bytes,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _STAND_INS:
+            raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is refused")
+        stand_in = _STAND_INS[module, name]
+        # A fresh function, because a pickle can set attributes on whatever it is handed.
+        return lambda *arguments: stand_in(*arguments)  # type: ignore[operator]
+
+
+def load_plain(stream: IO[bytes]) -> Any:
+    """Built-in containers and numbers. Pass an array among them to `byte_array`."""
+    return _Unpickler(stream, encoding="bytes").load()
+
+
+def byte_array(recording: _Recording) -> np.ndarray:
+    _, shape, dtype, is_fortran, content = recording.state
+    expect(dtype.arguments[0] in ("u1", b"u1"), "its images are not bytes")
+    return np.frombuffer(content, np.uint8).reshape(shape, order="F" if is_fortran else "C")
+
+
+def load_object_npy(stream: IO[bytes]) -> list[Any]:
+    """The items of a .npy file that holds an array of objects."""
+    expect(np.lib.format.read_magic(stream) == (1, 0), "its .npy version is not 1.0")
+    np.lib.format.read_array_header_1_0(stream)
+    items = load_plain(stream).state[-1]
+    expect(isinstance(items, list), "it does not hold an array of lists")
+    return items

@@ -1,0 +1,46 @@
+"""Which bytes were read, and whether they are the ones that upstream publishes."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cache
+from importlib import resources
+from pathlib import Path
+
+from bdlrun.data.dataset import SourceFile
+
+
+@cache
+def _checksums() -> dict[str, str]:
+    lines = resources.files("bdlrun.data").joinpath("checksums.txt").read_text().splitlines()
+    entries = (line.split() for line in lines if not line.startswith("#"))
+    return {name: checksum for name, checksum in entries}
+
+
+def upstream_checksum(name: str) -> str | None:
+    """`algorithm:digest` of a file named relative to the data folder, if one is known."""
+    return _checksums().get(name)
+
+
+def digest(content: Path | bytes, algorithm: str) -> str:
+    if isinstance(content, bytes):
+        return hashlib.new(algorithm, content, usedforsecurity=False).hexdigest()
+    with content.open("rb") as stream:
+        hasher = hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False))
+    return hasher.hexdigest()
+
+
+def identify(name: str, content: Path | bytes) -> SourceFile:
+    sha256 = digest(content, "sha256")
+    checksum = upstream_checksum(name)
+    if checksum is None:
+        return SourceFile(name, sha256, None)
+    algorithm, expected = checksum.split(":")
+    found = sha256 if algorithm == "sha256" else digest(content, algorithm)
+    return SourceFile(name, sha256, found == expected)
+
+
+def provenance_notes(files: Iterable[SourceFile]) -> tuple[str, ...]:
+    altered = ", ".join(file.name for file in files if file.upstream is False)
+    if not altered:
+        return ()
+    return (f"Not the upstream file, going by its checksum, so results may differ: {altered}.",)

@@ -1,0 +1,112 @@
+"""Opening data files, so that a bad one gives a message and never a traceback."""
+
+import pickle
+import tarfile
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from bdlrun.errors import UsageError
+
+DOWNLOAD_AGAIN = "Delete it to have it downloaded again, or replace it with a good copy."
+
+# What the decoders of all these formats raise between them on bytes that they do not expect.
+_DECODING_ERRORS = (
+    AttributeError,
+    EOFError,
+    LookupError,
+    NotImplementedError,
+    OSError,
+    OverflowError,
+    TypeError,
+    ValueError,
+    pickle.UnpicklingError,
+    tarfile.TarError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+@contextmanager
+def decoding(path: Path, remedy: str = DOWNLOAD_AGAIN) -> Iterator[None]:
+    """Reports a failure inside the block as damage to `path`."""
+    try:
+        yield
+    except PermissionError as error:
+        raise UsageError(f"{error.filename} is not accessible. Check its permissions.") from error
+    except _DECODING_ERRORS as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise UsageError(f"{path} is damaged or of the wrong kind: {cause}. {remedy}") from error
+
+
+def expect(holds: object, complaint: str) -> None:
+    """A check on a file's content, for use inside `decoding`."""
+    if not holds:
+        raise ValueError(complaint)
+
+
+def class_indices(labels: np.ndarray, rows: int, classes: int) -> np.ndarray:
+    """A built-in dataset's labels as int64, checked as by `expect`."""
+    labels = np.ravel(labels)
+    expect(rows > 0 and len(labels) == rows, f"it has {len(labels)} labels for {rows} rows")
+    expect(np.isin(labels, range(classes)).all(), f"it has labels outside 0 to {classes - 1}")
+    return labels.astype(np.int64)
+
+
+def channels_first(images: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(images.transpose(0, 3, 1, 2))
+
+
+def existing_file(given: str | Path) -> Path:
+    path = Path(given).expanduser()
+    if not path.is_file():
+        problem = "is a folder" if path.is_dir() else "does not exist"
+        raise UsageError(f"{path.absolute()} {problem}. Give the path of a file.")
+    return path
+
+
+def read_arrays(path: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Arrays that an .npz file must have, for use inside `decoding`."""
+    with _open_npz(path) as archive:
+        names = list(names)
+        missing = [name for name in names if name not in archive]
+        expect(not missing, f"it lacks {', '.join(missing)}")
+        return {name: np.asarray(archive[name]) for name in names}
+
+
+def read_user_arrays(path: Path, wanted: Iterable[str]) -> dict[str, np.ndarray]:
+    """Those of the wanted arrays that a user's .npz file has. `X_train` counts as `x_train`."""
+    with decoding(path, "Write it with numpy.savez."), _open_npz(path) as archive:
+        stored = {name.lower(): name for name in archive} | {name: name for name in archive}
+        return {name: _member(archive, stored[name], path) for name in wanted if name in stored}
+
+
+def array_names(path: Path) -> str:
+    with _open_npz(path) as archive:
+        return ", ".join(archive) or "no arrays"
+
+
+@contextmanager
+def _open_npz(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
+    with path.open("rb") as stream:
+        expect(zipfile.is_zipfile(stream), "it is not a whole .npz archive")
+        with np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+            yield archive
+
+
+def _member(archive: np.lib.npyio.NpzFile, name: str, path: Path) -> np.ndarray:
+    try:
+        return np.asarray(archive[name])
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise UsageError(
+            f"{name} in {path} is an array of Python objects, and loading those can run code. "
+            f"Save {name}.astype(float), or {name}.astype(str) for labels."
+        ) from error

@@ -1,0 +1,58 @@
+"""Seeded, stratified choices of rows."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from bdlrun.data.dataset import Split, Task
+from bdlrun.errors import UsageError
+
+
+class Purpose(IntEnum):
+    """Each use of `dataset.seed` has its own stream, so that one does not shift another."""
+
+    TEST = 0
+    SUBSET = 1
+    VALIDATION = 2
+    AUGMENTATION = 3
+    SIMULATION = 4
+
+
+def generator(seed: int, purpose: Purpose) -> np.random.Generator:
+    return np.random.default_rng([seed, purpose.value])
+
+
+def rows_in_share(key: str, share: float, rows: int) -> int:
+    count = round(share * rows)
+    if count < 1 or rows - count < 2:
+        raise UsageError(
+            f"{key}={share} sets {count} of {rows} rows aside, but at least one must be set aside "
+            f"and two left to train on. Change {key}, or use more rows."
+        )
+    return count
+
+
+def hold_out(
+    split: Split, count: int, task: Task, random: np.random.Generator
+) -> tuple[Split, Split]:
+    """The rows that stay and the `count` that leave, each in their original order.
+
+    Classes keep their proportions to within a row. scikit-learn's splitter is not used because
+    it refuses a class with a single row.
+    """
+    strata = np.zeros(len(split), np.int64)
+    if task == "classification" and split.targets is not None:
+        strata = split.targets
+    shuffled = random.permutation(len(split))
+    leaves = np.zeros(len(split), bool)
+    for stratum, quota in enumerate(_quotas(np.bincount(strata), count)):
+        leaves[shuffled[strata[shuffled] == stratum][:quota]] = True
+    return split.take(np.flatnonzero(~leaves)), split.take(np.flatnonzero(leaves))
+
+
+def _quotas(sizes: np.ndarray, count: int) -> np.ndarray:
+    """Largest remainders round up first, but a class gives its last row only if it must."""
+    quotas, remainders = np.divmod(sizes * count, sizes.sum())
+    rounding_order = np.lexsort((-remainders, quotas + 1 >= sizes, sizes == 0))
+    quotas[rounding_order[: count - quotas.sum()]] += 1
+    return quotas
