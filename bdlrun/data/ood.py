@@ -11,15 +11,15 @@ from bdlrun.data.reading import array_names, existing_file, read_user_arrays
 from bdlrun.errors import UsageError
 from bdlrun.settings import DatasetSettings
 
-# Only images mean the same from one built-in dataset to the next. Their shapes are listed so
-# that a mismatch is reported before anything is downloaded.
-_IMAGE_SHAPES = {
-    "digits": (1, 8, 8),
-    "mnist": (1, 28, 28),
-    "fmnist": (1, 28, 28),
-    "dermamnist": (3, 28, 28),
-    "cifar10": (3, 32, 32),
-    "cifar10_c": (3, 32, 32),
+# Only images mean the same from one built-in dataset to the next. Their shapes and pixel scales
+# are listed so that a mismatch is reported before anything is downloaded.
+_IMAGE_DATASETS = {
+    "digits": ((1, 8, 8), "from 0 to 16"),
+    "mnist": ((1, 28, 28), "from 0 to 255"),
+    "fmnist": ((1, 28, 28), "from 0 to 255"),
+    "dermamnist": ((3, 28, 28), "from 0 to 255"),
+    "cifar10": ((3, 32, 32), "from 0 to 255"),
+    "cifar10_c": ((3, 32, 32), "normalised"),
 }
 
 
@@ -27,25 +27,21 @@ def load_ood_inputs(name: str, like: Dataset, data_dir: Path) -> np.ndarray:
     """Raw test inputs of a built-in dataset or an .npz file, fit for `like.network_inputs`."""
     if name == like.name:
         raise _same_data(name)
-    if name in _IMAGE_SHAPES:
-        _check_shape(name, _IMAGE_SHAPES[name], like)
+    if name in _IMAGE_DATASETS:
+        shape, scale = _IMAGE_DATASETS[name]
+        _check_shape(name, shape, like)
+        _check_pixel_scale(name, scale, like)
         inputs = load_dataset(DatasetSettings(kind=name), data_dir).test.inputs
     elif name.lower().endswith(".npz"):
         inputs = _read_file(existing_file(name), like)
-        _check_shape(name, inputs.shape[1:], like)
+        _check_file_inputs(name, inputs, like)
     else:
         raise UsageError(
-            f"ood={name} is not valid: it must be the path of an .npz file, or one of the image "
-            f"datasets {', '.join(_IMAGE_SHAPES)}."
+            f"ood={name} is not valid: it must be the path of an .npz file, or an image dataset "
+            f"of the same shape ({', '.join(_IMAGE_DATASETS)})."
         )
     if np.array_equal(inputs, like.test.inputs):
         raise _same_data(name)
-    if like.vocabulary_size is not None:
-        _check_tokens(name, inputs, like.vocabulary_size)
-    elif inputs.ndim == 4 and (
-        name in _IMAGE_SHAPES or np.uint8 in (inputs.dtype, like.test.inputs.dtype)
-    ):
-        _check_pixel_scale(name, inputs, like)
     return inputs
 
 
@@ -69,16 +65,20 @@ def _check_shape(name: str, shape: tuple[int, ...], like: Dataset) -> None:
         )
 
 
-def _check_tokens(name: str, inputs: np.ndarray, vocabulary_size: int) -> None:
-    if not np.isin(inputs, np.arange(vocabulary_size)).all():
+def _check_file_inputs(name: str, inputs: np.ndarray, like: Dataset) -> None:
+    _check_shape(name, inputs.shape[1:], like)
+    if like.vocabulary_size and not np.isin(inputs, np.arange(like.vocabulary_size)).all():
         raise UsageError(
-            f"ood={name} must hold token ids from 0 to {vocabulary_size - 1}. Encode text with "
-            "bdlrun.data.imdb.encode_reviews."
+            f"ood={name} must hold token ids from 0 to {like.vocabulary_size - 1}. Encode text "
+            "with bdlrun.data.imdb.encode_reviews."
         )
+    # Two sets of floats can have any range, so there the range is no sign of a mistake.
+    if inputs.ndim == 4 and np.uint8 in (inputs.dtype, like.train.inputs.dtype):
+        _check_pixel_scale(name, _pixel_scale(inputs), like)
 
 
-def _check_pixel_scale(name: str, images: np.ndarray, like: Dataset) -> None:
-    found, expected = _pixel_scale(images), _pixel_scale(like.train.inputs)
+def _check_pixel_scale(name: str, found: str, like: Dataset) -> None:
+    expected = _pixel_scale(like.train.inputs)
     if found != expected:
         raise UsageError(
             f"ood={name} has pixels that are {found}, and those of {like.name} are {expected}, "

@@ -12,8 +12,10 @@ from bdlrun.data.reading import array_names, decoding, existing_file, read_user_
 from bdlrun.data.text_tables import TextTable, read_text_table
 from bdlrun.errors import UsageError
 
-_SUMMARY_NAMES = {"prediction", "mean", "median", "std", "variance", "lower", "upper"}
-_TARGET_NAMES = {"y", "y_true", "target", "targets", "label", "truth"}
+_NOT_SAMPLE_NAMES = {
+    *("prediction", "mean", "median", "std", "variance", "lower", "upper"),
+    *("y", "y_true", "target", "targets", "label", "truth"),
+}
 _ROW_NUMBER_NAMES = {"", "id", "index", "row", "unnamed: 0"}
 # A gain in accuracy from reordering that chance cannot give on thousands of rows.
 _REORDERING_GAIN = 0.1
@@ -40,7 +42,7 @@ def _read(path: Path, dataset: Dataset, row_counts: Sequence[int]) -> np.ndarray
         with decoding(path, "Write numbers with numpy.save."), path.open("rb") as stream:
             values = np.lib.format.read_array(stream, allow_pickle=False)
     else:
-        values = _prediction_columns(read_text_table(path, row_counts), dataset, path)
+        values = _prediction_columns(read_text_table(path, row_counts), dataset)
     if dataset.task == "regression" and values.ndim == 2 and set(values.shape) <= set(row_counts):
         raise UsageError(
             f"{path} is square, so its test rows could run down or across. Save it as an .npz "
@@ -82,41 +84,42 @@ def _check_targets(given: np.ndarray, own: np.ndarray, dataset: Dataset, path: P
     )
 
 
-def _prediction_columns(table: TextTable, dataset: Dataset, path: Path) -> np.ndarray:
-    values, header = table.values, table.header
-    names = [name.lower() for name in header]
-    has_row_numbers = len(values) > 2 and any(
-        np.array_equal(values[:, 0], np.arange(len(values)) + first) for first in (0, 1)
-    )
-    if has_row_numbers:
-        values, header, names = values[:, 1:], header[1:], names[1:]
-    elif names and names[0] in _ROW_NUMBER_NAMES:
+def _prediction_columns(table: TextTable, dataset: Dataset) -> np.ndarray:
+    table = _without_row_numbers(table)
+    if dataset.task == "classification":
+        columns = _class_columns(table.header, dataset.class_names)
+        return (table.select(columns) if columns else table).numbers()
+    if others := _NOT_SAMPLE_NAMES.intersection(name.lower() for name in table.header):
         raise UsageError(
-            f"The first column of {path} numbers the rows, but does not count up from 0 or 1. "
+            f"{table.path} has columns that are not predictive samples: "
+            f"{', '.join(sorted(others))}. Give samples only, or a run's predictions.npz."
+        )
+    return table.numbers()
+
+
+def _without_row_numbers(table: TextTable) -> TextTable:
+    first_column, rows = table.column(0), len(table.rows)
+    if rows > 2 and all(cell.isdecimal() for cell in first_column):
+        numbers = [int(cell) for cell in first_column]
+        if numbers in (list(range(rows)), list(range(1, rows + 1))):
+            return table.select(range(1, table.width))
+    if table.header and table.header[0].lower() in _ROW_NUMBER_NAMES:
+        raise UsageError(
+            f"The first column of {table.path} names the rows, but does not count up from 0 or 1. "
             "Put the rows in the order of the test set, and leave that column out."
         )
-    if dataset.task == "classification":
-        return _in_class_order(values, header, dataset.class_names)
-    if others := (_SUMMARY_NAMES | _TARGET_NAMES).intersection(names):
-        raise UsageError(
-            f"{path} has columns that are not predictive samples: {', '.join(sorted(others))}. "
-            "Give samples only, or a run's predictions.npz."
-        )
-    return values
+    return table
 
 
-def _in_class_order(
-    values: np.ndarray, header: tuple[str, ...], class_names: tuple[str, ...]
-) -> np.ndarray:
-    """Goes by the header if it names every class after one prefix, as in `prob_cat`."""
+def _class_columns(header: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
+    """Where each class is, if the header names them all after one prefix, as in `prob_cat`."""
     for fold in (str, str.casefold):
         names, classes = [*map(fold, header)], [*map(fold, class_names)]
-        for prefix in (
-            name.removesuffix(classes[0]) for name in names if name.endswith(classes[0])
-        ):
+        prefixes = [name.removesuffix(classes[0]) for name in names if name.endswith(classes[0])]
+        for prefix in prefixes:
             if all(prefix + label in names for label in classes):
-                return values[:, [names.index(prefix + label) for label in classes]]
-    return values
+                return [names.index(prefix + label) for label in classes]
+    return None
 
 
 def _refuse_published_order(values: np.ndarray, dataset: Dataset, path: Path) -> None:

@@ -12,8 +12,7 @@ from bdlrun.data.dataset import SourceFile
 @cache
 def _checksums() -> dict[str, str]:
     lines = resources.files("bdlrun.data").joinpath("checksums.txt").read_text().splitlines()
-    entries = (line.split() for line in lines if not line.startswith("#"))
-    return {name: checksum for name, checksum in entries}
+    return dict(line.split() for line in lines if not line.startswith("#"))
 
 
 def upstream_checksum(name: str) -> str | None:

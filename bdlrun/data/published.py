@@ -95,7 +95,7 @@ class PublishedReference:
     def _read(self, path: Path, dataset: Dataset) -> np.ndarray:
         rows = self.covered_rows or len(dataset.test)
         try:
-            values = read_text_table(path, [rows]).values
+            values = read_text_table(path, [rows]).numbers()
             values = values.T if self.is_regression else values
             values = checked_predictions(values, dataset, [rows], path)
         except UsageError as error:

@@ -1,5 +1,7 @@
 """Opening data files, so that a bad one gives a message and never a traceback."""
 
+import csv
+import errno
 import pickle
 import tarfile
 import tokenize
@@ -20,17 +22,19 @@ _DECODING_ERRORS = (
     AttributeError,
     EOFError,
     LookupError,
-    NotImplementedError,
     OSError,
     OverflowError,
+    RuntimeError,
     TypeError,
     ValueError,
+    csv.Error,
     pickle.UnpicklingError,
     tarfile.TarError,
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
 )
+_SYSTEM_FAULTS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 @contextmanager
@@ -38,9 +42,11 @@ def decoding(path: Path, remedy: str = DOWNLOAD_AGAIN) -> Iterator[None]:
     """Reports a failure inside the block as damage to `path`."""
     try:
         yield
-    except PermissionError as error:
-        raise UsageError(f"{error.filename} is not accessible. Check its permissions.") from error
     except _DECODING_ERRORS as error:
+        if isinstance(error, OSError) and error.errno in _SYSTEM_FAULTS:
+            raise UsageError(
+                f"Working on {path} failed: {error}. Check permissions and free space."
+            ) from error
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise UsageError(f"{path} is damaged or of the wrong kind: {cause}. {remedy}") from error
 

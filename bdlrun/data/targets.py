@@ -11,6 +11,8 @@ from bdlrun.errors import UsageError
 
 # Beyond this many distinct whole numbers, they are not taken for classes unasked.
 _MOST_GUESSED_CLASSES = 20
+# What NumPy and pandas make of a missing value when they turn it into text.
+_MISSING_LABELS = ("", "nan", "<NA>")
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,7 @@ def _one_per_row(array: np.ndarray, name: str) -> np.ndarray:
         raise UsageError(f"{name} holds {array.dtype}. Save the targets as real numbers or text.")
     require_finite(array, name)
     if array.size == len(array):
-        column = array.ravel()
-        return np.char.decode(column, "utf-8", "replace") if array.dtype.kind == "S" else column
+        return _checked_text(array.ravel(), name) if array.dtype.kind in "SU" else array.ravel()
     is_binary = array.ndim == 2 and array.dtype.kind in "biuf" and np.isin(array, (0, 1)).all()
     if is_binary and (array.sum(axis=1) == 1).all():
         return array.argmax(axis=1)
@@ -62,6 +63,18 @@ def _one_per_row(array: np.ndarray, name: str) -> np.ndarray:
         f"{name} has shape {list(array.shape)} and its rows are not one-hot. Only one target a "
         "row is supported: save a single column."
     )
+
+
+def _checked_text(column: np.ndarray, name: str) -> np.ndarray:
+    if column.dtype.kind == "S":
+        column = np.char.decode(column, "utf-8", "backslashreplace")
+    missing = np.flatnonzero(np.isin(np.char.strip(column), _MISSING_LABELS))
+    if missing.size:
+        raise UsageError(
+            f"{name} has no label in row {missing[0]} (counting from 0; rows affected: "
+            f"{missing.size}). Remove those rows, or fill in their labels."
+        )
+    return column
 
 
 def _is_whole(values: np.ndarray) -> bool:

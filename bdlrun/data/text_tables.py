@@ -2,8 +2,9 @@
 
 import codecs
 import csv
-from collections.abc import Collection
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,50 @@ from bdlrun.errors import UsageError
 
 # In order of precedence: beside any of the first three, a comma is a decimal mark.
 _DELIMITERS = ";\t|,"
+_GROUPED_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
 class TextTable:
-    values: np.ndarray
+    path: Path
     # A name for each column, or nothing if the file has no header.
     header: tuple[str, ...]
+    # Line numbers and cells. All rows have the same length.
+    rows: list[tuple[int, list[str]]]
+
+    @property
+    def width(self) -> int:
+        return len(self.rows[0][1])
+
+    def column(self, index: int) -> list[str]:
+        return [cells[index] for _, cells in self.rows]
+
+    def select(self, columns: Sequence[int]) -> "TextTable":
+        header = tuple(self.header[index] for index in columns) if self.header else ()
+        rows = [(line, [cells[index] for index in columns]) for line, cells in self.rows]
+        return replace(self, header=header, rows=rows)
+
+    def numbers(self) -> np.ndarray:
+        has_decimal_commas = self._has_decimal_commas()
+        values = np.empty((len(self.rows), self.width))
+        for row, (line, cells) in zip(values, self.rows, strict=True):
+            texts = [cell.replace(",", ".") for cell in cells] if has_decimal_commas else cells
+            try:
+                row[:] = [float(text) for text in texts]
+            except ValueError:
+                bad = next(text for text in texts if not _is_number(text))
+                raise UsageError(
+                    f"Line {line} of {self.path} has {bad[:40]!r} where a number belongs. Write "
+                    "plain numbers such as 0.25, and leave out other columns and lines."
+                ) from None
+        return values
+
+    def _has_decimal_commas(self) -> bool:
+        """False also where a comma may group thousands, which then fails to parse."""
+        all_cells = [cell for _, cells in self.rows for cell in cells]
+        if any("." in cell for cell in all_cells):
+            return False
+        return any("," in cell and not _GROUPED_THOUSANDS.fullmatch(cell) for cell in all_cells)
 
 
 def read_text_table(path: Path, row_counts: Collection[int]) -> TextTable:
@@ -27,26 +65,38 @@ def read_text_table(path: Path, row_counts: Collection[int]) -> TextTable:
     with decoding(path, "Save the numbers as delimited text, .npy or .npz."):
         lines = _content_lines(path.read_bytes())
         expect(lines, "it is empty")
-    delimiter = next((mark for mark in _DELIMITERS if mark in lines[-1][1].strip()), " ")
-    rows = [(number, _cells(line, delimiter)) for number, line in lines]
-    rows = [(number, cells) for number, cells in rows if cells]
-    has_decimal_commas = delimiter != "," and not any("." in line for _, line in lines[1:])
+        # From the middle, which is neither a title nor a footnote.
+        typical = lines[len(lines) // 2][1].strip()
+        delimiter = next((mark for mark in _DELIMITERS if mark in typical), " ")
+        rows = [(number, cells) for number, line in lines if (cells := _cells(line, delimiter))]
+        top_lines = []
+        while rows and not any(_is_number(cell.replace(",", ".")) for cell in rows[0][1]):
+            top_lines.append(rows.pop(0)[1])
+        expect(rows, "it has no rows of numbers")
+    if len(rows) > 1 and _is_numeric_header(rows[0][1], len(rows), row_counts):
+        top_lines.append(rows.pop(0)[1])
 
-    header: tuple[str, ...] = ()
-    while rows and not any(_is_number(cell, has_decimal_commas) for cell in rows[0][1]):
-        header = tuple(rows.pop(0)[1])
-    if not rows:
-        raise UsageError(f"{path} holds no rows of numbers. Give a file of predictions.")
-    if not header and len(rows) > 1 and _is_numeric_header(rows[0][1], len(rows), row_counts):
-        header = tuple(rows.pop(0)[1])
+    first_line, width = rows[0][0], len(rows[0][1])
+    for line, cells in rows:
+        if len(cells) != width:
+            raise UsageError(
+                f"Line {line} of {path} has {len(cells)} values, and line {first_line} has "
+                f"{width}. Give every row the same number of values, and leave out other lines."
+            )
+    return TextTable(path, _header(top_lines, width, path), rows)
 
-    values = np.empty((len(rows), len(rows[0][1])))
-    for row, (number, cells) in zip(values, rows, strict=True):
-        row[:] = _numbers(cells, len(row), has_decimal_commas, f"Line {number} of {path}")
+
+def _header(top_lines: list[list[str]], width: int, path: Path) -> tuple[str, ...]:
+    """The one line above the numbers that names the columns. The others are titles."""
+    headers = [cells for cells in top_lines if len(cells) == width]
+    if len(headers) > 1:
+        raise UsageError(f"{path} has {len(headers)} header lines. Keep only the column names.")
+    if headers:
+        return tuple(headers[0])
     # R leaves out the name of its column of row names.
-    if len(header) == values.shape[1] - 1:
-        header = ("", *header)
-    return TextTable(values, header if len(header) == values.shape[1] else ())
+    if top_lines and len(top_lines[-1]) == width - 1 > 1:
+        return ("", *top_lines[-1])
+    return ()
 
 
 def _content_lines(content: bytes) -> list[tuple[int, str]]:
@@ -54,7 +104,7 @@ def _content_lines(content: bytes) -> list[tuple[int, str]]:
     text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
     expect("\0" not in text, "it is not text")
     # numpy.savetxt writes its header behind a hash.
-    lines = (line.removeprefix("#") for line in text.splitlines())
+    lines = (line.removeprefix("#") for line in text.replace("\N{MINUS SIGN}", "-").splitlines())
     blank = _DELIMITERS + " \x1a"
     return [(number, line) for number, line in enumerate(lines, start=1) if line.strip(blank)]
 
@@ -70,13 +120,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return cells
 
 
-def _number(cell: str, has_decimal_commas: bool) -> float:
-    return float(cell.replace(",", ".") if has_decimal_commas else cell)
-
-
-def _is_number(cell: str, has_decimal_commas: bool) -> bool:
+def _is_number(text: str) -> bool:
     try:
-        _number(cell, has_decimal_commas)
+        float(text)
     except ValueError:
         return False
     return True
@@ -84,23 +130,8 @@ def _is_number(cell: str, has_decimal_commas: bool) -> bool:
 
 def _is_numeric_header(cells: list[str], rows: int, row_counts: Collection[int]) -> bool:
     """pandas numbers unnamed columns, and classes are often named by numbers."""
-    names = cells if cells[0].isdigit() else cells[1:]
+    names = [cell for cell in cells if _is_number(cell.replace(",", "."))]
     if not all(name.removeprefix("-").isdigit() for name in names) or len(set(names)) < len(names):
         return False
     counts_up = len(names) > 2 and names == [str(index) for index in range(len(names))]
     return counts_up or (rows not in row_counts and rows - 1 in row_counts)
-
-
-def _numbers(cells: list[str], width: int, has_decimal_commas: bool, place: str) -> list[float]:
-    if len(cells) != width:
-        raise UsageError(
-            f"{place} has {len(cells)} values, and the first row has {width}. Give every row "
-            "the same number of values, and leave out any other lines."
-        )
-    try:
-        return [_number(cell, has_decimal_commas) for cell in cells]
-    except ValueError:
-        bad = next(cell for cell in cells if not _is_number(cell, has_decimal_commas))
-        raise UsageError(
-            f"{place} has {bad[:40]!r} where a number belongs. Write plain numbers such as 0.25."
-        ) from None
