@@ -15,3 +15,15 @@ class UsageError(BdlrunError):
 
 class NonFiniteError(BdlrunError):
     """A computation overflowed, so that anything derived from it would be wrong."""
+
+
+class StorageError(BdlrunError):
+    """A file could not be written."""
+
+
+class StoppedError(BdlrunError):
+    """A signal ended the run, after a checkpoint."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number

@@ -1,0 +1,1 @@
+"""The posterior that every method aims at: network, prior, likelihood and data."""

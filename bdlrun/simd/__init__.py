@@ -1,0 +1,1 @@
+"""Vector arithmetic for the numba kernels. Nothing here knows of networks or of Bayes."""

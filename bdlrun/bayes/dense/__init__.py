@@ -1,0 +1,1 @@
+"""Compiled CPU code for plain MLPs. The torch code beside this folder is its oracle."""

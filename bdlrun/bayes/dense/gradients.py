@@ -1,0 +1,75 @@
+"""Gradients of a small MLP on the CPU, where autograd would spend most of its time on overhead."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.bayes.dense import gradient_kernels as kernels
+from bdlrun.bayes.dense.gradient_kernels import CHUNK, CHUNK_STRIDE, Workspace
+from bdlrun.bayes.dense.layout import Mlp
+from bdlrun.bayes.problem import Problem
+from bdlrun.simd.buffers import aligned_zeros, share_out
+
+# Fewer multiplications than this are done before another thread has woken up.
+_WORK_PER_THREAD = 2_000_000
+_PARAMETERS_PER_GROUP = 1_000_000
+
+
+class DenseGradients:
+    def __init__(self, problem: Problem, mlp: Mlp, group_size: int | None = None) -> None:
+        self.group_size = group_size or max(1, _PARAMETERS_PER_GROUP // problem.size)
+        self.description = "compiled MLP kernel"
+        self._mlp = mlp
+        self._table = problem.inputs.flatten(1).contiguous().numpy()
+        self._targets = problem.targets.float().numpy()
+        self._workspaces = [self._workspace() for _ in range(torch.get_num_threads())]
+
+    def _workspace(self) -> Workspace:
+        units = self._mlp.first_unit[-1]
+        return Workspace(
+            inputs=aligned_zeros(self._mlp.widths[0], CHUNK_STRIDE),
+            targets=aligned_zeros(CHUNK_STRIDE),
+            pre=aligned_zeros(units, CHUNK_STRIDE),
+            post=aligned_zeros(units, CHUNK_STRIDE),
+        )
+
+    @cached_property
+    def _chunks(self) -> tuple[np.ndarray, np.ndarray]:
+        starts = range(0, len(self._table), CHUNK)
+        inputs = aligned_zeros(len(starts), self._table.shape[1], CHUNK_STRIDE)
+        targets = aligned_zeros(len(starts), CHUNK_STRIDE)
+        for chunk, start in enumerate(starts):
+            rows = self._table[start : start + CHUNK]
+            inputs[chunk, :, : len(rows)] = rows.T
+            targets[chunk, : len(rows)] = self._targets[start : start + CHUNK]
+        return inputs, targets
+
+    def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        rows = len(self._table)
+        return self._run(kernels.add_full_gradients, theta, rows, lambda _: (*self._chunks, rows))
+
+    def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        indices, values = rows.contiguous().numpy(), targets.float().contiguous().numpy()
+        return self._run(
+            kernels.add_batch_gradients,
+            theta,
+            indices.shape[1],
+            lambda members: (self._table, indices[members], values[members]),
+        )
+
+    def _run(
+        self, add: Callable[..., None], theta: Tensor, rows: int, data_of: Callable[[slice], tuple]
+    ) -> tuple[Tensor, Tensor]:
+        thetas = theta.contiguous().numpy()
+        fits, gradients = np.zeros(len(thetas)), np.zeros_like(thetas)
+
+        def work(worker: int, members: slice) -> None:
+            results = (self._workspaces[worker], fits[members], gradients[members])
+            add(self._mlp, thetas[members], *data_of(members), *results)
+
+        workers = min(len(self._workspaces), max(1, thetas.size * rows // _WORK_PER_THREAD))
+        share_out(len(thetas), workers, work)
+        return torch.from_numpy(fits), torch.from_numpy(gradients)
