@@ -16,8 +16,8 @@ from bdlrun.settings.ensembles import (
     MapSettings,
     SaeSettings,
 )
-from bdlrun.settings.method import MethodSettings
-from bdlrun.settings.model import MlpSettings, ModelSettings
+from bdlrun.settings.method import CustomMethodSettings, MethodSettings
+from bdlrun.settings.model import CustomModelSettings, MlpSettings, ModelSettings
 from bdlrun.settings.samplers import GibbsSettings, HmcSettings, SghmcSettings
 
 __all__ = [
@@ -25,6 +25,8 @@ __all__ = [
     "AeSettings",
     "ArraysSettings",
     "Config",
+    "CustomMethodSettings",
+    "CustomModelSettings",
     "DatasetSettings",
     "DeepEnsembleSettings",
     "EvaluationSettings",

@@ -48,7 +48,9 @@ class EvaluationSettings:
         checks.proper_share("evaluation.interval", self.interval)
         lengths = self.chain_lengths
         lengths_fit = all(isinstance(length, int) and length > 0 for length in lengths)
-        checks.require(lengths_fit, "evaluation.chain_lengths", lengths, "a list of lengths above 0")
+        checks.require(
+            lengths_fit, "evaluation.chain_lengths", lengths, "a list of lengths above 0"
+        )
 
 
 @dataclass(kw_only=True)
@@ -75,6 +77,7 @@ class Config:
     posterior: PosteriorSettings = field(default_factory=PosteriorSettings)
 
     device: str = "auto"
+    spread_gpus: bool = False
     threads: int | None = None
     checkpoint_seconds: float = 60.0
     data_dir: str | None = None

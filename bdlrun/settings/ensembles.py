@@ -1,5 +1,6 @@
 """Settings of the methods that train networks."""
 
+import math
 from dataclasses import dataclass, field
 
 from bdlrun.errors import UsageError
@@ -75,9 +76,16 @@ class SaeSettings(AeSettings):
         checks.positive("method.short_epochs", self.short_epochs)
         checks.positive("method.step_std", self.step_std)
         self.short_optimizer.check("method.short_optimizer")
-        if self.chains is not None and self.budget < self.chains * self.epochs:
+        if self.chains is None:
+            # This gives the paper's 1, 2, 3 and 10 chains at its four budgets.
+            self.chains = round(math.sqrt(self.budget / self.epochs))
+        if self.budget < self.chains * self.epochs:
             raise UsageError(
                 f"method.budget={self.budget} is too small to start {self.chains} chains with "
                 f"{self.epochs} epochs each. Raise method.budget to {self.chains * self.epochs}, "
                 "or lower method.chains or method.epochs."
             )
+
+    @property
+    def members_per_chain(self) -> int:
+        return 1 + (self.budget // (self.chains or 1) - self.epochs) // self.short_epochs

@@ -1,6 +1,7 @@
 """The `model` config group."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from bdlrun.settings import checks
 
@@ -24,3 +25,11 @@ class MlpSettings(ModelSettings):
         widths_fit = all(isinstance(width, int) and width > 0 for width in self.hidden)
         checks.require(widths_fit, "model.hidden", self.hidden, "a list of widths above 0")
         checks.one_of("model.activation", self.activation, ACTIVATIONS)
+
+
+@dataclass(kw_only=True)
+class CustomModelSettings(ModelSettings):
+    kind: str = "custom"
+    # `package.module.function` or `file.py:function`. None for a module given in Python.
+    factory: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)

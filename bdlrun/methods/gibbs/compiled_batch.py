@@ -1,0 +1,62 @@
+"""One thread's memory for the compiled engine, and loading a batch into it."""
+
+import numpy as np
+
+from bdlrun.bayes.dense.forward_kernels import Features, PackedBytes, gather_transposed
+from bdlrun.bayes.dense.layout import Mlp
+from bdlrun.bayes.problem import Problem
+from bdlrun.methods.gibbs.sweep_kernels import Cache
+from bdlrun.simd.buffers import aligned_zeros
+from bdlrun.simd.lanes import LANES, padded
+
+
+class TrainingTable:
+    """The training rows. Images stay bytes, a quarter of the memory to move in each sweep."""
+
+    def __init__(self, problem: Problem) -> None:
+        dataset = problem.dataset
+        self.targets = problem.targets.float().numpy()
+        self.byte_scaling: tuple[np.ndarray, np.ndarray] | None = None
+        if dataset.train.inputs.dtype != np.uint8:
+            self.rows = problem.inputs.flatten(1).contiguous().numpy()
+            return
+        pixels = dataset.train.inputs.reshape(problem.rows, -1)
+        if pixels.shape[1] % 4:
+            pixels = np.pad(pixels, ((0, 0), (0, -pixels.shape[1] % 4)))
+        self.rows = np.require(pixels, requirements=["C", "A", "W"]).view("<u4")
+        mean, std = (
+            np.broadcast_to(values, dataset.input_shape).ravel()
+            for values in (dataset.input_scaling.mean, dataset.input_scaling.std)
+        )
+        self.byte_scaling = (1 / std).astype(np.float32), (-mean / std).astype(np.float32)
+
+
+class CompiledBatch:
+    def __init__(self, table: TrainingTable, mlp: Mlp, size: int) -> None:
+        self._table = table
+        # The odd cache line keeps one tile's columns from sharing a set of the cache.
+        length, units = padded(size) + 16, mlp.first_unit[-1]
+        self._columns = aligned_zeros(table.rows.shape[1], length, dtype=table.rows.dtype)
+        scaling = table.byte_scaling
+        self.inputs: Features = PackedBytes(self._columns, *scaling) if scaling else self._columns
+        self.cache = Cache(
+            rows=size,
+            targets=aligned_zeros(length),
+            pre=aligned_zeros(units, length),
+            post=aligned_zeros(units, length),
+            fit=aligned_zeros(length),
+            proposed_pre=aligned_zeros(length),
+            moved=aligned_zeros(length, dtype=np.uint32),
+            proposed_fit=aligned_zeros(length),
+            tile=aligned_zeros(2, mlp.widths[1:].max(), LANES),
+        )
+        self._holds_all_rows = False
+
+    def load(self, rows: np.ndarray | None) -> None:
+        if rows is None and self._holds_all_rows:
+            return
+        self._holds_all_rows = rows is None
+        chosen = np.arange(self.cache.rows) if rows is None else rows
+        # The kernels do not check bounds, and this lookup does.
+        self.cache.targets[: self.cache.rows] = self._table.targets[chosen]
+        gather_transposed(self._table.rows, chosen, self._columns)

@@ -1,0 +1,202 @@
+"""Blocked Metropolis-within-Gibbs (Papamarkou 2022).
+
+A sweep takes one batch and visits each block in turn: it proposes the block plus Gaussian noise,
+accepts with probability min(1, prior ratio * likelihood ratio), and otherwise restores the block.
+On the full data this targets the exact posterior. On minibatches it is an approximation, and
+unless `scale_likelihood` is set, one to a posterior that has seen only a batch's worth of data.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.bayes.problem import Problem
+from bdlrun.devices import precise
+from bdlrun.errors import NonFiniteError
+from bdlrun.methods.base import Draws, Plan, Report, Step
+from bdlrun.methods.gibbs.acceptance import acceptance_tables, acceptance_warnings
+from bdlrun.methods.gibbs.blocks import make_blocks
+from bdlrun.methods.gibbs.choice import choose_engine, cost_warnings
+from bdlrun.methods.gibbs.engine import Sweep, SweepRule
+from bdlrun.methods.gibbs.minibatches import SweepBatches
+from bdlrun.methods.gibbs.tuning import Tuner, initial_variances
+from bdlrun.methods.trainer import Trainer, Training
+from bdlrun.randomness import derive
+from bdlrun.settings import GibbsSettings, MapSettings
+
+INVALID_SAMPLER = (
+    "method.keep_rejected=true is not a valid sampler: rejected blocks stay in the working vector, "
+    "so these results do not describe the posterior."
+)
+
+
+@dataclass
+class GibbsState:
+    sweep: int
+    theta: Tensor
+    variances: Tensor  # [blocks]
+    accepted: Tensor  # [chains, blocks], counted after burn-in
+    non_finite: Tensor
+    map_fit: Training | None  # while the chains' start is being trained
+
+
+class Gibbs:
+    def __init__(self, problem: Problem, settings: GibbsSettings, seed: int) -> None:
+        self.problem, self.settings, self.seed = problem, settings, seed
+        self.burn_in = settings.burn_in or 0
+        self.blocks = make_blocks(problem.network, settings.blocking, settings.block_size)
+        self._variances = initial_variances(settings.proposal_variance, self.blocks)
+        self._block_of_parameter = torch.from_numpy(self.blocks.block_of_parameter).to(
+            problem.device
+        )
+        self._tuner = Tuner(
+            self.blocks, settings.adapt_per, settings.target_acceptance, problem.device
+        )
+
+        batch_size = min(settings.batch_size or problem.rows, problem.rows)
+        self._batches = None
+        if batch_size < problem.rows:
+            stratify = settings.stratify and problem.dataset.task == "classification"
+            classes = problem.dataset.train.targets if stratify else None
+            self._batches = SweepBatches(problem.rows, batch_size, classes, seed)
+        scale = problem.rows / batch_size if settings.scale_likelihood else 1.0
+        self.rule = SweepRule(problem, self.blocks, batch_size, scale, settings.keep_rejected)
+        self.engine = choose_engine(self.rule, settings.engine, settings.chains)
+
+        self._map = MapSettings(epochs=settings.map_epochs, holdout=0, compile=False)
+        self._trainer = None
+        if settings.start == "map":
+            self._trainer = Trainer(problem, self._map, seed, settings.map_epochs)
+        self.plan = Plan(
+            chains=settings.chains,
+            draws_per_chain=(settings.sweeps - self.burn_in) // settings.thin,
+            work=settings.sweeps,
+            unit="sweep",
+            is_mcmc=True,
+            thin=settings.thin,
+            execution=f"{self.engine.name} engine, {len(self.blocks):,} blocks",
+            shorten_with="method.sweeps, method.batch_size, method.chains, method.blocking",
+            warnings=cost_warnings(self.engine, self.rule, settings.chains, settings.sweeps),
+        )
+
+    def init(self) -> GibbsState:
+        problem, chains = self.problem, list(range(self.settings.chains))
+        generators = [derive(self.seed, "initial", chain) for chain in chains]
+        if self.settings.start == "prior":
+            starts = [problem.prior.sample(problem.size, rng) for rng in generators]
+        else:
+            starts = [problem.network.initial(rng) for rng in generators]
+        theta = torch.stack(starts).to(problem.device)
+        counts = torch.zeros(len(chains), len(self.blocks), dtype=torch.int64, device=theta.device)
+        map_fit = None
+        if self._trainer is not None:
+            map_fit = self._trainer.start(chains, 0, theta, anchors=torch.zeros_like(theta))
+        return GibbsState(
+            sweep=0,
+            theta=theta,
+            variances=self._to_device(self._variances),
+            accepted=counts,
+            non_finite=counts.sum(),
+            map_fit=map_fit,
+        )
+
+    def step(self, state: GibbsState) -> tuple[GibbsState, Step]:
+        if state.map_fit is not None:
+            return state, self._train_start(state, state.map_fit)
+        settings, chains = self.settings, list(range(self.settings.chains))
+        sweeps = min(self.engine.sweeps_per_step, settings.sweeps - state.sweep)
+        kept, indices = [], []
+        for _ in range(sweeps):
+            sweep = self.advance(state)
+            count, skipped = divmod(state.sweep - self.burn_in, settings.thin)
+            if count > 0 and not skipped:
+                kept.append(state.theta)
+                indices += [count - 1] * len(chains)
+        self._require_finite(state, sweep)
+        return state, Step(
+            work=sweeps,
+            passes=sweeps * len(chains) * self.rule.batch_size / self.problem.rows,
+            draws=Draws(torch.cat(kept), chains * len(kept), indices) if kept else None,
+            status={
+                "accept": sweep.accepted.float().mean().item(),
+                "batch_nll": -sweep.log_likelihood.mean().item() / self.rule.batch_size,
+            },
+        )
+
+    def advance(self, state: GibbsState) -> Sweep:
+        """One sweep of all chains."""
+        noise, log_uniforms, rows = self._random_numbers(state.sweep)
+        proposal = state.theta + noise * state.variances.sqrt().float()[self._block_of_parameter]
+        sweep = self.engine.sweep(state.theta, proposal, log_uniforms, rows)
+        state.theta = sweep.theta
+        state.non_finite += (~sweep.log_ratios.isfinite()).sum()
+        if state.sweep >= self.burn_in:
+            state.accepted += sweep.accepted
+        elif self.settings.adapt:
+            state.variances = self._tuner.tuned(state.variances, sweep.log_ratios, state.sweep)
+        state.sweep += 1
+        return sweep
+
+    def report(self, state: GibbsState) -> Report:
+        settings, sweeps = self.settings, state.sweep - self.burn_in
+        rates, non_finite = state.accepted.cpu().numpy() / sweeps, int(state.non_finite)
+        metrics = {"acceptance_rate": float(rates.mean()), "non_finite_proposals": non_finite}
+        warnings = acceptance_warnings(self.blocks, rates, sweeps, settings.adapt)
+        if non_finite:
+            warnings.append(
+                f"{non_finite:,} proposals were not finite and were rejected. "
+                "Lower method.proposal_variance."
+            )
+        tables = acceptance_tables(self.blocks, state.variances.cpu().numpy(), rates)
+        if settings.keep_rejected:
+            metrics["valid_sampler"] = 0
+            warnings.insert(0, INVALID_SAMPLER)
+            for row in (row for table in tables.values() for row in table):
+                row["note"] = "not a valid sampler"
+        notes = (self._describe_target(),)
+        return Report(metrics=metrics, tables=tables, notes=notes, warnings=tuple(warnings))
+
+    def _describe_target(self) -> str:
+        if self._batches is None:
+            return "Each sweep used all the training rows."
+        batch = f"Each sweep used {self.rule.batch_size:,} of the {self.problem.rows:,} rows"
+        if self.settings.scale_likelihood:
+            return f"{batch}, their likelihood scaled by N/n: an approximation to the posterior."
+        return f"{batch}, their likelihood unscaled: the target is flatter than the posterior."
+
+    def _train_start(self, state: GibbsState, training: Training) -> Step:
+        assert self._trainer is not None
+        fit = self._trainer.run_epoch(training, self._map.optimizer, self._map.epochs)
+        if training.epoch == self._map.epochs:
+            state.theta, state.map_fit = training.theta, None
+        return Step(work=0, passes=len(training.chains), status={"train_nll": -fit})
+
+    def _random_numbers(self, sweep: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        chains, device = range(self.settings.chains), self.problem.device
+        generators = [derive(self.seed, "sweep", chain, sweep) for chain in chains]
+        noise = np.stack([rng.standard_normal(self.problem.size, np.float32) for rng in generators])
+        log_uniforms = -np.stack([rng.standard_exponential(len(self.blocks)) for rng in generators])
+        rows = None
+        if self._batches is not None:
+            chosen = np.stack([self._batches.rows(chain, sweep) for chain in chains])
+            rows = torch.from_numpy(chosen).to(device, non_blocking=True)
+        return (
+            torch.from_numpy(noise).to(device, non_blocking=True),
+            self._to_device(log_uniforms),
+            rows,
+        )
+
+    def _to_device(self, values: np.ndarray) -> Tensor:
+        dtype = precise(self.problem.inputs[:0]).dtype
+        return torch.from_numpy(values).to(self.problem.device, dtype, non_blocking=True)
+
+    def _require_finite(self, state: GibbsState, sweep: Sweep) -> None:
+        sound = sweep.log_likelihood.isfinite()
+        if not self.settings.keep_rejected and not sound.all():
+            raise NonFiniteError(
+                f"The log-likelihood of chain {int(sound.int().argmin())} is not finite at sweep "
+                f"{state.sweep}. Use method.start=init or a lower prior.variance, or standardise "
+                "the data."
+            )

@@ -1,0 +1,203 @@
+"""Visiting the blocks of an MLP's nodes without running the whole network for each.
+
+A block changes one unit. So its proposal costs a product with the block's own input columns,
+and then the layers above are run only for the rows in which the unit's activation moved. Under
+a wide prior most sigmoids are saturated, and most rows need nothing.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from bdlrun.bayes.dense.activation_kernels import activate, responsive_range
+from bdlrun.bayes.dense.forward_kernels import (
+    Features,
+    activate_tile,
+    biases_of,
+    linear_tile,
+    load_feature,
+    units_of,
+    weights_of,
+)
+from bdlrun.bayes.dense.layout import Mlp
+from bdlrun.bayes.dense.likelihood_kernels import log_likelihood
+from bdlrun.simd.functions import clamp
+from bdlrun.simd.jit import inline, kernel
+from bdlrun.simd.lanes import LANES, Lanes, as_bits, first_lanes, load, repeat, store, total, where
+
+
+class Cache(NamedTuple):
+    """One chain's view of its batch. Arrays end in the rows, padded to whole tiles."""
+
+    rows: int
+    targets: np.ndarray
+    pre: np.ndarray  # every unit before its activation
+    post: np.ndarray  # and after
+    fit: np.ndarray  # each row's log-likelihood
+    proposed_pre: np.ndarray  # the visited unit under a proposal
+    moved: np.ndarray  # the rows in which that changes its activation
+    proposed_fit: np.ndarray  # for those rows, in their order
+    tile: np.ndarray  # [2, widest layer, LANES], before and after activation
+
+
+class Decisions(NamedTuple):
+    """One chain's blocks. The kernel fills in the last three."""
+
+    likelihood_scale: float
+    keep_rejected: bool
+    log_uniform: np.ndarray
+    prior_log_ratio: np.ndarray
+    log_ratio: np.ndarray
+    accepted: np.ndarray
+    left_in: np.ndarray  # one value: what rejected blocks add to the next ratio
+
+
+@kernel
+def decide(decisions: Decisions, block: int, fit_gain: float) -> bool:
+    """Record the Metropolis decision, and return whether the proposal stays in the cache."""
+    prior_gain = decisions.prior_log_ratio[block]
+    log_ratio = decisions.likelihood_scale * fit_gain + prior_gain + decisions.left_in[0]
+    accepted = np.isfinite(log_ratio) and decisions.log_uniform[block] < log_ratio
+    decisions.log_ratio[block], decisions.accepted[block] = log_ratio, accepted
+    if decisions.keep_rejected:
+        decisions.left_in[0] = 0.0 if accepted else log_ratio
+    return accepted or decisions.keep_rejected
+
+
+@kernel
+def score_rows(mlp: Mlp, cache: Cache) -> None:
+    outputs = units_of(mlp, cache.pre, len(mlp.widths) - 2)
+    for row in range(0, cache.rows, LANES):
+        store(cache.fit, row, log_likelihood(mlp, outputs, row, load(cache.targets, row)))
+
+
+@inline
+def _propose(
+    inputs: Features,
+    first: int,
+    weight_steps: np.ndarray,
+    bias_step: float,
+    pre: np.ndarray,
+    responsive: tuple[float, float],
+    cache: Cache,
+) -> int:
+    """Fill in `proposed_pre` and `moved`, and return how many rows moved."""
+    count = 0
+    for row in range(0, cache.rows, LANES):
+        current = load(pre, row)
+        change = repeat(bias_step)
+        for i in range(len(weight_steps)):
+            change += weight_steps[i] * load_feature(inputs, first + i, row)
+        proposed = current + change
+        store(cache.proposed_pre, row, proposed)
+        moves = clamp(proposed, *responsive) != clamp(current, *responsive)
+        bits = as_bits(moves) & as_bits(first_lanes(cache.rows - row))
+        while bits:
+            cache.moved[np.uint64(count)] = row + trailing_zeros(bits)
+            bits &= bits - 1
+            count += 1
+    return count
+
+
+@inline
+def _gather(values: np.ndarray, rows: np.ndarray, out: np.ndarray) -> Lanes:
+    """`values[rows]` for one tile of rising row numbers. `out` is scratch."""
+    if rows[LANES - 1] - rows[0] == LANES - 1 and rows[LANES - 2] < rows[LANES - 1]:
+        return load(values, rows[0])
+    for lane in range(LANES):
+        out[lane] = values[rows[lane]]
+    return load(out, 0)
+
+
+@kernel
+def _score_moved(
+    mlp: Mlp, theta: np.ndarray, layer: int, unit: int, cache: Cache, count: int
+) -> float:
+    """Fill in `proposed_fit`, and return the gain in log-likelihood. The unit must be detached."""
+    last = len(mlp.widths) - 2
+    above = units_of(mlp, cache.pre, min(layer + 1, last))
+    pre, post = cache.tile[0], cache.tile[1]
+    for lane in range(count, count + -count % LANES):
+        cache.moved[lane] = cache.moved[count - 1]
+    gain = 0.0
+    for first in range(0, count, LANES):
+        rows = cache.moved[first:]
+        proposed = _gather(cache.proposed_pre, rows, post[0])
+        if layer == last:
+            for k in range(len(above)):
+                store(pre[k], 0, proposed if k == unit else _gather(above[k], rows, pre[k]))
+        else:
+            activated = activate(mlp.activation, proposed)
+            for k in range(len(above)):
+                weight = weights_of(mlp, theta, layer + 1, k)[unit]
+                store(pre[k], 0, _gather(above[k], rows, pre[k]) + weight * activated)
+        for later in range(layer + 2, last + 1):
+            activate_tile(mlp, pre, post, mlp.widths[later], np.int64(0))  # type: ignore[arg-type]
+            linear_tile(mlp, theta, later, post, pre, 0)
+        fit = log_likelihood(mlp, pre, 0, _gather(cache.targets, rows, post[0]))
+        store(cache.proposed_fit, first, fit)
+        change = fit - _gather(cache.fit, rows, post[0])
+        gain += total(where(first_lanes(count - first), change, 0))
+    return gain
+
+
+@inline
+def _commit(pre: np.ndarray, cache: Cache, count: int) -> None:
+    for row in range(0, cache.rows, LANES):
+        store(pre, row, load(cache.proposed_pre, row))
+    for i in range(count):
+        cache.fit[cache.moved[i]] = cache.proposed_fit[i]
+
+
+@kernel
+def _add_to_layer_above(
+    mlp: Mlp, theta: np.ndarray, layer: int, unit: int, cache: Cache, sign: float
+) -> None:
+    """Detach the unit from the next layer (sign -1), or attach it with its new activation (+1)."""
+    above = units_of(mlp, cache.pre, layer + 1)
+    own = mlp.first_unit[layer] + unit
+    for row in range(0, cache.rows, LANES):
+        activated = activate(mlp.activation, load(cache.pre[own], row))
+        store(cache.post[own], row, activated)
+        for k in range(len(above)):
+            weight = sign * weights_of(mlp, theta, layer + 1, k)[unit]
+            store(above[k], row, load(above[k], row) + weight * activated)
+
+
+@kernel
+def visit_nodes(
+    mlp: Mlp,
+    theta: np.ndarray,
+    steps: np.ndarray,
+    layer: int,
+    inputs: Features,
+    cuts: np.ndarray,
+    first_block: int,
+    cache: Cache,
+    decisions: Decisions,
+) -> None:
+    """Decide every block of a layer whose nodes are each cut at `cuts`.
+
+    Afterwards the cache holds for this layer, but not for those above it. `theta` is only read,
+    and only for those layers.
+    """
+    is_hidden = layer < len(mlp.widths) - 2
+    responsive = responsive_range(mlp.activation) if is_hidden else (-np.inf, np.inf)
+    block = first_block
+    for unit in range(mlp.widths[layer + 1]):
+        pre = units_of(mlp, cache.pre, layer)[unit]
+        weight_steps = weights_of(mlp, steps, layer, unit)
+        if is_hidden:
+            _add_to_layer_above(mlp, theta, layer, unit, cache, -1.0)
+        for piece in range(len(cuts) - 1):
+            first, stop = cuts[piece], cuts[piece + 1]
+            bias_step = biases_of(mlp, steps, layer)[unit] if stop == cuts[-1] else 0.0
+            moved = _propose(
+                inputs, first, weight_steps[first:stop], bias_step, pre, responsive, cache
+            )
+            if decide(decisions, block, _score_moved(mlp, theta, layer, unit, cache, moved)):
+                _commit(pre, cache, moved)
+            block += 1
+        if is_hidden:
+            _add_to_layer_above(mlp, theta, layer, unit, cache, 1.0)

@@ -1,0 +1,195 @@
+"""Hamiltonian Monte Carlo on the full data (Neal 2011). It targets the exact posterior."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.bayes.gradients import choose_gradients
+from bdlrun.bayes.problem import Problem
+from bdlrun.devices import precise
+from bdlrun.errors import NonFiniteError
+from bdlrun.methods.base import Draws, Plan, Report, Step
+from bdlrun.methods.warmup import DualAveraging, MassWindow, mass_windows
+from bdlrun.randomness import derive
+from bdlrun.settings import HmcSettings
+
+_DIVERGENT_ENERGY_ERROR = 1000.0
+# Now and then a smaller step, so that a chain can leave a region that is stiffer than most.
+_STEP_JITTER = 0.2
+_STUCK_ACCEPTANCE = 0.2
+
+
+@dataclass
+class Point:
+    """Positions of all chains, with the log-posterior and its gradient there."""
+
+    theta: Tensor
+    log_density: Tensor
+    gradient: Tensor
+
+
+@dataclass
+class HmcState:
+    iteration: int
+    point: Point
+    step_size: Tensor
+    inverse_mass: Tensor
+    averaging: DualAveraging
+    window: MassWindow
+    # Counts per chain, after warm-up.
+    accepted: Tensor
+    divergent: Tensor
+    non_finite: Tensor
+
+
+class Hmc:
+    def __init__(self, problem: Problem, settings: HmcSettings, seed: int) -> None:
+        self.problem, self.settings, self.seed = problem, settings, seed
+        self.warmup = settings.warmup or 0
+        self._windows = mass_windows(self.warmup) if settings.adapt_mass else []
+        self.gradients = choose_gradients(problem, problem.network.rows_at_once(settings.chains))
+        self.plan = Plan(
+            chains=settings.chains,
+            draws_per_chain=settings.iterations - self.warmup,
+            work=settings.iterations,
+            unit="iteration",
+            is_mcmc=True,
+            execution=self.gradients.description,
+            shorten_with="method.iterations, method.leapfrog_steps, method.chains",
+        )
+
+    def init(self) -> HmcState:
+        chains, network = range(self.settings.chains), self.problem.network
+        theta = torch.stack([network.initial(derive(self.seed, "initial", c)) for c in chains])
+        theta = theta.to(self.problem.device)
+        point = Point(theta, *self._log_posterior(theta))
+        step_size = precise(theta.new_full((len(chains),), self.settings.step_size))
+        return HmcState(
+            iteration=0,
+            point=point,
+            step_size=step_size,
+            inverse_mass=torch.ones_like(theta),
+            averaging=DualAveraging.around(step_size),
+            window=MassWindow.empty(theta),
+            accepted=torch.zeros_like(step_size),
+            divergent=torch.zeros_like(step_size),
+            non_finite=torch.zeros_like(step_size),
+        )
+
+    def step(self, state: HmcState) -> tuple[HmcState, Step]:
+        if state.iteration == 0 and not state.point.log_density.isfinite().all():
+            raise NonFiniteError(
+                "The log-posterior is not finite at HMC's start. Standardise the data."
+            )
+        leaps, noise, step_factor, uniform = self._random_numbers(state.iteration)
+        start, inverse_mass = state.point, state.inverse_mass
+        momentum = noise / inverse_mass.sqrt()
+        step_size = (state.step_size * step_factor).float()[:, None]
+
+        end, end_momentum = self._leapfrog(start, momentum, step_size, inverse_mass, leaps)
+        error = _energy(end, end_momentum, inverse_mass) - _energy(start, momentum, inverse_mass)
+        probability = acceptance_probability(error)
+        accepted = uniform < probability
+        state.point = Point(
+            torch.where(accepted[:, None], end.theta, start.theta),
+            torch.where(accepted, end.log_density, start.log_density),
+            torch.where(accepted[:, None], end.gradient, start.gradient),
+        )
+
+        draws = None
+        if state.iteration < self.warmup:
+            self._tune(state, probability)
+        else:
+            state.accepted += accepted
+            state.divergent += ~(error.abs() < _DIVERGENT_ENERGY_ERROR)
+            state.non_finite += ~error.isfinite()
+            draws = Draws.one_per_chain(state.point.theta, state.iteration - self.warmup)
+        state.iteration += 1
+        status = {"accept": probability.mean().item(), "step": state.step_size.mean().item()}
+        return state, Step(work=1, passes=leaps * len(noise), draws=draws, status=status)
+
+    def report(self, state: HmcState) -> Report:
+        draws = self.plan.draws_per_chain
+        rates, divergent = (state.accepted / draws).tolist(), state.divergent.int().tolist()
+        table = [
+            {
+                "chain": c,
+                "step_size": step,
+                "acceptance_rate": rates[c],
+                "divergences": divergent[c],
+            }
+            for c, step in enumerate(state.step_size.tolist())
+        ]
+        warnings = []
+        if sum(divergent):
+            warnings.append(
+                f"{sum(divergent)} of {draws * len(rates)} HMC trajectories diverged, so stiff "
+                "parts of the posterior may be missed. Raise target_acceptance or warmup."
+            )
+        if stuck := [str(c) for c, rate in enumerate(rates) if rate < _STUCK_ACCEPTANCE]:
+            warnings.append(
+                f"HMC chain {', '.join(stuck)} accepted under {_STUCK_ACCEPTANCE:.0%} of its "
+                "trajectories and is all but stuck. Raise warmup or target_acceptance."
+            )
+        metrics = {
+            "acceptance_rate": float(np.mean(rates)),
+            "divergences": sum(divergent),
+            "non_finite_proposals": int(state.non_finite.sum()),
+        }
+        return Report(metrics=metrics, tables={"chains": table}, warnings=tuple(warnings))
+
+    def _log_posterior(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        fit, gradient = self.gradients.on_all_rows(theta)
+        prior = self.problem.prior
+        return fit + prior.log_density(theta), gradient.sub_(theta, alpha=1 / prior.variance)
+
+    def _leapfrog(
+        self, start: Point, momentum: Tensor, step_size: Tensor, inverse_mass: Tensor, leaps: int
+    ) -> tuple[Point, Tensor]:
+        stride, precision = step_size * inverse_mass, 1 / self.problem.prior.variance
+        momentum = momentum.addcmul(step_size, start.gradient, value=0.5)
+        theta = start.theta.addcmul(stride, momentum)
+        for _ in range(leaps - 1):
+            gradient = self.gradients.on_all_rows(theta)[1].sub_(theta, alpha=precision)
+            momentum.addcmul_(step_size, gradient)
+            theta.addcmul_(stride, momentum)
+        end = Point(theta, *self._log_posterior(theta))
+        return end, momentum.addcmul_(step_size, end.gradient, value=0.5)
+
+    def _random_numbers(self, iteration: int) -> tuple[int, Tensor, Tensor, Tensor]:
+        """The number of leaps, shared so that chains move as one batch; the rest per chain."""
+        mean = self.settings.leapfrog_steps
+        spread = int(self.settings.jitter * mean)
+        leaps = derive(self.seed, "leaps", iteration).integers(mean - spread, mean + spread + 1)
+        generators = [derive(self.seed, "hmc", c, iteration) for c in range(self.settings.chains)]
+        noise = np.stack([rng.standard_normal(self.problem.size, np.float32) for rng in generators])
+        uniforms = np.stack([rng.random(2, np.float32) for rng in generators], axis=1)
+        jitter, uniform = torch.from_numpy(uniforms).to(self.problem.device)
+        step_factor = 1 + _STEP_JITTER * (2 * jitter - 1)
+        return int(leaps), torch.from_numpy(noise).to(self.problem.device), step_factor, uniform
+
+    def _tune(self, state: HmcState, probability: Tensor) -> None:
+        state.step_size = state.averaging.update(self.settings.target_acceptance - probability)
+        window = next((w for w in self._windows if state.iteration in w), None)
+        if window is not None:
+            state.window.add(state.point.theta, state.point.gradient)
+            if state.iteration == window[-1]:
+                inverse_mass = state.window.inverse_mass(state.inverse_mass)
+                # Carry the step over at the same typical distance per leap.
+                rescale = (state.inverse_mass / inverse_mass).log().mean(1).mul(0.5).exp()
+                state.step_size = state.averaging.log_average.exp() * rescale
+                state.inverse_mass, state.window = inverse_mass, MassWindow.empty(inverse_mass)
+                state.averaging = DualAveraging.around(state.step_size)
+        if state.iteration == self.warmup - 1:
+            state.step_size = state.averaging.log_average.exp()
+
+
+def _energy(point: Point, momentum: Tensor, inverse_mass: Tensor) -> Tensor:
+    return (precise(momentum).square() * inverse_mass).sum(1) / 2 - point.log_density
+
+
+def acceptance_probability(energy_error: Tensor) -> Tensor:
+    """The Metropolis rule. A trajectory that overflowed is rejected."""
+    return torch.where(energy_error.isfinite(), (-energy_error).clamp(max=0).exp(), 0)

@@ -1,0 +1,76 @@
+"""Which settings belong to which choice, and settings to and from plain dictionaries."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any, get_type_hints
+
+from bdlrun.errors import UsageError
+from bdlrun.settings.config import Config
+from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, UciSettings
+from bdlrun.settings.ensembles import AeSettings, DeepEnsembleSettings, MapSettings, SaeSettings
+from bdlrun.settings.method import CustomMethodSettings, MethodSettings
+from bdlrun.settings.model import CustomModelSettings, MlpSettings, ModelSettings
+from bdlrun.settings.samplers import GibbsSettings, HmcSettings, SghmcSettings
+
+# For each config group: the class of the choices with no keys of their own, then the others.
+GROUPS: dict[str, tuple[Any, ...]] = {
+    "dataset": (DatasetSettings, UciSettings, ArraysSettings),
+    "model": (ModelSettings, MlpSettings, CustomModelSettings),
+    "method": (
+        MethodSettings,
+        MapSettings,
+        DeepEnsembleSettings,
+        AeSettings,
+        SaeSettings,
+        GibbsSettings,
+        HmcSettings,
+        SghmcSettings,
+        CustomMethodSettings,
+    ),
+}
+
+
+def config_from(values: Mapping[str, Any]) -> Config:
+    """The inverse of `dataclasses.asdict`. A missing key takes its default."""
+    return _build(Config, values, "")
+
+
+def group_from(group: str, values: Mapping[str, Any]) -> Any:
+    plain, *special = GROUPS[group]
+    schema = next((cls for cls in special if cls.kind == values.get("kind")), plain)
+    return _build(schema, values, f"{group}.")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Pairs of a dotted key and its value."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def unknown_key(key: str, known: list[str]) -> UsageError:
+    close = difflib.get_close_matches(key.rpartition(".")[2], known, n=1)
+    hint = f"Did you mean {key[: key.rfind('.') + 1]}{close[0]}? " if close else ""
+    choices = ", ".join(name for name in known if name != "kind") or "none"
+    return UsageError(f"There is no config key {key}. {hint}The keys beside it are: {choices}.")
+
+
+def _build(schema: Any, values: Mapping[str, Any], prefix: str) -> Any:
+    types, arguments = get_type_hints(schema), {}
+    for key, value in values.items():
+        if key not in types:
+            raise unknown_key(f"{prefix}{key}", [field.name for field in fields(schema)])
+        if not is_dataclass(types[key]):
+            arguments[key] = value
+        elif not isinstance(value, Mapping):
+            raise UsageError(
+                f"{prefix}{key} is a group of settings. Set {prefix}{key}.KEY instead."
+            )
+        elif schema is Config and key in GROUPS:
+            arguments[key] = group_from(key, value)
+        else:
+            arguments[key] = _build(types[key], value, f"{prefix}{key}.")
+    return schema(**arguments)
