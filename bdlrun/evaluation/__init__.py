@@ -1,0 +1,1 @@
+"""From draws to numbers: the running predictive, metrics and chain diagnostics."""

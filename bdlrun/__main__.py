@@ -1,0 +1,5 @@
+import sys
+
+from bdlrun.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,164 @@
+"""From Hydra's overrides to a checked `Config`."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, cast
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bdlrun.cli.conf_folder import CONF, choices
+from bdlrun.errors import UsageError
+from bdlrun.settings import Config
+from bdlrun.settings.schemas import GROUPS, config_from, flatten, unknown_key
+
+# Hydra passes over a missing choice in these groups, because most pairings have none.
+_OPTIONAL_GROUPS = ("preset", "model_preset")
+
+
+def register_schemas() -> None:
+    store = ConfigStore.instance()
+    store.store(group="schema", name="config", node=Config)
+    for group, (plain, *special) in GROUPS.items():
+        store.store(group=f"schema/{group}", name="plain", node=plain, package=group)
+        for schema in special:
+            store.store(group=f"schema/{group}", name=schema.kind, node=schema, package=group)
+
+
+def compose_config(overrides: Sequence[str]) -> Config:
+    """The settings that `bdlrun` would run with."""
+    check_overrides(overrides)
+    with explained_errors(overrides):
+        return to_config(_compose(overrides))
+
+
+def to_config(composed: DictConfig) -> Config:
+    values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    return config_from(cast(dict[str, Any], values))
+
+
+def check_overrides(overrides: Sequence[str]) -> None:
+    """The mistakes that Hydra would let through, or explain in its own terms."""
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals and not key.startswith("~"):
+            raise UsageError(f"{override!r} is neither a command nor KEY=VALUE. See bdlrun --help.")
+        name = key.lstrip("+~")
+        if name.endswith(".kind"):
+            raise UsageError(f"{name} cannot be set. Use {name.removesuffix('.kind')}={value}.")
+        if name in _OPTIONAL_GROUPS and value != "null":
+            for choice in set(value.split(",")) - set(choices(name)):
+                raise _unknown_choice(name, choice)
+        if key.startswith(("+", "~")) and not name.startswith("hydra") and "." in name:
+            raise UsageError(
+                f"{override} would add or remove a key, and bdlrun's keys are fixed. "
+                f"Write {name}={value or 'VALUE'}."
+            )
+
+
+@contextmanager
+def explained_errors(overrides: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+        raise (
+            _unknown_choice(group, choice)
+            if choices(group)
+            else UsageError(str(error).split("\n\n")[0])
+        ) from error
+    except OverrideParseException as error:
+        raise UsageError(
+            f"Cannot parse {error.override!r}. Quote a value that has spaces or signs in it, as "
+            "in \"dataset.path='my data (1).npz'\", and write lists as [1,2]."
+        ) from error
+    except (HydraException, OmegaConfBaseException) as error:
+        raise _explain(error, overrides) from error
+
+
+def overrides_of(config: Config) -> list[str]:
+    """Overrides that compose to these settings, less those of where and how a run is made."""
+    values = asdict(config)
+    names = (
+        *GROUPS,
+        "prior",
+        "likelihood",
+        "seed",
+        "reference",
+        "reference_hmc",
+        "ood",
+        "evaluation",
+        "posterior",
+        "data_dir",
+    )
+    leaves = flatten({name: values[name] for name in names})
+    groups = [f"{group}={values[group]['kind']}" for group in GROUPS]
+    return groups + [
+        f"{key}={_literal(value)}" for key, value in leaves if not key.endswith(".kind")
+    ]
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return "[" + ",".join(map(_literal, value)) + "]"
+    if isinstance(value, str):
+        escaped = re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), value)
+        return "'" + escaped.replace("${", "\\${") + "'"
+    return "null" if value is None else str(value)
+
+
+def _compose(overrides: Sequence[str]) -> DictConfig:
+    register_schemas()
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return compose("config", list(overrides))
+
+
+def _unknown_choice(group: str, choice: str) -> UsageError:
+    close = difflib.get_close_matches(choice, choices(group), n=1)
+    hint = f"Did you mean {close[0]}? " if close else ""
+    return UsageError(
+        f"There is no {group} {choice!r}. {hint}Choose from {', '.join(choices(group))}."
+    )
+
+
+def _explain(error: Exception, overrides: Sequence[str]) -> UsageError:
+    message, cause = str(error), error.__cause__ or error.__context__
+    if unknown := re.match(r"Could not override '([^']+)'", message):
+        return _unknown_key(unknown[1], overrides)
+    if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", message):
+        return UsageError(
+            f"{ambiguous[1]} has several values. Add -m for a sweep, or write a list as [1,2]."
+        )
+    if merging := re.match(r"Error merging override (.+)", message):
+        return UsageError(
+            f"{merging[1]} has the wrong type: {str(cause).splitlines()[0]}. "
+            "See its default with --cfg job."
+        )
+    detail = f" {str(cause).splitlines()[0]}" if isinstance(cause, OmegaConfBaseException) else ""
+    return UsageError(
+        f"The settings do not compose: {message.splitlines()[0]}{detail} See bdlrun --help."
+    )
+
+
+def _unknown_key(key: str, overrides: Sequence[str]) -> UsageError:
+    chosen = [o.split(",")[0] for o in overrides if o.partition("=")[0] in (*GROUPS, "experiment")]
+    node: Any = OmegaConf.to_container(_compose(chosen))
+    node |= dict.fromkeys(("experiment", "launcher"))
+    parts = key.split(".")
+    while len(parts) > 1 and isinstance(node.get(parts[0]), dict):
+        node = node[parts.pop(0)]
+    error = unknown_key(key.removesuffix("".join(f".{part}" for part in parts[1:])), list(node))
+    if parts[0] in node:
+        return UsageError(f"There is no config key {key}: {parts[0]} is a single value.")
+    group = key.partition(".")[0]
+    return (
+        UsageError(f"For {group}={node['kind']}: {error}")
+        if group in GROUPS and "kind" in node
+        else error
+    )

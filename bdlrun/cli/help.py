@@ -1,0 +1,37 @@
+"""The text of `bdlrun --help`."""
+
+from bdlrun.cli.conf_folder import choices
+
+_GROUPS = ("method", "dataset", "model", "experiment", "launcher")
+
+_TEXT = """\
+bdlrun: how close does an affordable method get to a network's true posterior, and at what cost?
+
+Usage
+  bdlrun [KEY=VALUE ...]          make a run, resume it, or show it again
+  bdlrun -m KEY=A,B ...           a sweep: a run for each combination, then one table
+  bdlrun table DIR...             runs side by side
+  bdlrun pool RUN... --out DIR    several runs as one posterior
+  bdlrun fetch DATASET...         download ahead of a sweep
+
+Examples
+  bdlrun                          SAE on digits, scored against HMC; needs no network
+  bdlrun method=gibbs dataset=mnist
+  bdlrun method=sae dataset=dermamnist method.budget=200
+  bdlrun dataset=arrays dataset.path=mine.npz model.hidden=[32,32]
+  bdlrun -m method=ae,sae seed=0,1,2
+
+Choices (the model, prior and settings follow the dataset unless you set them)
+{groups}
+
+Common keys
+  seed=0  prior.variance=V  method.budget=EPOCHS  method.sweeps=N  dataset.train_size=ROWS
+  reference=auto|none|published|hmc|PATH    device=auto|cpu|cuda|cuda:N|mps    threads=N
+  data_dir=DIR  run_dir=DIR  restart=true  continue_from=RUN
+
+Add --cfg job to any run to see all of its keys and values. --hydra-help lists Hydra's own flags.
+Exit status: 0 on success, 2 for a mistake in the command or its input, 1 otherwise."""
+
+
+def help_text() -> str:
+    return _TEXT.format(groups="\n".join(f"  {g:<11} {', '.join(choices(g))}" for g in _GROUPS))

@@ -1,0 +1,49 @@
+"""The `bdlrun` command."""
+
+import os
+import sys
+from importlib import import_module
+
+from bdlrun import __version__
+from bdlrun.cli.messages import INTERRUPTED, show_messages
+from bdlrun.errors import BdlrunError
+
+# Each is a module beside this one with a function `main(arguments) -> exit status`.
+COMMANDS = ("fetch", "table", "pool", "predict", "score")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    show_messages()
+    try:
+        status = _dispatch(arguments)
+        sys.stdout.flush()
+        return status
+    except BdlrunError as error:
+        print(f"bdlrun: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print(
+            "bdlrun: stopped. The same command resumes from the last checkpoint.", file=sys.stderr
+        )
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments and arguments[0] in COMMANDS:
+        return import_module(f"bdlrun.cli.{arguments[0]}").main(arguments[1:])
+    if {"-h", "--help"} & set(arguments):
+        from bdlrun.cli.help import help_text
+
+        print(help_text())
+        return 0
+    if "--version" in arguments:
+        print(f"bdlrun {__version__}")
+        return 0
+    from bdlrun.cli.launch import launch
+
+    return launch(arguments)

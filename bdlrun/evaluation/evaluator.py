@@ -1,0 +1,118 @@
+"""Passing each draw once through the rows that are scored."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.bayes.likelihoods import Categorical
+from bdlrun.bayes.problem import Problem, standardised_targets
+from bdlrun.data.dataset import Split
+from bdlrun.errors import NonFiniteError
+from bdlrun.evaluation.predictive import RunningPredictive
+from bdlrun.evaluation.thinned import Thinned
+
+_OUTPUTS_AT_ONCE = 2_000_000
+_TRACE_LENGTH = 1024
+_PROBE_ROWS, _PROBE_VALUES = 64, 1024
+_LIKELIHOOD_ROWS = 2000
+
+
+@dataclass
+class Evaluation:
+    """All that is kept of the draws, apart from those in the stored posterior."""
+
+    predictives: dict[str, RunningPredictive]
+    # Markov chains only: the mean log-likelihood of fixed training rows, and the predictions
+    # for fixed test rows.
+    traces: dict[str, Thinned]
+
+    @classmethod
+    def joined(cls, parts: list["Evaluation"]) -> "Evaluation":
+        """The chains of several runs, with the sets of rows and the traces that all have."""
+        return cls(
+            {
+                name: RunningPredictive.joined([part.predictives[name] for part in parts])
+                for name in parts[0].predictives
+                if all(name in part.predictives for part in parts)
+            },
+            {
+                name: Thinned.joined([part.traces[name] for part in parts])
+                for name in parts[0].traces
+                if all(name in part.traces for part in parts)
+            },
+        )
+
+    def take_over(self, earlier: "Evaluation") -> None:
+        for name, predictive in self.predictives.items():
+            predictive.take_over(earlier.predictives[name])
+        for name, trace in self.traces.items():
+            trace.copy_chains(earlier.traces[name])
+
+
+class Evaluator:
+    def __init__(self, problem: Problem, ood_inputs: np.ndarray | None = None) -> None:
+        self.problem = problem
+        dataset = problem.dataset
+        ood = None if ood_inputs is None else Split(ood_inputs, None)
+        splits = {"test": dataset.test, "validation": dataset.validation, "ood": ood}
+        self._rows = {
+            name: (
+                torch.from_numpy(dataset.network_inputs(split.inputs)).to(problem.device),
+                standardised_targets(dataset, split),
+            )
+            for name, split in splits.items()
+            if split is not None
+        }
+        probes = min(_PROBE_ROWS, max(4, _PROBE_VALUES // problem.likelihood.outputs))
+        self.probe_rows = _evenly(len(dataset.test), probes)
+        fixed = _evenly(problem.rows, _LIKELIHOOD_ROWS)
+        self._likelihood_rows = problem.inputs[fixed], problem.targets[fixed]
+
+    def init(self, chains: int, draws: int, traced: bool, window_starts: list[int]) -> Evaluation:
+        """For `draws` in each chain. The test rows can later be scored from each window's start."""
+        likelihood, predictives, traces = self.problem.likelihood, {}, {}
+        for name, (inputs, targets) in self._rows.items():
+            starts = sorted({0, *window_starts}) if name == "test" else [0]
+            predictives[name] = RunningPredictive.empty(
+                likelihood, len(inputs), targets is not None, chains, draws, starts
+            )
+        if traced:
+            shapes = {"log_likelihood": (), "probes": (len(self.probe_rows), likelihood.outputs)}
+            traces = {n: Thinned.empty(chains, draws, _TRACE_LENGTH, *s) for n, s in shapes.items()}
+        return Evaluation(predictives, traces)
+
+    def add(self, state: Evaluation, theta: Tensor, chains: list[int], indices: list[int]) -> None:
+        likelihood = self.problem.likelihood
+        for name, (inputs, targets) in self._rows.items():
+            at_once = max(1, _OUTPUTS_AT_ONCE // (len(inputs) * likelihood.outputs))
+            for first in range(0, len(theta), at_once):
+                part = slice(first, first + at_once)
+                outputs = self.problem.network.outputs(theta[part], inputs)
+                if not outputs.isfinite().all():
+                    bad = first + int(outputs.flatten(1).isfinite().all(1).int().argmin())
+                    raise NonFiniteError(
+                        f"Draw {indices[bad]} of chain {chains[bad]} gives non-finite outputs on "
+                        f"the {name} rows. Standardise the data, or lower prior.variance."
+                    )
+                state.predictives[name].add(
+                    likelihood, outputs, targets, chains[part], indices[part]
+                )
+        if state.traces and (kept := state.traces["probes"].wanted(indices)):
+            for name, values in self._trace_values(theta[kept]).items():
+                for position, value in zip(kept, values, strict=True):
+                    state.traces[name].put(chains[position], indices[position], value)
+
+    def _trace_values(self, theta: Tensor) -> dict[str, Tensor]:
+        inputs, targets = self._likelihood_rows
+        fit = self.problem.log_likelihood(theta, inputs, targets) / len(inputs)
+        probes = self.problem.network.outputs(theta, self._rows["test"][0][self.probe_rows]).cpu()
+        if isinstance(self.problem.likelihood, Categorical):
+            # As logarithms, probabilities near 1 still differ in float32.
+            probes = probes.double().log_softmax(-1)
+        return {"log_likelihood": fit.cpu(), "probes": probes}
+
+
+def _evenly(rows: int, count: int) -> list[int]:
+    return np.linspace(0, rows - 1, min(rows, count)).round().astype(int).tolist()

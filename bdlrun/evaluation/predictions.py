@@ -1,0 +1,51 @@
+"""A predictive distribution for each row. What a source cannot tell is None."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import entr
+
+
+@dataclass(frozen=True)
+class ClassPredictions:
+    probs: np.ndarray
+    # The mean, over draws, of each draw's own entropy.
+    data_uncertainty: np.ndarray | None = None
+
+    @property
+    def uncertainty(self) -> np.ndarray:
+        """The predictive entropy, in nats."""
+        return entr(self.probs).sum(1)
+
+    @property
+    def model_uncertainty(self) -> np.ndarray | None:
+        """The mutual information between the label and the parameters."""
+        if self.data_uncertainty is None:
+            return None
+        return np.maximum(self.uncertainty - self.data_uncertainty, 0)
+
+
+@dataclass(frozen=True)
+class ValuePredictions:
+    """In standardised units. Uncertainties are variances."""
+
+    mean: np.ndarray
+    uncertainty: np.ndarray
+    samples: np.ndarray
+    data_uncertainty: np.ndarray | None = None
+    # The log-density and the distribution function at each row's target.
+    log_density: np.ndarray | None = None
+    cdf: np.ndarray | None = None
+
+    @classmethod
+    def from_samples(cls, samples: np.ndarray) -> "ValuePredictions":
+        return cls(samples.mean(1), samples.var(1), samples)
+
+    @property
+    def model_uncertainty(self) -> np.ndarray | None:
+        if self.data_uncertainty is None:
+            return None
+        return np.maximum(self.uncertainty - self.data_uncertainty, 0)
+
+
+Predictions = ClassPredictions | ValuePredictions

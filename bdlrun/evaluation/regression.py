@@ -1,0 +1,26 @@
+"""Scores of predictive samples, `[rows, samples]`."""
+
+import numpy as np
+
+
+def crps(samples: np.ndarray, targets: np.ndarray) -> float:
+    """E|X - y| - E|X - X'| / 2, the second over distinct pairs so that it is unbiased."""
+    count = samples.shape[1]
+    weights = (2 * np.arange(count) - count + 1) / (count * max(count - 1, 1))
+    half_spread = np.sort(samples, axis=1) @ weights
+    return float(np.mean(np.abs(samples - targets[:, None]).mean(1) - half_spread))
+
+
+def coverage(cdf_at_targets: np.ndarray, interval: float) -> float:
+    """The share of targets inside the central interval of this probability."""
+    return float(np.mean(np.abs(cdf_at_targets - 0.5) <= interval / 2))
+
+
+def wasserstein(samples: np.ndarray, reference: np.ndarray) -> tuple[float, float]:
+    """Each row's W1 and W2, averaged over rows. The sample counts may differ."""
+    ours, theirs = samples.shape[1], reference.shape[1]
+    # Both quantile functions are constant between these points, in units of 1 / (ours * theirs).
+    edges = np.union1d(np.arange(ours + 1) * theirs, np.arange(theirs + 1) * ours)
+    widths, lows = np.diff(edges) / (ours * theirs), edges[:-1]
+    gaps = np.sort(samples, axis=1)[:, lows // theirs] - np.sort(reference, axis=1)[:, lows // ours]
+    return float(np.mean(np.abs(gaps) @ widths)), float(np.mean(np.sqrt(np.square(gaps) @ widths)))

@@ -1,0 +1,59 @@
+"""Numbered checkpoints. The last two are kept, so that a damaged one can be passed over."""
+
+import hashlib
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from bdlrun.errors import UsageError
+from bdlrun.runs import serialise
+from bdlrun.runs.files import FORMAT_VERSION, write_atomically, write_json
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """`N.safetensors` holds the state. `N.json`, written after it, holds its checksum."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = run_folder / "checkpoint"
+        self._last_good: int | None = None
+
+    def save(self, state: Any, keep_previous: bool = True) -> None:
+        number = max(self._numbers(), default=0) + 1
+        content = serialise.to_bytes(state)
+        write_atomically(self._path(number, "safetensors"), content)
+        seal = {"format_version": FORMAT_VERSION, "sha256": hashlib.sha256(content).hexdigest()}
+        write_json(self._path(number, "json"), seal)
+        kept = {number, self._last_good if keep_previous else None}
+        for old in set(self._numbers()) - kept:
+            self._path(old, "json").unlink(missing_ok=True)
+            self._path(old, "safetensors").unlink(missing_ok=True)
+        self._last_good = number
+
+    def load(self) -> Any | None:
+        """The newest sound state, as plain values, or None if nothing was ever saved."""
+        sealed = [number for number in self._numbers() if self._path(number, "json").exists()]
+        for number in sorted(sealed, reverse=True):
+            try:
+                content = self._path(number, "safetensors").read_bytes()
+                expected = json.loads(self._path(number, "json").read_bytes())["sha256"]
+            except (OSError, ValueError, KeyError, TypeError):
+                content, expected = b"", None
+            if hashlib.sha256(content).hexdigest() == expected:
+                self._last_good = number
+                return serialise.from_bytes(content)
+            log.warning("The checkpoint %s is damaged and is passed over.", self._path(number, "*"))
+        if sealed:
+            raise UsageError(
+                f"Every checkpoint in {self._folder} is damaged. Restore one from a backup, or "
+                "start the run afresh with restart=true."
+            )
+        return None
+
+    def _numbers(self) -> list[int]:
+        return sorted({int(path.stem) for path in self._folder.glob("*") if path.stem.isdigit()})
+
+    def _path(self, number: int, suffix: str) -> Path:
+        return self._folder / f"{number:06d}.{suffix}"

@@ -1,0 +1,69 @@
+"""Lengthening a finished run's chains into a new run."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bdlrun.errors import UsageError
+from bdlrun.methods import entry_for
+from bdlrun.runs.checkpoints import Checkpoints
+from bdlrun.runs.driver import Driver, RunState
+from bdlrun.runs.identity import Identity, differences
+from bdlrun.runs.posterior import Posterior
+from bdlrun.runs.result import Result
+from bdlrun.runs.serialise import shaped_like
+from bdlrun.runs.store import PosteriorWriter
+from bdlrun.settings import Config
+
+# They do not touch the chain, or the sums kept of it.
+_FREE_KEYS = ("continued_from", "posterior.max_bytes", "evaluation.chain_lengths")
+
+
+def check_continuation(earlier: Result, config: Config, identity: Identity, folder: Path) -> None:
+    if folder.resolve() == earlier.folder.resolve():
+        raise UsageError("A continued run needs a folder of its own. Choose another run_dir.")
+    if "pooled_from" in earlier.record["identity"]:
+        raise UsageError(f"{earlier.folder} is a pool of runs. Continue those, and pool again.")
+    name = entry_for(config.method).length_key
+    if name is None:
+        raise UsageError(
+            f"method={config.method.kind} has no chain to continue. Leave continue_from out."
+        )
+    key, theirs = f"method.{name}", earlier.record["identity"]
+    fixed = [
+        {k: v for k, v in each.items() if k not in (key, *_FREE_KEYS)}
+        for each in (theirs, identity)
+    ]
+    if changes := differences(*fixed):
+        raise UsageError(
+            f"{earlier.folder} cannot be continued with other settings:\n  "
+            + "\n  ".join(changes)
+            + f"\nChange only {key}."
+        )
+    if identity[key] <= theirs[key]:
+        raise UsageError(f"{earlier.folder} already has {key}={theirs[key]}. Set it higher.")
+
+
+def final_state(run: Result) -> Any:
+    """A finished run's last checkpoint, as plain values."""
+    saved = Checkpoints(run.folder).load()
+    if saved is None or saved["progress"]["draws"] != run.metrics["draws"]:
+        raise UsageError(
+            f"The last checkpoint of {run.folder} is missing or damaged. Restore it from a backup, "
+            "or make the run again with restart=true."
+        )
+    return saved
+
+
+def continued_state(earlier: Result, driver: Driver) -> RunState:
+    saved = final_state(earlier)
+    draws_before = saved["progress"]["draws"] // driver.plan.chains
+    fresh = driver.fresh_state(draws_before, saved["store"]["stride"])
+    before = shaped_like(fresh, saved, driver.problem.device)
+    fresh.evaluation.take_over(before.evaluation)
+    fresh.store.chains = min(fresh.store.chains, before.store.chains)
+    writer = PosteriorWriter(driver.folder, fresh.store)
+    for draws in Posterior(earlier.folder).draws():
+        writer.add(draws)
+    writer.flush()
+    return replace(fresh, method=before.method, progress=before.progress)

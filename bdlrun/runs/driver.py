@@ -1,0 +1,150 @@
+"""The one loop: step, evaluate, store, checkpoint."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bdlrun.devices import wait_for
+from bdlrun.evaluation.evaluator import Evaluation, Evaluator
+from bdlrun.evaluation.judge import Judge
+from bdlrun.methods.base import Draws, Method, Plan, Step
+from bdlrun.runs.checkpoints import Checkpoints
+from bdlrun.runs.serialise import shaped_like
+from bdlrun.runs.signals import DeferredSignals
+from bdlrun.runs.store import PosteriorWriter, StoreState
+from bdlrun.settings import Config
+from bdlrun.wording import duration
+
+log = logging.getLogger(__name__)
+
+_CURVE_GROWTH = 1.15
+_LONG_RUN_SECONDS = 3600
+_SECONDS_TO_KNOW_THE_PACE = 5
+
+
+@dataclass
+class Progress:
+    work: int = 0
+    draws: int = 0
+    # Of inference alone: no evaluation, storage or reference.
+    seconds: float = 0.0
+    passes: float = 0.0
+    curve: list[dict[str, float]] = field(default_factory=list)
+
+    @property
+    def cost(self) -> dict[str, float]:
+        return {"draws": self.draws, "seconds": self.seconds, "passes": self.passes}
+
+
+@dataclass
+class RunState:
+    method: Any
+    evaluation: Evaluation
+    store: StoreState
+    progress: Progress
+
+
+def window_starts(plan: Plan, lengths: list[int]) -> dict[int, int]:
+    """For each chain length that the run reaches, the first draw of its last such stretch."""
+    starts = {length: plan.draws_per_chain - length // plan.thin for length in lengths}
+    return {length: start for length, start in starts.items() if 0 <= start < plan.draws_per_chain}
+
+
+class Driver:
+    def __init__(
+        self, config: Config, method: Method[Any], evaluator: Evaluator, folder: Path
+    ) -> None:
+        self.config, self.method, self.evaluator, self.folder = config, method, evaluator, folder
+        self.plan, self.problem = method.plan, evaluator.problem
+        self._checkpoints = Checkpoints(folder)
+
+    def fresh_state(self, draws_before: int = 0, stride_before: int = 1) -> RunState:
+        """The arguments describe the shorter run that this one will take over, if any."""
+        plan, max_bytes = self.plan, self.config.posterior.max_bytes
+        shape = (plan.chains, plan.draws_per_chain)
+        starts = window_starts(plan, self.config.evaluation.chain_lengths).values()
+        return RunState(
+            method=self.method.init(),
+            evaluation=self.evaluator.init(
+                *shape, plan.is_mcmc, [s for s in starts if s >= draws_before]
+            ),
+            store=StoreState.fitting(max_bytes, self.problem.size, *shape, stride_before),
+            progress=Progress(),
+        )
+
+    def resumed_state(self) -> RunState | None:
+        saved = self._checkpoints.load()
+        if saved is None:
+            return None
+        state = shaped_like(self.fresh_state(), saved, self.problem.device)
+        log.info("Resuming at %s %d of %d.", self.plan.unit, state.progress.work, self.plan.work)
+        return state
+
+    def run(self, state: RunState, judge: Judge, show: Callable[[Step], None]) -> None:
+        progress, store = state.progress, PosteriorWriter(self.folder, state.store)
+        saved_at, forecast = time.monotonic(), _Forecast(self.plan, progress)
+        with DeferredSignals() as signals:
+            while progress.work < self.plan.work:
+                step = self._timed_step(state)
+                if step.draws is not None:
+                    self._evaluate(state, step.draws, judge)
+                    store.add(step.draws)
+                show(step)
+                forecast.update()
+                if signals.pending or time.monotonic() - saved_at >= self.config.checkpoint_seconds:
+                    store.flush()
+                    self._checkpoints.save(state)
+                    log.debug("Saved at %s %d. %s", self.plan.unit, progress.work, step.status)
+                    saved_at = time.monotonic()
+                    signals.deliver()
+            store.flush()
+            self._checkpoints.save(state)
+            store.finish(self.config, self.problem, progress.draws)
+            signals.deliver()
+
+    def _timed_step(self, state: RunState) -> Step:
+        started = time.perf_counter()
+        state.method, step = self.method.step(state.method)
+        wait_for(self.problem.device)
+        state.progress.seconds += time.perf_counter() - started
+        state.progress.work += step.work
+        state.progress.passes += step.passes
+        return step
+
+    def _evaluate(self, state: RunState, draws: Draws, judge: Judge) -> None:
+        progress = state.progress
+        self.evaluator.add(state.evaluation, draws.theta, draws.chains, draws.indices)
+        progress.draws += len(draws.theta)
+        if not progress.curve or progress.draws >= _CURVE_GROWTH * progress.curve[-1]["draws"]:
+            progress.curve.append(progress.cost | judge.running_metrics(state.evaluation))
+
+
+class _Forecast:
+    """Says once, as soon as the pace is known, that the run will be long."""
+
+    def __init__(self, plan: Plan, progress: Progress) -> None:
+        self._plan, self._progress = plan, progress
+        self._since: tuple[float, int] | None = None
+        self._told = False
+
+    def update(self) -> None:
+        now, work = time.monotonic(), self._progress.work
+        # The first step may include compiling, so the clock starts after it.
+        if self._since is None or work == self._since[1]:
+            self._since = now, work
+        elapsed, done = now - self._since[0], work - self._since[1]
+        if self._told or elapsed < _SECONDS_TO_KNOW_THE_PACE:
+            return
+        remaining = elapsed / done * (self._plan.work - work)
+        if remaining + elapsed > _LONG_RUN_SECONDS:
+            self._told = True
+            keys = ", ".join(filter(None, [self._plan.shorten_with, "dataset.train_size"]))
+            log.warning(
+                "This run will take about %s more. These keys shorten it: %s. It can be stopped "
+                "with Ctrl-C and resumed with the same command.",
+                duration(remaining),
+                keys,
+            )

@@ -1,0 +1,81 @@
+"""Writing a file so that it is either whole or untouched, and reading versioned JSON."""
+
+import csv
+import errno
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bdlrun.errors import StorageError, UsageError
+
+# Raise this, and add a migration and a test fixture, with any change to what a run stores.
+FORMAT_VERSION = 1
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
+        raise cannot_write(path, error) from error
+
+
+def cannot_write(path: Path, error: OSError) -> StorageError:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "Free some space" if is_full else "Make the folder writable, or choose another,"
+    return StorageError(
+        f"Cannot write {path}: {error.strerror}. What was saved before is intact. "
+        f"{remedy} and give the same command again."
+    )
+
+
+def write_json(path: Path, values: Any) -> None:
+    write_atomically(path, json.dumps(values, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot read {path}: {error}. Restore the file, or make the run again with "
+            "restart=true."
+        ) from error
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    values = read_json(path)
+    version = values.get("format_version") if isinstance(values, dict) else None
+    if not isinstance(version, int):
+        raise UsageError(f"{path} was not written by bdlrun. Name the folder of a run.")
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and this bdlrun reads up to {FORMAT_VERSION}. "
+            "Upgrade bdlrun to open it."
+        )
+    return values
+
+
+def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    rows, text = list(rows), io.StringIO()
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_atomically(path, text.getvalue())
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))

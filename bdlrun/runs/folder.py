@@ -1,0 +1,156 @@
+"""Claiming a run's folder: one process at a time, and never for other settings."""
+
+import logging
+import shutil
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from bdlrun.errors import StoppedError, StorageError, UsageError
+from bdlrun.runs.files import cannot_write, read_versioned, write_atomically, write_json
+from bdlrun.runs.identity import differences
+from bdlrun.settings import Config
+
+log = logging.getLogger(__name__)
+
+_LOCK = ".lock"
+# What a run writes. Starting afresh removes these, and nothing that the user put beside them.
+_OWN_FILES = (
+    *("metrics.json", "predictions.npz", "config.yaml", "run.log", "report.html"),
+    *("curve.csv", "acceptance.csv", "blocks.csv", "chains.csv", "trace.csv", "chain_length.csv"),
+)
+_OWN_FOLDERS = ("checkpoint", "posterior", "figures")
+
+
+class RunFolder:
+    def __init__(self, path: Path, record: dict[str, Any]) -> None:
+        self.path, self.record = path, record
+
+    @classmethod
+    def for_run(cls, config: Config, record: dict[str, Any]) -> "RunFolder":
+        name = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}-{record['id']}"
+        path = Path(config.run_dir) if config.run_dir else Path(config.output_dir, name)
+        return cls(path.expanduser(), record)
+
+    def is_finished(self) -> bool:
+        earlier = self._earlier_record()
+        return earlier is not None and earlier["status"] == "finished"
+
+    @contextmanager
+    def claimed(self, restart: bool = False, wait: bool = False) -> Iterator[None]:
+        """Hold the folder's lock. The system frees it when the process ends, however it ends."""
+        if not (self.path / "run.json").exists():
+            self._earlier_record()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / _LOCK)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                if not wait:
+                    raise UsageError(
+                        f"Another process is working on {self.path}. Wait for it, stop it, or "
+                        "choose another seed or run_dir."
+                    ) from None
+                log.info("Waiting for another process to finish %s.", self.path)
+                lock.acquire()
+        except OSError as error:
+            raise UsageError(
+                f"Cannot use {self.path} for the run: {error.strerror}. Set run_dir or output_dir "
+                "to a folder that can be written to."
+            ) from error
+        try:
+            if restart:
+                self._clear()
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def recording(self, config: Config, attempt: dict[str, Any]) -> Iterator[None]:
+        """Keep the log and the status, whatever happens inside."""
+        attempts = (self._earlier_record() or self.record)["attempts"]
+        self.update(status="running", attempts=[*attempts, attempt])
+        settings = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / "config.yaml", settings)
+        with _logging_to(self.path / "run.log") as log_file:
+            if attempts and any(
+                attempts[-1][k] != attempt[k] for k in ("device", "threads", "execution")
+            ):
+                log.warning(
+                    "The device, threads or execution differ from the last attempt, so the result "
+                    "will not have the very bits of an unbroken run."
+                )
+            try:
+                yield
+            except BaseException as error:
+                stopped = isinstance(error, StoppedError | KeyboardInterrupt | SystemExit)
+                with suppress(StorageError, OSError):
+                    if not stopped:
+                        log_file.stream.write(traceback.format_exc())
+                    self.update(status="interrupted" if stopped else "failed", error=str(error))
+                raise
+
+    def update(self, **changes: Any) -> None:
+        self.record |= changes
+        write_json(self.path / "run.json", self.record)
+
+    def _earlier_record(self) -> dict[str, Any] | None:
+        if not (self.path / "run.json").exists():
+            if self.path.is_file() or any(not p.name.startswith(".") for p in self.path.glob("*")):
+                if (self.path / "run.json").exists():  # another process has just begun
+                    return self._earlier_record()
+                raise UsageError(
+                    f"{self.path} is not empty and holds no run. Choose another run_dir."
+                )
+            return None
+        earlier = read_versioned(self.path / "run.json")
+        if changes := differences(earlier["identity"], self.record["identity"]):
+            raise UsageError(
+                f"{self.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
+                "Choose another run_dir, or add restart=true to delete that run."
+            )
+        return earlier
+
+    def _clear(self) -> None:
+        if not (self.path / "run.json").exists():
+            return
+        # Under no settings at all while it is emptied, so that a crash leaves nothing to resume.
+        write_json(self.path / "run.json", self.record | {"status": "failed", "identity": {}})
+        for name in _OWN_FOLDERS:
+            if (self.path / name).exists():
+                shutil.rmtree(self.path / name)
+        for name in _OWN_FILES:
+            (self.path / name).unlink(missing_ok=True)
+        self.update()
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the next checkpoint, not with a traceback for each line."""
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[Any]:
+    try:
+        handler = _LogFile(path, encoding="utf-8")
+    except OSError as error:
+        raise cannot_write(path, error) from error
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger = logging.getLogger("bdlrun")
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield handler
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()

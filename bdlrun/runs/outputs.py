@@ -1,0 +1,98 @@
+"""Writing a finished run's metrics, predictions and tables."""
+
+import io
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from bdlrun.data.dataset import Dataset
+from bdlrun.evaluation.diagnostics import convergence_warnings
+from bdlrun.evaluation.evaluator import Evaluation
+from bdlrun.evaluation.judge import Judge
+from bdlrun.evaluation.predictions import ClassPredictions, Predictions
+from bdlrun.methods.base import Report, Table
+from bdlrun.runs.driver import RunState
+from bdlrun.runs.files import write_atomically, write_csv, write_json
+from bdlrun.runs.folder import RunFolder
+
+# JSON has no infinity, which is the R-hat of chains that stand still in different places.
+_LARGEST_RHAT = 1e6
+
+
+def with_chain_lengths(
+    report: Report, state: RunState, judge: Judge, starts: dict[int, int]
+) -> Report:
+    kept = {n: s for n, s in starts.items() if s in state.evaluation.predictives["test"].starts}
+    missing = sorted(set(judge.settings.chain_lengths) - set(kept))
+    note = f"No score for chain lengths {missing}: this run has not made that many draws itself."
+    label = {} if report.metrics.get("valid_sampler", 1) else {"note": "not a valid sampler"}
+    rows = [row | label for row in judge.by_chain_length(state.evaluation, kept)]
+    return replace(
+        report,
+        tables=report.tables | ({"chain_length": rows} if rows else {}),
+        notes=report.notes + ((note,) if missing else ()),
+    )
+
+
+def write_outputs(folder: RunFolder, state: RunState, judge: Judge, report: Report) -> None:
+    """The status is written last, so that a finished run is a whole one."""
+    evaluation, progress, reference = state.evaluation, state.progress, judge.reference
+    metrics = judge.final_metrics(evaluation) | progress.cost | report.metrics
+    metrics["stored_draws"] = state.store.draws
+    chains = evaluation.predictives["test"].counts.shape[1]
+    warnings = [*report.warnings, *judge.reference_warnings(metrics)]
+    notes = [*judge.dataset.notes, *(reference.notes if reference else ()), *report.notes]
+    if state.store.draws < progress.draws:
+        notes.append(
+            f"All {progress.draws:,} draws count in the metrics. To stay within "
+            f"posterior.max_bytes, {state.store.draws:,} of them are stored."
+        )
+    tables = dict(report.tables)
+    tables["curve"] = [point for point in progress.curve if point["draws"] < progress.draws]
+    tables["curve"].append(progress.cost | judge.running_metrics(evaluation))
+    if evaluation.traces:
+        warnings += convergence_warnings(metrics, chains)
+        tables["trace"] = _trace_table(evaluation)
+
+    for name, rows in tables.items():
+        write_csv(folder.path / f"{name}.csv", rows)
+    arrays = io.BytesIO()
+    np.savez(
+        arrays,
+        allow_pickle=False,
+        **_prediction_arrays(judge.predictions(evaluation), judge.dataset),
+    )
+    write_atomically(folder.path / "predictions.npz", arrays.getvalue())
+    metrics |= {name: min(v, _LARGEST_RHAT) for name, v in metrics.items() if "rhat" in name}
+    write_json(folder.path / "metrics.json", {n: v for n, v in metrics.items() if math.isfinite(v)})
+    folder.update(
+        status="finished",
+        chains=chains,
+        reference=reference.label if reference else None,
+        notes=list(dict.fromkeys(notes)),
+        warnings=warnings,
+    )
+
+
+def _trace_table(evaluation: Evaluation) -> Table:
+    trace = evaluation.traces["log_likelihood"]
+    return [
+        {"chain": chain, "draw": slot * trace.stride, "log_likelihood": value}
+        for chain, filled in enumerate(trace.filled)
+        for slot, value in enumerate(trace.values[chain, :filled].tolist())
+    ]
+
+
+def _prediction_arrays(predictions: Predictions, dataset: Dataset) -> dict[str, np.ndarray]:
+    arrays = {} if dataset.test.targets is None else {"targets": dataset.test.targets}
+    scaling = dataset.target_scaling
+    if isinstance(predictions, ClassPredictions):
+        arrays["probs"] = predictions.probs
+    else:
+        arrays["mean"] = scaling.undo(predictions.mean)
+        arrays["std"] = np.sqrt(predictions.uncertainty) * scaling.std
+        arrays["samples"] = scaling.undo(predictions.samples.astype(float))
+    unit = 1.0 if isinstance(predictions, ClassPredictions) else scaling.std**2
+    parts = {"data": predictions.data_uncertainty, "model": predictions.model_uncertainty}
+    return arrays | {f"{n}_uncertainty": p * unit for n, p in parts.items() if p is not None}

@@ -1,0 +1,48 @@
+"""The content of `run.json`."""
+
+import platform
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+import bdlrun
+from bdlrun.bayes.problem import Problem
+from bdlrun.runs.files import FORMAT_VERSION
+from bdlrun.runs.identity import Identity, array_digest, digest
+
+
+def new_record(problem: Problem, problem_identity: Identity, identity: Identity) -> dict[str, Any]:
+    dataset = problem.dataset
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": "running",
+        "id": digest(identity),
+        "problem_id": digest(problem_identity),
+        "identity": identity,
+        "dataset": dataset.name,
+        "task": dataset.task,
+        "parameters": problem.size,
+        "train_rows": problem.rows,
+        "test_rows": len(dataset.test),
+        "test_inputs_sha256": array_digest(dataset.test.inputs),
+        "data_files": [asdict(file) for file in dataset.files],
+        "attempts": [],
+    }
+
+
+def describe_attempt(device: torch.device, execution: str) -> dict[str, Any]:
+    """Where and how one process worked on the run."""
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "device": str(device),
+        "hardware": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else platform.machine(),
+        "threads": torch.get_num_threads(),
+        "execution": execution,
+        "versions": {"bdlrun": bdlrun.__version__, "python": platform.python_version()}
+        | {name: version(name) for name in ("torch", "numpy", "numba")},
+    }

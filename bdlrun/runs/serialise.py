@@ -1,0 +1,76 @@
+"""A state as tensors and JSON, with no pickle."""
+
+import json
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from bdlrun.errors import UsageError
+
+_TENSOR = "__tensor__"
+_STRUCTURE = "structure"
+
+
+def to_bytes(state: Any) -> bytes:
+    tensors: dict[str, Tensor] = {}
+    storages: set[int] = set()
+
+    def encode(value: Any, path: str) -> Any:
+        if isinstance(value, Tensor):
+            tensor = value.detach().cpu().contiguous()
+            storage = tensor.untyped_storage().data_ptr()
+            tensors[path] = tensor.clone() if storage in storages else tensor
+            storages.add(storage)
+            return {_TENSOR: path}
+        if is_dataclass(value):
+            value = {field.name: getattr(value, field.name) for field in fields(value)}
+        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            return {key: encode(item, f"{path}/{key}") for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [encode(item, f"{path}/{i}") for i, item in enumerate(value)]
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        raise UsageError(
+            f"The state's entry {path} is a {type(value).__name__}, which cannot be saved. A state "
+            "may hold tensors, numbers, text, lists, dataclasses and dicts with text keys."
+        )
+
+    structure = json.dumps(encode(state, ""))
+    return safetensors.torch.save(tensors, metadata={_STRUCTURE: structure})
+
+
+def from_bytes(content: bytes) -> Any:
+    """Dicts, lists and CPU tensors."""
+    tensors = safetensors.torch.load(content)
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+
+    def decode(entry: dict[str, Any]) -> Any:
+        # Cloned into torch's own aligned memory: some kernels round differently off alignment.
+        return tensors[entry[_TENSOR]].clone() if _TENSOR in entry else entry
+
+    return json.loads(header["__metadata__"][_STRUCTURE], object_hook=decode)
+
+
+def shaped_like(template: Any, saved: Any, device: torch.device) -> Any:
+    """Saved values in the classes of a fresh state, with their tensors on `device`."""
+    if isinstance(saved, Tensor):
+        lacks_float64 = device.type == "mps" and saved.dtype == torch.float64
+        if isinstance(template, Tensor):
+            return saved.to(template.device, template.dtype)
+        return saved.to(device, torch.float32 if lacks_float64 else saved.dtype)
+    if isinstance(saved, dict):
+        if is_dataclass(template) and not isinstance(template, type):
+            values = {k: shaped_like(getattr(template, k), v, device) for k, v in saved.items()}
+            return replace(template, **values)
+        known = template if isinstance(template, dict) else {}
+        return {key: shaped_like(known.get(key), item, device) for key, item in saved.items()}
+    if isinstance(saved, list):
+        alike = isinstance(template, list | tuple) and len(template) == len(saved)
+        items = [
+            shaped_like(template[i] if alike else None, v, device) for i, v in enumerate(saved)
+        ]
+        return tuple(items) if isinstance(template, tuple) else items
+    return saved

@@ -1,0 +1,102 @@
+"""Writing the stored posterior: an evenly thinned part of the draws, and what they mean."""
+
+import hashlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from bdlrun.bayes.problem import Problem
+from bdlrun.methods.base import Draws
+from bdlrun.runs.files import FORMAT_VERSION, write_atomically, write_json
+from bdlrun.settings import Config
+
+_SHARD_BYTES = 32_000_000
+
+
+@dataclass
+class StoreState:
+    """Each chain keeps its draws number `stride - 1`, `2 * stride - 1` and so on."""
+
+    stride: int
+    # Below one draw for each chain, only the first chains keep any.
+    chains: int
+    shards: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def fitting(
+        cls, max_bytes: int, parameters: int, chains: int, draws: int, multiple_of: int = 1
+    ) -> "StoreState":
+        room = max_bytes // (4 * parameters)
+        stride = min(draws, draws // (room // chains + 1) + 1)
+        stride = min(-(-stride // multiple_of), max(1, draws // multiple_of)) * multiple_of
+        return cls(stride, min(chains, room))
+
+    @property
+    def draws(self) -> int:
+        return sum(shard["draws"] for shard in self.shards)
+
+
+class PosteriorWriter:
+    def __init__(self, run_folder: Path, state: StoreState) -> None:
+        self._folder, self._state = run_folder / "posterior", state
+        self._waiting: list[Draws] = []
+
+    def add(self, draws: Draws) -> None:
+        stride, chains = self._state.stride, self._state.chains
+        labels = enumerate(zip(draws.chains, draws.indices, strict=True))
+        kept = [i for i, (chain, index) in labels if chain < chains and (index + 1) % stride == 0]
+        if kept:
+            theta = draws.theta[kept].cpu()
+            self._waiting.append(
+                Draws(theta, [draws.chains[i] for i in kept], [draws.indices[i] for i in kept])
+            )
+        if sum(waiting.theta.nbytes for waiting in self._waiting) >= _SHARD_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        tensors = {
+            "theta": torch.cat([draws.theta for draws in self._waiting]),
+            "chain": torch.tensor([chain for draws in self._waiting for chain in draws.chains]),
+            "index": torch.tensor([index for draws in self._waiting for index in draws.indices]),
+        }
+        content = safetensors.torch.save(tensors)
+        sha256 = hashlib.sha256(content).hexdigest()
+        # Named by content, so that a resumed run never overwrites a file that a checkpoint lists.
+        name = f"draws-{len(self._state.shards):05d}-{sha256[:8]}.safetensors"
+        write_atomically(self._folder / name, content)
+        self._state.shards.append({"file": name, "draws": len(tensors["chain"]), "sha256": sha256})
+        self._waiting = []
+
+    def finish(self, config: Config, problem: Problem, draws_made: int) -> None:
+        self.flush()
+        dataset = problem.dataset
+        scalings = {
+            "input_scaling": dataset.input_scaling,
+            "target_scaling": dataset.target_scaling,
+        }
+        description = {
+            "format_version": FORMAT_VERSION,
+            "dataset": config.dataset.kind,
+            "method": config.method.kind,
+            "task": dataset.task,
+            "class_names": list(dataset.class_names),
+            "input_shape": list(dataset.input_shape),
+            "input_dtype": dataset.train.inputs.dtype.name,
+            "vocabulary_size": dataset.vocabulary_size,
+            "model": asdict(config.model),
+            "prior": asdict(config.prior),
+            "likelihood": asdict(config.likelihood),
+            "parameters": [{"name": s.name, "shape": list(s.shape)} for s in problem.network.slots],
+            "draws_made": draws_made,
+            "shards": self._state.shards,
+        } | {name: {"mean": s.mean.tolist(), "std": s.std.tolist()} for name, s in scalings.items()}
+        write_json(self._folder / "posterior.json", description)
+        listed = {shard["file"] for shard in self._state.shards}
+        for path in self._folder.glob("draws-*"):
+            if path.name not in listed:  # written after the checkpoint that a run resumed from
+                path.unlink()

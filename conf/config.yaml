@@ -1,0 +1,25 @@
+# Later entries win, and the command line wins over all of them.
+# Keys and their defaults are in bdlrun/settings; `bdlrun --cfg job` prints them.
+defaults:
+  - schema/config@_global_
+  - _self_
+  - model: mlp
+  - method: sae
+  - dataset: digits
+  - optional model_preset: ${dataset}_${model}
+  - optional preset: ${dataset}_${method}
+  - experiment: null
+  - launcher: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# A run's folder follows from its settings, so Hydra makes none of its own.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${output_dir}/sweeps/${now:%Y-%m-%d_%H-%M-%S_%f}
+  callbacks:
+    sweep_start:
+      _target_: bdlrun.cli.sweep.SweepStart

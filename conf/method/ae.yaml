@@ -1,0 +1,3 @@
+# Anchored ensembles.
+defaults:
+  - /schema/method@_here_: ae

@@ -1,0 +1,3 @@
+# MAP fits from different initialisations.
+defaults:
+  - /schema/method@_here_: deep_ensemble

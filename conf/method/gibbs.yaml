@@ -1,0 +1,3 @@
+# Blocked Metropolis-within-Gibbs.
+defaults:
+  - /schema/method@_here_: gibbs

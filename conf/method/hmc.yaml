@@ -1,0 +1,3 @@
+# Full-batch Hamiltonian Monte Carlo.
+defaults:
+  - /schema/method@_here_: hmc

@@ -1,0 +1,3 @@
+# Sequential anchored ensembles.
+defaults:
+  - /schema/method@_here_: sae

@@ -1,0 +1,3 @@
+# Cyclical, preconditioned stochastic-gradient HMC.
+defaults:
+  - /schema/method@_here_: sghmc

@@ -1,0 +1,2 @@
+defaults:
+  - /schema/model@_here_: mlp

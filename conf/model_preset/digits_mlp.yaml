@@ -1,0 +1,4 @@
+# @package _global_
+model:
+  hidden: [32]
+  activation: tanh

@@ -1,0 +1,5 @@
+# @package _global_
+# The Gibbs paper's network.
+model:
+  hidden: [10, 10, 10]
+  activation: sigmoid

@@ -1,0 +1,4 @@
+# @package _global_
+model:
+  hidden: [2]
+  activation: sigmoid

@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - cifar10_c_map
+  - _self_
+
+# The SAE paper's short training and step.
+method:
+  short_optimizer: {lr: 2.3e-3, final_lr: 5.39e-5, beta1: 0.8731, beta2: 0.998}
+  step_std: 0.02

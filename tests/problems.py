@@ -1,0 +1,107 @@
+"""Small problems that several test files share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from bdlrun.bayes.prior import GaussianPrior
+from bdlrun.bayes.problem import Problem, likelihood_for
+from bdlrun.data import Dataset, Scaling, Split
+from bdlrun.models import build_model
+from bdlrun.settings import MlpSettings, ModelSettings
+
+CPU = torch.device("cpu")
+
+
+def random_dataset(shape=(5,), classes=3, rows=40, seed=0, as_bytes=False, vocabulary=None):
+    """`classes=0` makes it a regression."""
+    rng = np.random.default_rng(seed)
+
+    def split(count):
+        if vocabulary or as_bytes:
+            inputs = rng.integers(vocabulary or 256, size=(count, *shape))
+            inputs = inputs.astype(np.uint8 if as_bytes else np.int64)
+        else:
+            inputs = rng.standard_normal((count, *shape), np.float32)
+        return Split(
+            inputs, rng.integers(classes, size=count) if classes else rng.normal(size=count)
+        )
+
+    scaling = Scaling(rng.uniform(100, 150, shape), rng.uniform(50, 90, shape))
+    return Dataset(
+        name="random",
+        task="classification" if classes else "regression",
+        train=split(rows),
+        test=split(12),
+        class_names=tuple(map(str, range(classes))),
+        input_scaling=scaling if as_bytes else Scaling(),
+        vocabulary_size=vocabulary,
+    )
+
+
+def make_problem(dataset, model=None, variance=1.0, noise_std=None, device=CPU):
+    """`model` is settings or a module."""
+    likelihood = likelihood_for(dataset, noise_std)
+    model = model or MlpSettings(hidden=[4], activation="tanh")
+    if isinstance(model, ModelSettings):
+        model = build_model(model, dataset.input_shape, likelihood.outputs, dataset.vocabulary_size)
+    return Problem.build(dataset, model, GaussianPrior(variance), likelihood, device)
+
+
+def small_problem(kind, rows=16, device=CPU):
+    """Any built-in architecture, on the smallest inputs that it takes."""
+    if kind == "mlp":
+        return make_problem(random_dataset(rows=rows), device=device)
+    if kind == "cnn_lstm":
+        dataset = random_dataset((16,), rows=rows, vocabulary=30)
+    else:
+        dataset = random_dataset((3, 16, 16) if kind == "lenet" else (3, 8, 8), rows=rows)
+    return make_problem(dataset, ModelSettings(kind=kind), variance=0.05, device=device)
+
+
+def all_draws(method):
+    """Run a method to its end. Returns the draws, `[chains, draws, parameters]`, and the state."""
+    plan, state, work = method.plan, method.init(), 0
+    draws = torch.full((plan.chains, plan.draws_per_chain, method.problem.size), torch.nan)
+    while work < plan.work:
+        state, step = method.step(state)
+        work += step.work
+        if step.draws is not None:
+            draws[step.draws.chains, step.draws.indices] = step.draws.theta.cpu()
+    return draws.numpy(), state
+
+
+@dataclass
+class LinearRegression:
+    """A problem whose posterior is known. The prior matters in it, and the weights correlate."""
+
+    problem: Problem
+    mean: np.ndarray
+    covariance: np.ndarray
+
+    @classmethod
+    def make(cls, rows=12, variance=0.5, noise_std=1.0):
+        rng = np.random.default_rng(1)
+        inputs = (rng.standard_normal((rows, 3)) + 0.7 * rng.standard_normal((rows, 1))) * 0.6
+        inputs = inputs.astype(np.float32)
+        targets = inputs @ [1.5, -1.0, 0.5] + 0.8 + noise_std * rng.standard_normal(rows)
+        split = Split(inputs, targets)
+        dataset = Dataset(name="linear", task="regression", train=split, test=split)
+        design = np.c_[inputs, np.ones(rows)]
+        covariance = np.linalg.inv(design.T @ design / noise_std**2 + np.eye(4) / variance)
+        problem = make_problem(dataset, MlpSettings(hidden=[]), variance, noise_std)
+        return cls(problem, covariance @ design.T @ targets / noise_std**2, covariance)
+
+    def worst_error(self, draws, covariance=None):
+        """The largest error in a first or second moment, in Monte Carlo standard errors."""
+        from arviz_stats.base import array_stats
+
+        covariance = self.covariance if covariance is None else covariance
+        white = (draws - self.mean) @ np.linalg.inv(np.linalg.cholesky(covariance)).T
+        i, j = np.triu_indices(len(self.mean))
+        errors = np.concatenate([white, white[..., i] * white[..., j] - (i == j)], -1)
+        errors = errors.transpose(2, 0, 1)
+        standard_errors = array_stats.mcse(errors, method="mean")
+        # A chain that hardly moves must not pass by the width of its own error bars.
+        return float(np.max(np.abs(errors.mean((1, 2))) / np.minimum(standard_errors, 0.08)))
