@@ -6,6 +6,7 @@ from bdlrun.settings.config import (
     LikelihoodSettings,
     PosteriorSettings,
     PriorSettings,
+    ReportSettings,
     data_folder,
 )
 from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, UciSettings
@@ -39,6 +40,7 @@ __all__ = [
     "ModelSettings",
     "PosteriorSettings",
     "PriorSettings",
+    "ReportSettings",
     "SaeSettings",
     "SghmcSettings",
     "UciSettings",

@@ -62,6 +62,13 @@ class PosteriorSettings:
 
 
 @dataclass(kw_only=True)
+class ReportSettings:
+    enabled: bool = True
+    # The name or number of the input that regression bands are drawn along.
+    along: str | None = None
+
+
+@dataclass(kw_only=True)
 class Config:
     dataset: DatasetSettings = field(default_factory=DatasetSettings)
     model: ModelSettings = field(default_factory=MlpSettings)
@@ -75,6 +82,7 @@ class Config:
     ood: str | None = None
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
     posterior: PosteriorSettings = field(default_factory=PosteriorSettings)
+    report: ReportSettings = field(default_factory=ReportSettings)
 
     device: str = "auto"
     spread_gpus: bool = False
