@@ -1,0 +1,44 @@
+"""Keeping a user's text as text, in formats that would otherwise act on it."""
+
+import re
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+# An underscore between letters or digits never marks emphasis.
+_MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|~$&#]|(?<![^\W_])_|_(?![^\W_])")
+_LATEX_SIGNS = str.maketrans(
+    {sign: "\\" + sign for sign in "&%$#_{}"}
+    # Bare, these would be read as the options of a line break before them.
+    | {sign: "{" + sign + "}" for sign in "[]*"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
+
+
+def for_csv(text: str) -> str:
+    """An apostrophe stops a spreadsheet from running a cell. Quoting is the CSV writer's job."""
+    is_formula = text.lstrip().startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(text)
+    return "'" + text if is_formula else text
+
+
+def for_markdown(text: str) -> str:
+    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", _one_line(text))
+
+
+def for_latex(text: str) -> str:
+    return _one_line(text).translate(_LATEX_SIGNS)
+
+
+def for_figure(text: str) -> str:
+    """Matplotlib reads what lies between two dollar signs as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.splitlines())
