@@ -1,5 +1,6 @@
 """Datasets, their downloads and their published references. Nothing here imports torch."""
 
+from bdlrun.data.arrays import dataset_from_arrays
 from bdlrun.data.catalogue import DATASET_KINDS, load_dataset
 from bdlrun.data.dataset import Dataset, Scaling, SourceFile, Split
 from bdlrun.data.downloads import MissingDataError
@@ -14,6 +15,7 @@ __all__ = [
     "Scaling",
     "SourceFile",
     "Split",
+    "dataset_from_arrays",
     "load_dataset",
     "load_ood_inputs",
 ]

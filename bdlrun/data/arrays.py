@@ -1,18 +1,22 @@
-"""A user's own vectors or images, from .npz files."""
+"""A user's own vectors or images, from .npz files or from memory."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from bdlrun.data.dataset import Dataset, RawDataset, Split
-from bdlrun.data.inputs import arrange_inputs, layout_notes
+from bdlrun.data.inputs import arrange_inputs, arrange_token_ids, as_array, layout_notes
+from bdlrun.data.preparation import prepare
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import array_names, existing_file, read_user_arrays
 from bdlrun.data.splitting import Purpose, generator, hold_out, rows_in_share
 from bdlrun.data.targets import encode_targets
 from bdlrun.errors import UsageError
 from bdlrun.settings import ArraysSettings
+from bdlrun.settings.schemas import group_from
 
 _TRAIN, _TEST, _PLAIN = ("x_train", "y_train"), ("x_test", "y_test"), ("x", "y")
 
@@ -29,8 +33,57 @@ class _Part:
 
 def read(settings: ArraysSettings, data_dir: Path) -> RawDataset:
     paths = [existing_file(given) for given in (settings.path, settings.test_path) if given]
-    parts = _find_parts(*paths)
-    inputs = [arrange_inputs(part.inputs, part.inputs_name) for part in parts]
+    files = tuple(identify(str(path.absolute()), path) for path in paths)
+    dataset = replace(_assemble(_find_parts(*paths), settings), files=files)
+    return RawDataset(dataset, standardize=settings.standardize)
+
+
+def dataset_from_arrays(
+    x_train: Any,
+    y_train: Any,
+    x_test: Any = None,
+    y_test: Any = None,
+    *,
+    vocabulary_size: int | None = None,
+    feature_names: Sequence[str] = (),
+    target_name: str | None = None,
+    **options: Any,
+) -> Dataset:
+    """What `dataset=arrays` makes of these arrays or tensors. `options` are its other keys.
+
+    With a `vocabulary_size`, the inputs are token ids.
+    """
+    if (x_test is None) != (y_test is None):
+        raise UsageError("Only one of x_test and y_test is given. Give both, or neither.")
+    settings = group_from("dataset", options | {"kind": "arrays", "path": "(in memory)"})
+    given = {_TRAIN: (x_train, y_train)} | ({} if x_test is None else {_TEST: (x_test, y_test)})
+    parts = [
+        _Part(as_array(x, x_name), as_array(y, y_name), x_name, y_name)
+        for (x_name, y_name), (x, y) in given.items()
+    ]
+    columns = [tuple(map(str, getattr(x, "columns", ()))) for x, _ in given.values()]
+    if all(columns) and columns[0] != columns[-1]:
+        raise UsageError("x_train and x_test have different columns. Give both the same, in order.")
+    dataset = _assemble(parts, settings, vocabulary_size)
+    names = tuple(feature_names) or columns[0]
+    if names and dataset.input_shape != (len(names),):
+        raise UsageError(
+            f"There are {len(names)} feature names for rows of shape {list(dataset.input_shape)}. "
+            "Give one name for each column."
+        )
+    dataset = replace(dataset, feature_names=names, target_name=target_name)
+    return prepare(RawDataset(dataset, standardize=settings.standardize), settings)
+
+
+def _assemble(
+    parts: list[_Part], settings: ArraysSettings, vocabulary_size: int | None = None
+) -> Dataset:
+    inputs = [
+        arrange_inputs(part.inputs, part.inputs_name)
+        if vocabulary_size is None
+        else arrange_token_ids(part.inputs, part.inputs_name, vocabulary_size)
+        for part in parts
+    ]
     _check_sizes(parts, inputs)
     targets = encode_targets([(part.targets_name, part.targets) for part in parts], settings.task)
     splits = [Split(*pair) for pair in zip(inputs, targets.values, strict=True)]
@@ -40,16 +93,15 @@ def read(settings: ArraysSettings, data_dir: Path) -> RawDataset:
         count = rows_in_share("dataset.test_share", settings.test_share, len(splits[0]))
         random = generator(settings.seed, Purpose.TEST)
         train, test = hold_out(splits[0], count, targets.task, random)
-    dataset = Dataset(
+    return Dataset(
         name="arrays",
         task=targets.task,
         train=train,
         test=test,
         class_names=targets.class_names,
-        files=tuple(identify(str(path.absolute()), path) for path in paths),
+        vocabulary_size=vocabulary_size,
         notes=targets.notes + layout_notes(parts[0].inputs.shape),
     )
-    return RawDataset(dataset, standardize=settings.standardize)
 
 
 def _find_parts(path: Path, test_path: Path | None = None) -> list[_Part]:

@@ -64,6 +64,11 @@ class Dataset:
     test: Split
     validation: Split | None = None
     class_names: tuple[str, ...] = ()
+    # One for each column of vector inputs, after any encoding. Empty where they have no names.
+    feature_names: tuple[str, ...] = ()
+    target_name: str | None = None
+    # For a gap split: the feature's index, and the lowest and highest test value in raw units.
+    gap: tuple[int, float, float] | None = None
     input_scaling: Scaling = field(default_factory=Scaling)
     target_scaling: Scaling = field(default_factory=Scaling)
     # Set where the inputs are token ids, which are never scaled.

@@ -1,5 +1,8 @@
 """From a user's array to the layout of `Split.inputs`."""
 
+from numbers import Real
+from typing import Any
+
 import numpy as np
 
 from bdlrun.data.reading import channels_first
@@ -25,6 +28,40 @@ def arrange_inputs(array: np.ndarray, name: str) -> np.ndarray:
     elif _is_channels_last(array.shape):
         array = channels_first(array)
     return np.ascontiguousarray(array)
+
+
+def arrange_token_ids(array: np.ndarray, name: str, vocabulary_size: int) -> np.ndarray:
+    """Token ids `[rows, length]`, all inside the vocabulary."""
+    if array.dtype.kind not in "iu" or array.ndim != 2 or array.size == 0:
+        raise UsageError(
+            f"{name} holds {array.dtype} of shape {list(array.shape)}. Give token ids as whole "
+            "numbers, [rows, length]."
+        )
+    if array.min() < 0 or array.max() >= vocabulary_size:
+        raise UsageError(
+            f"{name} has token ids from {array.min()} to {array.max()}, outside a vocabulary of "
+            f"{vocabulary_size}. Give ids from 0 to {vocabulary_size - 1}."
+        )
+    return np.ascontiguousarray(array, np.int64)
+
+
+def as_array(values: Any, name: str) -> np.ndarray:
+    """From an array, a tensor on any device, a pandas object or nested lists."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        # NumPy lacks bfloat16.
+        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
+        return np.asarray(values.numpy())
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise UsageError(f"The rows of {name} differ in length. Give them one shape.") from error
+    # pandas hands out text, and columns of mixed types, as Python objects.
+    if array.dtype == object and all(
+        isinstance(item, str | Real | np.bool_) for item in array.flat
+    ):
+        return np.array(array.tolist())
+    return array
 
 
 def layout_notes(shape: tuple[int, ...]) -> tuple[str, ...]:

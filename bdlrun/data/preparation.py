@@ -82,7 +82,8 @@ def _augment(dataset: Dataset, settings: DatasetSettings, all_images: np.ndarray
 
 
 def _standardize(dataset: Dataset) -> Dataset:
-    dataset = replace(dataset, input_scaling=fit_scaling(dataset.train.inputs))
+    if dataset.vocabulary_size is None:
+        dataset = replace(dataset, input_scaling=fit_scaling(dataset.train.inputs))
     if dataset.task == "regression" and dataset.train.targets is not None:
         dataset = replace(dataset, target_scaling=fit_scaling(dataset.train.targets))
     return dataset

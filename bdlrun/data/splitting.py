@@ -50,6 +50,11 @@ def hold_out(
     return split.take(np.flatnonzero(~leaves)), split.take(np.flatnonzero(leaves))
 
 
+def gap_of(test: Split, feature: int) -> tuple[int, float, float]:
+    values = test.inputs[:, feature]
+    return feature, float(values.min()), float(values.max())
+
+
 def _quotas(sizes: np.ndarray, count: int) -> np.ndarray:
     """Largest remainders round up first, but a class gives its last row only if it must."""
     quotas, remainders = np.divmod(sizes * count, sizes.sum())

@@ -8,6 +8,7 @@ from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.downloads import RemoteFile
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import decoding, expect
+from bdlrun.data.splitting import gap_of
 from bdlrun.errors import UsageError
 from bdlrun.settings import UciSettings, checks
 
@@ -67,6 +68,7 @@ def read(settings: UciSettings, data_dir: Path) -> RawDataset:
         task="regression",
         train=rows.take(train_rows),
         test=rows.take(test_rows),
+        gap=gap_of(rows.take(test_rows), fold) if split == "gap" else None,
         files=tuple(identify(file.name, path) for file, path in zip(files, paths, strict=True)),
     )
     return RawDataset(dataset, standardize=True)
