@@ -1,0 +1,54 @@
+"""Whether stated probabilities come true as often as they say."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from bdlrun.evaluation.classification import accuracy_lower_bound, reliability
+from bdlrun.evaluation.regression import coverage
+from bdlrun.reporting.figures import canvas
+
+_ONE_SIDED_LEVEL = 0.975
+
+
+@canvas.styled()
+def reliability_diagram(probs: np.ndarray, labels: np.ndarray, bins: int) -> Figure:
+    """With each bin's 95% Clopper-Pearson interval, since a bin of three rows says little."""
+    rows, confidence, accuracy = reliability(probs, labels, bins)
+    hits = np.rint(accuracy * rows).astype(int)
+    bound = np.vectorize(accuracy_lower_bound)
+    low, high = bound(hits, rows, _ONE_SIDED_LEVEL), 1 - bound(rows - hits, rows, _ONE_SIDED_LEVEL)
+
+    figure = canvas.blank()
+    axes, counts = figure.subplots(2, sharex=True, height_ratios=(4, 1))
+    _diagonal(axes)
+    axes.vlines(confidence, low, high, color=canvas.BLUE, alpha=0.35, linewidth=2)
+    axes.plot(confidence, accuracy, "o", color=canvas.BLUE, markersize=5, label="this run")
+    axes.set_ylabel("accuracy")
+    starts = np.maximum(np.ceil(confidence * bins - 1e-9) - 1, 0) / bins
+    counts.bar(starts + 0.5 / bins, rows, 0.9 / bins, color=canvas.GREY)
+    counts.set(xlabel="probability of the top class", ylabel="rows")
+    counts.yaxis.set_major_locator(MaxNLocator(2, integer=True))
+    figure.align_ylabels()
+    canvas.legend_below(figure)
+    return figure
+
+
+@canvas.styled()
+def coverage_diagram(samples: np.ndarray, targets: np.ndarray) -> Figure:
+    """The reliability diagram of a regression, from samples `[rows, samples]`."""
+    cdf, intervals = (samples < targets[:, None]).mean(1), np.arange(1, 20) / 20
+    covered = [coverage(cdf, interval) for interval in intervals]
+    figure, axes = canvas.with_axes(
+        "probability of the central interval", "share of targets inside"
+    )
+    _diagonal(axes)
+    axes.plot(intervals, covered, "o-", color=canvas.BLUE, markersize=4, label="this run")
+    canvas.legend_below(figure)
+    return figure
+
+
+def _diagonal(axes: Axes) -> None:
+    axes.plot((0, 1), (0, 1), "--", color=canvas.GREY, linewidth=1.2, label="perfect calibration")
+    axes.set(xlim=(-0.02, 1.02), ylim=(-0.04, 1.04))

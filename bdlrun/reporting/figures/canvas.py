@@ -1,0 +1,100 @@
+"""The look that all figures share, and turning one into SVG."""
+
+import io
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from bdlrun.reporting.escaping import for_figure
+
+# Okabe and Ito's palette, which stays distinct with any common colour blindness.
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+BLUE, RED = PALETTE[:2]
+INK, GREY, PALE = "#1f2933", "#66727f", "#e6e9ed"
+WIDTH, HEIGHT = 5.2, 3.6
+AXIS_LABEL_WIDTH = 40
+
+_NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
+_STYLE = {
+    "font.size": 10,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": PALE,
+    "grid.linewidth": 0.6,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "xtick.labelsize": 9,
+    "ytick.labelsize": 9,
+    "legend.fontsize": 9,
+    "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+    "legend.handlelength": 1.6,
+    # Text stays text, so the viewer's fonts draw the scripts that matplotlib's own lack.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "bdlrun",
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Our look, whatever the user's matplotlibrc says. Their settings are back afterwards."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def blank(height: float = HEIGHT) -> Figure:
+    return Figure(figsize=(WIDTH, height), layout="constrained")
+
+
+def with_axes(x_label: str, y_label: str, height: float = HEIGHT) -> tuple[Figure, Axes]:
+    figure = blank(height)
+    return figure, figure.add_subplot(xlabel=x_label, ylabel=y_label)
+
+
+def legend_below(figure: Figure, columns: int = 2) -> None:
+    """Outside the axes, where it can hide no data."""
+    figure.legend(loc="outside lower center", ncols=columns)
+
+
+def logarithmic_x(axes: Axes) -> None:
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def label(name: str, width: int = AXIS_LABEL_WIDTH) -> str:
+    """A user's name as literal text. A long one loses its middle: names often differ at the end."""
+    name = _NOT_IN_XML.sub("\ufffd", " ".join(name.split()))
+    if any(unicodedata.east_asian_width(letter) in "WF" for letter in name):
+        width = width * 3 // 5
+    if len(name) > width:
+        tail = width // 3
+        name = f"{name[: width - tail - 1]}…{name[-tail:]}"
+    return for_figure(name)
+
+
+@styled()
+def to_svg(figure: Figure, warning: str | None = None) -> bytes:
+    """`warning` is written into the picture, so that it stays with a copy."""
+    if warning:
+        figure.suptitle(warning, color=RED, fontweight="bold", fontsize=10)
+    content = io.BytesIO()
+    figure.savefig(content, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
+    return content.getvalue()

@@ -1,0 +1,33 @@
+"""A score against what was spent on it."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from bdlrun.reporting.figures import canvas
+
+_RANGE_FOR_LOGARITHMS = 30
+
+
+@canvas.styled()
+def score_curve(
+    costs: np.ndarray,
+    scores: np.ndarray,
+    cost_label: str,
+    score_label: str,
+    level: tuple[str, float] | None = None,
+    from_zero: bool = False,
+) -> Figure:
+    """`level` names a score to compare with, which is drawn as a dashed line."""
+    figure, axes = canvas.with_axes(cost_label, score_label)
+    axes.plot(costs, scores, "o-", color=canvas.BLUE, markersize=3.5, label="this run")
+    if level:
+        axes.axhline(level[1], color=canvas.GREY, linestyle="--", linewidth=1.2, label=level[0])
+        canvas.legend_below(figure)
+    if from_zero:
+        axes.set_ylim(0, 1.1 * max(scores.max(), level[1] if level else 0) or 1)
+    if 0 < _RANGE_FOR_LOGARITHMS * costs.min() < costs.max():
+        canvas.logarithmic_x(axes)
+        axes.set_xlabel(f"{cost_label} (log scale)")
+    elif len(costs) == 1:
+        axes.set_xlim(0, 2 * costs[0] or 1)
+    return figure

@@ -1,0 +1,72 @@
+"""Predicted values with their intervals."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from bdlrun.reporting.figures import canvas
+
+Interval = tuple[np.ndarray, np.ndarray]
+Points = tuple[np.ndarray, np.ndarray]
+
+
+@canvas.styled()
+def regression_bands(
+    grid: np.ndarray,
+    mean: np.ndarray,
+    predictive: Interval,
+    of_mean: Interval | None,
+    *,
+    probability: float,
+    input_name: str,
+    target_name: str,
+    gap: tuple[float, float] | None = None,
+    rug: np.ndarray | None = None,
+    train: Points | None = None,
+    test: Points | None = None,
+) -> Figure:
+    """`predictive` holds a new target, and `of_mean` the draws' means, with that probability."""
+    figure, axes = canvas.with_axes(canvas.label(input_name), canvas.label(target_name, 30))
+    share = f"{100 * probability:g}%"
+    axes.plot(grid, mean, color=canvas.BLUE, label="mean", zorder=3)
+    bands = ((predictive, f"{share} with noise", 0.18), (of_mean, f"{share} without", 0.35))
+    for band, name, alpha in bands:
+        if band is not None:
+            axes.fill_between(grid, *band, color=canvas.BLUE, alpha=alpha, lw=0, label=name)
+    if gap:
+        axes.axvspan(*gap, color="#e69f00", alpha=0.16, lw=0, label="gap", zorder=0.6)
+    if rug is not None:
+        axes.plot(
+            rug,
+            np.full(len(rug), 0.02),
+            "|",
+            color=canvas.INK,
+            alpha=0.6,
+            label="training values",
+            transform=axes.get_xaxis_transform(),
+        )
+        axes.margins(y=0.09)
+    for points, name, colour in ((train, "training", canvas.INK), (test, "test", canvas.RED)):
+        if points is not None:
+            axes.scatter(*points, 7, colour, alpha=0.55, lw=0, label=f"{name} rows", zorder=2)
+    axes.margins(x=0)
+    axes.locator_params(axis="x", nbins=6)
+    canvas.legend_below(figure, columns=3)
+    return figure
+
+
+@canvas.styled()
+def predictions_against_targets(
+    targets: np.ndarray, mean: np.ndarray, interval: Interval, target_name: str
+) -> Figure:
+    name = canvas.label(target_name, 20)
+    figure, axes = canvas.with_axes(f"true {name}", f"predicted {name}")
+    low, high = interval
+    inside = (low <= targets) & (targets <= high)
+    for rows, colour, where in ((inside, canvas.BLUE, "inside"), (~inside, canvas.RED, "outside")):
+        axes.vlines(targets[rows], low[rows], high[rows], color=colour, alpha=0.3, linewidth=0.9)
+        axes.scatter(targets[rows], mean[rows], 9, colour, lw=0, label=f"target {where} interval")
+    ends = targets.min(), targets.max()
+    axes.plot(ends, ends, "--", color=canvas.INK, linewidth=1)
+    axes.locator_params(axis="x", nbins=6)
+    canvas.legend_below(figure)
+    return figure

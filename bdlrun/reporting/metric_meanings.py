@@ -1,0 +1,128 @@
+"""What each metric is called in the report, and what it means."""
+
+from dataclasses import dataclass
+
+from bdlrun.evaluation.diagnostics import RHAT_LIMIT
+from bdlrun.settings import EvaluationSettings
+
+# In the order of the report's tables.
+DISTANCES = {
+    "total_variation": (
+        "Total variation",
+        "Share of the probability that must move to match the reference. 0 is equal.",
+    ),
+    "agreement": ("Agreement", "Share of rows with the reference's top class. 1 is equal."),
+    "w1": (
+        "W1",
+        "Wasserstein distance to the reference's predictive, in standardised units. 0 is equal.",
+    ),
+    "w2": ("W2", "The same with squared distances, so that the tails weigh more."),
+}
+SCORES = {
+    "accuracy": ("Accuracy", "Share of rows whose top class is the true one."),
+    "accuracy_lower_bound": (
+        "Accuracy, lower bound",
+        "With {confidence_level} confidence, accuracy on new rows like these is at least this.",
+    ),
+    "confident_accuracy": (
+        "Confident accuracy",
+        "Accuracy on the surest {confident_share} of rows.",
+    ),
+    "rmse": (
+        "RMSE",
+        "Root mean squared error of the mean, in the target's units. Lower is better.",
+    ),
+    "nll": ("NLL", "Negative log-likelihood of the true target, per row. Lower is better."),
+    "ece": (
+        "ECE",
+        "Mean gap between confidence and accuracy, in {ece_bins} bins. Lower is better.",
+    ),
+    "brier": ("Brier score", "Squared error of the probabilities, from 0 to 2. Lower is better."),
+    "crps": ("CRPS", "Error of the whole predictive, in the target's units. Lower is better."),
+    "coverage": (
+        "Coverage",
+        "Share of targets inside the central {interval} interval. It should be near {interval}.",
+    ),
+    "ood_auroc": (
+        "OOD AUROC",
+        "How well uncertainty tells foreign rows from test rows. 0.5 is chance and 1 is perfect.",
+    ),
+    "ood_auroc_model": ("OOD AUROC, model", "The same by the model's uncertainty alone."),
+    "entropy": ("Entropy", "The predictive's whole uncertainty, in nats per row."),
+    "data_entropy": ("Data entropy", "The part that each draw has by itself."),
+    "mutual_information": ("Mutual information", "The part that comes from draws disagreeing."),
+    "variance": ("Variance", "The predictive's whole uncertainty, in the target's squared units."),
+    "data_variance": ("Data variance", "The part that each draw puts down to noise."),
+    "model_variance": ("Model variance", "The part that comes from draws disagreeing."),
+}
+DIAGNOSTICS = {
+    "rhat_predictions": (
+        "R-hat, predictions",
+        f"The worst over fixed test rows. Above {RHAT_LIMIT}, the chains disagree.",
+    ),
+    "rhat_log_likelihood": ("R-hat, log-likelihood", "The same for the fit to the training rows."),
+    "ess_predictions": (
+        "ESS, predictions",
+        "How many independent draws these are worth, for the worst of fixed test rows.",
+    ),
+    "ess_log_likelihood": ("ESS, log-likelihood", "The same for the fit to the training rows."),
+    "reference_rhat": (
+        "R-hat of the reference",
+        f"Above {RHAT_LIMIT}, the reference's own chains disagree.",
+    ),
+    "acceptance_rate": ("Acceptance rate", "Share of proposals accepted after burn-in or warm-up."),
+    "divergences": ("Divergences", "HMC trajectories whose energy ran away. There should be none."),
+    "non_finite_proposals": ("Non-finite proposals", "They overflowed, and were rejected."),
+    "anchor_span": (
+        "Anchor span",
+        "Variance of an anchor coordinate along its chain, as a share of the prior's.",
+    ),
+    "step_std": ("Anchor step", "Standard deviation of the step from one anchor to the next."),
+    "draws": ("Draws", "Parameter vectors whose predictions are averaged."),
+    "stored_draws": ("Stored draws", "Those kept for predicting on new inputs."),
+    "epochs": ("Epochs", "Summed over members or chains."),
+    "passes": ("Passes", "Times through the training rows, summed over members or chains."),
+    "seconds": ("Seconds", "Of inference alone, without evaluation or the reference."),
+}
+_KNOWN = DISTANCES | SCORES | DIAGNOSTICS
+
+
+@dataclass(frozen=True)
+class Meaning:
+    title: str
+    text: str
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def title_of(name: str) -> str:
+    return _KNOWN[name][0] if name in _KNOWN else name.replace("_", " ")
+
+
+def meaning_of(name: str, settings: EvaluationSettings) -> Meaning:
+    """A metric that a user's own method reports keeps its name, and gets no explanation."""
+    if name in _KNOWN:
+        text = _KNOWN[name][1].format(
+            confidence_level=percent(settings.confidence_level),
+            confident_share=percent(settings.confident_share),
+            interval=percent(settings.interval),
+            ece_bins=settings.ece_bins,
+        )
+        return Meaning(title_of(name), text)
+    prefix, _, rest = name.partition("_")
+    if prefix == "val" and rest in SCORES:
+        return Meaning(f"{title_of(rest)}, validation", "The same on the validation rows.")
+    if prefix == "floor" and rest in DISTANCES:
+        text = "One half of this run's chains scored against the other half."
+        return Meaning(f"{title_of(rest)}, own floor", text)
+    if distance := distance_in(name):
+        group = name.removesuffix(f"_{distance}").replace("_", " ")
+        return Meaning(f"{title_of(distance)}, {group}", f"The same on the {group} rows alone.")
+    return Meaning(title_of(name), "")
+
+
+def distance_in(name: str) -> str | None:
+    """The distance that this metric is, on all rows or on a group of them."""
+    return next((known for known in DISTANCES if f"_{name}".endswith(f"_{known}")), None)

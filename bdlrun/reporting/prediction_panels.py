@@ -1,0 +1,160 @@
+"""The figures of a run's predictions, each with a caption that says what it draws."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bdlrun.data.dataset import Dataset
+from bdlrun.errors import UsageError
+from bdlrun.reporting.band_input import band_input, has_bands, input_name
+from bdlrun.reporting.figures import calibration, images, regression
+from bdlrun.reporting.metric_meanings import percent
+from bdlrun.reporting.panel import Panel
+from bdlrun.reporting.predictive_slice import predictive_slice, typical_row
+from bdlrun.runs.posterior import Posterior
+from bdlrun.runs.result import Result
+
+_IMAGES_SHOWN = 8
+_MOST_POINTS = 500
+_INPUTS_LISTED = 12
+
+
+def prediction_panels(
+    result: Result, dataset: Dataset, along: str | None, posterior: Posterior | None
+) -> Iterator[Panel]:
+    predictions, settings = result.predictions(), result.config.evaluation
+    has_targets = "targets" in predictions
+    if dataset.task == "classification":
+        if has_targets:
+            yield _reliability(predictions, settings.ece_bins)
+        if len(dataset.input_shape) == 3:
+            yield from _images(predictions, dataset)
+        return
+    if has_bands(dataset):
+        yield _bands(result, dataset, band_input(along, dataset), posterior)
+    if has_targets:
+        yield _against_targets(predictions, dataset, settings.interval)
+        yield Panel(
+            "reliability",
+            "Reliability",
+            "How many test targets fall inside predictive intervals of each size. Below the "
+            "diagonal the intervals are too narrow or misplaced, and above it too wide.",
+            calibration.coverage_diagram(predictions["samples"], predictions["targets"]),
+        )
+
+
+def _reliability(predictions: dict[str, np.ndarray], bins: int) -> Panel:
+    return Panel(
+        "reliability",
+        "Reliability",
+        f"Test rows in {bins} bins by their top probability, with a 95% interval for each bin's "
+        "accuracy. Below the diagonal the run is too sure, and above it not sure enough.",
+        calibration.reliability_diagram(predictions["probs"], predictions["targets"], bins),
+    )
+
+
+def _images(predictions: dict[str, np.ndarray], dataset: Dataset) -> Iterator[Panel]:
+    probs, targets = predictions["probs"], predictions.get("targets")
+    order, count = np.argsort(-probs.max(1), kind="stable"), min(_IMAGES_SHOWN, -(-len(probs) // 2))
+    ends = (
+        ("surest", "Surest", "highest", order[:count]),
+        ("least_sure", "Least sure", "lowest", order[count:][::-1][:count]),
+    )
+    for name, title, extreme, rows in ends:
+        if len(rows):
+            labels = None if targets is None else targets[rows]
+            yield Panel(
+                name,
+                f"{title} test images",
+                f"The {len(rows)} of {len(probs):,} with the {extreme} top probability, each with "
+                f"its two most probable classes{'' if labels is None else ' and its true one'}.",
+                images.image_cards(
+                    dataset.test.inputs[rows], probs[rows], labels, dataset.class_names
+                ),
+            )
+
+
+def _against_targets(predictions: dict[str, np.ndarray], dataset: Dataset, share: float) -> Panel:
+    targets = predictions["targets"]
+    rows = _some(len(targets))
+    low, high = np.quantile(
+        predictions["samples"][rows], [(1 - share) / 2, (1 + share) / 2], axis=1
+    )
+    which = "Each test row" if len(rows) == len(targets) else f"{len(rows)} test rows, at random,"
+    return Panel(
+        "predictions",
+        "Predicted against true",
+        f"{which} with the predictive mean and central {percent(share)} interval, noise included. "
+        "On the dashed line the mean is exact.",
+        regression.predictions_against_targets(
+            targets[rows], predictions["mean"][rows], (low, high), dataset.target_name or "target"
+        ),
+    )
+
+
+def _bands(result: Result, dataset: Dataset, along: int, posterior: Posterior | None) -> Panel:
+    name, share = input_name(dataset, along), result.config.evaluation.interval
+    title = f"Predictions along {name}"
+    try:
+        posterior = Posterior(result.folder) if posterior is None else posterior
+        if not len(posterior):
+            raise UsageError("The run stored no draws. Raise posterior.max_bytes.")
+        cut = predictive_slice(posterior, dataset, along, share)
+    except UsageError as error:
+        return Panel("bands", title, str(error), None)
+
+    gap = dataset.gap[1:] if dataset.gap and dataset.gap[0] == along else None
+    # Rows that differ in their other inputs do not lie on the slice, so they need not fit the band.
+    is_only_input = dataset.input_shape == (1,)
+    train, test = (split.take(_some(len(split))) for split in (dataset.train, dataset.test))
+    train_points, test_points = (
+        (split.inputs[:, 0], split.targets) if is_only_input and split.targets is not None else None
+        for split in (train, test)
+    )
+    figure = regression.regression_bands(
+        cut.grid,
+        cut.mean,
+        cut.predictive,
+        cut.of_mean,
+        probability=share,
+        input_name=name,
+        target_name=dataset.target_name or "target",
+        gap=gap,
+        rug=None if is_only_input else _rug(dataset.train.inputs[:, along]),
+        train=train_points,
+        test=test_points,
+    )
+    sentences = [
+        f"The mean and central {percent(share)} intervals, from {cut.draws:,} of the "
+        f"{int(result.metrics['draws']):,} draws.",
+        "The band without noise shows how far the draws' means differ." if cut.of_mean else "",
+        "The shaded gap was left out of training." if gap else "",
+        _rows_drawn(dataset) if is_only_input else _inputs_held(dataset, along),
+    ]
+    return Panel("bands", title, " ".join(filter(None, sentences)), figure)
+
+
+def _rows_drawn(dataset: Dataset) -> str:
+    is_thinned = max(len(dataset.train), len(dataset.test)) > _MOST_POINTS
+    return f"At most {_MOST_POINTS} rows of each kind are drawn, at random." if is_thinned else ""
+
+
+def _inputs_held(dataset: Dataset, along: int) -> str:
+    others = [(index, value) for index, value in enumerate(typical_row(dataset)) if index != along]
+    values = ", ".join(f"{input_name(dataset, i)} = {v:.6g}" for i, v in others[:_INPUTS_LISTED])
+    return (
+        "The other inputs are held at those of the most typical training row "
+        f"({values}{', …' * (len(others) > _INPUTS_LISTED)}). The data rows differ in those, so "
+        "they are not drawn. Where inputs vary together, the slice leaves the data even between "
+        "training values."
+    )
+
+
+def _rug(values: np.ndarray) -> np.ndarray:
+    """One value from each occupied stretch of the axis, so that no stretch looks falsely empty."""
+    stretches = ((values - values.min()) / (np.ptp(values) or 1) * _MOST_POINTS).astype(int)
+    return values[np.unique(stretches, return_index=True)[1]]
+
+
+def _some(rows: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_POINTS])

@@ -1,0 +1,85 @@
+"""The predictive distribution as one input varies and the others stand still."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.special import ndtr, ndtri
+
+from bdlrun.bayes.likelihoods import Gaussian
+from bdlrun.data.dataset import Dataset
+from bdlrun.devices import exact_arithmetic
+from bdlrun.randomness import derive
+from bdlrun.runs.posterior import Posterior
+
+_GRID_POINTS = 100
+_MOST_DRAWS = 500
+_BISECTIONS = 24
+_MARGIN = 0.05
+
+
+@dataclass(frozen=True)
+class PredictiveSlice:
+    """In raw units. The intervals are central ones."""
+
+    grid: np.ndarray
+    mean: np.ndarray
+    predictive: tuple[np.ndarray, np.ndarray]
+    # Of the draws' own means. One draw has none.
+    of_mean: tuple[np.ndarray, np.ndarray] | None
+    draws: int
+
+
+def predictive_slice(
+    posterior: Posterior, dataset: Dataset, along: int, probability: float
+) -> PredictiveSlice:
+    values = np.r_[dataset.train.inputs[:, along], dataset.test.inputs[:, along]].astype(float)
+    margin = _MARGIN * (np.ptp(values) or 1)
+    grid = np.linspace(values.min() - margin, values.max() + margin, _GRID_POINTS)
+    rows = np.tile(typical_row(dataset).astype(float), (len(grid), 1))
+    rows[:, along] = grid
+    means, stds = _components(posterior, dataset.network_inputs(rows))
+    means, stds = dataset.target_scaling.undo(means), stds * dataset.target_scaling.std
+    levels = (1 - probability) / 2, (1 + probability) / 2
+    low, high = np.quantile(means, levels, axis=0)
+    return PredictiveSlice(
+        grid=grid,
+        mean=means.mean(0),
+        predictive=(_quantile(means, stds, levels[0]), _quantile(means, stds, levels[1])),
+        of_mean=(low, high) if len(means) > 1 else None,
+        draws=len(means),
+    )
+
+
+def typical_row(dataset: Dataset) -> np.ndarray:
+    """The training row nearest the medians. The medians themselves may be no possible row."""
+    inputs = dataset.train.inputs
+    spread = inputs.std(0)
+    distances = np.abs(inputs - np.median(inputs, axis=0)) / np.where(spread > 0, spread, 1)
+    return inputs[distances.sum(1).argmin()]
+
+
+@exact_arithmetic()
+def _components(posterior: Posterior, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Means and deviations, `[draws, rows]`. A regular choice of draws could skip whole chains."""
+    assert isinstance(posterior.likelihood, Gaussian)
+    chosen = torch.from_numpy(derive(0, "bands").permutation(len(posterior)) < _MOST_DRAWS)
+    rows, outputs, seen = torch.from_numpy(inputs).to(posterior.device), [], 0
+    for draws in posterior.draws():
+        theta = draws.theta[chosen[seen : seen + len(draws.theta)]]
+        seen += len(draws.theta)
+        if len(theta):
+            outputs.append(posterior.network.outputs(theta.to(posterior.device), rows).cpu())
+    means, stds = posterior.likelihood.mean_and_std(torch.cat(outputs).double())
+    return means.numpy(), stds.numpy()
+
+
+def _quantile(means: np.ndarray, stds: np.ndarray, level: float) -> np.ndarray:
+    """Of each row's mixture of normals. It lies between the components' own quantiles."""
+    own = means + stds * ndtri(level)
+    low, high = own.min(0), own.max(0)
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        is_below = ndtr((middle - means) / stds).mean(0) < level
+        low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
+    return (low + high) / 2

@@ -1,0 +1,94 @@
+"""A finished run's figures, and one page that needs no other file."""
+
+import base64
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bdlrun.data.dataset import Dataset
+from bdlrun.reporting import report_tables
+from bdlrun.reporting.band_input import band_input
+from bdlrun.runs.files import write_atomically
+from bdlrun.runs.result import Result
+from bdlrun.settings.config import ReportSettings
+
+if TYPE_CHECKING:
+    from bdlrun.runs.posterior import Posterior
+
+_INVALID = "not a valid sampler"
+_METHOD_TITLES = {
+    "sae": "Sequential anchored ensemble",
+    "ae": "Anchored ensemble",
+    "deep_ensemble": "Deep ensemble",
+    "map": "MAP estimate",
+    "gibbs": "Metropolis-within-Gibbs",
+    "hmc": "Hamiltonian Monte Carlo",
+    "sghmc": "SGHMC",
+    "custom": "Custom method",
+}
+
+
+def check_report_settings(settings: ReportSettings, dataset: Dataset) -> None:
+    """Cheap, so that a mistake can be reported before any long work."""
+    if settings.enabled and settings.along is not None:
+        band_input(settings.along, dataset)
+
+
+def write_report(
+    result: Result,
+    dataset: Dataset,
+    settings: ReportSettings,
+    posterior: "Posterior | None" = None,
+) -> Path:
+    """Write `figures/*.svg`, then `report.html`, into the run's folder.
+
+    Regression bands need the stored draws. Without `posterior`, the run's own are opened.
+    """
+    # matplotlib is slow to import, and checking the settings does not need it.
+    from bdlrun.reporting.figures.canvas import to_svg
+    from bdlrun.reporting.method_panels import cost_panels, method_panels
+    from bdlrun.reporting.prediction_panels import prediction_panels
+
+    invalid = None if result.metrics.get("valid_sampler", 1) else _INVALID
+    panels = [
+        *cost_panels(result),
+        *prediction_panels(result, dataset, settings.along, posterior),
+        *method_panels(result),
+    ]
+    pictures = {}
+    for panel in panels:
+        if panel.figure is not None:
+            content = to_svg(panel.figure, invalid)
+            write_atomically(result.folder / "figures" / f"{panel.name}.svg", content)
+            pictures[panel.name] = base64.b64encode(content).decode()
+    path = result.folder / "report.html"
+    write_atomically(path, _page(result, panels=panels, pictures=pictures, invalid=invalid))
+    return path
+
+
+def _page(result: Result, **parts: Any) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    templates = Environment(
+        loader=PackageLoader("bdlrun.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["thousands"] = "{:,}".format
+    templates.filters["without_own_folders"] = _without_own_folders
+    method = result.record["identity"]["method.kind"]
+    return templates.get_template("report.html").render(
+        record=result.record,
+        method=_METHOD_TITLES.get(method, method),
+        headline=report_tables.headline(result),
+        tables=report_tables.metric_tables(result),
+        details=report_tables.detail_tables(result),
+        settings=report_tables.setting_groups(result),
+        **parts,
+    )
+
+
+def _without_own_folders(name: str) -> str:
+    """A page is passed on, and where a user keeps their files is of no use to its readers."""
+    return Path(name).name if Path(name).is_absolute() else name
