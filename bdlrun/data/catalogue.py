@@ -1,5 +1,6 @@
 """Every kind of dataset, and how to read and fetch it."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,10 @@ from bdlrun.data import arrays, cifar, competition, dermamnist, digits, imdb, mn
 from bdlrun.data.dataset import Dataset, RawDataset
 from bdlrun.data.preparation import prepare
 from bdlrun.data.published import PUBLISHED
-from bdlrun.settings import ArraysSettings, DatasetSettings, UciSettings, checks
+from bdlrun.data.table import source as table
+from bdlrun.settings import ArraysSettings, DatasetSettings, TableSettings, UciSettings, checks
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ SOURCES = {
     "uci_gap": Source(competition.read_energy, competition.ENERGY_FILE.fetch),
     "noisy_xor": Source(noisy_xor.read),
     "arrays": Source(arrays.read, settings=ArraysSettings),
+    "table": Source(table.read, settings=TableSettings),
 }
 DATASET_KINDS = tuple(SOURCES)
 
@@ -41,7 +46,11 @@ def load_dataset(settings: DatasetSettings, data_dir: Path) -> Dataset:
     source = _source(settings.kind)
     if not isinstance(settings, source.settings):
         settings = source.settings(**vars(settings))
-    return prepare(source.read(settings, Path(data_dir)), settings)
+    dataset = prepare(source.read(settings, Path(data_dir)), settings)
+    # What was decided about a user's own data is worth checking before a long run.
+    for note in dataset.notes if isinstance(settings, ArraysSettings) else ():
+        log.info("%s", note)
+    return dataset
 
 
 def fetch_dataset(kind: str, data_dir: Path) -> list[Path]:

@@ -1,11 +1,15 @@
 """A dataset: rows as they are stored, and how to standardise them."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from bdlrun.data.table.encoding import TableEncoding
 
 Task = Literal["classification", "regression"]
 
@@ -69,6 +73,8 @@ class Dataset:
     target_name: str | None = None
     # For a gap split: the feature's index, and the lowest and highest test value in raw units.
     gap: tuple[int, float, float] | None = None
+    # For a table: how its columns became the features.
+    encoding: "TableEncoding | None" = None
     input_scaling: Scaling = field(default_factory=Scaling)
     target_scaling: Scaling = field(default_factory=Scaling)
     # Set where the inputs are token ids, which are never scaled.
@@ -92,6 +98,9 @@ class Dataset:
     def fingerprint(self) -> str:
         """A digest of all the values that a result can depend on."""
         digest = hashlib.sha256(repr((self.task, self.class_names)).encode())
+        if self.feature_names:
+            # A stored posterior finds its inputs by these.
+            digest.update(repr((self.feature_names, self.target_name, self.encoding)).encode())
         arrays: list[np.ndarray | None] = []
         for split in (self.train, self.test, self.validation):
             arrays += [split.inputs, split.targets] if split is not None else []
@@ -112,3 +121,5 @@ class RawDataset:
     dataset: Dataset
     # Whether the scalings are still to be fitted, on whichever training rows remain.
     standardize: bool = False
+    # Makes the inputs, where that takes fitting to whichever training rows remain.
+    encode: Callable[[Dataset], Dataset] | None = None

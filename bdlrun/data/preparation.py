@@ -17,8 +17,10 @@ def prepare(raw: RawDataset, settings: DatasetSettings) -> Dataset:
     if settings.augment != "none":
         # The range comes from all the rows, so that black and white do not move with the subset.
         dataset = _augment(dataset, settings, raw.dataset.train.inputs)
+    if raw.encode is not None:
+        dataset = raw.encode(dataset)
     if raw.standardize:
-        dataset = _standardize(dataset)
+        dataset = standardize(dataset)
     return replace(dataset, notes=dataset.notes + provenance_notes(dataset.files))
 
 
@@ -81,7 +83,7 @@ def _augment(dataset: Dataset, settings: DatasetSettings, all_images: np.ndarray
     return replace(dataset, train=replace(dataset.train, inputs=images))
 
 
-def _standardize(dataset: Dataset) -> Dataset:
+def standardize(dataset: Dataset) -> Dataset:
     if dataset.vocabulary_size is None:
         dataset = replace(dataset, input_scaling=fit_scaling(dataset.train.inputs))
     if dataset.task == "regression" and dataset.train.targets is not None:

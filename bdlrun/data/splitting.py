@@ -50,6 +50,19 @@ def hold_out(
     return split.take(np.flatnonzero(~leaves)), split.take(np.flatnonzero(leaves))
 
 
+def middle_rows(values: np.ndarray, count: int) -> np.ndarray:
+    """Marks about `count` rows with middling values. Equal values are never parted."""
+    ordered, distinct = np.sort(values), np.unique(values)
+    if len(distinct) < 3:
+        raise UsageError(
+            "A gap needs at least three different values, so that some remain on each side. "
+            "Choose another dataset.gap_column."
+        )
+    first = (len(values) - count) // 2
+    low, high = np.clip(ordered[[first, first + count - 1]], distinct[1], distinct[-2])
+    return (values >= low) & (values <= high)
+
+
 def gap_of(test: Split, feature: int) -> tuple[int, float, float]:
     values = test.inputs[:, feature]
     return feature, float(values.min()), float(values.max())

@@ -9,7 +9,7 @@ from bdlrun.settings.config import (
     ReportSettings,
     data_folder,
 )
-from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, UciSettings
+from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, TableSettings, UciSettings
 from bdlrun.settings.ensembles import (
     AdamSettings,
     AeSettings,
@@ -43,6 +43,7 @@ __all__ = [
     "ReportSettings",
     "SaeSettings",
     "SghmcSettings",
+    "TableSettings",
     "UciSettings",
     "data_folder",
 ]

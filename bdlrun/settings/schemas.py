@@ -7,7 +7,7 @@ from typing import Any, get_type_hints
 
 from bdlrun.errors import UsageError
 from bdlrun.settings.config import Config
-from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, UciSettings
+from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, TableSettings, UciSettings
 from bdlrun.settings.ensembles import AeSettings, DeepEnsembleSettings, MapSettings, SaeSettings
 from bdlrun.settings.method import CustomMethodSettings, MethodSettings
 from bdlrun.settings.model import CustomModelSettings, MlpSettings, ModelSettings
@@ -15,7 +15,7 @@ from bdlrun.settings.samplers import GibbsSettings, HmcSettings, SghmcSettings
 
 # For each config group: the class of the choices with no keys of their own, then the others.
 GROUPS: dict[str, tuple[Any, ...]] = {
-    "dataset": (DatasetSettings, UciSettings, ArraysSettings),
+    "dataset": (DatasetSettings, UciSettings, ArraysSettings, TableSettings),
     "model": (ModelSettings, MlpSettings, CustomModelSettings),
     "method": (
         MethodSettings,
