@@ -1,27 +1,85 @@
-"""From settings to the objects that they describe."""
+"""From settings to the objects that they describe, and to the identity of a run."""
 
 import csv
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+from torch import nn
+
+from bdlrun import user_code
 from bdlrun.bayes.prior import GaussianPrior
 from bdlrun.bayes.problem import Problem, likelihood_for
-from bdlrun.data import load_dataset
+from bdlrun.data import Dataset, load_dataset, load_ood_inputs
 from bdlrun.devices import resolve_device
 from bdlrun.errors import UsageError
 from bdlrun.models import build_model
+from bdlrun.models.custom import adopted, behaviour_digest
 from bdlrun.runs.files import read_csv
-from bdlrun.settings import Config, GibbsSettings, data_folder
+from bdlrun.runs.identity import Identity, array_digest, problem_identity, run_identity
+from bdlrun.runs.result import Result
+from bdlrun.settings import (
+    Config,
+    CustomMethodSettings,
+    CustomModelSettings,
+    GibbsSettings,
+    data_folder,
+)
 
 
-def build_problem(config: Config) -> Problem:
-    device = resolve_device(config.device)
-    dataset = load_dataset(config.dataset, data_folder(config.data_dir))
+@dataclass(frozen=True)
+class Subject:
+    """What a run is about, whatever its method."""
+
+    problem: Problem
+    identity: Identity
+    ood_inputs: np.ndarray | None
+
+
+def assemble(
+    config: Config, dataset: Dataset | None = None, module: nn.Module | None = None
+) -> Subject:
+    """A dataset or a module that is given stands in for the configured one."""
+    device, data_dir = resolve_device(config.device), data_folder(config.data_dir)
+    dataset = dataset or load_dataset(config.dataset, data_dir)
     likelihood = likelihood_for(dataset, config.likelihood.noise_std)
-    module = build_model(
-        config.model, dataset.input_shape, likelihood.outputs, dataset.vocabulary_size
+    facts = dataset.input_shape, likelihood.outputs, dataset.vocabulary_size
+    identity = problem_identity(config, dataset)
+    if module is not None:
+        module = adopted(module, *facts)
+        identity["model_code"] = behaviour_digest(
+            module, dataset.network_inputs(dataset.train.inputs[:8])
+        )
+    else:
+        module = build_model(config.model, *facts)
+        if isinstance(config.model, CustomModelSettings) and config.model.factory:
+            identity["model_code"] = user_code.source_digest(
+                user_code.split_function(config.model.factory)[0]
+            )
+    problem = Problem.build(
+        dataset, module, GaussianPrior(config.prior.variance), likelihood, device
     )
-    return Problem.build(dataset, module, GaussianPrior(config.prior.variance), likelihood, device)
+    ood_inputs = load_ood_inputs(config.ood, dataset, data_dir) if config.ood else None
+    return Subject(problem, identity, ood_inputs)
+
+
+def identify_run(
+    config: Config,
+    subject: Subject,
+    reference: str | None,
+    ood_inputs: np.ndarray | None,
+    earlier: Result | None,
+) -> Identity:
+    identity = run_identity(
+        config,
+        subject.identity,
+        reference=reference,
+        ood=None if ood_inputs is None else array_digest(ood_inputs),
+        continued_from=earlier.record["id"] if earlier else None,
+    )
+    if isinstance(config.method, CustomMethodSettings) and config.method.module:
+        identity["method_code"] = user_code.source_digest(config.method.module)
+    return identity
 
 
 def with_variances_read(config: Config) -> Config:

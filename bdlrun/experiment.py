@@ -1,48 +1,60 @@
-"""The way through: settings -> problem -> draws -> predictive -> metrics."""
+"""The way through: settings -> problem -> draws -> predictive -> metrics -> report."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from bdlrun.assembly import build_problem, with_variances_read
-from bdlrun.bayes.problem import Problem
-from bdlrun.data import load_ood_inputs
+from bdlrun.assembly import Subject, assemble, identify_run, with_variances_read
 from bdlrun.devices import exact_arithmetic, explained_memory_errors, thread_limit
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.evaluation.judge import Judge
 from bdlrun.methods import build_method
-from bdlrun.references import choose_reference
+from bdlrun.references import ReferenceChoice, choose_reference
 from bdlrun.reporting.progress import progress_bar
+from bdlrun.reporting.report import check_report_settings, write_report
 from bdlrun.runs.continuation import check_continuation, continued_state
 from bdlrun.runs.driver import Driver, window_starts
 from bdlrun.runs.folder import RunFolder
-from bdlrun.runs.identity import array_digest, problem_identity, run_identity
 from bdlrun.runs.outputs import with_chain_lengths, write_outputs
+from bdlrun.runs.posterior import Posterior
 from bdlrun.runs.record import describe_attempt, new_record
 from bdlrun.runs.result import Result
-from bdlrun.settings import Config, data_folder
+from bdlrun.settings import Config
 
 log = logging.getLogger(__name__)
 
 
-def run(config: Config) -> Result:
-    """Make the run, resume it, or find it finished."""
+def run(config: Config, subject: Subject | None = None) -> Result:
+    """Make the run, resume it, or find it finished. `subject` replaces the configured problem."""
+    with computing(config):
+        config, subject = with_variances_read(config), subject or assemble(config)
+        problem = subject.problem
+        check_report_settings(config.report, problem.dataset)
+        result = _infer(config, subject)
+        is_missing = not (result.folder / "report.html").exists()
+        if config.report.enabled and (is_missing or config.report.along is not None):
+            posterior = Posterior(result.folder, str(problem.device))
+            write_report(result, problem.dataset, config.report, posterior)
+        return result
+
+
+@contextmanager
+def computing(config: Config) -> Iterator[None]:
     with thread_limit(config.threads), exact_arithmetic(), explained_memory_errors(config.method):
-        return _run(with_variances_read(config), build_problem(config))
+        yield
 
 
-def _run(config: Config, problem: Problem, is_reference: bool = False) -> Result:
-    dataset, of_problem = problem.dataset, problem_identity(config, problem.dataset)
-    reference = choose_reference(config, problem, of_problem, lambda hmc: _run(hmc, problem, True))
-    ood = load_ood_inputs(config.ood, dataset, data_folder(config.data_dir)) if config.ood else None
+def reference_for(config: Config, subject: Subject) -> ReferenceChoice:
+    return choose_reference(config, subject, lambda hmc: _infer(hmc, subject, is_reference=True))
+
+
+def _infer(config: Config, subject: Subject, is_reference: bool = False) -> Result:
+    problem, reference = subject.problem, reference_for(config, subject)
+    ood = None if is_reference else subject.ood_inputs
     earlier = Result.load(config.continue_from) if config.continue_from else None
-    identity = run_identity(
-        config,
-        of_problem,
-        reference=reference.identity,
-        ood=None if ood is None else array_digest(ood),
-        continued_from=earlier.record["id"] if earlier else None,
-    )
-    folder = RunFolder.for_run(config, new_record(problem, of_problem, identity))
+    identity = identify_run(config, subject, reference.identity, ood, earlier)
+    folder = RunFolder.for_run(config, new_record(problem, subject.identity, identity))
     if not config.restart and folder.is_finished():
         return Result.load(folder.path)
     if earlier:
@@ -56,7 +68,7 @@ def _run(config: Config, problem: Problem, is_reference: bool = False) -> Result
         with folder.recording(config, describe_attempt(problem.device, plan.execution)):
             for warning in plan.warnings:
                 log.warning(warning)
-            judge = Judge(dataset, reference.get(), config.evaluation, config.seed)
+            judge = Judge(problem.dataset, reference.get(), config.evaluation, config.seed)
             label = "HMC reference" if is_reference else config.method.kind
             log.info("%s on %s (%s): %s", label, problem.device, plan.execution, folder.path)
             state = driver.resumed_state()

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bdlrun.assembly import Subject
+from bdlrun.bayes.dense.layout import recognise
 from bdlrun.bayes.problem import Problem
 from bdlrun.data import Dataset, MissingDataError, Reference
 from bdlrun.data.predictions import read_predictions
@@ -47,9 +49,10 @@ class ReferenceChoice:
 
 
 def choose_reference(
-    config: Config, problem: Problem, identity: Identity, run: Callable[[Config], Result]
+    config: Config, subject: Subject, run: Callable[[Config], Result]
 ) -> ReferenceChoice:
-    """`identity` is the problem's. `run` makes, or waits for, a run with the given settings."""
+    """`run` makes, or waits for, a run on the same subject with the given settings."""
+    problem, identity = subject.problem, subject.identity
     dataset, published = problem.dataset, published_reference(config)
     if config.reference == "none":
         return ReferenceChoice.nothing()
@@ -114,7 +117,7 @@ def _is_cheap(config: Config, problem: Problem) -> bool:
     """By counting, not timing, so that every job of a sweep decides alike."""
     hmc = config.reference_hmc
     gradients = hmc.chains * hmc.iterations * hmc.leapfrog_steps
-    limit = _CHEAP if config.model.kind == "mlp" else _CHEAP_WITHOUT_KERNEL
+    limit = _CHEAP if recognise(problem.network, problem.likelihood) else _CHEAP_WITHOUT_KERNEL
     return gradients * problem.rows * problem.network.row_cost.multiplications <= limit
 
 

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -23,3 +24,13 @@ def real_data():
         return REAL_DATA
 
     return folder_with
+
+
+@pytest.fixture(autouse=True)
+def library_logging():
+    """The command line takes over the `bdlrun` logger. Give it back, so that caplog sees it."""
+    yield
+    logger = logging.getLogger("bdlrun")
+    logger.handlers.clear()
+    logger.propagate = True
+    logger.setLevel(logging.NOTSET)

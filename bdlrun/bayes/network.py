@@ -51,6 +51,9 @@ class FlatNetwork:
     def __init__(self, module: nn.Module, example: Tensor) -> None:
         """`example` is a batch of inputs, on the device where the network will run."""
         self.module = module.to(example.device).eval().requires_grad_(False)
+        for layer in self.module.modules():
+            if isinstance(layer, nn.RNNBase):
+                layer.train()  # cuDNN differentiates these only in training mode
         self.input_shape = tuple(example.shape[1:])
         self._example = example[:2]
         named = list(self.module.named_parameters())
@@ -76,7 +79,19 @@ class FlatNetwork:
             for name, child in module._modules.items()
             if child is not None
         ]
-        return stages if sum(len(stage.slots) for stage in stages) == uses else [self.whole]
+        covers_all = sum(len(stage.slots) for stage in stages) == uses
+        return stages if covers_all and self._inputs_can_be_kept(stages) else [self.whole]
+
+    def _inputs_can_be_kept(self, stages: list[Stage]) -> bool:
+        """Whether each stage takes one tensor with a row per row, and leaves it as it was."""
+        values, protected = self._example.clone(), []
+        for stage in stages:
+            if not isinstance(values, Tensor) or len(values) != len(self._example):
+                return False
+            if stage.slots:
+                protected.append((values, values._version))
+            values = stage.module(values)
+        return all(tensor._version == version for tensor, version in protected)
 
     @cached_property
     def row_cost(self) -> RowCost:
@@ -116,7 +131,8 @@ class FlatNetwork:
     def can_batch(self) -> bool:
         pair = torch.zeros(2, self.size, device=self._example.device)
         try:
-            self.run(self.whole, pair, self._example[None])
+            for inputs in (self._example[None], torch.stack([self._example] * 2)):
+                self.run(self.whole, pair, inputs)
         except RuntimeError:  # vmap has no rule for one of its operations
             return False
         return True

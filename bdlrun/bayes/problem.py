@@ -62,6 +62,10 @@ class Problem:
         outputs = self.network.outputs(theta, inputs)
         return precise(self.likelihood.log_prob(outputs, targets)).sum(-1)
 
+    def log_posterior(self, theta: Tensor) -> Tensor:
+        """On all training rows, up to a constant. Autograd can differentiate it."""
+        return self.log_likelihood(theta, self.inputs, self.targets) + self.prior.log_density(theta)
+
 
 def likelihood_for(dataset: Dataset, noise_std: float | None) -> Likelihood:
     if dataset.task == "regression":

@@ -10,12 +10,12 @@ from typing import Any, cast
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bdlrun.cli.conf_folder import CONF, choices
 from bdlrun.errors import UsageError
-from bdlrun.settings import Config
+from bdlrun.settings import Config, HmcSettings
 from bdlrun.settings.schemas import GROUPS, config_from, flatten, unknown_key
 
 # Hydra passes over a missing choice in these groups, because most pairings have none.
@@ -24,7 +24,12 @@ _OPTIONAL_GROUPS = ("preset", "model_preset")
 
 def register_schemas() -> None:
     store = ConfigStore.instance()
-    store.store(group="schema", name="config", node=Config)
+    root = OmegaConf.structured(Config)
+    for group in GROUPS:
+        root[group] = MISSING  # or the default's class would rule out its siblings
+    # From the class: an instance would have derived its warm-up from the default length.
+    root.reference_hmc = OmegaConf.structured(HmcSettings)
+    store.store(group="schema", name="config", node=root)
     for group, (plain, *special) in GROUPS.items():
         store.store(group=f"schema/{group}", name="plain", node=plain, package=group)
         for schema in special:
@@ -55,7 +60,8 @@ def check_overrides(overrides: Sequence[str]) -> None:
         if name in _OPTIONAL_GROUPS and value != "null":
             for choice in set(value.split(",")) - set(choices(name)):
                 raise _unknown_choice(name, choice)
-        if key.startswith(("+", "~")) and not name.startswith("hydra") and "." in name:
+        is_open = name.startswith(("hydra", "model.options.", "method.options."))
+        if key.startswith(("+", "~")) and "." in name and not is_open:
             raise UsageError(
                 f"{override} would add or remove a key, and bdlrun's keys are fixed. "
                 f"Write {name}={value or 'VALUE'}."

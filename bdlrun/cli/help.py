@@ -10,6 +10,8 @@ bdlrun: how close does an affordable method get to a network's true posterior, a
 Usage
   bdlrun [KEY=VALUE ...]          make a run, resume it, or show it again
   bdlrun -m KEY=A,B ...           a sweep: a run for each combination, then one table
+  bdlrun predict RUN INPUT        a stored posterior on new inputs
+  bdlrun score FILE [KEY=VALUE]   a run, or another tool's predictions, against a reference
   bdlrun table DIR...             runs side by side
   bdlrun pool RUN... --out DIR    several runs as one posterior
   bdlrun fetch DATASET...         download ahead of a sweep
@@ -18,7 +20,7 @@ Examples
   bdlrun                          SAE on digits, scored against HMC; needs no network
   bdlrun method=gibbs dataset=mnist
   bdlrun method=sae dataset=dermamnist method.budget=200
-  bdlrun dataset=arrays dataset.path=mine.npz model.hidden=[32,32]
+  bdlrun dataset=table dataset.path=houses.csv dataset.target=price
   bdlrun -m method=ae,sae seed=0,1,2
 
 Choices (the model, prior and settings follow the dataset unless you set them)

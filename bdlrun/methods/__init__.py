@@ -28,6 +28,7 @@ METHODS = {
     "gibbs": Entry("gibbs.sampler", "Gibbs", version=1, length_key="sweeps"),
     "hmc": Entry("hmc", "Hmc", version=1, length_key="iterations"),
     "sghmc": Entry("sghmc", "Sghmc", version=1, length_key="budget"),
+    "custom": Entry("custom", "CustomMethod", version=1, length_key="steps"),
 }
 
 

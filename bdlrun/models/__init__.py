@@ -8,10 +8,11 @@ from torch import nn
 from bdlrun.errors import UsageError
 from bdlrun.models.alexnet import alexnet
 from bdlrun.models.cnn_lstm import cnn_lstm
+from bdlrun.models.custom import custom
 from bdlrun.models.lenet import lenet
 from bdlrun.models.mlp import mlp
 from bdlrun.models.resnet import resnet20
-from bdlrun.settings import MlpSettings, ModelSettings, checks
+from bdlrun.settings import CustomModelSettings, MlpSettings, ModelSettings, checks
 
 __all__ = ["MODEL_KINDS", "build_model"]
 
@@ -20,7 +21,7 @@ _IMAGE_MODELS: dict[str, Callable[[tuple[int, ...], int], nn.Sequential]] = {
     "alexnet": alexnet,
     "resnet20": resnet20,
 }
-MODEL_KINDS = ("mlp", *_IMAGE_MODELS, "cnn_lstm")
+MODEL_KINDS = ("mlp", *_IMAGE_MODELS, "cnn_lstm", "custom")
 
 
 def build_model(
@@ -32,9 +33,11 @@ def build_model(
     """The network for rows of `input_shape`, which are token ids if there is a vocabulary."""
     kind = settings.kind
     checks.one_of("model", kind, MODEL_KINDS)
-    _check_fit(kind, input_shape, vocabulary_size)
     # Stock layers draw their starting values from the global generator.
     with torch.random.fork_rng(devices=[]):
+        if isinstance(settings, CustomModelSettings):
+            return custom(settings, input_shape, outputs, vocabulary_size)
+        _check_fit(kind, input_shape, vocabulary_size)
         if vocabulary_size is not None:
             return cnn_lstm(input_shape[0], vocabulary_size, outputs)
         if kind in _IMAGE_MODELS:

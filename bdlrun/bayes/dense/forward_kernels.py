@@ -9,7 +9,7 @@ from numba.extending import overload
 from bdlrun.bayes.dense.activation_kernels import activate
 from bdlrun.bayes.dense.layout import Mlp
 from bdlrun.simd.jit import inline, kernel, view
-from bdlrun.simd.lanes import LANES, Lanes, load, load_byte, repeat, store
+from bdlrun.simd.lanes import LANES, Lanes, load, load_byte, prefetch, repeat, store
 
 
 class PackedBytes(NamedTuple):
@@ -44,8 +44,11 @@ def _load_feature(features: Any, feature: Any, row: Any) -> Any:
 def gather_transposed(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     """`out[:, :len(rows)] = table[rows].T`, a cache line of `out` at a time."""
     for first in range(0, len(rows), 16):
-        chosen = rows[first : first + 16]
+        chosen, upcoming = rows[first : first + 16], rows[first + 16 : first + 32]
         for column in range(table.shape[1]):
+            # Random rows are far apart in memory. Ask for a line of the next ones each time round.
+            if column & 15 < len(upcoming):
+                prefetch(table[upcoming[column & 15]], column)
             line = out[column, first:]
             for i in range(len(chosen)):
                 line[i] = table[np.uint64(chosen[i]), column]

@@ -1,0 +1,63 @@
+"""bdlrun from a notebook. The overrides are those of the command line."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from bdlrun import experiment
+from bdlrun.assembly import assemble
+from bdlrun.data import dataset_from_arrays
+from bdlrun.errors import UsageError
+from bdlrun.runs.posterior import Posterior
+from bdlrun.runs.result import Result
+from bdlrun.settings import Config
+
+
+def run(*overrides: str) -> Result:
+    """`run("method=gibbs", "dataset=mnist")` is `bdlrun method=gibbs dataset=mnist`."""
+    return experiment.run(_compose(overrides))
+
+
+def fit(
+    module: nn.Module,
+    inputs: Any,
+    targets: Any,
+    *overrides: str,
+    test: tuple[Any, Any] | None = None,
+    vocabulary_size: int | None = None,
+) -> Result:
+    """Run a method on your own module, and arrays or tensors, as `dataset=arrays` would.
+
+    Without `test`, `dataset.test_share` of the rows are held out to score on. The module is
+    copied and left as it is. With a `vocabulary_size`, the inputs are token ids.
+    """
+    config = _compose(("dataset=arrays", "dataset.path=memory", "model=custom", *overrides))
+    if (config.dataset.kind, config.model.kind) != ("arrays", "custom"):
+        raise UsageError(
+            "fit takes its data and model as arguments. Leave out dataset= and model=."
+        )
+    options = asdict(config.dataset)
+    dataset = dataset_from_arrays(
+        inputs, targets, *(test or ()), vocabulary_size=vocabulary_size, **options
+    )
+    return experiment.run(config, assemble(config, dataset, module))
+
+
+def load(
+    run: Result | str | Path,
+    device: str = "cpu",
+    *,
+    module: nn.Module | None = None,
+    trust_code: bool = False,
+) -> Posterior:
+    """A run's stored posterior. A model of your own needs `module`, or `trust_code` to import it."""
+    folder = run.folder if isinstance(run, Result) else run
+    return Posterior(folder, device, module=module, trust_code=trust_code)
+
+
+def _compose(overrides: tuple[str, ...]) -> Config:
+    from bdlrun.cli.composition import compose_config  # Hydra stays out of the library
+
+    return compose_config(overrides)

@@ -1,0 +1,91 @@
+"""A user's own method, given as two functions:
+
+    init(problem, chains, **options) -> state
+    step(problem, state, **options) -> (state, theta)
+
+`theta` is one draw for each chain, `[chains, parameters]`.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bdlrun import user_code
+from bdlrun.bayes.problem import Problem
+from bdlrun.errors import NonFiniteError, UsageError
+from bdlrun.methods.base import Draws, Plan, Report, Step
+from bdlrun.randomness import derive
+from bdlrun.settings import CustomMethodSettings
+
+
+@dataclass
+class CustomState:
+    steps: int
+    users: Any
+
+
+class CustomMethod:
+    def __init__(self, problem: Problem, settings: CustomMethodSettings, seed: int) -> None:
+        self.problem, self.settings, self.seed = problem, settings, seed
+        module = user_code.load_module(settings.module or "")
+        self._init, self._step = (user_code.function_in(module, name) for name in ("init", "step"))
+        self.plan = Plan(
+            chains=settings.chains,
+            draws_per_chain=settings.steps - settings.burn_in,
+            work=settings.steps,
+            unit="step",
+            is_mcmc=settings.is_mcmc,
+            execution="your own init and step",
+            shorten_with="method.steps",
+        )
+
+    def init(self) -> CustomState:
+        with self._calling("init", 0):
+            return CustomState(
+                0, self._init(self.problem, self.settings.chains, **self.settings.options)
+            )
+
+    def step(self, state: CustomState) -> tuple[CustomState, Step]:
+        with self._calling("step", state.steps):
+            result = self._step(self.problem, state.users, **self.settings.options)
+        shape = (self.settings.chains, self.problem.size)
+        theta = result[1] if isinstance(result, tuple) and len(result) == 2 else None
+        if not isinstance(theta, Tensor) or theta.shape != shape:
+            raise UsageError(
+                f"Your step must return (state, theta), with theta of shape {list(shape)}."
+            )
+        if not theta.isfinite().all():
+            raise NonFiniteError(f"Your step returned non-finite values in step {state.steps + 1}.")
+        index, theta = (
+            state.steps - self.settings.burn_in,
+            theta.detach().to(self.problem.device, torch.float32),
+        )
+        draws = Draws.one_per_chain(theta, index) if index >= 0 else None
+        # How much data the step went through is not known.
+        return CustomState(state.steps + 1, result[0]), Step(work=1, passes=math.nan, draws=draws)
+
+    def report(self, state: CustomState) -> Report:
+        return Report()
+
+    @contextmanager
+    def _calling(self, function: str, position: int) -> Iterator[None]:
+        """Torch's own generator is seeded for each call, so plain `torch.randn` resumes exactly."""
+        device, seed = (
+            self.problem.device,
+            int(derive(self.seed, function, position).integers(2**63)),
+        )
+        gpus = [device] if device.type != "cpu" else []
+        with (
+            torch.random.fork_rng(gpus, device_type=device.type),
+            user_code.blamed_on(f"Your {function}"),
+        ):
+            if gpus:
+                torch.manual_seed(seed)
+            else:
+                torch.default_generator.manual_seed(seed)
+            yield

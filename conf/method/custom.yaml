@@ -1,0 +1,3 @@
+# Your own init and step.
+defaults:
+  - /schema/method@_here_: custom

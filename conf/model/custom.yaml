@@ -1,0 +1,3 @@
+# Your own nn.Module.
+defaults:
+  - /schema/model@_here_: custom

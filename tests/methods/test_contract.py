@@ -1,0 +1,79 @@
+"""What every method promises the driver."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from bdlrun.methods import METHODS, build_method
+from bdlrun.runs import serialise
+from bdlrun.settings import (
+    AeSettings,
+    DeepEnsembleSettings,
+    GibbsSettings,
+    HmcSettings,
+    MapSettings,
+    SaeSettings,
+    SghmcSettings,
+)
+from tests.problems import CPU, all_draws, make_problem, random_dataset
+
+SHORT = [
+    MapSettings(epochs=3, batch_size=16),
+    DeepEnsembleSettings(budget=7, epochs=2, batch_size=16, group_size=2),
+    AeSettings(budget=7, epochs=2, batch_size=16, group_size=2),
+    SaeSettings(budget=20, epochs=2, chains=3, batch_size=16, group_size=2),
+    GibbsSettings(sweeps=45, thin=2, batch_size=16, start="map", map_epochs=2),
+    GibbsSettings(sweeps=6, batch_size=16, engine="torch", adapt_per="block"),
+    HmcSettings(iterations=45, warmup=40, leapfrog_steps=2),
+    SghmcSettings(budget=12, map_epochs=1, burn_in=2, batch_size=16),
+]
+
+
+@pytest.fixture(params=SHORT, ids=lambda settings: settings.kind)
+def settings(request):
+    return request.param
+
+
+@pytest.fixture(params=[3, 0], ids=["classification", "regression"])
+def problem(request):
+    return make_problem(random_dataset(classes=request.param))
+
+
+def test_all_built_in_methods_are_covered():
+    assert {settings.kind for settings in SHORT} == set(METHODS) - {"custom"}
+
+
+def test_the_planned_draws_are_made_and_depend_on_the_seed_alone(problem, settings):
+    global_state = torch.get_rng_state()
+    first, again, other = (all_draws(build_method(problem, settings, s))[0] for s in (0, 0, 1))
+    assert np.isfinite(first).all()
+    assert np.array_equal(first, again)
+    assert not np.allclose(first, other)
+    assert torch.equal(global_state, torch.get_rng_state())
+
+
+def test_the_state_holds_all_that_the_future_depends_on(problem, settings):
+    unbroken, _ = all_draws(method := build_method(problem, settings, 0))
+    saved, work, draws = serialise.to_bytes(method.init()), 0, np.zeros_like(unbroken)
+    while work < method.plan.work:
+        method = build_method(problem, settings, 0)
+        state, step = method.step(
+            serialise.shaped_like(method.init(), serialise.from_bytes(saved), CPU)
+        )
+        saved, work = serialise.to_bytes(state), work + step.work
+        if step.draws is not None:
+            draws[step.draws.chains, step.draws.indices] = step.draws.theta
+    assert np.array_equal(draws, unbroken)
+
+
+@pytest.mark.parametrize(
+    "settings", [s for s in SHORT if hasattr(s, "group_size")], ids=lambda s: s.kind
+)
+def test_grouping_does_not_change_the_draws(problem, settings):
+    alone, together = (
+        all_draws(build_method(problem, replace(settings, group_size=size), 0))[0]
+        for size in (1, 8)
+    )
+    np.testing.assert_allclose(alone, together, atol=1e-5)

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from bdlrun.bayes.prior import GaussianPrior
+from bdlrun.methods import guided_walk
+
+# The SAE paper's DermaMNIST settings at 1,000 epochs.
+PRIOR, STEP_STD, ANCHORS = GaussianPrior(0.01), 0.01, 117
+true_walk = guided_walk.walk
+
+
+def simulate(step_std=STEP_STD, anchors=ANCHORS):
+    return guided_walk.simulate(PRIOR, step_std, anchors, 20_000, np.random.default_rng(0))
+
+
+def keeps_the_prior(chain):
+    return stats.kstest(chain[-1] / PRIOR.std, "norm").pvalue > 0.001
+
+
+def unguided(prior, anchor, _, step_std, rng):
+    return true_walk(prior, anchor, guided_walk.first_directions(len(anchor), rng), step_std, rng)
+
+
+def joint_decision(prior, anchor, direction, step_std, rng):
+    proposed = (
+        anchor + direction * torch.from_numpy(rng.standard_normal(len(anchor))).abs() * step_std
+    )
+    accepted = np.log(rng.random()) < prior.log_ratio(proposed, anchor).sum()
+    return (proposed.float(), direction) if accepted else (anchor, -direction)
+
+
+def never_turning(prior, anchor, direction, step_std, rng):
+    return true_walk(prior, anchor, direction, step_std, rng)[0], direction
+
+
+def test_the_walk_keeps_the_prior_and_spans_it():
+    chain = simulate()
+    assert keeps_the_prior(chain)
+    assert guided_walk.span(PRIOR, chain) == pytest.approx(0.81, abs=0.02)
+
+
+@pytest.mark.parametrize(("broken", "span"), [(unguided, 0.16), (joint_decision, 0.0)])
+def test_lesser_walks_keep_the_prior_but_do_not_span_it(broken, span, monkeypatch):
+    monkeypatch.setattr(guided_walk, "walk", broken)
+    chain = simulate()
+    assert keeps_the_prior(chain)
+    assert guided_walk.span(PRIOR, chain) == pytest.approx(span, abs=0.02)
+
+
+def test_a_walk_that_never_turns_loses_the_prior(monkeypatch):
+    monkeypatch.setattr(guided_walk, "walk", never_turning)
+    assert not keeps_the_prior(simulate())
+
+
+@pytest.mark.parametrize("anchors", [21, 51, 451])
+def test_the_automatic_step_spans_the_prior_at_any_length(anchors):
+    chain = simulate(guided_walk.spanning_step_std(PRIOR, anchors), anchors)
+    assert 0.7 < guided_walk.span(PRIOR, chain) < 0.9
