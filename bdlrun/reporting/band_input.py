@@ -26,6 +26,13 @@ def band_input(along: str | None, dataset: Dataset) -> int:
     return dataset.gap[0] if dataset.gap else _most_correlated(dataset)
 
 
+def some_training_rows(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """Inputs and targets of enough rows to make a choice by."""
+    rows = dataset.train.take(slice(None, None, -(-len(dataset.train) // _ROWS_TO_CHOOSE_BY)))
+    assert rows.targets is not None
+    return rows.inputs.astype(float), rows.targets
+
+
 def _index_of(along: str, dataset: Dataset) -> int:
     if not has_bands(dataset):
         raise UsageError(
@@ -53,10 +60,8 @@ def _folded(name: str) -> str:
 
 def _most_correlated(dataset: Dataset) -> int:
     """Inputs with few values, such as encoded categories, come last: little lies between those."""
-    rows = dataset.train.take(slice(None, None, -(-len(dataset.train) // _ROWS_TO_CHOOSE_BY)))
-    assert rows.targets is not None
-    inputs = rows.inputs.astype(float)
+    inputs, targets = some_training_rows(dataset)
     distinct = 1 + np.count_nonzero(np.diff(np.sort(inputs, axis=0), axis=0), axis=0)
-    covariance = (rows.targets - rows.targets.mean()) @ (inputs - inputs.mean(0))
+    covariance = (targets - targets.mean()) @ (inputs - inputs.mean(0))
     strength = np.abs(covariance) / np.where(distinct > 1, inputs.std(0), 1)
     return int(np.lexsort((strength, np.minimum(distinct, _VALUES_OF_A_QUANTITY)))[-1])

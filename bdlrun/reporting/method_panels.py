@@ -10,13 +10,14 @@ from bdlrun.methods import guided_walk
 from bdlrun.randomness import derive
 from bdlrun.reporting.anchor_replay import replayed_anchors
 from bdlrun.reporting.figures import anchors, chains, curves
-from bdlrun.reporting.metric_meanings import title_of
+from bdlrun.reporting.metric_meanings import inline_title, title_of
 from bdlrun.reporting.panel import Panel
 from bdlrun.runs.result import Result
 from bdlrun.settings import SaeSettings
 
 Rows = list[dict[str, str]]
 
+_LEAST_ACCURACY_RANGE = 0.02
 _COORDINATES_SHOWN = 3
 _MOST_VALUES_REPLAYED = 10_000_000
 
@@ -28,7 +29,8 @@ def cost_panels(result: Result) -> Iterator[Panel]:
         return
     is_distance, floor = name != "nll", result.metrics.get(f"reference_floor_{name}")
     subject = f"Distance to {result.record['reference']}" if is_distance else "Test NLL"
-    caption = f"{subject} as draws accumulate, from the first ones on. Lower is better."
+    when = "as draws accumulate" if len(curve) > 1 else "at the end, the only point scored"
+    caption = f"{subject} {when}. Lower is better."
     if floor is not None:
         caption += " Near the dashed line, much of what remains is the reference's own error."
     yield Panel(
@@ -39,7 +41,7 @@ def cost_panels(result: Result) -> Iterator[Panel]:
             _column(curve, "seconds"),
             _column(curve, name),
             "seconds of inference",
-            _axis_label(name),
+            inline_title(name),
             level=None if floor is None else ("noise floor of the reference", floor),
             from_zero=is_distance,
         ),
@@ -48,7 +50,7 @@ def cost_panels(result: Result) -> Iterator[Panel]:
 
 def method_panels(result: Result) -> Iterator[Panel]:
     if trace := result.table("trace"):
-        yield _traces(trace)
+        yield _traces(trace, result.record["task"])
     if layers := result.table("acceptance"):
         yield _acceptance(layers, result.table("blocks"))
     lengths = result.table("chain_length")
@@ -59,18 +61,19 @@ def method_panels(result: Result) -> Iterator[Panel]:
         yield _anchors(result, settings.members_per_chain)
 
 
-def _traces(rows: Rows) -> Panel:
+def _traces(rows: Rows, task: str) -> Panel:
     by_chain = defaultdict(list)
     for row in rows:
         by_chain[int(row["chain"])].append(row)
     lines = {
         c: (_column(own, "draw"), _column(own, "log_likelihood")) for c, own in by_chain.items()
     }
+    units = ", in standardised units" if task == "regression" else ""
     which = "the chain" if len(lines) == 1 else f"each of the {len(lines)} chains"
     return Panel(
         "traces",
         "Log-likelihood traces",
-        f"The fit of {which} to fixed training rows, after burn-in or warm-up. A chain that "
+        f"The fit of {which} to fixed training rows{units}, after burn-in or warm-up. A chain that "
         "drifts, or keeps apart from the others, has not settled.",
         chains.traces(lines, "log-likelihood per row"),
     )
@@ -97,10 +100,15 @@ def _chain_lengths(rows: Rows, name: str) -> Panel:
     return Panel(
         "chain_length",
         f"{title_of(name)} by chain length",
-        "The test score when only the last stretch of each chain is used. The stretches overlap, "
-        "so the points are not independent.",
+        "The test score when only the last stretch of each chain is used, counted before "
+        "thinning. The stretches overlap, so the points are not independent.",
         curves.score_curve(
-            _column(rows, "chain_length"), _column(rows, name), "chain length", _axis_label(name)
+            _column(rows, "chain_length"),
+            _column(rows, name),
+            "chain length",
+            inline_title(name),
+            from_zero=name != "accuracy",
+            least_range=_LEAST_ACCURACY_RANGE,
         ),
     )
 
@@ -109,7 +117,7 @@ def _anchors(result: Result, members: int) -> Panel:
     config, size = result.config, result.record["parameters"]
     prior, step_std = GaussianPrior(config.prior.variance), result.metrics["step_std"]
     count = min(size, _COORDINATES_SHOWN)
-    if size * members <= _MOST_VALUES_REPLAYED and "pooled_from" not in result.record["identity"]:
+    if size * members <= _MOST_VALUES_REPLAYED and not result.is_pool:
         kept = np.linspace(0, size - 1, count).astype(int)
         walks = replayed_anchors(prior, step_std, members, size, config.seed, kept)
         caption = f"The first chain's anchors for {count} of the {size:,} parameters."
@@ -131,8 +139,3 @@ def _first_column(rows: Rows, *names: str) -> str | None:
 
 def _column(rows: Rows, name: str) -> np.ndarray:
     return np.array([float(row[name]) for row in rows])
-
-
-def _axis_label(name: str) -> str:
-    title = title_of(name)
-    return title if title.isupper() else title.lower()

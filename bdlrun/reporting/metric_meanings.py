@@ -78,13 +78,15 @@ DIAGNOSTICS = {
         "Variance of an anchor coordinate along its chain, as a share of the prior's.",
     ),
     "step_std": ("Anchor step", "Standard deviation of the step from one anchor to the next."),
+}
+COSTS = {
     "draws": ("Draws", "Parameter vectors whose predictions are averaged."),
     "stored_draws": ("Stored draws", "Those kept for predicting on new inputs."),
     "epochs": ("Epochs", "Summed over members or chains."),
     "passes": ("Passes", "Times through the training rows, summed over members or chains."),
     "seconds": ("Seconds", "Of inference alone, without evaluation or the reference."),
 }
-_KNOWN = DISTANCES | SCORES | DIAGNOSTICS
+_KNOWN = DISTANCES | SCORES | DIAGNOSTICS | COSTS
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,12 @@ def title_of(name: str) -> str:
     return _KNOWN[name][0] if name in _KNOWN else name.replace("_", " ")
 
 
+def inline_title(name: str) -> str:
+    """For an axis or a column's head."""
+    title = title_of(name)
+    return title if title.isupper() else title.lower()
+
+
 def meaning_of(name: str, settings: EvaluationSettings) -> Meaning:
     """A metric that a user's own method reports keeps its name, and gets no explanation."""
     if name in _KNOWN:
@@ -110,7 +118,8 @@ def meaning_of(name: str, settings: EvaluationSettings) -> Meaning:
             interval=percent(settings.interval),
             ece_bins=settings.ece_bins,
         )
-        return Meaning(title_of(name), text)
+        level = f" of {percent(settings.interval)} intervals" if name == "coverage" else ""
+        return Meaning(title_of(name) + level, text)
     prefix, _, rest = name.partition("_")
     if prefix == "val" and rest in SCORES:
         return Meaning(f"{title_of(rest)}, validation", "The same on the validation rows.")

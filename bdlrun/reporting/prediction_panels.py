@@ -1,6 +1,7 @@
 """The figures of a run's predictions, each with a caption that says what it draws."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -104,12 +105,8 @@ def _bands(result: Result, dataset: Dataset, along: int, posterior: Posterior | 
         return Panel("bands", title, str(error), None)
 
     gap = dataset.gap[1:] if dataset.gap and dataset.gap[0] == along else None
-    # Rows that differ in their other inputs do not lie on the slice, so they need not fit the band.
-    is_only_input = dataset.input_shape == (1,)
-    train, test = (split.take(_some(len(split))) for split in (dataset.train, dataset.test))
-    train_points, test_points = (
-        (split.inputs[:, 0], split.targets) if is_only_input and split.targets is not None else None
-        for split in (train, test)
+    marks, about_marks = (
+        _rows_on_the_line(dataset) if dataset.input_shape == (1,) else _held_row(dataset, along)
     )
     figure = regression.regression_bands(
         cut.grid,
@@ -120,33 +117,40 @@ def _bands(result: Result, dataset: Dataset, along: int, posterior: Posterior | 
         input_name=name,
         target_name=dataset.target_name or "target",
         gap=gap,
-        rug=None if is_only_input else _rug(dataset.train.inputs[:, along]),
-        train=train_points,
-        test=test_points,
+        **marks,
     )
+    draws = int(result.metrics["draws"])
+    used = "the run's draws" if cut.draws == draws else f"{cut.draws:,} of the {draws:,} draws"
     sentences = [
-        f"The mean and central {percent(share)} intervals, from {cut.draws:,} of the "
-        f"{int(result.metrics['draws']):,} draws.",
-        "The band without noise shows how far the draws' means differ." if cut.of_mean else "",
-        "The shaded gap was left out of training." if gap else "",
-        _rows_drawn(dataset) if is_only_input else _inputs_held(dataset, along),
+        f"The mean and central {percent(share)} intervals, from {used}.",
+        "Without noise, the band shows how far the draws' means differ." if cut.of_mean else "",
+        "The test rows were taken out of the shaded gap." if gap else "",
+        about_marks,
     ]
     return Panel("bands", title, " ".join(filter(None, sentences)), figure)
 
 
-def _rows_drawn(dataset: Dataset) -> str:
+def _rows_on_the_line(dataset: Dataset) -> tuple[dict[str, Any], str]:
+    """What to mark where there is one input, and what to say of it."""
+    marks = {}
+    for name, split in (("train", dataset.train), ("test", dataset.test)):
+        if split.targets is not None:
+            rows = _some(len(split))
+            marks[name] = split.inputs[rows, 0], split.targets[rows]
     is_thinned = max(len(dataset.train), len(dataset.test)) > _MOST_POINTS
-    return f"At most {_MOST_POINTS} rows of each kind are drawn, at random." if is_thinned else ""
+    return marks, f"At most {_MOST_POINTS} rows of each kind are drawn." if is_thinned else ""
 
 
-def _inputs_held(dataset: Dataset, along: int) -> str:
-    others = [(index, value) for index, value in enumerate(typical_row(dataset)) if index != along]
-    values = ", ".join(f"{input_name(dataset, i)} = {v:.6g}" for i, v in others[:_INPUTS_LISTED])
-    return (
-        "The other inputs are held at those of the most typical training row "
-        f"({values}{', …' * (len(others) > _INPUTS_LISTED)}). The data rows differ in those, so "
-        "they are not drawn. Where inputs vary together, the slice leaves the data even between "
-        "training values."
+def _held_row(dataset: Dataset, along: int) -> tuple[dict[str, Any], str]:
+    """Where there are several. Other rows lie off the slice, so they need not fit its bands."""
+    inputs, target = typical_row(dataset)
+    held = [f"{input_name(dataset, i)}={v:.6g}" for i, v in enumerate(inputs) if i != along]
+    listed = ", ".join(held[:_INPUTS_LISTED]) + ", …" * (len(held) > _INPUTS_LISTED)
+    marks = {"rug": _rug(dataset.train.inputs[:, along]), "held_row": (inputs[along], target)}
+    return marks, (
+        f"The other inputs are held at those of one typical training row ({listed}). Other rows "
+        "differ in those, so they are not drawn. Where inputs vary together, the slice leaves the "
+        "data on both sides of the held row."
     )
 
 

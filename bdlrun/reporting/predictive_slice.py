@@ -10,6 +10,7 @@ from bdlrun.bayes.likelihoods import Gaussian
 from bdlrun.data.dataset import Dataset
 from bdlrun.devices import exact_arithmetic
 from bdlrun.randomness import derive
+from bdlrun.reporting.band_input import some_training_rows
 from bdlrun.runs.posterior import Posterior
 
 _GRID_POINTS = 100
@@ -36,7 +37,7 @@ def predictive_slice(
     values = np.r_[dataset.train.inputs[:, along], dataset.test.inputs[:, along]].astype(float)
     margin = _MARGIN * (np.ptp(values) or 1)
     grid = np.linspace(values.min() - margin, values.max() + margin, _GRID_POINTS)
-    rows = np.tile(typical_row(dataset).astype(float), (len(grid), 1))
+    rows = np.tile(typical_row(dataset)[0], (len(grid), 1))
     rows[:, along] = grid
     means, stds = _components(posterior, dataset.network_inputs(rows))
     means, stds = dataset.target_scaling.undo(means), stds * dataset.target_scaling.std
@@ -51,12 +52,13 @@ def predictive_slice(
     )
 
 
-def typical_row(dataset: Dataset) -> np.ndarray:
-    """The training row nearest the medians. The medians themselves may be no possible row."""
-    inputs = dataset.train.inputs
+def typical_row(dataset: Dataset) -> tuple[np.ndarray, float]:
+    """Inputs and target of a training row near the medians, which may be no possible row."""
+    inputs, targets = some_training_rows(dataset)
     spread = inputs.std(0)
     distances = np.abs(inputs - np.median(inputs, axis=0)) / np.where(spread > 0, spread, 1)
-    return inputs[distances.sum(1).argmin()]
+    nearest = distances.sum(1).argmin()
+    return inputs[nearest], float(targets[nearest])
 
 
 @exact_arithmetic()

@@ -80,13 +80,22 @@ def _page(result: Result, **parts: Any) -> str:
     method = result.record["identity"]["method.kind"]
     return templates.get_template("report.html").render(
         record=result.record,
-        method=_METHOD_TITLES.get(method, method),
+        title=f"{_METHOD_TITLES.get(method, method)} on {_data_title(result.record)}",
         headline=report_tables.headline(result),
         tables=report_tables.metric_tables(result),
         details=report_tables.detail_tables(result),
         settings=report_tables.setting_groups(result),
         **parts,
     )
+
+
+def _data_title(record: dict[str, Any]) -> str:
+    identity, files = record["identity"], record["data_files"]
+    if record["dataset"] == "uci":
+        name, split, fold = (identity[f"dataset.{key}"] for key in ("name", "split", "fold"))
+        return f"UCI {name}, {split} split {fold}"
+    is_own = record["dataset"] in ("table", "arrays")
+    return Path(files[0]["name"]).name if is_own and files else record["dataset"]
 
 
 def _without_own_folders(name: str) -> str:

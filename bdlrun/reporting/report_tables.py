@@ -45,8 +45,9 @@ def metric_tables(result: Result) -> dict[str, MetricTable]:
     """Every metric of the run is in one of `distances`, `scores` and `diagnostics`."""
     metrics = result.metrics
     shown_beside = {prefix + name for prefix in _BESIDE for name in metrics}
-    known = [*meanings.DISTANCES, *meanings.SCORES, *meanings.DIAGNOSTICS]
-    ordered = dict.fromkeys([*(name for name in known if name in metrics), *metrics])
+    known = [*meanings.DISTANCES, *meanings.SCORES, *meanings.DIAGNOSTICS, *meanings.COSTS]
+    ordered = list(dict.fromkeys([*(name for name in known if name in metrics), *metrics]))
+    ordered.sort(key=lambda name: name in meanings.COSTS)
     names = [name for name in ordered if name not in shown_beside and name != "valid_sampler"]
     distances = [n for n in names if meanings.distance_in(n) and "floor_" not in n]
     scores = [n for n in names if n.removeprefix("val_") in meanings.SCORES]
@@ -79,7 +80,7 @@ def detail_tables(result: Result) -> dict[str, list[dict[str, str]]]:
     return {
         title: [
             {
-                meanings.title_of(column): _cell(column, text)
+                meanings.inline_title(column): _cell(column, text)
                 for column, text in row.items()
                 if column not in _DETAIL_COLUMNS_LEFT_OUT
             }

@@ -15,6 +15,7 @@ from bdlrun.reporting.figures import (
     images,
     regression,
 )
+from bdlrun.reporting.figures.names import fitted
 
 AWKWARD_NAMES = ["<script>", "$x_1$", "=1+1", r"\alpha $", "a & b", "猫", "बिल्ली", "_first"]
 
@@ -44,8 +45,16 @@ def test_control_characters_leave_the_svg_readable():
 
 
 def test_long_names_keep_both_ends_and_stay_apart():
-    first, second = (canvas.label(f"start {'x' * 300} end {n}", 21) for n in (1, 2))
-    assert (len(first), first[:5], first[-5:], second[-5:]) == (21, "start", "end 1", "end 2")
+    first, second = (fitted(f"start {'x' * 300} end {n}", 12) for n in (1, 2))
+    assert (first[:5], first[-5:], second[-5:]) == ("start", "end 1", "end 2")
+
+
+@pytest.mark.parametrize("letter", "iWЖ")
+def test_a_long_name_does_not_run_into_its_probability(letter):
+    figure = cards([letter * 200, "b"], [[0.999, 0.001]])
+    figure.draw_without_rendering()
+    name, probability = (text.get_window_extent() for text in figure.axes[0].texts[:2])
+    assert probability.x0 - 0.3 * name.width < name.x1 < probability.x0
 
 
 def test_cards_give_the_top_two_classes_and_the_truth_and_never_round_to_certainty():
@@ -97,6 +106,12 @@ def test_a_distance_axis_starts_at_zero_and_holds_the_floor():
     low, high = figure.axes[0].get_ylim()
     assert low == 0 < 0.5 < high
     assert {"seconds (log scale)", "1,000", "floor"} <= set(texts(figure))
+
+
+def test_a_tiny_change_is_not_stretched_over_the_axis():
+    scores = np.array([0.9, 0.9001])
+    figure = curves.score_curve(np.array([1, 2]), scores, "length", "accuracy", least_range=0.02)
+    assert np.ptp(figure.axes[0].get_ylim()) >= 0.02
 
 
 def test_each_layer_has_its_rate():

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from bdlrun.assembly import build_problem
+from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.experiment import run
 from bdlrun.methods.sae import SequentialAnchoredEnsemble
@@ -45,7 +45,7 @@ def finished_run(folder, inputs, targets):
         device="cpu",
         run_dir=str(folder / "run"),
     )
-    return run(config), build_problem(config).dataset
+    return run(config), load_dataset(config.dataset, folder)
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +180,7 @@ def test_the_slice_is_the_posteriors_predictive_in_raw_units(value_run):
     result, dataset = value_run
     posterior, scaling = Posterior(result.folder), dataset.target_scaling
     cut = predictive_slice(posterior, dataset, 1, 0.8)
-    rows = np.tile(typical_row(dataset).astype(float), (len(cut.grid), 1))
+    rows = np.tile(typical_row(dataset)[0], (len(cut.grid), 1))
     rows[:, 1] = cut.grid
     predictions = posterior.predict(rows)
     np.testing.assert_allclose(cut.mean, scaling.undo(predictions.mean), rtol=1e-5)
@@ -196,7 +196,7 @@ def test_the_gap_is_shaded_along_its_own_input_only(value_run):
     assert (corners[:, 0].min(), corners[:, 0].max()) == (45, 55)
     assert not along_other.figure.axes[0].patches
     assert "gap" not in along_other.caption
-    assert f"<script> = {typical_row(value_run[1])[0]:.6g}" in along_other.caption
+    assert f"<script>={typical_row(value_run[1])[0][0]:.6g}" in along_other.caption
 
 
 def test_rows_are_drawn_only_where_they_lie_on_the_slice(value_run, tmp_path):
@@ -205,6 +205,13 @@ def test_rows_are_drawn_only_where_they_lie_on_the_slice(value_run, tmp_path):
     for made, expected in ((alone, True), (value_run, False)):
         labels = panels_of(*made)["bands"].figure.axes[0].get_legend_handles_labels()[1]
         assert ("training rows" in labels) is expected
+
+
+def test_the_held_row_is_a_real_training_row(value_run):
+    lines = panels_of(*value_run)["bands"].figure.axes[0].lines
+    (point,) = next(line for line in lines if line.get_label() == "the held row").get_xydata()
+    train = value_run[1].train
+    assert point.tolist() in np.c_[train.inputs[:, 1], train.targets].tolist()
 
 
 def test_replayed_anchors_are_the_runs_own():

@@ -1,8 +1,6 @@
 """The look that all figures share, and turning one into SVG."""
 
 import io
-import re
-import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,16 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from bdlrun.reporting.escaping import for_figure
-
 # Okabe and Ito's palette, which stays distinct with any common colour blindness.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 BLUE, RED = PALETTE[:2]
 INK, GREY, PALE = "#1f2933", "#66727f", "#e6e9ed"
 WIDTH, HEIGHT = 5.2, 3.6
-AXIS_LABEL_WIDTH = 40
 
-_NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 _STYLE = {
     "font.size": 10,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
@@ -77,17 +71,6 @@ def logarithmic_x(axes: Axes) -> None:
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
-
-
-def label(name: str, width: int = AXIS_LABEL_WIDTH) -> str:
-    """A user's name as literal text. A long one loses its middle: names often differ at the end."""
-    name = _NOT_IN_XML.sub("\ufffd", " ".join(name.split()))
-    if any(unicodedata.east_asian_width(letter) in "WF" for letter in name):
-        width = width * 3 // 5
-    if len(name) > width:
-        tail = width // 3
-        name = f"{name[: width - tail - 1]}…{name[-tail:]}"
-    return for_figure(name)
 
 
 @styled()

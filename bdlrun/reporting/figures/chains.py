@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from bdlrun.reporting.figures import canvas
+from bdlrun.reporting.figures.names import fitted
 
 
 @canvas.styled()
@@ -21,7 +22,7 @@ def acceptance_by_layer(
     if block_ranges is not None:
         axes.hlines(places, *block_ranges.T, color=canvas.INK, label="lowest to highest block")
         canvas.legend_below(figure)
-    axes.set_yticks(places, [canvas.label(name, 24) for name in names])
+    axes.set_yticks(places, [fitted(name, 14) for name in names])
     axes.secondary_yaxis("right").set_ticks(places, [f"{rate:.1%}" for rate in rates])
     axes.set(xlim=(0, 1), ylim=(len(names) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(PercentFormatter(1))

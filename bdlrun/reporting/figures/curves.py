@@ -16,8 +16,12 @@ def score_curve(
     score_label: str,
     level: tuple[str, float] | None = None,
     from_zero: bool = False,
+    least_range: float = 0.0,
 ) -> Figure:
-    """`level` names a score to compare with, which is drawn as a dashed line."""
+    """`level` names a score to compare with, which is drawn as a dashed line.
+
+    The score's axis covers `least_range` or more, so that it cannot make a trend of noise.
+    """
     figure, axes = canvas.with_axes(cost_label, score_label)
     axes.plot(costs, scores, "o-", color=canvas.BLUE, markersize=3.5, label="this run")
     if level:
@@ -25,6 +29,9 @@ def score_curve(
         canvas.legend_below(figure)
     if from_zero:
         axes.set_ylim(0, 1.1 * max(scores.max(), level[1] if level else 0) or 1)
+    elif np.ptp(scores) < least_range:
+        middle = (scores.min() + scores.max()) / 2
+        axes.set_ylim(middle - 0.55 * least_range, middle + 0.55 * least_range)
     if 0 < _RANGE_FOR_LOGARITHMS * costs.min() < costs.max():
         canvas.logarithmic_x(axes)
         axes.set_xlabel(f"{cost_label} (log scale)")

@@ -8,10 +8,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from bdlrun.reporting.figures import canvas
+from bdlrun.reporting.figures.names import fitted
 
 # One card, in units of its image's side.
 _CARD_WIDTH, _CARD_HEIGHT, _BAR_START, _BAR_WIDTH = 3.75, 1.2, 1.08, 2.5
-_COLUMNS, _CLASSES_SHOWN, _NAME_WIDTH = 2, 2, 21
+_COLUMNS, _CLASSES_SHOWN, _NAME_EMS = 2, 2, 11.2
 _LARGEST_UNSMOOTHED = 128
 
 
@@ -49,13 +50,13 @@ def _describe(
         y = top + 0.34 * line
         for share, colour in ((1, "#f1f3f5"), (probs[which], "#a9d1ea")):
             axes.add_artist(Rectangle((left, y), _BAR_WIDTH * share, 0.3, color=colour, lw=0))
-        name = canvas.label(names[which], _NAME_WIDTH)
+        name = fitted(names[which], _NAME_EMS)
         axes.text(left + 0.04, y + 0.16, name, size=8, va="center")
         chance = _probability(probs[which])
         axes.text(left + _BAR_WIDTH - 0.04, y + 0.16, chance, size=8, va="center", ha="right")
     if truth is not None:
         mark, colour = ("✓", canvas.GREY) if truth == ranked[0] else ("✗", canvas.RED)
-        verdict = f"{mark} true: {canvas.label(names[truth], _NAME_WIDTH)}"
+        verdict = f"{mark} true: {fitted(names[truth], _NAME_EMS)}"
         axes.text(left + 0.04, top + 0.86, verdict, size=8, va="center", color=colour)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bdlrun.reporting.figures import canvas
+from bdlrun.reporting.figures.names import fitted
 
 Interval = tuple[np.ndarray, np.ndarray]
 Points = tuple[np.ndarray, np.ndarray]
@@ -23,12 +24,13 @@ def regression_bands(
     rug: np.ndarray | None = None,
     train: Points | None = None,
     test: Points | None = None,
+    held_row: tuple[float, float] | None = None,
 ) -> Figure:
     """`predictive` holds a new target, and `of_mean` the draws' means, with that probability."""
-    figure, axes = canvas.with_axes(canvas.label(input_name), canvas.label(target_name, 30))
+    figure, axes = canvas.with_axes(fitted(input_name, 24), fitted(target_name, 17))
     share = f"{100 * probability:g}%"
     axes.plot(grid, mean, color=canvas.BLUE, label="mean", zorder=3)
-    bands = ((predictive, f"{share} with noise", 0.18), (of_mean, f"{share} without", 0.35))
+    bands = ((predictive, f"{share}, with noise", 0.18), (of_mean, f"{share}, no noise", 0.35))
     for band, name, alpha in bands:
         if band is not None:
             axes.fill_between(grid, *band, color=canvas.BLUE, alpha=alpha, lw=0, label=name)
@@ -47,7 +49,9 @@ def regression_bands(
         axes.margins(y=0.09)
     for points, name, colour in ((train, "training", canvas.INK), (test, "test", canvas.RED)):
         if points is not None:
-            axes.scatter(*points, 7, colour, alpha=0.55, lw=0, label=f"{name} rows", zorder=2)
+            axes.scatter(*points, 10, colour, alpha=0.55, lw=0, label=f"{name} rows", zorder=2)
+    if held_row:
+        axes.plot(*held_row, "D", color=canvas.INK, markersize=5, label="the held row", zorder=4)
     axes.margins(x=0)
     axes.locator_params(axis="x", nbins=6)
     canvas.legend_below(figure, columns=3)
@@ -58,13 +62,13 @@ def regression_bands(
 def predictions_against_targets(
     targets: np.ndarray, mean: np.ndarray, interval: Interval, target_name: str
 ) -> Figure:
-    name = canvas.label(target_name, 20)
+    name = fitted(target_name, 13)
     figure, axes = canvas.with_axes(f"true {name}", f"predicted {name}")
     low, high = interval
     inside = (low <= targets) & (targets <= high)
     for rows, colour, where in ((inside, canvas.BLUE, "inside"), (~inside, canvas.RED, "outside")):
         axes.vlines(targets[rows], low[rows], high[rows], color=colour, alpha=0.3, linewidth=0.9)
-        axes.scatter(targets[rows], mean[rows], 9, colour, lw=0, label=f"target {where} interval")
+        axes.scatter(targets[rows], mean[rows], 12, colour, lw=0, label=f"target {where} interval")
     ends = targets.min(), targets.max()
     axes.plot(ends, ends, "--", color=canvas.INK, linewidth=1)
     axes.locator_params(axis="x", nbins=6)
