@@ -2,11 +2,13 @@
 
 import os
 import sys
-from pathlib import Path
+from dataclasses import replace
 from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
@@ -18,16 +20,23 @@ from bdlrun.cli.composition import (
     register_schemas,
     to_config,
 )
-from bdlrun.cli.conf_folder import CONF
+from bdlrun.cli.conf_folder import CONF, choices
 from bdlrun.cli.messages import show_messages
+from bdlrun.errors import UsageError
+from bdlrun.settings.schemas import GROUPS
 
 _FLAGS_WITH_A_VALUE = ("-c", "--cfg", "-p", "--package", "-i", "--info", "-cd", "--config-dir")
+# A stored run may come from anyone, so it must never choose what is imported.
+_KEYS_THAT_NAME_CODE = ("model.factory", "method.module")
 
 
 def launch(arguments: list[str]) -> int:
     flags, overrides = _split(arguments)
     check_overrides(overrides)
-    overrides = _inherited(overrides) + overrides
+    with explained_errors(overrides):
+        given = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
+    _check_run_dir(given)
+    overrides = _inherited(given) + overrides
     register_schemas()
     # Hydra reads sys.argv, and unless asked for the full error prints it in its own way.
     with (
@@ -45,9 +54,10 @@ def job(composed: DictConfig) -> float:
     show_messages()
     hydra_config = HydraConfig.get()
     if hydra_config.mode == RunMode.MULTIRUN:
-        folder, overrides = Path(hydra_config.runtime.output_dir), list(hydra_config.overrides.task)
-        return sweep.run_job(composed, folder, overrides)
+        return sweep.run_job(composed, hydra_config)
     config = to_config(composed)  # before the slow imports
+    if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+        config = replace(config, restart=False)  # or every requeue would delete the work so far
 
     from bdlrun.experiment import run
     from bdlrun.reporting.terminal import print_result
@@ -67,13 +77,41 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     return flags, overrides
 
 
-def _inherited(overrides: list[str]) -> list[str]:
+def _check_run_dir(given: dict[str, Override]) -> None:
+    swept = [key for key, override in given.items() if override.is_sweep_override()]
+    folder = given["run_dir"].value() if "run_dir" in given else None
+    if swept and folder is not None and "${" not in str(folder):
+        raise UsageError(
+            "The jobs of a sweep cannot share a run_dir. Set output_dir instead, below which each "
+            "gets a folder of its own."
+        )
+
+
+def _inherited(given: dict[str, Override]) -> list[str]:
     """With continue_from, the earlier run's settings stand in for the defaults."""
-    given = dict(override.partition("=")[::2] for override in overrides)
-    folder = given.get("continue_from", "null").strip("'\"")
-    if folder == "null":
+    if "continue_from" not in given or given["continue_from"].value() is None:
         return []
+    if given["continue_from"].is_sweep_override():
+        raise UsageError("continue_from takes one run. Give a command for each run to continue.")
     from bdlrun.runs.result import Result
 
-    inherited = overrides_of(Result.load(folder).config)
-    return [override for override in inherited if override.partition("=")[0] not in given]
+    folder = str(given["continue_from"].value())
+    config, inherited = Result.load(folder).config, []
+    kinds = {group: getattr(config, group).kind for group in GROUPS}
+    changed = [g for g, kind in kinds.items() if g in given and given[g].value() != kind]
+    for override in overrides_of(config):
+        key = override.partition("=")[0].lstrip("+")
+        if key in given or key.partition(".")[0] in changed:
+            continue
+        if key in _KEYS_THAT_NAME_CODE:
+            raise UsageError(
+                f"{folder} was made with {override}, and bdlrun imports no code that a stored run "
+                f"names. If you trust that code, give {key}=... on the command line."
+            )
+        if key in kinds and kinds[key] not in choices(key):
+            raise UsageError(
+                f"{folder} was made with {override}, which is not built in. "
+                f"Give {key}=... on the command line."
+            )
+        inherited.append(override)
+    return inherited

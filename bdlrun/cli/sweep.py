@@ -5,38 +5,58 @@ Each job leaves `job.json` in its own folder of the sweep, and the table is made
 
 import itertools
 import math
+import multiprocessing
+import os
+import signal
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from filelock import FileLock, Timeout
+from hydra.conf import HydraConf
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from bdlrun.cli.composition import explained_errors, to_config
 from bdlrun.errors import BdlrunError, StoppedError, UsageError
-from bdlrun.runs.files import read_json, write_json
+from bdlrun.runs.files import write_json
+from bdlrun.runs.jobs import sweep_jobs
+from bdlrun.runs.signals import handling
 from bdlrun.settings import Config
+
+# In the sweep's folder, it tells the jobs that have not started to stay so.
+_STOP_FILE = ".stopped"
 
 
 @dataclass
 class Outcome:
     folder: Path | None = None
     exit_status: int = 0
+    cleanup: ExitStack = field(default_factory=ExitStack)
 
 
+# Empty in a launcher's worker processes.
 _outcomes: list[Outcome] = []
+
+
+class _SweepStopped(BaseException):
+    """Hydra would catch an `Exception`, and start the next job."""
 
 
 class SweepStart(Callback):
     """Hydra returns nothing from a sweep, so this is how its folder becomes known."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        _outcomes[-1].folder = Path(config.hydra.sweep.dir)
+        outcome = _outcomes[-1]
+        outcome.folder = Path(config.hydra.sweep.dir)
+        _forget_earlier_sweep(outcome.folder)
+        if _workers(config.hydra) > 1:
+            outcome.cleanup.enter_context(_letting_workers_save(outcome, outcome.folder))
 
 
 def objective(metrics: Mapping[str, float]) -> float:
@@ -45,31 +65,38 @@ def objective(metrics: Mapping[str, float]) -> float:
     return next((metrics[name] for name in names if name in metrics), math.nan)
 
 
-def run_job(composed: DictConfig, folder: Path, overrides: list[str]) -> float:
-    record: dict[str, Any] = {
-        "overrides": overrides,
-        "error": "The job was stopped.",
-        "exit_status": 1,
-    }
-    write_json(folder / "job.json", record)
-    try:
-        with explained_errors(overrides):
-            config = to_config(composed)
-
-        from bdlrun.experiment import run
-
-        with _least_used_gpu(config, folder.parent) as device:
-            result = run(replace(config, device=device))
-    except StoppedError:
-        raise
-    except Exception as error:
-        known = isinstance(error, BdlrunError)
-        record["error"] = str(error) if known else f"{type(error).__name__}: {error}"
-        record["exit_status"] = getattr(error, "exit_status", 1)
-        write_json(folder / "job.json", record | {"traceback": traceback.format_exc()})
-        print(f"Job {folder.name} failed: {record['error']}", file=sys.stderr)
+def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
+    folder, overrides = Path(hydra_config.runtime.output_dir), list(hydra_config.overrides.task)
+    path, record = folder / "job.json", {"overrides": overrides, "pid": os.getpid()}
+    is_requeued = path.exists()
+    write_json(path, record)
+    if (folder.parent / _STOP_FILE).exists():
         return math.inf
-    write_json(folder / "job.json", {"overrides": overrides, "run": str(result.folder.absolute())})
+    try:
+        with _sigterm_as_error():
+            with explained_errors(overrides):
+                config = to_config(composed)
+
+            from bdlrun.experiment import run
+
+            # A requeued job has had its restart: another would delete the work so far.
+            restart = config.restart and not is_requeued
+            threads = config.threads or _share_of_cores(hydra_config)
+            with _least_used_gpu(config, folder.parent) as device:
+                result = run(replace(config, device=device, restart=restart, threads=threads))
+    except (StoppedError, KeyboardInterrupt) as error:
+        if _outcomes:
+            raise _SweepStopped from error
+        return math.inf  # had a worker raised, joblib would kill the others before they save
+    except Exception as error:
+        message = (
+            str(error) if isinstance(error, BdlrunError) else f"{type(error).__name__}: {error}"
+        )
+        failure = {"error": message, "exit_status": getattr(error, "exit_status", 1)}
+        print(f"Job {folder.name} failed: {message}", file=sys.stderr)
+        write_json(path, record | failure | {"traceback": traceback.format_exc()})
+        return math.inf
+    write_json(path, record | {"run": os.path.relpath(result.folder.resolve(), folder.resolve())})
     return objective(result.metrics)
 
 
@@ -78,12 +105,19 @@ def summarised() -> Iterator[Outcome]:
     """If a sweep is made inside, end it with its table, also when its launcher breaks down."""
     _outcomes.append(outcome := Outcome())
     try:
-        yield outcome
+        with outcome.cleanup:
+            yield outcome
+    except _SweepStopped as stop:
+        raise stop.__cause__ or stop from None
     except Exception as error:
         if outcome.folder is None or isinstance(error, BdlrunError):
             raise
-        print(f"The launcher failed: {type(error).__name__}: {error}", file=sys.stderr)
-        outcome.exit_status = 1
+        print(
+            f"The launcher failed: {type(error).__name__}: {error}\nJobs on a cluster may still be "
+            "running. When they have ended, the same command does what is missing.",
+            file=sys.stderr,
+        )
+        outcome.exit_status = outcome.exit_status or 1
     finally:
         _outcomes.pop()
     if outcome.folder is not None:
@@ -91,22 +125,76 @@ def summarised() -> Iterator[Outcome]:
         outcome.exit_status = outcome.exit_status or status
 
 
+def _forget_earlier_sweep(folder: Path) -> None:
+    """With a fixed `hydra.sweep.dir`, its jobs would pass for this sweep's."""
+    for path in (*folder.glob("*/job.json"), folder / _STOP_FILE):
+        path.unlink(missing_ok=True)
+
+
 def _summarise(folder: Path) -> int:
     from bdlrun.cli.table import show_comparison
     from bdlrun.runs.result import Result
 
-    paths = sorted(folder.glob("*/job.json"), key=lambda path: (len(str(path)), path))
-    jobs = {path: read_json(path) for path in paths}
-    runs = dict.fromkeys(job["run"] for job in jobs.values() if "run" in job)
+    jobs = sweep_jobs(folder)
+    runs = dict.fromkeys(job.run for job in jobs if job.run)
     if runs:
         show_comparison([Result.load(run) for run in runs], folder)
-    failed = {path: job for path, job in jobs.items() if "run" not in job}
+    failed = [job for job in jobs if job.run is None]
     if failed:
         print(f"{len(failed)} of {len(jobs)} jobs failed:")
-    for path, job in failed.items():
-        print(f"  {' '.join(job['overrides'])}\n    {job['error']}\n    Details: {path}")
-    statuses = {job["exit_status"] for job in failed.values()}
-    return min(statuses, default=0)
+    for job in failed:
+        print(f"  {' '.join(job.overrides)}\n    {job.error}\n    Details: {job.path}")
+    return min((job.exit_status for job in failed), default=0)
+
+
+def _workers(hydra_config: HydraConf) -> int:
+    """How many jobs joblib runs side by side. Other launchers give a job cores of its own."""
+    if "n_jobs" not in hydra_config.launcher:
+        return 1
+    from joblib import effective_n_jobs
+
+    return effective_n_jobs(hydra_config.launcher.n_jobs)
+
+
+def _share_of_cores(hydra_config: HydraConf) -> int | None:
+    """Joblib would let each worker have all the threads that OMP_NUM_THREADS names."""
+    if (workers := _workers(hydra_config)) == 1:
+        return None
+    from joblib import cpu_count
+
+    return max(1, cpu_count() // workers)
+
+
+@contextmanager
+def _sigterm_as_error() -> Iterator[None]:
+    """A worker that SIGTERM killed outright would take joblib's other workers with it."""
+
+    def stop(number: int, _: FrameType | None) -> None:
+        raise StoppedError("Stopped by SIGTERM. The same command resumes the sweep.", number)
+
+    has_launcher_handler = signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+    with handling([] if has_launcher_handler else [signal.SIGTERM], stop):
+        yield
+
+
+@contextmanager
+def _letting_workers_save(outcome: Outcome, folder: Path) -> Iterator[None]:
+    """Left alone, joblib kills its workers on Ctrl-C and abandons them on SIGTERM."""
+
+    def stop(number: int, _: FrameType | None) -> None:
+        if outcome.exit_status:
+            raise KeyboardInterrupt
+        outcome.exit_status = 128 + number
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _STOP_FILE).touch()
+        print("Stopping when the jobs have saved. The same command resumes.", file=sys.stderr)
+        busy = {job.pid for job in sweep_jobs(folder) if not job.has_ended}
+        for worker in multiprocessing.active_children():
+            if worker.pid in busy:
+                worker.terminate()
+
+    with handling([signal.SIGINT, signal.SIGTERM], stop):
+        yield
 
 
 @contextmanager

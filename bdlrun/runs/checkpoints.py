@@ -20,14 +20,13 @@ class Checkpoints:
         self._folder = run_folder / "checkpoint"
         self._last_good: int | None = None
 
-    def save(self, state: Any, keep_previous: bool = True) -> None:
+    def save(self, state: Any) -> None:
         number = max(self._numbers(), default=0) + 1
         content = serialise.to_bytes(state)
         write_atomically(self._path(number, "safetensors"), content)
         seal = {"format_version": FORMAT_VERSION, "sha256": hashlib.sha256(content).hexdigest()}
         write_json(self._path(number, "json"), seal)
-        kept = {number, self._last_good if keep_previous else None}
-        for old in set(self._numbers()) - kept:
+        for old in set(self._numbers()) - {number, self._last_good}:
             self._path(old, "json").unlink(missing_ok=True)
             self._path(old, "safetensors").unlink(missing_ok=True)
         self._last_good = number

@@ -22,7 +22,7 @@ _FREE_KEYS = ("continued_from", "posterior.max_bytes", "evaluation.chain_lengths
 def check_continuation(earlier: Result, config: Config, identity: Identity, folder: Path) -> None:
     if folder.resolve() == earlier.folder.resolve():
         raise UsageError("A continued run needs a folder of its own. Choose another run_dir.")
-    if "pooled_from" in earlier.record["identity"]:
+    if earlier.is_pool:
         raise UsageError(f"{earlier.folder} is a pool of runs. Continue those, and pool again.")
     name = entry_for(config.method).length_key
     if name is None:
@@ -66,4 +66,5 @@ def continued_state(earlier: Result, driver: Driver) -> RunState:
     for draws in Posterior(earlier.folder).draws():
         writer.add(draws)
     writer.flush()
+    before.progress.continued_at.append(before.progress.work)
     return replace(fresh, method=before.method, progress=before.progress)

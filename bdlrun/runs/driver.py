@@ -33,6 +33,8 @@ class Progress:
     seconds: float = 0.0
     passes: float = 0.0
     curve: list[dict[str, float]] = field(default_factory=list)
+    # The work of each finished run that this one lengthens.
+    continued_at: list[int] = field(default_factory=list)
 
     @property
     def cost(self) -> dict[str, float]:
@@ -86,7 +88,9 @@ class Driver:
     def run(self, state: RunState, judge: Judge, show: Callable[[Step], None]) -> None:
         progress, store = state.progress, PosteriorWriter(self.folder, state.store)
         saved_at, forecast = time.monotonic(), _Forecast(self.plan, progress)
-        with DeferredSignals() as signals:
+        signals = DeferredSignals()
+        with signals.held():
+            log.debug("Working from %s %d of %d.", self.plan.unit, progress.work, self.plan.work)
             while progress.work < self.plan.work:
                 step = self._timed_step(state)
                 if step.draws is not None:
@@ -103,7 +107,6 @@ class Driver:
             store.flush()
             self._checkpoints.save(state)
             store.finish(self.config, self.problem, progress.draws)
-            signals.deliver()
 
     def _timed_step(self, state: RunState) -> Step:
         started = time.perf_counter()

@@ -15,6 +15,9 @@ from bdlrun.errors import StorageError, UsageError
 # Raise this, and add a migration and a test fixture, with any change to what a run stores.
 FORMAT_VERSION = 1
 
+_RECORD_FIELDS = {"status": str, "id": str, "problem_id": str, "identity": dict, "attempts": list}
+_FINISHED_FIELDS = {"dataset": str, "parameters": int, "notes": list, "warnings": list}
+
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f".{path.name}.partial")
@@ -48,10 +51,13 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Cannot read {path}: {error}. Restore the file, or make the run again with "
-            "restart=true."
-        ) from error
+        raise damaged(path, getattr(error, "strerror", None) or str(error)) from error
+
+
+def damaged(path: Path, cause: str) -> UsageError:
+    return UsageError(
+        f"Cannot read {path}: {cause}. Restore the file, or make the run again with restart=true."
+    )
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -65,6 +71,16 @@ def read_versioned(path: Path) -> dict[str, Any]:
             "Upgrade bdlrun to open it."
         )
     return values
+
+
+def read_record(run_folder: Path) -> dict[str, Any]:
+    path = run_folder / "run.json"
+    record = read_versioned(path)
+    needed = _RECORD_FIELDS | (_FINISHED_FIELDS if record.get("status") == "finished" else {})
+    for name, kind in needed.items():
+        if not isinstance(record.get(name), kind):
+            raise damaged(path, f"it has no proper {name!r}")
+    return record
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:

@@ -13,7 +13,14 @@ import yaml
 from filelock import FileLock, Timeout
 
 from bdlrun.errors import StoppedError, StorageError, UsageError
-from bdlrun.runs.files import cannot_write, read_versioned, write_atomically, write_json
+from bdlrun.runs.files import (
+    cannot_write,
+    read_json,
+    read_record,
+    read_versioned,
+    write_atomically,
+    write_json,
+)
 from bdlrun.runs.identity import differences
 from bdlrun.settings import Config
 
@@ -22,15 +29,22 @@ log = logging.getLogger(__name__)
 _LOCK = ".lock"
 # What a run writes. Starting afresh removes these, and nothing that the user put beside them.
 _OWN_FILES = (
-    *("metrics.json", "predictions.npz", "config.yaml", "run.log", "report.html"),
+    *("metrics.json", "predictions.npz", "reference.npz", "config.yaml", "run.log", "report.html"),
     *("curve.csv", "acceptance.csv", "blocks.csv", "chains.csv", "trace.csv", "chain_length.csv"),
 )
 _OWN_FOLDERS = ("checkpoint", "posterior", "figures")
 
 
 class RunFolder:
-    def __init__(self, path: Path, record: dict[str, Any]) -> None:
-        self.path, self.record = path, record
+    def __init__(
+        self,
+        path: Path,
+        record: dict[str, Any],
+        option: str = "run_dir",
+        switch: str = "restart=true",
+    ) -> None:
+        """With `option` the user names the folder, and with `switch` empties it."""
+        self.path, self.record, self._option, self._switch = path, record, option, switch
 
     @classmethod
     def for_run(cls, config: Config, record: dict[str, Any]) -> "RunFolder":
@@ -56,18 +70,19 @@ class RunFolder:
                 if not wait:
                     raise UsageError(
                         f"Another process is working on {self.path}. Wait for it, stop it, or "
-                        "choose another seed or run_dir."
+                        f"choose another {self._option}."
                     ) from None
                 log.info("Waiting for another process to finish %s.", self.path)
                 lock.acquire()
         except OSError as error:
             raise UsageError(
-                f"Cannot use {self.path} for the run: {error.strerror}. Set run_dir or output_dir "
-                "to a folder that can be written to."
+                f"Cannot use {self.path} for the run: {error.strerror}. Set {self._option} to a "
+                "folder that can be written to."
             ) from error
         try:
             if restart:
                 self._clear()
+            self._remove_partial_files()
             yield
         finally:
             lock.release()
@@ -107,20 +122,33 @@ class RunFolder:
                 if (self.path / "run.json").exists():  # another process has just begun
                     return self._earlier_record()
                 raise UsageError(
-                    f"{self.path} is not empty and holds no run. Choose another run_dir."
+                    f"{self.path} is not empty and holds no run. Choose another {self._option}."
                 )
             return None
-        earlier = read_versioned(self.path / "run.json")
+        earlier = read_record(self.path)
+        if not earlier["identity"]:
+            raise UsageError(f"{self.path} was stopped while being emptied. Add {self._switch}.")
         if changes := differences(earlier["identity"], self.record["identity"]):
             raise UsageError(
                 f"{self.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
-                "Choose another run_dir, or add restart=true to delete that run."
+                f"Choose another {self._option}, or add {self._switch} to delete that run."
             )
         return earlier
+
+    def _remove_partial_files(self) -> None:
+        for folder in (self.path, *(self.path / name for name in _OWN_FOLDERS)):
+            for path in folder.glob(".*.partial"):
+                path.unlink()
 
     def _clear(self) -> None:
         if not (self.path / "run.json").exists():
             return
+        try:
+            read_json(self.path / "run.json")
+        except UsageError:
+            pass  # damaged, for which a restart is the remedy
+        else:
+            read_versioned(self.path / "run.json")  # never empty another program's folder
         # Under no settings at all while it is emptied, so that a crash leaves nothing to resume.
         write_json(self.path / "run.json", self.record | {"status": "failed", "identity": {}})
         for name in _OWN_FOLDERS:

@@ -3,6 +3,7 @@
 import io
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from bdlrun.runs.folder import RunFolder
 
 # JSON has no infinity, which is the R-hat of chains that stand still in different places.
 _LARGEST_RHAT = 1e6
+_NO_SCORE = "No score for chain lengths"
 
 
 def with_chain_lengths(
@@ -25,7 +27,7 @@ def with_chain_lengths(
 ) -> Report:
     kept = {n: s for n, s in starts.items() if s in state.evaluation.predictives["test"].starts}
     missing = sorted(set(judge.settings.chain_lengths) - set(kept))
-    note = f"No score for chain lengths {missing}: this run has not made that many draws itself."
+    note = f"{_NO_SCORE} {missing}: this run has not made that many draws itself."
     label = {} if report.metrics.get("valid_sampler", 1) else {"note": "not a valid sampler"}
     rows = [row | label for row in judge.by_chain_length(state.evaluation, kept)]
     return replace(
@@ -57,13 +59,15 @@ def write_outputs(folder: RunFolder, state: RunState, judge: Judge, report: Repo
 
     for name, rows in tables.items():
         write_csv(folder.path / f"{name}.csv", rows)
-    arrays = io.BytesIO()
-    np.savez(
-        arrays,
-        allow_pickle=False,
-        **_prediction_arrays(judge.predictions(evaluation), judge.dataset),
-    )
-    write_atomically(folder.path / "predictions.npz", arrays.getvalue())
+    arrays = _prediction_arrays(judge.predictions(evaluation), judge.dataset)
+    _write_arrays(folder.path / "predictions.npz", arrays)
+    if reference:
+        # A pool is scored against this copy, on a machine that may never have had the original.
+        _write_arrays(folder.path / "reference.npz", {"values": reference.values})
+        folder.record |= {
+            "reference_notes": reference.notes,
+            "reference_quality": reference.quality,
+        }
     metrics |= {name: min(v, _LARGEST_RHAT) for name, v in metrics.items() if "rhat" in name}
     write_json(folder.path / "metrics.json", {n: v for n, v in metrics.items() if math.isfinite(v)})
     folder.update(
@@ -72,7 +76,17 @@ def write_outputs(folder: RunFolder, state: RunState, judge: Judge, report: Repo
         reference=reference.label if reference else None,
         notes=list(dict.fromkeys(notes)),
         warnings=warnings,
+        # What still holds when the draws are pooled with others.
+        method_notes=[note for note in report.notes if not note.startswith(_NO_SCORE)],
+        method_warnings=report.warnings,
+        continued_at=progress.continued_at,
     )
+
+
+def _write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    content = io.BytesIO()
+    np.savez(content, allow_pickle=False, **arrays)
+    write_atomically(path, content.getvalue())
 
 
 def _trace_table(evaluation: Evaluation) -> Table:

@@ -1,16 +1,21 @@
 """A finished run, read from its folder. Nothing heavy is imported, so that many load quickly."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from zipfile import BadZipFile
 
 import numpy as np
 import yaml
 
 from bdlrun.errors import UsageError
-from bdlrun.runs.files import read_csv, read_json, read_versioned
+from bdlrun.runs.files import damaged, read_csv, read_json, read_record
 from bdlrun.settings import Config
 from bdlrun.settings.schemas import config_from
+
+if TYPE_CHECKING:
+    from bdlrun.data.reference import Reference
 
 
 @dataclass(frozen=True)
@@ -24,17 +29,40 @@ class Result:
         folder = Path(folder).expanduser()
         if not (folder / "run.json").exists():
             raise UsageError(f"{folder} is not a run: it has no run.json. Name a run's folder.")
-        record = read_versioned(folder / "run.json")
+        record = read_record(folder)
         if record["status"] != "finished":
             raise UsageError(
                 f"The run in {folder} has not finished: it is {record['status']}. "
                 "Give its command again to resume it."
             )
-        return cls(folder, record, read_json(folder / "metrics.json"))
+        metrics = read_json(folder / "metrics.json")
+        if (
+            not isinstance(metrics, dict)
+            or not metrics
+            or not all(map(_is_finite, metrics.values()))
+        ):
+            raise damaged(folder / "metrics.json", "it does not map names to numbers")
+        return cls(folder, record, metrics)
+
+    @property
+    def is_pool(self) -> bool:
+        return "pooled_from" in self.record["identity"]
+
+    @property
+    def seeds(self) -> list[int]:
+        seed = self.record["identity"]["seed"]
+        return seed if self.is_pool else [seed]
 
     @property
     def settings(self) -> dict[str, Any]:
-        return yaml.safe_load((self.folder / "config.yaml").read_text(encoding="utf-8"))
+        path = self.folder / "config.yaml"
+        try:
+            settings = yaml.safe_load(path.read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise damaged(path, "it is missing, or is not YAML") from error
+        if not isinstance(settings, dict):
+            raise damaged(path, "it holds no settings")
+        return settings
 
     @property
     def config(self) -> Config:
@@ -46,5 +74,30 @@ class Result:
         return read_csv(path) if path.exists() else []
 
     def predictions(self) -> dict[str, np.ndarray]:
-        with np.load(self.folder / "predictions.npz") as arrays:
-            return dict(arrays)
+        return self._arrays("predictions.npz")
+
+    def reference(self) -> "Reference | None":
+        """What the run was scored against."""
+        from bdlrun.data.reference import Reference
+
+        if self.record["reference"] is None:
+            return None
+        return Reference(
+            label=self.record["reference"],
+            identity=self.record["identity"]["reference"],
+            values=self._arrays("reference.npz")["values"],
+            quality=self.record["reference_quality"],
+            notes=tuple(self.record["reference_notes"]),
+        )
+
+    def _arrays(self, name: str) -> dict[str, np.ndarray]:
+        path = self.folder / name
+        try:
+            with path.open("rb") as file, np.load(file) as arrays:
+                return dict(arrays)
+        except (OSError, ValueError, EOFError, BadZipFile) as error:
+            raise damaged(path, "it is missing or damaged") from error
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

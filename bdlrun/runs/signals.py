@@ -3,8 +3,10 @@
 import logging
 import signal
 import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Self
+from typing import Any
 
 from bdlrun.errors import StoppedError
 
@@ -14,21 +16,34 @@ log = logging.getLogger(__name__)
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
 
+@contextmanager
+def handling(
+    numbers: Iterable[int], handler: Callable[[int, FrameType | None], None]
+) -> Iterator[dict[int, Any]]:
+    """Yields the handlers that were replaced. A signal that is ignored stays so."""
+    replaced = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in numbers:
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                replaced[number] = signal.signal(number, handler)
+    try:
+        yield replaced
+    finally:
+        for number, earlier in replaced.items():
+            signal.signal(number, earlier)
+
+
 class DeferredSignals:
     def __init__(self) -> None:
         self.pending: list[int] = []
         self._handlers: dict[int, Any] = {}
 
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._handlers[number] = signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+        with handling(numbers, self._note) as self._handlers:
+            yield
+        self.deliver()
 
     def deliver(self) -> None:
         """Do what the signals would have done. A launcher's handler may requeue, or carry on."""

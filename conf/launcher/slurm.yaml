@@ -5,6 +5,7 @@ defaults:
 
 threads: ${hydra:launcher.cpus_per_task}
 hydra:
+  mode: MULTIRUN
   launcher:
     name: bdlrun
     timeout_min: 240

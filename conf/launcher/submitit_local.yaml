@@ -5,6 +5,7 @@ defaults:
 
 threads: ${hydra:launcher.cpus_per_task}
 hydra:
+  mode: MULTIRUN
   launcher:
     timeout_min: 1440
     cpus_per_task: 1

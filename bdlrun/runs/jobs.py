@@ -1,0 +1,36 @@
+"""Reading the `job.json` that each job of a sweep leaves."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bdlrun.runs.files import read_json
+
+
+@dataclass(frozen=True)
+class Job:
+    path: Path
+    overrides: list[str]
+    pid: int
+    has_ended: bool
+    # None unless the job succeeded. The error and the exit status are for that case.
+    run: Path | None
+    error: str
+    exit_status: int
+
+
+def _read_job(path: Path) -> Job:
+    values = read_json(path)
+    return Job(
+        path=path,
+        overrides=values["overrides"],
+        pid=values["pid"],
+        has_ended="run" in values or "error" in values,
+        run=(path.parent / values["run"]).resolve() if "run" in values else None,
+        error=values.get("error", "The job was stopped, or is still running."),
+        exit_status=values.get("exit_status", 1),
+    )
+
+
+def sweep_jobs(sweep_folder: Path) -> list[Job]:
+    paths = sorted(sweep_folder.glob("*/job.json"), key=lambda path: (len(str(path)), path))
+    return [_read_job(path) for path in paths]

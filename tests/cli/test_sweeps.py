@@ -1,0 +1,159 @@
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import pytest
+import torch
+import yaml
+from joblib import cpu_count
+from joblib.externals.loky import get_reusable_executor
+
+from bdlrun.cli import sweep
+from bdlrun.cli.main import main
+from bdlrun.runs.checkpoints import Checkpoints
+from bdlrun.runs.files import read_csv
+from bdlrun.runs.jobs import sweep_jobs
+from bdlrun.runs.result import Result
+from tests.runs import conftest
+from tests.runs.tiny import GIBBS, PROBLEM, assert_same_result, changed, config_of, run_in
+
+after_step = conftest.after_step
+
+REFERENCE = ["reference=hmc", "reference_hmc.iterations=40", "reference_hmc.leapfrog_steps=3"]
+LAUNCHERS = {
+    "basic": [],
+    "joblib": ["launcher=joblib", "hydra.launcher.n_jobs=2"],
+    "submitit_local": ["launcher=submitit_local"],
+}
+
+
+def arguments(folder, *overrides):
+    """The launcher chooses the threads."""
+    problem = [override for override in PROBLEM if not override.startswith("threads")]
+    places = [f"output_dir={folder}/runs", f"data_dir={folder}", f"hydra.sweep.dir={folder}/sweep"]
+    return ["-m", *problem, *GIBBS, *places, *overrides]
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_sweep_goes_on_past_a_failure_and_ends_with_a_table(launcher, tmp_path, capsys, request):
+    if launcher == "joblib":
+        request.addfinalizer(lambda: get_reusable_executor(reuse=True).shutdown())
+    assert main(arguments(tmp_path, *REFERENCE, "seed=0,-1,1", *LAUNCHERS[launcher])) == 2
+
+    table, failures = capsys.readouterr().out.split("1 of 3 jobs failed")
+    assert table.count("against our own HMC") == 1
+    assert "seed=-1 is not valid" in failures
+    first, failed, last = sweep_jobs(tmp_path / "sweep")
+    assert "Traceback" in json.loads(failed.path.read_text())["traceback"]
+    results = [Result.load(job.run) for job in (first, last)]
+    (row,) = read_csv(tmp_path / "sweep" / "table.csv")
+    assert float(row["nll"]) == pytest.approx(sum(run.metrics["nll"] for run in results) / 2)
+
+    (reference,) = (tmp_path / "references").iterdir()
+    assert len(Result.load(reference).record["attempts"]) == 1
+    threads = results[1].record["attempts"][0]["threads"]
+    shares = {"joblib": max(1, cpu_count() // 2), "submitit_local": 1}
+    assert threads == shares.get(launcher, torch.get_num_threads())
+    alone = config_of(*GIBBS, *REFERENCE, "seed=1", f"data_dir={tmp_path}/elsewhere")
+    assert_same_result(results[1], run_in(tmp_path / "alone", alone, threads=threads))
+
+    assert main(["table", str(tmp_path / "sweep")]) == 0
+    assert "seed=-1 is not valid" in capsys.readouterr().out
+
+
+def test_a_second_sweep_does_only_what_is_missing(tmp_path, after_step, capsys):
+    after_step(7, lambda: 1 / 0)
+    assert main(arguments(tmp_path, "seed=0,1,2", "checkpoint_seconds=0")) == 1
+    assert "ZeroDivisionError" in capsys.readouterr().out
+    steps = after_step()
+    assert main(arguments(tmp_path, "seed=0,1,2")) == 0
+    assert sum(step.work for step in steps) == 80
+
+
+@pytest.mark.parametrize(
+    ("restart", "is_requeued", "sweeps_left"),
+    [("false", False, 160), ("true", False, 200), ("true", True, 160)],
+)
+def test_sigterm_ends_the_sweep_and_only_a_new_restart_loses_its_work(
+    restart, is_requeued, sweeps_left, tmp_path, after_step, monkeypatch
+):
+    command = arguments(tmp_path, "seed=0,1", f"restart={restart}")
+    steps = after_step(2, partial(signal.raise_signal, signal.SIGTERM))
+    assert main(command) == 128 + signal.SIGTERM
+    assert len(steps) == 2
+    if is_requeued:  # the job starts again, but the sweep does not
+        monkeypatch.setattr(sweep, "_forget_earlier_sweep", lambda _: None)
+    steps = after_step()
+    assert main(command) == 0
+    assert sum(step.work for step in steps) == sweeps_left
+
+
+def test_joblibs_workers_save_when_the_sweep_is_stopped(tmp_path):
+    endless = ["method.sweeps=100000000", "checkpoint_seconds=1e9", "seed=0,1,2"]
+    command = [sys.executable, "-m", "bdlrun", *arguments(tmp_path, *endless, *LAUNCHERS["joblib"])]
+    process = subprocess.Popen(command, start_new_session=True)
+    try:
+        while sum("Working from" in p.read_text() for p in tmp_path.glob("runs/*/run.log")) < 2:
+            assert process.poll() is None
+            time.sleep(0.1)
+        process.terminate()
+        assert process.wait(120) == 128 + signal.SIGTERM
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    saved = [Checkpoints(folder).load() for folder in (tmp_path / "runs").iterdir()]
+    assert [state["progress"]["work"] > 0 for state in saved] == [True, True]
+
+
+def test_validation_ranks_the_table(tmp_path):
+    assert main(arguments(tmp_path, "dataset.validation=0.3", "method.chains=1,2,3")) == 0
+    scores = [float(row["val_nll"]) for row in read_csv(tmp_path / "sweep" / "table.csv")]
+    assert scores == sorted(set(scores))
+    assert len(scores) == 3
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["seed=0,1", "run_dir=one", "restart=true"], "cannot share a run_dir"),
+        (["continue_from=a,b"], "continue_from takes one run"),
+        (["method.sweps=1,2"], "Did you mean method.sweeps"),
+    ],
+)
+def test_a_mistake_stops_the_sweep_before_any_job(
+    overrides, message, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments(tmp_path, *overrides)) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.rglob("job.json"))
+
+
+def test_jobs_fill_every_gpu_before_they_share_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    config = changed(config_of(), spread_gpus=True, device="auto")
+    place = partial(sweep._least_used_gpu, config, tmp_path)
+    with ExitStack() as running:
+        with place() as first:
+            devices = [first, running.enter_context(place()), running.enter_context(place())]
+        devices.append(running.enter_context(place()))
+    assert devices == ["cuda:0", "cuda:1", "cuda:0", "cuda:0"]
+
+
+def test_the_slurm_launcher_asks_to_be_requeued(capsys):
+    assert main(["launcher=slurm", "--cfg", "hydra", "-p", "hydra.launcher"]) == 0
+    launcher = yaml.safe_load(capsys.readouterr().out)
+    assert launcher["max_num_timeout"] > 0
+    assert launcher["additional_parameters"] == {"requeue": True}
+
+
+def test_a_search_is_never_steered_by_test_labels():
+    assert sweep.objective({"nll": 1, "total_variation": 2, "val_nll": 3}) == 3
+    assert sweep.objective({"nll": 1, "total_variation": 2}) == 2
+    assert math.isnan(sweep.objective({"nll": 1}))
