@@ -1,0 +1,80 @@
+"""`bdlrun table`: runs side by side."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from bdlrun.errors import UsageError
+from bdlrun.reporting.comparison import Comparison, compare
+from bdlrun.reporting.comparison_formats import as_csv_rows, as_latex, as_markdown, print_comparison
+from bdlrun.reporting.terminal import console
+from bdlrun.runs.files import write_atomically, write_csv
+from bdlrun.runs.result import Result
+from bdlrun.runs.search import find_runs
+
+_PLOT = "distance_vs_cost"
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="bdlrun table",
+        description="Runs side by side: a table for each problem and reference, with the mean and "
+        "standard error over seeds.",
+    )
+    parser.add_argument(
+        "folders",
+        nargs="+",
+        type=Path,
+        metavar="DIR",
+        help="a run, a sweep, or a folder above runs",
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="also write CSV, Markdown, LaTeX and plots here"
+    )
+    options = parser.parse_intermixed_args(arguments)
+    out_folder = options.out.expanduser() if options.out else None
+    if out_folder and out_folder.is_file():
+        raise UsageError(f"--out {out_folder} is a file. Name a folder.")
+    found = find_runs(folder.expanduser() for folder in options.folders)
+    if not found.results:
+        raise UsageError(
+            f"There is no finished run in {', '.join(map(str, options.folders))}. Name a folder "
+            "that holds runs, such as outputs." + "".join(f"\n  {line}" for line in found.left_out)
+        )
+    show_comparison(found.results, out_folder, found.left_out)
+    return 0
+
+
+def show_comparison(
+    results: Sequence[Result], out_folder: Path | None, left_out: Sequence[str] = ()
+) -> None:
+    out, comparisons = console(), compare(results)
+    left_out = [*left_out] + [
+        f"{repeat.folder} has the settings and the seed of {first.folder}."
+        for comparison in comparisons
+        for repeat, first in comparison.repeats
+    ]
+    for comparison in comparisons:
+        print_comparison(out, comparison)
+    if left_out:
+        out.print("\n  ".join(["Not counted:", *left_out]), soft_wrap=True)
+    if out_folder is not None:
+        write_csv(out_folder / "table.csv", as_csv_rows(comparisons))
+        write_atomically(out_folder / "table.md", as_markdown(comparisons, left_out))
+        write_atomically(out_folder / "table.tex", as_latex(comparisons))
+        _write_plots(comparisons, out_folder)
+        out.print(f"Written to {out_folder}", soft_wrap=True)
+
+
+def _write_plots(comparisons: list[Comparison], folder: Path) -> None:
+    for path in folder.glob(f"{_PLOT}*.png"):
+        if re.fullmatch(rf"{_PLOT}(-\d+)?", path.stem):  # of tables that have just been replaced
+            path.unlink()
+    for number, comparison in enumerate(comparisons, 1):
+        if comparison.distance:
+            from bdlrun.reporting.comparison_plot import as_png, distance_against_cost
+
+            name = f"{_PLOT}-{number}.png" if len(comparisons) > 1 else f"{_PLOT}.png"
+            figure = distance_against_cost(comparison, comparison.distance)
+            write_atomically(folder / name, as_png(figure))

@@ -1,0 +1,162 @@
+"""A comparison for the terminal, and as CSV, Markdown and LaTeX."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from bdlrun.reporting.comparison import INVALID, Comparison, Estimate, setting_text
+from bdlrun.reporting.comparison_notes import label, notes_under, warnings_under
+from bdlrun.reporting.escaping import for_csv, for_latex, for_markdown
+from bdlrun.reporting.terminal import make_table, print_remarks
+
+_COSTS = ("draws", "seconds")
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    is_best: bool = False
+
+
+def print_comparison(out: Console, comparison: Comparison) -> None:
+    header, rows = _grid(comparison, lambda c: f"*{c.text}" if c.is_best else c.text)
+    table = make_table("", [dict(zip(header, row, strict=True)) for row in rows])
+    # Cells may wrap between words, but a number split over lines would be misread.
+    for column, *cells in zip(table.columns, header, *rows, strict=True):
+        column.min_width = max(len(word) for cell in cells for word in cell.split() or [""])
+    out.print(Text(comparison.title, "bold"), soft_wrap=True)
+    out.print(table, crop=False)
+    legend = ["* marks the best mean in a column."] if any(comparison.best.values()) else []
+    print_remarks(out, legend + notes_under(comparison), warnings_under(comparison))
+    out.print()
+
+
+def as_markdown(comparisons: Sequence[Comparison], left_out: Sequence[str]) -> str:
+    def show(cell: Cell) -> str:
+        return f"**{cell.text}**" if cell.is_best else for_markdown(cell.text)
+
+    lines = []
+    for comparison in comparisons:
+        header, rows = _grid(comparison, show)
+        rule = [{"l": ":--", "r": "--:"}[side] for side in _alignment(comparison)]
+        lines += [f"## {for_markdown(comparison.title)}", ""]
+        lines += [f"| {' | '.join(cells)} |" for cells in (header, rule, *rows)]
+        lines += ["", *(f"- {for_markdown(text)}" for text in _remarks(comparison)), ""]
+    if left_out:
+        lines += ["## Not counted", "", *(f"- {for_markdown(text)}" for text in left_out), ""]
+    return "\n".join(lines)
+
+
+def as_latex(comparisons: Sequence[Comparison]) -> str:
+    def escape(text: str) -> str:
+        return for_latex(text).replace("±", r"$\pm$")
+
+    def show(cell: Cell) -> str:
+        return rf"\textbf{{{escape(cell.text)}}}" if cell.is_best else escape(cell.text)
+
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for comparison in comparisons:
+        header, rows = _grid(comparison, show)
+        head, *body = (" & ".join(cells) + r" \\" for cells in (header, *rows))
+        lines += [r"\begin{table}", r"\centering", r"\footnotesize"]
+        lines += [rf"\caption{{{escape(comparison.title)}}}"]
+        lines += [rf"\begin{{tabular}}{{{_alignment(comparison)}}}"]
+        lines += [r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+        lines += [r"\par\smallskip\raggedright", *map(escape, _remarks(comparison))]
+        lines += [r"\end{table}", ""]
+    return "\n".join(lines)
+
+
+def as_csv_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+    """Every setting and metric at full precision, with each row of runs exactly once."""
+    labels, scores, remarks = [], [], []
+    for comparison in (each for each in comparisons if not each.spans_problems):
+        notes = " ".join(_remarks(comparison))
+        for position, row in enumerate(comparison.rows):
+            labels.append(
+                {"table": comparison.title, "row": str(position + 1)}
+                | {_heading(key): setting_text(value) for key, value in row.settings.items()}
+                | {"seeds": str(len(row.runs))}
+            )
+            scores.append(
+                {
+                    column: value
+                    for name, estimate in row.estimates.items()
+                    for column, value in (
+                        (name, estimate.mean),
+                        (f"{name}_se", estimate.standard_error),
+                    )
+                }
+            )
+            remarks.append(
+                {
+                    "best": " ".join(n for n, best in comparison.best.items() if position in best),
+                    "note": "" if row.is_valid else INVALID,
+                    "table_notes": notes,
+                    "runs": "; ".join(str(run.folder) for run in row.runs),
+                }
+            )
+    rows: list[dict[str, Any]] = [{} for _ in labels]
+    part: Sequence[dict[str, Any]]
+    for part in (labels, scores, remarks):
+        columns = dict.fromkeys(column for values in part for column in values)
+        for whole, values in zip(rows, part, strict=True):
+            whole |= {for_csv(column): _csv_value(values.get(column)) for column in columns}
+    return rows
+
+
+def _csv_value(value: Any) -> Any:
+    return for_csv(value) if isinstance(value, str) else value
+
+
+def _heading(key: str) -> str:
+    return key.removesuffix(".kind")
+
+
+def _grid(comparison: Comparison, show: Callable[[Cell], str]) -> tuple[list[str], list[list[str]]]:
+    keys, names = comparison.setting_columns, comparison.metric_columns
+    header = ["row", *map(_heading, keys), "seeds", *map(label, names)]
+    header = [_short(heading, header) for heading in header]
+    rows = []
+    for position, row in enumerate(comparison.rows):
+        method = row.method if row.is_valid else f"{row.method} ({INVALID})"
+        values = [setting_text(row.settings[key]) if key in row.settings else "" for key in keys]
+        cells = [Cell(text) for text in (str(position + 1), method, *values[1:])]
+        cells.append(Cell("pooled" if row.runs[0].is_pool else str(len(row.runs))))
+        cells += [
+            Cell(_figures(name, row.estimates.get(name)), position in comparison.best.get(name, []))
+            for name in names
+        ]
+        rows.append([show(cell) for cell in cells])
+    return [show(Cell(heading)) for heading in header], rows
+
+
+def _short(heading: str, header: list[str]) -> str:
+    short = heading.removeprefix("method.")
+    return heading if short in header else short
+
+
+def _figures(name: str, estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "n/a"
+    size = math.floor(math.log10(abs(estimate.mean))) if estimate.mean else 0
+    if name in _COSTS:
+        decimals = 0 if name == "draws" else max(0, 2 - size)
+    else:
+        decimals = min(8, max(4, 2 - size)) if size < 1 else max(0, 3 - size)
+    text = f"{estimate.mean:,.{decimals}f}"
+    if estimate.standard_error is None or (name == "draws" and not estimate.standard_error):
+        return text
+    return f"{text} ± {estimate.standard_error:,.{decimals}f}"
+
+
+def _alignment(comparison: Comparison) -> str:
+    return "r" + "l" * len(comparison.setting_columns) + "r" * (1 + len(comparison.metric_columns))
+
+
+def _remarks(comparison: Comparison) -> list[str]:
+    return notes_under(comparison) + [f"Warning: {text}" for text in warnings_under(comparison)]

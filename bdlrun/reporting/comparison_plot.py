@@ -1,0 +1,65 @@
+"""Distance to the reference against cost."""
+
+import io
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+
+from bdlrun.reporting.comparison import INVALID, Comparison, Row
+from bdlrun.reporting.comparison_notes import label
+from bdlrun.reporting.escaping import for_figure
+
+_MARKERS = "osD^vP<>"
+_MOST_NUMBERED_ROWS = 30
+
+
+def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
+    """A point for each row, numbered as in the table, with standard errors as bars."""
+    figure = Figure(figsize=(7.5, 4.5), dpi=150, layout="constrained")
+    axes = figure.subplots()
+    series: dict[tuple[bool, str], list[tuple[int, Row]]] = {}
+    for number, row in enumerate(comparison.rows, 1):
+        if {distance, "seconds"} <= row.estimates.keys():
+            series.setdefault((not row.is_valid, row.method), []).append((number, row))
+    for position, ((is_invalid, method), rows) in enumerate(sorted(series.items())):
+        costs, gaps = ([row.estimates[name] for _, row in rows] for name in ("seconds", distance))
+        axes.errorbar(
+            [cost.mean for cost in costs],
+            [gap.mean for gap in gaps],
+            xerr=[cost.standard_error or 0 for cost in costs],
+            yerr=[gap.standard_error or 0 for gap in gaps],
+            fmt="x" if is_invalid else _MARKERS[position % len(_MARKERS)],
+            color="0.5" if is_invalid else f"C{position}",
+            elinewidth=1,
+            label=for_figure(f"{method} ({INVALID})" if is_invalid else method),
+        )
+        if len(comparison.rows) <= _MOST_NUMBERED_ROWS:
+            for (number, _), cost, gap in zip(rows, costs, gaps, strict=True):
+                point = (cost.mean, gap.mean)
+                axes.annotate(str(number), point, (5, 5), textcoords="offset points", fontsize=8)
+    floor = comparison.runs[0].metrics.get(f"reference_floor_{distance}")
+    if floor is not None:
+        axes.axhline(
+            floor, color="0.3", linestyle="--", linewidth=1, label="reference's noise floor"
+        )
+
+    axes.set(
+        xscale="log", xlabel="seconds of inference", ylabel=f"{label(distance)} to the reference"
+    )
+    axes.set_ylim(bottom=0)
+    low, high = axes.get_xlim()
+    if high < 1000 * low:
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(for_figure(comparison.title), fontsize=10, wrap=True)
+    axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def as_png(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format="png")
+    return content.getvalue()
