@@ -1,0 +1,67 @@
+"""`bdlrun pool`: several runs as one posterior."""
+
+import argparse
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from bdlrun.errors import UsageError
+from bdlrun.runs.result import Result
+from bdlrun.settings import Config, PosteriorSettings, data_folder
+from bdlrun.settings.schemas import group_from
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_intermixed_args(arguments)
+    runs = [Result.load(folder) for folder in options.runs]
+    config = _config(runs[0].config, options)
+
+    from bdlrun.data import load_dataset
+    from bdlrun.reporting.report import write_report
+    from bdlrun.reporting.terminal import print_result
+    from bdlrun.runs.pool import DrawsOnly, check_members, pool
+
+    check_members(runs)  # before the data is fetched
+    dataset = load_dataset(config.dataset, data_folder(config.data_dir))
+    result = pool(runs, config, dataset, options.out.expanduser())
+    if config.report.enabled and not (result.folder / "report.html").exists():
+        write_report(result, dataset, config.report, DrawsOnly(result.folder))
+    print_result(result)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bdlrun pool",
+        description="Join runs of one problem and one method, such as a chain from each node, "
+        "into one posterior with its own metrics. Every draw weighs the same.",
+    )
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="a finished run or pool")
+    add("--out", required=True, type=Path, metavar="DIR", help="the pool's folder")
+    add("--restart", action="store_true", help="delete the run or pool that is in DIR")
+    add("--max-bytes", type=int, metavar="N", help="posterior.max_bytes of the pool")
+    add("--data-dir", metavar="DIR", help="data_dir, if the data has moved")
+    add("--path", metavar="FILE", help="dataset.path, if the file has moved")
+    add("--test-path", metavar="FILE", help="dataset.test_path, if the file has moved")
+    return parser
+
+
+def _config(first: Config, options: argparse.Namespace) -> Config:
+    """The first run's settings, less those that are about that run alone."""
+    dataset = asdict(first.dataset)
+    for key in ("path", "test_path"):
+        if (path := getattr(options, key)) is not None:
+            if key not in dataset:
+                raise UsageError(f"dataset={dataset['kind']} has no {key}. Use --data-dir.")
+            dataset[key] = path
+    has_limit = options.max_bytes is not None
+    return replace(
+        first,
+        dataset=group_from("dataset", dataset),
+        data_dir=options.data_dir or first.data_dir,
+        evaluation=replace(first.evaluation, chain_lengths=[]),
+        posterior=PosteriorSettings(max_bytes=options.max_bytes) if has_limit else first.posterior,
+        run_dir=str(options.out),
+        restart=options.restart,
+        continue_from=None,
+    )

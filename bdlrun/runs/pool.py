@@ -1,0 +1,204 @@
+"""Several runs of one problem and one method as one posterior. Every draw weighs the same."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from itertools import accumulate, combinations, pairwise
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from bdlrun.data import Dataset
+from bdlrun.errors import UsageError
+from bdlrun.evaluation.evaluator import Evaluation
+from bdlrun.evaluation.judge import Judge
+from bdlrun.evaluation.predictive import RunningPredictive
+from bdlrun.evaluation.thinned import Thinned
+from bdlrun.methods.base import Draws, Report
+from bdlrun.runs.checkpoints import Checkpoints
+from bdlrun.runs.continuation import final_state
+from bdlrun.runs.driver import Progress, RunState
+from bdlrun.runs.files import FORMAT_VERSION, read_versioned, write_json
+from bdlrun.runs.folder import RunFolder
+from bdlrun.runs.identity import Identity, differences, digest
+from bdlrun.runs.outputs import write_outputs
+from bdlrun.runs.posterior import Posterior
+from bdlrun.runs.record import describe_attempt
+from bdlrun.runs.result import Result
+from bdlrun.runs.store import PosteriorWriter, StoreState
+from bdlrun.settings import Config
+
+# How many draws are made and how they are computed, but not what they are draws of.
+_AMOUNTS = tuple(
+    f"method.{name}"
+    for name in (
+        *("budget", "sweeps", "iterations", "steps", "burn_in", "warmup", "chains"),
+        *("group_size", "compile", "engine"),
+    )
+)
+# The pool has its own.
+_OWN_KEYS = (
+    "seed",
+    "continued_from",
+    "pooled_from",
+    "posterior.max_bytes",
+    "evaluation.chain_lengths",
+)
+_COUNTED_METRICS = ("epochs", "divergences", "non_finite_proposals")
+
+
+class DrawsOnly(Posterior):
+    """Pooling never builds the model, which may be code that a stored run names."""
+
+    @property
+    def network(self) -> NoReturn:
+        raise UsageError("Pooling does not build the model. Use bdlrun predict on the pool.")
+
+
+def pool(runs: Sequence[Result], config: Config, dataset: Dataset, out_folder: Path) -> Result:
+    """`config` is the first run's, with the user's choices for the pool."""
+    check_members(runs)
+    if dataset.fingerprint != runs[0].record["identity"]["data"]:
+        raise UsageError(
+            f"The data is not what {runs[0].folder} was made from. Restore it, or say where it is "
+            "now with --path, --test-path or --data-dir."
+        )
+    if out_folder.resolve() in (run.folder.resolve() for run in runs):
+        raise UsageError(f"{out_folder} is one of the runs to pool. Choose another --out.")
+    runs = sorted(runs, key=lambda run: run.seeds)
+    folder = RunFolder(out_folder, _record(runs, config), "--out", "--restart")
+    if not config.restart and folder.is_finished():
+        return Result.load(out_folder)
+    references = (run.reference() for run in runs)
+    reference = next((each for each in references if each is not None), None)
+    judge = Judge(dataset, reference, config.evaluation, runs[0].seeds[0])
+    evaluation = Evaluation.joined([_evaluation(final_state(run)["evaluation"]) for run in runs])
+    progress = Progress(
+        draws=sum(int(run.metrics["draws"]) for run in runs),
+        seconds=sum(run.metrics["seconds"] for run in runs),
+        passes=sum(run.metrics["passes"] for run in runs),
+    )
+    attempt = describe_attempt(torch.device("cpu"), "pooling")
+    with folder.claimed(config.restart), folder.recording(config, attempt):
+        store = _store_draws(runs, config.posterior.max_bytes, out_folder)
+        state = RunState(None, evaluation, store, progress)
+        Checkpoints(out_folder).save(state)  # so that the pool can be pooled in turn
+        write_outputs(folder, state, judge, _report(runs))
+    return Result.load(out_folder)
+
+
+def check_members(runs: Sequence[Result]) -> None:
+    if len(runs) < 2:
+        raise UsageError("A pool takes two runs or more. Name their folders.")
+    for first, second in combinations(runs, 2):
+        targets = [_target(first), _target(second)]
+        if not all(target["reference"] for target in targets):
+            targets = [target | {"reference": None} for target in targets]
+        if changes := differences(*targets):
+            raise UsageError(
+                f"{first.folder} (there) and {second.folder} (here) do not belong together:\n  "
+                + "\n  ".join(changes)
+                + "\nPool runs that differ only in their seed, length and number of chains, or "
+                "compare these with bdlrun table."
+            )
+        if shared := set(first.seeds) & set(second.seeds):
+            raise UsageError(
+                f"{first.folder} and {second.folder} both hold the draws of seed {min(shared)}, "
+                "which would count twice. Leave one of them out."
+            )
+
+
+def _target(run: Result) -> Identity:
+    return {k: v for k, v in run.record["identity"].items() if k not in (*_AMOUNTS, *_OWN_KEYS)}
+
+
+def _record(runs: Sequence[Result], config: Config) -> dict[str, Any]:
+    identities = [run.record["identity"] for run in runs]
+    identity = identities[0] | {
+        "seed": sorted(seed for run in runs for seed in run.seeds),
+        "posterior.max_bytes": config.posterior.max_bytes,
+        "evaluation.chain_lengths": [],
+        "reference": next(filter(None, (each["reference"] for each in identities)), None),
+        "continued_from": None,
+        "pooled_from": sorted(run.record["id"] for run in runs),
+    }
+    for key in identity.keys() & set(_AMOUNTS):
+        identity[key] = _distinct([each.get(key) for each in identities])
+    own = {"format_version": FORMAT_VERSION, "id": digest(identity), "identity": identity}
+    return runs[0].record | own | {"status": "running", "attempts": []}
+
+
+def _distinct(values: list[Any]) -> Any:
+    """The common value, or a list of them. A member that is a pool may bring a list."""
+    lists = (value if isinstance(value, list) else [value] for value in values)
+    distinct = list(dict.fromkeys(item for items in lists for item in items))
+    return distinct if len(distinct) > 1 else distinct[0]
+
+
+def _evaluation(saved: dict[str, Any]) -> Evaluation:
+    """From plain values, since a fresh state to copy the classes from would take the model."""
+    predictives = {name: RunningPredictive(**kept) for name, kept in saved["predictives"].items()}
+    for name, kept in saved["predictives"].items():
+        if kept["components"] is not None:
+            predictives[name].components = Thinned(**kept["components"])
+    return Evaluation(
+        predictives, {name: Thinned(**kept) for name, kept in saved["traces"].items()}
+    )
+
+
+def _store_draws(runs: Sequence[Result], max_bytes: int, folder: Path) -> StoreState:
+    """The same share of every run's draws, so that the runs weigh as they do in the metrics."""
+    made = [int(run.metrics["draws"]) for run in runs]
+    room = max_bytes // (4 * runs[0].record["parameters"])
+    shares = [
+        Fraction(int(run.metrics["stored_draws"]), n) for run, n in zip(runs, made, strict=True)
+    ]
+    share = min(Fraction(room, sum(made)), *shares)
+    # Rounding the running total keeps the sum within the room.
+    ends = [0, *(math.floor(share * total) for total in accumulate(made))]
+    state = StoreState(stride=1, chains=sum(run.record["chains"] for run in runs))
+    writer, first_chain = PosteriorWriter(folder, state), 0
+    for run, (start, end) in zip(runs, pairwise(ends), strict=True):
+        for draws in _evenly_spread(DrawsOnly(run.folder), end - start):
+            writer.add(replace(draws, chains=[first_chain + chain for chain in draws.chains]))
+        first_chain += run.record["chains"]
+    writer.flush()
+    description = read_versioned(runs[0].folder / "posterior" / "posterior.json")
+    description |= {"draws_made": sum(made), "shards": state.shards}
+    write_json(folder / "posterior" / "posterior.json", description)
+    return state
+
+
+def _evenly_spread(posterior: Posterior, count: int) -> Iterator[Draws]:
+    """`count` of the stored draws, evenly over the chains and along each."""
+    if not count:
+        return
+    labels = sorted(label for draws in posterior.draws() for label in _labels(draws))
+    chosen = {labels[(2 * i + 1) * len(labels) // (2 * count)] for i in range(count)}
+    for draws in posterior.draws():
+        kept = [i for i, label in enumerate(_labels(draws)) if label in chosen]
+        yield Draws(
+            draws.theta[kept], [draws.chains[i] for i in kept], [draws.indices[i] for i in kept]
+        )
+
+
+def _labels(draws: Draws) -> Iterator[tuple[int, int]]:
+    return zip(draws.chains, draws.indices, strict=True)
+
+
+def _report(runs: Sequence[Result]) -> Report:
+    metrics = {
+        name: sum(run.metrics[name] for run in runs)
+        for name in _COUNTED_METRICS
+        if all(name in run.metrics for run in runs)
+    }
+    if not all(run.metrics.get("valid_sampler", 1) for run in runs):
+        metrics["valid_sampler"] = 0
+    notes, warnings = (
+        tuple(dict.fromkeys(text for run in runs for text in run.record[name]))
+        for name in ("method_notes", "method_warnings")
+    )
+    about = "This is a pool of runs. Every draw weighs the same, and the cost is their sum."
+    return Report(metrics=metrics, notes=(about, *notes), warnings=warnings)
