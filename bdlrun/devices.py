@@ -1,7 +1,9 @@
 """Choosing a device, and the arithmetic that is used on it."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,26 +11,41 @@ from torch import Tensor
 from bdlrun.errors import BdlrunError, UsageError
 from bdlrun.settings import MethodSettings
 
+# Only the CUDA allocator has an error class for running out of memory.
+_OUT_OF_MEMORY_SIGNS = (
+    "out of memory",
+    "can't allocate memory",  # the CPU
+    "_ALLOC_FAILED",  # cuBLAS and cuDNN
+    "Invalid buffer size",  # MPS
+)
+
 
 def resolve_device(name: str) -> torch.device:
     """`auto` takes a GPU if there is one. Any other name is that device or an error."""
-    gpus = torch.cuda.device_count() if name.startswith(("auto", "cuda")) else 0
     if name == "auto":
-        name = "cuda" if gpus else "mps" if torch.backends.mps.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda":
-        index = device.index or 0
-        if index >= gpus:
-            remedy = (
-                f"Use one of cuda:0 to cuda:{gpus - 1}."
-                if gpus
-                else "Check the driver and CUDA_VISIBLE_DEVICES, or use device=cpu."
-            )
-            raise UsageError(f"device={name} is not there: torch sees {gpus} GPUs. {remedy}")
-        return torch.device("cuda", index)
-    if device.type == "mps" and not torch.backends.mps.is_available():
+        name = "cuda" if usable_gpus() else "mps" if torch.backends.mps.is_available() else "cpu"
+    # Parsed here, because torch wraps a large index round: its cuda:256 is cuda:0.
+    if cuda := re.fullmatch(r"cuda(?::(\d+))?", name):
+        index, gpus = int(cuda[1] or 0), usable_gpus()
+        if index < gpus:
+            return torch.device("cuda", index)
+        if gpus:
+            names = " or ".join(f"cuda:{gpu}" for gpu in range(gpus))
+            raise UsageError(f"device={name} is not there. Use {names}.")
+        raise UsageError(
+            f"device={name} is not there: torch finds no usable GPU. Check the driver and "
+            "CUDA_VISIBLE_DEVICES, or use device=cpu."
+        )
+    if name not in ("cpu", "mps"):
+        raise UsageError(f"device={name} is not a device. Use auto, cpu, cuda, cuda:N or mps.")
+    if name == "mps" and not torch.backends.mps.is_available():
         raise UsageError("device=mps is not there: it needs Apple silicon. Use device=cpu.")
-    return device
+    return torch.device(name)
+
+
+def usable_gpus() -> int:
+    # The count alone includes GPUs whose driver is too old for this torch.
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def precise(values: Tensor) -> Tensor:
@@ -45,19 +62,32 @@ def wait_for(device: torch.device) -> None:
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
     """Full float32 (no TF32) and repeatable convolutions, whatever the caller has set."""
-    backends = torch.backends
-    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    switches = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
     before = [switch.fp32_precision for switch in switches]
-    cudnn_before = backends.cudnn.deterministic, backends.cudnn.benchmark
-    for switch in switches:
-        switch.fp32_precision = "ieee"
-    backends.cudnn.deterministic, backends.cudnn.benchmark = True, False
+    cudnn_before = cudnn.deterministic, cudnn.benchmark
+    # Torch has older switches too, which torch.compile reads. Reading one raises an error while
+    # it disagrees with the newer, as it does for a caller who has set only those.
+    matmul_before, cudnn_tf32_before = "highest", True
+    with suppress(RuntimeError):
+        matmul_before = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        cudnn_tf32_before = cudnn.allow_tf32
+
+    def set_all(matmul: str, cudnn_tf32: bool, precisions: list[str]) -> None:
+        torch.set_float32_matmul_precision(matmul)
+        cudnn.allow_tf32 = cudnn_tf32
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = precision
+
+    set_all("highest", False, ["ieee"] * len(switches))
+    cudnn.deterministic, cudnn.benchmark = True, False
     try:
         yield
     finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
-        backends.cudnn.deterministic, backends.cudnn.benchmark = cudnn_before
+        set_all(matmul_before, cudnn_tf32_before, before)
+        cudnn.deterministic, cudnn.benchmark = cudnn_before
 
 
 @contextmanager
@@ -75,10 +105,8 @@ def explained_memory_errors(method: MethodSettings) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # Only CUDA has an error class for this.
-        signs = ("out of memory", "can't allocate memory")
         is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if not is_typed and not any(sign in str(error) for sign in signs):
+        if not is_typed and not any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS):
             raise
         keys = [f"method.{k}" for k in ("group_size", "batch_size", "chains") if hasattr(method, k)]
         remedy = " or ".join([*keys, "dataset.train_size"])

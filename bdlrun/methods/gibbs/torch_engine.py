@@ -17,8 +17,9 @@ class TorchEngine:
     name = "torch"
     sweeps_per_step = 1
 
-    def __init__(self, rule: SweepRule) -> None:
-        self.rule, self.problem = rule, rule.problem
+    def __init__(self, rule: SweepRule, warnings: tuple[str, ...] = ()) -> None:
+        """`warnings` say why a faster engine is not used."""
+        self.rule, self.problem, self.warnings = rule, rule.problem, warnings
         blocks, device = rule.blocks, rule.problem.device
         self._order = torch.from_numpy(blocks.order).to(device)
         self._block_of_parameter = torch.from_numpy(blocks.block_of_parameter).to(device)

@@ -1,0 +1,125 @@
+import pytest
+import torch
+
+from bdlrun.devices import exact_arithmetic, explained_memory_errors, resolve_device, thread_limit
+from bdlrun.errors import BdlrunError, UsageError
+from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def with_devices(gpus=0, driver=True, mps=False):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: driver and gpus > 0)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+
+    return with_devices
+
+
+@pytest.mark.parametrize(
+    ("devices", "name", "expected"),
+    [
+        ({}, "auto", "cpu"),
+        ({"mps": True}, "auto", "mps"),
+        ({"gpus": 2}, "auto", "cuda:0"),
+        ({"gpus": 2, "driver": False}, "auto", "cpu"),
+        ({"gpus": 2}, "cuda", "cuda:0"),
+        ({"gpus": 2}, "cuda:1", "cuda:1"),
+        ({"gpus": 2}, "cpu", "cpu"),
+    ],
+)
+def test_device_names(machine, devices, name, expected):
+    machine(**devices)
+    assert resolve_device(name) == torch.device(expected)
+
+
+@pytest.mark.parametrize(
+    ("devices", "name", "remedy"),
+    [
+        ({}, "cuda", "CUDA_VISIBLE_DEVICES"),
+        ({"gpus": 1, "driver": False}, "cuda", "Check the driver"),
+        ({"gpus": 2}, "cuda:2", "Use cuda:0 or cuda:1"),
+        ({"gpus": 1}, "cuda:256", "Use cuda:0"),
+        ({"gpus": 1}, "mps", "Apple silicon"),
+        ({"gpus": 1}, "gpu", "auto, cpu, cuda, cuda:N or mps"),
+    ],
+)
+def test_a_device_that_is_not_there_is_an_error(machine, devices, name, remedy):
+    machine(**devices)
+    with pytest.raises(UsageError, match=f"device={name} .*{remedy}"):
+        resolve_device(name)
+
+
+@pytest.mark.parametrize(
+    ("error", "method", "keys"),
+    [
+        (torch.OutOfMemoryError("no room"), AeSettings(), "method.group_size or method.batch_size"),
+        (RuntimeError("MPS backend out of memory"), HmcSettings(), "method.chains"),
+        (RuntimeError("Invalid buffer size: 40 GB"), HmcSettings(), "method.chains"),
+        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), HmcSettings(), "method.chains"),
+        (MemoryError(), GibbsSettings(), "method.batch_size or method.chains"),
+    ],
+)
+def test_running_out_of_memory_names_the_keys(error, method, keys):
+    with pytest.raises(BdlrunError, match=f"Lower {keys} or"), explained_memory_errors(method):
+        raise error
+
+
+def test_the_cpus_own_refusal_is_recognised():
+    with pytest.raises(BdlrunError, match="out of memory"), explained_memory_errors(AeSettings()):
+        torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_other_errors_pass_through():
+    with pytest.raises(RuntimeError, match="size"), explained_memory_errors(AeSettings()):
+        torch.ones(2) @ torch.ones(3)
+
+
+def precisions():
+    backends = torch.backends
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    return [switch.fp32_precision for switch in (*switches, backends.mkldnn.matmul)]
+
+
+def older_switches():
+    """Each as a value, or None where torch refuses to say."""
+    values = []
+    for read in (torch.get_float32_matmul_precision, lambda: torch.backends.cudnn.allow_tf32):
+        try:
+            values.append(read())
+        except RuntimeError:
+            values.append(None)
+    return values
+
+
+@pytest.mark.parametrize(
+    "set_by_caller",
+    [
+        lambda: None,
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.cudnn, "allow_tf32", True),
+    ],
+)
+def test_exact_arithmetic_overrides_the_caller_and_restores(set_by_caller):
+    cudnn = torch.backends.cudnn
+    with exact_arithmetic():  # undoes what this test sets
+        set_by_caller()
+        cudnn.benchmark, cudnn.deterministic = True, False
+        before = precisions(), older_switches()
+        with pytest.raises(KeyError), exact_arithmetic():  # noqa: PT012
+            assert set(precisions()) == {"ieee"}
+            assert older_switches() == ["highest", False]
+            assert not torch.backends.cuda.matmul.allow_tf32
+            assert (cudnn.benchmark, cudnn.deterministic) == (False, True)
+            raise KeyError
+        assert (precisions(), older_switches()) == before
+        assert (cudnn.benchmark, cudnn.deterministic) == (True, False)
+
+
+def test_thread_limit_is_undone():
+    before = torch.get_num_threads()
+    with thread_limit(before + 1):
+        assert torch.get_num_threads() == before + 1
+    assert torch.get_num_threads() == before
