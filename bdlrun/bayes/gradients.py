@@ -9,14 +9,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.dense.layout import recognise
+from bdlrun.bayes.dense.layout import recognise, recognise_convolutional
 from bdlrun.bayes.problem import Problem
 from bdlrun.devices import precise
 
 log = logging.getLogger(__name__)
 
-# Larger layers are multiplied faster by BLAS than by our kernel.
-_DENSE_KERNEL_LIMIT = 200_000
+# Parameters, or values for one row. Our kernels rely on a network that fits in the CPU's cache.
+_KERNEL_LIMIT = 200_000
 # Saved activations, their gradients and workspace; and weights, anchor, moments, gradient, best.
 _COPIES_OF_ACTIVATIONS, _COPIES_OF_PARAMETERS = 4, 8
 
@@ -98,11 +98,16 @@ class Autograd:
 def choose_gradients(
     problem: Problem, batch_size: int, group_size: int | None = None, compiled: bool = False
 ) -> Gradients:
-    mlp = recognise(problem.network, problem.likelihood) if problem.device.type == "cpu" else None
-    if mlp is not None and problem.size <= _DENSE_KERNEL_LIMIT:
-        from bdlrun.bayes.dense.gradients import DenseGradients
+    network = problem.network
+    if problem.device.type == "cpu" and max(problem.size, network.row_cost.values) <= _KERNEL_LIMIT:
+        if mlp := recognise(network, problem.likelihood):
+            from bdlrun.bayes.dense.gradients import DenseGradients
 
-        return DenseGradients(problem, mlp, group_size)
+            return DenseGradients(problem, mlp, group_size)
+        if net := recognise_convolutional(network, problem.likelihood):
+            from bdlrun.bayes.dense.convolution_gradients import ConvolutionGradients
+
+            return ConvolutionGradients(problem, net, group_size)
     if compiled and not _has_compiler():
         log.warning("No C++ compiler was found, so the model runs eagerly, without torch.compile.")
         compiled = False

@@ -10,15 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 
 def _lanes_of_this_cpu() -> int:
     """Four registers' worth: enough independent work to hide an instruction's latency."""
-    features = binding.get_host_cpu_features()
-    return 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
+    features = (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+    return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
 
 
 LANES = _lanes_of_this_cpu()

@@ -48,6 +48,53 @@ def test_the_kernel_agrees_with_autograd(features, hidden, activation, task, row
     assert_same(kernel.on_batch(*arguments), plain.on_batch(*arguments))
 
 
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(
+    layers=st.lists(
+        st.tuples(
+            st.integers(1, 4), st.sampled_from([1, 3, 5, (2, 7)]), st.sampled_from([1, 2, (0, 3)])
+        ),
+        min_size=1,
+        max_size=2,
+    ),
+    activation=st.sampled_from([nn.ReLU, nn.Tanh, nn.SiLU]),
+    classes=st.sampled_from([0, 3]),
+    rows=st.sampled_from([3, 70]),
+)
+def test_the_convolution_kernel_agrees_with_autograd(layers, activation, classes, rows):
+    model, channels = nn.Sequential(), 2
+    with torch.random.fork_rng(devices=[]):
+        for filters, size, padding in layers:
+            model.extend(
+                [nn.Conv2d(channels, filters, size, padding=padding), activation(), nn.AvgPool2d(2)]
+            )
+            channels = filters
+        model.append(nn.Flatten()).append(
+            nn.Linear(model(torch.zeros(1, 2, 19, 22)).numel(), classes or 2)
+        )
+    problem = make_problem(random_dataset((2, 19, 22), classes, rows), model)
+    kernel, theta = choose_gradients(problem, rows), members(problem)
+    assert kernel.description == "compiled convolution kernel"
+    assert_same(kernel.on_all_rows(theta), Autograd(problem, 1).on_all_rows(theta))
+
+
+def test_lenet_takes_the_convolution_kernel_and_look_alikes_do_not():
+    problem = small_problem("lenet")
+    theta, rows = members(problem), torch.arange(15).view(3, 5)
+    kernel, arguments = choose_gradients(problem, 5), (theta, rows, problem.targets[rows])
+    assert kernel.description == "compiled convolution kernel"
+    assert_same(kernel.on_batch(*arguments), Autograd(problem, 1).on_batch(*arguments))
+    for name, layer in [
+        ("pool1", nn.MaxPool2d(2)),
+        ("pool1", nn.AvgPool2d(2, divisor_override=1)),
+        ("conv1", nn.Conv2d(3, 6, 5, padding=2, padding_mode="reflect")),
+        ("conv1", nn.Conv2d(3, 6, 3, padding=2, dilation=2)),
+    ]:
+        model = small_problem("lenet").network.module
+        setattr(model, name, layer)
+        assert choose_gradients(make_problem(problem.dataset, model), 5).description == "autograd"
+
+
 def test_an_overflow_in_one_call_does_not_leak_into_the_next():
     problem = make_problem(random_dataset(classes=0, rows=70), MlpSettings(hidden=[4]))
     kernel, theta = choose_gradients(problem, 70), members(problem)
@@ -80,7 +127,9 @@ def test_the_compiled_model_agrees_with_the_eager_one():
 def test_without_a_compiler_it_runs_eagerly_and_says_so(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with caplog.at_level(logging.WARNING):
-        assert choose_gradients(small_problem("lenet"), 8, compiled=True).description == "autograd"
+        assert (
+            choose_gradients(small_problem("resnet20"), 8, compiled=True).description == "autograd"
+        )
     assert "No C++ compiler" in caplog.text
 
 

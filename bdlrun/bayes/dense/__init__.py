@@ -1,1 +1,1 @@
-"""Compiled CPU code for plain MLPs. The torch code beside this folder is its oracle."""
+"""Compiled CPU code for small networks. The torch code beside this folder is its oracle."""

@@ -14,8 +14,9 @@ from bdlrun.bayes.dense.forward_kernels import (
 )
 from bdlrun.bayes.dense.layout import Mlp
 from bdlrun.bayes.dense.likelihood_kernels import log_likelihood, replace_by_derivative
-from bdlrun.simd.jit import kernel
-from bdlrun.simd.lanes import LANES, first_lanes, load, repeat, store, total, where
+from bdlrun.simd.buffers import aligned_zeros
+from bdlrun.simd.jit import inline, kernel
+from bdlrun.simd.lanes import LANES, Lanes, first_lanes, load, repeat, store, total, where
 
 CHUNK = 256
 # A row length that is no power of two spreads a tile's features over the cache's sets.
@@ -29,6 +30,12 @@ class Workspace(NamedTuple):
     targets: np.ndarray
     pre: np.ndarray
     post: np.ndarray
+
+    @classmethod
+    def for_rows(cls, mlp: Mlp, rows: int) -> "Workspace":
+        inputs, units = mlp.widths[0], mlp.first_unit[-1]
+        shapes = ((inputs, rows), (rows,), (units, rows), (units, rows))
+        return cls(*(aligned_zeros(*shape) for shape in shapes))
 
 
 @kernel
@@ -60,6 +67,23 @@ def _add_layer_gradient(
         biases_of(mlp, gradient, layer)[unit] += total(bias)
 
 
+@inline
+def _input_error(weights: np.ndarray, fan_in: int, errors: np.ndarray, i: int, row: int) -> Lanes:
+    error = repeat(0)
+    for unit in range(len(errors)):
+        error += weights[unit * fan_in + i] * load(errors[unit], row)
+    return error
+
+
+@kernel
+def replace_inputs_by_errors(
+    mlp: Mlp, theta: np.ndarray, inputs: np.ndarray, work: Workspace
+) -> None:
+    """For one tile, after `add_chunk`, where other layers lie below the MLP."""
+    for i in range(len(inputs)):
+        store(inputs[i], 0, _input_error(theta, len(inputs), units_of(mlp, work.pre, 0), i, 0))
+
+
 @kernel
 def _pass_errors_back(mlp: Mlp, theta: np.ndarray, layer: int, work: Workspace, rows: int) -> None:
     """Replace the pre-activations of the layer before by their errors."""
@@ -68,14 +92,12 @@ def _pass_errors_back(mlp: Mlp, theta: np.ndarray, layer: int, work: Workspace, 
     weights = theta[mlp.first_parameter[layer] :]
     for row in range(0, rows, LANES):
         for i in range(len(pre)):
-            error = repeat(0)
-            for unit in range(len(errors)):
-                error += weights[unit * len(pre) + i] * load(errors[unit], row)
+            error = _input_error(weights, len(pre), errors, i, row)
             store(pre[i], row, error * slope(mlp.activation, load(pre[i], row), load(post[i], row)))
 
 
 @kernel
-def _add_chunk(
+def add_chunk(
     mlp: Mlp,
     theta: np.ndarray,
     inputs: np.ndarray,
@@ -117,7 +139,7 @@ def add_full_gradients(
         inputs, targets = chunked_inputs[chunk], chunked_targets[chunk]
         count = min(CHUNK, rows - chunk * CHUNK)
         for m in range(len(thetas)):
-            fits[m] += _add_chunk(mlp, thetas[m], inputs, targets, count, work, gradients[m])
+            fits[m] += add_chunk(mlp, thetas[m], inputs, targets, count, work, gradients[m])
 
 
 @kernel
@@ -138,6 +160,6 @@ def add_batch_gradients(
             gather_transposed(table, chosen, work.inputs)
             for i in range(len(chosen)):
                 work.targets[i] = targets[m, first + i]
-            fits[m] += _add_chunk(
+            fits[m] += add_chunk(
                 mlp, thetas[m], work.inputs, work.targets, len(chosen), work, gradients[m]
             )

@@ -25,7 +25,9 @@ class DenseGradients:
         self._mlp = mlp
         self._table = problem.inputs.flatten(1).contiguous().numpy()
         self._targets = problem.targets.float().numpy()
-        self._workspaces = [self._workspace() for _ in range(torch.get_num_threads())]
+        self._workspaces = [
+            Workspace.for_rows(mlp, CHUNK_STRIDE) for _ in range(torch.get_num_threads())
+        ]
         self._load_kernels()
 
     def _load_kernels(self) -> None:
@@ -35,15 +37,6 @@ class DenseGradients:
         kernels.add_full_gradients(self._mlp, nobody, nothing, nobody, 0, *results)
         no_rows = nobody.astype(np.int64)
         kernels.add_batch_gradients(self._mlp, nobody, self._table, no_rows, nobody, *results)
-
-    def _workspace(self) -> Workspace:
-        units = self._mlp.first_unit[-1]
-        return Workspace(
-            inputs=aligned_zeros(self._mlp.widths[0], CHUNK_STRIDE),
-            targets=aligned_zeros(CHUNK_STRIDE),
-            pre=aligned_zeros(units, CHUNK_STRIDE),
-            post=aligned_zeros(units, CHUNK_STRIDE),
-        )
 
     @cached_property
     def _chunks(self) -> tuple[np.ndarray, np.ndarray]:
