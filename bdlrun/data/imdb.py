@@ -66,6 +66,10 @@ def encode_reviews(texts: Iterable[str], data_dir: Path) -> np.ndarray:
     return _encode([[ranks.get(word, VOCABULARY_SIZE) for word in row if word] for row in words])
 
 
+def has_known_words(ids: np.ndarray) -> np.ndarray:
+    return np.asarray((ids > _UNKNOWN).any(axis=1))
+
+
 def _read_split(path: Path, part: str) -> Split:
     labels = read_arrays(path, [f"y_{part}"])[f"y_{part}"]
     with zipfile.ZipFile(path) as archive, archive.open(f"x_{part}.npy") as stream:

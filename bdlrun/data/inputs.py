@@ -73,7 +73,7 @@ def layout_notes(shape: tuple[int, ...]) -> tuple[str, ...]:
     return (f"Rows of shape {list(shape[1:])} were read as images {layout}.",)
 
 
-def require_finite(array: np.ndarray, name: str) -> None:
+def require_finite(array: np.ndarray, name: str, first_row: int = 0) -> None:
     if array.dtype.kind != "f":
         return
     # Networks compute in float32, where a larger number would be infinite.
@@ -82,7 +82,7 @@ def require_finite(array: np.ndarray, name: str) -> None:
     if bad_rows.size:
         value = array[~fits].flat[0]
         raise UsageError(
-            f"{name} has {value} in row {bad_rows[0]} (counting from 0; rows affected: "
+            f"{name} has {value} in row {first_row + bad_rows[0]} (counting from 0; rows affected: "
             f"{bad_rows.size}). Remove those rows, or fill in finite values."
         )
 

@@ -1,39 +1,68 @@
 """Opening a stored posterior. It needs neither the training data nor the run's device."""
 
 import hashlib
+import logging
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.torch
 import torch
+from torch import Tensor, nn
 
 from bdlrun.bayes.likelihoods import Categorical, Gaussian, Likelihood
 from bdlrun.bayes.network import FlatNetwork
 from bdlrun.data.dataset import Scaling
+from bdlrun.data.inputs import as_array
 from bdlrun.devices import exact_arithmetic, resolve_device
-from bdlrun.errors import UsageError
-from bdlrun.evaluation.predictions import Predictions
+from bdlrun.errors import NonFiniteError, UsageError
+from bdlrun.evaluation.predictions import ClassPredictions, Predictions
 from bdlrun.evaluation.predictive import RunningPredictive
 from bdlrun.methods.base import Draws
 from bdlrun.models import build_model
+from bdlrun.models.custom import adopted
+from bdlrun.prediction.arrays import checked_rows
+from bdlrun.prediction.batch import Batch, Expected, ReadOptions
+from bdlrun.prediction.columns import Columns, class_columns, value_columns
+from bdlrun.prediction.sources import value_batches
 from bdlrun.randomness import derive
-from bdlrun.runs.files import read_versioned
+from bdlrun.runs.files import read_json, read_versioned
+from bdlrun.settings import Config, CustomModelSettings, EvaluationSettings, checks
+from bdlrun.settings.dataset import DECIMAL_MARKS
 from bdlrun.settings.schemas import group_from
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger(__name__)
+
 _OUTPUTS_AT_ONCE = 2_000_000
+# Up to this size the draws stay in memory between batches. Larger ones are read again for each.
+_CACHED_BYTES = 512_000_000
 
 
 class Posterior:
-    def __init__(self, run_folder: str | Path, device: str = "cpu") -> None:
-        self._folder = Path(run_folder, "posterior")
+    def __init__(
+        self,
+        run_folder: str | Path,
+        device: str = "cpu",
+        *,
+        trust_code: bool = False,
+        module: nn.Module | None = None,
+    ) -> None:
+        """To predict, a run with `model=custom` needs its `module`, or leave to import its code."""
+        self._folder = Path(run_folder, "posterior").expanduser()
         if not (self._folder / "posterior.json").exists():
             raise UsageError(
                 f"{run_folder} holds no stored posterior. Name a finished run's folder."
             )
         self.description = about = read_versioned(self._folder / "posterior.json")
+        Config(device=device)  # checks the name
         self.device = resolve_device(device)
+        self._trust_code, self._module = trust_code, module
+        self._expected = Expected.of(about)
         self.class_names = tuple(about["class_names"])
         self.input_shape = tuple(about["input_shape"])
         self.input_scaling, self.target_scaling = (
@@ -49,23 +78,60 @@ class Posterior:
     def __len__(self) -> int:
         return sum(shard["draws"] for shard in self.description["shards"])
 
+    @property
+    def caveats(self) -> list[str]:
+        """What anyone who uses these predictions should know."""
+        metrics_path, made = self._folder.parent / "metrics.json", self.description["draws_made"]
+        metrics = read_json(metrics_path) if metrics_path.exists() else {}
+        caveats = []
+        if not (self.description.get("valid_sampler", True) and metrics.get("valid_sampler", 1)):
+            caveats.append(
+                "These draws are from method.keep_rejected=true, which is not a valid sampler: "
+                "they do not follow the posterior."
+            )
+        if len(self) < made:
+            caveats.append(
+                f"The run stored {len(self):,} of its {made:,} draws, so these predictions differ "
+                "from its own. A higher posterior.max_bytes stores more."
+            )
+        return caveats
+
     @cached_property
     def network(self) -> FlatNetwork:
-        vocabulary = self.description["vocabulary_size"]
-        settings = group_from("model", self.description["model"])
-        module = build_model(settings, self.input_shape, self.likelihood.outputs, vocabulary)
-        dtype = torch.float32 if vocabulary is None else torch.int64
-        network = FlatNetwork(
-            module, torch.zeros(2, *self.input_shape, dtype=dtype, device=self.device)
-        )
-        if [list(s.shape) for s in network.slots] != [
-            p["shape"] for p in self.description["parameters"]
-        ]:
+        dtype = torch.float32 if self._expected.vocabulary_size is None else torch.int64
+        example = torch.zeros(2, *self.input_shape, dtype=dtype, device=self.device)
+        network = FlatNetwork(self._build_module(), example)
+        built = [{"name": slot.name, "shape": list(slot.shape)} for slot in network.slots]
+        if built != self.description["parameters"]:
             raise UsageError(
                 f"The model built for {self._folder} has other parameters than the stored draws. "
                 "Restore the model as it was when the run was made."
             )
         return network
+
+    def _build_module(self) -> nn.Module:
+        settings = group_from("model", self.description["model"])
+        facts = self.input_shape, self.likelihood.outputs, self._expected.vocabulary_size
+        run = self._folder.parent
+        if not isinstance(settings, CustomModelSettings):
+            if self._module is not None:
+                raise UsageError(
+                    f"{run} has the built-in model {settings.kind}. Leave module= out."
+                )
+        elif self._module is not None:
+            return adopted(self._module, *facts)
+        elif settings.factory is None:
+            raise UsageError(
+                f"{run} was fitted to a module given in Python. Open it there, with "
+                "Posterior(run, module=your_module)."
+            )
+        elif not self._trust_code:
+            raise UsageError(
+                f"{run} builds its model by importing and running {settings.factory!r}, with the "
+                f"options {settings.options!r}. If you trust that code, add --trust-code, or "
+                "trust_code=True in Python."
+            )
+        return build_model(settings, *facts)
 
     def draws(self) -> Iterator[Draws]:
         """The stored draws, a file's worth at a time, on the CPU."""
@@ -77,30 +143,103 @@ class Posterior:
             tensors = safetensors.torch.load(content)
             yield Draws(tensors["theta"], tensors["chain"].tolist(), tensors["index"].tolist())
 
-    @exact_arithmetic()
-    def predict(self, inputs: np.ndarray) -> Predictions:
+    def predict(self, inputs: Any) -> Predictions:
         """For raw rows like the dataset's own. Regression is in the units of `target_scaling`."""
+        rows, seen = self._network_rows(inputs), 0
+        predictive = RunningPredictive.empty(self.likelihood, len(rows), False, 1, len(self), [0])
+        for outputs in self._outputs(rows):
+            numbers = list(range(seen, seen + len(outputs)))
+            predictive.add(self.likelihood, outputs, None, [0] * len(outputs), numbers)
+            seen += len(outputs)
+        return predictive.predictions(derive(0, "predict"))
+
+    def predict_frame(
+        self, inputs: Any, interval: float | None = None, **options: Any
+    ) -> "pd.DataFrame":
+        """What `bdlrun predict` writes, for a data frame, an array, a tensor or a path.
+
+        `options` are the fields of `ReadOptions`. The result keeps the index of a data frame.
+        """
+        import pandas as pd
+
+        batches = self.predict_batches(inputs, interval, ReadOptions(**options))
+        frame = pd.concat(map(pd.DataFrame, batches), ignore_index=True)
+        if isinstance(inputs, pd.DataFrame | pd.Series) and len(inputs) == len(frame):
+            return frame.drop(columns="row", errors="ignore").set_axis(inputs.index)
+        return frame
+
+    def predict_batches(
+        self, inputs: Any, interval: float | None, options: ReadOptions
+    ) -> Iterator[dict[str, Any]]:
+        """The columns of `predict_frame`, a bounded number of rows at a time."""
+        if interval is None:
+            interval = self.description.get("interval", EvaluationSettings.interval)
+        checks.proper_share("interval", interval)
+        checks.one_of("decimal", options.decimal, DECIMAL_MARKS)
+        self._require_draws()
+        _ = self.network  # so that an untrusted model is refused before a long read
+        for caveat in self.caveats:
+            log.warning("%s", caveat)
+        batch: Batch | None = None
+        for batch in value_batches(inputs, self._expected, options):
+            yield self._columns(batch.inputs, interval) | batch.labels
+        if batch is None:
+            raise UsageError("The input is empty. Give at least one row.")
+        if isinstance(self.likelihood, Gaussian):
+            log.info("lower and upper bound the central %g%% interval.", 100 * interval)
+
+    def _columns(self, inputs: np.ndarray, interval: float) -> Columns:
+        if not isinstance(self.likelihood, Gaussian):
+            predictions = self.predict(inputs)
+            assert isinstance(predictions, ClassPredictions)
+            return class_columns(predictions, self.class_names)
+        # A quantile needs all the draws of a row at once, so it is the rows that are divided.
+        parts = []
+        for rows in self._network_rows(inputs).split(max(1, _OUTPUTS_AT_ONCE // len(self))):
+            outputs = torch.cat([outputs.cpu() for outputs in self._outputs(rows)]).double()
+            means, stds = (t.T.contiguous().numpy() for t in self.likelihood.mean_and_std(outputs))
+            parts.append(value_columns(means, stds, self.target_scaling, interval))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _require_draws(self) -> None:
         if not len(self):
             raise UsageError(
                 f"{self._folder} holds no draws. Run again with a higher posterior.max_bytes."
             )
-        if inputs.shape[1:] != self.input_shape:
+
+    def _network_rows(self, inputs: Any) -> Tensor:
+        self._require_draws()
+        rows = as_array(inputs, "the input")
+        if rows.shape[1:] != self.input_shape or not len(rows):
             raise UsageError(
-                f"The rows have shape {list(inputs.shape[1:])}, but the posterior was fitted to "
-                f"{list(self.input_shape)}. Reshape them."
+                f"The input has shape {list(rows.shape)}, but the posterior was fitted to rows of "
+                f"shape {list(self.input_shape)}. Give one or more such rows."
             )
-        is_text = self.description["vocabulary_size"] is not None
-        rows = torch.from_numpy(
-            inputs.astype(np.int64) if is_text else self.input_scaling.apply(inputs)
-        )
-        rows, likelihood, seen = rows.to(self.device), self.likelihood, 0
-        predictive = RunningPredictive.empty(likelihood, len(rows), False, 1, len(self), [0])
-        at_once = max(1, _OUTPUTS_AT_ONCE // (len(rows) * likelihood.outputs))
-        for draws in self.draws():
-            # Chain by chain, or thinning could fall in step with the chains and skip some.
-            for theta in draws.theta[np.argsort(draws.chains, kind="stable")].split(at_once):
-                outputs = self.network.outputs(theta.to(self.device), rows)
-                numbers = list(range(seen, seen + len(theta)))
-                predictive.add(likelihood, outputs, None, [0] * len(theta), numbers)
-                seen += len(theta)
-        return predictive.predictions(derive(0, "predict"))
+        rows = checked_rows(rows, "The input", self._expected)
+        if self._expected.vocabulary_size is None:
+            with np.errstate(over="ignore"):  # shows in the outputs
+                rows = self.input_scaling.apply(rows)
+        return torch.tensor(rows, device=self.device)
+
+    def _outputs(self, rows: Tensor) -> Iterator[Tensor]:
+        """`[draws, rows, outputs]`, some draws at a time."""
+        at_once = max(1, _OUTPUTS_AT_ONCE // (len(rows) * self.likelihood.outputs))
+        is_small = 4 * len(self) * self.network.size <= _CACHED_BYTES
+        for shard in self._cached_thetas if is_small else self._thetas():
+            for theta in shard.split(at_once):
+                with exact_arithmetic():
+                    outputs = self.network.outputs(theta.to(self.device), rows)
+                if not outputs.isfinite().all():
+                    raise NonFiniteError(
+                        "The network overflows on an input, so its prediction would mean nothing. "
+                        "Look for values far outside the range of the training rows."
+                    )
+                yield outputs
+
+    def _thetas(self) -> Iterator[Tensor]:
+        # Chain by chain, or thinning could fall in step with the chains and skip some.
+        return (draws.theta[np.argsort(draws.chains, kind="stable")] for draws in self.draws())
+
+    @cached_property
+    def _cached_thetas(self) -> list[Tensor]:
+        return list(self._thetas())

@@ -84,6 +84,9 @@ class TableSettings(ArraysSettings):
         checks.one_of("dataset.split", self.split, ("random", "stratified", "gap"))
         checks.one_of("dataset.decimal", self.decimal, DECIMAL_MARKS)
         checks.at_least("dataset.max_categories", self.max_categories, 2)
+        if not self.test_path:
+            expected = "null unless dataset.test_path is given"
+            checks.require(not self.test_sheet, "dataset.test_sheet", self.test_sheet, expected)
         if self.split == "gap":
             expected = "the column whose middle values are the test rows"
             checks.require(bool(self.gap_column), "dataset.gap_column", "null", expected)

@@ -40,6 +40,9 @@ def encode_rows(
 
     notes = [f"Left out {quoted(kind.name)}: no training row has a value." for kind in empty]
     notes += _describe(encoding, values, train, filled)
+    trained = set(np.unique(np.asarray(dataset.train.targets)).tolist())
+    if absent := [quoted(name) for i, name in enumerate(dataset.class_names) if i not in trained]:
+        notes.append(f"No training row has the class {listed(absent)}.")
     dataset = replace(
         dataset,
         train=encoded(dataset.train),

@@ -53,7 +53,7 @@ def detect_kind(column: Column, settings: TableSettings, remedy: str) -> Kind:
     if 2 * numbers >= total or (len(cells) > _FEW_LABELS and 2 * (numbers + nearly) > total):
         index = next(index for index, cell in enumerate(column.cells) if cell in odd)
         raise UsageError(
-            f"Column {column} holds mostly numbers, but has {column.describe(index)} (cells like "
+            f"Column {column} seems to hold numbers, but has {column.describe(index)} (cells like "
             f"it: {total - numbers:,}). Write plain numbers in one unit, and remove any row of "
             f"units or totals. If it marks a missing value, add it to dataset.missing. {remedy}"
         )
@@ -79,7 +79,9 @@ def input_kind(column: Column, settings: TableSettings) -> Kind | str:
     remedy = "If the column holds labels, add it to dataset.categories; or to dataset.ignore."
     kind = detect_kind(column, settings, remedy)
     if not kind.is_number and are_unique:
-        return "nearly every row has a text of its own"
+        return "nearly all its texts differ"
+    if not kind.is_number and distinct == 1 and len(present) == len(column.cells):
+        return "it has the same text in every row"
     padded = (i for i, cell in enumerate(column.cells) if _ZERO_PADDED.fullmatch(str(cell)))
     if kind.is_number and (index := next(padded, None)) is not None:
         raise UsageError(

@@ -50,13 +50,14 @@ def readings(cell: Cell) -> Readings | None:
     if parts is None or (parts["currency"] and parts["unit"]):
         return None
     signs = parts["sign"] + (parts["late_sign"] or "") + "-" * in_brackets
+    if len(signs) > 1:
+        return None
     unit = (parts["currency"] or parts["unit"] or "").strip()
     digits = parts["digits"]
     point, comma = (
         _value(spelling, signs, unit) for spelling in (digits, digits.translate(_SWAP_MARKS))
     )
-    is_number = len(signs) <= 1 and (point is not None or comma is not None)
-    return Readings(point, comma, unit) if is_number else None
+    return None if point is None and comma is None else Readings(point, comma, unit)
 
 
 def _plain_character(character: str) -> str:
@@ -128,6 +129,8 @@ def settle_marks(
 def read_numbers(column: Column, mark: str, unit: str, missing: Collection[str]) -> np.ndarray:
     """Float64 values, NaN where they are missing."""
     values = np.full(len(column.cells), np.nan)
+    # A code such as -999 stands for a missing value however many decimals it is written with.
+    codes = {found.point for found in map(readings, missing) if found}
     for index, cell in enumerate(column.cells):
         if key(cell) in missing:
             continue
@@ -140,7 +143,7 @@ def read_numbers(column: Column, mark: str, unit: str, missing: Collection[str])
         elif abs(value) > _LARGEST:
             expected = f"a finite number below {_LARGEST:.0e}"
         else:
-            values[index] = value
+            values[index] = np.nan if value in codes else value
             continue
         raise UsageError(
             f"Column {column} has {column.describe(index)}, where {expected} belongs. Correct the "

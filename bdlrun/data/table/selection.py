@@ -9,6 +9,8 @@ from bdlrun.data.table.table import Table
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
 
+_IGNORED = "named in dataset.ignore"
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -35,11 +37,11 @@ def select_columns(table: Table, columns: list[Column], settings: TableSettings)
             check_label_count(column, labels, settings.max_categories, remedy)
         inputs.append(kind)
     notes = [f"Left out {listed(names, 30)}: {reason}." for reason, names in left_out.items()]
+    if set(left_out) - {_IGNORED}:
+        notes[-1] += " dataset.numbers or dataset.categories keeps a column."
     if not inputs:
-        raise UsageError(
-            f"{table.source} has no column left to predict from. {' '.join(notes)} Add inputs, or "
-            "keep a column with dataset.numbers or dataset.categories."
-        )
+        problem = f"{table.source} has no column left to predict from: add one."
+        raise UsageError(" ".join([problem, *notes]))
     target = next(columns[position] for position, role in roles.items() if role == "target")
     return Selection(_target_kind(target, settings), inputs, notes)
 
@@ -60,7 +62,7 @@ def _roles(table: Table, settings: TableSettings) -> dict[int, str]:
 
 def _kind_for(role: str | None, column: Column, settings: TableSettings) -> Kind | str:
     if role == "ignore":
-        return "named in dataset.ignore"
+        return _IGNORED
     if role == "categories":
         return Kind(column.name, False)
     return number_kind(column) if role == "numbers" else input_kind(column, settings)

@@ -163,8 +163,8 @@ def _gap_column(table: Table, selection: Selection, part: _Part, settings: Table
             f"dataset.gap_column={name} is not an input of numbers. Choose from: "
             f"{listed(map(quoted, numbers), 30) or 'none'}."
         )
-    missing = np.flatnonzero(is_missing(part.values[name]))
-    if missing.size:
+    missing = np.flatnonzero(is_missing(part.values[name])).tolist()
+    if missing:
         raise UsageError(
             f"Column {quoted(name)} of {table.source} has no value in row "
             f"{listed(part.target.rows[i] for i in missing)}, so those lie neither inside the gap "

@@ -113,7 +113,7 @@ def _refuse_values_above(header: Header, path: Path) -> None:
     width = filled_width(header.row[1])
     for number, cells in header.above if header.matches else ():
         numbers = sum(readings(cell) is not None for cell in cells)
-        if width > 2 and filled_width(cells) == width and numbers > width / 2:
+        if width > 2 and filled_width(cells) == width and 2 * numbers >= width:
             raise UsageError(
                 f"Row {number} of {path} holds values, above the column names in row "
                 f"{header.row[0]}. Move the names to the top, or remove the rows above them."

@@ -1,0 +1,1 @@
+"""A stored posterior on new inputs: reading them as training did, and tabulating the results."""

@@ -1,0 +1,70 @@
+"""What a posterior expects of its inputs, and the batches in which readers deliver them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bdlrun.data.table.encoding import NumberInput, TableEncoding
+
+_VALUES_IN_A_BATCH = 1_000_000
+_MOST_ROWS_IN_A_BATCH = 2048
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The raw training rows, as `posterior.json` describes them."""
+
+    dataset: str
+    shape: tuple[int, ...]
+    dtype: str
+    # The lowest and highest raw value.
+    value_range: tuple[float, float] | None
+    vocabulary_size: int | None
+    # Set where the inputs have names.
+    encoding: TableEncoding | None
+
+    @classmethod
+    def of(cls, about: Mapping[str, Any]) -> "Expected":
+        encoding = None
+        if about.get("table"):
+            encoding = TableEncoding.from_dict(about["table"])
+        elif about.get("feature_names"):
+            encoding = TableEncoding(tuple(map(NumberInput, about["feature_names"])))
+        limits = about.get("input_range")
+        return cls(
+            dataset=about["dataset"],
+            shape=tuple(about["input_shape"]),
+            dtype=about["input_dtype"],
+            value_range=(limits[0], limits[1]) if limits else None,
+            vocabulary_size=about["vocabulary_size"],
+            encoding=encoding,
+        )
+
+    @property
+    def are_images(self) -> bool:
+        return len(self.shape) == 3
+
+    @property
+    def batch_rows(self) -> int:
+        return int(np.clip(_VALUES_IN_A_BATCH // np.prod(self.shape), 1, _MOST_ROWS_IN_A_BATCH))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    # Columns of a table to copy to the output.
+    keep: Sequence[str] = ()
+    sheet: str | None = None
+    decimal: str = "auto"
+    # The array of an .npz file, or the column of a table that holds the reviews.
+    name: str | None = None
+    data_dir: str | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Raw rows like the dataset's own, and output columns that say where each came from."""
+
+    inputs: np.ndarray
+    labels: dict[str, Sequence[Any]] = field(default_factory=dict)

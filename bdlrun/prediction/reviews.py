@@ -1,0 +1,68 @@
+"""New rows from raw review text, for a posterior fitted to IMDB."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bdlrun.data import imdb
+from bdlrun.data.table.cells import as_text, key
+from bdlrun.data.table.delimited import text_encoding, text_lines
+from bdlrun.data.table.table import Table, open_table
+from bdlrun.prediction.batch import Batch, Expected, ReadOptions
+from bdlrun.prediction.tables import kept_positions, row_labels
+from bdlrun.settings import data_folder
+
+log = logging.getLogger(__name__)
+
+_USUAL_COLUMNS = ("review", "text")
+# The word index was made from text with plain punctuation.
+_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026", "''\"\"--.")
+
+
+def review_batch(texts: Sequence[str], labels: dict[str, Any], options: ReadOptions) -> Batch:
+    plain = (" ".join(text.translate(_PLAIN).split()) for text in texts)
+    ids = imdb.encode_reviews(plain, data_folder(options.data_dir))
+    notes = np.where(imdb.has_known_words(ids), "", "no known word").tolist()
+    return Batch(ids, labels | {"note": notes})
+
+
+def line_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
+    log.info("Each line of %s that is not blank was taken as one review.", path.name)
+    lines = (
+        pair for pair in enumerate(text_lines(path, text_encoding(path)), 1) if pair[1].strip()
+    )
+    while block := list(islice(lines, expected.batch_rows)):
+        numbers, texts = zip(*block, strict=True)
+        yield review_batch(texts, {"row": numbers}, options)
+
+
+def folder_batches(
+    files: Sequence[Path], root: Path, expected: Expected, options: ReadOptions
+) -> Iterator[Batch]:
+    for start in range(0, len(files), expected.batch_rows):
+        paths = files[start : start + expected.batch_rows]
+        texts = ["".join(text_lines(path, text_encoding(path))) for path in paths]
+        yield review_batch(
+            texts, {"file": [p.relative_to(root).as_posix() for p in paths]}, options
+        )
+
+
+def file_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
+    wanted = [options.name] if options.name else _USUAL_COLUMNS
+    return table_batches(open_table(path, wanted, options.sheet, "--sheet "), expected, options)
+
+
+def table_batches(table: Table, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
+    present = (name for name in _USUAL_COLUMNS if name in map(key, table.names))
+    name = options.name or next(present, _USUAL_COLUMNS[0])
+    position = table.position(name, "should hold the reviews (--name chooses another)")
+    kept = kept_positions(table, options)
+    for block in table.blocks(expected.batch_rows):
+        texts = [as_text(cell) for cell in block[position].cells]
+        yield review_batch(texts, row_labels(block, kept), options)
+    for note in table.notes:
+        log.info("%s", note)

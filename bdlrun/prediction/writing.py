@@ -1,0 +1,76 @@
+"""Writing predictions as CSV, a batch at a time."""
+
+import csv
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from bdlrun.errors import UsageError
+from bdlrun.reporting.escaping import for_csv
+from bdlrun.runs.files import cannot_write, read_json
+
+_OUTPUT_START = b"prediction,"
+
+
+def write_rows(batches: Iterable[Mapping[str, Sequence[Any] | np.ndarray]], stream: TextIO) -> int:
+    """Returns the number of rows."""
+    writer, count = csv.writer(stream, lineterminator="\n"), 0
+    for columns in batches:
+        if not count:
+            writer.writerow(map(for_csv, columns))
+        values = [np.asarray(column, object).tolist() for column in columns.values()]
+        for row in zip(*values, strict=True):
+            writer.writerow(for_csv(cell) if isinstance(cell, str) else cell for cell in row)
+        count += len(values[0])
+    return count
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """A stream that takes the file's place only if the block succeeds."""
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise cannot_write(path, error) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def check_destination(out: Path, source: Path, run: Path) -> None:
+    """Refuses to replace the input, the data that the run was fitted to, or a file of the run."""
+    if out.suffix.lower() in (".xlsx", ".xls", ".npy", ".npz"):
+        raise UsageError(f"--out {out} would hold CSV text. Give a name that ends in .csv.")
+    if not out.exists():
+        return
+    if not out.is_file():
+        raise UsageError(f"--out {out} is not a plain file. Give a name such as predictions.csv.")
+    is_inside = any(out.resolve().is_relative_to(folder.resolve()) for folder in (source, run))
+    if any(path.exists() and out.samefile(path) for path in (source, *_training_files(run))) or (
+        is_inside and not _holds_predictions(out)
+    ):
+        raise UsageError(
+            f"--out {out} would replace the input or a file of the run. Choose another name."
+        )
+
+
+def _training_files(run: Path) -> list[Path]:
+    record = read_json(run / "run.json") if (run / "run.json").exists() else {}
+    return [Path(file["name"]) for file in record.get("data_files", ())]
+
+
+def _holds_predictions(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as stream:
+        return stream.read(len(_OUTPUT_START)) == _OUTPUT_START
+    return False
