@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - table_map
+  - _self_
+
+method:
+  budget: 6000

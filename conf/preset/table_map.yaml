@@ -1,0 +1,4 @@
+# @package _global_
+# An epoch of a small table is only a few steps.
+method:
+  epochs: 300

@@ -1,0 +1,8 @@
+# @package _global_
+defaults:
+  - table_ae
+  - _self_
+
+# Members that have not caught up with their anchors make the intervals far too wide.
+method:
+  short_epochs: 50
