@@ -1,7 +1,9 @@
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 
-from bdlrun.data import load_dataset
+from bdlrun.data import dataset_from_arrays, load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.settings import ArraysSettings
 
@@ -163,3 +165,27 @@ def test_what_is_not_an_npz_file(tmp_path, name, message):
     np.save(tmp_path / "x.npy", X)
     with pytest.raises(UsageError, match=message):
         load_dataset(ArraysSettings(path=str(tmp_path / name)), tmp_path)
+
+
+def test_arrays_in_memory_are_prepared_like_a_file(tmp_path):
+    x, y = np.random.default_rng(0).normal(size=(40, 3)), np.array(["a", "b"] * 20)
+    np.savez(tmp_path / "a.npz", x=x, y=y)
+    keys = {"seed": 3, "validation": 0.2}
+    from_file = load_dataset(ArraysSettings(path=str(tmp_path / "a.npz"), **keys), tmp_path)
+    assert dataset_from_arrays(torch.tensor(x), pd.Series(y), **keys).fingerprint == (
+        from_file.fingerprint
+    )
+    frame = pd.DataFrame(x, columns=["u", "v", "w"])
+    assert dataset_from_arrays(frame, y).feature_names == ("u", "v", "w")
+    with pytest.raises(UsageError, match="different columns"):
+        dataset_from_arrays(frame, y, frame[["v", "u", "w"]], y)
+    with pytest.raises(UsageError, match=r"Did you mean dataset\.seed"):
+        dataset_from_arrays(x, y, sed=1)
+
+
+def test_token_ids_in_memory_are_checked_and_never_scaled():
+    ids, y = np.arange(40).reshape(10, 4), np.arange(10) % 2
+    dataset = dataset_from_arrays(ids, y, ids, y, vocabulary_size=40)
+    np.testing.assert_array_equal(dataset.network_inputs(dataset.train.inputs), ids)
+    with pytest.raises(UsageError, match="outside a vocabulary of 39"):
+        dataset_from_arrays(ids, y, vocabulary_size=39)
