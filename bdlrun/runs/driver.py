@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from numba.core.event import install_timer
+
 from bdlrun.devices import wait_for
 from bdlrun.evaluation.evaluator import Evaluation, Evaluator
 from bdlrun.evaluation.judge import Judge
@@ -109,10 +111,14 @@ class Driver:
             store.finish(self.config, self.problem, progress.draws)
 
     def _timed_step(self, state: RunState) -> Step:
-        started = time.perf_counter()
-        state.method, step = self.method.step(state.method)
-        wait_for(self.problem.device)
-        state.progress.seconds += time.perf_counter() - started
+        # Whichever run of a sweep came first would otherwise be charged for building the kernels.
+        compiling: list[float] = []
+        with install_timer("numba:compiler_lock", compiling.append):
+            started = time.perf_counter()
+            state.method, step = self.method.step(state.method)
+            wait_for(self.problem.device)
+            elapsed = time.perf_counter() - started
+        state.progress.seconds += elapsed - sum(compiling)
         state.progress.work += step.work
         state.progress.passes += step.passes
         return step
