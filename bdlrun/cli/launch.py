@@ -1,8 +1,10 @@
 """Handing a run or a sweep to Hydra."""
 
 import os
+import shutil
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from unittest.mock import patch
 
 import hydra
@@ -22,10 +24,11 @@ from bdlrun.cli.composition import (
 )
 from bdlrun.cli.conf_folder import CONF, choices
 from bdlrun.cli.messages import show_messages
-from bdlrun.errors import UsageError
+from bdlrun.errors import BdlrunError, UsageError
 from bdlrun.settings.schemas import GROUPS
 
 _FLAGS_WITH_A_VALUE = ("-c", "--cfg", "-p", "--package", "-i", "--info", "-cd", "--config-dir")
+_SUBMITIT_PLUGIN = "hydra_plugins.hydra_submitit_launcher"
 # A stored run may come from anyone, so it must never choose what is imported.
 _KEYS_THAT_NAME_CODE = ("model.factory", "method.module")
 
@@ -36,6 +39,8 @@ def launch(arguments: list[str]) -> int:
     with explained_errors(overrides):
         given = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
     _check_run_dir(given)
+    if not {"-c", "--cfg"} & set(flags):
+        _check_launcher(given)
     overrides = _inherited(given) + overrides
     register_schemas()
     # Hydra reads sys.argv, and unless asked for the full error prints it in its own way.
@@ -55,6 +60,13 @@ def job(composed: DictConfig) -> float:
     hydra_config = HydraConfig.get()
     if hydra_config.mode == RunMode.MULTIRUN:
         return sweep.run_job(composed, hydra_config)
+    try:
+        return _run_alone(composed)
+    except BdlrunError as error:
+        raise sweep.PastHydra from error
+
+
+def _run_alone(composed: DictConfig) -> float:
     config = to_config(composed)  # before the slow imports
     if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         config = replace(config, restart=False)  # or every requeue would delete the work so far
@@ -84,6 +96,19 @@ def _check_run_dir(given: dict[str, Override]) -> None:
         raise UsageError(
             "The jobs of a sweep cannot share a run_dir. Set output_dir instead, below which each "
             "gets a folder of its own."
+        )
+
+
+def _check_launcher(given: dict[str, Override]) -> None:
+    name = given["launcher"].value() if "launcher" in given else None
+    if name in ("slurm", "submitit_local") and not find_spec(_SUBMITIT_PLUGIN):
+        raise UsageError(
+            f"launcher={name} needs bdlrun's slurm extra. In its folder: pip install '.[slurm]'"
+        )
+    if name == "slurm" and not shutil.which("sbatch"):
+        raise UsageError(
+            "launcher=slurm needs sbatch, which is not on the PATH. Give the command on the "
+            "cluster, or try it here with launcher=submitit_local."
         )
 
 

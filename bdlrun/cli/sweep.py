@@ -44,8 +44,8 @@ class Outcome:
 _outcomes: list[Outcome] = []
 
 
-class _SweepStopped(BaseException):
-    """Hydra would catch an `Exception`, and start the next job."""
+class PastHydra(BaseException):
+    """Carries its cause. Hydra would add a message of its own, or start the next job."""
 
 
 class SweepStart(Callback):
@@ -69,9 +69,11 @@ def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
     folder, overrides = Path(hydra_config.runtime.output_dir), list(hydra_config.overrides.task)
     path, record = folder / "job.json", {"overrides": overrides, "pid": os.getpid()}
     is_requeued = path.exists()
-    write_json(path, record)
+    stopped = record | {"error": "The job was stopped."}
     if (folder.parent / _STOP_FILE).exists():
+        write_json(path, stopped)
         return math.inf
+    write_json(path, record)
     try:
         with _sigterm_as_error():
             with explained_errors(overrides):
@@ -85,8 +87,9 @@ def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
             with _least_used_gpu(config, folder.parent) as device:
                 result = run(replace(config, device=device, restart=restart, threads=threads))
     except (StoppedError, KeyboardInterrupt) as error:
+        write_json(path, stopped)
         if _outcomes:
-            raise _SweepStopped from error
+            raise PastHydra from error
         return math.inf  # had a worker raised, joblib would kill the others before they save
     except Exception as error:
         message = (
@@ -107,7 +110,7 @@ def summarised() -> Iterator[Outcome]:
     try:
         with outcome.cleanup:
             yield outcome
-    except _SweepStopped as stop:
+    except PastHydra as stop:
         raise stop.__cause__ or stop from None
     except Exception as error:
         if outcome.folder is None or isinstance(error, BdlrunError):
@@ -149,11 +152,10 @@ def _summarise(folder: Path) -> int:
 
 def _workers(hydra_config: HydraConf) -> int:
     """How many jobs joblib runs side by side. Other launchers give a job cores of its own."""
-    if "n_jobs" not in hydra_config.launcher:
-        return 1
-    from joblib import effective_n_jobs
+    from joblib import effective_n_jobs  # type: ignore[import-untyped]
 
-    return effective_n_jobs(hydra_config.launcher.n_jobs)
+    launcher = hydra_config.launcher
+    return effective_n_jobs(launcher.n_jobs) if "n_jobs" in launcher else 1
 
 
 def _share_of_cores(hydra_config: HydraConf) -> int | None:

@@ -21,6 +21,7 @@ _HIGHER_IS_BETTER = ("val_accuracy", "accuracy", "agreement", "ood_auroc")
 _VALIDATION = ("val_nll", "val_accuracy", "val_rmse")
 _ON_REFERENCE = ("agreement", "total_variation", "w1", "w2")
 _ON_TEST_LABELS = ("accuracy", "rmse", "nll", "ece", "ood_auroc")
+_NAMING_KEYS = ("dataset.name", "dataset.split", "dataset.fold", "dataset.target")
 _PROBLEM_KEYS = ("data", "model", "prior.", "likelihood.")
 # Seeds are averaged. The others change no score in the table, or are shown in another form.
 _NOT_SETTINGS = (
@@ -172,7 +173,8 @@ def _titles(firsts: list[Result]) -> list[str]:
     titles = []
     for run, problem in zip(firsts, problems, strict=True):
         kin = [other for other in problems if other["dataset.kind"] == problem["dataset.kind"]]
-        keys = [k for k in problem if k not in ("data", "model.kind") and _varies(kin, k)]
+        keys = [k for k in problem if k in _NAMING_KEYS or _varies(kin, k)]
+        keys = [key for key in keys if key not in ("data", "model.kind")]
         twins = [other for other in kin if other | {"data": ""} == problem | {"data": ""}]
         keys += ["data"] if _varies(twins, "data") else []
         words = [run.record["dataset"], problem["model.kind"]]

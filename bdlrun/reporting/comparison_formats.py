@@ -58,14 +58,18 @@ def as_latex(comparisons: Sequence[Comparison]) -> str:
     def show(cell: Cell) -> str:
         return rf"\textbf{{{escape(cell.text)}}}" if cell.is_best else escape(cell.text)
 
-    lines = [r"% Needs \usepackage{booktabs}."]
+    lines = [
+        r"% Needs \usepackage{booktabs}. With graphicx too, a wide table shrinks to fit the page.",
+        r"\providecommand{\resizebox}[3]{#3}",
+    ]
     for comparison in comparisons:
         header, rows = _grid(comparison, show)
         head, *body = (" & ".join(cells) + r" \\" for cells in (header, *rows))
         lines += [r"\begin{table}", r"\centering", r"\footnotesize"]
         lines += [rf"\caption{{{escape(comparison.title)}}}"]
+        lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
         lines += [rf"\begin{{tabular}}{{{_alignment(comparison)}}}"]
-        lines += [r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+        lines += [r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}"]
         lines += [r"\par\smallskip\raggedright", *map(escape, _remarks(comparison))]
         lines += [r"\end{table}", ""]
     return "\n".join(lines)
@@ -73,14 +77,15 @@ def as_latex(comparisons: Sequence[Comparison]) -> str:
 
 def as_csv_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
     """Every setting and metric at full precision, with each row of runs exactly once."""
-    labels, scores, remarks = [], [], []
+    labels: list[dict[str, Any]] = []
+    scores: list[dict[str, Any]] = []
+    remarks: list[dict[str, Any]] = []
     for comparison in (each for each in comparisons if not each.spans_problems):
         notes = " ".join(_remarks(comparison))
         for position, row in enumerate(comparison.rows):
             labels.append(
-                {"table": comparison.title, "row": str(position + 1)}
+                {"table": comparison.title, "row": position + 1, "seeds": len(row.runs)}
                 | {_heading(key): setting_text(value) for key, value in row.settings.items()}
-                | {"seeds": str(len(row.runs))}
             )
             scores.append(
                 {
@@ -101,7 +106,6 @@ def as_csv_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
                 }
             )
     rows: list[dict[str, Any]] = [{} for _ in labels]
-    part: Sequence[dict[str, Any]]
     for part in (labels, scores, remarks):
         columns = dict.fromkeys(column for values in part for column in values)
         for whole, values in zip(rows, part, strict=True):

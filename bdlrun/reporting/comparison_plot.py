@@ -35,8 +35,9 @@ def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
         )
         if len(comparison.rows) <= _MOST_NUMBERED_ROWS:
             for (number, _), cost, gap in zip(rows, costs, gaps, strict=True):
-                point = (cost.mean, gap.mean)
-                axes.annotate(str(number), point, (5, 5), textcoords="offset points", fontsize=8)
+                # Rows of neighbouring rank lie close, so their numbers take turns above and below.
+                point, offset = (cost.mean, gap.mean), (5, 5 if number % 2 else -11)
+                axes.annotate(str(number), point, offset, textcoords="offset points", fontsize=8)
     floor = comparison.runs[0].metrics.get(f"reference_floor_{distance}")
     if floor is not None:
         axes.axhline(
@@ -46,7 +47,7 @@ def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
     axes.set(
         xscale="log", xlabel="seconds of inference", ylabel=f"{label(distance)} to the reference"
     )
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
     low, high = axes.get_xlim()
     if high < 1000 * low:
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

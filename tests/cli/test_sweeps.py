@@ -11,6 +11,8 @@ from functools import partial
 import pytest
 import torch
 import yaml
+from hydra.core.plugins import Plugins
+from hydra.utils import get_class
 from joblib import cpu_count
 from joblib.externals.loky import get_reusable_executor
 
@@ -111,6 +113,21 @@ def test_joblibs_workers_save_when_the_sweep_is_stopped(tmp_path):
     assert [state["progress"]["work"] > 0 for state in saved] == [True, True]
 
 
+def test_the_table_is_made_even_if_the_launcher_breaks_down(tmp_path, monkeypatch, capsys):
+    def first_job_only(launcher, overrides, initial_job_idx):
+        launch(launcher, overrides[:1], initial_job_idx)
+        raise OSError("a node went down")
+
+    # Hydra imports its plugins afresh, so the class is looked up only once it has.
+    Plugins.instance()
+    launcher_class = get_class("hydra._internal.core_plugins.basic_launcher.BasicLauncher")
+    launch = launcher_class.launch
+    monkeypatch.setattr(launcher_class, "launch", first_job_only)
+    assert main(arguments(tmp_path, "seed=0,1")) == 1
+    assert "a node went down" in capsys.readouterr().err
+    assert read_csv(tmp_path / "sweep" / "table.csv")[0]["seeds"] == "1"
+
+
 def test_validation_ranks_the_table(tmp_path):
     assert main(arguments(tmp_path, "dataset.validation=0.3", "method.chains=1,2,3")) == 0
     scores = [float(row["val_nll"]) for row in read_csv(tmp_path / "sweep" / "table.csv")]
@@ -122,6 +139,7 @@ def test_validation_ranks_the_table(tmp_path):
     ("overrides", "message"),
     [
         (["seed=0,1", "run_dir=one", "restart=true"], "cannot share a run_dir"),
+        (["launcher=slurm"], "needs sbatch"),
         (["continue_from=a,b"], "continue_from takes one run"),
         (["method.sweps=1,2"], "Did you mean method.sweeps"),
     ],
@@ -130,6 +148,7 @@ def test_a_mistake_stops_the_sweep_before_any_job(
     overrides, message, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
     assert main(arguments(tmp_path, *overrides)) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.rglob("job.json"))

@@ -75,6 +75,11 @@ def test_other_settings_are_refused_with_the_difference(finished, gibbs, unbroke
     assert Result.load(finished).metrics == unbroken.metrics
 
 
+def test_a_refusal_is_one_message_and_status_2(finished, capsys):
+    assert main([*PROBLEM, *GIBBS, f"run_dir={finished}", "seed=3"]) == 2
+    assert capsys.readouterr().err.startswith(f"bdlrun: {finished} holds a run")
+
+
 def test_restart_removes_the_run_but_not_the_users_files(finished):
     (finished / "mine.txt").write_text("keep")
     result = run_in(finished, config_of("method=map", "method.epochs=2"), restart=True)
