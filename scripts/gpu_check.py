@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from bdlrun.bayes.problem import Problem
@@ -89,7 +90,7 @@ class Checks:
         return f"{chains} copies of a chain"
 
     def draws(self, model: str, method: str) -> str:
-        settings, limit = comparisons.SHORT_RUNS[method], comparisons.DRAW_TOLERANCE
+        settings, limit = comparisons.SHORT_RUNS[method], comparisons.DRAW_TOLERANCES[method]
         return below(limit, comparisons.draw_error, settings, *self._problems(model))
 
     def predictions(self, model: str) -> str:
@@ -164,6 +165,8 @@ class Speeds:
         text = f"{rate:,.0f} rows/s over {members} members, {method.plan.execution}"
         if not compiled:
             return text
+        if self.device.type == "cuda" and "torch.compile" not in method.plan.execution:
+            raise CheckError(f"not compiled: {text}")
         eager: Any = build_method(problem, replace(settings, compile=False), 0)
         trainers = method.trainer, eager.trainer
         return f"{text}; {below(_GRADIENT_TOLERANCE, _gradient_error, state.theta, *trainers)}"
@@ -236,6 +239,7 @@ def main() -> int:
         return 2
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
+        np.seterr(all="ignore")  # the interpreter computes in NumPy, and is given NaNs on purpose
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     print(f"{hardware}, torch {torch.__version__}, {torch.get_num_threads()} CPU threads")
 

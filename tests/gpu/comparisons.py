@@ -33,8 +33,6 @@ from tests.problems import (
 
 MODELS = ("mlp", "lenet", "alexnet", "resnet20", "cnn_lstm")
 
-# Adam's first steps go by the gradient's sign, so rounding shows more than its size suggests.
-DRAW_TOLERANCE = 0.02
 PREDICTION_TOLERANCE = 1e-4
 STANDARD_ERRORS = 4.5
 
@@ -59,6 +57,8 @@ SHORT_RUNS = {
         start="init",
     ),
 }
+# Rounding can move a ReLU across its kink, and Adam's first steps go by the gradient's sign.
+DRAW_TOLERANCES = dict.fromkeys(SHORT_RUNS, 0.02) | {"gibbs": 1e-4}
 EXACT_SAMPLERS = {
     "hmc": HmcSettings(iterations=300, warmup=100, chains=16, leapfrog_steps=4, step_size=0.1),
     "gibbs": GibbsSettings(sweeps=1200, chains=16, block_size=2, proposal_variance=0.3),
@@ -82,13 +82,27 @@ def problem_on(model, device):
     return small_problem(model, device=device)
 
 
+def _run(settings, problem):
+    """The draws, and what the sampler makes of the data where its draws are mostly noise."""
+    method = build_method(problem, settings, 0)
+    draws, state = all_draws(method)
+    if isinstance(settings, HmcSettings):
+        return draws, state.point.gradient + state.point.theta / problem.prior.variance
+    if isinstance(settings, GibbsSettings):
+        return draws, method.advance(state).log_likelihood
+    return draws, None
+
+
 @exact_arithmetic()
 def draw_error(settings, problem, on_cpu):
     """The worst distance between the two runs' draws, as a share of the way from the start."""
-    draws, expected = (all_draws(build_method(each, settings, 0))[0] for each in (problem, on_cpu))
+    (draws, fit), (expected, expected_fit) = _run(settings, problem), _run(settings, on_cpu)
     starts = [on_cpu.network.initial(derive(0, "initial", chain)).numpy() for chain in (0, 1)]
     travelled = np.min([np.linalg.norm(expected - start, axis=-1) for start in starts], 0)
-    return float(np.linalg.norm(draws - expected, axis=-1).max() / travelled.max())
+    errors = [np.linalg.norm(draws - expected, axis=-1).max() / travelled.max()]
+    if fit is not None:
+        errors.append(float((fit.cpu() - expected_fit).norm() / expected_fit.norm()))
+    return float(np.max(errors))
 
 
 @exact_arithmetic()

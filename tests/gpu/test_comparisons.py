@@ -9,25 +9,26 @@ from pathlib import Path
 import pytest
 
 from tests.gpu import comparisons
-from tests.gpu.comparisons import DRAW_TOLERANCE, PREDICTION_TOLERANCE, SHORT_RUNS, problem_on
+from tests.gpu.comparisons import DRAW_TOLERANCES, PREDICTION_TOLERANCE, SHORT_RUNS, problem_on
 from tests.problems import CPU
 
 
 @pytest.fixture(scope="module")
 def problem():
-    return problem_on("lenet", CPU)
+    return problem_on("mlp", CPU)
 
 
-@pytest.mark.parametrize("method", ["sae", "sghmc", "hmc"])
+@pytest.mark.parametrize("method", ["sae", "sghmc", "hmc", "gibbs"])
 def test_draws_may_differ_by_rounding_only(problem, method):
     rounded = replace(problem, inputs=problem.inputs * (1 + 2e-7))
     mislabelled = replace(problem, targets=problem.targets.roll(1))
-    assert comparisons.draw_error(SHORT_RUNS[method], rounded, problem) < DRAW_TOLERANCE
-    assert comparisons.draw_error(SHORT_RUNS[method], mislabelled, problem) > DRAW_TOLERANCE
+    assert comparisons.draw_error(SHORT_RUNS[method], rounded, problem) < DRAW_TOLERANCES[method]
+    assert (
+        comparisons.draw_error(SHORT_RUNS[method], mislabelled, problem) > DRAW_TOLERANCES[method]
+    )
 
 
-def test_predictions_may_differ_by_rounding_only():
-    problem = problem_on("mlp", CPU)
+def test_predictions_may_differ_by_rounding_only(problem):
     errors = [
         comparisons.prediction_error(replace(problem, inputs=problem.inputs * factor), problem)
         for factor in (1 + 2e-7, 1.01)

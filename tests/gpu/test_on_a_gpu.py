@@ -17,7 +17,8 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("model", [*MODELS, "regression"])
 def test_draws_are_the_cpus(cuda, model, method):
     problems = problem_on(model, cuda), problem_on(model, CPU)
-    assert comparisons.draw_error(SHORT_RUNS[method], *problems) < comparisons.DRAW_TOLERANCE
+    error = comparisons.draw_error(SHORT_RUNS[method], *problems)
+    assert error < comparisons.DRAW_TOLERANCES[method]
 
 
 @pytest.mark.parametrize("model", [*MODELS, "regression"])

@@ -16,8 +16,8 @@ from bdlrun.randomness import derive
 
 _CHAINS = 2
 _STEP_STD = 0.05
-# Float32 rounding, as a share of the batch's log-likelihood and of the ratio itself.
-_FIT_TOLERANCE, _RATIO_TOLERANCE = 2e-6, 1e-4
+# Float32 rounding, as a share of a row's log-likelihood and of the ratio itself.
+_FIT_TOLERANCE, _RATIO_TOLERANCE = 1e-5, 1e-4
 
 
 class Trial(NamedTuple):
@@ -50,8 +50,9 @@ def disagreement(engine: Engine, rule: SweepRule, trial: Trial) -> str | None:
     expected = TorchEngine(rule).sweep(*trial)
     ratios, finite = expected.log_ratios, expected.log_ratios.isfinite()
     fit_size = expected.log_likelihood.abs().nan_to_num(0, posinf=0) + rule.batch_size
-    tolerance = _FIT_TOLERANCE * rule.likelihood_scale * fit_size[:, None]
-    tolerance = tolerance + _RATIO_TOLERANCE * ratios.abs()
+    # The rows' errors are independent, so their sum grows as the root of their number.
+    rounding = _FIT_TOLERANCE * fit_size[:, None] / rule.batch_size**0.5
+    tolerance = rule.likelihood_scale * rounding + _RATIO_TOLERANCE * ratios.abs()
     # Rounding could turn a near-tie, and all that follows it. Move those thresholds clear.
     margin = torch.where(expected.accepted, -2 * tolerance, 2 * tolerance)
     is_close = finite & ((trial.log_uniforms - ratios).abs() < margin.abs())
