@@ -1,6 +1,7 @@
 """`bdlrun predict`: a stored posterior on new inputs."""
 
 import argparse
+import io
 import sys
 from pathlib import Path
 
@@ -26,6 +27,8 @@ def main(arguments: list[str]) -> int:
     )
     batches = posterior.predict_batches(given.input, given.interval, options)
     if not given.out:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         write_rows(batches, sys.stdout)
         return 0
     with replacing(given.out) as stream:

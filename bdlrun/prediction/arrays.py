@@ -10,6 +10,7 @@ import numpy as np
 from bdlrun.data.inputs import arrange_token_ids, require_finite
 from bdlrun.data.reading import channels_first
 from bdlrun.data.table import workbook
+from bdlrun.data.table.cells import listed
 from bdlrun.data.text_tables import read_text_table
 from bdlrun.errors import UsageError
 from bdlrun.prediction.array_files import open_array
@@ -46,10 +47,11 @@ def text_batches(path: Path, expected: Expected) -> Iterator[Batch]:
             f"{path} has {table.width} columns, and the run has {math.prod(expected.shape)} inputs "
             "without names. Give just those, in the order of training."
         )
-    log.info(
-        "The run's inputs have no names, so the columns of %s were taken in order, from line %d.",
+    log.warning(
+        "The run's inputs have no names, so the columns of %s were taken in order, from line %d.%s",
         path.name,
         table.rows[0][0],
+        f" Check that training had them as: {listed(table.header, 30)}." if table.header else "",
     )
     return memory_batches(table.numbers(), str(path), expected)
 
@@ -105,9 +107,7 @@ def _check_pixel_scale(parts: Iterator[np.ndarray], name: str, expected: Expecte
         low, high = min(low, float(part.min())), max(high, float(part.max()))
         is_whole &= part.dtype.kind != "f" or bool((part == part.round()).all())
     trained_low, trained_high = expected.value_range
-    is_too_bright = (
-        is_whole and high <= 255 and high > trained_high + 4 * (trained_high - trained_low)
-    )
+    is_too_bright = trained_high + 4 * (trained_high - trained_low) < high <= 255
     is_normalised = trained_low >= 0 and trained_high >= 16 and (high <= 1 or low < -0.25)
     if is_too_bright or (is_normalised and not is_whole):
         raise UsageError(

@@ -59,7 +59,7 @@ def _white(expected: Expected) -> int:
 
 
 def _load(path: Path, expected: Expected) -> tuple[np.ndarray, list[str]]:
-    """Bytes `[channels, height, width]`, and what had to be changed."""
+    """Pixels from 0 to 255, `[channels, height, width]`, and what had to be changed."""
     channels, height, width = expected.shape
     mode, is_light_on_black = _MODES[channels], expected.dataset in _LIGHT_ON_BLACK
     changes: list[str] = []
@@ -85,6 +85,9 @@ def _load(path: Path, expected: Expected) -> tuple[np.ndarray, list[str]]:
         changes.append(f"{'stretched' if is_stretched else 'resized'} to {width} x {height}")
         image = image.resize((width, height), Image.Resampling.BILINEAR)
     pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    if expected.dataset == "digits" and 0 < pixels.max() <= _WHITE["digits"]:
+        changes.append("taken as already running from 0 to 16")
+        return pixels * (255 / _WHITE["digits"]), changes
     if is_light_on_black and _has_light_corners(pixels[0]):
         pixels = 255 - pixels
         changes.append("inverted to light on black")

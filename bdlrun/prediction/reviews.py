@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bdlrun.data import imdb
-from bdlrun.data.table.cells import as_text, key
+from bdlrun.data.table.cells import as_text, key, stripped
 from bdlrun.data.table.delimited import text_encoding, text_lines
 from bdlrun.data.table.table import Table, open_table
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
@@ -24,7 +24,7 @@ _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026", "''\"\"--."
 
 
 def review_batch(texts: Sequence[str], labels: dict[str, Any], options: ReadOptions) -> Batch:
-    plain = (" ".join(text.translate(_PLAIN).split()) for text in texts)
+    plain = (" ".join(stripped(text).translate(_PLAIN).split()) for text in texts)
     ids = imdb.encode_reviews(plain, data_folder(options.data_dir))
     notes = np.where(imdb.has_known_words(ids), "", "no known word").tolist()
     return Batch(ids, labels | {"note": notes})

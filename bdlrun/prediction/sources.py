@@ -48,6 +48,8 @@ def value_batches(values: Any, expected: Expected, options: ReadOptions) -> Iter
     if isinstance(values, str | Path):
         return path_batches(Path(values).expanduser(), expected, options)
     takes_reviews = expected.dataset == "imdb"
+    if hasattr(values, "to_frame") and expected.encoding is not None and expected.shape != (1,):
+        values = values.to_frame().T  # one row of a data frame
     if hasattr(values, "columns") and (expected.encoding is not None or takes_reviews):
         reader = reviews if takes_reviews else tables
         return reader.table_batches(table_of_frame(values), expected, options)

@@ -209,6 +209,9 @@ class Posterior:
 
     def _network_rows(self, inputs: Any) -> Tensor:
         self._require_draws()
+        names = self.description.get("feature_names")
+        if names and list(map(str, getattr(inputs, "columns", names))) != names:
+            raise UsageError("predict takes columns in order. Use predict_frame to match by name.")
         rows = as_array(inputs, "the input")
         if rows.shape[1:] != self.input_shape or not len(rows):
             raise UsageError(

@@ -7,7 +7,7 @@ import pytest
 
 from bdlrun.cli.main import main
 from bdlrun.prediction import batch
-from bdlrun.settings import TableSettings
+from bdlrun.settings import DeepEnsembleSettings, TableSettings
 from tests.data.tables import save, save_workbook
 from tests.prediction.runs import fit, own_predictions
 
@@ -19,7 +19,8 @@ ROWS = [["=id", "@x", "kind"], *([f"+h{i}", i % 3 + i / 100, CLASSES[i % 3]] for
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("predict")
     train, test = save(folder / "train.csv", ROWS), save(folder / "new.csv", ROWS[:10])
-    fit(folder / "run", TableSettings(path=str(train), test_path=str(test), target="kind"))
+    dataset = TableSettings(path=str(train), test_path=str(test), target="kind")
+    fit(folder / "run", dataset, method=DeepEnsembleSettings(budget=200, epochs=100, holdout=0))
     return folder
 
 

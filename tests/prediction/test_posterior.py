@@ -72,6 +72,10 @@ def test_a_data_frame_keeps_its_index_and_rows_without_values(houses):
     assert found.index.equals(given.index)
     np.testing.assert_allclose(found[COLUMNS][:5], expected[COLUMNS], rtol=1e-5)
     assert found.note["blank"] == "missing area; missing rooms; missing town"
+    one = Posterior(run).predict_frame(given.iloc[1])
+    assert one.prediction.tolist() == [pytest.approx(expected.prediction[1], rel=1e-5)]
+    with pytest.raises(UsageError, match="match by name"):
+        Posterior(run).predict(given)
 
 
 @pytest.mark.parametrize(

@@ -191,6 +191,8 @@ def test_images_are_turned_resized_and_scaled_like_the_training_ones(tmp_path):
     Image.fromarray(STROKE).save(path)
     assert read(path, replace(GREY, dataset="digits"))[0].max() == 16
     assert read(path, replace(GREY, dataset="arrays", value_range=(0, 1)))[0].max() == 1
+    Image.fromarray(STROKE // 17).save(path)
+    assert read(path, replace(GREY, dataset="digits"))[0].max() == pytest.approx(15)
     with pytest.raises(UsageError, match="cannot be converted"):
         read(path, replace(GREY, dataset="cifar10_c", value_range=(-2.5, 2.8)))
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from bdlrun.data.table.cells import Cell, Column, is_date, key, listed, missing_keys, quoted
-from bdlrun.data.table.numbers import readings
+from bdlrun.data.table.numbers import is_plain_number, readings
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
 
@@ -63,6 +63,10 @@ def detect_kind(column: Column, settings: TableSettings, remedy: str) -> Kind:
 def input_kind(column: Column, settings: TableSettings) -> Kind | str:
     """The kind, or why the column is left out."""
     missing = missing_keys(settings.missing, among_numbers=False)
+    others = [cell for cell in column.cells if not is_plain_number(cell)]
+    is_plain = len(others) < len(column.cells) and all(key(cell) in missing for cell in others)
+    if is_plain and not _IDENTIFIER_NAME.fullmatch(column.name):
+        return Kind(column.name, True)
     present = [cell for cell in column.cells if key(cell) not in missing]
     if not present:
         return "it is empty"

@@ -14,7 +14,9 @@ from bdlrun.errors import UsageError
 
 CURRENCIES = "$€£¥₹"
 _LARGEST = float(np.finfo(np.float32).max)
-_PLAIN = re.compile(r"-?\d+(?:\.(?:\d{1,2}|\d{4,}))?")
+# What programs write. Nearly all cells are like this, so it has short cuts.
+_PLAIN = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+(?:[eE][-+]?\d+)?)?")
+_GROUPED_BY_A_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _WITH_POINT = re.compile(
     r"(?:(?:\d+|[1-9]\d{0,2}([, '\u2019])\d{3}(?:\1\d{3})*|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d*)?"
     r"|\.\d+)(?:[eE][-+]?\d+)?"
@@ -36,11 +38,16 @@ class Readings(NamedTuple):
     unit: str = ""
 
 
+def is_plain_number(cell: Cell) -> bool:
+    return not isinstance(cell, str) or _PLAIN.fullmatch(cell) is not None
+
+
 def readings(cell: Cell) -> Readings | None:
     if not isinstance(cell, str):
         return Readings(float(cell), float(cell))
     if _PLAIN.fullmatch(cell):
-        return Readings(float(cell), None if "." in cell else float(cell))
+        is_whole = "." not in cell or _GROUPED_BY_A_POINT.fullmatch(cell)
+        return Readings(float(cell), float(cell.replace(".", "")) if is_whole else None)
     if key(cell).lstrip("+-") in ("inf", "infinity", "∞"):
         return Readings(math.inf, math.inf)
     # Not NFKC throughout, which would turn 10² into 102.
@@ -130,10 +137,8 @@ def read_numbers(column: Column, mark: str, unit: str, missing: Collection[str])
     """Float64 values, NaN where they are missing."""
     values = np.full(len(column.cells), np.nan)
     # A code such as -999 stands for a missing value however many decimals it is written with.
-    codes = {found.point for found in map(readings, missing) if found}
+    codes = {_preferring(mark, found) for found in map(readings, missing) if found}
     for index, cell in enumerate(column.cells):
-        if key(cell) in missing:
-            continue
         found = readings(cell)
         value = getattr(found, mark, None)
         if found is None or value is None:
@@ -145,11 +150,16 @@ def read_numbers(column: Column, mark: str, unit: str, missing: Collection[str])
         else:
             values[index] = np.nan if value in codes else value
             continue
-        raise UsageError(
-            f"Column {column} has {column.describe(index)}, where {expected} belongs. Correct the "
-            "cell, or empty it if the value is missing."
-        )
+        if key(cell) not in missing:
+            raise UsageError(
+                f"Column {column} has {column.describe(index)}, where {expected} belongs. "
+                "Correct the cell, or empty it if the value is missing."
+            )
     return values
+
+
+def _preferring(mark: str, found: Readings) -> float:
+    return next(value for value in (getattr(found, mark), *found[:2]) if value is not None)
 
 
 def _has_unit(found: Readings, unit: str) -> bool:
