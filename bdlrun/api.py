@@ -52,7 +52,7 @@ def load(
     module: nn.Module | None = None,
     trust_code: bool = False,
 ) -> Posterior:
-    """A run's stored posterior. A model of your own needs `module`, or `trust_code` to import it."""
+    """A run's stored posterior. Your own model needs `module`, or `trust_code` to import it."""
     folder = run.folder if isinstance(run, Result) else run
     return Posterior(folder, device, module=module, trust_code=trust_code)
 

@@ -16,7 +16,9 @@ from bdlrun.errors import UsageError
 from bdlrun.models import build_model
 from bdlrun.models.custom import adopted, behaviour_digest
 from bdlrun.runs.files import read_csv
+from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.identity import Identity, array_digest, problem_identity, run_identity
+from bdlrun.runs.record import new_record
 from bdlrun.runs.result import Result
 from bdlrun.settings import (
     Config,
@@ -63,23 +65,19 @@ def assemble(
     return Subject(problem, identity, ood_inputs)
 
 
-def identify_run(
-    config: Config,
-    subject: Subject,
-    reference: str | None,
-    ood_inputs: np.ndarray | None,
-    earlier: Result | None,
-) -> Identity:
+def folder_for(config: Config, subject: Subject, reference: str | None) -> RunFolder:
+    """`reference` is the identity of what the run is scored against."""
+    earlier = Result.load(config.continue_from) if config.continue_from else None
     identity = run_identity(
         config,
         subject.identity,
         reference=reference,
-        ood=None if ood_inputs is None else array_digest(ood_inputs),
+        ood=None if subject.ood_inputs is None else array_digest(subject.ood_inputs),
         continued_from=earlier.record["id"] if earlier else None,
     )
     if isinstance(config.method, CustomMethodSettings) and config.method.module:
         identity["method_code"] = user_code.source_digest(config.method.module)
-    return identity
+    return RunFolder.for_run(config, new_record(subject.problem, subject.identity, identity))
 
 
 def with_variances_read(config: Config) -> Config:

@@ -53,6 +53,11 @@ def precise(values: Tensor) -> Tensor:
     return values.float() if values.device.type == "mps" else values.double()
 
 
+def sent_to(device: torch.device, values: Tensor) -> Tensor:
+    """Without waiting, where that is safe: MPS would read the host's memory after it is freed."""
+    return values.to(device, non_blocking=device.type == "cuda")
+
+
 def wait_for(device: torch.device) -> None:
     """Let queued work finish, so that a clock read next includes it."""
     if device.type in ("cuda", "mps"):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from bdlrun.assembly import Subject, assemble, identify_run, with_variances_read
+from bdlrun.assembly import Subject, assemble, folder_for, with_variances_read
 from bdlrun.devices import exact_arithmetic, explained_memory_errors, thread_limit
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.evaluation.judge import Judge
@@ -15,10 +15,9 @@ from bdlrun.reporting.progress import progress_bar
 from bdlrun.reporting.report import check_report_settings, write_report
 from bdlrun.runs.continuation import check_continuation, continued_state
 from bdlrun.runs.driver import Driver, window_starts
-from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.outputs import with_chain_lengths, write_outputs
 from bdlrun.runs.posterior import Posterior
-from bdlrun.runs.record import describe_attempt, new_record
+from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 
@@ -34,9 +33,17 @@ def run(config: Config, subject: Subject | None = None) -> Result:
         result = _infer(config, subject)
         is_missing = not (result.folder / "report.html").exists()
         if config.report.enabled and (is_missing or config.report.along is not None):
-            posterior = Posterior(result.folder, str(problem.device))
+            own = problem.network.module if config.model.kind == "custom" else None
+            posterior = Posterior(result.folder, str(problem.device), module=own)
             write_report(result, problem.dataset, config.report, posterior)
         return result
+
+
+def find(config: Config) -> Result | None:
+    """The finished run with these settings, if there is one."""
+    config, subject = with_variances_read(config), assemble(config)
+    folder = folder_for(config, subject, reference_for(config, subject).identity)
+    return Result.load(folder.path) if folder.is_finished() else None
 
 
 @contextmanager
@@ -46,21 +53,21 @@ def computing(config: Config) -> Iterator[None]:
 
 
 def reference_for(config: Config, subject: Subject) -> ReferenceChoice:
-    return choose_reference(config, subject, lambda hmc: _infer(hmc, subject, is_reference=True))
+    plain = replace(subject, ood_inputs=None)
+    return choose_reference(config, subject, lambda hmc: _infer(hmc, plain, is_reference=True))
 
 
 def _infer(config: Config, subject: Subject, is_reference: bool = False) -> Result:
     problem, reference = subject.problem, reference_for(config, subject)
-    ood = None if is_reference else subject.ood_inputs
-    earlier = Result.load(config.continue_from) if config.continue_from else None
-    identity = identify_run(config, subject, reference.identity, ood, earlier)
-    folder = RunFolder.for_run(config, new_record(problem, subject.identity, identity))
+    folder = folder_for(config, subject, reference.identity)
     if not config.restart and folder.is_finished():
         return Result.load(folder.path)
+    earlier = Result.load(config.continue_from) if config.continue_from else None
     if earlier:
-        check_continuation(earlier, config, identity, folder.path)
+        check_continuation(earlier, config, folder.record["identity"], folder.path)
     method = build_method(problem, config.method, config.seed)
-    plan, driver = method.plan, Driver(config, method, Evaluator(problem, ood), folder.path)
+    plan, evaluator = method.plan, Evaluator(problem, subject.ood_inputs)
+    driver = Driver(config, method, evaluator, folder.path)
 
     with folder.claimed(config.restart, wait=is_reference):
         if folder.is_finished():  # by the process that was waited for

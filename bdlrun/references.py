@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 # Not a seed that a user would try, so that method=hmc is never scored against itself.
 _REFERENCE_SEED = 2_718_281_828
 # Forward multiplications over a whole HMC run: some minutes on two cores.
-_CHEAP = 3e12
-_CHEAP_WITHOUT_KERNEL = 3e11
+_CHEAP = 5e12
+_CHEAP_WITHOUT_KERNEL = 5e11
 _QUALITY = {
     "rhat_predictions": "reference_rhat",
     "accuracy": "reference_accuracy",

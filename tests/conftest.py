@@ -5,6 +5,8 @@ import pytest
 
 from bdlrun.settings import data_folder
 
+pytest_plugins = ["tests.commands"]
+
 REAL_DATA = data_folder()
 # No test may reach a real address. The download tests lift this for their own local server.
 os.environ["BDLRUN_OFFLINE"] = "1"

@@ -48,6 +48,8 @@ class Autograd:
         return self.problem.likelihood.log_prob(outputs, targets)
 
     def _compile(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        # All runs of a process share this function, and torch compiles one only so many times.
+        torch.compiler.reset()
         on_cuda = self.problem.device.type == "cuda"
         return torch.compile(self._fit, dynamic=False, mode="reduce-overhead" if on_cuda else None)
 
@@ -108,15 +110,21 @@ def choose_gradients(
             from bdlrun.bayes.dense.convolution_gradients import ConvolutionGradients
 
             return ConvolutionGradients(problem, net, group_size)
-    if compiled and not _has_compiler():
-        log.warning("No C++ compiler was found, so the model runs eagerly, without torch.compile.")
+    if compiled and (obstacle := _obstacle_to_compiling(problem.device)):
+        log.warning("%s, so the model runs eagerly, without torch.compile.", obstacle)
         compiled = False
     return Autograd(problem, group_size or _members_that_fit(problem, batch_size), compiled)
 
 
-def _has_compiler() -> bool:
+def _obstacle_to_compiling(device: torch.device) -> str | None:
     names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++", "cl"]
-    return any(shutil.which(name) for name in names)
+    if not any(shutil.which(name) for name in names):
+        return "No C++ compiler was found"
+    try:
+        torch.compile(lambda x: x * x + 1)(torch.ones(2, device=device))
+    except RuntimeError as error:  # such as for want of Python's headers, or of triton
+        return f"A trial compilation failed ({str(error).strip().splitlines()[0]})"
+    return None
 
 
 def _members_that_fit(problem: Problem, batch_size: int) -> int:

@@ -100,7 +100,7 @@ class FlatNetwork:
         def count(module: nn.Module, _: Any, output: Any) -> None:
             nonlocal multiplications, values
             produced = output[0].numel() if isinstance(output, Tensor) else 0
-            values += produced
+            values += 0 if isinstance(module, nn.Flatten) else produced
             if not isinstance(module, nn.Embedding):
                 for tensor in module.parameters(recurse=False):
                     positions = produced // len(torch.atleast_1d(tensor))
@@ -133,6 +133,8 @@ class FlatNetwork:
         try:
             for inputs in (self._example[None], torch.stack([self._example] * 2)):
                 self.run(self.whole, pair, inputs)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError:  # vmap has no rule for one of its operations
             return False
         return True
@@ -158,6 +160,11 @@ class FlatNetwork:
         if len(inputs) == 1:
             if not tensors:
                 return stage.module(inputs[0])[None]
+            if _is_plain_linear(stage):
+                # One wide product. vmap would make a narrow one for each member, far slower.
+                weight, bias = (tensor.flatten(0, 1) for tensor in tensors.values())
+                units = nn.functional.linear(inputs[0], weight, bias)
+                return units.unflatten(-1, (len(theta), -1)).movedim(-2, 0)
             return vmap(one_member, in_dims=(0, None))(tensors, inputs[0])
         return vmap(one_member)(tensors, inputs)
 
@@ -177,10 +184,14 @@ class FlatNetwork:
         groups = []
         for group in theta.split(64 if self.batches_well else 1):
             chunks = inputs.split(self.rows_at_once(len(group)))
-            groups.append(
-                torch.cat([self.run(self.whole, group, rows[None]) for rows in chunks], 1)
-            )
+            groups.append(torch.cat([self._through_stages(group, rows) for rows in chunks], 1))
         return torch.cat(groups)
+
+    def _through_stages(self, theta: Tensor, rows: Tensor) -> Tensor:
+        values = rows[None]
+        for stage in self.stages if len(theta) > 1 else [self.whole]:
+            values = self.run(stage, theta, values)
+        return values
 
     def initial(self, rng: np.random.Generator) -> Tensor:
         """An ordinary initialisation: truncated normal weights by fan-in, and zero biases."""
@@ -196,6 +207,12 @@ class FlatNetwork:
             else:
                 pieces.append(self.module.get_parameter(slot.name).flatten().cpu())
         return torch.cat(pieces)
+
+
+def _is_plain_linear(stage: Stage) -> bool:
+    layer = stage.module
+    has_hooks = layer._forward_hooks or layer._forward_pre_hooks
+    return type(layer) is nn.Linear and list(stage.slots) == ["weight", "bias"] and not has_hooks
 
 
 def _truncated_normal(size: int, rng: np.random.Generator) -> np.ndarray:

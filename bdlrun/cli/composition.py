@@ -57,9 +57,11 @@ def check_overrides(overrides: Sequence[str]) -> None:
         name = key.lstrip("+~")
         if name.endswith(".kind"):
             raise UsageError(f"{name} cannot be set. Use {name.removesuffix('.kind')}={value}.")
-        if name in _OPTIONAL_GROUPS and value != "null":
+        if name in _OPTIONAL_GROUPS and not key.startswith("~"):
             for choice in set(value.split(",")) - set(choices(name)):
                 raise _unknown_choice(name, choice)
+        if value == "null" and choices(name):
+            raise UsageError(f"{name} cannot be null. Choose from {', '.join(choices(name))}.")
         is_open = name.startswith(("hydra", "model.options.", "method.options."))
         if key.startswith(("+", "~")) and "." in name and not is_open:
             raise UsageError(
@@ -106,7 +108,9 @@ def overrides_of(config: Config) -> list[str]:
     leaves = flatten({name: values[name] for name in names})
     groups = [f"{group}={values[group]['kind']}" for group in GROUPS]
     return groups + [
-        f"{key}={_literal(value)}" for key, value in leaves if not key.endswith(".kind")
+        f"{'+' * ('.options.' in key)}{key}={_literal(value)}"
+        for key, value in leaves
+        if not key.endswith(".kind")
     ]
 
 

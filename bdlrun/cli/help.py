@@ -14,6 +14,7 @@ Usage
   bdlrun score FILE [KEY=VALUE]   a run, or another tool's predictions, against a reference
   bdlrun table DIR...             runs side by side
   bdlrun pool RUN... --out DIR    several runs as one posterior
+  bdlrun paper [NAME]             regenerate a table or figure of the papers
   bdlrun fetch DATASET...         download ahead of a sweep
 
 Examples

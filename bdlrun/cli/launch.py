@@ -18,19 +18,15 @@ from bdlrun.cli import sweep
 from bdlrun.cli.composition import (
     check_overrides,
     explained_errors,
-    overrides_of,
     register_schemas,
     to_config,
 )
-from bdlrun.cli.conf_folder import CONF, choices
+from bdlrun.cli.conf_folder import CONF
 from bdlrun.cli.messages import show_messages
 from bdlrun.errors import BdlrunError, UsageError
-from bdlrun.settings.schemas import GROUPS
 
 _FLAGS_WITH_A_VALUE = ("-c", "--cfg", "-p", "--package", "-i", "--info", "-cd", "--config-dir")
 _SUBMITIT_PLUGIN = "hydra_plugins.hydra_submitit_launcher"
-# A stored run may come from anyone, so it must never choose what is imported.
-_KEYS_THAT_NAME_CODE = ("model.factory", "method.module")
 
 
 def launch(arguments: list[str]) -> int:
@@ -41,7 +37,7 @@ def launch(arguments: list[str]) -> int:
     _check_run_dir(given)
     if not {"-c", "--cfg"} & set(flags):
         _check_launcher(given)
-    overrides = _inherited(given) + overrides
+    overrides = _inherited(given, overrides) + overrides
     register_schemas()
     # Hydra reads sys.argv, and unless asked for the full error prints it in its own way.
     with (
@@ -112,31 +108,12 @@ def _check_launcher(given: dict[str, Override]) -> None:
         )
 
 
-def _inherited(given: dict[str, Override]) -> list[str]:
+def _inherited(given: dict[str, Override], overrides: list[str]) -> list[str]:
     """With continue_from, the earlier run's settings stand in for the defaults."""
     if "continue_from" not in given or given["continue_from"].value() is None:
         return []
     if given["continue_from"].is_sweep_override():
         raise UsageError("continue_from takes one run. Give a command for each run to continue.")
-    from bdlrun.runs.result import Result
+    from bdlrun.cli.inheritance import inherited_overrides
 
-    folder = str(given["continue_from"].value())
-    config, inherited = Result.load(folder).config, []
-    kinds = {group: getattr(config, group).kind for group in GROUPS}
-    changed = [g for g, kind in kinds.items() if g in given and given[g].value() != kind]
-    for override in overrides_of(config):
-        key = override.partition("=")[0].lstrip("+")
-        if key in given or key.partition(".")[0] in changed:
-            continue
-        if key in _KEYS_THAT_NAME_CODE:
-            raise UsageError(
-                f"{folder} was made with {override}, and bdlrun imports no code that a stored run "
-                f"names. If you trust that code, give {key}=... on the command line."
-            )
-        if key in kinds and kinds[key] not in choices(key):
-            raise UsageError(
-                f"{folder} was made with {override}, which is not built in. "
-                f"Give {key}=... on the command line."
-            )
-        inherited.append(override)
-    return inherited
+    return inherited_overrides(str(given["continue_from"].value()), overrides)

@@ -9,7 +9,7 @@ from bdlrun.cli.messages import INTERRUPTED, show_messages
 from bdlrun.errors import BdlrunError
 
 # Each is a module beside this one with a function `main(arguments) -> exit status`.
-COMMANDS = ("fetch", "table", "pool", "predict", "score")
+COMMANDS = ("fetch", "table", "pool", "predict", "score", "paper")
 
 
 def main(arguments: list[str] | None = None) -> int:

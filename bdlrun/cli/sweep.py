@@ -152,7 +152,7 @@ def _summarise(folder: Path) -> int:
 
 def _workers(hydra_config: HydraConf) -> int:
     """How many jobs joblib runs side by side. Other launchers give a job cores of its own."""
-    from joblib import effective_n_jobs  # type: ignore[import-untyped]
+    from joblib import effective_n_jobs
 
     launcher = hydra_config.launcher
     return effective_n_jobs(launcher.n_jobs) if "n_jobs" in launcher else 1
@@ -205,9 +205,9 @@ def _least_used_gpu(config: Config, sweep_folder: Path) -> Iterator[str]:
     if not config.spread_gpus:
         yield config.device
         return
-    import torch
+    from bdlrun.devices import usable_gpus
 
-    gpus = torch.cuda.device_count()
+    gpus = usable_gpus()
     if not gpus or config.device not in ("auto", "cuda"):
         raise UsageError(
             f"spread_gpus=true needs device=auto or cuda, and a GPU; torch sees {gpus}. "

@@ -13,6 +13,7 @@ from bdlrun.evaluation.predictions import ClassPredictions, Predictions, ValuePr
 from bdlrun.evaluation.thinned import Thinned
 
 PREDICTIVE_SAMPLES = 1000
+_IN_CPU_CACHE = 100_000  # outputs
 _COMPONENTS = 1024
 _ALL = slice(None)
 
@@ -60,7 +61,13 @@ class RunningPredictive:
         indices: list[int],
     ) -> None:
         """`outputs` is `[draws, rows, outputs]`."""
-        terms = _terms(likelihood, outputs if outputs.is_cuda else outputs.cpu(), targets)
+        outputs = outputs if outputs.is_cuda else outputs.cpu()
+        at_once = len(outputs) if outputs.is_cuda else max(1, _IN_CPU_CACHE // outputs[0].numel())
+        for first in range(0, len(outputs), at_once):
+            part = slice(first, first + at_once)
+            self._add_terms(_terms(likelihood, outputs[part], targets), chains[part], indices[part])
+
+    def _add_terms(self, terms: dict[str, Tensor], chains: list[int], indices: list[int]) -> None:
         cells = defaultdict(list)
         for position, (chain, index) in enumerate(zip(chains, indices, strict=True)):
             cells[bisect_right(self.starts, index) - 1, chain].append(position)

@@ -9,9 +9,14 @@ import torch
 from torch import Tensor
 
 from bdlrun.bayes.prior import GaussianPrior
+from bdlrun.randomness import derive
 
-# A walk spans about 0.8 of the prior once its steps' deviations add up to this many of the prior's.
-_DISTANCE_THAT_SPANS = 12.0
+SPANNED = 0.8
+# Coordinates walk independently, so a few simulated ones tell how far all of them go.
+_COORDINATES = 4000
+# In the prior's deviations. Longer steps are mostly rejected, and span less again.
+_LONGEST_STEP = 3.0
+_SEARCH_FACTOR, _BISECTIONS = 1.5, 6
 
 
 def first_directions(size: int, rng: np.random.Generator) -> Tensor:
@@ -33,11 +38,6 @@ def walk(
     return torch.where(accepted, proposed, anchor), torch.where(accepted, direction, -direction)
 
 
-def spanning_step_std(prior: GaussianPrior, anchors: int) -> float:
-    """About the smallest step with which a chain of this many anchors spans the prior."""
-    return prior.std * min(1.5, _DISTANCE_THAT_SPANS / anchors)
-
-
 def simulate(
     prior: GaussianPrior, step_std: float, anchors: int, size: int, rng: np.random.Generator
 ) -> Tensor:
@@ -52,3 +52,28 @@ def simulate(
 def span(prior: GaussianPrior, chain: Tensor) -> float:
     """Each coordinate's variance along the chain over the prior's, averaged over coordinates."""
     return chain.var(0, correction=0).mean().item() / prior.variance
+
+
+def expected_span(prior: GaussianPrior, step_std: float, anchors: int) -> float:
+    """From fixed random numbers, so that all seeds of a sweep choose the same step."""
+    return span(prior, simulate(prior, step_std, anchors, _COORDINATES, derive(0, "span")))
+
+
+def spanning_step_std(prior: GaussianPrior, anchors: int) -> float:
+    """The smallest step, to 1%, whose chain spans the prior. If none does, the nearest to it."""
+    spans, step = {}, prior.std * min(1, 5 / anchors)  # too short to cross the prior twice
+    while step <= _LONGEST_STEP * prior.std:
+        spans[step] = expected_span(prior, step, anchors)
+        if spans[step] >= SPANNED:
+            break
+        step *= _SEARCH_FACTOR
+    else:
+        return max(spans, key=spans.__getitem__)
+    too_short = step / _SEARCH_FACTOR
+    for _ in range(_BISECTIONS):
+        middle = (too_short + step) / 2
+        if expected_span(prior, middle, anchors) >= SPANNED:
+            step = middle
+        else:
+            too_short = middle
+    return step

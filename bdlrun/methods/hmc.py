@@ -49,7 +49,8 @@ class Hmc:
         self.problem, self.settings, self.seed = problem, settings, seed
         self.warmup = settings.warmup or 0
         self._windows = mass_windows(self.warmup) if settings.adapt_mass else []
-        self.gradients = choose_gradients(problem, problem.network.rows_at_once(settings.chains))
+        rows_at_once = min(problem.rows, problem.network.rows_at_once(settings.chains))
+        self.gradients = choose_gradients(problem, rows_at_once)
         self.plan = Plan(
             chains=settings.chains,
             draws_per_chain=settings.iterations - self.warmup,

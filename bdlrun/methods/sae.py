@@ -17,8 +17,6 @@ from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.randomness import derive
 from bdlrun.settings import AdamSettings, SaeSettings
 
-_COORDINATES_FOR_SPAN = 2000
-
 
 @dataclass
 class SaeState:
@@ -37,6 +35,9 @@ class SequentialAnchoredEnsemble:
         chains, length = settings.chains or 1, settings.members_per_chain
         epochs = chains * (settings.epochs + (length - 1) * settings.short_epochs)
         self.trainer = Trainer(problem, settings, seed, epochs, settings.perturb_targets)
+        self._step_std = settings.step_std
+        if settings.step_std == "auto":
+            self._step_std = guided_walk.spanning_step_std(problem.prior, length)
         self.plan = Plan(
             chains=chains,
             draws_per_chain=length,
@@ -44,6 +45,7 @@ class SequentialAnchoredEnsemble:
             unit="epoch",
             execution=self.trainer.describe(chains),
             shorten_with="method.budget, method.epochs",
+            warnings=self._check_anchors(self._step_std)[1],
         )
 
     def init(self) -> SaeState:
@@ -51,13 +53,12 @@ class SequentialAnchoredEnsemble:
         theta, anchors = self.trainer.initial(chains), draw_anchors(problem, self.seed, chains)
         generators = [derive(self.seed, "direction", chain) for chain in chains]
         directions = [guided_walk.first_directions(problem.size, rng) for rng in generators]
-        spanning = guided_walk.spanning_step_std(problem.prior, self.plan.draws_per_chain)
         group = self.trainer.group_from(0, len(chains))
         return SaeState(
             theta=theta,
             anchors=anchors,
             directions=torch.stack(directions).to(problem.device),
-            step_std=self.settings.step_std or spanning,
+            step_std=float(self._step_std),
             training=self.trainer.start(group, 0, theta[group], anchors[group]),
         )
 
@@ -76,13 +77,22 @@ class SequentialAnchoredEnsemble:
         )
 
     def report(self, state: SaeState) -> Report:
-        # Coordinates walk independently, so a few simulated ones tell how far all of them go.
-        prior, length = self.problem.prior, self.plan.draws_per_chain
-        rng = derive(self.seed, "span")
-        walked = guided_walk.simulate(prior, state.step_std, length, _COORDINATES_FOR_SPAN, rng)
-        span = guided_walk.span(prior, walked)
-        return Report(
-            metrics={"epochs": self.plan.work, "step_std": state.step_std, "anchor_span": span}
+        span, warnings = self._check_anchors(state.step_std)
+        metrics = {"epochs": self.plan.work, "step_std": state.step_std, "anchor_span": span}
+        return Report(metrics=metrics, warnings=warnings)
+
+    def _check_anchors(self, step_std: float) -> tuple[float, tuple[str, ...]]:
+        """A chain's span, and a warning if that is too little."""
+        length = self.settings.members_per_chain
+        span = guided_walk.expected_span(self.problem.prior, step_std, length)
+        if round(span, 2) >= guided_walk.SPANNED:
+            return span, ()
+        remedy = "Raise method.budget or lower method.chains"
+        if self.settings.step_std != "auto":
+            remedy = "Use method.step_std=auto, or raise method.budget"
+        return span, (
+            f"A chain's anchors span {span:.2f} of the prior's variance, short of "
+            f"{guided_walk.SPANNED}, so its members stay too much alike. {remedy}.",
         )
 
     def _schedule(self, training: Training) -> tuple[AdamSettings, int]:

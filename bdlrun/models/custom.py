@@ -106,8 +106,8 @@ def _check_outputs(module: nn.Module, rows: Tensor, outputs: int) -> None:
     if not isinstance(found, Tensor) or found.shape != (len(rows), outputs):
         shape = list(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
         raise UsageError(
-            f"For {len(rows)} rows the model must return shape {[len(rows), outputs]}, not {shape}: "
-            "a logit for each class, or a mean and a deviation, or only a mean if "
+            f"For {len(rows)} rows the model must return shape {[len(rows), outputs]}, not "
+            f"{shape}: a logit for each class, or a mean and a deviation, or only a mean if "
             "likelihood.noise_std is set."
         )
     if not torch.equal(given, rows):

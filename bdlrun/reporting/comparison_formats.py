@@ -10,7 +10,8 @@ from rich.text import Text
 
 from bdlrun.reporting.comparison import INVALID, Comparison, Estimate, setting_text
 from bdlrun.reporting.comparison_notes import label, notes_under, warnings_under
-from bdlrun.reporting.escaping import for_csv, for_latex, for_markdown
+from bdlrun.reporting.escaping import for_csv, for_markdown
+from bdlrun.reporting.table_formats import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
 from bdlrun.reporting.terminal import make_table, print_remarks
 
 _COSTS = ("draws", "seconds")
@@ -40,39 +41,23 @@ def as_markdown(comparisons: Sequence[Comparison], left_out: Sequence[str]) -> s
         return f"**{cell.text}**" if cell.is_best else for_markdown(cell.text)
 
     lines = []
-    for comparison in comparisons:
-        header, rows = _grid(comparison, show)
-        rule = [{"l": ":--", "r": "--:"}[side] for side in _alignment(comparison)]
-        lines += [f"## {for_markdown(comparison.title)}", ""]
-        lines += [f"| {' | '.join(cells)} |" for cells in (header, rule, *rows)]
-        lines += ["", *(f"- {for_markdown(text)}" for text in _remarks(comparison)), ""]
+    for each in comparisons:
+        header, rows = _grid(each, show)
+        lines.append(markdown_table(each.title, [header, *rows], _alignment(each), _remarks(each)))
     if left_out:
         lines += ["## Not counted", "", *(f"- {for_markdown(text)}" for text in left_out), ""]
     return "\n".join(lines)
 
 
 def as_latex(comparisons: Sequence[Comparison]) -> str:
-    def escape(text: str) -> str:
-        return for_latex(text).replace("±", r"$\pm$")
-
     def show(cell: Cell) -> str:
-        return rf"\textbf{{{escape(cell.text)}}}" if cell.is_best else escape(cell.text)
+        return rf"\textbf{{{latex_text(cell.text)}}}" if cell.is_best else latex_text(cell.text)
 
-    lines = [
-        r"% Needs \usepackage{booktabs}. With graphicx too, a wide table shrinks to fit the page.",
-        r"\providecommand{\resizebox}[3]{#3}",
-    ]
-    for comparison in comparisons:
-        header, rows = _grid(comparison, show)
-        head, *body = (" & ".join(cells) + r" \\" for cells in (header, *rows))
-        lines += [r"\begin{table}", r"\centering", r"\footnotesize"]
-        lines += [rf"\caption{{{escape(comparison.title)}}}"]
-        lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
-        lines += [rf"\begin{{tabular}}{{{_alignment(comparison)}}}"]
-        lines += [r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}"]
-        lines += [r"\par\smallskip\raggedright", *map(escape, _remarks(comparison))]
-        lines += [r"\end{table}", ""]
-    return "\n".join(lines)
+    tables = []
+    for each in comparisons:
+        header, rows = _grid(each, show)
+        tables.append(latex_table(each.title, [header, *rows], _alignment(each), _remarks(each)))
+    return LATEX_PREAMBLE + "\n".join(tables)
 
 
 def as_csv_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:

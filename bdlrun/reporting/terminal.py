@@ -48,7 +48,11 @@ def make_table(title: str, rows: Sequence[Mapping[str, Any]]) -> Table:
         title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title)
     )
     for position, column in enumerate(columns):
-        table.add_column(Text(column), justify="right" if position else "left", overflow="fold")
+        # A number has a digit near its start. Words read better from the left.
+        is_numeric = any(c.isdigit() for row in rows for c in number(row.get(column, ""))[:2])
+        table.add_column(
+            Text(column), justify="right" if position and is_numeric else "left", overflow="fold"
+        )
     for row in rows:
         table.add_row(*(Text(number(row.get(column, ""))) for column in columns))
     return table

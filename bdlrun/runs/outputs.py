@@ -27,7 +27,7 @@ def with_chain_lengths(
 ) -> Report:
     kept = {n: s for n, s in starts.items() if s in state.evaluation.predictives["test"].starts}
     missing = sorted(set(judge.settings.chain_lengths) - set(kept))
-    note = f"{_NO_SCORE} {missing}: this run has not made that many draws itself."
+    note = f"{_NO_SCORE} {missing}: each must span from one draw to all that this run made itself."
     label = {} if report.metrics.get("valid_sampler", 1) else {"note": "not a valid sampler"}
     rows = [row | label for row in judge.by_chain_length(state.evaluation, kept)]
     return replace(

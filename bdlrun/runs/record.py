@@ -35,6 +35,7 @@ def new_record(problem: Problem, problem_identity: Identity, identity: Identity)
 
 def describe_attempt(device: torch.device, execution: str) -> dict[str, Any]:
     """Where and how one process worked on the run."""
+    libraries = ["torch", "numpy", "numba", *["triton"] * execution.startswith("triton")]
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": str(device),
@@ -44,5 +45,5 @@ def describe_attempt(device: torch.device, execution: str) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "execution": execution,
         "versions": {"bdlrun": bdlrun.__version__, "python": platform.python_version()}
-        | {name: version(name) for name in ("torch", "numpy", "numba")},
+        | {name: version(name) for name in libraries},
     }

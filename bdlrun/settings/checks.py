@@ -31,3 +31,7 @@ def proper_share(key: str, value: float) -> None:
 
 def one_of(key: str, value: object, choices: Collection[str]) -> None:
     require(value in choices, key, value, "one of " + ", ".join(choices))
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from bdlrun.errors import UsageError
 from bdlrun.settings import checks
@@ -68,13 +69,16 @@ class SaeSettings(AeSettings):
     chains: int | None = None
     short_epochs: int = 2
     short_optimizer: AdamSettings = field(default_factory=lambda: AdamSettings(final_lr=1e-4))
-    step_std: float | None = None
+    step_std: Any = "auto"  # or a number
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.positive("method.chains", self.chains)
         checks.positive("method.short_epochs", self.short_epochs)
-        checks.positive("method.step_std", self.step_std)
+        if self.step_std != "auto":
+            is_number = checks.is_number(self.step_std)
+            checks.require(is_number, "method.step_std", self.step_std, "auto or a number")
+            checks.positive("method.step_std", self.step_std)
         self.short_optimizer.check("method.short_optimizer")
         if self.chains is None:
             # This gives the paper's 1, 2, 3 and 10 chains at its four budgets.

@@ -63,8 +63,7 @@ class GibbsSettings(MethodSettings):
         if given is None or isinstance(given, str):
             return
         for variance in given if isinstance(given, list | tuple) else [given]:
-            is_number = isinstance(variance, int | float) and not isinstance(variance, bool)
-            checks.require(is_number, key, given, "a number or a list of numbers")
+            checks.require(checks.is_number(variance), key, given, "a number or a list of numbers")
             checks.positive(key, variance)
 
 

@@ -16,9 +16,9 @@ from numba.extending import intrinsic, models, overload, register_model
 
 
 def _lanes_of_this_cpu() -> int:
-    """Four registers' worth: enough independent work to hide an instruction's latency."""
+    """Enough work to hide an instruction's latency, while five sums still fit in the registers."""
     features = (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
-    return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+    return 64 if "+avx512f" in features else 16
 
 
 LANES = _lanes_of_this_cpu()
@@ -44,11 +44,6 @@ _lanes, _mask = _Vector("Lanes"), _Vector("Mask")
 # Names for annotations: these values exist only inside compiled code.
 Lanes = Any
 Mask = Any
-
-
-def padded(rows: int) -> int:
-    """The row count rounded up to whole tiles of `LANES` rows."""
-    return -(-rows // LANES) * LANES
 
 
 def _repeat(builder: Any, scalar: Any) -> Any:

@@ -1,4 +1,5 @@
 import logging
+import sys
 
 import numpy as np
 import pytest
@@ -131,6 +132,17 @@ def test_without_a_compiler_it_runs_eagerly_and_says_so(monkeypatch, caplog):
             choose_gradients(small_problem("resnet20"), 8, compiled=True).description == "autograd"
         )
     assert "No C++ compiler" in caplog.text
+
+
+def test_with_a_compiler_that_fails_it_runs_eagerly_and_says_why(monkeypatch, caplog):
+    def fail(_):
+        raise RuntimeError("Python.h: No such file or directory")
+
+    monkeypatch.setenv("CXX", sys.executable)
+    monkeypatch.setattr(torch, "compile", lambda function: fail)
+    gradients = choose_gradients(small_problem("resnet20"), 8, compiled=True)
+    assert gradients.description == "autograd"
+    assert "Python.h" in caplog.text
 
 
 class Doubled(nn.Linear):

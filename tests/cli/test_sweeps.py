@@ -156,6 +156,7 @@ def test_a_mistake_stops_the_sweep_before_any_job(
 
 def test_jobs_fill_every_gpu_before_they_share_one(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     config = changed(config_of(), spread_gpus=True, device="auto")
     place = partial(sweep._least_used_gpu, config, tmp_path)
     with ExitStack() as running:

@@ -4,7 +4,9 @@ import torch
 from scipy import stats
 
 from bdlrun.bayes.prior import GaussianPrior
-from bdlrun.methods import guided_walk
+from bdlrun.methods import build_method, guided_walk
+from bdlrun.settings import SaeSettings
+from tests.problems import small_problem
 
 # The SAE paper's DermaMNIST settings at 1,000 epochs.
 PRIOR, STEP_STD, ANCHORS = GaussianPrior(0.01), 0.01, 117
@@ -55,6 +57,21 @@ def test_a_walk_that_never_turns_loses_the_prior(monkeypatch):
 
 
 @pytest.mark.parametrize("anchors", [21, 51, 451])
-def test_the_automatic_step_spans_the_prior_at_any_length(anchors):
-    chain = simulate(guided_walk.spanning_step_std(PRIOR, anchors), anchors)
-    assert 0.7 < guided_walk.span(PRIOR, chain) < 0.9
+def test_the_automatic_step_is_the_smallest_that_spans_the_prior(anchors):
+    step = guided_walk.spanning_step_std(PRIOR, anchors)
+    assert guided_walk.span(PRIOR, simulate(step, anchors)) == pytest.approx(0.8, abs=0.025)
+    for shorter in np.linspace(0.1, 0.85, 4) * step:
+        assert guided_walk.span(PRIOR, simulate(shorter, anchors)) < 0.8
+
+
+@pytest.mark.parametrize(
+    ("step_std", "budget", "remedy"),
+    [("auto", 40, None), (0.001, 40, "method.step_std=auto"), ("auto", 2, "Raise method.budget")],
+)
+def test_a_run_warns_before_and_after_training_if_its_anchors_fall_short(step_std, budget, remedy):
+    settings = SaeSettings(budget=budget, epochs=1, short_epochs=1, chains=1, step_std=step_std)
+    method = build_method(small_problem("mlp"), settings, seed=0)
+    report = method.report(method.init())
+    assert report.warnings == method.plan.warnings
+    assert (report.metrics["anchor_span"] >= 0.8) == (remedy is None)
+    assert [remedy in warning for warning in report.warnings] == ([True] if remedy else [])

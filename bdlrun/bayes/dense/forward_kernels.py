@@ -23,7 +23,7 @@ class PackedBytes(NamedTuple):
 Features = np.ndarray | PackedBytes
 
 
-def load_feature(features: Features, feature: int, row: int) -> Lanes:
+def load_feature(features: Features, feature: int | np.uint64, row: int) -> Lanes:
     """One feature of a tile of rows, from floats or from bytes."""
     raise TypeError("load_feature works only inside a kernel")
 
@@ -34,7 +34,7 @@ def _load_feature(features: Any, feature: Any, row: Any) -> Any:
         return load(features[feature], row)
 
     def from_bytes(features: Any, feature: Any, row: Any) -> Any:
-        byte = load_byte(features.words[feature >> 2], row, feature & 3)
+        byte = load_byte(features.words[np.uint64(feature) >> 2], row, feature & 3)
         return byte * features.scale[feature] + features.offset[feature]
 
     return from_floats if isinstance(features, types.Array) else from_bytes

@@ -1,4 +1,4 @@
-"""Recognise a plain MLP or a LeNet-like network, and describe it in values that a kernel can take."""
+"""Recognise a plain MLP or a LeNet-like network, and describe it as a kernel needs it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -79,7 +79,7 @@ def recognise_convolutional(
     """Describe the network if it is some rounds of `Convolution`, and then an MLP."""
     stages, shape = network.stages, network.input_shape
     convolutions: list[Convolution] = []
-    while len(stages) > 3 and (found := _convolution(*stages[:3], shape)):
+    while len(stages) > 3 and (found := _convolution(stages[:3], shape)):
         convolutions.append(found)
         stages, shape = stages[3:], found.pooled_shape
     head = _mlp_from(3 * len(convolutions), shape, network, likelihood) if convolutions else None
@@ -88,9 +88,8 @@ def recognise_convolutional(
     return ConvolutionalNet(convolutions, head, slice(convolutions[-1].biases.stop, None))
 
 
-def _convolution(
-    first: Stage, second: Stage, third: Stage, shape: tuple[int, ...]
-) -> Convolution | None:
+def _convolution(stages: list[Stage], shape: tuple[int, ...]) -> Convolution | None:
+    first, second, third = stages
     layer, activation, pool = first.module, _activation_code(second.module), third.module
     if type(layer) is not nn.Conv2d or list(first.slots) != ["weight", "bias"] or len(shape) != 3:
         return None

@@ -29,7 +29,7 @@ def refuse_sums(values: Values, columns: list[Column]) -> None:
 
 
 def _ends_in_sum(values: np.ndarray) -> bool:
-    summands = np.count_nonzero(np.nan_to_num(values[:-1]))
+    summands = int(np.count_nonzero(np.nan_to_num(values[:-1])))
     is_sum = math.isclose(values[-1], np.nansum(values[:-1]), rel_tol=1e-4)
     return summands >= _FEWEST_SUMMANDS and is_sum and bool(values[-1] > np.nanmax(values[:-1]))
 

@@ -5,9 +5,9 @@ import numpy as np
 from bdlrun.bayes.dense.forward_kernels import Features, PackedBytes, gather_transposed
 from bdlrun.bayes.dense.layout import Mlp
 from bdlrun.bayes.problem import Problem
-from bdlrun.methods.gibbs.sweep_kernels import Cache
+from bdlrun.methods.gibbs.sweep_kernels import ROWS_AT_ONCE, Cache
 from bdlrun.simd.buffers import aligned_zeros
-from bdlrun.simd.lanes import LANES, padded
+from bdlrun.simd.lanes import LANES
 
 
 class TrainingTable:
@@ -35,7 +35,7 @@ class CompiledBatch:
     def __init__(self, table: TrainingTable, mlp: Mlp, size: int) -> None:
         self._table = table
         # The odd cache line keeps one tile's columns from sharing a set of the cache.
-        length, units = padded(size) + 16, mlp.first_unit[-1]
+        length, units = size + -size % ROWS_AT_ONCE + 16, mlp.first_unit[-1]
         self._columns = aligned_zeros(table.rows.shape[1], length, dtype=table.rows.dtype)
         scaling = table.byte_scaling
         self.inputs: Features = PackedBytes(self._columns, *scaling) if scaling else self._columns

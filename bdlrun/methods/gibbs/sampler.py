@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bdlrun.bayes.problem import Problem
-from bdlrun.devices import precise
+from bdlrun.devices import precise, sent_to
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.gibbs.acceptance import acceptance_tables, acceptance_warnings
@@ -181,16 +181,12 @@ class Gibbs:
         rows = None
         if self._batches is not None:
             chosen = np.stack([self._batches.rows(chain, sweep) for chain in chains])
-            rows = torch.from_numpy(chosen).to(device, non_blocking=True)
-        return (
-            torch.from_numpy(noise).to(device, non_blocking=True),
-            self._to_device(log_uniforms),
-            rows,
-        )
+            rows = sent_to(device, torch.from_numpy(chosen))
+        return sent_to(device, torch.from_numpy(noise)), self._to_device(log_uniforms), rows
 
     def _to_device(self, values: np.ndarray) -> Tensor:
         dtype = precise(self.problem.inputs[:0]).dtype
-        return torch.from_numpy(values).to(self.problem.device, dtype, non_blocking=True)
+        return sent_to(self.problem.device, torch.from_numpy(values).to(dtype))
 
     def _require_finite(self, state: GibbsState, sweep: Sweep) -> None:
         sound = sweep.log_likelihood.isfinite()

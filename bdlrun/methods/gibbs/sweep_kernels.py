@@ -26,9 +26,12 @@ from bdlrun.simd.functions import clamp
 from bdlrun.simd.jit import inline, kernel
 from bdlrun.simd.lanes import LANES, Lanes, as_bits, first_lanes, load, repeat, store, total, where
 
+ROWS_AT_ONCE = 4 * LANES
+_WORD = 64
+
 
 class Cache(NamedTuple):
-    """One chain's view of its batch. Arrays end in the rows, padded to whole tiles."""
+    """One chain's view of its batch. Arrays end in the rows, padded to whole `ROWS_AT_ONCE`."""
 
     rows: int
     targets: np.ndarray
@@ -79,22 +82,38 @@ def _propose(
     weight_steps: np.ndarray,
     bias_step: float,
     pre: np.ndarray,
-    responsive: tuple[float, float],
     cache: Cache,
-) -> int:
-    """Fill in `proposed_pre` and `moved`, and return how many rows moved."""
-    count = 0
-    for row in range(0, cache.rows, LANES):
-        current = load(pre, row)
-        change = repeat(bias_step)
+) -> None:
+    """Fill in `proposed_pre`. Four tiles share the work of finding an input and its weight."""
+    for row in range(0, cache.rows, ROWS_AT_ONCE):
+        a = b = c = d = repeat(bias_step)
         for i in range(len(weight_steps)):
-            change += weight_steps[i] * load_feature(inputs, first + i, row)
-        proposed = current + change
-        store(cache.proposed_pre, row, proposed)
-        moves = clamp(proposed, *responsive) != clamp(current, *responsive)
-        bits = as_bits(moves) & as_bits(first_lanes(cache.rows - row))
+            step, feature = weight_steps[i], np.uint64(first + i)
+            a += step * load_feature(inputs, feature, row)
+            b += step * load_feature(inputs, feature, row + LANES)
+            c += step * load_feature(inputs, feature, row + 2 * LANES)
+            d += step * load_feature(inputs, feature, row + 3 * LANES)
+        store(cache.proposed_pre, row, load(pre, row) + a)
+        store(cache.proposed_pre, row + LANES, load(pre, row + LANES) + b)
+        store(cache.proposed_pre, row + 2 * LANES, load(pre, row + 2 * LANES) + c)
+        store(cache.proposed_pre, row + 3 * LANES, load(pre, row + 3 * LANES) + d)
+
+
+@inline
+def _find_moved(pre: np.ndarray, responsive: tuple[float, float], cache: Cache) -> int:
+    """Fill in `moved`, and return how many rows moved."""
+    count = 0
+    # A whole word of flags at a time, since each loop over bits ends in a mispredicted branch.
+    for start in range(0, cache.rows, _WORD):
+        bits = 0
+        for row in range(start, start + _WORD, LANES):
+            proposed, current = load(cache.proposed_pre, row), load(pre, row)
+            moves = clamp(proposed, *responsive) != clamp(current, *responsive)
+            bits |= as_bits(moves) << (row - start)
+        if cache.rows - start < _WORD:
+            bits &= (1 << (cache.rows - start)) - 1
         while bits:
-            cache.moved[np.uint64(count)] = row + trailing_zeros(bits)
+            cache.moved[np.uint64(count)] = start + trailing_zeros(bits)
             bits &= bits - 1
             count += 1
     return count
@@ -193,9 +212,8 @@ def visit_nodes(
         for piece in range(len(cuts) - 1):
             first, stop = cuts[piece], cuts[piece + 1]
             bias_step = biases_of(mlp, steps, layer)[unit] if stop == cuts[-1] else 0.0
-            moved = _propose(
-                inputs, first, weight_steps[first:stop], bias_step, pre, responsive, cache
-            )
+            _propose(inputs, first, weight_steps[first:stop], bias_step, pre, cache)
+            moved = _find_moved(pre, responsive, cache)
             if decide(decisions, block, _score_moved(mlp, theta, layer, unit, cache, moved)):
                 _commit(pre, cache, moved)
             block += 1

@@ -1,0 +1,117 @@
+"""`bdlrun paper`."""
+
+import argparse
+import logging
+import shlex
+from pathlib import Path
+
+from bdlrun.cli.composition import compose_config
+from bdlrun.errors import NonFiniteError, UsageError
+from bdlrun.papers.catalogue import EXHIBITS, commands_of, part_of
+from bdlrun.papers.exhibit import Exhibit, Job
+from bdlrun.papers.sheet import JobRuns, Sheet
+from bdlrun.papers.writing import write_sheet
+from bdlrun.reporting.terminal import console, make_table, print_remarks
+from bdlrun.settings import checks
+from bdlrun.wording import duration
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    options = _parse(arguments)
+    if options.name is None:
+        _list_exhibits()
+        return 0
+    checks.one_of("NAME", options.name, [*EXHIBITS, "all"])
+    checks.positive("--seeds", options.seeds)
+    if options.name == "all" and (options.rows or options.columns):
+        raise UsageError("--rows and --columns belong to one exhibit. Name it in place of all.")
+    names = list(EXHIBITS) if options.name == "all" else [options.name]
+    exhibits = {name: part_of(EXHIBITS[name], options.rows, options.columns) for name in names}
+    jobs = dict.fromkeys(job for exhibit in exhibits.values() for job in exhibit.jobs)
+    smoke = options.scale == "smoke"
+    commands = {job: commands_of(job, smoke, options.seeds, options.overrides) for job in jobs}
+    for runs in commands.values():
+        compose_config(runs[0])  # so that a mistake in any shows before the first long run
+
+    if options.commands:
+        for command in (command for runs in commands.values() for command in runs):
+            if not _gather([command], make=False).finished:
+                print(shlex.join(["bdlrun", *command]))
+        return 0
+    folder = options.out or Path("outputs", "paper-smoke" if smoke else "paper")
+    gathered: dict[Job, JobRuns] = {}
+    for name, exhibit in exhibits.items():
+        gathered |= {
+            j: _gather(commands[j], not options.collect) for j in exhibit.jobs if j not in gathered
+        }
+        _show(Sheet(exhibit, gathered, smoke, options.overrides), folder, name)
+    return 0
+
+
+def _gather(commands: list[list[str]], make: bool) -> JobRuns:
+    from bdlrun import experiment
+    from bdlrun.data import MissingDataError
+
+    finished, reason = [], None
+    for command in commands:
+        try:
+            result = (experiment.run if make else experiment.find)(compose_config(command))
+        except (MissingDataError, NonFiniteError) as error:
+            log.warning("Passing over %s: %s", " ".join(command), error)
+            result, reason = None, str(error).splitlines()[0]
+        finished += [result] if result else []
+    return JobRuns(finished, len(commands), reason)
+
+
+def _show(sheet: Sheet, folder: Path, name: str) -> None:
+    out, (header, rows) = console(), sheet.grid()
+    out.print(
+        make_table(sheet.exhibit.title, [dict(zip(header, row, strict=True)) for row in rows])
+    )
+    print_remarks(out, sheet.remarks(), [])
+    out.print(f"Written: {', '.join(map(str, write_sheet(sheet, folder, name)))}\n", soft_wrap=True)
+
+
+def _list_exhibits() -> None:
+    def cost(exhibit: Exhibit) -> str:
+        seconds = sum(job.seconds * job.seeds for job in exhibit.jobs)
+        return (
+            f"{sum(job.seeds for job in exhibit.jobs)} runs, {duration(seconds)}"
+            if seconds
+            else "no runs"
+        )
+
+    rows = [
+        {"name": name, "rough cost": cost(each), "shows": each.title}
+        for name, each in EXHIBITS.items()
+    ]
+    console().print(
+        make_table("bdlrun paper NAME. Costs are for the full scale on two CPU cores.", rows)
+    )
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="bdlrun paper",
+        description="Regenerate a table or figure of the papers. Finished runs are reused.",
+        epilog="Example: bdlrun paper sae_fidelity --rows dermamnist --columns ae_1000,sae_1000",
+    )
+    names = {"type": lambda text: text.split(","), "default": [], "metavar": "A,B"}
+    parser.add_argument(
+        "name", nargs="?", metavar="NAME", help="an exhibit, or all; none lists them"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="given to every run")
+    parser.add_argument("--scale", choices=("smoke", "full"), default="full")
+    parser.add_argument("--rows", help="only these rows", **names)  # type: ignore[arg-type]
+    parser.add_argument("--columns", help="only these columns", **names)  # type: ignore[arg-type]
+    parser.add_argument("--seeds", type=int, metavar="N", help="runs for each cell")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="by default outputs/paper")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--commands", action="store_true", help="print the missing runs, one a line")
+    only.add_argument("--collect", action="store_true", help="use the finished runs, and make none")
+    options = parser.parse_intermixed_args(arguments)
+    if options.name is None and options.scale == "smoke":
+        options.name = "all"
+    return options

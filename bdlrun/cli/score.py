@@ -1,0 +1,49 @@
+"""`bdlrun score`."""
+
+import argparse
+from pathlib import Path
+
+from bdlrun.cli.composition import compose_config
+from bdlrun.cli.inheritance import inherited_overrides
+from bdlrun.errors import UsageError
+from bdlrun.reporting.terminal import console, make_table, print_remarks, score_rows
+from bdlrun.runs.files import write_json
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="bdlrun score",
+        description="Judge a finished run, or another tool's predictions, against a reference.",
+        epilog="Example: bdlrun score probs.csv dataset=cifar10",
+    )
+    parser.add_argument("file", type=Path, help="a run's folder, or CSV, text, .npy or .npz")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="the problem and reference"
+    )
+    parser.add_argument("--out", type=Path, metavar="FILE", help="also write the scores as JSON")
+    options = parser.parse_intermixed_args(arguments)
+    path, overrides = options.file.expanduser(), options.overrides
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Name a run's folder or a file of predictions.")
+    if options.out and options.out.resolve() in (path.resolve(), *path.resolve().glob("*")):
+        raise UsageError(
+            f"--out {options.out} would overwrite what is scored. Choose another name."
+        )
+    if path.is_dir():
+        overrides = (
+            inherited_overrides(path, overrides, leave=("method", "reference", "ood")) + overrides
+        )
+    config = compose_config(overrides)
+
+    from bdlrun.scoring import score
+
+    scores, out = score(path, config), console()
+    title = f"{path} on {config.dataset.kind}" + (
+        f", against {scores.reference}" if scores.reference else ""
+    )
+    title += "" if scores.metrics.get("valid_sampler", 1) else " (not a valid sampler)"
+    out.print(make_table(title, score_rows(scores.metrics, scores.reference)))
+    print_remarks(out, scores.notes, scores.warnings)
+    if options.out:
+        write_json(options.out, scores.metrics)
+    return 0

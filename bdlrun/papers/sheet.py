@@ -1,0 +1,152 @@
+"""An exhibit filled in from its runs: ours, the published value, the difference, and caveats."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bdlrun.papers.exhibit import Cell, Exhibit, Job
+from bdlrun.runs.result import Result
+
+# Where, and how wordily, a run is made, and what it is judged by. None changes its draws.
+_HARMLESS = (
+    *("device", "threads", "data_dir", "output_dir", "checkpoint_seconds", "restart"),
+    *("report.", "posterior.", "reference_hmc.", "method.group_size", "method.compile"),
+)
+_MARKS = {
+    "s": "made at a reduced scale, or with other settings than the paper's",
+    "d": "made on data that is not upstream's",
+    "h": "scored against our own HMC",
+    "p": "that HMC is too poor to judge by",
+    "o": "scored against a reference that is not the paper's",
+    "x": "not a valid sampler",
+}
+
+
+@dataclass(frozen=True)
+class JobRuns:
+    finished: list[Result]
+    wanted: int
+    # Why the others are missing, if that is known.
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    cell: Cell
+    values: list[float]
+    marks: str
+    runs: JobRuns | None
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.values) if self.values else None
+
+    @property
+    def standard_error(self) -> float | None:
+        count = len(self.values)
+        return statistics.stdev(self.values) / count**0.5 if count > 1 else None
+
+    @property
+    def difference(self) -> float | None:
+        return (
+            None
+            if self.mean is None or self.cell.published is None
+            else self.mean - self.cell.published
+        )
+
+    def ours(self) -> str:
+        if self.mean is None:
+            return "not in its run" if self.runs and self.runs.finished else "not run"
+        text = self._number(self.mean)
+        text += f" ± {self._number(self.standard_error)}" if self.standard_error is not None else ""
+        if self.runs and len(self.values) < self.runs.wanted:
+            text += f" ({len(self.values)} of {self.runs.wanted} seeds)"
+        return text + (f" [{self.marks}]" if self.marks else "")
+
+    def published(self) -> str:
+        return self._number(self.cell.published)
+
+    def gap(self) -> str:
+        return self._number(self.difference, sign="+")
+
+    def _number(self, value: float | None, sign: str = "") -> str:
+        return "" if value is None else f"{value:{sign}.{self.cell.decimals}f}"
+
+
+class Sheet:
+    def __init__(
+        self, exhibit: Exhibit, runs: Mapping[Job, JobRuns], smoke: bool, overrides: Sequence[str]
+    ) -> None:
+        self.exhibit = exhibit
+        self._changes = ["the smoke scale"] * smoke + [
+            o for o in overrides if not o.startswith(_HARMLESS)
+        ]
+        self.entries = [
+            self._entry(cell, runs[cell.job] if cell.job else None) for cell in exhibit.cells
+        ]
+
+    def grid(self) -> tuple[list[str], list[list[str]]]:
+        """A header, and for each row our line and, if there are any, the published values'."""
+        lines = []
+        for row in dict.fromkeys(entry.cell.row for entry in self.entries):
+            entries = [entry for entry in self.entries if entry.cell.row == row]
+            lines.append([row, "ours", *(entry.ours() for entry in entries)])
+            if any(entry.cell.published is not None for entry in entries):
+                lines.append(["", "published", *(entry.published() for entry in entries)])
+            if any(entry.difference is not None for entry in entries):
+                lines.append(["", "difference", *(entry.gap() for entry in entries)])
+        return ["row", "source", *dict.fromkeys(entry.cell.column for entry in self.entries)], lines
+
+    def remarks(self) -> list[str]:
+        used = "".join(entry.marks for entry in self.entries)
+        remarks = [
+            *self.exhibit.notes,
+            *(f"[{m}] {self._meaning(m)}." for m in _MARKS if m in used),
+        ]
+        if any(entry.standard_error is not None for entry in self.entries):
+            remarks.append("Means over seeds, ± their standard error.")
+        reasons = (entry.runs.reason for entry in self.entries if entry.runs)
+        return remarks + [f"Not run: {reason}" for reason in dict.fromkeys(reasons) if reason]
+
+    def csv_rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "row": entry.cell.row,
+                "column": entry.cell.column,
+                "ours": entry.mean,
+                "standard_error": entry.standard_error,
+                "published": entry.cell.published,
+                "difference": entry.difference,
+                "seeds": len(entry.values) if entry.runs else None,
+                "note": "; ".join(map(self._meaning, entry.marks))
+                if entry.values
+                else entry.ours(),
+                "runs": "; ".join(str(run.folder) for run in entry.runs.finished)
+                if entry.runs
+                else "",
+            }
+            for entry in self.entries
+        ]
+
+    def _meaning(self, mark: str) -> str:
+        return _MARKS[mark] + (f": {', '.join(self._changes)}" if mark == "s" else "")
+
+    def _entry(self, cell: Cell, runs: JobRuns | None) -> Entry:
+        if runs is None or cell.read is None:
+            return Entry(cell, [cell.compute()] if cell.compute else [], "", None)
+        values = [value for run in runs.finished if (value := cell.read(run)) is not None]
+        marks = {mark for run in runs.finished for mark in self._marks_of(run)} if values else set()
+        return Entry(cell, values, "".join(mark for mark in _MARKS if mark in marks), runs)
+
+    def _marks_of(self, run: Result) -> list[str]:
+        record, source = run.record, run.record["identity"]["reference"] or "published"
+        applies = {
+            "s": bool(self._changes),
+            "d": any(file["upstream"] is False for file in record["data_files"]),
+            "h": source.startswith("hmc:"),
+            "p": any("too poor to judge by" in warning for warning in record["warnings"]),
+            "o": not source.startswith(("hmc:", "published")),
+            "x": not run.metrics.get("valid_sampler", 1),
+        }
+        return [mark for mark, holds in applies.items() if holds]

@@ -1,0 +1,44 @@
+"""A filled-in exhibit as files."""
+
+from pathlib import Path
+
+from bdlrun.papers.sheet import Sheet
+from bdlrun.reporting.escaping import for_csv, for_markdown
+from bdlrun.reporting.table_formats import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
+from bdlrun.runs.files import write_atomically, write_csv
+
+
+def write_sheet(sheet: Sheet, folder: Path, name: str) -> list[Path]:
+    header, rows = sheet.grid()
+    title, remarks, alignment = sheet.exhibit.title, sheet.remarks(), "ll" + "r" * (len(header) - 2)
+    as_markdown, as_latex = (
+        [[escape(text) for text in line] for line in (header, *rows)]
+        for escape in (for_markdown, latex_text)
+    )
+    paths = [folder / f"{name}.{suffix}" for suffix in ("csv", "md", "tex")]
+    records = [
+        {k: for_csv(v) if isinstance(v, str) else v for k, v in r.items()} for r in sheet.csv_rows()
+    ]
+    write_csv(paths[0], records)
+    write_atomically(paths[1], markdown_table(title, as_markdown, alignment, remarks))
+    write_atomically(paths[2], LATEX_PREAMBLE + latex_table(title, as_latex, alignment, remarks))
+    return paths + _write_figures(sheet, folder, name)
+
+
+def _write_figures(sheet: Sheet, folder: Path, name: str) -> list[Path]:
+    if sheet.exhibit.draw is None:
+        return []
+    from bdlrun.reporting.figures.canvas import to_svg
+
+    paths = []
+    for row, entry in {entry.cell.row: entry for entry in sheet.entries}.items():
+        run = entry.runs.finished[0] if entry.runs and entry.runs.finished else None
+        caveats = [
+            text
+            for mark, text in (("s", "not the paper's settings"), ("x", "not a valid sampler"))
+            if mark in entry.marks
+        ]
+        for part, figure in sheet.exhibit.draw(row, run).items():
+            paths.append(folder / f"{name}-{row}-{part}.svg")
+            write_atomically(paths[-1], to_svg(figure, ", ".join(caveats)))
+    return paths

@@ -1,0 +1,78 @@
+"""Judging predictions that already exist: a run's, or another tool's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bdlrun.assembly import Subject, assemble
+from bdlrun.data.predictions import read_predictions
+from bdlrun.errors import UsageError
+from bdlrun.evaluation import scores
+from bdlrun.evaluation.judge import Judge
+from bdlrun.evaluation.predictions import ClassPredictions, Predictions, ValuePredictions
+from bdlrun.experiment import computing, reference_for
+from bdlrun.runs.identity import differences
+from bdlrun.runs.result import Result
+from bdlrun.settings import Config
+
+_AGAINST_A_REFERENCE = ("agreement", "total_variation", "w1", "w2")
+
+
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, float]
+    reference: str | None
+    notes: list[str]
+    warnings: list[str]
+
+
+def score(path: Path, config: Config) -> Scores:
+    """`config` gives the problem and the reference."""
+    with computing(config):
+        subject = assemble(config)
+        dataset = subject.problem.dataset
+        run = Result.load(path) if path.is_dir() else None
+        predictions = _read(path if run is None else _predictions_of(run, subject), subject)
+        choice = reference_for(config, subject)
+        reference = choice.get()
+
+    judge = Judge(dataset, reference, config.evaluation, config.seed)
+    notes, warnings = [*dataset.notes, *choice.notes], []
+    if run is None:
+        metrics = judge.score(predictions)
+        if (rows := len(predictions.uncertainty)) < len(dataset.test):
+            notes.append(f"The file covers the first {rows:,} test rows only.")
+    else:
+        # A run's own scores came from all its draws, which its file of samples cannot give.
+        metrics = {name: value for name, value in run.metrics.items() if not _is_relative(name)}
+        metrics |= scores.against_reference(predictions, reference, dataset) if reference else {}
+        warnings = [w for w in run.record["warnings"] if not w.startswith("The reference")]
+    if reference is not None:
+        metrics |= reference.quality
+        notes += reference.notes
+        warnings += judge.reference_warnings(metrics)
+    return Scores(metrics, reference.label if reference else None, notes, warnings)
+
+
+def _is_relative(name: str) -> bool:
+    is_distance = name.endswith(_AGAINST_A_REFERENCE) and not name.startswith("floor_")
+    return is_distance or name.startswith("reference_")
+
+
+def _predictions_of(run: Result, subject: Subject) -> Path:
+    theirs = {
+        key: value for key, value in run.record["identity"].items() if key in subject.identity
+    }
+    if changes := differences(theirs, subject.identity):
+        raise UsageError(
+            f"{run.folder} was made for another problem:\n  " + "\n  ".join(changes) + "\n"
+            f"Leave those keys out, or score {run.folder / 'predictions.npz'} as a plain file."
+        )
+    return run.folder / "predictions.npz"
+
+
+def _read(path: Path, subject: Subject) -> Predictions:
+    dataset = subject.problem.dataset
+    values = read_predictions(path, dataset)
+    if dataset.task == "classification":
+        return ClassPredictions(values)
+    return ValuePredictions.from_samples(dataset.target_scaling.apply(values).astype(float))

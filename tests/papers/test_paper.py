@@ -1,0 +1,119 @@
+import csv
+import shlex
+from pathlib import Path
+
+import pytest
+
+from bdlrun.cli.composition import compose_config
+from bdlrun.papers.catalogue import EXHIBITS, commands_of
+from bdlrun.runs.result import Result
+
+XOR = ("paper", "gibbs_batches", "--scale", "smoke", "--rows", "one_hidden_layer", "--out", "out")
+BRIEF = ("method.sweeps=30", "method.burn_in=0", "report.enabled=false")
+
+
+def written(name):
+    return list(csv.DictReader(Path(f"out/{name}.csv").read_text().splitlines()))
+
+
+def test_the_list_names_every_exhibit_with_its_cost(bdlrun):
+    listing = bdlrun("paper").out
+    assert len(EXHIBITS) == 8
+    assert all(name in listing for name in EXHIBITS)
+    assert "2 runs, 30 minutes" in listing
+
+
+@pytest.mark.parametrize("name", [name for name, exhibit in EXHIBITS.items() if exhibit.jobs])
+def test_every_job_composes_at_both_scales(name):
+    for job in EXHIBITS[name].jobs:
+        full, smoke = (compose_config(commands_of(job, scale, 1, [])[0]) for scale in (False, True))
+        length = "sweeps" if full.method.kind == "gibbs" else "budget"
+        assert 100 * getattr(smoke.method, length) < getattr(full.method, length)
+
+
+def test_commands_are_the_missing_runs_and_then_it_only_collects(bdlrun):
+    commands = bdlrun(*XOR, *BRIEF, "--commands").out.splitlines()
+    assert len(commands) == 4
+    runs = [bdlrun(*shlex.split(commands[0])[1:]).folder]
+    assert bdlrun(*XOR, *BRIEF, "--commands").out.splitlines() == commands[1:]
+    partial = bdlrun(*XOR, *BRIEF, "--collect").out
+    assert "(1 of 2 seeds) [s]" in partial
+    assert "not run" in partial
+
+    runs += [bdlrun(*shlex.split(command)[1:]).folder for command in commands[1:]]
+    outcome = bdlrun(*XOR, *BRIEF)
+    assert (outcome.status, outcome.err) == (0, "")
+    first, second = (100 * Result.load(run).metrics["accuracy"] for run in runs[:2])
+    exact = written("gibbs_batches")[0]
+    assert float(exact["ours"]) == pytest.approx((first + second) / 2)
+    assert float(exact["standard_error"]) == pytest.approx(abs(first - second) / 2)
+    assert "method.sweeps=30" in exact["note"]
+    assert r"\toprule" in Path("out/gibbs_batches.tex").read_text()
+
+
+def test_ours_stands_beside_the_published_value(bdlrun):
+    assert bdlrun("paper", "sae_members", "--columns", "sae_per_chain", "--out", "out").status == 0
+    found = [
+        [float(row[k]) for k in ("ours", "published", "difference")]
+        for row in written("sae_members")
+    ]
+    assert found == [[51, 50, 1], [76, 75, 1], [117, 117, 0], [451, 450, 1]]
+    assert "| published | 450 |" in Path("out/sae_members.md").read_text()
+
+
+def test_a_longer_step_spans_more_and_each_gets_a_figure(bdlrun):
+    bdlrun("paper", "sae_anchors", "--out", "out")
+    spans = [float(row["ours"]) for row in written("sae_anchors")]
+    assert spans == sorted(spans)
+    assert len(list(Path("out").glob("*.svg"))) == 4
+
+
+def test_gibbs_cells_are_read_from_their_runs(bdlrun, real_data):
+    real = (
+        f"data_dir={real_data('MNIST')}",
+        "--scale",
+        "smoke",
+        "--out",
+        "out",
+        "report.enabled=false",
+    )
+    bdlrun("paper", "gibbs_accuracy", "--rows", "mnist", *real)
+    cells = written("gibbs_accuracy")
+    expected = [
+        100 * float(row["accuracy"]) for row in Result.load(cells[0]["runs"]).table("chain_length")
+    ]
+    assert [float(cell["ours"]) for cell in cells] == expected
+    assert bdlrun("paper", "gibbs_uncertainty", "--rows", "mnist", *real).err == ""  # the same run
+    assert "not the paper" in Path("out/gibbs_uncertainty-mnist-unsure.svg").read_text()
+    outcome = bdlrun("paper", "gibbs_acceptance", "--rows", "600_keep_rejected", *real)
+    assert "[x] not a valid sampler" in outcome.out
+
+
+def test_other_data_our_own_hmc_and_missing_data_are_marked(bdlrun, real_data):
+    smoke = ("paper", "sae_fidelity", "--scale", "smoke", "--columns", "ae_1000", "--out", "out")
+    assert bdlrun(*smoke, "--rows", "imdb").status == 0
+    assert {row["note"] for row in written("sae_fidelity")} == {"not run"}
+    for name in ("uci", "dermamnist", "hmc"):
+        Path("data").mkdir(exist_ok=True)
+        Path("data", name).symlink_to(real_data(name) / name)
+    bdlrun(*smoke, "--rows", "dermamnist,uci", "--seeds", "1", "report.enabled=false")
+    agreement, _, distance = written("sae_fidelity")
+    upstream = Result.load(agreement["runs"]).record["data_files"][0]["upstream"]
+    assert ("not upstream's" in agreement["note"]) != upstream
+    assert "our own HMC" in distance["note"]
+    assert float(distance["ours"]) == -Result.load(distance["runs"]).metrics["w1"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("nope", "gibbs_accuracy"),
+        ("sae_fidelity --rows mnist", "Choose from cifar10"),
+        ("sae_fidelity method.step_std=1", "For method=ae"),
+        ("gibbs_batches seed=1", "--seeds"),
+    ],
+)
+def test_mistakes_show_before_any_run(bdlrun, arguments, message):
+    outcome = bdlrun("paper", *arguments.split())
+    assert (outcome.status, message in outcome.err) == (2, True)
+    assert not Path("outputs").exists()

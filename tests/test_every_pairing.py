@@ -1,0 +1,94 @@
+"""Every method on every dataset, with its default model and presets, on a few real rows."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from bdlrun import experiment
+from bdlrun.assembly import assemble
+from bdlrun.cli.composition import compose_config
+from bdlrun.data import DATASET_KINDS, load_dataset
+from bdlrun.methods import METHODS
+from tests.data.competition import write_competition_files
+
+TEST_ROWS = 20
+NEEDS = {
+    "mnist": ["MNIST"],
+    "fmnist": ["FashionMNIST"],
+    "cifar10": ["cifar-10-batches-bin"],
+    "imdb": ["imdb"],
+    "dermamnist": ["dermamnist"],
+    "uci": ["uci"],
+    "cifar10_c": ["cifar-10-batches-bin", "uci"],
+    "uci_gap": ["cifar-10-batches-bin", "uci"],
+}
+SHORT = {
+    "map": "epochs=1",
+    "deep_ensemble": "epochs=1 budget=2",
+    "ae": "epochs=1 budget=2",
+    "sae": "epochs=1 short_epochs=1 budget=2",
+    "gibbs": "sweeps=2 batch_size=4 blocking=layers chains=1",
+    "hmc": "iterations=2 leapfrog_steps=2 chains=1 warmup=0",
+    "sghmc": "map_epochs=1 burn_in=1 budget=3 chains=1",
+}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory, real_data):
+    """The overrides that find a dataset's files."""
+    folder = tmp_path_factory.mktemp("data")
+
+    @cache
+    def overrides(kind):
+        real = real_data(*NEEDS.get(kind, []))
+        if kind in ("cifar10_c", "uci_gap"):
+            write_competition_files(real, folder)
+            return [f"data_dir={folder}"]
+        from sklearn.datasets import load_iris
+
+        iris = load_iris(as_frame=True)
+        np.savez(folder / "iris.npz", x=iris.data, y=iris.target)
+        iris.frame.to_csv(folder / "iris.csv", index=False)
+        return {
+            "arrays": [f"dataset.path={folder}/iris.npz"],
+            "table": [f"dataset.path={folder}/iris.csv", "dataset.target=target"],
+        }.get(kind, [f"data_dir={real}"])
+
+    return overrides
+
+
+@pytest.fixture(scope="module", params=DATASET_KINDS)
+def dataset(request, source):
+    from bdlrun.settings import data_folder
+
+    overrides = [f"dataset={request.param}", "dataset.train_size=20", *source(request.param)]
+    config = compose_config(overrides)
+    whole = load_dataset(config.dataset, data_folder(config.data_dir))
+    return overrides, replace(whole, test=whole.test.take(slice(TEST_ROWS)))
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "custom"])
+def test_it_runs_and_gives_a_predictive(dataset, method, tmp_path):
+    overrides, rows = dataset
+    short = [f"method.{setting}" for setting in SHORT[method].split()]
+    quiet = ["reference=none", "report.enabled=false", f"run_dir={tmp_path}"]
+    config = compose_config([*overrides, f"method={method}", *short, *quiet])
+    result = experiment.run(config, assemble(config, rows))
+    predictions = result.predictions()
+    if rows.task == "classification":
+        assert predictions["probs"].shape == (TEST_ROWS, len(rows.class_names))
+        np.testing.assert_allclose(predictions["probs"].sum(1), 1)
+    else:
+        assert predictions["samples"].shape == (TEST_ROWS, 1000)
+        assert np.isfinite(predictions["samples"]).all()
+    assert ("nll" in result.metrics) == (rows.test.targets is not None)
+    assert result.metrics["stored_draws"] == result.metrics["draws"] > 0
+
+
+@pytest.mark.parametrize(("kind", "metric"), [("cifar10_c", "clean_agreement"), ("uci_gap", "w1")])
+def test_the_competitions_sets_are_scored_against_their_references(bdlrun, source, kind, metric):
+    metrics = bdlrun(f"dataset={kind}", *source(kind), "method=map", "method.epochs=1").metrics
+    assert metric in metrics
+    assert not {"accuracy", "rmse", "nll"} & set(metrics)  # their test labels are not the true ones

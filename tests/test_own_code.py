@@ -1,0 +1,193 @@
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import bdlrun as api
+from bdlrun.errors import UsageError
+from bdlrun.models.custom import adopted
+from bdlrun.runs.result import Result
+from tests.problems import make_problem, random_dataset
+from tests.test_every_pairing import SHORT
+
+ROOT = Path(__file__).parents[1]
+SMALL = ("dataset.train_size=30", "reference=none", "report.enabled=false")
+MAP = ("method=map", "method.epochs=1", *SMALL)
+RECURRENT = """
+from pathlib import Path
+from torch import nn
+
+Path("imported").touch()
+
+class Reader(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(8, 4, batch_first=True), nn.Linear(4, outputs)
+
+    def forward(self, images):
+        return self.head(self.lstm(images[:, 0])[0][:, -1])
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def write_examples():
+    for code in blocks("docs/own-code.md", "python"):
+        Path(re.match(r"# file: (\S+)", code)[1]).write_text(code)
+
+
+def test_the_manuals_model_and_method_learn(bdlrun):
+    write_examples()
+    commands = blocks("docs/own-code.md", "sh")
+    assert len(commands) == 2
+    for command in commands:
+        assert bdlrun(*shlex.split(command)[1:]).metrics["accuracy"] > 0.9
+
+
+def test_the_readmes_python_runs(bdlrun):
+    names = {}
+    for code in blocks("README.md", "python"):
+        exec(code, names)
+    assert names["result"].metrics["rmse"] < 0.15
+    near, far = names["predictions"]["std"]
+    assert far > 2 * near
+
+
+@pytest.mark.parametrize("method", SHORT)
+def test_a_model_that_cannot_be_batched_works_with_every_method(bdlrun, method):
+    Path("mine.py").write_text(RECURRENT)
+    short = [
+        f"method.{s}"
+        for s in SHORT[method]
+        .replace("chains=1", "chains=2")
+        .replace("budget=3", "budget=6")
+        .split()
+    ]
+    short += ["method.group_size=2"] if method not in ("gibbs", "hmc") else []
+    outcome = bdlrun(
+        "model=custom", "model.factory=mine.Reader", f"method={method}", *short, *SMALL
+    )
+    assert np.isfinite(outcome.metrics["nll"])
+
+
+def test_a_stored_run_imports_its_code_only_when_told_to(bdlrun):
+    Path("mine.py").write_text(RECURRENT)
+    own = ("model=custom", "model.factory=mine.py:Reader")
+    folder = bdlrun(*own, "method=ae", "method.budget=1", "method.epochs=1", *SMALL).folder
+    np.save("rows.npy", np.zeros((2, 1, 8, 8), np.uint8))
+    Path("imported").unlink()
+    for command in (
+        ["predict", folder, "rows.npy"],
+        ["score", folder],
+        [f"continue_from={folder}", "method.budget=2"],
+    ):
+        outcome = bdlrun(*command)
+        assert (outcome.status, "mine.py:Reader" in outcome.err) == (2, True)
+    assert bdlrun("table", folder).status == 0
+    assert not Path("imported").exists()
+    assert bdlrun("predict", folder, "rows.npy", "--trust-code").status == 0
+    assert bdlrun("score", folder, own[1], "reference=none").status == 0
+
+
+def test_an_edit_to_the_model_or_its_helper_makes_a_new_run(bdlrun):
+    Path("mine.py").write_text(RECURRENT + "import my_helper\n")
+    folders = []
+    for text in ("A = 1", "A = 1", "A = 22"):
+        Path("my_helper.py").write_text(text)
+        folders.append(bdlrun("model=custom", "model.factory=mine.py:Reader", *MAP).folder)
+    del sys.modules["my_helper"]
+    assert folders[0] == folders[1] != folders[2]
+
+
+def test_a_custom_method_continues_as_if_unbroken(bdlrun):
+    write_examples()
+    own = ("method=custom", "method.module=langevin.py", "+method.options.step_size=1e-3", *SMALL)
+    whole, half = (bdlrun(*own, "method.chains=2", f"method.steps={n}").folder for n in (10, 5))
+    longer = bdlrun(
+        f"continue_from={half}", own[1], "method.steps=10", "report.enabled=false"
+    ).folder
+    np.testing.assert_allclose(
+        *(Result.load(f).predictions()["probs"] for f in (whole, longer)), rtol=1e-12
+    )
+    assert "passes" not in Result.load(whole).metrics
+
+
+@pytest.mark.parametrize(
+    ("code", "arguments", "message"),
+    [
+        ("", "model=custom", "needs model.factory"),
+        ("", "model=custom model.factory=mine.py", "names no function"),
+        ("", "model=custom model.factory=other.py:f", "does not exist"),
+        ("", "model=custom model.factory=no_such_package.f", "No module named"),
+        ("", "model=custom model.factory=mine.f", "defines no function 'f'"),
+        ("def f(: pass", "model=custom model.factory=mine.f", "SyntaxError"),
+        ("def f():\n 1 / 0", "model=custom model.factory=mine.f", "mine.py, line 2: ZeroDivision"),
+        ("def f(): return 3", "model=custom model.factory=mine.f", "must be an nn.Module"),
+        ("def f(: pass", "method=custom method.module=mine.py", "SyntaxError"),
+        ("def init(p, c): pass", "method=custom method.module=mine.py", "no function 'step'"),
+        ("init = step = lambda p, s: s", "method=custom method.module=mine.py", "(state, theta)"),
+    ],
+)
+def test_mistakes_in_own_code_are_explained(bdlrun, code, arguments, message):
+    Path("mine.py").write_text(code)
+    outcome = bdlrun(*arguments.split(), *SMALL)
+    assert (outcome.status, message in outcome.err) == (2, True), outcome.err
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, inputs):
+        return self.function(inputs)
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (nn.BatchNorm1d(5), r"layer 0 \(BatchNorm1d\).*GroupNorm"),
+        (nn.Dropout(0.2), r"layer 0 \(Dropout\).*prior.variance"),
+        (Applying(nn.functional.dropout), "alone than in a batch"),
+        (Applying(lambda x: x - x.mean(0)), "alone than in a batch"),
+        (nn.ReLU(inplace=True), "in place"),
+        (nn.Unflatten(1, (1, 5)), r"must return shape \[3, 3\]"),
+        (nn.Linear(4, 5), r"inputs of shape \[3, 5\]"),
+    ],
+)
+def test_a_model_without_a_likelihood_is_refused(layer, message):
+    with pytest.raises(UsageError, match=message):
+        adopted(nn.Sequential(layer, nn.Linear(5, 3)), (5,), 3, None)
+
+
+def test_gibbs_keeps_no_input_that_a_later_stage_overwrites():
+    residual = nn.Sequential(Applying(lambda x: x.add_(1)), nn.Linear(4, 3))
+    network = make_problem(random_dataset(), nn.Sequential(nn.Linear(5, 4), residual)).network
+    assert network.stages == [network.whole]
+
+
+def test_fit_leaves_the_module_alone_and_tells_modules_apart(bdlrun):
+    inputs = torch.linspace(-1, 1, 80).view(40, 2)
+    labels, results = (inputs[:, 0] > 0).long(), []
+    frozen = nn.Linear(2, 3).requires_grad_(False)
+    for function in (torch.sin, torch.sin, torch.cos):
+        module = nn.Sequential(frozen, Applying(function), nn.Linear(3, 2))
+        before = module[2].weight.clone()
+        results.append(api.fit(module, inputs, labels, *MAP[:2], *SMALL[1:], test=(inputs, labels)))
+        probs = api.load(results[-1], module=module).predict(inputs.numpy()).probs
+        np.testing.assert_allclose(probs, results[-1].predictions()["probs"], rtol=1e-5)
+        assert torch.equal(module[2].weight, before)
+        assert module[2].weight.requires_grad
+    assert results[0].record["parameters"] == 8
+    assert results[0].folder == results[1].folder != results[2].folder
+
+
+def test_run_is_the_command(bdlrun):
+    assert api.run(*MAP).folder.absolute() == bdlrun(*MAP).folder
