@@ -82,8 +82,10 @@ def _local_file(name: str) -> Path | None:
 
 
 def _imported_files(file: Path, root: Path) -> list[Path]:
+    with blamed_on(f"Reading {file}"):
+        tree = ast.parse(file.read_bytes(), file.name)
     stems = []
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             stems += [root.joinpath(*alias.name.split(".")) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

@@ -39,6 +39,8 @@ def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
             train=train,
             test=test,
             class_names=CLASS_NAMES,
+            # Of the reference's 2,000 rows: choose settings on one, and check them on the other.
+            test_groups={"first_half": slice(0, 1000), "second_half": slice(1000, 2000)},
             files=(identify(FILE.name, path),),
         )
     )

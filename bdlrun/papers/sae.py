@@ -53,13 +53,15 @@ def _ensemble(dataset: str, method: str, budget: int) -> Job:
         "dataset.train_size=200",
     ]
     smoke += ["method.short_epochs=1", "method.chains=1"] if method == "sae" else []
+    overrides = [f"method={method}", f"dataset={dataset}", f"method.budget={budget}"]
     if dataset == "uci":
-        smoke += ["reference_hmc.iterations=100", "reference_hmc.leapfrog_steps=100"]
+        overrides += ["experiment=uci_long_reference"]
+        short = ("chains=4", "iterations=100", "warmup=50", "leapfrog_steps=100")
+        smoke += [f"reference_hmc.{setting}" for setting in short]
     else:
         smoke += ["reference=published"]
-    overrides = (f"method={method}", f"dataset={dataset}", f"method.budget={budget}")
     seeds = 5 if dataset.startswith("uci") else 1
-    return Job(overrides, tuple(smoke), budget * _SECONDS_AN_EPOCH[dataset], seeds)
+    return Job(tuple(overrides), tuple(smoke), budget * _SECONDS_AN_EPOCH[dataset], seeds)
 
 
 def _ensemble_size(budget: int, position: int) -> int:

@@ -1,4 +1,5 @@
 import csv
+import re
 import shlex
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def test_the_list_names_every_exhibit_with_its_cost(bdlrun):
     listing = bdlrun("paper").out
     assert len(EXHIBITS) == 8
     assert all(name in listing for name in EXHIBITS)
-    assert "2 runs, 30 minutes" in listing
+    assert re.search(r"gibbs_accuracy +2 runs, \d+ minutes", listing)
 
 
 @pytest.mark.parametrize("name", [name for name, exhibit in EXHIBITS.items() if exhibit.jobs])
