@@ -164,6 +164,25 @@ def load(_: Any, array: Any, start: Any) -> Any:
 
 
 @intrinsic
+def gather(_: Any, array: Any, indices: Any) -> Any:
+    """`array[indices[:LANES]]`, unchecked."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data, places = (
+            context.make_array(kind)(context, builder, value).data
+            for kind, value in zip(signature.args, values, strict=True)
+        )
+        lanes = _FLOATS(ir.Undefined)
+        for lane in map(_INT, range(LANES)):
+            index = builder.zext(builder.load(builder.gep(places, [lane])), cgutils.intp_t)
+            lanes = builder.insert_element(lanes, builder.load(builder.gep(data, [index])), lane)
+        return lanes
+
+    fits = _is_contiguous(array, types.float32) and _is_contiguous(indices, types.uint32)
+    return (_lanes(array, indices), generate) if fits else None
+
+
+@intrinsic
 def load_byte(_: Any, words: Any, start: Any, byte: Any) -> Any:
     """Byte number `byte`, counted from the low end, of each of `words[start : start + LANES]`."""
 

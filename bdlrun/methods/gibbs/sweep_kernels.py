@@ -24,7 +24,18 @@ from bdlrun.bayes.dense.layout import Mlp
 from bdlrun.bayes.dense.likelihood_kernels import log_likelihood
 from bdlrun.simd.functions import clamp
 from bdlrun.simd.jit import inline, kernel
-from bdlrun.simd.lanes import LANES, Lanes, as_bits, first_lanes, load, repeat, store, total, where
+from bdlrun.simd.lanes import (
+    LANES,
+    Lanes,
+    as_bits,
+    first_lanes,
+    gather,
+    load,
+    repeat,
+    store,
+    total,
+    where,
+)
 
 ROWS_AT_ONCE = 4 * LANES
 _WORD = 64
@@ -120,13 +131,11 @@ def _find_moved(pre: np.ndarray, responsive: tuple[float, float], cache: Cache) 
 
 
 @inline
-def _gather(values: np.ndarray, rows: np.ndarray, out: np.ndarray) -> Lanes:
-    """`values[rows]` for one tile of rising row numbers. `out` is scratch."""
+def _gather(values: np.ndarray, rows: np.ndarray) -> Lanes:
+    """`values[rows]` for one tile of rising row numbers."""
     if rows[LANES - 1] - rows[0] == LANES - 1 and rows[LANES - 2] < rows[LANES - 1]:
         return load(values, rows[0])
-    for lane in range(LANES):
-        out[lane] = values[rows[lane]]
-    return load(out, 0)
+    return gather(values, rows)
 
 
 @kernel
@@ -142,21 +151,21 @@ def _score_moved(
     gain = 0.0
     for first in range(0, count, LANES):
         rows = cache.moved[first:]
-        proposed = _gather(cache.proposed_pre, rows, post[0])
+        proposed = _gather(cache.proposed_pre, rows)
         if layer == last:
             for k in range(len(above)):
-                store(pre[k], 0, proposed if k == unit else _gather(above[k], rows, pre[k]))
+                store(pre[k], 0, proposed if k == unit else _gather(above[k], rows))
         else:
             activated = activate(mlp.activation, proposed)
             for k in range(len(above)):
                 weight = weights_of(mlp, theta, layer + 1, k)[unit]
-                store(pre[k], 0, _gather(above[k], rows, pre[k]) + weight * activated)
+                store(pre[k], 0, _gather(above[k], rows) + weight * activated)
         for later in range(layer + 2, last + 1):
             activate_tile(mlp, pre, post, mlp.widths[later], np.int64(0))  # type: ignore[arg-type]
             linear_tile(mlp, theta, later, post, pre, 0)
-        fit = log_likelihood(mlp, pre, 0, _gather(cache.targets, rows, post[0]))
+        fit = log_likelihood(mlp, pre, 0, _gather(cache.targets, rows))
         store(cache.proposed_fit, first, fit)
-        change = fit - _gather(cache.fit, rows, post[0])
+        change = fit - _gather(cache.fit, rows)
         gain += total(where(first_lanes(count - first), change, 0))
     return gain
 
