@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from bdlrun.bayes.dense.layout import recognise, recognise_convolutional
 from bdlrun.bayes.problem import Problem
-from bdlrun.devices import precise
+from bdlrun.devices import precise, thread_limit
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Gradients(Protocol):
 
     group_size: int  # how many members are best computed together
     description: str
+    has_own_threads: bool
 
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each member on its own training rows: `rows` and `targets` are `[members, batch]`."""
@@ -35,6 +37,8 @@ class Gradients(Protocol):
 
 class Autograd:
     """Works for any model on any device."""
+
+    has_own_threads = False
 
     def __init__(self, problem: Problem, group_size: int, compiled: bool = False) -> None:
         self.problem = problem
@@ -114,6 +118,11 @@ def choose_gradients(
         log.warning("%s, so the model runs eagerly, without torch.compile.", obstacle)
         compiled = False
     return Autograd(problem, group_size or _members_that_fit(problem, batch_size), compiled)
+
+
+def sharing_cores_with(gradients: Gradients) -> AbstractContextManager[None]:
+    """For a loop of gradients and small updates. Between updates, torch's threads would spin."""
+    return thread_limit(1) if gradients.has_own_threads else nullcontext()
 
 
 def _obstacle_to_compiling(device: torch.device) -> str | None:

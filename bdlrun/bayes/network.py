@@ -170,7 +170,7 @@ class FlatNetwork:
 
     def _fast_layout(self, inputs: Tensor) -> Tensor:
         # Asked for by the model, because `view` in another's forward would fail on it.
-        if inputs.ndim == 4 and getattr(self.module, "channels_last", False):
+        if inputs.is_cpu and inputs.ndim == 4 and getattr(self.module, "channels_last", False):
             return inputs.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
         return inputs
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.gradients import choose_gradients
+from bdlrun.bayes.gradients import choose_gradients, sharing_cores_with
 from bdlrun.bayes.problem import Problem
 from bdlrun.devices import precise
 from bdlrun.errors import NonFiniteError
@@ -89,7 +89,8 @@ class Hmc:
         momentum = noise / inverse_mass.sqrt()
         step_size = (state.step_size * step_factor).float()[:, None]
 
-        end, end_momentum = self._leapfrog(start, momentum, step_size, inverse_mass, leaps)
+        with sharing_cores_with(self.gradients):
+            end, end_momentum = self._leapfrog(start, momentum, step_size, inverse_mass, leaps)
         error = _energy(end, end_momentum, inverse_mass) - _energy(start, momentum, inverse_mass)
         probability = acceptance_probability(error)
         accepted = uniform < probability

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bdlrun.bayes.gradients import sharing_cores_with
 from bdlrun.bayes.problem import Problem
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.base import Draws, Plan, Report, Step
@@ -69,7 +70,8 @@ class Sghmc:
         if state.epoch < settings.map_epochs:
             fit = self.trainer.run_epoch(state.warm_start, settings.optimizer, settings.map_epochs)
         else:
-            fits = self.sample_epoch(state)
+            with sharing_cores_with(self.trainer.gradients):
+                fits = self.sample_epoch(state)
             self._require_finite(state, fits)
             fit = fits.mean().item()
         index = state.epoch - self._first_draw

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from bdlrun.bayes.gradients import sharing_cores_with
 from bdlrun.bayes.likelihoods import Gaussian
 from bdlrun.bayes.problem import Problem
 from bdlrun.devices import precise
@@ -87,7 +88,8 @@ class Trainer:
 
     def run_epoch(self, training: Training, optimizer: AdamSettings, epochs: int) -> float:
         """The next of `epochs` epochs. Returns the mean log-likelihood of a training row."""
-        fit = self.take_steps(training, optimizer, epochs)
+        with sharing_cores_with(self.gradients):
+            fit = self.take_steps(training, optimizer, epochs)
         self._require_finite(training, fit)
         self.keep_best(training)
         return fit.mean().item()

@@ -8,6 +8,10 @@ from bdlrun.models.images import require_side, same_padding
 from bdlrun.models.mlp import dense_stages
 
 
+class AlexNet(nn.Sequential):
+    channels_last = True
+
+
 def alexnet(input_shape: tuple[int, ...], outputs: int) -> nn.Sequential:
     channels, height, width = input_shape
     require_side("alexnet", height, width, smallest=4)
@@ -23,4 +27,4 @@ def alexnet(input_shape: tuple[int, ...], outputs: int) -> nn.Sequential:
         stages[f"conv{number}_swish"] = nn.SiLU()
         channels = filters
     features = channels * height * width
-    return nn.Sequential(stages | dense_stages(features, [256, 256], "swish", outputs))
+    return AlexNet(stages | dense_stages(features, [256, 256], "swish", outputs))

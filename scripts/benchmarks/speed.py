@@ -44,9 +44,8 @@ def stepper(problem: Problem, settings: MethodSettings, steps: int) -> Callable[
 def training_row(name: str) -> dict[str, object]:
     dataset, members, rows = TRAININGS[name]
     overrides = ["method=ae", f"dataset={dataset}", f"method.budget={100 * members}"]
-    overrides += ["model=alexnet", "preset=cifar10_c_ae", "prior.variance=0.05"] * (
-        name == "alexnet"
-    )
+    if name == "alexnet":
+        overrides += ["model=alexnet", "preset=cifar10_c_ae", "prior.variance=0.05"]
     problem, settings = configured(*overrides)
     if rows is not None:
         # Whether to compile is decided for the run on all the rows.
@@ -57,7 +56,9 @@ def training_row(name: str) -> dict[str, object]:
     repeats = 10 if dataset == "uci" else 1
     ours, plain = stepper(problem, settings, repeats), PlainMember(problem, settings)
     epochs = ours()
-    seconds, plain_seconds = seconds_of(ours, lambda: [plain.epoch() for _ in range(repeats)])
+    seconds, plain_seconds = seconds_of(
+        ours, lambda: [plain.epoch() for _ in range(repeats)], rounds=3
+    )
     return {
         "case": name,
         "rows": problem.rows,

@@ -80,6 +80,7 @@ class _Worker:
 
 class ConvolutionGradients:
     description = "compiled convolution kernel"
+    has_own_threads = True
 
     def __init__(self, problem: Problem, net: ConvolutionalNet, group_size: int | None) -> None:
         threads, table = torch.get_num_threads(), problem.inputs.flatten(1).contiguous().numpy()

@@ -19,9 +19,11 @@ _PARAMETERS_PER_GROUP = 1_000_000
 
 
 class DenseGradients:
+    description = "compiled MLP kernel"
+    has_own_threads = True
+
     def __init__(self, problem: Problem, mlp: Mlp, group_size: int | None = None) -> None:
         self.group_size = group_size or max(1, _PARAMETERS_PER_GROUP // problem.size)
-        self.description = "compiled MLP kernel"
         self._mlp = mlp
         self._table = problem.inputs.flatten(1).contiguous().numpy()
         self._targets = problem.targets.float().numpy()
