@@ -14,6 +14,7 @@ from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.warmup import DualAveraging, MassWindow, mass_windows
 from bdlrun.randomness import derive
 from bdlrun.settings import HmcSettings
+from bdlrun.simd.buffers import share_out
 
 _DIVERGENT_ENERGY_ERROR = 1000.0
 # Now and then a smaller step, so that a chain can leave a region that is stiffer than most.
@@ -51,6 +52,7 @@ class Hmc:
         self._windows = mass_windows(self.warmup) if settings.adapt_mass else []
         rows_at_once = min(problem.rows, problem.network.rows_at_once(settings.chains))
         self.gradients = choose_gradients(problem, rows_at_once)
+        self._threads = torch.get_num_threads() if self.gradients.has_own_threads else 1
         self.plan = Plan(
             chains=settings.chains,
             draws_per_chain=settings.iterations - self.warmup,
@@ -153,10 +155,15 @@ class Hmc:
         stride, precision = step_size * inverse_mass, 1 / self.problem.prior.variance
         momentum = momentum.addcmul(step_size, start.gradient, value=0.5)
         theta = start.theta.addcmul(stride, momentum)
-        for _ in range(leaps - 1):
-            gradient = self.gradients.on_all_rows(theta)[1].sub_(theta, alpha=precision)
-            momentum.addcmul_(step_size, gradient)
-            theta.addcmul_(stride, momentum)
+
+        def leap(_: int, chains: slice) -> None:
+            q, p, kick, drift = (each[chains] for each in (theta, momentum, step_size, stride))
+            for _ in range(leaps - 1):
+                p.addcmul_(kick, self.gradients.on_all_rows(q)[1].sub_(q, alpha=precision))
+                q.addcmul_(drift, p)
+
+        # A whole trajectory to each thread, so that they need not meet after every leap.
+        share_out(len(theta), self._threads, leap)
         end = Point(theta, *self._log_posterior(theta))
         return end, momentum.addcmul_(step_size, end.gradient, value=0.5)
 
