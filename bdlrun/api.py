@@ -10,7 +10,7 @@ from bdlrun import experiment
 from bdlrun.assembly import assemble
 from bdlrun.data import dataset_from_arrays
 from bdlrun.errors import UsageError
-from bdlrun.runs.posterior import Posterior
+from bdlrun.prediction.posterior import Posterior
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 
@@ -58,6 +58,8 @@ def load(
 
 
 def _compose(overrides: tuple[str, ...]) -> Config:
-    from bdlrun.cli.composition import compose_config  # Hydra stays out of the library
+    # Hydra stays out of the library.
+    from bdlrun.cli.composition import compose_config
+    from bdlrun.cli.inheritance import with_continuation
 
-    return compose_config(overrides)
+    return compose_config(with_continuation(overrides))

@@ -10,13 +10,13 @@ from bdlrun.devices import exact_arithmetic, explained_memory_errors, thread_lim
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.evaluation.judge import Judge
 from bdlrun.methods import build_method
+from bdlrun.prediction.posterior import Posterior
 from bdlrun.references import ReferenceChoice, choose_reference
 from bdlrun.reporting.progress import progress_bar
 from bdlrun.reporting.report import check_report_settings, write_report
 from bdlrun.runs.continuation import check_continuation, continued_state
 from bdlrun.runs.driver import Driver, window_starts
 from bdlrun.runs.outputs import with_chain_lengths, write_outputs
-from bdlrun.runs.posterior import Posterior
 from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config

@@ -6,13 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from bdlrun.assembly import Subject
 from bdlrun.bayes.dense.layout import recognise
 from bdlrun.bayes.problem import Problem
 from bdlrun.data import Dataset, MissingDataError, Reference
+from bdlrun.data.prediction_checks import few_samples_note
 from bdlrun.data.predictions import read_predictions
 from bdlrun.data.published import PublishedReference, published_reference
 from bdlrun.errors import UsageError
+from bdlrun.evaluation.scores import Metrics
 from bdlrun.runs.identity import Identity, array_digest, differences, digest, run_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, EvaluationSettings, PosteriorSettings, data_folder
@@ -97,9 +101,33 @@ def reference_at(path: Path, dataset: Dataset, identity: Identity) -> Reference:
     if path.is_dir():
         return _from_run(Result.load(path), dataset, identity, f"the run {path.resolve().name}")
     values = read_predictions(path, dataset)
+    quality, doubts = _fit_to_targets(values, dataset)
     return Reference(
-        label=f"the file {path.name}", identity=f"file:{array_digest(values)}", values=values
+        label=f"the file {path.name}",
+        identity=f"file:{array_digest(values)}",
+        values=values,
+        quality=quality,
+        notes=doubts + few_samples_note(values, dataset, path),
     )
+
+
+def _fit_to_targets(values: np.ndarray, dataset: Dataset) -> tuple[Metrics, tuple[str, ...]]:
+    """A file's own score, which is all that can show rows out of order, or other units."""
+    if dataset.test.targets is None:
+        return {}, ()
+    targets = dataset.test.targets[: len(values)]
+    if dataset.task == "classification":
+        accuracy = float(np.mean(values.argmax(1) == targets))
+        quality = {"reference_accuracy": accuracy}
+        is_useless = accuracy <= np.bincount(targets).max() / len(targets)
+    else:
+        rmse = float(np.sqrt(np.mean(np.square(values.mean(1) - targets))))
+        quality, is_useless = {"reference_rmse": rmse}, rmse >= targets.std()
+    doubt = (
+        "The reference predicts the test rows no better than a constant. Check that its rows are "
+        "in this split's order, and that any samples are in the target's own units."
+    )
+    return quality, (doubt,) if is_useless else ()
 
 
 def _published(published: PublishedReference, config: Config, dataset: Dataset) -> Reference:

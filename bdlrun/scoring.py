@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from bdlrun.assembly import Subject, assemble
+from bdlrun.data.prediction_checks import few_samples_note
 from bdlrun.data.predictions import read_predictions
 from bdlrun.errors import UsageError
 from bdlrun.evaluation import scores
@@ -13,6 +16,7 @@ from bdlrun.experiment import computing, reference_for
 from bdlrun.runs.identity import differences
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
+from bdlrun.wording import POOR_REFERENCE, counted
 
 _AGAINST_A_REFERENCE = ("agreement", "total_variation", "w1", "w2")
 
@@ -31,26 +35,47 @@ def score(path: Path, config: Config) -> Scores:
         subject = assemble(config)
         dataset = subject.problem.dataset
         run = Result.load(path) if path.is_dir() else None
+        if run and run.config.evaluation != config.evaluation:
+            raise UsageError(
+                f"The scores of {path} on the test targets come from all its draws, so evaluation "
+                f"keys cannot change them. Leave them out, or score {path / 'predictions.npz'}."
+            )
         predictions = _read(path if run is None else _predictions_of(run, subject), subject)
         choice = reference_for(config, subject)
         reference = choice.get()
 
     judge = Judge(dataset, reference, config.evaluation, config.seed)
-    notes, warnings = [*dataset.notes, *choice.notes], []
+    notes = [*dataset.notes, *choice.notes]
+    warnings: list[str] = []
     if run is None:
         metrics = judge.score(predictions)
         if (rows := len(predictions.uncertainty)) < len(dataset.test):
             notes.append(f"The file covers the first {rows:,} test rows only.")
+        warnings += few_samples_note(scores.comparable_values(predictions), dataset, path)
+        if impossible := _labels_ruled_out(predictions, dataset.test.targets):
+            del metrics["nll"]
+            warnings.append(
+                f"No NLL: the true class has probability 0 in {counted(impossible, 'row')}. "
+                "If the file is rounded, keep more digits."
+            )
     else:
+        notes += run.record["method_notes"]
         # A run's own scores came from all its draws, which its file of samples cannot give.
         metrics = {name: value for name, value in run.metrics.items() if not _is_relative(name)}
         metrics |= scores.against_reference(predictions, reference, dataset) if reference else {}
-        warnings = [w for w in run.record["warnings"] if not w.startswith("The reference")]
+        warnings = [w for w in run.record["warnings"] if not w.startswith(POOR_REFERENCE)]
     if reference is not None:
         metrics |= reference.quality
         notes += reference.notes
         warnings += judge.reference_warnings(metrics)
     return Scores(metrics, reference.label if reference else None, notes, warnings)
+
+
+def _labels_ruled_out(predictions: Predictions, labels: np.ndarray | None) -> int:
+    if labels is None or not isinstance(predictions, ClassPredictions):
+        return 0
+    rows = np.arange(len(predictions.probs))
+    return int(np.count_nonzero(predictions.probs[rows, labels[rows]] == 0))
 
 
 def _is_relative(name: str) -> bool:

@@ -191,3 +191,20 @@ def test_fit_leaves_the_module_alone_and_tells_modules_apart(bdlrun):
 
 def test_run_is_the_command(bdlrun):
     assert api.run(*MAP).folder.absolute() == bdlrun(*MAP).folder
+
+
+def test_a_run_is_continued_from_python_with_its_own_settings(bdlrun):
+    short = bdlrun("method=gibbs", "method.sweeps=8", *SMALL).folder
+    longer = api.run(f"continue_from={short}", "method.sweeps=16", "report.enabled=false")
+    assert longer.metrics["draws"] == 2 * 14
+
+
+def test_runs_of_an_own_method_can_be_pooled(bdlrun):
+    Path("still.py").write_text(
+        "import torch\n"
+        "def init(problem, chains): return torch.randn(chains, problem.size)\n"
+        "def step(problem, state): return state, state\n"
+    )
+    own = ("method=custom", "method.module=still.py", "method.steps=3", *SMALL)
+    runs = [bdlrun(*own, f"seed={seed}").folder for seed in (0, 1)]
+    assert bdlrun("pool", *runs, "--out", "pooled").metrics["draws"] == 6

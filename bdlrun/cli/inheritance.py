@@ -3,20 +3,35 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from bdlrun.cli.composition import overrides_of
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from bdlrun.cli.composition import explained_errors, overrides_of
 from bdlrun.cli.conf_folder import choices
 from bdlrun.errors import UsageError
-from bdlrun.runs.result import Result
 from bdlrun.settings.schemas import GROUPS
 
 # A stored run may come from anyone, so it must never choose what is imported.
 _KEYS_THAT_NAME_CODE = ("model.factory", "method.module")
 
 
+def with_continuation(overrides: Sequence[str]) -> list[str]:
+    """With continue_from, the earlier run's settings stand in for the defaults."""
+    own = [override for override in overrides if override.startswith("continue_from=")]
+    with explained_errors(overrides):
+        parsed = OverridesParser.create().parse_overrides(own)
+    if not parsed or parsed[-1].value() is None:
+        return list(overrides)
+    if parsed[-1].is_sweep_override():
+        raise UsageError("continue_from takes one run. Give a command for each run to continue.")
+    return [*inherited_overrides(str(parsed[-1].value()), overrides), *overrides]
+
+
 def inherited_overrides(
     folder: str | Path, overrides: Sequence[str], leave: Collection[str] = ()
 ) -> list[str]:
     """The run's settings, less those in `overrides` and those under the keys in `leave`."""
+    from bdlrun.runs.result import Result  # needs numpy, which a mistyped key need not wait for
+
     given = dict(override.lstrip("+~").partition("=")[::2] for override in overrides)
     config, inherited = Result.load(folder).config, []
     kinds = {group: getattr(config, group).kind for group in GROUPS}

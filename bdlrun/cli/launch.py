@@ -22,6 +22,7 @@ from bdlrun.cli.composition import (
     to_config,
 )
 from bdlrun.cli.conf_folder import CONF
+from bdlrun.cli.inheritance import with_continuation
 from bdlrun.cli.messages import show_messages
 from bdlrun.errors import BdlrunError, UsageError
 
@@ -37,7 +38,7 @@ def launch(arguments: list[str]) -> int:
     _check_run_dir(given)
     if not {"-c", "--cfg"} & set(flags):
         _check_launcher(given)
-    overrides = _inherited(given, overrides) + overrides
+    overrides = with_continuation(overrides)
     register_schemas()
     # Hydra reads sys.argv, and unless asked for the full error prints it in its own way.
     with (
@@ -106,14 +107,3 @@ def _check_launcher(given: dict[str, Override]) -> None:
             "launcher=slurm needs sbatch, which is not on the PATH. Give the command on the "
             "cluster, or try it here with launcher=submitit_local."
         )
-
-
-def _inherited(given: dict[str, Override], overrides: list[str]) -> list[str]:
-    """With continue_from, the earlier run's settings stand in for the defaults."""
-    if "continue_from" not in given or given["continue_from"].value() is None:
-        return []
-    if given["continue_from"].is_sweep_override():
-        raise UsageError("continue_from takes one run. Give a command for each run to continue.")
-    from bdlrun.cli.inheritance import inherited_overrides
-
-    return inherited_overrides(str(given["continue_from"].value()), overrides)

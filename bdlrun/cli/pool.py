@@ -18,13 +18,13 @@ def main(arguments: list[str]) -> int:
     from bdlrun.data import load_dataset
     from bdlrun.reporting.report import write_report
     from bdlrun.reporting.terminal import print_result
-    from bdlrun.runs.pool import DrawsOnly, check_members, pool
+    from bdlrun.runs.pool import check_members, pool
 
     check_members(runs)  # before the data is fetched
     dataset = load_dataset(config.dataset, data_folder(config.data_dir))
     result = pool(runs, config, dataset, options.out.expanduser())
     if config.report.enabled and not (result.folder / "report.html").exists():
-        write_report(result, dataset, config.report, DrawsOnly(result.folder))
+        write_report(result, dataset, config.report, posterior=None)
     print_result(result)
     return 0
 

@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 
 from bdlrun.settings.dataset import DECIMAL_MARKS
+from bdlrun.wording import counted
 
 
 def main(arguments: list[str]) -> int:
     given = _parser().parse_args(arguments)
-    from bdlrun.data.table.cells import counted
     from bdlrun.prediction.batch import ReadOptions
+    from bdlrun.prediction.posterior import Posterior
     from bdlrun.prediction.writing import check_destination, replacing, write_rows
-    from bdlrun.runs.posterior import Posterior
 
     if given.out:
         check_destination(given.out, given.input, given.run)

@@ -8,6 +8,7 @@ from bdlrun.cli.inheritance import inherited_overrides
 from bdlrun.errors import UsageError
 from bdlrun.reporting.terminal import console, make_table, print_remarks, score_rows
 from bdlrun.runs.files import write_json
+from bdlrun.wording import NOT_VALID, is_valid_sampler
 
 
 def main(arguments: list[str]) -> int:
@@ -30,9 +31,8 @@ def main(arguments: list[str]) -> int:
             f"--out {options.out} would overwrite what is scored. Choose another name."
         )
     if path.is_dir():
-        overrides = (
-            inherited_overrides(path, overrides, leave=("method", "reference", "ood")) + overrides
-        )
+        inherited = inherited_overrides(path, overrides, leave=("method", "ood"))
+        overrides = [each for each in inherited if each != "reference='none'"] + overrides
     config = compose_config(overrides)
 
     from bdlrun.scoring import score
@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
     title = f"{path} on {config.dataset.kind}" + (
         f", against {scores.reference}" if scores.reference else ""
     )
-    title += "" if scores.metrics.get("valid_sampler", 1) else " (not a valid sampler)"
+    title += "" if is_valid_sampler(scores.metrics) else f" ({NOT_VALID})"
     out.print(make_table(title, score_rows(scores.metrics, scores.reference)))
     print_remarks(out, scores.notes, scores.warnings)
     if options.out:

@@ -3,7 +3,6 @@
 Each job leaves `job.json` in its own folder of the sweep, and the table is made from those.
 """
 
-import itertools
 import math
 import multiprocessing
 import os
@@ -17,17 +16,15 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from filelock import FileLock, Timeout
 from hydra.conf import HydraConf
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from bdlrun.cli.composition import explained_errors, to_config
-from bdlrun.errors import BdlrunError, StoppedError, UsageError
+from bdlrun.errors import BdlrunError, StoppedError
 from bdlrun.runs.files import write_json
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.signals import handling
-from bdlrun.settings import Config
 
 # In the sweep's folder, it tells the jobs that have not started to stay so.
 _STOP_FILE = ".stopped"
@@ -80,11 +77,12 @@ def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
                 config = to_config(composed)
 
             from bdlrun.experiment import run
+            from bdlrun.runs.gpu_places import least_used_gpu
 
             # A requeued job has had its restart: another would delete the work so far.
             restart = config.restart and not is_requeued
             threads = config.threads or _share_of_cores(hydra_config)
-            with _least_used_gpu(config, folder.parent) as device:
+            with least_used_gpu(config, folder.parent) as device:
                 result = run(replace(config, device=device, restart=restart, threads=threads))
     except (StoppedError, KeyboardInterrupt) as error:
         write_json(path, stopped)
@@ -197,27 +195,3 @@ def _letting_workers_save(outcome: Outcome, folder: Path) -> Iterator[None]:
 
     with handling([signal.SIGINT, signal.SIGTERM], stop):
         yield
-
-
-@contextmanager
-def _least_used_gpu(config: Config, sweep_folder: Path) -> Iterator[str]:
-    """With `spread_gpus`, hold the first free place, filling all GPUs before any gets a second."""
-    if not config.spread_gpus:
-        yield config.device
-        return
-    from bdlrun.devices import usable_gpus
-
-    gpus = usable_gpus()
-    if not gpus or config.device not in ("auto", "cuda"):
-        raise UsageError(
-            f"spread_gpus=true needs device=auto or cuda, and a GPU; torch sees {gpus}. "
-            "Leave spread_gpus out."
-        )
-    with ExitStack() as held:
-        for place in itertools.count():
-            try:
-                held.enter_context(FileLock(sweep_folder / f".gpu-place-{place}", timeout=0))
-            except Timeout:
-                continue
-            yield f"cuda:{place % gpus}"
-            return

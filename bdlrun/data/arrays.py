@@ -1,6 +1,5 @@
 """A user's own vectors or images, from .npz files or from memory."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -45,8 +44,6 @@ def dataset_from_arrays(
     y_test: Any = None,
     *,
     vocabulary_size: int | None = None,
-    feature_names: Sequence[str] = (),
-    target_name: str | None = None,
     **options: Any,
 ) -> Dataset:
     """What `dataset=arrays` makes of these arrays or tensors. `options` are its other keys.
@@ -65,13 +62,7 @@ def dataset_from_arrays(
     if all(columns) and columns[0] != columns[-1]:
         raise UsageError("x_train and x_test have different columns. Give both the same, in order.")
     dataset = _assemble(parts, settings, vocabulary_size)
-    names = tuple(feature_names) or columns[0]
-    if names and dataset.input_shape != (len(names),):
-        raise UsageError(
-            f"There are {len(names)} feature names for rows of shape {list(dataset.input_shape)}. "
-            "Give one name for each column."
-        )
-    dataset = replace(dataset, feature_names=names, target_name=target_name)
+    dataset = replace(dataset, feature_names=columns[0])
     return prepare(RawDataset(dataset, standardize=settings.standardize), settings)
 
 

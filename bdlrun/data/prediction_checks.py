@@ -13,6 +13,7 @@ from bdlrun.errors import UsageError
 _SUM_TOLERANCE = 0.005
 # With fewer columns than this, they are likelier a mean, a deviation and bounds than samples.
 _FEWEST_SAMPLES = 5
+_ENOUGH_SAMPLES = 1000
 
 
 def checked_predictions(
@@ -58,3 +59,13 @@ def _checked_probabilities(values: np.ndarray, dataset: Dataset, path: Path) -> 
             "logits, apply a softmax; if they are rounded, keep more digits."
         )
     return values / sums[:, None]
+
+
+def few_samples_note(values: np.ndarray, dataset: Dataset, path: Path) -> tuple[str, ...]:
+    if dataset.task != "regression" or values.shape[1] >= _ENOUGH_SAMPLES:
+        return ()
+    return (
+        f"{path.name} has {values.shape[1]} samples a row, where a run has {_ENOUGH_SAMPLES:,}. "
+        "Their noise raises W1, W2, CRPS and RMSE and lowers coverage, so do not compare these "
+        "with a run's. Give more samples.",
+    )

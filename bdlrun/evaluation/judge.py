@@ -10,12 +10,14 @@ from bdlrun.data.reference import Reference
 from bdlrun.evaluation import scores
 from bdlrun.evaluation.diagnostics import RHAT_LIMIT, chain_diagnostics
 from bdlrun.evaluation.evaluator import Evaluation
-from bdlrun.evaluation.predictions import Predictions
+from bdlrun.evaluation.predictions import Predictions, ValuePredictions
 from bdlrun.evaluation.scores import Metrics, prefixed
 from bdlrun.randomness import derive
 from bdlrun.settings import EvaluationSettings
+from bdlrun.wording import POOR_REFERENCE
 
 _ALL = slice(None)
+_FROM_SAMPLES = ("crps", "w1", "w2")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,9 @@ class Judge:
     def predictions(
         self, state: Evaluation, name: str = "test", chains: slice = _ALL, start: int = 0
     ) -> Predictions:
-        rng = derive(self.seed, f"samples of {name}", chains.start or 0)
+        # A reference that is a run with this seed must not have drawn the same noise.
+        against = f" against {self.reference.identity}" if self.reference else ""
+        rng = derive(self.seed, f"samples of {name}{against}", chains.start or 0)
         return state.predictives[name].predictions(rng, chains, start)
 
     def score(self, predictions: Predictions) -> Metrics:
@@ -38,7 +42,10 @@ class Judge:
         metrics = scores.against_targets(predictions, targets, scaling, self.settings)
         if self.reference is not None:
             metrics |= scores.against_reference(predictions, self.reference, dataset)
-        return metrics | scores.uncertainties(predictions, scaling)
+        metrics |= scores.uncertainties(predictions, scaling)
+        if isinstance(predictions, ValuePredictions) and not predictions.samples_suffice:
+            return {name: value for name, value in metrics.items() if name not in _FROM_SAMPLES}
+        return metrics
 
     def running_metrics(self, state: Evaluation) -> Metrics:
         metrics = self.score(self.predictions(state))
@@ -85,7 +92,7 @@ class Judge:
         if not faults:
             return []
         return [
-            f"The reference is too poor to judge by: {' and '.join(faults)}. Make a better one "
+            f"{POOR_REFERENCE}: {' and '.join(faults)}. Make a better one "
             "with more iterations, leapfrog_steps or chains (reference=hmc reference_hmc.KEY=...)."
         ]
 

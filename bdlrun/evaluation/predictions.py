@@ -36,6 +36,8 @@ class ValuePredictions:
     # The log-density and the distribution function at each row's target.
     log_density: np.ndarray | None = None
     cdf: np.ndarray | None = None
+    # False for a short stretch of a long run, of which thinning kept too few draws to sample from.
+    samples_suffice: bool = True
 
     @classmethod
     def from_samples(cls, samples: np.ndarray) -> "ValuePredictions":

@@ -14,7 +14,7 @@ from bdlrun.evaluation.thinned import Thinned
 
 PREDICTIVE_SAMPLES = 1000
 _IN_CPU_CACHE = 100_000  # outputs
-_COMPONENTS = 1024
+_COMPONENTS, _FEWEST_COMPONENTS = 1024, 100
 _ALL = slice(None)
 
 
@@ -109,10 +109,12 @@ class RunningPredictive:
         if self.components is None:
             return ClassPredictions(totals["probs"] / count, totals["entropy"] / count)
         mean, noise = totals["mean"] / count, totals["variance"] / count
+        components = self.components.pooled(chains, start).numpy()
         return ValuePredictions(
             mean=mean,
             uncertainty=noise + np.maximum(totals["square"] / count - mean**2, 0),
-            samples=_sample_mixture(self.components.pooled(chains, start).numpy(), rng),
+            samples=_sample_mixture(components, rng),
+            samples_suffice=len(components) >= min(count, _FEWEST_COMPONENTS),
             data_uncertainty=noise,
             log_density=totals["log_density"] - np.log(count) if "cdf" in totals else None,
             cdf=totals["cdf"] / count if "cdf" in totals else None,

@@ -28,6 +28,11 @@ def commands_of(
     """The overrides of each of a job's runs, with one value for each key. The user's win."""
     if any(override.startswith("seed=") for override in overrides):
         raise UsageError("seed is set for each run. Use --seeds N for the seeds 0 to N - 1.")
+    if swapped := [o for o in overrides if o.startswith(("dataset=", "method=", "experiment="))]:
+        raise UsageError(
+            f"{swapped[0]} would put other runs under the table's names. Choose a part of it with "
+            "--rows and --columns."
+        )
     count = seeds or (min(job.seeds, _SMOKE_SEEDS) if smoke else job.seeds)
     stacked = [*job.overrides, *(job.smoke if smoke else ()), *overrides]
     by_key = {override.partition("=")[0]: override for override in stacked}

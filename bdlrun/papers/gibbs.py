@@ -89,7 +89,7 @@ EXHIBITS = {
             for dataset, published in _ACCURACY.items()
             for position, length in enumerate(_LENGTHS)
         ],
-        notes=("A chain length L is the last L sweeps. The batch's likelihood is unscaled.",),
+        notes=("A chain length L is the last L sweeps.",),
     ),
     "gibbs_acceptance": Exhibit(
         title="Acceptance rate (%) on MNIST by batch size and layer",
@@ -118,7 +118,7 @@ EXHIBITS = {
             for column in ("exact", "minibatch")
         ],
         notes=(
-            "The talk shows this as a picture, without values. The chain's length is our choice.",
+            "The author shows this as a picture, without values. The chain's length is our choice.",
         ),
     ),
     "gibbs_blocks": Exhibit(
@@ -137,7 +137,7 @@ EXHIBITS = {
         ],
         notes=(
             "The rows all and one_variance use the first layer's variance, 0.01, throughout. "
-            "The talk makes these points without a table.",
+            "The author makes these points without a table.",
         ),
     ),
     "gibbs_uncertainty": Exhibit(

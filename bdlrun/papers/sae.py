@@ -59,7 +59,7 @@ def _ensemble(dataset: str, method: str, budget: int) -> Job:
         short = ("chains=4", "iterations=100", "warmup=50", "leapfrog_steps=100")
         smoke += [f"reference_hmc.{setting}" for setting in short]
     else:
-        smoke += ["reference=published"]
+        overrides += ["reference=published"]
     seeds = 5 if dataset.startswith("uci") else 1
     return Job(tuple(overrides), tuple(smoke), budget * _SECONDS_AN_EPOCH[dataset], seeds)
 

@@ -7,19 +7,25 @@ from typing import Any
 
 from bdlrun.papers.exhibit import Cell, Exhibit, Job
 from bdlrun.runs.result import Result
+from bdlrun.wording import NOT_VALID, POOR_REFERENCE, is_valid_sampler
 
 # Where, and how wordily, a run is made, and what it is judged by. None changes its draws.
 _HARMLESS = (
     *("device", "threads", "data_dir", "output_dir", "checkpoint_seconds", "restart"),
     *("report.", "posterior.", "reference_hmc.", "method.group_size", "method.compile"),
 )
+_REFERENCE_ERRORS = {
+    "reference_floor_w1": "a noise floor in W1 of",
+    "reference_floor_total_variation": "a noise floor in total variation of",
+    "reference_rhat": "an R-hat of",
+}
 _MARKS = {
     "s": "made at a reduced scale, or with other settings than the paper's",
     "d": "made on data that is not upstream's",
     "h": "scored against our own HMC",
     "p": "that HMC is too poor to judge by",
     "o": "scored against a reference that is not the paper's",
-    "x": "not a valid sampler",
+    "x": NOT_VALID,
 }
 
 
@@ -74,6 +80,16 @@ class Entry:
         return "" if value is None else f"{value:{sign}.{self.cell.decimals}f}"
 
 
+def _reference_error(run: Result) -> list[str]:
+    known = [
+        f"{title} {run.metrics[name]:.3f}"
+        for name, title in _REFERENCE_ERRORS.items()
+        if name in run.metrics
+    ]
+    text = f"The reference has {' and '.join(known)}. No standard error includes its error."
+    return [text] if known else []
+
+
 class Sheet:
     def __init__(
         self, exhibit: Exhibit, runs: Mapping[Job, JobRuns], smoke: bool, overrides: Sequence[str]
@@ -104,10 +120,21 @@ class Sheet:
             *self.exhibit.notes,
             *(f"[{m}] {self._meaning(m)}." for m in _MARKS if m in used),
         ]
+        remarks += self._remarks_of_runs()
         if any(entry.standard_error is not None for entry in self.entries):
             remarks.append("Means over seeds, ± their standard error.")
         reasons = (entry.runs.reason for entry in self.entries if entry.runs)
         return remarks + [f"Not run: {reason}" for reason in dict.fromkeys(reasons) if reason]
+
+    def _remarks_of_runs(self) -> list[str]:
+        """What the chains aimed at, and what is known of each reference, by row."""
+        rows_by_remark: dict[str, dict[str, None]] = {}
+        for entry in self.entries:
+            for run in entry.runs.finished if entry.runs else []:
+                notes = [*run.record["method_notes"], *run.record.get("reference_notes", ())]
+                for remark in notes + _reference_error(run):
+                    rows_by_remark.setdefault(remark, {})[entry.cell.row.split()[0]] = None
+        return [f"{', '.join(rows)}: {remark}" for remark, rows in rows_by_remark.items()]
 
     def csv_rows(self) -> list[dict[str, Any]]:
         return [
@@ -145,8 +172,8 @@ class Sheet:
             "s": bool(self._changes),
             "d": any(file["upstream"] is False for file in record["data_files"]),
             "h": source.startswith("hmc:"),
-            "p": any("too poor to judge by" in warning for warning in record["warnings"]),
+            "p": any(warning.startswith(POOR_REFERENCE) for warning in record["warnings"]),
             "o": not source.startswith(("hmc:", "published")),
-            "x": not run.metrics.get("valid_sampler", 1),
+            "x": not is_valid_sampler(run.metrics),
         }
         return [mark for mark, holds in applies.items() if holds]

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from bdlrun.escaping import for_csv, for_markdown
 from bdlrun.papers.sheet import Sheet
-from bdlrun.reporting.escaping import for_csv, for_markdown
 from bdlrun.reporting.table_formats import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
 from bdlrun.runs.files import write_atomically, write_csv
+from bdlrun.wording import NOT_VALID
 
 
 def write_sheet(sheet: Sheet, folder: Path, name: str) -> list[Path]:
@@ -35,7 +36,7 @@ def _write_figures(sheet: Sheet, folder: Path, name: str) -> list[Path]:
         run = entry.runs.finished[0] if entry.runs and entry.runs.finished else None
         caveats = [
             text
-            for mark, text in (("s", "not the paper's settings"), ("x", "not a valid sampler"))
+            for mark, text in (("s", "not the paper's settings"), ("x", NOT_VALID))
             if mark in entry.marks
         ]
         for part, figure in sheet.exhibit.draw(row, run).items():

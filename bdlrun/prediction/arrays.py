@@ -10,11 +10,11 @@ import numpy as np
 from bdlrun.data.inputs import arrange_token_ids, require_finite
 from bdlrun.data.reading import channels_first
 from bdlrun.data.table import workbook
-from bdlrun.data.table.cells import listed
 from bdlrun.data.text_tables import read_text_table
 from bdlrun.errors import UsageError
 from bdlrun.prediction.array_files import open_array
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
+from bdlrun.wording import listed
 
 log = logging.getLogger(__name__)
 

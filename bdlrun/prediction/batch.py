@@ -18,7 +18,6 @@ class Expected:
 
     dataset: str
     shape: tuple[int, ...]
-    dtype: str
     # The lowest and highest raw value.
     value_range: tuple[float, float] | None
     vocabulary_size: int | None
@@ -36,7 +35,6 @@ class Expected:
         return cls(
             dataset=about["dataset"],
             shape=tuple(about["input_shape"]),
-            dtype=about["input_dtype"],
             value_range=(limits[0], limits[1]) if limits else None,
             vocabulary_size=about["vocabulary_size"],
             encoding=encoding,

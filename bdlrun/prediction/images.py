@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from bdlrun.data.reading import decoding
-from bdlrun.data.table.cells import counted
 from bdlrun.errors import UsageError
 from bdlrun.prediction.batch import Batch, Expected
+from bdlrun.wording import counted
 
 log = logging.getLogger(__name__)
 

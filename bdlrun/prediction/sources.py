@@ -7,11 +7,11 @@ from typing import Any
 
 from bdlrun.data.inputs import as_array
 from bdlrun.data.reading import existing_file
-from bdlrun.data.table.cells import counted, listed
 from bdlrun.data.table.table import table_of_frame
 from bdlrun.errors import UsageError
 from bdlrun.prediction import arrays, images, reviews, tables
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
+from bdlrun.wording import counted, listed
 
 log = logging.getLogger(__name__)
 

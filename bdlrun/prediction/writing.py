@@ -1,7 +1,7 @@
 """Writing predictions as CSV, a batch at a time."""
 
 import csv
-import os
+import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,8 +10,8 @@ from typing import Any, TextIO
 import numpy as np
 
 from bdlrun.errors import UsageError
-from bdlrun.reporting.escaping import for_csv
-from bdlrun.runs.files import cannot_write, read_json
+from bdlrun.escaping import for_csv
+from bdlrun.runs.files import atomic_file, read_json
 
 _OUTPUT_START = b"prediction,"
 
@@ -32,20 +32,10 @@ def write_rows(batches: Iterable[Mapping[str, Sequence[Any] | np.ndarray]], stre
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """A stream that takes the file's place only if the block succeeds."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise cannot_write(path, error) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    with atomic_file(path.resolve()) as file:
+        stream = io.TextIOWrapper(file, "utf-8", errors="backslashreplace", newline="")
+        yield stream
+        stream.detach()  # flushes, and leaves the file open
 
 
 def check_destination(out: Path, source: Path, run: Path) -> None:

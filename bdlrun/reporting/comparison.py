@@ -12,10 +12,10 @@ from typing import Any
 from bdlrun.errors import UsageError
 from bdlrun.runs.result import Result
 from bdlrun.settings.schemas import flatten, group_from
+from bdlrun.wording import is_valid_sampler
 
 Settings = dict[str, Any]
 
-INVALID = "not a valid sampler"
 DISTANCES = ("total_variation", "w1")
 _HIGHER_IS_BETTER = ("val_accuracy", "accuracy", "agreement", "ood_auroc")
 _VALIDATION = ("val_nll", "val_accuracy", "val_rmse")
@@ -50,7 +50,7 @@ class Row:
 
     @property
     def is_valid(self) -> bool:
-        return all(run.metrics.get("valid_sampler", 1) for run in self.runs)
+        return all(is_valid_sampler(run.metrics) for run in self.runs)
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:

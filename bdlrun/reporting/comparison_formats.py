@@ -8,11 +8,12 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from bdlrun.reporting.comparison import INVALID, Comparison, Estimate, setting_text
+from bdlrun.escaping import for_csv, for_markdown
+from bdlrun.reporting.comparison import Comparison, Estimate, setting_text
 from bdlrun.reporting.comparison_notes import label, notes_under, warnings_under
-from bdlrun.reporting.escaping import for_csv, for_markdown
 from bdlrun.reporting.table_formats import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
 from bdlrun.reporting.terminal import make_table, print_remarks
+from bdlrun.wording import NOT_VALID
 
 _COSTS = ("draws", "seconds")
 
@@ -85,7 +86,7 @@ def as_csv_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
             remarks.append(
                 {
                     "best": " ".join(n for n, best in comparison.best.items() if position in best),
-                    "note": "" if row.is_valid else INVALID,
+                    "note": "" if row.is_valid else NOT_VALID,
                     "table_notes": notes,
                     "runs": "; ".join(str(run.folder) for run in row.runs),
                 }
@@ -112,7 +113,7 @@ def _grid(comparison: Comparison, show: Callable[[Cell], str]) -> tuple[list[str
     header = [_short(heading, header) for heading in header]
     rows = []
     for position, row in enumerate(comparison.rows):
-        method = row.method if row.is_valid else f"{row.method} ({INVALID})"
+        method = row.method if row.is_valid else f"{row.method} ({NOT_VALID})"
         values = [setting_text(row.settings[key]) if key in row.settings else "" for key in keys]
         cells = [Cell(text) for text in (str(position + 1), method, *values[1:])]
         cells.append(Cell("pooled" if row.runs[0].is_pool else str(len(row.runs))))

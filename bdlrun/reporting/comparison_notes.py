@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from bdlrun.reporting.comparison import Comparison, setting_text, unusual_settings
 from bdlrun.runs.result import Result
+from bdlrun.wording import THINNED
 
 
 def notes_under(comparison: Comparison) -> list[str]:
@@ -68,7 +69,7 @@ def _settings_without_a_column(comparison: Comparison) -> Iterable[str]:
 
 def _own_notes(run: Result) -> list[str]:
     """How many draws were stored has no bearing on the scores."""
-    return [note for note in run.record["notes"] if "posterior.max_bytes" not in note]
+    return [note for note in run.record["notes"] if THINNED not in note]
 
 
 def _by_rows(

@@ -3,16 +3,18 @@
 import io
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
-from bdlrun.reporting.comparison import INVALID, Comparison, Row
+from bdlrun.escaping import for_figure
+from bdlrun.reporting.comparison import Comparison, Row
 from bdlrun.reporting.comparison_notes import label
-from bdlrun.reporting.escaping import for_figure
+from bdlrun.reporting.figures.canvas import logarithmic_x, styled
+from bdlrun.wording import NOT_VALID
 
 _MARKERS = "osD^vP<>"
 _MOST_NUMBERED_ROWS = 30
 
 
+@styled()
 def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
     """A point for each row, numbered as in the table, with standard errors as bars."""
     figure = Figure(figsize=(7.5, 4.5), dpi=150, layout="constrained")
@@ -31,7 +33,7 @@ def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
             fmt="x" if is_invalid else _MARKERS[position % len(_MARKERS)],
             color="0.5" if is_invalid else f"C{position}",
             elinewidth=1,
-            label=for_figure(f"{method} ({INVALID})" if is_invalid else method),
+            label=for_figure(f"{method} ({NOT_VALID})" if is_invalid else method),
         )
         if len(comparison.rows) <= _MOST_NUMBERED_ROWS:
             for (number, _), cost, gap in zip(rows, costs, gaps, strict=True):
@@ -44,22 +46,15 @@ def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
             floor, color="0.3", linestyle="--", linewidth=1, label="reference's noise floor"
         )
 
-    axes.set(
-        xscale="log", xlabel="seconds of inference", ylabel=f"{label(distance)} to the reference"
-    )
+    axes.set(xlabel="seconds of inference", ylabel=f"{label(distance)} to the reference")
     axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
-    low, high = axes.get_xlim()
-    if high < 1000 * low:
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+    logarithmic_x(axes)
     figure.suptitle(for_figure(comparison.title), fontsize=10, wrap=True)
     axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 
 
+@styled()
 def as_png(figure: Figure) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format="png")

@@ -24,9 +24,10 @@ _MOST_VALUES_REPLAYED = 10_000_000
 
 def cost_panels(result: Result) -> Iterator[Panel]:
     curve = result.table("curve")
-    name = _first_column(curve, "total_variation", "w1", "nll")
+    name = _first_column(curve[-1:], "total_variation", "w1", "nll")
     if name is None or "seconds" not in curve[0]:
         return
+    curve = [point for point in curve if point[name]]
     is_distance, floor = name != "nll", result.metrics.get(f"reference_floor_{name}")
     subject = f"Distance to {result.record['reference']}" if is_distance else "Test NLL"
     when = "as draws accumulate" if len(curve) > 1 else "at the end, the only point scored"

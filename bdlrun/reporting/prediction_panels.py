@@ -7,12 +7,12 @@ import numpy as np
 
 from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
+from bdlrun.prediction.posterior import Posterior
 from bdlrun.reporting.band_input import band_input, has_bands, input_name
 from bdlrun.reporting.figures import calibration, images, regression
 from bdlrun.reporting.metric_meanings import percent
 from bdlrun.reporting.panel import Panel
 from bdlrun.reporting.predictive_slice import predictive_slice, typical_row
-from bdlrun.runs.posterior import Posterior
 from bdlrun.runs.result import Result
 
 _IMAGES_SHOWN = 8
@@ -97,7 +97,8 @@ def _bands(result: Result, dataset: Dataset, along: int, posterior: Posterior | 
     name, share = input_name(dataset, along), result.config.evaluation.interval
     title = f"Predictions along {name}"
     try:
-        posterior = Posterior(result.folder) if posterior is None else posterior
+        if posterior is None:
+            raise UsageError("Pooling does not build the model. Use bdlrun predict on the pool.")
         if not len(posterior):
             raise UsageError("The run stored no draws. Raise posterior.max_bytes.")
         cut = predictive_slice(posterior, dataset, along, share)

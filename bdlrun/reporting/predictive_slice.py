@@ -4,18 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.special import ndtr, ndtri
 
 from bdlrun.bayes.likelihoods import Gaussian
 from bdlrun.data.dataset import Dataset
 from bdlrun.devices import exact_arithmetic
+from bdlrun.prediction.mixture import mixture_quantile
+from bdlrun.prediction.posterior import Posterior
 from bdlrun.randomness import derive
 from bdlrun.reporting.band_input import some_training_rows
-from bdlrun.runs.posterior import Posterior
 
 _GRID_POINTS = 100
 _MOST_DRAWS = 500
-_BISECTIONS = 24
 _MARGIN = 0.05
 
 
@@ -43,10 +42,11 @@ def predictive_slice(
     means, stds = dataset.target_scaling.undo(means), stds * dataset.target_scaling.std
     levels = (1 - probability) / 2, (1 + probability) / 2
     low, high = np.quantile(means, levels, axis=0)
+    lower, upper = (mixture_quantile(means.T, stds.T, level) for level in levels)
     return PredictiveSlice(
         grid=grid,
         mean=means.mean(0),
-        predictive=(_quantile(means, stds, levels[0]), _quantile(means, stds, levels[1])),
+        predictive=(lower, upper),
         of_mean=(low, high) if len(means) > 1 else None,
         draws=len(means),
     )
@@ -74,14 +74,3 @@ def _components(posterior: Posterior, inputs: np.ndarray) -> tuple[np.ndarray, n
             outputs.append(posterior.network.outputs(theta.to(posterior.device), rows).cpu())
     means, stds = posterior.likelihood.mean_and_std(torch.cat(outputs).double())
     return means.numpy(), stds.numpy()
-
-
-def _quantile(means: np.ndarray, stds: np.ndarray, level: float) -> np.ndarray:
-    """Of each row's mixture of normals. It lies between the components' own quantiles."""
-    own = means + stds * ndtri(level)
-    low, high = own.min(0), own.max(0)
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        is_below = ndtr((middle - means) / stds).mean(0) < level
-        low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
-    return (low + high) / 2

@@ -10,11 +10,11 @@ from bdlrun.reporting.band_input import band_input
 from bdlrun.runs.files import write_atomically
 from bdlrun.runs.result import Result
 from bdlrun.settings.config import ReportSettings
+from bdlrun.wording import NOT_VALID, is_valid_sampler
 
 if TYPE_CHECKING:
-    from bdlrun.runs.posterior import Posterior
+    from bdlrun.prediction.posterior import Posterior
 
-_INVALID = "not a valid sampler"
 _METHOD_TITLES = {
     "sae": "Sequential anchored ensemble",
     "ae": "Anchored ensemble",
@@ -37,18 +37,18 @@ def write_report(
     result: Result,
     dataset: Dataset,
     settings: ReportSettings,
-    posterior: "Posterior | None" = None,
+    posterior: "Posterior | None",
 ) -> Path:
     """Write `figures/*.svg`, then `report.html`, into the run's folder.
 
-    Regression bands need the stored draws. Without `posterior`, the run's own are opened.
+    Regression bands need `posterior`. A pool has none, since its model may be a stranger's code.
     """
     # matplotlib is slow to import, and checking the settings does not need it.
     from bdlrun.reporting.figures.canvas import to_svg
     from bdlrun.reporting.method_panels import cost_panels, method_panels
     from bdlrun.reporting.prediction_panels import prediction_panels
 
-    invalid = None if result.metrics.get("valid_sampler", 1) else _INVALID
+    invalid = None if is_valid_sampler(result.metrics) else NOT_VALID
     panels = [
         *cost_panels(result),
         *prediction_panels(result, dataset, settings.along, posterior),

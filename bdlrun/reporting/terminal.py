@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bdlrun.runs.result import Result
+from bdlrun.wording import NOT_VALID, is_valid_sampler
 
 _HEADLINE = ("accuracy", "rmse", "agreement", "total_variation", "w1", "w2", "nll")
 _DIAGNOSTICS = (
@@ -92,7 +93,7 @@ def print_result(result: Result) -> None:
     title += f" with {record['parameters']:,} parameters" + (
         f", against {reference}" if reference else ""
     )
-    invalid = "" if metrics.get("valid_sampler", 1) else " (not a valid sampler)"
+    invalid = "" if is_valid_sampler(metrics) else f" ({NOT_VALID})"
     out.print(make_table(title + invalid, score_rows(metrics, reference)))
 
     if layers := result.table("acceptance"):
@@ -109,7 +110,7 @@ def print_result(result: Result) -> None:
     if lengths := result.table("chain_length"):
         rows = [
             {"last": int(row["chain_length"])}
-            | {name.replace("_", " "): float(row[name]) for name in _HEADLINE if name in row}
+            | {name.replace("_", " "): float(row[name]) for name in _HEADLINE if row.get(name)}
             for row in lengths
         ]
         out.print(make_table("By chain length" + invalid, rows))

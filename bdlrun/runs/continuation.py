@@ -9,10 +9,10 @@ from bdlrun.methods import entry_for
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.driver import Driver, RunState
 from bdlrun.runs.identity import Identity, differences
-from bdlrun.runs.posterior import Posterior
 from bdlrun.runs.result import Result
 from bdlrun.runs.serialise import shaped_like
 from bdlrun.runs.store import PosteriorWriter
+from bdlrun.runs.stored_draws import StoredDraws
 from bdlrun.settings import Config
 
 # They do not touch the chain, or the sums kept of it.
@@ -63,7 +63,7 @@ def continued_state(earlier: Result, driver: Driver) -> RunState:
     fresh.evaluation.take_over(before.evaluation)
     fresh.store.chains = min(fresh.store.chains, before.store.chains)
     writer = PosteriorWriter(driver.folder, fresh.store)
-    for draws in Posterior(earlier.folder).draws():
+    for draws in StoredDraws(earlier.folder).draws():
         writer.add(draws)
     writer.flush()
     before.progress.continued_at.append(before.progress.work)

@@ -5,10 +5,10 @@ import errno
 import io
 import json
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from bdlrun.errors import StorageError, UsageError
 
@@ -19,19 +19,27 @@ _RECORD_FIELDS = {"status": str, "id": str, "problem_id": str, "identity": dict,
 _FINISHED_FIELDS = {"dataset": str, "parameters": int, "notes": list, "warnings": list}
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only if the block succeeds."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
+        raise cannot_write(path, error) from error
+    finally:
         with suppress(OSError):
             partial.unlink()
-        raise cannot_write(path, error) from error
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with atomic_file(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 def cannot_write(path: Path, error: OSError) -> StorageError:

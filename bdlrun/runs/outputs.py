@@ -4,6 +4,7 @@ import io
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from bdlrun.methods.base import Report, Table
 from bdlrun.runs.driver import RunState
 from bdlrun.runs.files import write_atomically, write_csv, write_json
 from bdlrun.runs.folder import RunFolder
+from bdlrun.wording import NOT_VALID, THINNED, is_valid_sampler
 
 # JSON has no infinity, which is the R-hat of chains that stand still in different places.
 _LARGEST_RHAT = 1e6
@@ -28,7 +30,7 @@ def with_chain_lengths(
     kept = {n: s for n, s in starts.items() if s in state.evaluation.predictives["test"].starts}
     missing = sorted(set(judge.settings.chain_lengths) - set(kept))
     note = f"{_NO_SCORE} {missing}: each must span from one draw to all that this run made itself."
-    label = {} if report.metrics.get("valid_sampler", 1) else {"note": "not a valid sampler"}
+    label = {} if is_valid_sampler(report.metrics) else {"note": NOT_VALID}
     rows = [row | label for row in judge.by_chain_length(state.evaluation, kept)]
     return replace(
         report,
@@ -47,8 +49,8 @@ def write_outputs(folder: RunFolder, state: RunState, judge: Judge, report: Repo
     notes = [*judge.dataset.notes, *(reference.notes if reference else ()), *report.notes]
     if state.store.draws < progress.draws:
         notes.append(
-            f"All {progress.draws:,} draws count in the metrics. To stay within "
-            f"posterior.max_bytes, {state.store.draws:,} of them are stored."
+            f"All {progress.draws:,} draws count in the metrics. {THINNED}, "
+            f"{state.store.draws:,} of them are stored."
         )
     tables = dict(report.tables)
     tables["curve"] = [point for point in progress.curve if point["draws"] < progress.draws]
@@ -83,9 +85,9 @@ def write_outputs(folder: RunFolder, state: RunState, judge: Judge, report: Repo
     )
 
 
-def _write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
+def _write_arrays(path: Path, arrays: dict[str, Any]) -> None:
     content = io.BytesIO()
-    np.savez(content, allow_pickle=False, **arrays)
+    np.savez(content, **arrays)
     write_atomically(path, content.getvalue())
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 from itertools import accumulate, combinations, pairwise
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -24,11 +24,12 @@ from bdlrun.runs.files import FORMAT_VERSION, read_versioned, write_json
 from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.identity import Identity, differences, digest
 from bdlrun.runs.outputs import write_outputs
-from bdlrun.runs.posterior import Posterior
 from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import PosteriorWriter, StoreState
+from bdlrun.runs.stored_draws import StoredDraws
 from bdlrun.settings import Config
+from bdlrun.wording import is_valid_sampler
 
 # How many draws are made and how they are computed, but not what they are draws of.
 _AMOUNTS = tuple(
@@ -47,14 +48,6 @@ _OWN_KEYS = (
     "evaluation.chain_lengths",
 )
 _COUNTED_METRICS = ("epochs", "divergences", "non_finite_proposals")
-
-
-class DrawsOnly(Posterior):
-    """Pooling never builds the model, which may be code that a stored run names."""
-
-    @property
-    def network(self) -> NoReturn:
-        raise UsageError("Pooling does not build the model. Use bdlrun predict on the pool.")
 
 
 def pool(runs: Sequence[Result], config: Config, dataset: Dataset, out_folder: Path) -> Result:
@@ -78,7 +71,7 @@ def pool(runs: Sequence[Result], config: Config, dataset: Dataset, out_folder: P
     progress = Progress(
         draws=sum(int(run.metrics["draws"]) for run in runs),
         seconds=sum(run.metrics["seconds"] for run in runs),
-        passes=sum(run.metrics["passes"] for run in runs),
+        passes=sum(run.metrics.get("passes", math.nan) for run in runs),
     )
     attempt = describe_attempt(torch.device("cpu"), "pooling")
     with folder.claimed(config.restart), folder.recording(config, attempt):
@@ -161,7 +154,7 @@ def _store_draws(runs: Sequence[Result], max_bytes: int, folder: Path) -> StoreS
     state = StoreState(stride=1, chains=sum(run.record["chains"] for run in runs))
     writer, first_chain = PosteriorWriter(folder, state), 0
     for run, (start, end) in zip(runs, pairwise(ends), strict=True):
-        for draws in _evenly_spread(DrawsOnly(run.folder), end - start):
+        for draws in _evenly_spread(StoredDraws(run.folder), end - start):
             writer.add(replace(draws, chains=[first_chain + chain for chain in draws.chains]))
         first_chain += run.record["chains"]
     writer.flush()
@@ -171,7 +164,7 @@ def _store_draws(runs: Sequence[Result], max_bytes: int, folder: Path) -> StoreS
     return state
 
 
-def _evenly_spread(posterior: Posterior, count: int) -> Iterator[Draws]:
+def _evenly_spread(posterior: StoredDraws, count: int) -> Iterator[Draws]:
     """`count` of the stored draws, evenly over the chains and along each."""
     if not count:
         return
@@ -194,7 +187,7 @@ def _report(runs: Sequence[Result]) -> Report:
         for name in _COUNTED_METRICS
         if all(name in run.metrics for run in runs)
     }
-    if not all(run.metrics.get("valid_sampler", 1) for run in runs):
+    if not all(is_valid_sampler(run.metrics) for run in runs):
         metrics["valid_sampler"] = 0
     notes, warnings = (
         tuple(dict.fromkeys(text for run in runs for text in run.record[name]))

@@ -14,13 +14,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels never allocate, so they can do without numba's reference counting, which is atomic.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
+# Of the kernels, and of the constants that are compiled into them.
+_SOURCES = ("simd/*.py", "**/*kernels.py", "bayes/dense/layout.py", "bayes/likelihoods.py")
 
 
 def _cache_folder() -> str:
     """A folder for this very source: numba does not notice a change in a callee's file."""
     package = Path(__file__).parents[1]
     digest = hashlib.sha256(str(LANES).encode())
-    for source in sorted([*package.glob("simd/*.py"), *package.rglob("*kernels.py")]):
+    for source in sorted({path for pattern in _SOURCES for path in package.glob(pattern)}):
         digest.update(source.read_bytes())
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     root = os.environ.get("NUMBA_CACHE_DIR") or Path(user_cache, "bdlrun-kernels")

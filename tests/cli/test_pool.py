@@ -6,8 +6,8 @@ import pytest
 from bdlrun.bayes.network import FlatNetwork
 from bdlrun.cli.main import main
 from bdlrun.data import load_dataset
+from bdlrun.prediction.posterior import Posterior
 from bdlrun.runs.files import read_csv
-from bdlrun.runs.posterior import Posterior
 from bdlrun.runs.result import Result
 from bdlrun.settings import data_folder
 from tests.runs.tiny import GIBBS, METHODS, config_of, regression_overrides, run_in, stored_draws

@@ -20,6 +20,7 @@ from bdlrun.cli import sweep
 from bdlrun.cli.main import main
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.files import read_csv
+from bdlrun.runs.gpu_places import least_used_gpu
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.result import Result
 from tests.runs import conftest
@@ -158,7 +159,7 @@ def test_jobs_fill_every_gpu_before_they_share_one(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     config = changed(config_of(), spread_gpus=True, device="auto")
-    place = partial(sweep._least_used_gpu, config, tmp_path)
+    place = partial(least_used_gpu, config, tmp_path)
     with ExitStack() as running:
         with place() as first:
             devices = [first, running.enter_context(place()), running.enter_context(place())]

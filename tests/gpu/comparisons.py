@@ -136,7 +136,7 @@ def moved_run_error(folder, first, second):
     Returns the largest difference in probability from staying on the first.
     """
     from bdlrun.experiment import run
-    from bdlrun.runs.posterior import Posterior
+    from bdlrun.prediction.posterior import Posterior
 
     rows = random_dataset(rows=60).train
     folder.mkdir(exist_ok=True)

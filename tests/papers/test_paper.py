@@ -88,6 +88,7 @@ def test_gibbs_cells_are_read_from_their_runs(bdlrun, real_data):
     assert "not the paper" in Path("out/gibbs_uncertainty-mnist-unsure.svg").read_text()
     outcome = bdlrun("paper", "gibbs_acceptance", "--rows", "600_keep_rejected", *real)
     assert "[x] not a valid sampler" in outcome.out
+    assert "likelihood unscaled" in outcome.out
 
 
 def test_other_data_our_own_hmc_and_missing_data_are_marked(bdlrun, real_data):
@@ -102,6 +103,7 @@ def test_other_data_our_own_hmc_and_missing_data_are_marked(bdlrun, real_data):
     upstream = Result.load(agreement["runs"]).record["data_files"][0]["upstream"]
     assert ("not upstream's" in agreement["note"]) != upstream
     assert "our own HMC" in distance["note"]
+    assert "uci: The reference has a noise floor" in Path("out/sae_fidelity.md").read_text()
     assert float(distance["ours"]) == -Result.load(distance["runs"]).metrics["w1"]
 
 
@@ -112,6 +114,7 @@ def test_other_data_our_own_hmc_and_missing_data_are_marked(bdlrun, real_data):
         ("sae_fidelity --rows mnist", "Choose from cifar10"),
         ("sae_fidelity method.step_std=1", "For method=ae"),
         ("gibbs_batches seed=1", "--seeds"),
+        ("gibbs_accuracy dataset=fmnist", "--rows"),
     ],
 )
 def test_mistakes_show_before_any_run(bdlrun, arguments, message):

@@ -13,8 +13,8 @@ from torch import nn
 from bdlrun.data import load_dataset
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.prediction import batch
-from bdlrun.runs import posterior as posterior_module
-from bdlrun.runs.posterior import Posterior
+from bdlrun.prediction import posterior as posterior_module
+from bdlrun.prediction.posterior import Posterior
 from bdlrun.settings import (
     CustomModelSettings,
     DatasetSettings,

@@ -11,14 +11,14 @@ from PIL import Image
 from bdlrun.errors import UsageError
 from bdlrun.prediction import batch
 from bdlrun.prediction.batch import Expected, ReadOptions
+from bdlrun.prediction.posterior import Posterior
 from bdlrun.prediction.sources import value_batches
-from bdlrun.runs.posterior import Posterior
 from tests.data.tables import as_csv, save, save_workbook
 
-COLOUR = Expected("cifar10", (3, 4, 6), "uint8", (0, 255), None, None)
+COLOUR = Expected("cifar10", (3, 4, 6), (0, 255), None, None)
 GREY = replace(COLOUR, dataset="mnist", shape=(1, 4, 6))
-VECTORS = Expected("uci", (3,), "float64", (-5, 5), None, None)
-IMDB = Expected("imdb", (100,), "int32", (0, 19_999), 20_000, None)
+VECTORS = Expected("uci", (3,), (-5, 5), None, None)
+IMDB = Expected("imdb", (100,), (0, 19_999), 20_000, None)
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 4, 6, 3), dtype=np.uint8)
 
 

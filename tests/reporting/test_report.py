@@ -14,6 +14,7 @@ from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.experiment import run
 from bdlrun.methods.sae import SequentialAnchoredEnsemble
+from bdlrun.prediction.posterior import Posterior
 from bdlrun.reporting import method_panels, report_tables
 from bdlrun.reporting.anchor_replay import replayed_anchors
 from bdlrun.reporting.band_input import band_input
@@ -21,7 +22,6 @@ from bdlrun.reporting.prediction_panels import prediction_panels
 from bdlrun.reporting.predictive_slice import predictive_slice, typical_row
 from bdlrun.reporting.report import check_report_settings, write_report
 from bdlrun.runs.files import write_csv
-from bdlrun.runs.posterior import Posterior
 from bdlrun.runs.result import Result
 from bdlrun.settings import ArraysSettings, Config, MlpSettings, SaeSettings
 from bdlrun.settings.config import ReportSettings
@@ -70,7 +70,9 @@ def copy_of(result, folder, metrics=None, **record):
 
 
 def report_of(result, dataset):
-    return write_report(result, dataset, ReportSettings()).read_text(encoding="utf-8")
+    has_draws = (result.folder / "posterior").exists()
+    posterior = Posterior(result.folder) if has_draws else None
+    return write_report(result, dataset, ReportSettings(), posterior).read_text(encoding="utf-8")
 
 
 def figure_texts(result):

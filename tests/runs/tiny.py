@@ -6,7 +6,7 @@ import numpy as np
 
 from bdlrun.cli.composition import compose_config
 from bdlrun.experiment import run
-from bdlrun.runs.posterior import Posterior
+from bdlrun.prediction.posterior import Posterior
 from bdlrun.settings.schemas import config_from
 
 PROBLEM = [

@@ -89,13 +89,3 @@ def _natural_order(text: str) -> tuple[int, str]:
 def quoted(cell: Cell) -> str:
     text = as_text(cell)
     return repr(text if len(text) <= 60 else text[:57] + "...")
-
-
-def listed(items: Iterable[object], most: int = 8) -> str:
-    texts = [str(item) for item in items]
-    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + rest
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

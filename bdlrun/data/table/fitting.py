@@ -8,13 +8,14 @@ import numpy as np
 from bdlrun.data.dataset import Dataset, Scaling, Split
 from bdlrun.data.preparation import standardize
 from bdlrun.data.splitting import gap_of
-from bdlrun.data.table.cells import counted, key, listed, quoted
+from bdlrun.data.table.cells import key, quoted
 from bdlrun.data.table.encoding import CategoryInput, NumberInput, TableEncoding
 from bdlrun.data.table.kinds import Kind
 from bdlrun.data.table.limits import check_encoded_size
 from bdlrun.data.table.values import Values, is_missing
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
+from bdlrun.wording import counted, listed
 
 
 def encode_rows(

@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from bdlrun.data.table.cells import Cell, Column, is_date, key, listed, missing_keys, quoted
+from bdlrun.data.table.cells import Cell, Column, is_date, key, missing_keys, quoted
 from bdlrun.data.table.numbers import is_plain_number, readings
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
+from bdlrun.wording import listed
 
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(?:.*[ _.-])?(?:id|uid|key|idx|no\.?|nr\.?)|index|row|row.?(?:number|num)|#|unnamed: \d+)"

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from bdlrun.data.table.cells import Column, key, listed, missing_keys, quoted
+from bdlrun.data.table.cells import Column, key, missing_keys, quoted
 from bdlrun.data.table.kinds import Kind, check_label_count, detect_kind, input_kind, number_kind
 from bdlrun.data.table.table import Table
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
+from bdlrun.wording import listed
 
 _IGNORED = "named in dataset.ignore"
 

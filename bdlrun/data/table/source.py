@@ -15,9 +15,7 @@ from bdlrun.data.table.cells import (
     Column,
     as_text,
     commonest_spellings,
-    counted,
     key,
-    listed,
     quoted,
 )
 from bdlrun.data.table.fitting import encode_rows, merged_spellings
@@ -28,6 +26,7 @@ from bdlrun.data.table.values import ValueReader, Values, is_missing
 from bdlrun.data.targets import Targets, encode_targets
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
+from bdlrun.wording import counted, listed
 
 
 @dataclass(frozen=True)

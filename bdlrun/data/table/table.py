@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from bdlrun.data.table import delimited, workbook
-from bdlrun.data.table.cells import Column, Row, as_text, counted, key, listed, quoted, tidy
+from bdlrun.data.table.cells import Column, Row, as_text, key, quoted, tidy
 from bdlrun.data.table.header import Header, filled_width, find_header, usual
 from bdlrun.data.table.numbers import readings
 from bdlrun.errors import UsageError
+from bdlrun.wording import counted, listed
 
 
 @dataclass

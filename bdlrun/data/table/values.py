@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bdlrun.data.table.cells import Column, key, listed, missing_keys, quoted, tidy
+from bdlrun.data.table.cells import Column, key, missing_keys, quoted, tidy
 from bdlrun.data.table.kinds import Kind
 from bdlrun.data.table.numbers import MarkEvidence, read_numbers, settle_marks
 from bdlrun.data.table.table import Table
+from bdlrun.wording import listed
 
 Values = dict[str, np.ndarray]
 

@@ -11,10 +11,11 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from bdlrun.data.reading import decoding, expect
-from bdlrun.data.table.cells import Cell, Row, key, listed, quoted, stripped
+from bdlrun.data.table.cells import Cell, Row, key, quoted, stripped
 from bdlrun.data.table.delimited import REMEDY
 from bdlrun.data.table.header import Header, find_header
 from bdlrun.errors import UsageError
+from bdlrun.wording import listed
 
 _OLD_EXCEL_MARK = b"\xd0\xcf\x11\xe0"
 _FORMULA_END = b"f>"

@@ -25,6 +25,7 @@ from bdlrun.methods.gibbs.tuning import Tuner, initial_variances
 from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.randomness import derive
 from bdlrun.settings import GibbsSettings, MapSettings
+from bdlrun.wording import NOT_VALID
 
 INVALID_SAMPLER = (
     "method.keep_rejected=true is not a valid sampler: rejected blocks stay in the working vector, "
@@ -154,7 +155,7 @@ class Gibbs:
             metrics["valid_sampler"] = 0
             warnings.insert(0, INVALID_SAMPLER)
             for row in (row for table in tables.values() for row in table):
-                row["note"] = "not a valid sampler"
+                row["note"] = NOT_VALID
         notes = (self._describe_target(),)
         return Report(metrics=metrics, tables=tables, notes=notes, warnings=tuple(warnings))
 

@@ -1,6 +1,5 @@
-"""Opening a stored posterior. It needs neither the training data nor the run's device."""
+"""Predicting from a stored posterior. It needs neither the training data nor the run's device."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from functools import cached_property
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +18,6 @@ from bdlrun.devices import exact_arithmetic, resolve_device
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.evaluation.predictions import ClassPredictions, Predictions
 from bdlrun.evaluation.predictive import RunningPredictive
-from bdlrun.methods.base import Draws
 from bdlrun.models import build_model
 from bdlrun.models.custom import adopted
 from bdlrun.prediction.arrays import checked_rows
@@ -28,10 +25,12 @@ from bdlrun.prediction.batch import Batch, Expected, ReadOptions
 from bdlrun.prediction.columns import Columns, class_columns, value_columns
 from bdlrun.prediction.sources import value_batches
 from bdlrun.randomness import derive
-from bdlrun.runs.files import read_json, read_versioned
+from bdlrun.runs.files import read_json
+from bdlrun.runs.stored_draws import StoredDraws
 from bdlrun.settings import Config, CustomModelSettings, EvaluationSettings, checks
 from bdlrun.settings.dataset import DECIMAL_MARKS
 from bdlrun.settings.schemas import group_from
+from bdlrun.wording import NOT_VALID, is_valid_sampler
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,7 +42,7 @@ _OUTPUTS_AT_ONCE = 2_000_000
 _CACHED_BYTES = 512_000_000
 
 
-class Posterior:
+class Posterior(StoredDraws):
     def __init__(
         self,
         run_folder: str | Path,
@@ -53,12 +52,8 @@ class Posterior:
         module: nn.Module | None = None,
     ) -> None:
         """To predict, a run with `model=custom` needs its `module`, or leave to import its code."""
-        self._folder = Path(run_folder, "posterior").expanduser()
-        if not (self._folder / "posterior.json").exists():
-            raise UsageError(
-                f"{run_folder} holds no stored posterior. Name a finished run's folder."
-            )
-        self.description = about = read_versioned(self._folder / "posterior.json")
+        super().__init__(run_folder)
+        about = self.description
         Config(device=device)  # checks the name
         self.device = resolve_device(device)
         self._trust_code, self._module = trust_code, module
@@ -75,18 +70,15 @@ class Posterior:
             else Categorical(len(self.class_names))
         )
 
-    def __len__(self) -> int:
-        return sum(shard["draws"] for shard in self.description["shards"])
-
     @property
     def caveats(self) -> list[str]:
         """What anyone who uses these predictions should know."""
         metrics_path, made = self._folder.parent / "metrics.json", self.description["draws_made"]
         metrics = read_json(metrics_path) if metrics_path.exists() else {}
         caveats = []
-        if not (self.description.get("valid_sampler", True) and metrics.get("valid_sampler", 1)):
+        if not (is_valid_sampler(self.description) and is_valid_sampler(metrics)):
             caveats.append(
-                "These draws are from method.keep_rejected=true, which is not a valid sampler: "
+                f"These draws are from method.keep_rejected=true, which is {NOT_VALID}: "
                 "they do not follow the posterior."
             )
         if len(self) < made:
@@ -123,7 +115,7 @@ class Posterior:
         elif settings.factory is None:
             raise UsageError(
                 f"{run} was fitted to a module given in Python. Open it there, with "
-                "Posterior(run, module=your_module)."
+                "bdlrun.load(run, module=your_module)."
             )
         elif not self._trust_code:
             raise UsageError(
@@ -132,16 +124,6 @@ class Posterior:
                 "trust_code=True in Python."
             )
         return build_model(settings, *facts)
-
-    def draws(self) -> Iterator[Draws]:
-        """The stored draws, a file's worth at a time, on the CPU."""
-        for shard in self.description["shards"]:
-            path = self._folder / Path(shard["file"]).name
-            content = path.read_bytes() if path.exists() else b""
-            if hashlib.sha256(content).hexdigest() != shard["sha256"]:
-                raise UsageError(f"{path} is missing or damaged. Restore it from a backup.")
-            tensors = safetensors.torch.load(content)
-            yield Draws(tensors["theta"], tensors["chain"].tolist(), tensors["index"].tolist())
 
     def predict(self, inputs: Any) -> Predictions:
         """For raw rows like the dataset's own. Regression is in the units of `target_scaling`."""

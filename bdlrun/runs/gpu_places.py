@@ -1,0 +1,34 @@
+"""Spreading a sweep's jobs over a machine's GPUs."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from bdlrun.devices import usable_gpus
+from bdlrun.errors import UsageError
+from bdlrun.settings import Config
+
+
+@contextmanager
+def least_used_gpu(config: Config, sweep_folder: Path) -> Iterator[str]:
+    """With `spread_gpus`, hold the first free place, filling all GPUs before any gets a second."""
+    if not config.spread_gpus:
+        yield config.device
+        return
+    gpus = usable_gpus()
+    if not gpus or config.device not in ("auto", "cuda"):
+        raise UsageError(
+            f"spread_gpus=true needs device=auto or cuda, and a GPU; torch sees {gpus}. "
+            "Leave spread_gpus out."
+        )
+    with ExitStack() as held:
+        for place in itertools.count():
+            try:
+                held.enter_context(FileLock(sweep_folder / f".gpu-place-{place}", timeout=0))
+            except Timeout:
+                continue
+            yield f"cuda:{place % gpus}"
+            return

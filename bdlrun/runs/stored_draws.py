@@ -1,0 +1,34 @@
+"""Reading the draws that a run stored. No model is built for that."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import safetensors.torch
+
+from bdlrun.errors import UsageError
+from bdlrun.methods.base import Draws
+from bdlrun.runs.files import read_versioned
+
+
+class StoredDraws:
+    def __init__(self, run_folder: str | Path) -> None:
+        self._folder = Path(run_folder, "posterior").expanduser()
+        if not (self._folder / "posterior.json").exists():
+            raise UsageError(
+                f"{run_folder} holds no stored posterior. Name a finished run's folder."
+            )
+        self.description = read_versioned(self._folder / "posterior.json")
+
+    def __len__(self) -> int:
+        return sum(shard["draws"] for shard in self.description["shards"])
+
+    def draws(self) -> Iterator[Draws]:
+        """A file's worth at a time, on the CPU."""
+        for shard in self.description["shards"]:
+            path = self._folder / Path(shard["file"]).name
+            content = path.read_bytes() if path.exists() else b""
+            if hashlib.sha256(content).hexdigest() != shard["sha256"]:
+                raise UsageError(f"{path} is missing or damaged. Restore it from a backup.")
+            tensors = safetensors.torch.load(content)
+            yield Draws(tensors["theta"], tensors["chain"].tolist(), tensors["index"].tolist())
