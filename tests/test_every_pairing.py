@@ -29,7 +29,7 @@ SHORT = {
     "deep_ensemble": "epochs=1 budget=2",
     "ae": "epochs=1 budget=2",
     "sae": "epochs=1 short_epochs=1 budget=2",
-    "gibbs": "sweeps=2 batch_size=4 blocking=layers chains=1",
+    "gibbs": "sweeps=2 thin=1 batch_size=4 blocking=layers chains=1",
     "hmc": "iterations=2 leapfrog_steps=2 chains=1 warmup=0",
     "sghmc": "map_epochs=1 burn_in=1 budget=3 chains=1",
 }

@@ -16,7 +16,7 @@ def _check_length(key: str, length: int, skip_key: str, skipped: int | None, thi
         thinning = f" and method.thin={thin}" if thin > 1 else ""
         raise UsageError(
             f"{key}={length} leaves no draw after {skip_key}={skipped}{thinning}. "
-            f"Raise {key} or lower {skip_key}."
+            f"Raise {key} or lower {skip_key}{' or method.thin' * (thin > 1)}."
         )
 
 

@@ -14,9 +14,11 @@ from bdlrun.bayes.dense.gradients import DenseGradients
 from bdlrun.bayes.dense.layout import recognise
 from bdlrun.bayes.gradients import Autograd, choose_gradients
 from bdlrun.bayes.likelihoods import Categorical, Gaussian
-from bdlrun.settings import MlpSettings
+from bdlrun.devices import thread_limit
+from bdlrun.methods import build_method
+from bdlrun.settings import AeSettings, HmcSettings, MlpSettings
 from bdlrun.settings.model import ACTIVATIONS
-from tests.problems import make_problem, random_dataset, small_problem
+from tests.problems import all_draws, make_problem, random_dataset, small_problem
 
 
 def members(problem, count=3):
@@ -198,3 +200,19 @@ def test_weights_start_as_truncated_normals_and_biases_at_zero(kind, name, std):
         > 0.001
     )
     assert not any(theta[slot.span].any() for slot in flat.slots if slot.name.endswith("bias"))
+
+
+@pytest.mark.parametrize("kind", ["mlp", "lenet"])
+@pytest.mark.parametrize(
+    "settings",
+    [HmcSettings(iterations=3, chains=3, leapfrog_steps=5), AeSettings(budget=6, epochs=2)],
+    ids=["hmc", "ae"],
+)
+def test_threads_that_share_the_members_give_the_draws_of_one(kind, settings, monkeypatch):
+    monkeypatch.setattr("bdlrun.bayes.dense.gradients._WORK_PER_THREAD", 1)
+    draws = []
+    for threads in (1, 2):
+        with thread_limit(threads):
+            draws.append(all_draws(build_method(small_problem(kind), settings, seed=0))[0])
+            assert torch.get_num_threads() == threads
+    torch.testing.assert_close(*draws)

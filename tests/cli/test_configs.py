@@ -82,7 +82,7 @@ def test_the_gibbs_papers_experiment(dataset):
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["experiment=gibbs_paper"],
+        *([f"experiment={name}"] for name in choices("experiment")),
         ["dataset=arrays", r"dataset.path='it\'s, (a) b.npz'", "model.hidden=[]"],
         ["model=custom", "model.factory=m.py:f", "+model.options.width=3"],
     ],

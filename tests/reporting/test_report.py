@@ -70,9 +70,8 @@ def copy_of(result, folder, metrics=None, **record):
 
 
 def report_of(result, dataset):
-    has_draws = (result.folder / "posterior").exists()
-    posterior = Posterior(result.folder) if has_draws else None
-    return write_report(result, dataset, ReportSettings(), posterior).read_text(encoding="utf-8")
+    path = write_report(result, dataset, ReportSettings(), Posterior(result.folder))
+    return path.read_text(encoding="utf-8")
 
 
 def figure_texts(result):
@@ -89,7 +88,8 @@ def table_rows(page):
 
 
 def panels_of(result, dataset, along=None):
-    return {panel.name: panel for panel in prediction_panels(result, dataset, along, None)}
+    panels = prediction_panels(result, dataset, along, Posterior(result.folder))
+    return {panel.name: panel for panel in panels}
 
 
 def test_the_page_holds_its_figures_and_names_no_other_file(image_run, tmp_path):
