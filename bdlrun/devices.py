@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -103,6 +103,11 @@ def thread_limit(threads: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def sharing_cores(with_own_threads: bool) -> AbstractContextManager[None]:
+    """For a loop of kernels and small updates, between which torch's threads would spin."""
+    return thread_limit(1) if with_own_threads else nullcontext()
 
 
 @contextmanager

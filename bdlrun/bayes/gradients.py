@@ -4,7 +4,6 @@ import logging
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from bdlrun.bayes.dense.layout import recognise, recognise_convolutional
 from bdlrun.bayes.problem import Problem
-from bdlrun.devices import precise, thread_limit
+from bdlrun.devices import precise
 
 log = logging.getLogger(__name__)
 
@@ -118,11 +117,6 @@ def choose_gradients(
         log.warning("%s, so the model runs eagerly, without torch.compile.", obstacle)
         compiled = False
     return Autograd(problem, group_size or _members_that_fit(problem, batch_size), compiled)
-
-
-def sharing_cores_with(gradients: Gradients) -> AbstractContextManager[None]:
-    """For a loop of gradients and small updates. Between updates, torch's threads would spin."""
-    return thread_limit(1) if gradients.has_own_threads else nullcontext()
 
 
 def _obstacle_to_compiling(device: torch.device) -> str | None:

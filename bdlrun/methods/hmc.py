@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.gradients import choose_gradients, sharing_cores_with
+from bdlrun.bayes.gradients import choose_gradients
 from bdlrun.bayes.problem import Problem
-from bdlrun.devices import precise
+from bdlrun.devices import precise, sharing_cores
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.warmup import DualAveraging, MassWindow, mass_windows
@@ -91,7 +91,7 @@ class Hmc:
         momentum = noise / inverse_mass.sqrt()
         step_size = (state.step_size * step_factor).float()[:, None]
 
-        with sharing_cores_with(self.gradients):
+        with sharing_cores(self.gradients.has_own_threads):
             end, end_momentum = self._leapfrog(start, momentum, step_size, inverse_mass, leaps)
         error = _energy(end, end_momentum, inverse_mass) - _energy(start, momentum, inverse_mass)
         probability = acceptance_probability(error)

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.gradients import sharing_cores_with
 from bdlrun.bayes.problem import Problem
+from bdlrun.devices import sharing_cores
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.trainer import Trainer, Training
@@ -70,7 +70,7 @@ class Sghmc:
         if state.epoch < settings.map_epochs:
             fit = self.trainer.run_epoch(state.warm_start, settings.optimizer, settings.map_epochs)
         else:
-            with sharing_cores_with(self.trainer.gradients):
+            with sharing_cores(self.trainer.gradients.has_own_threads):
                 fits = self.sample_epoch(state)
             self._require_finite(state, fits)
             fit = fits.mean().item()

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from bdlrun.bayes.gradients import sharing_cores_with
 from bdlrun.bayes.likelihoods import Gaussian
 from bdlrun.bayes.problem import Problem
-from bdlrun.devices import precise
+from bdlrun.devices import precise, sharing_cores
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.batches import Batches
 from bdlrun.randomness import derive
@@ -88,7 +87,7 @@ class Trainer:
 
     def run_epoch(self, training: Training, optimizer: AdamSettings, epochs: int) -> float:
         """The next of `epochs` epochs. Returns the mean log-likelihood of a training row."""
-        with sharing_cores_with(self.gradients):
+        with sharing_cores(self.gradients.has_own_threads):
             fit = self.take_steps(training, optimizer, epochs)
         self._require_finite(training, fit)
         self.keep_best(training)

@@ -21,6 +21,7 @@ _WORK_PER_STEP = 100_000_000
 
 class CompiledEngine:
     name = "compiled"
+    has_own_threads = True
 
     def __init__(self, rule: SweepRule, mlp: Mlp, chains: int) -> None:
         self.rule, self._mlp = rule, mlp

@@ -33,6 +33,7 @@ class Sweep:
 
 class Engine(Protocol):
     name: str
+    has_own_threads: bool
     # Sweeps that make a step neither long nor dominated by overhead.
     sweeps_per_step: int
 

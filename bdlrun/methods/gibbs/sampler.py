@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bdlrun.bayes.problem import Problem
-from bdlrun.devices import precise, sent_to
+from bdlrun.devices import precise, sent_to, sharing_cores
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.gibbs.acceptance import acceptance_tables, acceptance_warnings
@@ -109,12 +109,13 @@ class Gibbs:
         settings, chains = self.settings, list(range(self.settings.chains))
         sweeps = min(self.engine.sweeps_per_step, settings.sweeps - state.sweep)
         kept, indices = [], []
-        for _ in range(sweeps):
-            sweep = self.advance(state)
-            count, skipped = divmod(state.sweep - self.burn_in, settings.thin)
-            if count > 0 and not skipped:
-                kept.append(state.theta)
-                indices += [count - 1] * len(chains)
+        with sharing_cores(self.engine.has_own_threads):
+            for _ in range(sweeps):
+                sweep = self.advance(state)
+                count, skipped = divmod(state.sweep - self.burn_in, settings.thin)
+                if count > 0 and not skipped:
+                    kept.append(state.theta)
+                    indices += [count - 1] * len(chains)
         self._require_finite(state, sweep)
         return state, Step(
             work=sweeps,

@@ -15,6 +15,7 @@ class TorchEngine:
     """All chains move as one batch, and no decision is read back by the host."""
 
     name = "torch"
+    has_own_threads = False
     sweeps_per_step = 1
 
     def __init__(self, rule: SweepRule, warnings: tuple[str, ...] = ()) -> None:

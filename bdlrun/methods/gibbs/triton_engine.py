@@ -19,6 +19,7 @@ _DRAWN_VALUES_PER_STEP = 64_000_000
 
 class TritonEngine:
     name = "triton"
+    has_own_threads = False
 
     def __init__(self, rule: SweepRule, mlp: Mlp, chains: int) -> None:
         problem, blocks = rule.problem, rule.blocks
