@@ -44,8 +44,15 @@ class Batches:
         """The way to differentiate that suits this many epochs in all."""
         if compiled is None:
             multiplications = epochs * len(self.rows) * problem.network.row_cost.multiplications
-            compiled = problem.device.type != "mps" and (
+            compiled = _can_gain_from_compiling(problem) and (
                 epochs * self.per_epoch >= _COMPILE_FROM_STEPS
                 or multiplications >= _COMPILE_FROM_MULTIPLICATIONS
             )
         return choose_gradients(problem, self.size, group_size, compiled)
+
+
+def _can_gain_from_compiling(problem: Problem) -> bool:
+    if problem.device.type == "cpu":
+        # Set by models whose time goes to library calls, which compiled code makes no faster.
+        return not getattr(problem.network.module, "eager_on_cpu", False)
+    return problem.device.type == "cuda"

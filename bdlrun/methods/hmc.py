@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.gradients import choose_gradients
+from bdlrun.bayes.dense.gradients import DenseGradients
+from bdlrun.bayes.gradients import Gradients, choose_gradients
 from bdlrun.bayes.problem import Problem
 from bdlrun.devices import precise, sharing_cores
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.base import Draws, Plan, Report, Step
+from bdlrun.methods.leapfrog_kernels import compiled_leaps
 from bdlrun.methods.warmup import DualAveraging, MassWindow, mass_windows
 from bdlrun.randomness import derive
 from bdlrun.settings import HmcSettings
-from bdlrun.simd.buffers import share_out
 
 _DIVERGENT_ENERGY_ERROR = 1000.0
 # Now and then a smaller step, so that a chain can leave a region that is stiffer than most.
@@ -52,7 +53,6 @@ class Hmc:
         self._windows = mass_windows(self.warmup) if settings.adapt_mass else []
         rows_at_once = min(problem.rows, problem.network.rows_at_once(settings.chains))
         self.gradients = choose_gradients(problem, rows_at_once)
-        self._threads = torch.get_num_threads() if self.gradients.has_own_threads else 1
         self.plan = Plan(
             chains=settings.chains,
             draws_per_chain=settings.iterations - self.warmup,
@@ -155,15 +155,10 @@ class Hmc:
         stride, precision = step_size * inverse_mass, 1 / self.problem.prior.variance
         momentum = momentum.addcmul(step_size, start.gradient, value=0.5)
         theta = start.theta.addcmul(stride, momentum)
-
-        def leap(_: int, chains: slice) -> None:
-            q, p, kick, drift = (each[chains] for each in (theta, momentum, step_size, stride))
-            for _ in range(leaps - 1):
-                p.addcmul_(kick, self.gradients.on_all_rows(q)[1].sub_(q, alpha=precision))
-                q.addcmul_(drift, p)
-
-        # A whole trajectory to each thread, so that they need not meet after every leap.
-        share_out(len(theta), self._threads, leap)
+        if isinstance(self.gradients, DenseGradients):
+            compiled_leaps(self.gradients, theta, momentum, step_size, stride, precision, leaps - 1)
+        else:
+            plain_leaps(self.gradients, theta, momentum, step_size, stride, precision, leaps - 1)
         end = Point(theta, *self._log_posterior(theta))
         return end, momentum.addcmul_(step_size, end.gradient, value=0.5)
 
@@ -193,6 +188,22 @@ class Hmc:
                 state.averaging = DualAveraging.around(state.step_size)
         if state.iteration == self.warmup - 1:
             state.step_size = state.averaging.log_average.exp()
+
+
+def plain_leaps(
+    gradients: Gradients,
+    theta: Tensor,
+    momentum: Tensor,
+    step_size: Tensor,
+    stride: Tensor,
+    precision: float,
+    leaps: int,
+) -> None:
+    """Whole steps of the momentum and then the position, in place. `precision` is the prior's."""
+    for _ in range(leaps):
+        gradient = gradients.on_all_rows(theta)[1].sub_(theta, alpha=precision)
+        momentum.addcmul_(step_size, gradient)
+        theta.addcmul_(stride, momentum)
 
 
 def _energy(point: Point, momentum: Tensor, inverse_mass: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from bdlrun.models.mlp import dense_stages
 
 class AlexNet(nn.Sequential):
     channels_last = True
+    eager_on_cpu = True
 
 
 def alexnet(input_shape: tuple[int, ...], outputs: int) -> nn.Sequential:

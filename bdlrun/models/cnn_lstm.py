@@ -46,6 +46,10 @@ class StepsLast(nn.Module):
         return sequences.transpose(1, 2)
 
 
+class CnnLstm(nn.Sequential):
+    eager_on_cpu = True
+
+
 def cnn_lstm(length: int, vocabulary_size: int, outputs: int) -> nn.Sequential:
     shortest = _KERNEL + _POOL - 1
     if length < shortest:
@@ -53,7 +57,7 @@ def cnn_lstm(length: int, vocabulary_size: int, outputs: int) -> nn.Sequential:
             f"model=cnn_lstm needs at least {shortest} tokens a row, and these rows have "
             f"{length}. Pad them in front with zeros."
         )
-    return nn.Sequential(
+    return CnnLstm(
         OrderedDict(
             embedding=nn.Embedding(vocabulary_size, 128),
             steps_last=StepsLast(),

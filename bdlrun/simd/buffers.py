@@ -3,14 +3,12 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
 from functools import cache
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 _CACHE_LINE = 64
-_worker: ContextVar[int | None] = ContextVar("worker", default=None)
 
 
 def aligned_zeros(*shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -27,23 +25,10 @@ def _pool(helpers: int) -> ThreadPoolExecutor:
 
 
 def share_out(items: int, workers: int, work: Callable[[int, slice], None]) -> None:
-    """Call `work(worker, its slice of the items)` on each worker. This thread is worker 0.
-
-    Work that is already shared out is not divided again: its worker does all of it.
-    """
+    """Call `work(worker, its slice of the items)` on each worker. This thread is worker 0."""
     workers = min(workers, items)
-    if _worker.get() is not None or workers == 1:
-        return work(_worker.get() or 0, slice(0, items))
-
-    def as_worker(worker: int) -> None:
-        token = _worker.set(worker)
-        try:
-            work(worker, shares[worker])
-        finally:
-            _worker.reset(token)
-
     shares = [slice(w * items // workers, (w + 1) * items // workers) for w in range(workers)]
-    others = [_pool(workers - 1).submit(as_worker, w) for w in range(1, workers)]
-    as_worker(0)
+    others = [_pool(workers - 1).submit(work, w, shares[w]) for w in range(1, workers)]
+    work(0, shares[0])
     for other in others:
         other.result()

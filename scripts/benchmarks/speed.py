@@ -74,9 +74,9 @@ def hmc_row(dataset: str, chains: int) -> dict[str, object]:
 
     problem, _ = configured(f"dataset={dataset}")
     settings = HmcSettings(warmup=0, chains=chains, leapfrog_steps=LEAPS, jitter=0, step_size=1e-4)
-    count = 160 // chains
+    count = 64 // chains
     theirs = numpyro_hmc.trajectories(problem, chains, LEAPS, count)
-    seconds, *their_seconds = seconds_of(stepper(problem, settings, count), *theirs, rounds=3)
+    seconds, *their_seconds = seconds_of(stepper(problem, settings, count), *theirs)
     gradients, best = chains * LEAPS * count, min(their_seconds)
     return {
         "case": f"{dataset}, {chains} chains",

@@ -24,10 +24,10 @@ class DenseGradients:
 
     def __init__(self, problem: Problem, mlp: Mlp, group_size: int | None = None) -> None:
         self.group_size = group_size or max(1, _PARAMETERS_PER_GROUP // problem.size)
-        self._mlp = mlp
+        self.mlp = mlp
         self._table = problem.inputs.flatten(1).contiguous().numpy()
         self._targets = problem.targets.float().numpy()
-        self._workspaces = [
+        self.workspaces = [
             Workspace.for_rows(mlp, CHUNK_STRIDE) for _ in range(torch.get_num_threads())
         ]
         self._load_kernels()
@@ -35,13 +35,14 @@ class DenseGradients:
     def _load_kernels(self) -> None:
         """Compile or load them now, so that this is not counted as the cost of inference."""
         nobody, nothing = np.zeros((0, 0), np.float32), np.zeros((0, 0, 0), np.float32)
-        results = (self._workspaces[0], np.zeros(0), nobody)
-        kernels.add_full_gradients(self._mlp, nobody, nothing, nobody, 0, *results)
+        results = (self.workspaces[0], np.zeros(0), nobody)
+        kernels.add_full_gradients(self.mlp, nobody, nothing, nobody, 0, *results)
         no_rows = nobody.astype(np.int64)
-        kernels.add_batch_gradients(self._mlp, nobody, self._table, no_rows, nobody, *results)
+        kernels.add_batch_gradients(self.mlp, nobody, self._table, no_rows, nobody, *results)
 
     @cached_property
-    def _chunks(self) -> tuple[np.ndarray, np.ndarray]:
+    def all_rows(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """The inputs and the targets in chunks, and the number of rows."""
         starts = range(0, len(self._table), CHUNK)
         inputs = aligned_zeros(len(starts), self._table.shape[1], CHUNK_STRIDE)
         targets = aligned_zeros(len(starts), CHUNK_STRIDE)
@@ -49,11 +50,11 @@ class DenseGradients:
             rows = self._table[start : start + CHUNK]
             inputs[chunk, :, : len(rows)] = rows.T
             targets[chunk, : len(rows)] = self._targets[start : start + CHUNK]
-        return inputs, targets
+        return inputs, targets, len(self._table)
 
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        rows = len(self._table)
-        return self._run(kernels.add_full_gradients, theta, rows, lambda _: (*self._chunks, rows))
+        data = self.all_rows
+        return self._run(kernels.add_full_gradients, theta, len(self._table), lambda _: data)
 
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         indices, values = rows.contiguous().numpy(), targets.float().contiguous().numpy()
@@ -71,9 +72,9 @@ class DenseGradients:
         fits, gradients = np.zeros(len(thetas)), np.zeros_like(thetas)
 
         def work(worker: int, members: slice) -> None:
-            results = (self._workspaces[worker], fits[members], gradients[members])
-            add(self._mlp, thetas[members], *data_of(members), *results)
+            results = (self.workspaces[worker], fits[members], gradients[members])
+            add(self.mlp, thetas[members], *data_of(members), *results)
 
-        workers = min(len(self._workspaces), max(1, thetas.size * rows // _WORK_PER_THREAD))
+        workers = min(len(self.workspaces), max(1, thetas.size * rows // _WORK_PER_THREAD))
         share_out(len(thetas), workers, work)
         return torch.from_numpy(fits), torch.from_numpy(gradients)
