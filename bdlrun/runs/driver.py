@@ -148,7 +148,7 @@ class _Forecast:
         if self._told or elapsed < _SECONDS_TO_KNOW_THE_PACE:
             return
         remaining = elapsed / done * (self._plan.work - work)
-        if remaining + elapsed > _LONG_RUN_SECONDS:
+        if remaining > _LONG_RUN_SECONDS:
             self._told = True
             keys = ", ".join(filter(None, [self._plan.shorten_with, "dataset.train_size"]))
             log.warning(
