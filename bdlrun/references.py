@@ -1,6 +1,5 @@
 """Finding what a run is judged against."""
 
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,8 +19,7 @@ from bdlrun.evaluation.scores import Metrics
 from bdlrun.runs.identity import Identity, array_digest, differences, digest, run_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, EvaluationSettings, PosteriorSettings, data_folder
-
-log = logging.getLogger(__name__)
+from bdlrun.wording import NO_REFERENCE
 
 # Not a seed that a user would try, so that method=hmc is never scored against itself.
 _REFERENCE_SEED = 2_718_281_828
@@ -87,7 +85,7 @@ def choose_reference(
         else "none is published"
     )
     return ReferenceChoice.nothing(
-        f"No reference: {why}, and HMC is not cheap here. Use reference=hmc to run it anyway, "
+        f"{NO_REFERENCE}: {why}, and HMC is not cheap here. Use reference=hmc to run it anyway, "
         "or reference=PATH for a run or a file of predictions."
     )
 

@@ -59,7 +59,7 @@ def score(path: Path, config: Config) -> Scores:
                 "If the file is rounded, keep more digits."
             )
     else:
-        notes += run.record["method_notes"]
+        notes += run.target_notes
         # A run's own scores came from all its draws, which its file of samples cannot give.
         metrics = {name: value for name, value in run.metrics.items() if not _is_relative(name)}
         metrics |= scores.against_reference(predictions, reference, dataset) if reference else {}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 NOT_VALID = "not a valid sampler"
+NO_REFERENCE = "No reference"
 POOR_REFERENCE = "The reference is too poor to judge by"
 THINNED = "To stay within posterior.max_bytes"
 

@@ -131,7 +131,7 @@ class Sheet:
         rows_by_remark: dict[str, dict[str, None]] = {}
         for entry in self.entries:
             for run in entry.runs.finished if entry.runs else []:
-                notes = [*run.record["method_notes"], *run.record.get("reference_notes", ())]
+                notes = [*run.target_notes, *run.record.get("reference_notes", ())]
                 for remark in notes + _reference_error(run):
                     rows_by_remark.setdefault(remark, {})[entry.cell.row.split()[0]] = None
         return [f"{', '.join(rows)}: {remark}" for remark, rows in rows_by_remark.items()]

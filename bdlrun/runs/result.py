@@ -13,6 +13,7 @@ from bdlrun.errors import UsageError
 from bdlrun.runs.files import damaged, read_csv, read_json, read_record
 from bdlrun.settings import Config
 from bdlrun.settings.schemas import config_from
+from bdlrun.wording import NO_REFERENCE
 
 if TYPE_CHECKING:
     from bdlrun.data.reference import Reference
@@ -47,6 +48,11 @@ class Result:
     @property
     def is_pool(self) -> bool:
         return "pooled_from" in self.record["identity"]
+
+    @property
+    def target_notes(self) -> list[str]:
+        """What the method says that its draws aim at, which holds against any reference."""
+        return [note for note in self.record["method_notes"] if not note.startswith(NO_REFERENCE)]
 
     @property
     def seeds(self) -> list[int]:

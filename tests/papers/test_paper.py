@@ -89,6 +89,7 @@ def test_gibbs_cells_are_read_from_their_runs(bdlrun, real_data):
     outcome = bdlrun("paper", "gibbs_acceptance", "--rows", "600_keep_rejected", *real)
     assert "[x] not a valid sampler" in outcome.out
     assert "likelihood unscaled" in outcome.out
+    assert "No reference" not in outcome.out
 
 
 def test_other_data_our_own_hmc_and_missing_data_are_marked(bdlrun, real_data):
