@@ -136,7 +136,7 @@ def test_foreign_images_are_told_from_the_test_set(bdlrun, real_data):
 def test_a_long_run_says_so_and_names_what_shortens_it(bdlrun, monkeypatch):
     monkeypatch.setattr("bdlrun.runs.driver._LONG_RUN_SECONDS", 0)
     monkeypatch.setattr("bdlrun.runs.driver._SECONDS_TO_KNOW_THE_PACE", 1e-9)
-    outcome = bdlrun(*QUICK, "reference=none")
+    outcome = bdlrun(*QUICK, "method.budget=12", "reference=none")
     assert outcome.err.count("This run will take about") == 1
     assert "method.budget" in outcome.err
 

@@ -1,4 +1,5 @@
 import base64
+import json
 import re
 import shutil
 import subprocess
@@ -136,7 +137,8 @@ def test_an_invalid_sampler_is_labelled_everywhere_and_metrics_stand_by_the_refe
 def test_a_run_without_tables_or_draws_still_gets_a_page(value_run, tmp_path):
     result = copy_of(value_run[0], tmp_path, attempts=[])
     (result.folder / "curve.csv").unlink()
-    shutil.rmtree(result.folder / "posterior")
+    description = result.folder / "posterior" / "posterior.json"
+    description.write_text(json.dumps(json.loads(description.read_text()) | {"shards": []}))
     page = report_of(result, value_run[1])
     assert set(figure_texts(result)) == {"predictions", "reliability", "anchors"}
     assert "Not drawn." in page
