@@ -26,7 +26,7 @@ def _chain(dataset: str, *changes: str, seconds: float) -> Job:
 
 def _scored_chain(dataset: str) -> Job:
     # Nothing adapts, so the burn-in leaves the chain as it is. It saves scoring unused draws.
-    return _chain(dataset, f"method.burn_in={110_000 - max(_LENGTHS)}", seconds=1500)
+    return _chain(dataset, f"method.burn_in={110_000 - max(_LENGTHS)}", seconds=1700)
 
 
 def _accuracy_of_last(position: int, run: Result) -> float | None:

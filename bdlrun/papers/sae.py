@@ -30,10 +30,10 @@ _FIDELITY = {
     "uci": {"minus_w1": _W2},
 }
 _SECONDS_AN_EPOCH = {
-    "cifar10": 70,
-    "cifar10_c": 50,
-    "imdb": 8,
-    "dermamnist": 0.2,
+    "cifar10": 150,
+    "cifar10_c": 100,
+    "imdb": 12,
+    "dermamnist": 0.4,
     "uci_gap": 0.001,
     "uci": 0.001,
 }

@@ -77,7 +77,7 @@ class Entry:
         return self._number(self.difference, sign="+")
 
     def _number(self, value: float | None, sign: str = "") -> str:
-        return "" if value is None else f"{value:{sign}.{self.cell.decimals}f}"
+        return "" if value is None else f"{value:{sign}z.{self.cell.decimals}f}"
 
 
 def _reference_error(run: Result) -> list[str]:
