@@ -1,0 +1,160 @@
+"""What release 0.1.0 stored opens whole, and its commands give its numbers in its folders."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bdlrun as api
+from bdlrun.runs.driver import Driver
+from bdlrun.runs.files import read_csv
+from bdlrun.runs.result import Result
+from tests.release import cases
+
+COMMANDS = {name: command for name, (command, _) in cases.INTERRUPTED.items()} | cases.FINISHED
+STOPPED = [*cases.INTERRUPTED, "fit_interrupted"]
+FINISHED = [*cases.FINISHED, "fit", "fit_pictures"]
+# The fixtures may be from a machine with other vector instructions, which rounds otherwise.
+ROUNDING = {"rel": 2e-3, "abs": 2e-4}
+
+
+def give(name, *more):
+    if name in cases.FITS:
+        return cases.fit(name, *more)
+    return api.run(*cases.COMMON, *COMMANDS[name], *more)
+
+
+def assert_as_released(result, expected):
+    predictions = result.predictions()
+    means = predictions.get("probs", predictions.get("mean"))
+    assert means == pytest.approx(np.array(expected["means"]), **ROUNDING)
+    # Statistics of ranks jump when rounding swaps two draws.
+    names = [n for n in expected["metrics"] if not ("rhat" in n or "ess_" in n or n == "seconds")]
+    assert {n: result.metrics[n] for n in names} == pytest.approx(
+        {n: expected["metrics"][n] for n in names}, **ROUNDING
+    )
+
+
+def posterior_of(name, released):
+    module = cases.module_of(name) if name in cases.FITS else None
+    return api.load(released[name]["folder"], module=module, trust_code=True)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_an_interrupted_run_resumes_in_its_folder(released, name, caplog):
+    caplog.set_level("INFO")
+    result = give(name)
+    assert result.folder == released[name]["folder"]
+    assert "Resuming at" in caplog.text
+    assert len(result.record["attempts"]) == 2
+    assert_as_released(result, released[name])
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_finished_run_is_not_made_again(released, name, monkeypatch):
+    monkeypatch.delattr(Driver, "run")
+    result = give(name, "report.enabled=true")
+    assert result.folder == released[name]["folder"]
+    assert result.metrics == released[name]["metrics"]
+    page = (result.folder / "report.html").read_text()
+    assert page.count("Warning") >= len(result.record["warnings"])
+
+
+@pytest.mark.parametrize("name", [*STOPPED, *FINISHED])
+def test_the_same_command_gives_the_same_numbers(released, name):
+    shutil.rmtree("outputs")
+    assert_as_released(give(name), released[name])
+
+
+@pytest.mark.parametrize("name", ["first_chains", "factory_finished"])
+def test_the_cached_reference_serves_a_new_run(released, name):
+    cached = sorted(Path("data/references").iterdir())
+    result = give(name, "seed=7")
+    assert sorted(Path("data/references").iterdir()) == cached
+    earlier = Result.load(released[name]["folder"]).reference()
+    np.testing.assert_array_equal(result.reference().values, earlier.values)
+    assert result.reference().notes == earlier.notes
+
+
+@pytest.mark.parametrize(
+    ("name", "longer", "more_draws"),
+    [
+        ("regression", ["method.budget=36"], 6),
+        ("table", ["method.budget=20"], 2),
+        ("first_chains", ["method.iterations=20"], 12),
+        ("remarks", ["method.sweeps=60"], 20),
+        ("factory_finished", ["method.budget=20", "model.factory=networks.py:normalised"], 2),
+    ],
+)
+def test_a_run_can_be_continued(bdlrun, released, name, longer, more_draws):
+    metrics = bdlrun(f"continue_from={released[name]['folder']}", *longer).metrics
+    assert metrics["draws"] == released[name]["metrics"]["draws"] + more_draws
+
+
+def test_a_fit_can_be_continued(released):
+    result = cases.fit("fit", f"continue_from={released['fit']['folder']}", "method.budget=20")
+    assert result.metrics["draws"] == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "distance"),
+    [("regression", "w1"), ("table", "w1"), ("factory_finished", "total_variation")],
+)
+def test_a_run_can_be_scored(bdlrun, released, name, distance):
+    code = ["model.factory=networks.py:normalised"] * (name == "factory_finished")
+    outcome = bdlrun("score", released[name]["folder"], *cases.OWN_HMC, *code, "--out", "s.json")
+    assert outcome.status == 0, outcome.err
+    scores = json.loads(Path("s.json").read_text())
+    assert scores["nll"] == released[name]["metrics"]["nll"]
+    assert scores[distance] > 0
+
+
+def test_a_pool_can_be_scored(bdlrun, released):
+    assert bdlrun("score", "outputs/pool", "--out", "s.json").status == 0
+    assert json.loads(Path("s.json").read_text()) == Result.load("outputs/pool").metrics
+
+
+@pytest.mark.parametrize(
+    ("name", "arrays"),
+    [
+        *(("regression", "values"), ("fit", "values"), ("fit_pictures", "pictures")),
+        *(("factory_finished", "classes"), ("pool", "classes")),
+    ],
+)
+def test_a_posterior_gives_its_runs_predictions(released, name, arrays):
+    frame = posterior_of(name, released).predict_frame(np.load(f"{arrays}.npz")["x_test"])
+    stored = Result.load(released[name]["folder"]).predictions()
+    ours = frame.filter(like="prob_") if "probs" in stored else frame["prediction"]
+    np.testing.assert_allclose(ours, stored.get("probs", stored.get("mean")), rtol=1e-5)
+
+
+def test_a_table_run_predicts_by_column_name(bdlrun, released):
+    houses = pd.read_csv("houses.csv")
+    houses[["side", "area"]].to_csv("new.csv", index=False)
+    assert bdlrun("predict", released["table"]["folder"], "new.csv", "--out", "o.csv").status == 0
+    stored = Result.load(released["table"]["folder"]).predictions()
+    by_price = dict(zip(houses["price"], pd.read_csv("o.csv")["prediction"], strict=True))
+    np.testing.assert_allclose([by_price[y] for y in stored["targets"]], stored["mean"], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "like", "key"), [("pool", "first_chains", "probs"), ("regression",) * 2 + ("mean",)]
+)
+def test_old_runs_pool_with_new_ones(bdlrun, released, name, like, key):
+    members = [Result.load(released[name]["folder"]), give(like, "seed=5")]
+    pool = Result.load(bdlrun("pool", *(m.folder for m in members), "--out", "more").folder)
+    weights = [member.metrics["draws"] for member in members]
+    expected = np.average([member.predictions()[key] for member in members], 0, weights)
+    np.testing.assert_allclose(pool.predictions()[key], expected)
+
+
+def test_old_and_new_runs_share_a_row_of_a_table(bdlrun, released):
+    give("first_chains", "seed=5")
+    outcome = bdlrun("table", "outputs", "--out", "table")
+    rows = read_csv(Path("table/table.csv"))
+    assert sorted(int(row["seeds"]) for row in rows) == [1] * 7 + [3]
+    assert outcome.out.count("has not finished") == len(STOPPED)
+    assert "To stay within" not in outcome.out
