@@ -40,7 +40,7 @@ def inherited_overrides(
         key = override.partition("=")[0].lstrip("+")
         if key in given or key.partition(".")[0] in (*changed, *leave):
             continue
-        if key in _KEYS_THAT_NAME_CODE:
+        if key in _KEYS_THAT_NAME_CODE and override != f"{key}=null":
             raise UsageError(
                 f"{folder} was made with {override}, and bdlrun imports no code that a stored run "
                 f"names. If you trust that code, give {key}=... on the command line."
