@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bdlrun.version import __version__
+
 if TYPE_CHECKING:
     from bdlrun.api import fit, load, run
 
-__version__ = "0.1.0"
-__all__ = ["fit", "load", "run"]
+__all__ = ["__version__", "fit", "load", "run"]
 
 
 def __getattr__(name: str) -> Any:

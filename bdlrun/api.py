@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from bdlrun import experiment
-from bdlrun.assembly import assemble
 from bdlrun.data import dataset_from_arrays
 from bdlrun.errors import UsageError
+from bdlrun.experiment.assembly import assemble
 from bdlrun.prediction.posterior import Posterior
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config

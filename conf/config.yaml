@@ -1,5 +1,6 @@
 # Later entries win, and the command line wins over all of them.
-# Keys and their defaults are in bdlrun/settings; `bdlrun --cfg job` prints them.
+# Keys and their defaults are in bdlrun/settings and each method's file;
+# `bdlrun --cfg job` prints them.
 defaults:
   - schema/config@_global_
   - _self_

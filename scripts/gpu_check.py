@@ -20,10 +20,10 @@ import numpy as np
 import torch
 
 from bdlrun.bayes.problem import Problem
-from bdlrun.devices import exact_arithmetic, resolve_device, wait_for
 from bdlrun.errors import UsageError
 from bdlrun.methods import build_method
 from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings, MlpSettings, ModelSettings
+from bdlrun.support.devices import exact_arithmetic, resolve_device, wait_for
 from tests.gpu import comparisons, sweeps
 from tests.problems import CPU, make_problem, random_dataset
 
@@ -186,10 +186,10 @@ class Speeds:
 def _gradient_error(theta: torch.Tensor, *trainers: Any) -> float:
     """Of two batches in a row, so that one call overwriting the last one's result shows."""
     problem = trainers[0].problem
-    batches = trainers[0].batches.epoch([(m,) for m in range(len(theta))], theta.device)[:2]
+    batches = trainers[0].batches.epoch([(m,) for m in range(len(theta))])[:2]
     ours, theirs = (
-        torch.stack([t.gradients.on_batch(theta, b, problem.targets[b])[1] for b in batches])
-        for t in trainers
+        torch.stack([route.on_batch(theta, b, problem.targets[b])[1] for b in batches])
+        for route in (trainer.gradients.route for trainer in trainers)
     )
     return float((ours - theirs).norm() / theirs.norm())
 

@@ -5,13 +5,22 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from bdlrun.bayes.prior import GaussianPrior
-from bdlrun.bayes.problem import Problem, likelihood_for
+from bdlrun.bayes.likelihoods import build_likelihood
+from bdlrun.bayes.problem import Problem
 from bdlrun.data import Dataset, Scaling, Split
 from bdlrun.models import build_model
-from bdlrun.settings import MlpSettings, ModelSettings
+from bdlrun.settings import (
+    LikelihoodSettings,
+    MlpSettings,
+    ModelSettings,
+    PriorSettings,
+    method_class,
+    method_paths,
+)
 
 CPU = torch.device("cpu")
+# Every method that needs no code of the user's, with settings for a few steps.
+BRIEF = {kind: method_class(kind).brief for kind in method_paths() if kind != "custom"}
 
 
 def random_dataset(shape=(5,), classes=3, rows=40, seed=0, as_bytes=False, vocabulary=None):
@@ -42,11 +51,11 @@ def random_dataset(shape=(5,), classes=3, rows=40, seed=0, as_bytes=False, vocab
 
 def make_problem(dataset, model=None, variance=1.0, noise_std=None, device=CPU):
     """`model` is settings or a module."""
-    likelihood = likelihood_for(dataset, noise_std)
+    likelihood = build_likelihood(LikelihoodSettings(noise_std=noise_std), len(dataset.class_names))
     model = model or MlpSettings(hidden=[4], activation="tanh")
     if isinstance(model, ModelSettings):
         model = build_model(model, dataset.input_shape, likelihood.outputs, dataset.vocabulary_size)
-    return Problem.build(dataset, model, GaussianPrior(variance), likelihood, device)
+    return Problem.build(dataset, model, PriorSettings(variance=variance), likelihood, device)
 
 
 def small_problem(kind, rows=16, device=CPU):

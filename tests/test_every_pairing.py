@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from bdlrun import experiment
-from bdlrun.assembly import assemble
 from bdlrun.cli.composition import compose_config
 from bdlrun.data import DATASET_KINDS, load_dataset
-from bdlrun.methods import METHODS
+from bdlrun.experiment.assembly import assemble
 from tests.data.competition import write_competition_files
+from tests.problems import BRIEF
 
 TEST_ROWS = 20
 NEEDS = {
@@ -23,15 +23,6 @@ NEEDS = {
     "uci": ["uci"],
     "cifar10_c": ["cifar-10-batches-bin", "uci"],
     "uci_gap": ["cifar-10-batches-bin", "uci"],
-}
-SHORT = {
-    "map": "epochs=1",
-    "deep_ensemble": "epochs=1 budget=2",
-    "ae": "epochs=1 budget=2",
-    "sae": "epochs=1 short_epochs=1 budget=2",
-    "gibbs": "sweeps=2 thin=1 batch_size=4 blocking=layers chains=1",
-    "hmc": "iterations=2 leapfrog_steps=2 chains=1 warmup=0",
-    "sghmc": "map_epochs=1 burn_in=1 budget=3 chains=1",
 }
 
 
@@ -69,10 +60,10 @@ def dataset(request, source):
     return overrides, replace(whole, test=whole.test.take(slice(TEST_ROWS)))
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "custom"])
+@pytest.mark.parametrize("method", BRIEF)
 def test_it_runs_and_gives_a_predictive(dataset, method, tmp_path):
     overrides, rows = dataset
-    short = [f"method.{setting}" for setting in SHORT[method].split()]
+    short = [f"method.{key}={value}" for key, value in BRIEF[method].items()]
     quiet = ["reference=none", "report.enabled=false", f"run_dir={tmp_path}"]
     config = compose_config([*overrides, f"method={method}", *short, *quiet])
     result = experiment.run(config, assemble(config, rows))

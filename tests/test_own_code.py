@@ -12,8 +12,9 @@ import bdlrun as api
 from bdlrun.errors import UsageError
 from bdlrun.models.custom import adopted
 from bdlrun.runs.result import Result
-from tests.problems import make_problem, random_dataset
-from tests.test_every_pairing import SHORT
+from tests.problems import BRIEF, make_problem, random_dataset
+
+SHORT = {kind: " ".join(f"{k}={v}" for k, v in keys.items()) for kind, keys in BRIEF.items()}
 
 ROOT = Path(__file__).parents[1]
 SMALL = ("dataset.train_size=30", "reference=none", "report.enabled=false")

@@ -24,7 +24,8 @@ def test_a_wheel_holds_everything_and_runs_from_another_folder(tmp_path):
         wheel.extractall(site)
 
     script = (
-        f"import sys, bdlrun.cli.conf_folder as c; assert str(c.CONF).startswith({str(site)!r});"
+        "import sys, bdlrun.settings.conf_folder as c;"
+        f"assert str(c.CONF).startswith({str(site)!r});"
         "from bdlrun.cli.main import main; sys.exit(main())"
     )
     # Too wide for the MLP kernel, which would be compiled anew for this copy.

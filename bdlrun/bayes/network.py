@@ -55,7 +55,7 @@ class FlatNetwork:
             if isinstance(layer, nn.RNNBase):
                 layer.train()  # cuDNN differentiates these only in training mode
         self.input_shape = tuple(example.shape[1:])
-        self._example = example[:2]
+        self._example, self.device = example[:2], example.device
         named = list(self.module.named_parameters())
         bounds = [0, *accumulate(tensor.numel() for _, tensor in named)]
         self.slots = [
@@ -122,14 +122,14 @@ class FlatNetwork:
     @cached_property
     def batches_well(self) -> bool:
         """Whether several members are faster at once than one after another."""
-        on_cpu = self._example.device.type == "cpu"
+        on_cpu = self.device.type == "cpu"
         if on_cpu and (self.is_convolutional or self.size > _CPU_BATCHING_LIMIT):
             return False
         return self.can_batch
 
     @cached_property
     def can_batch(self) -> bool:
-        pair = torch.zeros(2, self.size, device=self._example.device)
+        pair = torch.zeros(2, self.size, device=self.device)
         try:
             for inputs in (self._example[None], torch.stack([self._example] * 2)):
                 self.run(self.whole, pair, inputs)
@@ -175,7 +175,7 @@ class FlatNetwork:
         return inputs
 
     def rows_at_once(self, members: int) -> int:
-        budget = _VALUES_AT_ONCE.get(self._example.device.type, _VALUES_AT_ONCE_ON_A_GPU)
+        budget = _VALUES_AT_ONCE.get(self.device.type, _VALUES_AT_ONCE_ON_A_GPU)
         hidden = self.row_cost.values - math.prod(self.input_shape)
         return max(32, budget // (members * max(hidden, 1)))
 

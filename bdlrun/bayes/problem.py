@@ -1,19 +1,23 @@
 """One posterior, shared by all methods."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from bdlrun.bayes.likelihoods import Categorical, Gaussian, Likelihood
+from bdlrun.bayes.likelihoods import Likelihood
 from bdlrun.bayes.network import FlatNetwork
-from bdlrun.bayes.prior import GaussianPrior
-from bdlrun.data.dataset import Dataset, Split
-from bdlrun.devices import precise
-from bdlrun.errors import UsageError
+from bdlrun.bayes.priors import Prior, build_prior
+from bdlrun.data.dataset import Dataset
+from bdlrun.settings import PriorSettings
+from bdlrun.support.devices import precise
+
+if TYPE_CHECKING:
+    from bdlrun.bayes.gradients import PosteriorGradients
 
 
-@dataclass(frozen=True)
+@dataclass
 class Problem:
     """Parameters are always a batch of flat vectors, `theta[members, parameters]`.
 
@@ -22,26 +26,28 @@ class Problem:
 
     dataset: Dataset
     network: FlatNetwork
-    prior: GaussianPrior
+    prior: Prior
     likelihood: Likelihood
     inputs: Tensor
     targets: Tensor
+    # Rows that went through the network, summed over members. Over `rows`, these are the passes.
+    rows_seen: int = 0
 
     @classmethod
     def build(
         cls,
         dataset: Dataset,
         module: nn.Module,
-        prior: GaussianPrior,
+        prior: PriorSettings,
         likelihood: Likelihood,
         device: torch.device,
     ) -> "Problem":
         inputs = torch.from_numpy(dataset.network_inputs(dataset.train.inputs)).to(device)
-        targets = standardised_targets(dataset, dataset.train)
-        assert targets is not None, "training rows always have targets"
+        targets = torch.tensor(dataset.network_targets(dataset.train), device="cpu")
         targets = targets.float() if targets.is_floating_point() else targets
+        network = FlatNetwork(module, inputs)
         return cls(
-            dataset, FlatNetwork(module, inputs), prior, likelihood, inputs, targets.to(device)
+            dataset, network, build_prior(prior, network), likelihood, inputs, targets.to(device)
         )
 
     @property
@@ -57,8 +63,11 @@ class Problem:
     def rows(self) -> int:
         return len(self.inputs)
 
-    def log_likelihood(self, theta: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+    def log_likelihood(
+        self, theta: Tensor, inputs: Tensor, targets: Tensor, *, counted: bool = True
+    ) -> Tensor:
         """Summed over rows that all members share."""
+        self.rows_seen += counted * len(theta) * len(inputs)
         outputs = self.network.outputs(theta, inputs)
         return precise(self.likelihood.log_prob(outputs, targets)).sum(-1)
 
@@ -66,22 +75,16 @@ class Problem:
         """On all training rows, up to a constant. Autograd can differentiate it."""
         return self.log_likelihood(theta, self.inputs, self.targets) + self.prior.log_density(theta)
 
+    def gradients(
+        self,
+        batch_size: int,
+        group_size: int | None = None,
+        compiled: bool = False,
+        population: int | None = None,
+    ) -> "PosteriorGradients":
+        """By the fastest route for such batches. They stand for `population` rows, or for all."""
+        from bdlrun.bayes.gradients import PosteriorGradients
+        from bdlrun.bayes.routes.choice import choose_route
 
-def likelihood_for(dataset: Dataset, noise_std: float | None) -> Likelihood:
-    if dataset.task == "regression":
-        return Gaussian(noise_std)
-    if noise_std is not None:
-        raise UsageError(
-            f"likelihood.noise_std is for regression, but {dataset.name} is a classification "
-            "task. Leave the key out."
-        )
-    return Categorical(len(dataset.class_names))
-
-
-def standardised_targets(dataset: Dataset, split: Split) -> Tensor | None:
-    if split.targets is None:
-        return None
-    if dataset.task == "classification":
-        return torch.tensor(split.targets, dtype=torch.int64, device="cpu")
-    scaling = dataset.target_scaling
-    return torch.tensor((split.targets - scaling.mean) / scaling.std, device="cpu").double()
+        route = choose_route(self, batch_size, group_size, compiled)
+        return PosteriorGradients(self, route, population or self.rows)

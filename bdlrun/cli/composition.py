@@ -13,9 +13,9 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from bdlrun.cli.conf_folder import CONF, choices
 from bdlrun.errors import UsageError
-from bdlrun.settings import Config, HmcSettings
+from bdlrun.settings import Config, method_class, method_paths
+from bdlrun.settings.conf_folder import CONF, choices
 from bdlrun.settings.schemas import GROUPS, config_from, flatten, unknown_key
 
 # Hydra passes over a missing choice in these groups, because most pairings have none.
@@ -28,12 +28,14 @@ def register_schemas() -> None:
     for group in GROUPS:
         root[group] = MISSING  # or the default's class would rule out its siblings
     # From the class: an instance would have derived its warm-up from the default length.
-    root.reference_hmc = OmegaConf.structured(HmcSettings)
+    root.reference_hmc = OmegaConf.structured(method_class("hmc").Settings)
     store.store(group="schema", name="config", node=root)
     for group, (plain, *special) in GROUPS.items():
         store.store(group=f"schema/{group}", name="plain", node=plain, package=group)
         for schema in special:
             store.store(group=f"schema/{group}", name=schema.kind, node=schema, package=group)
+    for kind, path in method_paths().items():
+        store.store(path, method_class(kind).Settings, group="schema/method", package="method")
 
 
 def compose_config(overrides: Sequence[str]) -> Config:

@@ -1,6 +1,6 @@
 """The text of `bdlrun --help`."""
 
-from bdlrun.cli.conf_folder import choices
+from bdlrun.settings.conf_folder import choices
 
 _GROUPS = ("method", "dataset", "model", "experiment", "launcher")
 

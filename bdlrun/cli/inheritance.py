@@ -6,8 +6,8 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from bdlrun.cli.composition import explained_errors, overrides_of
-from bdlrun.cli.conf_folder import choices
 from bdlrun.errors import UsageError
+from bdlrun.settings.conf_folder import choices
 from bdlrun.settings.schemas import GROUPS
 
 # A stored run may come from anyone, so it must never choose what is imported.

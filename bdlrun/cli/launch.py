@@ -5,7 +5,6 @@ import shutil
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
-from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -21,10 +20,10 @@ from bdlrun.cli.composition import (
     register_schemas,
     to_config,
 )
-from bdlrun.cli.conf_folder import CONF
 from bdlrun.cli.inheritance import with_continuation
 from bdlrun.cli.messages import show_messages
 from bdlrun.errors import BdlrunError, UsageError
+from bdlrun.settings.conf_folder import CONF
 
 _FLAGS_WITH_A_VALUE = ("-c", "--cfg", "-p", "--package", "-i", "--info", "-cd", "--config-dir")
 _SUBMITIT_PLUGIN = "hydra_plugins.hydra_submitit_launcher"
@@ -41,13 +40,13 @@ def launch(arguments: list[str]) -> int:
     overrides = with_continuation(overrides)
     register_schemas()
     # Hydra reads sys.argv, and unless asked for the full error prints it in its own way.
-    with (
-        patch.object(sys, "argv", ["bdlrun", *overrides, *flags]),
-        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-        sweep.summarised() as outcome,
-        explained_errors(overrides),
-    ):
-        hydra.main(str(CONF), "config", version_base="1.3")(job)()
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    own_arguments, sys.argv = sys.argv, ["bdlrun", *overrides, *flags]
+    try:
+        with sweep.summarised() as outcome, explained_errors(overrides):
+            hydra.main(str(CONF), "config", version_base="1.3")(job)()
+    finally:
+        sys.argv = own_arguments
     return outcome.exit_status
 
 

@@ -4,9 +4,9 @@ import os
 import sys
 from importlib import import_module
 
-from bdlrun import __version__
 from bdlrun.cli.messages import INTERRUPTED, show_messages
 from bdlrun.errors import BdlrunError
+from bdlrun.version import __version__
 
 # Each is a module beside this one with a function `main(arguments) -> exit status`.
 COMMANDS = ("fetch", "table", "pool", "predict", "score", "paper")

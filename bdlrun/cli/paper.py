@@ -13,7 +13,7 @@ from bdlrun.papers.sheet import JobRuns, Sheet
 from bdlrun.papers.writing import write_sheet
 from bdlrun.reporting.terminal import console, make_table, print_remarks
 from bdlrun.settings import checks
-from bdlrun.wording import duration
+from bdlrun.support.wording import duration
 
 log = logging.getLogger(__name__)
 

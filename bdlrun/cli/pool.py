@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bdlrun.errors import UsageError
 from bdlrun.runs.result import Result
-from bdlrun.settings import Config, PosteriorSettings, data_folder
+from bdlrun.settings import Config, PosteriorSettings
 from bdlrun.settings.schemas import group_from
 
 
@@ -15,17 +15,10 @@ def main(arguments: list[str]) -> int:
     runs = [Result.load(folder) for folder in options.runs]
     config = _config(runs[0].config, options)
 
-    from bdlrun.data import load_dataset
-    from bdlrun.reporting.report import write_report
+    from bdlrun.experiment.pool import pool
     from bdlrun.reporting.terminal import print_result
-    from bdlrun.runs.pool import check_members, pool
 
-    check_members(runs)  # before the data is fetched
-    dataset = load_dataset(config.dataset, data_folder(config.data_dir))
-    result = pool(runs, config, dataset, options.out.expanduser())
-    if config.report.enabled and not (result.folder / "report.html").exists():
-        write_report(result, dataset, config.report, posterior=None)
-    print_result(result)
+    print_result(pool(runs, config, options.out.expanduser()))
     return 0
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from bdlrun.settings.dataset import DECIMAL_MARKS
-from bdlrun.wording import counted
+from bdlrun.support.wording import counted
 
 
 def main(arguments: list[str]) -> int:

@@ -8,7 +8,7 @@ from bdlrun.cli.inheritance import inherited_overrides
 from bdlrun.errors import UsageError
 from bdlrun.reporting.terminal import console, make_table, print_remarks, score_rows
 from bdlrun.runs.files import write_json
-from bdlrun.wording import NOT_VALID, is_valid_sampler
+from bdlrun.support.wording import NOT_VALID, is_valid_sampler
 
 
 def main(arguments: list[str]) -> int:
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
         overrides = [each for each in inherited if each != "reference='none'"] + overrides
     config = compose_config(overrides)
 
-    from bdlrun.scoring import score
+    from bdlrun.experiment.scoring import score
 
     scores, out = score(path, config), console()
     title = f"{path} on {config.dataset.kind}" + (

@@ -10,7 +10,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
@@ -82,7 +82,8 @@ def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
             # A requeued job has had its restart: another would delete the work so far.
             restart = config.restart and not is_requeued
             threads = config.threads or _share_of_cores(hydra_config)
-            with least_used_gpu(config, folder.parent) as device:
+            spread = least_used_gpu(config.device, folder.parent)
+            with spread if config.spread_gpus else nullcontext(config.device) as device:
                 result = run(replace(config, device=device, restart=restart, threads=threads))
     except (StoppedError, KeyboardInterrupt) as error:
         write_json(path, stopped)

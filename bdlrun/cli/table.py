@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bdlrun.errors import UsageError
-from bdlrun.reporting.comparison import Comparison, compare
-from bdlrun.reporting.comparison_formats import as_csv_rows, as_latex, as_markdown, print_comparison
+from bdlrun.reporting.tables.comparison import Comparison, compare
+from bdlrun.reporting.tables.formats import as_csv_rows, as_latex, as_markdown, print_comparison
 from bdlrun.reporting.terminal import console
-from bdlrun.runs.files import write_atomically, write_csv
+from bdlrun.runs.files import write_csv
 from bdlrun.runs.result import Result
 from bdlrun.runs.search import find_runs
+from bdlrun.support.atomic import write_atomically
 
 _PLOT = "distance_vs_cost"
 
@@ -73,7 +74,7 @@ def _write_plots(comparisons: list[Comparison], folder: Path) -> None:
             path.unlink()
     for number, comparison in enumerate(comparisons, 1):
         if comparison.distance:
-            from bdlrun.reporting.comparison_plot import as_png, distance_against_cost
+            from bdlrun.reporting.tables.plot import as_png, distance_against_cost
 
             name = f"{_PLOT}-{number}.png" if len(comparisons) > 1 else f"{_PLOT}.png"
             figure = distance_against_cost(comparison, comparison.distance)

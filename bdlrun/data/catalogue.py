@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bdlrun.data import arrays, cifar, competition, dermamnist, digits, imdb, mnist, noisy_xor, uci
+from bdlrun.data.builtin import cifar, competition, dermamnist, digits, imdb, mnist, noisy_xor, uci
 from bdlrun.data.dataset import Dataset, RawDataset
+from bdlrun.data.own import arrays
+from bdlrun.data.own.table import source as table
 from bdlrun.data.preparation import prepare
-from bdlrun.data.published import PUBLISHED
-from bdlrun.data.table import source as table
+from bdlrun.data.references.published import PUBLISHED
 from bdlrun.settings import ArraysSettings, DatasetSettings, TableSettings, UciSettings, checks
 
 log = logging.getLogger(__name__)

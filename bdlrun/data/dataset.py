@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 if TYPE_CHECKING:
-    from bdlrun.data.table.encoding import TableEncoding
+    from bdlrun.data.own.table.encoding import TableEncoding
 
 Task = Literal["classification", "regression"]
 
@@ -93,6 +93,14 @@ class Dataset:
         if self.vocabulary_size is not None:
             return inputs.astype(np.int64)
         return self.input_scaling.apply(inputs)
+
+    def network_targets(self, split: Split) -> np.ndarray | None:
+        """Class indices, or standardised values in float64."""
+        if split.targets is None:
+            return None
+        if self.class_names:
+            return split.targets.astype(np.int64)
+        return (split.targets.astype(float) - self.target_scaling.mean) / self.target_scaling.std
 
     @cached_property
     def fingerprint(self) -> str:

@@ -3,20 +3,19 @@
 import logging
 import os
 import sys
-import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from bdlrun.data.provenance import digest, upstream_checksum
+from bdlrun.data.provenance import upstream_checksum
 from bdlrun.errors import UsageError
 
 CONNECT_SECONDS = 5.0
 STALL_SECONDS = 30.0
 ATTEMPTS = 3
-RETRY_PAUSE_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
 
@@ -25,10 +24,12 @@ class MissingDataError(UsageError):
     """A file is not in the data folder and could not be downloaded."""
 
 
-class _AttemptError(Exception):
-    def __init__(self, reason: str, *, worth_retrying: bool = True) -> None:
-        super().__init__(reason)
-        self.worth_retrying = worth_retrying
+class _LastingError(Exception):
+    """Trying again would only slow the message."""
+
+
+class _PassingError(ValueError):
+    """Pooch tries again after a `ValueError`."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,20 @@ class RemoteFile:
         return [self.path(data_dir)]
 
     def _download(self, path: Path) -> None:
-        failures = []
+        import pooch
+
+        pooch.get_logger().setLevel(logging.WARNING)
+        failures, registry = [], {path.name: upstream_checksum(self.name)}
         for url in self.mirrors:
+            _log.info("Downloading %s", url)
+            source = pooch.Pooch(path.parent, "", registry, {path.name: url}, ATTEMPTS - 1)
             try:
-                return _download_with_retries(url, path, upstream_checksum(self.name))
-            except _AttemptError as failure:
+                source.fetch(path.name, downloader=_transfer)
+                return
+            except (_LastingError, _PassingError) as failure:
                 failures.append(str(failure))
+            except ValueError:
+                failures.append("what arrived has the wrong checksum")
         raise self._missing(path, f"the download failed ({'; '.join(dict.fromkeys(failures))})")
 
     def _missing(self, path: Path, cause: str) -> MissingDataError:
@@ -83,66 +92,35 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A name to write to, which becomes `path` only on success. The caller holds a lock."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _download_with_retries(url: str, path: Path, checksum: str | None) -> None:
-    _log.info("Downloading %s", url)
-    for attempt in range(1, ATTEMPTS + 1):
-        try:
-            with staged(path) as partial:
-                _transfer(url, partial, path.name)
-                _verify(partial, path.suffix, checksum)
-            return
-        except _AttemptError as failure:
-            if attempt == ATTEMPTS or not failure.worth_retrying:
-                raise
-            _log.info("Trying %s again: %s", url, failure)
-            time.sleep(RETRY_PAUSE_SECONDS * attempt)
-
-
-def _transfer(url: str, destination: Path, label: str) -> None:
+def _transfer(url: str, destination: str, source: Any) -> None:
     import pooch
     import requests
     from tqdm import tqdm
     from urllib3.exceptions import MaxRetryError
 
+    ((name, checksum),), path = source.registry.items(), Path(destination)
+    path.unlink()  # made anew, it is as readable to others as the user's files are
     hidden = not sys.stderr.isatty()
-    with tqdm(total=1, desc=label, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
+    with tqdm(total=1, desc=name, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
         download = pooch.HTTPDownloader(
             progressbar=False if hidden else bar,
             chunk_size=1 << 16,
             timeout=(CONNECT_SECONDS, STALL_SECONDS),
         )
         try:
-            download(url, str(destination), None)
+            download(url, destination, None)
         except requests.HTTPError as error:
             status = error.response.status_code
             passing = status >= 500 or status in (408, 429)
-            raise _AttemptError(f"HTTP status {status}", worth_retrying=passing) from error
+            raise (_PassingError if passing else _LastingError)(f"HTTP status {status}") from error
         except requests.RequestException as error:
-            # This cause means that no connection was made. Retrying would only slow the message.
+            # This cause means that no connection was made.
             if error.args and isinstance(error.args[0], MaxRetryError):
-                raise _AttemptError("no connection", worth_retrying=False) from error
-            raise _AttemptError("the transfer stalled or broke off") from error
-
-
-def _verify(path: Path, suffix: str, checksum: str | None) -> None:
-    if checksum is not None:
-        algorithm, expected = checksum.split(":")
-        if digest(path, algorithm) != expected:
-            raise _AttemptError("what arrived has the wrong checksum")
-        return
+                raise _LastingError("no connection") from error
+            raise _PassingError("the transfer stalled or broke off") from error
     # With no checksum, at least keep a proxy's error page from taking the file's name.
-    with path.open("rb") as stream:
-        is_page_or_empty = stream.read(512).lstrip()[:1] in (b"<", b"")
-    if is_page_or_empty or (suffix == ".npz" and not zipfile.is_zipfile(path)):
-        raise _AttemptError(f"what arrived is not a {suffix} file")
+    if checksum is None:
+        with path.open("rb") as stream:
+            is_page_or_empty = stream.read(512).lstrip()[:1] in (b"<", b"")
+        if is_page_or_empty or (name.endswith(".npz") and not zipfile.is_zipfile(path)):
+            raise _PassingError(f"what arrived is not a {Path(name).suffix} file")

@@ -6,7 +6,7 @@ import numpy as np
 
 from bdlrun.data.catalogue import load_dataset
 from bdlrun.data.dataset import Dataset
-from bdlrun.data.inputs import arrange_inputs
+from bdlrun.data.own.inputs import arrange_inputs
 from bdlrun.data.reading import array_names, existing_file, read_user_arrays
 from bdlrun.errors import UsageError
 from bdlrun.settings import DatasetSettings

@@ -4,6 +4,8 @@ import warnings
 
 import numpy as np
 
+from bdlrun.support.remarks import Remark
+
 RHAT_LIMIT = 1.1
 _FEWEST_DRAWS = 8
 _FEW_EFFECTIVE_DRAWS = 50
@@ -38,17 +40,19 @@ def _at_least_two_chains(traces: np.ndarray) -> np.ndarray:
     return traces if chains > 1 else traces[..., draws % 2 :].reshape(rows, 2, -1)
 
 
-def convergence_warnings(metrics: dict[str, float], chains: int) -> list[str]:
+def convergence_warnings(metrics: dict[str, float], chains: int) -> list[Remark]:
     if "rhat_log_likelihood" not in metrics:
-        return ["The chains are too short, or too still, for R-hat and ESS."]
+        return [Remark("no_rhat", "The chains are too short, or too still, for R-hat and ESS.")]
     rhat = max(metrics["rhat_log_likelihood"], metrics.get("rhat_predictions", 0))
     ess = min(metrics["ess_log_likelihood"], metrics.get("ess_predictions", np.inf))
     if rhat > RHAT_LIMIT:
-        subject = "The chains disagree" if chains > 1 else "The parts of the chain disagree"
-        return [
-            f"{subject} (R-hat {rhat:.2f}, above {RHAT_LIMIT}), so the draws do not yet represent "
+        who = "The chains disagree" if chains > 1 else "The parts of the chain disagree"
+        text = (
+            f"{who} (R-hat {rhat:.2f}, above {RHAT_LIMIT}), so the draws do not yet represent "
             "the target distribution. Run longer, with a longer burn-in or warm-up."
-        ]
+        )
+        return [Remark("high_rhat", text)]
     if ess < _FEW_EFFECTIVE_DRAWS:
-        return [f"The draws are worth only about {ess:.0f} independent ones. Run longer."]
+        text = f"The draws are worth only about {ess:.0f} independent ones. Run longer."
+        return [Remark("low_ess", text)]
     return []

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.likelihoods import Categorical
-from bdlrun.bayes.problem import Problem, standardised_targets
+from bdlrun.bayes.problem import Problem
 from bdlrun.data.dataset import Split
 from bdlrun.errors import NonFiniteError
 from bdlrun.evaluation.predictive import RunningPredictive
+from bdlrun.evaluation.scorers import Scorer
 from bdlrun.evaluation.thinned import Thinned
 
 _OUTPUTS_AT_ONCE = 2_000_000
@@ -52,15 +52,19 @@ class Evaluation:
 
 
 class Evaluator:
-    def __init__(self, problem: Problem, ood_inputs: np.ndarray | None = None) -> None:
-        self.problem = problem
+    def __init__(
+        self, problem: Problem, scorer: Scorer, ood_inputs: np.ndarray | None = None
+    ) -> None:
+        self.problem, self.scorer = problem, scorer
         dataset = problem.dataset
         ood = None if ood_inputs is None else Split(ood_inputs, None)
         splits = {"test": dataset.test, "validation": dataset.validation, "ood": ood}
         self._rows = {
             name: (
                 torch.from_numpy(dataset.network_inputs(split.inputs)).to(problem.device),
-                standardised_targets(dataset, split),
+                None
+                if split.targets is None
+                else torch.tensor(dataset.network_targets(split), device="cpu"),
             )
             for name, split in splits.items()
             if split is not None
@@ -72,14 +76,15 @@ class Evaluator:
 
     def init(self, chains: int, draws: int, traced: bool, window_starts: list[int]) -> Evaluation:
         """For `draws` in each chain. The test rows can later be scored from each window's start."""
-        likelihood, predictives, traces = self.problem.likelihood, {}, {}
+        predictives, traces = {}, {}
         for name, (inputs, targets) in self._rows.items():
             starts = sorted({0, *window_starts}) if name == "test" else [0]
             predictives[name] = RunningPredictive.empty(
-                likelihood, len(inputs), targets is not None, chains, draws, starts
+                self.scorer, len(inputs), targets is not None, chains, draws, starts
             )
         if traced:
-            shapes = {"log_likelihood": (), "probes": (len(self.probe_rows), likelihood.outputs)}
+            probes = torch.zeros(len(self.probe_rows), self.problem.likelihood.outputs)
+            shapes = {"log_likelihood": (), "probes": self.scorer.traced(probes).shape}
             traces = {n: Thinned.empty(chains, draws, _TRACE_LENGTH, *s) for n, s in shapes.items()}
         return Evaluation(predictives, traces)
 
@@ -97,7 +102,7 @@ class Evaluator:
                         f"the {name} rows. Standardise the data, or lower prior.variance."
                     )
                 state.predictives[name].add(
-                    likelihood, outputs, targets, chains[part], indices[part]
+                    self.scorer, outputs, targets, chains[part], indices[part]
                 )
         if state.traces and (kept := state.traces["probes"].wanted(indices)):
             for name, values in self._trace_values(theta[kept]).items():
@@ -106,12 +111,9 @@ class Evaluator:
 
     def _trace_values(self, theta: Tensor) -> dict[str, Tensor]:
         inputs, targets = self._likelihood_rows
-        fit = self.problem.log_likelihood(theta, inputs, targets) / len(inputs)
+        total = self.problem.log_likelihood(theta, inputs, targets, counted=False)
         probes = self.problem.network.outputs(theta, self._rows["test"][0][self.probe_rows]).cpu()
-        if isinstance(self.problem.likelihood, Categorical):
-            # As logarithms, probabilities near 1 still differ in float32.
-            probes = probes.double().log_softmax(-1)
-        return {"log_likelihood": fit.cpu(), "probes": probes}
+        return {"log_likelihood": (total / len(inputs)).cpu(), "probes": self.scorer.traced(probes)}
 
 
 def _evenly(rows: int, count: int) -> list[int]:

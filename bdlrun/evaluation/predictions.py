@@ -1,32 +1,43 @@
 """A predictive distribution for each row. What a source cannot tell is None."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import entr
 
 
-@dataclass(frozen=True)
-class ClassPredictions:
-    probs: np.ndarray
-    # The mean, over draws, of each draw's own entropy.
-    data_uncertainty: np.ndarray | None = None
-
-    @property
-    def uncertainty(self) -> np.ndarray:
-        """The predictive entropy, in nats."""
-        return entr(self.probs).sum(1)
+class _Parts:
+    uncertainty: Any
+    data_uncertainty: np.ndarray | None
 
     @property
     def model_uncertainty(self) -> np.ndarray | None:
-        """The mutual information between the label and the parameters."""
+        """What comes from the draws' disagreement: for classes, the mutual information."""
         if self.data_uncertainty is None:
             return None
         return np.maximum(self.uncertainty - self.data_uncertainty, 0)
 
 
 @dataclass(frozen=True)
-class ValuePredictions:
+class ClassPredictions(_Parts):
+    probs: np.ndarray
+    # The mean, over draws, of each draw's own entropy.
+    data_uncertainty: np.ndarray | None = None
+    samples_suffice = True
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.probs
+
+    @property
+    def uncertainty(self) -> np.ndarray:
+        """The predictive entropy, in nats."""
+        return entr(self.probs).sum(1)
+
+
+@dataclass(frozen=True)
+class ValuePredictions(_Parts):
     """In standardised units. Uncertainties are variances."""
 
     mean: np.ndarray
@@ -44,10 +55,8 @@ class ValuePredictions:
         return cls(samples.mean(1), samples.var(1), samples)
 
     @property
-    def model_uncertainty(self) -> np.ndarray | None:
-        if self.data_uncertainty is None:
-            return None
-        return np.maximum(self.uncertainty - self.data_uncertainty, 0)
+    def values(self) -> np.ndarray:
+        return self.samples
 
 
 Predictions = ClassPredictions | ValuePredictions

@@ -2,19 +2,23 @@
 
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.likelihoods import Categorical, Likelihood
-from bdlrun.evaluation.predictions import ClassPredictions, Predictions, ValuePredictions
+from bdlrun.evaluation.predictions import Predictions
 from bdlrun.evaluation.thinned import Thinned
+from bdlrun.support.randomness import derive
 
-PREDICTIVE_SAMPLES = 1000
+if TYPE_CHECKING:
+    from bdlrun.evaluation.scorers import Scorer
+
 _IN_CPU_CACHE = 100_000  # outputs
-_COMPONENTS, _FEWEST_COMPONENTS = 1024, 100
+_COMPONENTS = 1024
 _ALL = slice(None)
 
 
@@ -23,7 +27,7 @@ class RunningPredictive:
     """Float64 sums, `[stretch, chain, row, ...]`.
 
     Stretch s holds the draws from number `starts[s]` up to the next start, so "the last L draws"
-    is a sum over stretches. For regression, `components` keeps some draws' means and deviations
+    is a sum over stretches. For regression, `components` keeps some draws' distributions
     to take samples from.
     """
 
@@ -35,26 +39,26 @@ class RunningPredictive:
     @classmethod
     def empty(
         cls,
-        likelihood: Likelihood,
+        scorer: "Scorer",
         rows: int,
         has_targets: bool,
         chains: int,
         draws_per_chain: int,
         starts: list[int],
     ) -> "RunningPredictive":
-        nothing = torch.zeros(0, rows, likelihood.outputs)
-        terms = _terms(likelihood, nothing, torch.zeros(rows) if has_targets else None)
+        nothing = torch.zeros(0, rows, scorer.likelihood.outputs, dtype=torch.float64)
+        terms = scorer.terms(nothing, torch.zeros(rows) if has_targets else None)
+        components = None
+        if (kept := terms.pop("components", None)) is not None:
+            capacity = max(1, _COMPONENTS // chains)
+            components = Thinned.empty(chains, draws_per_chain, capacity, *kept.shape[1:])
         totals = {name: _total(name, term) for name, term in terms.items()}
         sums = {name: t.expand(len(starts), chains, *t.shape).clone() for name, t in totals.items()}
-        components = None
-        if not isinstance(likelihood, Categorical):
-            capacity = max(1, _COMPONENTS // chains)
-            components = Thinned.empty(chains, draws_per_chain, capacity, 2, rows)
         return cls(starts, torch.zeros(len(starts), chains, dtype=torch.int64), sums, components)
 
     def add(
         self,
-        likelihood: Likelihood,
+        scorer: "Scorer",
         outputs: Tensor,
         targets: Tensor | None,
         chains: list[int],
@@ -65,9 +69,17 @@ class RunningPredictive:
         at_once = len(outputs) if outputs.is_cuda else max(1, _IN_CPU_CACHE // outputs[0].numel())
         for first in range(0, len(outputs), at_once):
             part = slice(first, first + at_once)
-            self._add_terms(_terms(likelihood, outputs[part], targets), chains[part], indices[part])
+            self._add_terms(
+                scorer.terms(outputs[part].double(), targets), chains[part], indices[part]
+            )
 
     def _add_terms(self, terms: dict[str, Tensor], chains: list[int], indices: list[int]) -> None:
+        if self.components is not None:
+            kept = terms.pop("components")
+            for position in self.components.wanted(indices):
+                self.components.put(
+                    chains[position], indices[position], kept[position].float().cpu()
+                )
         cells = defaultdict(list)
         for position, (chain, index) in enumerate(zip(chains, indices, strict=True)):
             cells[bisect_right(self.starts, index) - 1, chain].append(position)
@@ -75,10 +87,6 @@ class RunningPredictive:
             self.counts[cell] += len(positions)
             for name, term in terms.items():
                 self._accumulate(name, cell, _total(name, term[positions]).cpu())
-        if self.components is not None:
-            for position in self.components.wanted(indices):
-                pair = torch.stack([terms["mean"][position], terms["variance"][position].sqrt()])
-                self.components.put(chains[position], indices[position], pair.float().cpu())
 
     def take_over(self, earlier: "RunningPredictive") -> None:
         """Start from a shorter run of the same chains, all of which lies in the first stretch."""
@@ -100,57 +108,33 @@ class RunningPredictive:
         return cls([0], counts, sums, Thinned.joined(components) if components else None)
 
     def predictions(
-        self, rng: np.random.Generator, chains: slice = _ALL, start: int = 0
+        self, scorer: "Scorer", rng: np.random.Generator, chains: slice = _ALL, start: int = 0
     ) -> Predictions:
         """From the chosen chains' draws, number `start` (one of `starts`) and later."""
         chosen = (slice(self.starts.index(start), None), chains)
         count = int(self.counts[chosen].sum())
         totals = {n: _total(n, sums[chosen].flatten(0, 1)).numpy() for n, sums in self.sums.items()}
-        if self.components is None:
-            return ClassPredictions(totals["probs"] / count, totals["entropy"] / count)
-        mean, noise = totals["mean"] / count, totals["variance"] / count
-        components = self.components.pooled(chains, start).numpy()
-        return ValuePredictions(
-            mean=mean,
-            uncertainty=noise + np.maximum(totals["square"] / count - mean**2, 0),
-            samples=_sample_mixture(components, rng),
-            samples_suffice=len(components) >= min(count, _FEWEST_COMPONENTS),
-            data_uncertainty=noise,
-            log_density=totals["log_density"] - np.log(count) if "cdf" in totals else None,
-            cdf=totals["cdf"] / count if "cdf" in totals else None,
-        )
+        means = {
+            name: total - np.log(count) if name == "log_density" else total / count
+            for name, total in totals.items()
+        }
+        components = self.components and self.components.pooled(chains, start).numpy()
+        return scorer.predictions(means, components, count, rng)
 
     def _accumulate(self, name: str, cell: tuple[int, int], total: Tensor) -> None:
         sums = self.sums[name]
         sums[cell] = sums[cell].logaddexp(total) if name == "log_density" else sums[cell] + total
 
 
-def _terms(likelihood: Likelihood, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
-    """What each draw adds to the sums."""
-    outputs = outputs.double()
-    if isinstance(likelihood, Categorical):
-        # With rows last, the softmax vectorises however few the classes are.
-        log_probs = outputs.mT.contiguous().log_softmax(1)
-        probs = log_probs.exp()
-        return {"probs": probs.mT, "entropy": -(probs * log_probs).sum(1)}
-    mean, std = likelihood.mean_and_std(outputs)
-    terms = {"mean": mean, "square": mean.square(), "variance": std.square()}
-    if targets is not None:
-        targets = targets.to(outputs.device)
-        terms["log_density"] = likelihood.log_prob(outputs, targets)
-        terms["cdf"] = torch.special.ndtr((targets - mean) / std)
-    return terms
+def predict(scorer: "Scorer", outputs: Iterable[Tensor], rows: int, draws: int) -> Predictions:
+    """From the outputs of so many draws, which come a few at a time."""
+    predictive, seen = RunningPredictive.empty(scorer, rows, False, 1, draws, [0]), 0
+    for some in outputs:
+        predictive.add(scorer, some, None, [0] * len(some), list(range(seen, seen + len(some))))
+        seen += len(some)
+    return predictive.predictions(scorer, derive(0, "predict"))
 
 
 def _total(name: str, values: Tensor) -> Tensor:
     """Over the first dimension. Densities are summed as logarithms, since they may underflow."""
     return values.logsumexp(0) if name == "log_density" else values.sum(0)
-
-
-def _sample_mixture(components: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Samples `[rows, samples]`, spread evenly over the components, each with its own noise."""
-    count, _, rows = components.shape
-    places = np.arange(PREDICTIVE_SAMPLES) * count + rng.integers(count, size=(rows, 1))
-    picks, row = places // PREDICTIVE_SAMPLES, np.arange(rows)[:, None]
-    noise = rng.standard_normal(picks.shape, np.float32)
-    return components[picks, 0, row] + components[picks, 1, row] * noise

@@ -1,25 +1,41 @@
 """Anchored ensembles (Pearce, Leibfried and Brintrup 2020).
 
-Each member is pulled towards its own draw from the prior. In linear regression, with posterior
-covariance S and prior covariance P, the members have the posterior's mean and the covariance
-S P^-1 S, which is too small. With `perturb_targets` their covariance is S.
+Each member draws an anchor from the prior, and maximises
+
+    log p(D | theta) + log p(theta - anchor + prior mean).
+
+In linear regression, with posterior covariance S and prior covariance P, the members have the
+posterior's mean and the covariance S P^-1 S, which is too small. With `perturb_targets` their
+covariance is S.
 """
 
-import torch
-from torch import Tensor
+from dataclasses import dataclass
+from typing import ClassVar
 
-from bdlrun.bayes.problem import Problem
+from bdlrun.methods.base import Problem, Tensor, torch
+from bdlrun.methods.deep_ensemble import DeepEnsembleSettings
 from bdlrun.methods.ensemble import Ensemble
-from bdlrun.randomness import derive
-from bdlrun.settings import AeSettings
+from bdlrun.support.randomness import derive
+
+
+@dataclass(kw_only=True)
+class AeSettings(DeepEnsembleSettings):
+    kind: str = "ae"
+    # Add fresh noise to each member's targets.
+    perturb_targets: bool = False
 
 
 def draw_anchors(problem: Problem, seed: int, members: list[int]) -> Tensor:
-    anchors = [problem.prior.sample(problem.size, derive(seed, "anchor", m)) for m in members]
+    anchors = [problem.prior.sample(derive(seed, "anchor", m)) for m in members]
     return torch.stack(anchors).to(problem.device)
 
 
 class AnchoredEnsemble(Ensemble):
+    Settings = AeSettings
+    title = "Anchored ensemble"
+    length_key = "budget"
+    brief: ClassVar = {"epochs": 1, "budget": 2}
+
     def __init__(self, problem: Problem, settings: AeSettings, seed: int) -> None:
         members = settings.budget // settings.epochs
         super().__init__(problem, settings, seed, members, settings.perturb_targets)

@@ -1,9 +1,24 @@
-"""The shape that every method has."""
+"""The shape that every method has.
 
+A method's file is imported to check a command. So it takes `torch`, `Tensor` and `Problem` from
+here, where none of them imports torch before it is used.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from torch import Tensor
+from bdlrun.settings import MethodSettings
+from bdlrun.support.deferred import Tensor, torch
+from bdlrun.support.remarks import Remark
+
+if TYPE_CHECKING:
+    from bdlrun.bayes.problem import Problem
+else:
+    Problem = Any
+
+__all__ = ["Draws", "Method", "Plan", "Problem", "Remark", "Report", "Step", "Tensor", "torch"]
 
 State = TypeVar("State")
 Table = list[dict[str, Any]]
@@ -26,6 +41,8 @@ class Plan:
     execution: str = ""
     # The config keys that shorten the run.
     shorten_with: str = ""
+    # False if it may read the training rows behind the problem's back.
+    has_known_cost: bool = True
     # Said before the run starts.
     warnings: tuple[str, ...] = ()
 
@@ -48,8 +65,6 @@ class Step:
     """What happened in one step."""
 
     work: int
-    # Training rows gone through, over their number and summed over members.
-    passes: float
     draws: Draws | None = None
     # A figure or two for the progress bar.
     status: dict[str, float] = field(default_factory=dict)
@@ -61,21 +76,50 @@ class Report:
 
     metrics: dict[str, float] = field(default_factory=dict)
     tables: dict[str, Table] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    notes: Sequence[Remark] = ()
+    warnings: Sequence[Remark] = ()
 
 
-class Method(Protocol[State]):
+class Method(ABC, Generic[State]):
     """The object holds only what follows from the problem, the settings and the seed.
 
     All that the future depends on is in the state: a dataclass or dict of tensors and plain
-    values, which `step` may update in place.
+    values, which `step` may update in place. Checkpoints store its fields by name.
     """
+
+    Settings: ClassVar[type[MethodSettings]]
+    title: ClassVar[str]
+    # Raise this with any change to the method's results, so that old runs are not reused.
+    version: ClassVar[int] = 1
+    # The setting that `continue_from` may raise.
+    length_key: ClassVar[str | None] = None
+    # Settings that say how many draws are made and how they are computed, but not what they are
+    # draws of. Runs that differ in these can be pooled.
+    amount_keys: ClassVar[tuple[str, ...]] = ()
+    # Those of its own metrics that a pool adds up.
+    summed_metrics: ClassVar[tuple[str, ...]] = ()
+    # Settings for a run of a few steps on any network. The tests run every method with them.
+    brief: ClassVar[dict[str, Any]] = {}
 
     plan: Plan
 
+    def __init__(self, problem: Problem, settings: Any, seed: int) -> None:
+        self.problem, self.settings, self.seed = problem, settings, seed
+
+    @abstractmethod
     def init(self) -> State: ...
 
+    @abstractmethod
     def step(self, state: State) -> tuple[State, Step]: ...
 
-    def report(self, state: State) -> Report: ...
+    def report(self, state: State) -> Report:
+        return Report()
+
+    def snapshot(self, state: State) -> Draws | None:
+        """Its answer so far, for the cost curve, while it has not yet made any draw."""
+        return None
+
+    @classmethod
+    def resolve(cls, settings: Any) -> tuple[MethodSettings, dict[str, str]]:
+        """The settings with any file read, and digests of what else the results depend on."""
+        return settings, {}

@@ -4,12 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from bdlrun.bayes.gradients import Gradients, choose_gradients
-from bdlrun.bayes.problem import Problem
-from bdlrun.randomness import derive
+from bdlrun.methods.base import Problem, Tensor, torch
+from bdlrun.settings.method import MinibatchSettings
+from bdlrun.support.randomness import derive
 
 # Compiling takes up to a minute. It is repaid by a run of roughly five minutes or more.
 _COMPILE_FROM_STEPS = 100_000
@@ -23,32 +21,36 @@ class Batches:
     No step then rests on a handful of rows, and every step has the same shape.
     """
 
-    def __init__(self, rows: np.ndarray, largest: int | None, seed: int) -> None:
-        self.rows = rows
-        self.per_epoch = math.ceil(len(rows) / (largest or len(rows)))
+    def __init__(
+        self,
+        problem: Problem,
+        rows: np.ndarray,
+        settings: MinibatchSettings,
+        seed: int,
+        epochs: int,
+    ) -> None:
+        """`epochs` is the number in the whole run, which decides whether compiling pays."""
+        self.rows, self._problem, self._seed = rows, problem, seed
+        self.per_epoch = math.ceil(len(rows) / (settings.batch_size or len(rows)))
         self.size = math.ceil(len(rows) / self.per_epoch)
-        self._seed = seed
-
-    def epoch(self, positions: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-        """Row numbers `[batch, member, row]`, a shuffle for each member's position."""
-        orders = np.stack(
-            [derive(self._seed, "order", *p).permutation(self.rows) for p in positions]
-        )
-        filled = np.hstack([orders, orders[:, : self.per_epoch * self.size - len(self.rows)]])
-        by_batch = filled.reshape(len(positions), self.per_epoch, self.size).swapaxes(0, 1)
-        return torch.from_numpy(np.ascontiguousarray(by_batch)).to(device)
-
-    def gradients(
-        self, problem: Problem, epochs: int, group_size: int | None, compiled: bool | None
-    ) -> Gradients:
-        """The way to differentiate that suits this many epochs in all."""
+        compiled = settings.compile
         if compiled is None:
-            multiplications = epochs * len(self.rows) * problem.network.row_cost.multiplications
+            multiplications = epochs * len(rows) * problem.network.row_cost.multiplications
             compiled = _can_gain_from_compiling(problem) and (
                 epochs * self.per_epoch >= _COMPILE_FROM_STEPS
                 or multiplications >= _COMPILE_FROM_MULTIPLICATIONS
             )
-        return choose_gradients(problem, self.size, group_size, compiled)
+        self.gradients = problem.gradients(self.size, settings.group_size, compiled, len(rows))
+
+    def epoch(self, positions: Sequence[Sequence[int]]) -> Tensor:
+        """Row numbers `[batch, member, row]`, a shuffle for each member's position."""
+        orders = np.stack(
+            [derive(self._seed, "order", *p).permutation(self.rows) for p in positions]
+        )
+        repeats = orders[:, : self.per_epoch * self.size - len(self.rows)]
+        self._problem.rows_seen -= repeats.size  # an epoch counts each row once
+        by_batch = np.hstack([orders, repeats]).reshape(len(positions), self.per_epoch, self.size)
+        return torch.from_numpy(by_batch.swapaxes(0, 1).copy()).to(self._problem.device)
 
 
 def _can_gain_from_compiling(problem: Problem) -> bool:

@@ -6,21 +6,36 @@
 `theta` is one draw for each chain, `[chains, parameters]`.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from bdlrun import user_code
-from bdlrun.bayes.problem import Problem
 from bdlrun.errors import NonFiniteError, UsageError
-from bdlrun.methods.base import Draws, Plan, Report, Step
-from bdlrun.randomness import derive
-from bdlrun.settings import CustomMethodSettings
+from bdlrun.methods.base import Draws, Method, Plan, Problem, Step, torch
+from bdlrun.settings.checks import at_least, given, positive, setting
+from bdlrun.settings.method import MethodSettings
+from bdlrun.support import user_code
+from bdlrun.support.randomness import derive
+
+
+@dataclass(kw_only=True)
+class CustomMethodSettings(MethodSettings):
+    kind: str = "custom"
+    # `package.module` or `file.py`.
+    module: str | None = setting(None, given, "the file or module that defines your init and step")
+    # Calls of `step`, and how many of the first give no draw.
+    steps: int = 1000
+    burn_in: int = setting(0, at_least, 0)
+    chains: int = setting(1, positive)
+    # Whether to report R-hat, ESS and the floor.
+    is_mcmc: bool = True
+    # Passed to both functions by name.
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least("method.steps", self.steps, self.burn_in + 1)
 
 
 @dataclass
@@ -29,9 +44,19 @@ class CustomState:
     users: Any
 
 
-class CustomMethod:
+class CustomMethod(Method[CustomState]):
+    Settings = CustomMethodSettings
+    title = "Custom method"
+    length_key = "steps"
+    amount_keys = ("steps", "burn_in", "chains")
+    settings: CustomMethodSettings
+
+    @classmethod
+    def resolve(cls, settings: Any) -> tuple[MethodSettings, dict[str, str]]:
+        return settings, {"method_code": user_code.source_digest(settings.module)}
+
     def __init__(self, problem: Problem, settings: CustomMethodSettings, seed: int) -> None:
-        self.problem, self.settings, self.seed = problem, settings, seed
+        super().__init__(problem, settings, seed)
         module = user_code.load_module(settings.module or "")
         self._init, self._step = (user_code.function_in(module, name) for name in ("init", "step"))
         self.plan = Plan(
@@ -42,6 +67,7 @@ class CustomMethod:
             is_mcmc=settings.is_mcmc,
             execution="your own init and step",
             shorten_with="method.steps",
+            has_known_cost=False,
         )
 
     def init(self) -> CustomState:
@@ -55,7 +81,7 @@ class CustomMethod:
             result = self._step(self.problem, state.users, **self.settings.options)
         shape = (self.settings.chains, self.problem.size)
         theta = result[1] if isinstance(result, tuple) and len(result) == 2 else None
-        if not isinstance(theta, Tensor) or theta.shape != shape:
+        if not isinstance(theta, torch.Tensor) or theta.shape != shape:
             raise UsageError(
                 f"Your step must return (state, theta), with theta of shape {list(shape)}."
             )
@@ -66,11 +92,7 @@ class CustomMethod:
             theta.detach().to(self.problem.device, torch.float32),
         )
         draws = Draws.one_per_chain(theta, index) if index >= 0 else None
-        # How much data the step went through is not known.
-        return CustomState(state.steps + 1, result[0]), Step(work=1, passes=math.nan, draws=draws)
-
-    def report(self, state: CustomState) -> Report:
-        return Report()
+        return CustomState(state.steps + 1, result[0]), Step(work=1, draws=draws)
 
     @contextmanager
     def _calling(self, function: str, position: int) -> Iterator[None]:

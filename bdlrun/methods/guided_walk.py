@@ -4,12 +4,17 @@ A coordinate keeps moving one way until a proposal is rejected, and then turns r
 crosses the prior in far fewer steps than a random walk with the same step.
 """
 
-import numpy as np
-import torch
-from torch import Tensor
+from __future__ import annotations
 
-from bdlrun.bayes.prior import GaussianPrior
-from bdlrun.randomness import derive
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bdlrun.methods.base import Tensor, torch
+from bdlrun.support.randomness import derive
+
+if TYPE_CHECKING:
+    from bdlrun.bayes.priors import Prior
 
 SPANNED = 0.8
 # Coordinates walk independently, so a few simulated ones tell how far all of them go.
@@ -24,7 +29,7 @@ def first_directions(size: int, rng: np.random.Generator) -> Tensor:
 
 
 def walk(
-    prior: GaussianPrior,
+    prior: Prior,
     anchor: Tensor,
     direction: Tensor,
     step_std: float,
@@ -39,27 +44,28 @@ def walk(
 
 
 def simulate(
-    prior: GaussianPrior, step_std: float, anchors: int, size: int, rng: np.random.Generator
+    prior: Prior, step_std: float, anchors: int, size: int, rng: np.random.Generator
 ) -> Tensor:
     """A chain of the walk alone, `[anchors, size]`."""
-    chain, direction = [prior.sample(size, rng)], first_directions(size, rng)
+    prior = prior.of_some(size)
+    chain, direction = [prior.sample(rng)], first_directions(size, rng)
     while len(chain) < anchors:
         anchor, direction = walk(prior, chain[-1], direction, step_std, rng)
         chain.append(anchor)
     return torch.stack(chain)
 
 
-def span(prior: GaussianPrior, chain: Tensor) -> float:
+def span(prior: Prior, chain: Tensor) -> float:
     """Each coordinate's variance along the chain over the prior's, averaged over coordinates."""
     return chain.var(0, correction=0).mean().item() / prior.variance
 
 
-def expected_span(prior: GaussianPrior, step_std: float, anchors: int) -> float:
+def expected_span(prior: Prior, step_std: float, anchors: int) -> float:
     """From fixed random numbers, so that all seeds of a sweep choose the same step."""
     return span(prior, simulate(prior, step_std, anchors, _COORDINATES, derive(0, "span")))
 
 
-def spanning_step_std(prior: GaussianPrior, anchors: int) -> float:
+def spanning_step_std(prior: Prior, anchors: int) -> float:
     """The smallest step, to 1%, whose chain spans the prior. If none does, the nearest to it."""
     spans, step = {}, prior.std * min(1, 5 / anchors)  # too short to cross the prior twice
     while step <= _LONGEST_STEP * prior.std:

@@ -1,26 +1,56 @@
-"""Hamiltonian Monte Carlo on the full data (Neal 2011). It targets the exact posterior."""
+"""Hamiltonian Monte Carlo on the full data (Neal 2011). It targets the exact posterior.
+
+An iteration draws a momentum p ~ N(0, M), and follows the energy
+
+    H = -log p(theta | D) + p' M^-1 p / 2
+
+by leapfrog steps. Their end is accepted with probability min(1, exp(H(start) - H(end))). The step
+size and the diagonal M are tuned in the warm-up, for each chain on its own.
+"""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from bdlrun.bayes.dense.gradients import DenseGradients
-from bdlrun.bayes.gradients import Gradients, choose_gradients
-from bdlrun.bayes.problem import Problem
-from bdlrun.devices import precise, sharing_cores
 from bdlrun.errors import NonFiniteError
-from bdlrun.methods.base import Draws, Plan, Report, Step
-from bdlrun.methods.leapfrog_kernels import compiled_leaps
+from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
 from bdlrun.methods.warmup import DualAveraging, MassWindow, mass_windows
-from bdlrun.randomness import derive
-from bdlrun.settings import HmcSettings
+from bdlrun.settings import checks
+from bdlrun.settings.checks import at_least, positive, proper_share, setting, share
+from bdlrun.settings.method import MethodSettings
+from bdlrun.support.devices import precise, sharing_cores
+from bdlrun.support.randomness import derive
 
 _DIVERGENT_ENERGY_ERROR = 1000.0
 # Now and then a smaller step, so that a chain can leave a region that is stiffer than most.
 _STEP_JITTER = 0.2
 _STUCK_ACCEPTANCE = 0.2
+
+
+@dataclass(kw_only=True)
+class HmcSettings(MethodSettings):
+    # The same class holds `reference_hmc`, so the messages name the keys without a group.
+    prefix = ""
+    kind: str = "hmc"
+    # Trajectories of each chain, warm-up included. A warm-up of None is a quarter.
+    iterations: int = setting(500, positive)
+    warmup: int | None = setting(None, at_least, 0)
+    chains: int = setting(4, positive)
+    # A trajectory has this many steps, give or take the share `jitter`.
+    leapfrog_steps: int = setting(60, positive)
+    jitter: float = setting(0.5, share)
+    # Where tuning starts, and its aim.
+    step_size: float = setting(1e-3, positive)
+    target_acceptance: float = setting(0.75, proper_share)
+    # False keeps M the identity.
+    adapt_mass: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.warmup is None:
+            self.warmup = self.iterations // 4
+        checks.leaves_a_draw("iterations", self.iterations, "warmup", self.warmup)
 
 
 @dataclass
@@ -46,20 +76,28 @@ class HmcState:
     non_finite: Tensor
 
 
-class Hmc:
+class Hmc(Method[HmcState]):
+    Settings = HmcSettings
+    title = "Hamiltonian Monte Carlo"
+    length_key = "iterations"
+    amount_keys = ("iterations", "warmup", "chains")
+    summed_metrics = ("divergences", "non_finite_proposals")
+    brief: ClassVar = {"iterations": 2, "leapfrog_steps": 2, "chains": 1, "warmup": 0}
+    settings: HmcSettings
+
     def __init__(self, problem: Problem, settings: HmcSettings, seed: int) -> None:
-        self.problem, self.settings, self.seed = problem, settings, seed
+        super().__init__(problem, settings, seed)
         self.warmup = settings.warmup or 0
         self._windows = mass_windows(self.warmup) if settings.adapt_mass else []
         rows_at_once = min(problem.rows, problem.network.rows_at_once(settings.chains))
-        self.gradients = choose_gradients(problem, rows_at_once)
+        self.gradients = problem.gradients(rows_at_once)
         self.plan = Plan(
             chains=settings.chains,
             draws_per_chain=settings.iterations - self.warmup,
             work=settings.iterations,
             unit="iteration",
             is_mcmc=True,
-            execution=self.gradients.description,
+            execution=self.gradients.route.description,
             shorten_with="method.iterations, method.leapfrog_steps, method.chains",
         )
 
@@ -67,7 +105,7 @@ class Hmc:
         chains, network = range(self.settings.chains), self.problem.network
         theta = torch.stack([network.initial(derive(self.seed, "initial", c)) for c in chains])
         theta = theta.to(self.problem.device)
-        point = Point(theta, *self._log_posterior(theta))
+        point = Point(theta, *self.gradients(theta))
         step_size = precise(theta.new_full((len(chains),), self.settings.step_size))
         return HmcState(
             iteration=0,
@@ -86,13 +124,13 @@ class Hmc:
             raise NonFiniteError(
                 "The log-posterior is not finite at HMC's start. Standardise the data."
             )
-        leaps, noise, step_factor, uniform = self._random_numbers(state.iteration)
+        steps, noise, step_factor, uniform = self._random_numbers(state.iteration)
         start, inverse_mass = state.point, state.inverse_mass
         momentum = noise / inverse_mass.sqrt()
         step_size = (state.step_size * step_factor).float()[:, None]
 
-        with sharing_cores(self.gradients.has_own_threads):
-            end, end_momentum = self._leapfrog(start, momentum, step_size, inverse_mass, leaps)
+        with sharing_cores(self.gradients.route.has_own_threads):
+            end, end_momentum = self._leapfrog(start, momentum, step_size, inverse_mass, steps)
         error = _energy(end, end_momentum, inverse_mass) - _energy(start, momentum, inverse_mass)
         probability = acceptance_probability(error)
         accepted = uniform < probability
@@ -112,7 +150,7 @@ class Hmc:
             draws = Draws.one_per_chain(state.point.theta, state.iteration - self.warmup)
         state.iteration += 1
         status = {"accept": probability.mean().item(), "step": state.step_size.mean().item()}
-        return state, Step(work=1, passes=leaps * len(noise), draws=draws, status=status)
+        return state, Step(work=1, draws=draws, status=status)
 
     def report(self, state: HmcState) -> Report:
         draws = self.plan.draws_per_chain
@@ -129,50 +167,48 @@ class Hmc:
         warnings = []
         if sum(divergent):
             warnings.append(
-                f"{sum(divergent)} of {draws * len(rates)} HMC trajectories diverged, so stiff "
-                "parts of the posterior may be missed. Raise target_acceptance or warmup."
+                Remark(
+                    "divergences",
+                    f"{sum(divergent)} of {draws * len(rates)} HMC trajectories diverged, so stiff "
+                    "parts of the posterior may be missed. Raise target_acceptance or warmup.",
+                )
             )
         if stuck := [str(c) for c, rate in enumerate(rates) if rate < _STUCK_ACCEPTANCE]:
             warnings.append(
-                f"HMC chain {', '.join(stuck)} accepted under {_STUCK_ACCEPTANCE:.0%} of its "
-                "trajectories and is all but stuck. Raise warmup or target_acceptance."
+                Remark(
+                    "stuck_chains",
+                    f"HMC chain {', '.join(stuck)} accepted under {_STUCK_ACCEPTANCE:.0%} of its "
+                    "trajectories and is all but stuck. Raise warmup or target_acceptance.",
+                )
             )
         metrics = {
             "acceptance_rate": float(np.mean(rates)),
             "divergences": sum(divergent),
             "non_finite_proposals": int(state.non_finite.sum()),
         }
-        return Report(metrics=metrics, tables={"chains": table}, warnings=tuple(warnings))
-
-    def _log_posterior(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        fit, gradient = self.gradients.on_all_rows(theta)
-        prior = self.problem.prior
-        return fit + prior.log_density(theta), gradient.sub_(theta, alpha=1 / prior.variance)
+        return Report(metrics=metrics, tables={"chains": table}, warnings=warnings)
 
     def _leapfrog(
-        self, start: Point, momentum: Tensor, step_size: Tensor, inverse_mass: Tensor, leaps: int
+        self, start: Point, momentum: Tensor, step_size: Tensor, inverse_mass: Tensor, steps: int
     ) -> tuple[Point, Tensor]:
-        stride, precision = step_size * inverse_mass, 1 / self.problem.prior.variance
+        position_step = step_size * inverse_mass
         momentum = momentum.addcmul(step_size, start.gradient, value=0.5)
-        theta = start.theta.addcmul(stride, momentum)
-        if isinstance(self.gradients, DenseGradients):
-            compiled_leaps(self.gradients, theta, momentum, step_size, stride, precision, leaps - 1)
-        else:
-            plain_leaps(self.gradients, theta, momentum, step_size, stride, precision, leaps - 1)
-        end = Point(theta, *self._log_posterior(theta))
+        theta = start.theta.addcmul(position_step, momentum)
+        self.gradients.leapfrog(theta, momentum, step_size, position_step, steps - 1)
+        end = Point(theta, *self.gradients(theta))
         return end, momentum.addcmul_(step_size, end.gradient, value=0.5)
 
     def _random_numbers(self, iteration: int) -> tuple[int, Tensor, Tensor, Tensor]:
-        """The number of leaps, shared so that chains move as one batch; the rest per chain."""
+        """The number of steps, shared so that chains move as one batch; the rest per chain."""
         mean = self.settings.leapfrog_steps
         spread = int(self.settings.jitter * mean)
-        leaps = derive(self.seed, "leaps", iteration).integers(mean - spread, mean + spread + 1)
+        steps = derive(self.seed, "leaps", iteration).integers(mean - spread, mean + spread + 1)
         generators = [derive(self.seed, "hmc", c, iteration) for c in range(self.settings.chains)]
         noise = np.stack([rng.standard_normal(self.problem.size, np.float32) for rng in generators])
         uniforms = np.stack([rng.random(2, np.float32) for rng in generators], axis=1)
         jitter, uniform = torch.from_numpy(uniforms).to(self.problem.device)
         step_factor = 1 + _STEP_JITTER * (2 * jitter - 1)
-        return int(leaps), torch.from_numpy(noise).to(self.problem.device), step_factor, uniform
+        return int(steps), torch.from_numpy(noise).to(self.problem.device), step_factor, uniform
 
     def _tune(self, state: HmcState, probability: Tensor) -> None:
         state.step_size = state.averaging.update(self.settings.target_acceptance - probability)
@@ -181,29 +217,13 @@ class Hmc:
             state.window.add(state.point.theta, state.point.gradient)
             if state.iteration == window[-1]:
                 inverse_mass = state.window.inverse_mass(state.inverse_mass)
-                # Carry the step over at the same typical distance per leap.
+                # Carry the step over at the same typical distance per step.
                 rescale = (state.inverse_mass / inverse_mass).log().mean(1).mul(0.5).exp()
                 state.step_size = state.averaging.log_average.exp() * rescale
                 state.inverse_mass, state.window = inverse_mass, MassWindow.empty(inverse_mass)
                 state.averaging = DualAveraging.around(state.step_size)
         if state.iteration == self.warmup - 1:
             state.step_size = state.averaging.log_average.exp()
-
-
-def plain_leaps(
-    gradients: Gradients,
-    theta: Tensor,
-    momentum: Tensor,
-    step_size: Tensor,
-    stride: Tensor,
-    precision: float,
-    leaps: int,
-) -> None:
-    """Whole steps of the momentum and then the position, in place. `precision` is the prior's."""
-    for _ in range(leaps):
-        gradient = gradients.on_all_rows(theta)[1].sub_(theta, alpha=precision)
-        momentum.addcmul_(step_size, gradient)
-        theta.addcmul_(stride, momentum)
 
 
 def _energy(point: Point, momentum: Tensor, inverse_mass: Tensor) -> Tensor:

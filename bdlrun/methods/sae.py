@@ -4,18 +4,49 @@ A chain trains its first member for `epochs`, like AE. Then, again and again, it
 step of a guided walk on the prior, and the last member is trained on for `short_epochs`.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
-from bdlrun.bayes.problem import Problem
+from bdlrun.errors import UsageError
 from bdlrun.methods import guided_walk
-from bdlrun.methods.ae import draw_anchors
-from bdlrun.methods.base import Draws, Plan, Report, Step
+from bdlrun.methods.ae import AeSettings, draw_anchors
+from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
 from bdlrun.methods.trainer import Trainer, Training
-from bdlrun.randomness import derive
-from bdlrun.settings import AdamSettings, SaeSettings
+from bdlrun.settings import checks
+from bdlrun.settings.checks import positive, setting
+from bdlrun.settings.method import AdamSettings
+from bdlrun.support.randomness import derive
+
+
+@dataclass(kw_only=True)
+class SaeSettings(AeSettings):
+    kind: str = "sae"
+    # None is the root of budget / epochs: the paper's 1, 2, 3 and 10 at its four budgets.
+    chains: int | None = setting(None, positive)
+    # The training of each member but a chain's first.
+    short_epochs: int = setting(2, positive)
+    short_optimizer: AdamSettings = field(default_factory=lambda: AdamSettings(final_lr=1e-4))
+    # The walk's step: a number, or `auto` for the smallest with which a chain spans the prior.
+    step_std: Any = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.step_std != "auto":
+            is_number = checks.is_number(self.step_std)
+            checks.require(is_number, "method.step_std", self.step_std, "auto or a number")
+            positive("method.step_std", self.step_std)
+        self.chains = self.chains or round(math.sqrt(self.budget / self.epochs))
+        if self.budget < self.chains * self.epochs:
+            raise UsageError(
+                f"method.budget={self.budget} is too small to start {self.chains} chains with "
+                f"{self.epochs} epochs each. Raise method.budget to {self.chains * self.epochs}, "
+                "or lower method.chains or method.epochs."
+            )
+
+    @property
+    def members_per_chain(self) -> int:
+        return 1 + (self.budget // (self.chains or 1) - self.epochs) // self.short_epochs
 
 
 @dataclass
@@ -29,12 +60,22 @@ class SaeState:
     training: Training
 
 
-class SequentialAnchoredEnsemble:
+class SequentialAnchoredEnsemble(Method[SaeState]):
+    Settings = SaeSettings
+    title = "Sequential anchored ensemble"
+    length_key = "budget"
+    amount_keys = ("budget", "chains", "group_size", "compile")
+    summed_metrics = ("epochs",)
+    brief: ClassVar = {"epochs": 1, "short_epochs": 1, "budget": 2}
+    settings: SaeSettings
+
     def __init__(self, problem: Problem, settings: SaeSettings, seed: int) -> None:
-        self.problem, self.settings, self.seed = problem, settings, seed
+        super().__init__(problem, settings, seed)
         chains, length = settings.chains or 1, settings.members_per_chain
         epochs = chains * (settings.epochs + (length - 1) * settings.short_epochs)
-        self.trainer = Trainer(problem, settings, seed, epochs, settings.perturb_targets)
+        self.trainer = Trainer(
+            problem, settings, seed, epochs, settings.holdout, settings.perturb_targets
+        )
         self._step_std = settings.step_std
         if settings.step_std == "auto":
             self._step_std = guided_walk.spanning_step_std(problem.prior, length)
@@ -66,20 +107,17 @@ class SequentialAnchoredEnsemble:
         if self._is_trained(state.training):
             state.training = self._next_training(state)
         training, chains = state.training, state.training.chains
-        fit = self.trainer.run_epoch(training, *self._schedule(training))
+        log_likelihood = self.trainer.run_epoch(training, *self._schedule(training))
         members = None
         if self._is_trained(training):
             state.theta[chains] = training.best_theta
-            members = Draws(training.best_theta, chains, [training.link] * len(chains))
-        passes = len(chains) * self.trainer.passes_per_epoch
-        return state, Step(
-            work=len(chains), passes=passes, draws=members, status={"train_nll": -fit}
-        )
+            members = Draws(training.best_theta, chains, [training.index] * len(chains))
+        return state, Step(work=len(chains), draws=members, status={"train_nll": -log_likelihood})
 
     def report(self, state: SaeState) -> Report:
         span, warnings = self._check_anchors(state.step_std)
         metrics = {"epochs": self.plan.work, "step_std": state.step_std, "anchor_span": span}
-        return Report(metrics=metrics, warnings=warnings)
+        return Report(metrics=metrics, warnings=[Remark("anchor_span", text) for text in warnings])
 
     def _check_anchors(self, step_std: float) -> tuple[float, tuple[str, ...]]:
         """A chain's span, and a warning if that is too little."""
@@ -96,7 +134,7 @@ class SequentialAnchoredEnsemble:
         )
 
     def _schedule(self, training: Training) -> tuple[AdamSettings, int]:
-        if training.link == 0:
+        if training.index == 0:
             return self.settings.optimizer, self.settings.epochs
         return self.settings.short_optimizer, self.settings.short_epochs
 
@@ -106,12 +144,12 @@ class SequentialAnchoredEnsemble:
     def _next_training(self, state: SaeState) -> Training:
         """Groups of chains take turns, so that all chains grow at the same pace."""
         first = (state.training.chains[-1] + 1) % self.plan.chains
-        link = state.training.link + (first == 0)
+        index = state.training.index + (first == 0)
         group = self.trainer.group_from(first, self.plan.chains)
-        if link > 0:
+        if index > 0:
             for c in group:
-                rng = derive(self.seed, "walk", c, link)
+                rng = derive(self.seed, "walk", c, index)
                 state.anchors[c], state.directions[c] = guided_walk.walk(
                     self.problem.prior, state.anchors[c], state.directions[c], state.step_std, rng
                 )
-        return self.trainer.start(group, link, state.theta[group], state.anchors[group])
+        return self.trainer.start(group, index, state.theta[group], state.anchors[group])

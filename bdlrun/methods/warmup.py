@@ -4,10 +4,8 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-import torch
-from torch import Tensor
-
-from bdlrun.devices import precise
+from bdlrun.methods.base import Tensor, torch
+from bdlrun.support.devices import precise
 
 
 @dataclass

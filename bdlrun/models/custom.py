@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from bdlrun import user_code
 from bdlrun.errors import UsageError
 from bdlrun.settings import CustomModelSettings
+from bdlrun.support import user_code
 
 
 def custom(

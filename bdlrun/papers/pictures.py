@@ -42,10 +42,13 @@ def walk_span(step_std: float) -> float:
 
 
 def _simulate(step_std: float) -> tuple["Tensor", float]:
-    from bdlrun.bayes.prior import GaussianPrior
-    from bdlrun.methods import guided_walk
-    from bdlrun.randomness import derive
+    import torch
 
-    prior, rng = GaussianPrior(WALK_PRIOR_VARIANCE), derive(0, "walk figure")
+    from bdlrun.bayes.priors import GaussianPrior
+    from bdlrun.methods import guided_walk
+    from bdlrun.support.randomness import derive
+
+    prior = GaussianPrior(WALK_PRIOR_VARIANCE, torch.zeros(_WALKS_SIMULATED))
+    rng = derive(0, "walk figure")
     chain = guided_walk.simulate(prior, step_std, WALK_ANCHORS, _WALKS_SIMULATED, rng)
     return chain, guided_walk.span(prior, chain)

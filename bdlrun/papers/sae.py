@@ -2,9 +2,9 @@
 
 from functools import partial
 
+from bdlrun.methods.sae import SaeSettings
 from bdlrun.papers import pictures
 from bdlrun.papers.exhibit import Cell, Exhibit, Job, metric
-from bdlrun.settings import SaeSettings
 
 _COLUMNS = (("ae", 1000), ("sae", 1000), ("ae", 10_000), ("sae", 10_000))
 _W2 = (-0.148, -0.178, -0.137, -0.185)

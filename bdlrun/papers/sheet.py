@@ -1,13 +1,13 @@
 """An exhibit filled in from its runs: ours, the published value, the difference, and caveats."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bdlrun.papers.exhibit import Cell, Exhibit, Job
 from bdlrun.runs.result import Result
-from bdlrun.wording import NOT_VALID, POOR_REFERENCE, is_valid_sampler
+from bdlrun.support.estimates import Estimate
+from bdlrun.support.wording import NOT_VALID, is_valid_sampler
 
 # Where, and how wordily, a run is made, and what it is judged by. None changes its draws.
 _HARMLESS = (
@@ -46,12 +46,11 @@ class Entry:
 
     @property
     def mean(self) -> float | None:
-        return statistics.fmean(self.values) if self.values else None
+        return Estimate.of(self.values).mean if self.values else None
 
     @property
     def standard_error(self) -> float | None:
-        count = len(self.values)
-        return statistics.stdev(self.values) / count**0.5 if count > 1 else None
+        return Estimate.of(self.values).standard_error if self.values else None
 
     @property
     def difference(self) -> float | None:
@@ -131,7 +130,7 @@ class Sheet:
         rows_by_remark: dict[str, dict[str, None]] = {}
         for entry in self.entries:
             for run in entry.runs.finished if entry.runs else []:
-                notes = [*run.target_notes, *run.record.get("reference_notes", ())]
+                notes = [*run.target_notes, *run.reference_notes]
                 for remark in notes + _reference_error(run):
                     rows_by_remark.setdefault(remark, {})[entry.cell.row.split()[0]] = None
         return [f"{', '.join(rows)}: {remark}" for remark, rows in rows_by_remark.items()]
@@ -172,7 +171,7 @@ class Sheet:
             "s": bool(self._changes),
             "d": any(file["upstream"] is False for file in record["data_files"]),
             "h": source.startswith("hmc:"),
-            "p": any(warning.startswith(POOR_REFERENCE) for warning in record["warnings"]),
+            "p": "poor_reference" in dict(run.remarks("warning")),
             "o": not source.startswith(("hmc:", "published")),
             "x": not is_valid_sampler(run.metrics),
         }

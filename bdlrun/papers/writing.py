@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from bdlrun.escaping import for_csv, for_markdown
 from bdlrun.papers.sheet import Sheet
-from bdlrun.reporting.table_formats import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
-from bdlrun.runs.files import write_atomically, write_csv
-from bdlrun.wording import NOT_VALID
+from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
+from bdlrun.runs.files import write_csv
+from bdlrun.support.atomic import write_atomically
+from bdlrun.support.escaping import for_csv, for_markdown
+from bdlrun.support.wording import NOT_VALID
 
 
 def write_sheet(sheet: Sheet, folder: Path, name: str) -> list[Path]:

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from bdlrun.data.inputs import arrange_token_ids, require_finite
+from bdlrun.data.own.inputs import arrange_token_ids, require_finite
+from bdlrun.data.own.table import workbook
 from bdlrun.data.reading import channels_first
-from bdlrun.data.table import workbook
-from bdlrun.data.text_tables import read_text_table
+from bdlrun.data.references.text_tables import read_text_table
 from bdlrun.errors import UsageError
 from bdlrun.prediction.array_files import open_array
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
-from bdlrun.wording import listed
+from bdlrun.support.wording import listed
 
 log = logging.getLogger(__name__)
 

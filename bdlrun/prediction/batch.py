@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.data.table.encoding import NumberInput, TableEncoding
+from bdlrun.data.own.table.encoding import NumberInput, TableEncoding
 
 _VALUES_IN_A_BATCH = 1_000_000
 _MOST_ROWS_IN_A_BATCH = 2048

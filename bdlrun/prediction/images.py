@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from bdlrun.data.reading import decoding
 from bdlrun.errors import UsageError
 from bdlrun.prediction.batch import Batch, Expected
-from bdlrun.wording import counted
+from bdlrun.support.wording import counted
 
 log = logging.getLogger(__name__)
 

@@ -10,27 +10,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bdlrun.bayes.likelihoods import Categorical, Gaussian, Likelihood
+from bdlrun.bayes.likelihoods import build_likelihood
 from bdlrun.bayes.network import FlatNetwork
 from bdlrun.data.dataset import Scaling
-from bdlrun.data.inputs import as_array
-from bdlrun.devices import exact_arithmetic, resolve_device
+from bdlrun.data.own.inputs import as_array
 from bdlrun.errors import NonFiniteError, UsageError
-from bdlrun.evaluation.predictions import ClassPredictions, Predictions
-from bdlrun.evaluation.predictive import RunningPredictive
+from bdlrun.evaluation.predictions import Predictions
+from bdlrun.evaluation.predictive import predict
+from bdlrun.evaluation.scorers import scorer_for
 from bdlrun.models import build_model
 from bdlrun.models.custom import adopted
 from bdlrun.prediction.arrays import checked_rows
-from bdlrun.prediction.batch import Batch, Expected, ReadOptions
-from bdlrun.prediction.columns import Columns, class_columns, value_columns
+from bdlrun.prediction.batch import Expected, ReadOptions
 from bdlrun.prediction.sources import value_batches
-from bdlrun.randomness import derive
 from bdlrun.runs.files import read_json
 from bdlrun.runs.stored_draws import StoredDraws
-from bdlrun.settings import Config, CustomModelSettings, EvaluationSettings, checks
+from bdlrun.settings import CustomModelSettings, EvaluationSettings, LikelihoodSettings, checks
 from bdlrun.settings.dataset import DECIMAL_MARKS
 from bdlrun.settings.schemas import group_from
-from bdlrun.wording import NOT_VALID, is_valid_sampler
+from bdlrun.support.devices import exact_arithmetic, resolve_device
+from bdlrun.support.wording import NOT_VALID, is_valid_sampler
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,7 +53,7 @@ class Posterior(StoredDraws):
         """To predict, a run with `model=custom` needs its `module`, or leave to import its code."""
         super().__init__(run_folder)
         about = self.description
-        Config(device=device)  # checks the name
+        checks.device_name("device", device)
         self.device = resolve_device(device)
         self._trust_code, self._module = trust_code, module
         self._expected = Expected.of(about)
@@ -64,11 +63,9 @@ class Posterior(StoredDraws):
             Scaling(np.array(about[name]["mean"]), np.array(about[name]["std"]))
             for name in ("input_scaling", "target_scaling")
         )
-        self.likelihood: Likelihood = (
-            Gaussian(about["likelihood"]["noise_std"])
-            if about["task"] == "regression"
-            else Categorical(len(self.class_names))
-        )
+        settings = LikelihoodSettings(**about["likelihood"])
+        self.likelihood = build_likelihood(settings, len(self.class_names))
+        self.scorer = scorer_for(self.likelihood, self.target_scaling, self.class_names)
 
     @property
     def caveats(self) -> list[str]:
@@ -127,13 +124,8 @@ class Posterior(StoredDraws):
 
     def predict(self, inputs: Any) -> Predictions:
         """For raw rows like the dataset's own. Regression is in the units of `target_scaling`."""
-        rows, seen = self._network_rows(inputs), 0
-        predictive = RunningPredictive.empty(self.likelihood, len(rows), False, 1, len(self), [0])
-        for outputs in self._outputs(rows):
-            numbers = list(range(seen, seen + len(outputs)))
-            predictive.add(self.likelihood, outputs, None, [0] * len(outputs), numbers)
-            seen += len(outputs)
-        return predictive.predictions(derive(0, "predict"))
+        rows = self._network_rows(inputs)
+        return predict(self.scorer, self._outputs(rows), len(rows), len(self))
 
     def predict_frame(
         self, inputs: Any, interval: float | None = None, **options: Any
@@ -162,26 +154,15 @@ class Posterior(StoredDraws):
         _ = self.network  # so that an untrusted model is refused before a long read
         for caveat in self.caveats:
             log.warning("%s", caveat)
-        batch: Batch | None = None
+        columns = None
         for batch in value_batches(inputs, self._expected, options):
-            yield self._columns(batch.inputs, interval) | batch.labels
-        if batch is None:
+            rows = self._network_rows(batch.inputs)
+            columns = self.scorer.columns(rows, self._outputs, len(self), interval)
+            yield columns | batch.labels
+        if columns is None:
             raise UsageError("The input is empty. Give at least one row.")
-        if isinstance(self.likelihood, Gaussian):
+        if "lower" in columns:
             log.info("lower and upper bound the central %g%% interval.", 100 * interval)
-
-    def _columns(self, inputs: np.ndarray, interval: float) -> Columns:
-        if not isinstance(self.likelihood, Gaussian):
-            predictions = self.predict(inputs)
-            assert isinstance(predictions, ClassPredictions)
-            return class_columns(predictions, self.class_names)
-        # A quantile needs all the draws of a row at once, so it is the rows that are divided.
-        parts = []
-        for rows in self._network_rows(inputs).split(max(1, _OUTPUTS_AT_ONCE // len(self))):
-            outputs = torch.cat([outputs.cpu() for outputs in self._outputs(rows)]).double()
-            means, stds = (t.T.contiguous().numpy() for t in self.likelihood.mean_and_std(outputs))
-            parts.append(value_columns(means, stds, self.target_scaling, interval))
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _require_draws(self) -> None:
         if not len(self):

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.data import imdb
-from bdlrun.data.table.cells import as_text, key, stripped
-from bdlrun.data.table.delimited import text_encoding, text_lines
-from bdlrun.data.table.table import Table, open_table
+from bdlrun.data.builtin import imdb
+from bdlrun.data.own.table.cells import as_text, key, stripped
+from bdlrun.data.own.table.delimited import text_encoding, text_lines
+from bdlrun.data.own.table.table import Table, open_table
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
 from bdlrun.prediction.tables import kept_positions, row_labels
 from bdlrun.settings import data_folder

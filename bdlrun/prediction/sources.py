@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bdlrun.data.inputs import as_array
+from bdlrun.data.own.inputs import as_array
+from bdlrun.data.own.table.table import table_of_frame
 from bdlrun.data.reading import existing_file
-from bdlrun.data.table.table import table_of_frame
 from bdlrun.errors import UsageError
 from bdlrun.prediction import arrays, images, reviews, tables
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
-from bdlrun.wording import counted, listed
+from bdlrun.support.wording import counted, listed
 
 log = logging.getLogger(__name__)
 

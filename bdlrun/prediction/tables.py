@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.data.table.cells import Column, as_text, quoted
-from bdlrun.data.table.encoding import CategoryInput, NumberInput, TableEncoding
-from bdlrun.data.table.table import Table, open_table
-from bdlrun.data.table.values import ValueReader
+from bdlrun.data.own.table.cells import Column, as_text, quoted
+from bdlrun.data.own.table.encoding import CategoryInput, NumberInput, TableEncoding
+from bdlrun.data.own.table.table import Table, open_table
+from bdlrun.data.own.table.values import ValueReader
 from bdlrun.errors import UsageError
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
-from bdlrun.wording import counted, listed
+from bdlrun.support.wording import counted, listed
 
 log = logging.getLogger(__name__)
 

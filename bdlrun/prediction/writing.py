@@ -10,8 +10,9 @@ from typing import Any, TextIO
 import numpy as np
 
 from bdlrun.errors import UsageError
-from bdlrun.escaping import for_csv
-from bdlrun.runs.files import atomic_file, read_json
+from bdlrun.runs.files import read_json
+from bdlrun.support.atomic import atomic_file
+from bdlrun.support.escaping import for_csv
 
 _OUTPUT_START = b"prediction,"
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bdlrun.runs.result import Result
-from bdlrun.wording import NOT_VALID, is_valid_sampler
+from bdlrun.support.wording import NOT_VALID, is_valid_sampler
 
 _HEADLINE = ("accuracy", "rmse", "agreement", "total_variation", "w1", "w2", "nll")
 _DIAGNOSTICS = (

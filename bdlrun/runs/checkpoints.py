@@ -8,7 +8,9 @@ from typing import Any
 
 from bdlrun.errors import UsageError
 from bdlrun.runs import serialise
-from bdlrun.runs.files import FORMAT_VERSION, write_atomically, write_json
+from bdlrun.runs.files import write_json
+from bdlrun.runs.formats import FORMAT_VERSION, upgraded_checkpoint
+from bdlrun.support.atomic import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +39,13 @@ class Checkpoints:
         for number in sorted(sealed, reverse=True):
             try:
                 content = self._path(number, "safetensors").read_bytes()
-                expected = json.loads(self._path(number, "json").read_bytes())["sha256"]
+                seal = json.loads(self._path(number, "json").read_bytes())
+                expected, version = seal["sha256"], seal["format_version"]
             except (OSError, ValueError, KeyError, TypeError):
                 content, expected = b"", None
             if hashlib.sha256(content).hexdigest() == expected:
                 self._last_good = number
-                return serialise.from_bytes(content)
+                return upgraded_checkpoint(serialise.from_bytes(content), version)
             log.warning("The checkpoint %s is damaged and is passed over.", self._path(number, "*"))
         if sealed:
             raise UsageError(

@@ -5,30 +5,29 @@ from pathlib import Path
 from typing import Any
 
 from bdlrun.errors import UsageError
-from bdlrun.methods import entry_for
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.driver import Driver, RunState
-from bdlrun.runs.identity import Identity, differences
+from bdlrun.runs.formats import Identity, differences
 from bdlrun.runs.result import Result
 from bdlrun.runs.serialise import shaped_like
 from bdlrun.runs.store import PosteriorWriter
 from bdlrun.runs.stored_draws import StoredDraws
-from bdlrun.settings import Config
+from bdlrun.settings import MethodSettings, method_class
 
 # They do not touch the chain, or the sums kept of it.
-_FREE_KEYS = ("continued_from", "posterior.max_bytes", "evaluation.chain_lengths")
+_FREE_KEYS = ("continued_from", "method_version", "posterior.max_bytes", "evaluation.chain_lengths")
 
 
-def check_continuation(earlier: Result, config: Config, identity: Identity, folder: Path) -> None:
+def check_continuation(
+    earlier: Result, method: MethodSettings, identity: Identity, folder: Path
+) -> None:
     if folder.resolve() == earlier.folder.resolve():
         raise UsageError("A continued run needs a folder of its own. Choose another run_dir.")
     if earlier.is_pool:
         raise UsageError(f"{earlier.folder} is a pool of runs. Continue those, and pool again.")
-    name = entry_for(config.method).length_key
+    name = method_class(method.kind).length_key
     if name is None:
-        raise UsageError(
-            f"method={config.method.kind} has no chain to continue. Leave continue_from out."
-        )
+        raise UsageError(f"method={method.kind} has no chain to continue. Leave continue_from out.")
     key, theirs = f"method.{name}", earlier.record["identity"]
     fixed = [
         {k: v for k, v in each.items() if k not in (key, *_FREE_KEYS)}
@@ -40,8 +39,8 @@ def check_continuation(earlier: Result, config: Config, identity: Identity, fold
             + "\n  ".join(changes)
             + f"\nChange only {key}."
         )
-    if identity[key] <= theirs[key]:
-        raise UsageError(f"{earlier.folder} already has {key}={theirs[key]}. Set it higher.")
+    if getattr(method, name) <= (length := getattr(earlier.config.method, name)):
+        raise UsageError(f"{earlier.folder} already has {key}={length}. Set it higher.")
 
 
 def final_state(run: Result) -> Any:

@@ -1,24 +1,23 @@
 """The one loop: step, evaluate, store, checkpoint."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numba.core.event import install_timer
-
-from bdlrun.devices import wait_for
+from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluation, Evaluator
-from bdlrun.evaluation.judge import Judge
+from bdlrun.kernels.timing import compiling_times
 from bdlrun.methods.base import Draws, Method, Plan, Step
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.serialise import shaped_like
 from bdlrun.runs.signals import DeferredSignals
 from bdlrun.runs.store import PosteriorWriter, StoreState
-from bdlrun.settings import Config
-from bdlrun.wording import duration
+from bdlrun.support.devices import wait_for
+from bdlrun.support.wording import duration
 
 log = logging.getLogger(__name__)
 
@@ -57,25 +56,30 @@ def window_starts(plan: Plan, lengths: list[int]) -> dict[int, int]:
     return {length: start for length, start in starts.items() if 0 <= start < plan.draws_per_chain}
 
 
+@dataclass
 class Driver:
-    def __init__(
-        self, config: Config, method: Method[Any], evaluator: Evaluator, folder: Path
-    ) -> None:
-        self.config, self.method, self.evaluator, self.folder = config, method, evaluator, folder
-        self.plan, self.problem = method.plan, evaluator.problem
-        self._checkpoints = Checkpoints(folder)
+    method: Method[Any]
+    evaluator: Evaluator
+    folder: Path
+    chain_lengths: list[int]
+    max_bytes: int
+    checkpoint_seconds: float
+
+    def __post_init__(self) -> None:
+        self.plan, self.problem = self.method.plan, self.evaluator.problem
+        self._checkpoints = Checkpoints(self.folder)
 
     def fresh_state(self, draws_before: int = 0, stride_before: int = 1) -> RunState:
         """The arguments describe the shorter run that this one will take over, if any."""
-        plan, max_bytes = self.plan, self.config.posterior.max_bytes
+        plan = self.plan
         shape = (plan.chains, plan.draws_per_chain)
-        starts = window_starts(plan, self.config.evaluation.chain_lengths).values()
+        starts = window_starts(plan, self.chain_lengths).values()
         return RunState(
             method=self.method.init(),
             evaluation=self.evaluator.init(
                 *shape, plan.is_mcmc, [s for s in starts if s >= draws_before]
             ),
-            store=StoreState.fitting(max_bytes, self.problem.size, *shape, stride_before),
+            store=StoreState.fitting(self.max_bytes, self.problem.size, *shape, stride_before),
             progress=Progress(),
         )
 
@@ -87,7 +91,7 @@ class Driver:
         log.info("Resuming at %s %d of %d.", self.plan.unit, state.progress.work, self.plan.work)
         return state
 
-    def run(self, state: RunState, judge: Judge, show: Callable[[Step], None]) -> None:
+    def run(self, state: RunState, assessment: Assessment, show: Callable[[Step], None]) -> None:
         progress, store = state.progress, PosteriorWriter(self.folder, state.store)
         saved_at, forecast = time.monotonic(), _Forecast(self.plan, progress)
         signals = DeferredSignals()
@@ -96,11 +100,13 @@ class Driver:
             while progress.work < self.plan.work:
                 step = self._timed_step(state)
                 if step.draws is not None:
-                    self._evaluate(state, step.draws, judge)
+                    self._evaluate(state, step.draws, assessment)
                     store.add(step.draws)
+                elif not progress.draws:
+                    self._score_snapshot(state, assessment)
                 show(step)
                 forecast.update()
-                if signals.pending or time.monotonic() - saved_at >= self.config.checkpoint_seconds:
+                if signals.pending or time.monotonic() - saved_at >= self.checkpoint_seconds:
                     store.flush()
                     self._checkpoints.save(state)
                     log.debug("Saved at %s %d. %s", self.plan.unit, progress.work, step.status)
@@ -108,27 +114,35 @@ class Driver:
                     signals.deliver()
             store.flush()
             self._checkpoints.save(state)
-            store.finish(self.config, self.problem, progress.draws)
 
     def _timed_step(self, state: RunState) -> Step:
         # Whichever run of a sweep came first would otherwise be charged for building the kernels.
-        compiling: list[float] = []
-        with install_timer("numba:compiler_lock", compiling.append):
-            started = time.perf_counter()
+        with compiling_times() as compiling:
+            started, rows_before = time.perf_counter(), self.problem.rows_seen
             state.method, step = self.method.step(state.method)
             wait_for(self.problem.device)
             elapsed = time.perf_counter() - started
         state.progress.seconds += elapsed - sum(compiling)
         state.progress.work += step.work
-        state.progress.passes += step.passes
+        passes = (self.problem.rows_seen - rows_before) / self.problem.rows
+        state.progress.passes += passes if self.plan.has_known_cost else math.nan
         return step
 
-    def _evaluate(self, state: RunState, draws: Draws, judge: Judge) -> None:
+    def _evaluate(self, state: RunState, draws: Draws, assessment: Assessment) -> None:
         progress = state.progress
         self.evaluator.add(state.evaluation, draws.theta, draws.chains, draws.indices)
         progress.draws += len(draws.theta)
         if not progress.curve or progress.draws >= _CURVE_GROWTH * progress.curve[-1]["draws"]:
-            progress.curve.append(progress.cost | judge.running_metrics(state.evaluation))
+            progress.curve.append(progress.cost | assessment.running_metrics(state.evaluation))
+
+    def _score_snapshot(self, state: RunState, assessment: Assessment) -> None:
+        progress = state.progress
+        if progress.curve and progress.passes < _CURVE_GROWTH * progress.curve[-1]["passes"]:
+            return
+        if draws := self.method.snapshot(state.method):
+            apart = self.evaluator.init(max(draws.chains) + 1, max(draws.indices) + 1, False, [])
+            self.evaluator.add(apart, draws.theta, draws.chains, draws.indices)
+            progress.curve.append(progress.cost | assessment.running_metrics(apart))
 
 
 class _Forecast:

@@ -1,54 +1,18 @@
-"""Writing a file so that it is either whole or untouched, and reading versioned JSON."""
+"""The JSON and CSV files of a run."""
 
 import csv
-import errno
 import io
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from bdlrun.errors import StorageError, UsageError
-
-# Raise this, and add a migration and a test fixture, with any change to what a run stores.
-FORMAT_VERSION = 1
+from bdlrun.errors import UsageError
+from bdlrun.runs.formats import FORMAT_VERSION, upgraded_record
+from bdlrun.support.atomic import write_atomically
 
 _RECORD_FIELDS = {"status": str, "id": str, "problem_id": str, "identity": dict, "attempts": list}
 _FINISHED_FIELDS = {"dataset": str, "parameters": int, "notes": list, "warnings": list}
-
-
-@contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only if the block succeeds."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise cannot_write(path, error) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def write_atomically(path: Path, content: bytes | str) -> None:
-    with atomic_file(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-
-
-def cannot_write(path: Path, error: OSError) -> StorageError:
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    remedy = "Free some space" if is_full else "Make the folder writable, or choose another,"
-    return StorageError(
-        f"Cannot write {path}: {error.strerror}. What was saved before is intact. "
-        f"{remedy} and give the same command again."
-    )
 
 
 def write_json(path: Path, values: Any) -> None:
@@ -85,10 +49,12 @@ def read_record(run_folder: Path) -> dict[str, Any]:
     path = run_folder / "run.json"
     record = read_versioned(path)
     needed = _RECORD_FIELDS | (_FINISHED_FIELDS if record.get("status") == "finished" else {})
+    if record["format_version"] > 1 and "notes" in needed:
+        needed["remarks"] = list
     for name, kind in needed.items():
         if not isinstance(record.get(name), kind):
             raise damaged(path, f"it has no proper {name!r}")
-    return record
+    return upgraded_record(record)
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:

@@ -5,7 +5,6 @@ import shutil
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,9 @@ import yaml
 from filelock import FileLock, Timeout
 
 from bdlrun.errors import StoppedError, StorageError, UsageError
-from bdlrun.runs.files import (
-    cannot_write,
-    read_json,
-    read_record,
-    read_versioned,
-    write_atomically,
-    write_json,
-)
-from bdlrun.runs.identity import differences
-from bdlrun.settings import Config
+from bdlrun.runs.files import read_json, read_record, read_versioned, write_json
+from bdlrun.runs.formats import differences
+from bdlrun.support.atomic import cannot_write, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +38,11 @@ class RunFolder:
         """With `option` the user names the folder, and with `switch` empties it."""
         self.path, self.record, self._option, self._switch = path, record, option, switch
 
-    @classmethod
-    def for_run(cls, config: Config, record: dict[str, Any]) -> "RunFolder":
-        name = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}-{record['id']}"
-        path = Path(config.run_dir) if config.run_dir else Path(config.output_dir, name)
-        return cls(path.expanduser(), record)
+    def stored_status(self) -> str | None:
+        """None unless the folder holds this very run."""
+        with suppress(UsageError):
+            return (self._earlier_record() or {}).get("status")
+        return None
 
     def is_finished(self) -> bool:
         earlier = self._earlier_record()
@@ -88,12 +80,12 @@ class RunFolder:
             lock.release()
 
     @contextmanager
-    def recording(self, config: Config, attempt: dict[str, Any]) -> Iterator[None]:
+    def recording(self, settings: dict[str, Any], attempt: dict[str, Any]) -> Iterator[None]:
         """Keep the log and the status, whatever happens inside."""
         attempts = (self._earlier_record() or self.record)["attempts"]
         self.update(status="running", attempts=[*attempts, attempt])
-        settings = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / "config.yaml", settings)
+        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / "config.yaml", text)
         with _logging_to(self.path / "run.log") as log_file:
             if attempts and any(
                 attempts[-1][k] != attempt[k] for k in ("device", "threads", "execution")
@@ -146,15 +138,15 @@ class RunFolder:
         try:
             read_json(self.path / "run.json")
         except UsageError:
-            pass  # damaged, for which a restart is the remedy
-        else:
-            read_versioned(self.path / "run.json")  # never empty another program's folder
+            tables = []  # damaged, for which a restart is the remedy
+        else:  # never empty another program's folder
+            tables = read_versioned(self.path / "run.json").get("tables", [])
         # Under no settings at all while it is emptied, so that a crash leaves nothing to resume.
         write_json(self.path / "run.json", self.record | {"status": "failed", "identity": {}})
         for name in _OWN_FOLDERS:
             if (self.path / name).exists():
                 shutil.rmtree(self.path / name)
-        for name in _OWN_FILES:
+        for name in (*_OWN_FILES, *(Path(f"{table}.csv").name for table in tables)):
             (self.path / name).unlink(missing_ok=True)
         self.update()
 

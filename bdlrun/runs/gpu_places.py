@@ -7,19 +7,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from bdlrun.devices import usable_gpus
 from bdlrun.errors import UsageError
-from bdlrun.settings import Config
+from bdlrun.support.devices import usable_gpus
 
 
 @contextmanager
-def least_used_gpu(config: Config, sweep_folder: Path) -> Iterator[str]:
-    """With `spread_gpus`, hold the first free place, filling all GPUs before any gets a second."""
-    if not config.spread_gpus:
-        yield config.device
-        return
+def least_used_gpu(device: str, sweep_folder: Path) -> Iterator[str]:
+    """Hold the first free place, filling all GPUs before any gets a second."""
     gpus = usable_gpus()
-    if not gpus or config.device not in ("auto", "cuda"):
+    if not gpus or device not in ("auto", "cuda"):
         raise UsageError(
             f"spread_gpus=true needs device=auto or cuda, and a GPU; torch sees {gpus}. "
             "Leave spread_gpus out."

@@ -8,19 +8,18 @@ from typing import Any
 
 import torch
 
-import bdlrun
 from bdlrun.bayes.problem import Problem
-from bdlrun.runs.files import FORMAT_VERSION
-from bdlrun.runs.identity import Identity, array_digest, digest
+from bdlrun.runs.formats import FORMAT_VERSION, Identity, array_digest, digest, problem_part
+from bdlrun.version import __version__
 
 
-def new_record(problem: Problem, problem_identity: Identity, identity: Identity) -> dict[str, Any]:
+def new_record(problem: Problem, identity: Identity) -> dict[str, Any]:
     dataset = problem.dataset
     return {
         "format_version": FORMAT_VERSION,
         "status": "running",
         "id": digest(identity),
-        "problem_id": digest(problem_identity),
+        "problem_id": digest(problem_part(identity)),
         "identity": identity,
         "dataset": dataset.name,
         "task": dataset.task,
@@ -44,6 +43,6 @@ def describe_attempt(device: torch.device, execution: str) -> dict[str, Any]:
         else platform.machine(),
         "threads": torch.get_num_threads(),
         "execution": execution,
-        "versions": {"bdlrun": bdlrun.__version__, "python": platform.python_version()}
+        "versions": {"bdlrun": __version__, "python": platform.python_version()}
         | {name: version(name) for name in libraries},
     }

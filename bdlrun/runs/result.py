@@ -13,10 +13,10 @@ from bdlrun.errors import UsageError
 from bdlrun.runs.files import damaged, read_csv, read_json, read_record
 from bdlrun.settings import Config
 from bdlrun.settings.schemas import config_from
-from bdlrun.wording import NO_REFERENCE
+from bdlrun.support.remarks import Remark
 
 if TYPE_CHECKING:
-    from bdlrun.data.reference import Reference
+    from bdlrun.data.references.reference import Reference
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,22 @@ class Result:
     def is_pool(self) -> bool:
         return "pooled_from" in self.record["identity"]
 
+    def remarks(self, level: str, source: str | None = None) -> list[Remark]:
+        """Its remarks of the level `note` or `warning`, from one source or from all."""
+        return [
+            Remark(each["code"], each["text"])
+            for each in self.record["remarks"]
+            if each["level"] == level and source in (None, each["source"])
+        ]
+
+    @property
+    def reference_notes(self) -> list[str]:
+        return [text for code, text in self.remarks("note", "reference") if code == "caveat"]
+
     @property
     def target_notes(self) -> list[str]:
         """What the method says that its draws aim at, which holds against any reference."""
-        return [note for note in self.record["method_notes"] if not note.startswith(NO_REFERENCE)]
+        return [text for _, text in self.remarks("note", "method")]
 
     @property
     def seeds(self) -> list[int]:
@@ -84,7 +96,7 @@ class Result:
 
     def reference(self) -> "Reference | None":
         """What the run was scored against."""
-        from bdlrun.data.reference import Reference
+        from bdlrun.data.references.reference import Reference
 
         if self.record["reference"] is None:
             return None
@@ -93,7 +105,7 @@ class Result:
             identity=self.record["identity"]["reference"],
             values=self._arrays("reference.npz")["values"],
             quality=self.record["reference_quality"],
-            notes=tuple(self.record["reference_notes"]),
+            notes=tuple(self.reference_notes),
         )
 
     def _arrays(self, name: str) -> dict[str, np.ndarray]:

@@ -10,8 +10,10 @@ import torch
 
 from bdlrun.bayes.problem import Problem
 from bdlrun.methods.base import Draws
-from bdlrun.runs.files import FORMAT_VERSION, write_atomically, write_json
-from bdlrun.settings import Config
+from bdlrun.runs.files import write_json
+from bdlrun.runs.formats import FORMAT_VERSION
+from bdlrun.settings import ProblemSettings
+from bdlrun.support.atomic import write_atomically
 
 _SHARD_BYTES = 32_000_000
 
@@ -72,37 +74,36 @@ class PosteriorWriter:
         self._state.shards.append({"file": name, "draws": len(tensors["chain"]), "sha256": sha256})
         self._waiting = []
 
-    def finish(self, config: Config, problem: Problem, draws_made: int) -> None:
-        self.flush()
-        dataset = problem.dataset
-        scalings = {
-            "input_scaling": dataset.input_scaling,
-            "target_scaling": dataset.target_scaling,
-        }
-        description = {
-            "format_version": FORMAT_VERSION,
-            "dataset": config.dataset.kind,
-            "method": config.method.kind,
-            "task": dataset.task,
-            "class_names": list(dataset.class_names),
-            "input_shape": list(dataset.input_shape),
-            "input_dtype": dataset.train.inputs.dtype.name,
-            "input_range": [float(dataset.train.inputs.min()), float(dataset.train.inputs.max())],
-            "vocabulary_size": dataset.vocabulary_size,
-            "feature_names": list(dataset.feature_names),
-            "target_name": dataset.target_name,
-            "table": asdict(dataset.encoding) if dataset.encoding else None,
-            "interval": config.evaluation.interval,
-            "valid_sampler": not getattr(config.method, "keep_rejected", False),
-            "model": asdict(config.model),
-            "prior": asdict(config.prior),
-            "likelihood": asdict(config.likelihood),
-            "parameters": [{"name": s.name, "shape": list(s.shape)} for s in problem.network.slots],
-            "draws_made": draws_made,
-            "shards": self._state.shards,
-        } | {name: {"mean": s.mean.tolist(), "std": s.std.tolist()} for name, s in scalings.items()}
-        write_json(self._folder / "posterior.json", description)
-        listed = {shard["file"] for shard in self._state.shards}
-        for path in self._folder.glob("draws-*"):
-            if path.name not in listed:  # written after the checkpoint that a run resumed from
-                path.unlink()
+
+def describe_posterior(problem: Problem, settings: ProblemSettings) -> dict[str, Any]:
+    """All that predicting needs besides the draws."""
+    dataset = problem.dataset
+    scalings = {"input_scaling": dataset.input_scaling, "target_scaling": dataset.target_scaling}
+    return {
+        "dataset": settings.dataset.kind,
+        "task": dataset.task,
+        "class_names": list(dataset.class_names),
+        "input_shape": list(dataset.input_shape),
+        "input_dtype": dataset.train.inputs.dtype.name,
+        "input_range": [float(dataset.train.inputs.min()), float(dataset.train.inputs.max())],
+        "vocabulary_size": dataset.vocabulary_size,
+        "feature_names": list(dataset.feature_names),
+        "target_name": dataset.target_name,
+        "table": asdict(dataset.encoding) if dataset.encoding else None,
+        "model": asdict(settings.model),
+        "prior": asdict(settings.prior),
+        "likelihood": asdict(settings.likelihood),
+        "parameters": [{"name": s.name, "shape": list(s.shape)} for s in problem.network.slots],
+    } | {name: {"mean": s.mean.tolist(), "std": s.std.tolist()} for name, s in scalings.items()}
+
+
+def finish_posterior(
+    run_folder: Path, state: StoreState, description: dict[str, Any], draws_made: int
+) -> None:
+    folder = run_folder / "posterior"
+    own = {"format_version": FORMAT_VERSION, "draws_made": draws_made, "shards": state.shards}
+    write_json(folder / "posterior.json", description | own)
+    listed = {shard["file"] for shard in state.shards}
+    for path in folder.glob("draws-*"):
+        if path.name not in listed:  # written after the checkpoint that a run resumed from
+            path.unlink()

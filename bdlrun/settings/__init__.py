@@ -1,49 +1,45 @@
 """Typed, self-checking settings. They import nothing heavy, so that mistakes show at once."""
 
+from typing import Any
+
 from bdlrun.settings.config import (
     Config,
     EvaluationSettings,
     LikelihoodSettings,
     PosteriorSettings,
     PriorSettings,
+    ProblemSettings,
     ReportSettings,
     data_folder,
 )
 from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, TableSettings, UciSettings
-from bdlrun.settings.ensembles import (
-    AdamSettings,
-    AeSettings,
-    DeepEnsembleSettings,
-    MapSettings,
-    SaeSettings,
-)
-from bdlrun.settings.method import CustomMethodSettings, MethodSettings
+from bdlrun.settings.method import AdamSettings, MethodSettings, method_class, method_paths
 from bdlrun.settings.model import CustomModelSettings, MlpSettings, ModelSettings
-from bdlrun.settings.samplers import GibbsSettings, HmcSettings, SghmcSettings
 
 __all__ = [
     "AdamSettings",
-    "AeSettings",
     "ArraysSettings",
     "Config",
-    "CustomMethodSettings",
     "CustomModelSettings",
     "DatasetSettings",
-    "DeepEnsembleSettings",
     "EvaluationSettings",
-    "GibbsSettings",
-    "HmcSettings",
     "LikelihoodSettings",
-    "MapSettings",
     "MethodSettings",
     "MlpSettings",
     "ModelSettings",
     "PosteriorSettings",
     "PriorSettings",
+    "ProblemSettings",
     "ReportSettings",
-    "SaeSettings",
-    "SghmcSettings",
     "TableSettings",
     "UciSettings",
     "data_folder",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """A method's settings stand in its own file, and can be imported from here too."""
+    for kind in method_paths() if name.endswith("Settings") else ():
+        if (schema := method_class(kind).Settings).__name__ == name:
+            return schema
+    raise AttributeError(f"module 'bdlrun.settings' has no attribute {name!r}")

@@ -1,9 +1,36 @@
-"""Range checks whose messages name the config key."""
+"""Settings that check themselves, with messages that name the config key."""
 
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, ClassVar
 
 from bdlrun.errors import UsageError
+
+
+def setting(default: Any, check: Callable[..., None], *arguments: Any) -> Any:
+    """A field whose value must pass `check(key, value, *arguments)`."""
+    return field(default=default, metadata={"check": (check, *arguments)})
+
+
+@dataclass(kw_only=True)
+class Checked:
+    # What stands before a field's name in its config key.
+    prefix: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        _check_fields(self, self.prefix)
+
+
+def _check_fields(settings: Any, prefix: str) -> None:
+    for each in fields(settings):
+        value = getattr(settings, each.name)
+        if "check" in each.metadata:
+            check, *arguments = each.metadata["check"]
+            check(prefix + each.name, value, *arguments)
+        elif is_dataclass(value) and not isinstance(value, Checked):
+            _check_fields(value, f"{prefix}{each.name}.")
 
 
 def require(holds: bool, key: str, value: object, expected: str) -> None:
@@ -31,6 +58,24 @@ def proper_share(key: str, value: float) -> None:
 
 def one_of(key: str, value: object, choices: Collection[str]) -> None:
     require(value in choices, key, value, "one of " + ", ".join(choices))
+
+
+def given(key: str, value: object, expected: str) -> None:
+    require(bool(value), key, "null", expected)
+
+
+def device_name(key: str, value: str) -> None:
+    is_device = re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value) is not None
+    require(is_device, key, value, "auto, cpu, cuda, cuda:N or mps")
+
+
+def leaves_a_draw(key: str, length: int, skip_key: str, skipped: int, thin: int = 1) -> None:
+    if length - skipped < thin:
+        thinning = f" and method.thin={thin}" if thin > 1 else ""
+        raise UsageError(
+            f"{key}={length} leaves no draw after {skip_key}={skipped}{thinning}. "
+            f"Raise {key} or lower {skip_key}{' or method.thin' * (thin > 1)}."
+        )
 
 
 def is_number(value: object) -> bool:

@@ -8,26 +8,14 @@ from typing import Any, get_type_hints
 from bdlrun.errors import UsageError
 from bdlrun.settings.config import Config
 from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, TableSettings, UciSettings
-from bdlrun.settings.ensembles import AeSettings, DeepEnsembleSettings, MapSettings, SaeSettings
-from bdlrun.settings.method import CustomMethodSettings, MethodSettings
+from bdlrun.settings.method import MethodSettings, method_class, method_paths
 from bdlrun.settings.model import CustomModelSettings, MlpSettings, ModelSettings
-from bdlrun.settings.samplers import GibbsSettings, HmcSettings, SghmcSettings
 
 # For each config group: the class of the choices with no keys of their own, then the others.
 GROUPS: dict[str, tuple[Any, ...]] = {
     "dataset": (DatasetSettings, UciSettings, ArraysSettings, TableSettings),
     "model": (ModelSettings, MlpSettings, CustomModelSettings),
-    "method": (
-        MethodSettings,
-        MapSettings,
-        DeepEnsembleSettings,
-        AeSettings,
-        SaeSettings,
-        GibbsSettings,
-        HmcSettings,
-        SghmcSettings,
-        CustomMethodSettings,
-    ),
+    "method": (MethodSettings, *(method_class(kind).Settings for kind in method_paths())),
 }
 
 
@@ -36,10 +24,13 @@ def config_from(values: Mapping[str, Any]) -> Config:
     return _build(Config, values, "")
 
 
-def group_from(group: str, values: Mapping[str, Any]) -> Any:
+def schema_of(group: str, kind: str | None) -> Any:
     plain, *special = GROUPS[group]
-    schema = next((cls for cls in special if cls.kind == values.get("kind")), plain)
-    return _build(schema, values, f"{group}.")
+    return next((cls for cls in special if cls.kind == kind), plain)
+
+
+def group_from(group: str, values: Mapping[str, Any]) -> Any:
+    return _build(schema_of(group, values.get("kind")), values, f"{group}.")
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -59,10 +50,12 @@ def unknown_key(key: str, known: list[str]) -> UsageError:
 
 
 def _build(schema: Any, values: Mapping[str, Any], prefix: str) -> Any:
-    types, arguments = get_type_hints(schema), {}
+    types, names, arguments = get_type_hints(schema), [each.name for each in fields(schema)], {}
+    if schema is Config:
+        types["reference_hmc"] = schema_of("method", "hmc")
     for key, value in values.items():
-        if key not in types:
-            raise unknown_key(f"{prefix}{key}", [field.name for field in fields(schema)])
+        if key not in names:
+            raise unknown_key(f"{prefix}{key}", names)
         if not is_dataclass(types[key]):
             arguments[key] = value
         elif not isinstance(value, Mapping):

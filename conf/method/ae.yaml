@@ -1,3 +1,3 @@
 # Anchored ensembles.
 defaults:
-  - /schema/method@_here_: ae
+  - /schema/method@_here_: bdlrun.methods.ae.AnchoredEnsemble

@@ -1,3 +1,3 @@
 # Your own init and step.
 defaults:
-  - /schema/method@_here_: custom
+  - /schema/method@_here_: bdlrun.methods.custom.CustomMethod

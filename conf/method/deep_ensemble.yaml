@@ -1,3 +1,3 @@
 # MAP fits from different initialisations.
 defaults:
-  - /schema/method@_here_: deep_ensemble
+  - /schema/method@_here_: bdlrun.methods.deep_ensemble.DeepEnsemble

@@ -1,3 +1,3 @@
 # Blocked Metropolis-within-Gibbs.
 defaults:
-  - /schema/method@_here_: gibbs
+  - /schema/method@_here_: bdlrun.methods.gibbs.sampler.Gibbs

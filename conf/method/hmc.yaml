@@ -1,3 +1,3 @@
 # Full-batch Hamiltonian Monte Carlo.
 defaults:
-  - /schema/method@_here_: hmc
+  - /schema/method@_here_: bdlrun.methods.hmc.Hmc

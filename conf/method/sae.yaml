@@ -1,3 +1,3 @@
 # Sequential anchored ensembles.
 defaults:
-  - /schema/method@_here_: sae
+  - /schema/method@_here_: bdlrun.methods.sae.SequentialAnchoredEnsemble

@@ -1,3 +1,3 @@
 # Cyclical, preconditioned stochastic-gradient HMC.
 defaults:
-  - /schema/method@_here_: sghmc
+  - /schema/method@_here_: bdlrun.methods.sghmc.Sghmc

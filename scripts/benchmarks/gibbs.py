@@ -10,10 +10,10 @@ from eeyore.models import mlp
 from eeyore.samplers import Gibbs as TheirGibbs
 from harness import configured, seconds_of, show, show_hardware
 
-from bdlrun.assembly import assemble
 from bdlrun.bayes.problem import Problem
 from bdlrun.cli.composition import compose_config
 from bdlrun.data import Split
+from bdlrun.experiment.assembly import assemble
 from bdlrun.methods.gibbs.sampler import Gibbs
 
 PAPER = ("method=gibbs", "dataset=mnist", "method.chains=1", "method.batch_size=3000")

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from bdlrun.assembly import assemble
 from bdlrun.bayes.problem import Problem
 from bdlrun.cli.composition import compose_config
+from bdlrun.experiment.assembly import assemble
 from bdlrun.reporting.terminal import console, make_table
 
 

@@ -7,8 +7,9 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from bdlrun.bayes.dense.layout import TANH, recognise
 from bdlrun.bayes.problem import Problem
+from bdlrun.bayes.routes.recognition import recognise
+from bdlrun.kernels.layout import TANH
 
 # A device for each core, so that NumPyro can run chains in parallel as well as vectorised.
 os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={torch.get_num_threads()}"
@@ -21,7 +22,9 @@ from numpyro.infer.hmc import hmc
 from numpyro.infer.util import initialize_model
 
 
-def trajectories(problem: Problem, chains: int, leaps: int, count: int) -> list[Callable[[], None]]:
+def trajectories(
+    problem: Problem, chains: int, leapfrog_steps: int, count: int
+) -> list[Callable[[], None]]:
     """Compiled loops of `count` trajectories, one for each way of running the chains."""
     mlp = recognise(problem.network, problem.likelihood)
     inputs, targets = problem.inputs.flatten(1).numpy(), problem.targets.numpy()
@@ -44,7 +47,7 @@ def trajectories(problem: Problem, chains: int, leaps: int, count: int) -> list[
     setup = initialize_model(jax.random.key(0), model, init_strategy=numpyro.infer.init_to_median)
     init, sample = hmc(setup.potential_fn, algo="HMC")
     fixed = {"adapt_step_size": False, "adapt_mass_matrix": False, "trajectory_length": None}
-    start = init(setup.param_info, 0, step_size=1e-4, num_steps=leaps, **fixed)
+    start = init(setup.param_info, 0, step_size=1e-4, num_steps=leapfrog_steps, **fixed)
 
     def chain(key: jax.Array) -> jax.Array:
         end = jax.lax.fori_loop(0, count, lambda _, s: sample(s), start._replace(rng_key=key))
@@ -53,7 +56,7 @@ def trajectories(problem: Problem, chains: int, leaps: int, count: int) -> list[
     def timed(run: Callable, keys: jax.Array) -> Callable[[], None]:
         def work() -> None:
             steps, energy = run(keys)
-            assert (np.asarray(steps) == leaps).all()
+            assert (np.asarray(steps) == leapfrog_steps).all()
             assert np.isfinite(energy).all()
 
         return work

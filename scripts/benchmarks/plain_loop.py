@@ -34,12 +34,12 @@ class PlainMember:
         outputs = self.model(inputs)
         if targets.is_floating_point():
             variance = functional.softplus(outputs[:, 1]).square()
-            misfit = functional.gaussian_nll_loss(outputs[:, 0], targets, variance)
+            nll = functional.gaussian_nll_loss(outputs[:, 0], targets, variance)
         else:
-            misfit = functional.cross_entropy(outputs, targets)
+            nll = functional.cross_entropy(outputs, targets)
         pairs = zip(self.model.parameters(), self.anchors, strict=True)
         distance = sum((weights - anchor).square().sum() for weights, anchor in pairs)
-        return misfit + distance / (2 * self.problem.prior.variance * len(self.rows))
+        return nll + distance / (2 * self.problem.prior.variance * len(self.rows))
 
     def epoch(self) -> None:
         for inputs, targets in self.loader:

@@ -21,7 +21,7 @@ TRAININGS = {
     "alexnet": ("cifar10", 10, 1911),
     "cnn_lstm": ("imdb", 10, 3133),
 }
-LEAPS = 50
+LEAPFROG_STEPS = 50
 
 
 def stepper(problem: Problem, settings: MethodSettings, steps: int) -> Callable[[], int]:
@@ -73,11 +73,13 @@ def hmc_row(dataset: str, chains: int) -> dict[str, object]:
     import numpyro_hmc
 
     problem, _ = configured(f"dataset={dataset}")
-    settings = HmcSettings(warmup=0, chains=chains, leapfrog_steps=LEAPS, jitter=0, step_size=1e-4)
+    settings = HmcSettings(
+        warmup=0, chains=chains, leapfrog_steps=LEAPFROG_STEPS, jitter=0, step_size=1e-4
+    )
     count = 64 // chains
-    theirs = numpyro_hmc.trajectories(problem, chains, LEAPS, count)
+    theirs = numpyro_hmc.trajectories(problem, chains, LEAPFROG_STEPS, count)
     seconds, *their_seconds = seconds_of(stepper(problem, settings, count), *theirs)
-    gradients, best = chains * LEAPS * count, min(their_seconds)
+    gradients, best = chains * LEAPFROG_STEPS * count, min(their_seconds)
     return {
         "case": f"{dataset}, {chains} chains",
         "NumPyro": gradients / best,

@@ -10,14 +10,15 @@ from scipy import stats
 from torch import nn
 
 from bdlrun.bayes import network
-from bdlrun.bayes.dense.gradients import DenseGradients
-from bdlrun.bayes.dense.layout import recognise
-from bdlrun.bayes.gradients import Autograd, choose_gradients
 from bdlrun.bayes.likelihoods import Categorical, Gaussian
-from bdlrun.devices import thread_limit
+from bdlrun.bayes.routes.autograd import Autograd
+from bdlrun.bayes.routes.choice import choose_route
+from bdlrun.bayes.routes.mlp import DenseGradients
+from bdlrun.bayes.routes.recognition import recognise
 from bdlrun.methods import build_method
 from bdlrun.settings import AeSettings, HmcSettings, MlpSettings
 from bdlrun.settings.model import ACTIVATIONS
+from bdlrun.support.devices import thread_limit
 from tests.problems import all_draws, make_problem, random_dataset, small_problem
 
 
@@ -43,7 +44,7 @@ def assert_same(found, expected):
 def test_the_kernel_agrees_with_autograd(features, hidden, activation, task, rows):
     model = MlpSettings(hidden=hidden, activation=activation)
     problem = make_problem(random_dataset((features,), task[0], rows), model, noise_std=task[1])
-    kernel, plain, theta = choose_gradients(problem, rows), Autograd(problem, 3), members(problem)
+    kernel, plain, theta = choose_route(problem, rows), Autograd(problem, 3), members(problem)
     assert isinstance(kernel, DenseGradients)
     assert_same(kernel.on_all_rows(theta), plain.on_all_rows(theta))
     batch = torch.from_numpy(np.random.default_rng(0).integers(rows, size=(3, rows - 1)))
@@ -76,7 +77,7 @@ def test_the_convolution_kernel_agrees_with_autograd(layers, activation, classes
             nn.Linear(model(torch.zeros(1, 2, 19, 22)).numel(), classes or 2)
         )
     problem = make_problem(random_dataset((2, 19, 22), classes, rows), model)
-    kernel, theta = choose_gradients(problem, rows), members(problem)
+    kernel, theta = choose_route(problem, rows), members(problem)
     assert kernel.description == "compiled convolution kernel"
     assert_same(kernel.on_all_rows(theta), Autograd(problem, 1).on_all_rows(theta))
 
@@ -84,7 +85,7 @@ def test_the_convolution_kernel_agrees_with_autograd(layers, activation, classes
 def test_lenet_takes_the_convolution_kernel_and_look_alikes_do_not():
     problem = small_problem("lenet")
     theta, rows = members(problem), torch.arange(15).view(3, 5)
-    kernel, arguments = choose_gradients(problem, 5), (theta, rows, problem.targets[rows])
+    kernel, arguments = choose_route(problem, 5), (theta, rows, problem.targets[rows])
     assert kernel.description == "compiled convolution kernel"
     assert_same(kernel.on_batch(*arguments), Autograd(problem, 1).on_batch(*arguments))
     for name, layer in [
@@ -95,12 +96,12 @@ def test_lenet_takes_the_convolution_kernel_and_look_alikes_do_not():
     ]:
         model = small_problem("lenet").network.module
         setattr(model, name, layer)
-        assert choose_gradients(make_problem(problem.dataset, model), 5).description == "autograd"
+        assert choose_route(make_problem(problem.dataset, model), 5).description == "autograd"
 
 
 def test_an_overflow_in_one_call_does_not_leak_into_the_next():
     problem = make_problem(random_dataset(classes=0, rows=70), MlpSettings(hidden=[4]))
-    kernel, theta = choose_gradients(problem, 70), members(problem)
+    kernel, theta = choose_route(problem, 70), members(problem)
     expected = kernel.on_all_rows(theta)
     assert not kernel.on_all_rows(theta * torch.inf)[0].isfinite().any()
     assert torch.equal(kernel.on_all_rows(theta)[1], expected[1])
@@ -119,7 +120,7 @@ def test_the_compiled_model_agrees_with_the_eager_one():
     problem = make_problem(
         random_dataset((1, 3, 3)), nn.Sequential(nn.Conv2d(1, 3, 3), nn.Flatten())
     )
-    compiled = choose_gradients(problem, 8, compiled=True)
+    compiled = choose_route(problem, 8, compiled=True)
     if compiled.description != "torch.compile":
         pytest.skip("needs a C++ compiler")
     rows = torch.arange(24).view(3, 8)
@@ -130,9 +131,7 @@ def test_the_compiled_model_agrees_with_the_eager_one():
 def test_without_a_compiler_it_runs_eagerly_and_says_so(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with caplog.at_level(logging.WARNING):
-        assert (
-            choose_gradients(small_problem("resnet20"), 8, compiled=True).description == "autograd"
-        )
+        assert choose_route(small_problem("resnet20"), 8, compiled=True).description == "autograd"
     assert "No C++ compiler" in caplog.text
 
 
@@ -142,7 +141,7 @@ def test_with_a_compiler_that_fails_it_runs_eagerly_and_says_why(monkeypatch, ca
 
     monkeypatch.setenv("CXX", sys.executable)
     monkeypatch.setattr(torch, "compile", lambda function: fail)
-    gradients = choose_gradients(small_problem("resnet20"), 8, compiled=True)
+    gradients = choose_route(small_problem("resnet20"), 8, compiled=True)
     assert gradients.description == "autograd"
     assert "Python.h" in caplog.text
 
@@ -209,7 +208,7 @@ def test_weights_start_as_truncated_normals_and_biases_at_zero(kind, name, std):
     ids=["hmc", "ae"],
 )
 def test_threads_that_share_the_members_give_the_draws_of_one(kind, settings, monkeypatch):
-    monkeypatch.setattr("bdlrun.bayes.dense.gradients._WORK_PER_THREAD", 1)
+    monkeypatch.setattr("bdlrun.bayes.routes.mlp._WORK_PER_THREAD", 1)
     draws = []
     for threads in (1, 2):
         with thread_limit(threads):

@@ -4,11 +4,11 @@ import sys
 import pytest
 
 from bdlrun.cli.composition import compose_config, overrides_of
-from bdlrun.cli.conf_folder import choices
 from bdlrun.data import DATASET_KINDS
-from bdlrun.data.published import PUBLISHED
-from bdlrun.methods import METHODS
+from bdlrun.data.references.published import PUBLISHED
 from bdlrun.models import MODEL_KINDS
+from bdlrun.settings import method_paths
+from bdlrun.settings.conf_folder import choices
 
 REQUIRED = {
     "dataset=arrays": ["dataset.path=a.npz"],
@@ -22,7 +22,8 @@ def composed(*overrides):
 
 
 @pytest.mark.parametrize(
-    ("group", "kinds"), [("dataset", DATASET_KINDS), ("model", MODEL_KINDS), ("method", METHODS)]
+    ("group", "kinds"),
+    [("dataset", DATASET_KINDS), ("model", MODEL_KINDS), ("method", method_paths())],
 )
 def test_every_choice_has_a_file_that_composes(group, kinds):
     assert choices(group) == sorted(kinds)

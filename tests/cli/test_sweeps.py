@@ -24,7 +24,7 @@ from bdlrun.runs.gpu_places import least_used_gpu
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.result import Result
 from tests.runs import conftest
-from tests.runs.tiny import GIBBS, PROBLEM, assert_same_result, changed, config_of, run_in
+from tests.runs.tiny import GIBBS, PROBLEM, assert_same_result, config_of, run_in
 
 after_step = conftest.after_step
 
@@ -158,8 +158,7 @@ def test_a_mistake_stops_the_sweep_before_any_job(
 def test_jobs_fill_every_gpu_before_they_share_one(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    config = changed(config_of(), spread_gpus=True, device="auto")
-    place = partial(least_used_gpu, config, tmp_path)
+    place = partial(least_used_gpu, "auto", tmp_path)
     with ExitStack() as running:
         with place() as first:
             devices = [first, running.enter_context(place()), running.enter_context(place())]

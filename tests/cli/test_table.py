@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from bdlrun.cli.main import main
-from bdlrun.reporting.comparison import compare
-from bdlrun.reporting.comparison_formats import print_comparison
+from bdlrun.reporting.tables.comparison import compare
+from bdlrun.reporting.tables.formats import print_comparison
 from bdlrun.reporting.terminal import console
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.search import find_runs

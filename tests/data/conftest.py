@@ -2,6 +2,7 @@ import re
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,7 +53,7 @@ def server(monkeypatch, offline):
 
     # Every built-in address leads to the same file name on this server.
     monkeypatch.setattr(downloads, "_transfer", transfer_from_loopback)
-    monkeypatch.setattr(downloads, "RETRY_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("BDLRUN_OFFLINE")
     threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()

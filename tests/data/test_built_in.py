@@ -8,8 +8,9 @@ import sys
 import numpy as np
 import pytest
 
-from bdlrun.data import load_dataset, uci
-from bdlrun.data.imdb import encode_reviews
+from bdlrun.data import load_dataset
+from bdlrun.data.builtin import uci
+from bdlrun.data.builtin.imdb import encode_reviews
 from bdlrun.errors import UsageError
 from bdlrun.settings import DatasetSettings, UciSettings
 from bdlrun.settings.dataset import UCI_SETS
@@ -21,7 +22,7 @@ def load(kind, folder, **options):
 
 def test_the_data_layer_imports_nothing_heavy():
     heavy = "{'torch', 'sklearn', 'scipy', 'pooch'}"
-    code = f"import sys, bdlrun.data.predictions; print({heavy} & set(sys.modules))"
+    code = f"import sys, bdlrun.data.references.predictions; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from bdlrun.cli import fetch
-from bdlrun.data import MissingDataError, cifar, downloads, load_dataset, provenance
+from bdlrun.data import MissingDataError, downloads, load_dataset, provenance
+from bdlrun.data.builtin import cifar
 from bdlrun.data.downloads import RemoteFile
 from bdlrun.errors import UsageError
 from bdlrun.settings import DatasetSettings
@@ -66,7 +67,7 @@ def test_a_fault_is_retried_and_leaves_nothing(server, remote, tmp_path, monkeyp
 
 
 def test_dead_mirrors_are_passed_over_without_retries(server, remote, tmp_path, monkeypatch):
-    monkeypatch.setattr(downloads, "RETRY_PAUSE_SECONDS", None)
+    monkeypatch.delattr("pooch.core.time")
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         dead = (f"http://127.0.0.1:{not_listening.getsockname()[1]}/a", f"{server.url}/moved")

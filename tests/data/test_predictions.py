@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bdlrun.data import Dataset, Split
-from bdlrun.data.predictions import read_predictions
+from bdlrun.data.references.predictions import read_predictions
 from bdlrun.errors import UsageError
 
 PROBS = np.array([[0.125, 0.25, 0.625], [0.7, 0.2, 0.1], [0.05, 0.9, 0.05], [1, 0, 0]])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from bdlrun.data import MissingDataError, load_dataset
-from bdlrun.data.predictions import read_predictions
-from bdlrun.data.published import PUBLISHED, cifar_order, imdb_order, published_reference
+from bdlrun.data.references.predictions import read_predictions
+from bdlrun.data.references.published import PUBLISHED, cifar_order, imdb_order, published_reference
 from bdlrun.errors import UsageError
 from bdlrun.settings import (
     Config,

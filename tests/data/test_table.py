@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bdlrun.cli.composition import compose_config
-from bdlrun.data.table.encoding import TableEncoding
+from bdlrun.data.own.table.encoding import TableEncoding
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
 from tests.data.tables import HEADER, ROWS, changed, load, save, with_cell

@@ -7,8 +7,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from bdlrun.data.table import limits
-from bdlrun.data.table.numbers import readings
+from bdlrun.data.own.table import limits
+from bdlrun.data.own.table.numbers import readings
 from bdlrun.errors import UsageError
 from tests.data.tables import HEADER, ROWS, as_csv, changed, load, save, save_workbook, with_cell
 

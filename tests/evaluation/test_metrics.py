@@ -3,9 +3,13 @@ import pytest
 from scipy import stats
 from sklearn import calibration, metrics
 
-from bdlrun.evaluation import classification, regression, scores
+from bdlrun.bayes.likelihoods import Categorical
+from bdlrun.data import Scaling
+from bdlrun.evaluation import classification, regression
+from bdlrun.evaluation.assessment import out_of_distribution
 from bdlrun.evaluation.diagnostics import chain_diagnostics, convergence_warnings
 from bdlrun.evaluation.predictions import ClassPredictions
+from bdlrun.evaluation.scorers import scorer_for
 
 
 @pytest.fixture
@@ -55,7 +59,7 @@ def test_the_lower_bound_is_scipys_exact_one(hits):
 
 def test_agreement_and_total_variation():
     ours, theirs = binary([0.9, 0.4, 1.0]), binary([0.6, 0.7, 1.0])
-    assert scores.distances(ours, theirs, "classification") == pytest.approx(
+    assert scorer_for(Categorical(2), Scaling(), ()).distances(ours, theirs) == pytest.approx(
         {"agreement": 2 / 3, "total_variation": 0.2}
     )
 
@@ -82,7 +86,7 @@ def test_crps_is_unbiased_even_with_few_samples(rng):
 def test_auroc_counts_the_pairs_in_which_the_foreign_row_is_less_certain():
     familiar = ClassPredictions(binary([0.99, 0.9, 0.6]), np.zeros(3))
     foreign = ClassPredictions(binary([0.8, 0.5]), stats.entropy(binary([0.8, 0.5]), axis=1))
-    assert scores.out_of_distribution(familiar, foreign) == pytest.approx(
+    assert out_of_distribution(familiar, foreign) == pytest.approx(
         {"ood_auroc": 5 / 6, "ood_auroc_model": 0}
     )
 
@@ -100,9 +104,9 @@ def test_diagnostics_tell_mixed_chains_from_others(rng):
     assert warnings_for(mixed[0], mixed[1:]) == []
     apart = mixed.copy()
     apart[3, 0] += 3
-    assert "chains disagree" in warnings_for(apart[0], apart[1:])[0]
+    assert "chains disagree" in warnings_for(apart[0], apart[1:])[0].text
     drifting = mixed[:, :1] + np.linspace(0, 5, 500)
-    assert "parts of the chain disagree" in warnings_for(drifting[0], drifting[1:])[0]
+    assert "parts of the chain disagree" in warnings_for(drifting[0], drifting[1:])[0].text
     still = np.broadcast_to(mixed[..., :1], mixed.shape)
-    assert "chains disagree" in warnings_for(still[0], still[1:])[0]
-    assert "too short" in warnings_for(mixed[0, :, :3], mixed[1:, :, :3])[0]
+    assert "chains disagree" in warnings_for(still[0], still[1:])[0].text
+    assert "too short" in warnings_for(mixed[0, :, :3], mixed[1:, :, :3])[0].text

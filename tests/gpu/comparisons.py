@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from bdlrun.devices import exact_arithmetic
 from bdlrun.evaluation.evaluator import Evaluator
+from bdlrun.evaluation.scorers import scorer_for
 from bdlrun.methods import build_method
-from bdlrun.randomness import derive
 from bdlrun.settings import (
     AdamSettings,
     AeSettings,
@@ -23,6 +22,8 @@ from bdlrun.settings import (
     SaeSettings,
     SghmcSettings,
 )
+from bdlrun.support.devices import exact_arithmetic
+from bdlrun.support.randomness import derive
 from tests.problems import (
     LinearRegression,
     all_draws,
@@ -96,12 +97,13 @@ def _run(settings, problem):
 @exact_arithmetic()
 def draw_error(settings, problem, on_cpu):
     """The worst distance between the two runs' draws, as a share of the way from the start."""
-    (draws, fit), (expected, expected_fit) = _run(settings, problem), _run(settings, on_cpu)
+    draws, signal = _run(settings, problem)
+    expected, expected_signal = _run(settings, on_cpu)
     starts = [on_cpu.network.initial(derive(0, "initial", chain)).numpy() for chain in (0, 1)]
     travelled = np.min([np.linalg.norm(expected - start, axis=-1) for start in starts], 0)
     errors = [np.linalg.norm(draws - expected, axis=-1).max() / travelled.max()]
-    if fit is not None:
-        errors.append(float((fit.cpu() - expected_fit).norm() / expected_fit.norm()))
+    if signal is not None:
+        errors.append(float((signal.cpu() - expected_signal).norm() / expected_signal.norm()))
     return float(np.max(errors))
 
 
@@ -111,7 +113,8 @@ def prediction_error(problem, on_cpu):
     theta = torch.stack([on_cpu.network.initial(derive(0, "draw", i)) for i in range(4)])
     results = []
     for each in (problem, on_cpu):
-        evaluator = Evaluator(each)
+        scorer = scorer_for(each.likelihood, each.dataset.target_scaling, each.dataset.class_names)
+        evaluator = Evaluator(each, scorer)
         state = evaluator.init(chains=2, draws=2, traced=True, window_starts=[])
         evaluator.add(state, theta.to(each.device), [0, 1, 0, 1], [0, 0, 1, 1])
         traces = [trace.values for trace in state.traces.values()]

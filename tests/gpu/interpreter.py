@@ -11,7 +11,9 @@ import triton.language as tl
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import interpreter_builder
 
-from bdlrun.methods.gibbs import choice, triton_engine, triton_forward, triton_sweep
+from bdlrun.kernels.gpu import forward as triton_forward
+from bdlrun.kernels.gpu import sweep as triton_sweep
+from bdlrun.methods.gibbs import choice, triton_engine
 from bdlrun.methods.gibbs.sampler import Gibbs
 from bdlrun.settings import GibbsSettings
 from tests.gpu.sweeps import Case, mlp_of
@@ -51,7 +53,8 @@ class MemoryWatch:
             return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
 
         self._spans = np.array([span(tensor) for tensor in (*tables, *chains)], np.uint64)
-        self._scratch = [range(*span(tensor)) for tensor in (chains.pre, chains.node, chains.fit)]
+        scratch = chains.pre, chains.node, chains.log_probs
+        self._scratch = [range(*span(tensor)) for tensor in scratch]
 
     def access(self, pointers, mask, is_write):
         addresses = np.unique(pointers.data[mask.data != 0])
@@ -109,7 +112,7 @@ class MemoryWatch:
 
 def _calling_function():
     frame = inspect.currentframe()
-    while "gibbs" not in frame.f_code.co_filename.rpartition("bdlrun")[2]:
+    while not frame.f_globals.get("__name__", "").startswith("bdlrun.kernels.gpu"):
         frame = frame.f_back
     return frame.f_code.co_name
 
@@ -153,17 +156,18 @@ DEFECTS = {
 @np.errstate(all="ignore")
 def run_gibbs(engine, defect=None):
     """The plan and draws of a short run that chooses its engine as it would on a GPU."""
+    choose_engine = choice.choose_engine
 
     def choose(rule, name, chains):
         if name == "torch":
-            return choice.choose_engine(rule, name, chains)
+            return choose_engine(rule, name, chains)
         return choice.choose_on_cuda(rule, mlp_of(rule), name, chains)
 
     settings = GibbsSettings(
         sweeps=3, burn_in=1, batch_size=13, blocking="nodes", proposal_variance=0.1, engine=engine
     )
     with (
-        mock.patch("bdlrun.methods.gibbs.sampler.choose_engine", choose),
+        mock.patch.object(choice, "choose_engine", choose),
         mock.patch.object(*DEFECTS[defect]) if defect else nullcontext(),
     ):
         method = Gibbs(Case().rule().problem, settings, seed=0)

@@ -5,11 +5,11 @@ from itertools import cycle, product
 
 import torch
 
-from bdlrun.bayes.dense.layout import recognise
+from bdlrun.bayes.routes.recognition import recognise
+from bdlrun.kernels.gpu.layout import WIDEST_TILE
 from bdlrun.methods.gibbs.blocks import make_blocks
 from bdlrun.methods.gibbs.engine import SweepRule
 from bdlrun.methods.gibbs.triton_check import Trial, disagreement
-from bdlrun.methods.gibbs.triton_layout import WIDEST_TILE
 from bdlrun.settings import MlpSettings
 from bdlrun.settings.model import ACTIVATIONS
 from tests.problems import CPU, make_problem, random_dataset

@@ -1,9 +1,14 @@
 import pytest
 import torch
 
-from bdlrun.devices import exact_arithmetic, explained_memory_errors, resolve_device, thread_limit
 from bdlrun.errors import BdlrunError, UsageError
 from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings
+from bdlrun.support.devices import (
+    exact_arithmetic,
+    explained_memory_errors,
+    resolve_device,
+    thread_limit,
+)
 
 
 @pytest.fixture

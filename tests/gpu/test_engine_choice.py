@@ -48,7 +48,8 @@ def test_other_devices_have_only_the_torch_engine():
 
 
 def test_triton_is_not_imported_until_it_is_chosen():
-    code = "import sys, bdlrun.methods.gibbs.sampler; sys.exit('triton' in sys.modules)"
+    modules = "bdlrun.methods.gibbs.sampler, bdlrun.methods.gibbs.choice"
+    code = f"import sys, {modules}; sys.exit('triton' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

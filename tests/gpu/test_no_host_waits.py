@@ -105,8 +105,8 @@ def test_a_sweep_after_burn_in_that_keeps_rejected_blocks():
 @pytest.mark.parametrize(
     ("fault", "error", "words"),
     [
-        (lambda fit: fit + fit.sum().item(), DataDependentOutputException, "local_scalar"),
-        (lambda fit: fit + torch.zeros(fit.shape), RuntimeError, "device"),
+        (lambda values: values + values.sum().item(), DataDependentOutputException, "local_scalar"),
+        (lambda values: values + torch.zeros(values.shape), RuntimeError, "device"),
     ],
     ids=["item", "cpu_tensor"],
 )
@@ -114,8 +114,8 @@ def test_a_planted_fault_is_caught(loop, fault, error, words, monkeypatch):
     log_prob = Categorical.log_prob
 
     def faulty(*arguments):
-        fit = log_prob(*arguments)
-        return fault(fit) if torch._guards.active_fake_mode() else fit
+        values = log_prob(*arguments)
+        return fault(values) if torch._guards.active_fake_mode() else values
 
     monkeypatch.setattr(Categorical, "log_prob", faulty)
     with pytest.raises(error, match=words):

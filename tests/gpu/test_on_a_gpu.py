@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from bdlrun.devices import explained_memory_errors
 from bdlrun.errors import BdlrunError
 from bdlrun.methods import build_method
 from bdlrun.settings import AeSettings, GibbsSettings
+from bdlrun.support.devices import explained_memory_errors
 from tests.gpu import comparisons
 from tests.gpu.comparisons import EXACT_SAMPLERS, MODELS, SHORT_RUNS, problem_on
 from tests.gpu.sweeps import CASES, LARGE_CASES, Case, repeats_exactly, triton_engine

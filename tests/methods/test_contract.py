@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from bdlrun.methods import METHODS, build_method
+from bdlrun.bayes.priors import Prior
+from bdlrun.methods import build_method
 from bdlrun.runs import serialise
 from bdlrun.settings import (
     AeSettings,
@@ -16,10 +17,13 @@ from bdlrun.settings import (
     MapSettings,
     SaeSettings,
     SghmcSettings,
+    method_class,
 )
-from tests.problems import CPU, all_draws, make_problem, random_dataset
+from tests.problems import BRIEF, CPU, all_draws, make_problem, random_dataset
 
 SHORT = [
+    *(method_class(kind).Settings(**brief) for kind, brief in BRIEF.items()),
+    # These cross groups, batches and phases.
     MapSettings(epochs=3, batch_size=16),
     DeepEnsembleSettings(budget=7, epochs=2, batch_size=16, group_size=2),
     AeSettings(budget=7, epochs=2, batch_size=16, group_size=2),
@@ -39,10 +43,6 @@ def settings(request):
 @pytest.fixture(params=[3, 0], ids=["classification", "regression"])
 def problem(request):
     return make_problem(random_dataset(classes=request.param))
-
-
-def test_all_built_in_methods_are_covered():
-    assert {settings.kind for settings in SHORT} == set(METHODS) - {"custom"}
 
 
 def test_the_planned_draws_are_made_and_depend_on_the_seed_alone(problem, settings):
@@ -77,3 +77,30 @@ def test_grouping_does_not_change_the_draws(problem, settings):
         for size in (1, 8)
     )
     np.testing.assert_allclose(alone, together, atol=1e-5)
+
+
+def test_a_prior_that_is_not_gaussian_is_not_taken_for_one(problem, settings):
+    problem.prior = Wrapped(problem.prior.variance, problem.prior.mean)
+    general = all_draws(build_method(problem, settings, 0))[0]
+    problem.prior = Tilted(problem.prior.variance, problem.prior.mean)
+    assert not np.array_equal(all_draws(build_method(problem, settings, 0))[0], general)
+
+
+class Wrapped(Prior):
+    """The standard normal, with nothing that a kernel or a closed form could go by."""
+
+    def log_prob(self, theta):
+        return -theta.square() / 2
+
+    def sample(self, rng):
+        return torch.from_numpy(rng.standard_normal(len(self.mean), np.float32))
+
+
+class Tilted(Wrapped):
+    def log_prob(self, theta):
+        return super().log_prob(theta) + 300 * theta
+
+
+def test_the_passes_are_counted(problem, settings):
+    all_draws(build_method(problem, settings, 0))
+    assert problem.rows_seen > 0

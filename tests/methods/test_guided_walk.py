@@ -3,13 +3,13 @@ import pytest
 import torch
 from scipy import stats
 
-from bdlrun.bayes.prior import GaussianPrior
+from bdlrun.bayes.priors import GaussianPrior
 from bdlrun.methods import build_method, guided_walk
 from bdlrun.settings import SaeSettings
 from tests.problems import small_problem
 
 # The SAE paper's DermaMNIST settings at 1,000 epochs.
-PRIOR, STEP_STD, ANCHORS = GaussianPrior(0.01), 0.01, 117
+PRIOR, STEP_STD, ANCHORS = GaussianPrior(0.01, torch.zeros(1)), 0.01, 117
 true_walk = guided_walk.walk
 
 
@@ -72,6 +72,6 @@ def test_a_run_warns_before_and_after_training_if_its_anchors_fall_short(step_st
     settings = SaeSettings(budget=budget, epochs=1, short_epochs=1, chains=1, step_std=step_std)
     method = build_method(small_problem("mlp"), settings, seed=0)
     report = method.report(method.init())
-    assert report.warnings == method.plan.warnings
+    assert tuple(text for _, text in report.warnings) == method.plan.warnings
     assert (report.metrics["anchor_span"] >= 0.8) == (remedy is None)
-    assert [remedy in warning for warning in report.warnings] == ([True] if remedy else [])
+    assert [remedy in warning.text for warning in report.warnings] == ([True] if remedy else [])

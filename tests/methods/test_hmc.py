@@ -1,11 +1,10 @@
 import numpy as np
 import torch
 
-from bdlrun.bayes.gradients import Autograd, choose_gradients
+from bdlrun.bayes.gradients import PosteriorGradients
+from bdlrun.bayes.routes.autograd import Autograd
 from bdlrun.data import Dataset, Split
 from bdlrun.methods import build_method
-from bdlrun.methods.hmc import plain_leaps
-from bdlrun.methods.leapfrog_kernels import compiled_leaps
 from bdlrun.settings import HmcSettings, MlpSettings
 from tests.problems import all_draws, make_problem, random_dataset
 
@@ -37,17 +36,20 @@ def test_trajectories_that_overflow_are_rejected_and_counted():
     report = method.report(state)
     assert np.array_equal(draws[:, -1], method.init().point.theta)
     assert report.metrics == {"acceptance_rate": 0, "divergences": 10, "non_finite_proposals": 10}
-    assert "10 of 10 HMC trajectories diverged" in report.warnings[0]
-    assert "stuck" in report.warnings[1]
+    assert "10 of 10 HMC trajectories diverged" in report.warnings[0].text
+    assert "stuck" in report.warnings[1].text
 
 
-def test_the_compiled_leaps_are_the_plain_ones():
-    problem = make_problem(random_dataset(rows=300))
+def test_the_compiled_leapfrog_is_the_plain_one():
+    problem = make_problem(random_dataset(rows=300), variance=1 / 3)
     theta, momentum, noise = torch.randn(3, 3, problem.size, generator=torch.manual_seed(0))
     step_size = torch.tensor([[0.01], [0.02], [0.005]])
-    rest = step_size, step_size * noise.sigmoid(), 3.0, 10
+    rest = step_size, step_size * noise.sigmoid(), 10
     ours, plain = [theta.clone(), momentum.clone()], [theta.clone(), momentum.clone()]
-    compiled_leaps(choose_gradients(problem, 300), *ours, *rest)
-    plain_leaps(Autograd(problem, 3), *plain, *rest)
+    kernel = problem.gradients(300)
+    kernel.route.on_all_rows = None  # a trajectory in the kernel never comes back for one
+    kernel.leapfrog(*ours, *rest)
+    PosteriorGradients(problem, Autograd(problem, 3), 300).leapfrog(*plain, *rest)
+    assert problem.rows_seen == 2 * 3 * 10 * 300
     assert (plain[0] - theta).abs().max() > 0.1
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)

@@ -5,10 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bdlrun.bayes.prior import GaussianPrior
-from bdlrun.methods import build_method, hmc
+from bdlrun.bayes.priors import GaussianPrior
+from bdlrun.methods import build_method, guided_walk, hmc
 from bdlrun.methods.ae import AnchoredEnsemble
-from bdlrun.settings import AdamSettings, AeSettings, GibbsSettings, HmcSettings, SghmcSettings
+from bdlrun.settings import (
+    AdamSettings,
+    AeSettings,
+    GibbsSettings,
+    HmcSettings,
+    SaeSettings,
+    SghmcSettings,
+)
 from tests.problems import LinearRegression, all_draws
 
 # The worst of 14 moments, in Monte Carlo standard errors.
@@ -25,6 +32,17 @@ AE = AeSettings(
     batch_size=6,
     holdout=0,
     optimizer=AdamSettings(lr=0.15, final_lr=0.0, beta1=0.8),
+)
+SAE = SaeSettings(
+    budget=120 * 12 * 40,
+    chains=120,
+    epochs=40,
+    short_epochs=40,
+    step_std=0.5,
+    batch_size=6,
+    holdout=0,
+    optimizer=AE.optimizer,
+    short_optimizer=AE.optimizer,
 )
 
 
@@ -99,3 +117,21 @@ def test_ae_fails_without_its_anchors(linear, perturb_targets, monkeypatch):
     members = sample(linear.problem, replace(AE, perturb_targets=perturb_targets))
     covariance = None if perturb_targets else anchored_covariance(linear)
     assert linear.worst_error(members, covariance) > BROKEN
+
+
+def test_sae_has_the_distribution_of_ae(linear):
+    assert linear.worst_error(sample(linear.problem, SAE), anchored_covariance(linear)) < SOUND
+
+
+def test_sae_with_perturbed_targets_matches_the_posterior(linear):
+    assert linear.worst_error(sample(linear.problem, replace(SAE, perturb_targets=True))) < SOUND
+
+
+@pytest.mark.parametrize("fault", ["never turns", "never rejects"])
+def test_sae_fails_with_a_broken_walk(linear, fault, monkeypatch):
+    walk = guided_walk.walk
+    if fault == "never turns":
+        monkeypatch.setattr(guided_walk, "walk", lambda *given: (walk(*given)[0], given[2]))
+    else:
+        monkeypatch.setattr(GaussianPrior, "log_ratio", lambda _, new, old: 0 * new)
+    assert linear.worst_error(sample(linear.problem, SAE), anchored_covariance(linear)) > BROKEN

@@ -10,7 +10,7 @@ from bdlrun.methods.batches import Batches
 from bdlrun.methods.trainer import Trainer
 from bdlrun.models import MODEL_KINDS
 from bdlrun.settings import AdamSettings, AeSettings, MapSettings, MlpSettings, SaeSettings
-from tests.problems import CPU, all_draws, make_problem, random_dataset, small_problem
+from tests.problems import all_draws, make_problem, random_dataset, small_problem
 
 BUILT_IN = [kind for kind in MODEL_KINDS if kind != "custom"]
 
@@ -22,16 +22,16 @@ def started(trainer, chains):
 
 def test_it_takes_the_steps_of_a_plain_loop_with_the_anchor_in_the_loss():
     problem, optimizer = make_problem(random_dataset(), variance=0.1), AdamSettings(beta1=0.8)
-    trainer = Trainer(problem, MapSettings(batch_size=10, holdout=0.25), seed=0, total_epochs=3)
+    trainer = Trainer(problem, MapSettings(batch_size=10), seed=0, holdout=0.25, total_epochs=3)
     training = started(trainer, [0])
     theta = training.theta.clone().requires_grad_()
     adam = torch.optim.Adam([theta], optimizer.lr, betas=(0.8, 0.999))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, 9, optimizer.final_lr)
     for epoch in range(3):
         trainer.run_epoch(training, optimizer, 3)
-        for (rows,) in trainer.batches.epoch([(0, 0, epoch)], CPU):
-            fit = problem.log_likelihood(theta, problem.inputs[rows], problem.targets[rows])
-            loss = -30 * fit / 10 + (theta - training.anchors).square().sum() / (2 * 0.1)
+        for (rows,) in trainer.batches.epoch([(0, 0, epoch)]):
+            total = problem.log_likelihood(theta, problem.inputs[rows], problem.targets[rows])
+            loss = -30 * total / 10 + (theta - training.anchors).square().sum() / (2 * 0.1)
             adam.zero_grad()
             loss.sum().backward()
             adam.step()
@@ -57,14 +57,14 @@ def test_each_member_keeps_its_own_best_epoch():
     dataset = random_dataset()
     dataset.train.targets[:] = np.where(np.arange(40) % 5, dataset.train.inputs[:, 0] > 0, 2)
     problem = make_problem(dataset, MlpSettings(hidden=[30]), variance=100)
-    trainer = Trainer(problem, MapSettings(batch_size=10, holdout=0.25), seed=0, total_epochs=0)
+    trainer = Trainer(problem, MapSettings(batch_size=10), seed=0, holdout=0.25, total_epochs=0)
     training, history, objectives = started(trainer, list(range(6))), [], []
     held_out = np.setdiff1d(np.arange(40), trainer.batches.rows)
     for _ in range(15):
         trainer.run_epoch(training, AdamSettings(), 15)
         history.append(theta := training.theta.clone())
-        fit = problem.log_likelihood(theta, problem.inputs[held_out], problem.targets[held_out])
-        objectives.append(30 * fit / 10 - (theta - training.anchors).square().sum(1) / 200)
+        total = problem.log_likelihood(theta, problem.inputs[held_out], problem.targets[held_out])
+        objectives.append(30 * total / 10 - (theta - training.anchors).square().sum(1) / 200)
     best = torch.stack(objectives).argmax(0)
     assert len(set(best.tolist())) > 1
     assert torch.equal(training.best_theta, torch.stack(history)[best, range(6)])
@@ -74,7 +74,8 @@ def test_each_member_keeps_its_own_best_epoch():
     ("rows", "largest", "shape"), [(10, 5, (2, 5)), (65, 64, (2, 33)), (7, None, (1, 7))]
 )
 def test_an_epoch_covers_every_row_in_equal_batches(rows, largest, shape):
-    epoch = Batches(np.arange(rows), largest, seed=0).epoch([(0,), (1,)], CPU)
+    problem, settings = make_problem(random_dataset(rows=rows)), MapSettings(batch_size=largest)
+    epoch = Batches(problem, np.arange(rows), settings, 0, 1).epoch([(0,), (1,)])
     assert epoch[:, 0].shape == shape
     assert set(epoch[:, 0].flatten().tolist()) == set(range(rows))
     assert not torch.equal(epoch[:, 0], epoch[:, 1])

@@ -3,7 +3,11 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from bdlrun.prediction.mixture import mixture_quantile
+from bdlrun.bayes.likelihoods import Gaussian
+
+
+def mixture_quantile(means, stds, level):
+    return Gaussian(None).mixture_quantile(np.stack([means, stds]), level)
 
 
 @pytest.mark.parametrize("level", [0.0005, 0.05, 0.51, 0.95])

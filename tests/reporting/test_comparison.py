@@ -2,11 +2,11 @@ import itertools
 
 import pytest
 
-from bdlrun.escaping import for_csv, for_latex, for_markdown
-from bdlrun.reporting.comparison import compare
-from bdlrun.reporting.comparison_formats import as_csv_rows, as_latex, as_markdown
-from bdlrun.reporting.comparison_notes import notes_under, warnings_under
-from bdlrun.reporting.comparison_plot import as_png, distance_against_cost
+from bdlrun.reporting.tables.comparison import compare
+from bdlrun.reporting.tables.formats import as_csv_rows, as_latex, as_markdown
+from bdlrun.reporting.tables.notes import notes_under, warnings_under
+from bdlrun.reporting.tables.plot import as_png, distance_against_cost
+from bdlrun.support.escaping import for_csv, for_latex, for_markdown
 from tests.runs.records import write_run
 
 

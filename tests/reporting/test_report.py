@@ -10,18 +10,21 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 
+from bdlrun.bayes.priors import GaussianPrior
 from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.experiment import run
 from bdlrun.methods.sae import SequentialAnchoredEnsemble
 from bdlrun.prediction.posterior import Posterior
-from bdlrun.reporting import method_panels, report_tables
-from bdlrun.reporting.anchor_replay import replayed_anchors
-from bdlrun.reporting.band_input import band_input
-from bdlrun.reporting.prediction_panels import prediction_panels
-from bdlrun.reporting.predictive_slice import predictive_slice, typical_row
-from bdlrun.reporting.report import check_report_settings, write_report
+from bdlrun.reporting.report import method_panels
+from bdlrun.reporting.report import tables as report_tables
+from bdlrun.reporting.report.anchor_replay import replayed_anchors
+from bdlrun.reporting.report.band_input import band_input
+from bdlrun.reporting.report.page import check_report_settings, write_report
+from bdlrun.reporting.report.prediction_panels import prediction_panels
+from bdlrun.reporting.report.predictive_slice import predictive_slice, typical_row
 from bdlrun.runs.files import write_csv
 from bdlrun.runs.result import Result
 from bdlrun.settings import ArraysSettings, Config, MlpSettings, SaeSettings
@@ -71,7 +74,8 @@ def copy_of(result, folder, metrics=None, **record):
 
 
 def report_of(result, dataset):
-    path = write_report(result, dataset, ReportSettings(), Posterior(result.folder))
+    prior = GaussianPrior(1.0, torch.zeros(result.record["parameters"]))
+    path = write_report(result, dataset, ReportSettings(), Posterior(result.folder), prior)
     return path.read_text(encoding="utf-8")
 
 
@@ -222,19 +226,17 @@ def test_replayed_anchors_are_the_runs_own():
     problem = make_problem(random_dataset())
     _, state = all_draws(SequentialAnchoredEnsemble(problem, SAE, seed=3))
     kept = np.array([0, 7, problem.size - 1])
-    walks = replayed_anchors(
-        problem.prior, state.step_std, SAE.members_per_chain, problem.size, 3, kept
-    )
+    walks = replayed_anchors(problem.prior, state.step_std, SAE.members_per_chain, 3, kept)
     np.testing.assert_array_equal(walks[-1], state.anchors[0].numpy()[kept])
 
 
 def test_anchors_that_are_not_the_runs_own_are_called_simulated(image_run):
     result = image_run[0]
     large = replace(result, record=result.record | {"parameters": 10**8})
-    identity = result.record["identity"] | {"pooled_from": ["a", "b"]}
-    pooled = replace(result, record=result.record | {"identity": identity})
-    captions = [next(method_panels.method_panels(r)).caption for r in (result, large, pooled)]
-    assert ["simulated" in caption for caption in captions] == [False, True, True]
+    prior = GaussianPrior(1.0, torch.zeros(result.record["parameters"]))
+    cases = (result, prior), (large, prior)
+    captions = [next(method_panels.method_panels(*case)).caption for case in cases]
+    assert ["simulated" in caption for caption in captions] == [False, True]
 
 
 @pytest.mark.parametrize(("along", "index"), [("0", 2), (" Roof  AREA", 1), ("1", 1), (None, 1)])
@@ -261,5 +263,5 @@ def test_an_input_is_refused_where_there_are_no_bands():
 
 
 def test_the_settings_can_be_checked_without_matplotlib():
-    code = "import sys, bdlrun.reporting.report; sys.exit('matplotlib' in sys.modules)"
+    code = "import sys, bdlrun.reporting.report.page; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

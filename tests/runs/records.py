@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict
 
-from bdlrun.runs.files import FORMAT_VERSION
 from bdlrun.runs.result import Result
 from bdlrun.settings.schemas import config_from, flatten
 
@@ -16,7 +15,7 @@ def write_run(folder, metrics, method="sae", seed=0, settings=None, **record):
     identity = dict(flatten({group: config[group] for group in _GROUPS}))
     identity |= {"seed": seed, "data": "d" * 64, "method_version": 1, "reference": "hmc:1"}
     values = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1,  # whose remarks are bare sentences
         "status": "finished",
         "id": folder.name,
         "problem_id": "0",

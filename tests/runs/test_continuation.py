@@ -8,8 +8,8 @@ import yaml
 
 from bdlrun.cli.main import main
 from bdlrun.errors import StoppedError, UsageError
-from bdlrun.methods import entry_for
 from bdlrun.runs.result import Result
+from bdlrun.settings import method_class
 from tests.runs.tiny import (
     METHODS,
     assert_same_result,
@@ -25,7 +25,7 @@ def test_a_continued_run_has_the_draws_of_a_longer_one(case, tmp_path, after_ste
     method, _, task = case.partition(" ")
     extra = {"sae": ["method.step_std=0.5"]}.get(method, [])
     config = config_of(*(regression_overrides(tmp_path) if task else []), *METHODS[method], *extra)
-    key = entry_for(config.method).length_key
+    key = method_class(method).length_key
     longer = {key: 2 * getattr(config.method, key)}
     short = run_in(tmp_path / "short", config)
     all_steps = after_step()

@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +8,9 @@ from filelock import FileLock
 from bdlrun.cli.main import main
 from bdlrun.errors import UsageError
 from bdlrun.experiment import run
-from bdlrun.methods import METHODS
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import StoreState
+from bdlrun.settings import method_class
 from tests.runs.tiny import (
     GIBBS,
     PROBLEM,
@@ -51,7 +50,7 @@ def test_a_new_version_of_a_method_gets_new_runs_and_references(tmp_path, gibbs,
     config = changed(gibbs, reference="hmc", reference_hmc=hmc, **places)
     counts = []
     for kind in ("sae", "gibbs", "hmc"):
-        monkeypatch.setitem(METHODS, kind, replace(METHODS[kind], version=99))
+        monkeypatch.setattr(method_class(kind), "version", 3)
         run(config)
         counts.append([len(list((tmp_path / name).iterdir())) for name in ("runs", "references")])
     assert counts == [[1, 1], [2, 1], [3, 2]]

@@ -10,7 +10,8 @@ import pytest
 from bdlrun.cli.main import main
 from bdlrun.errors import UsageError
 from bdlrun.prediction.posterior import Posterior
-from bdlrun.runs.files import FORMAT_VERSION, read_csv
+from bdlrun.runs.files import read_csv
+from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.result import Result
 from tests.runs.tiny import run_in
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from bdlrun.experiment import run
-from bdlrun.methods import METHODS as ALL_METHODS
 from bdlrun.runs.driver import Driver
 from tests.runs.tiny import (
     METHODS,
@@ -59,10 +58,6 @@ def kill_repeatedly(config, rng):
         child.start()
         child.join(120)
         assert child.exitcode == -signal.SIGKILL, (place, count)
-
-
-def test_every_built_in_method_is_covered():
-    assert set(METHODS) == set(ALL_METHODS) - {"custom"}
 
 
 @pytest.mark.parametrize("case", [*METHODS, "sae regression", "hmc regression"])

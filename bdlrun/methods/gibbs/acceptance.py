@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bdlrun.methods.base import Table
+from bdlrun.methods.base import Remark, Table
 from bdlrun.methods.gibbs.blocks import Blocks
 
 # With fewer sweeps, a healthy block too may go without an acceptance.
@@ -36,20 +36,28 @@ def acceptance_tables(blocks: Blocks, variances: np.ndarray, rates: np.ndarray) 
     return {"acceptance": by_layer, "blocks": by_block}
 
 
-def acceptance_warnings(blocks: Blocks, rates: np.ndarray, sweeps: int, adapted: bool) -> list[str]:
+def acceptance_warnings(
+    blocks: Blocks, rates: np.ndarray, sweeps: int, adapted: bool
+) -> list[Remark]:
     warnings = []
     stuck = rates.min(0) < _STUCK_RATE
     if sweeps >= _SWEEPS_TO_JUDGE and stuck.any():
         layers = ", ".join(str(layer + 1) for layer in np.unique(blocks.layer[stuck]))
         warnings.append(
-            f"{stuck.sum()} of {len(blocks)} blocks, in layer {layers}, are stuck: a chain "
-            f"accepted under {_STUCK_RATE:.0%} of their proposals. Use method.adapt=true "
-            "method.adapt_per=block, smaller blocks, or a lower method.proposal_variance."
+            Remark(
+                "stuck_blocks",
+                f"{stuck.sum()} of {len(blocks)} blocks, in layer {layers}, are stuck: a chain "
+                f"accepted under {_STUCK_RATE:.0%} of their proposals. Use method.adapt=true "
+                "method.adapt_per=block, smaller blocks, or a lower method.proposal_variance.",
+            )
         )
     if sweeps >= _SWEEPS_TO_JUDGE and rates.mean() > _TIMID_RATE:
         remedy = "Raise method.burn_in" if adapted else "Use method.adapt=true"
         warnings.append(
-            f"{rates.mean():.0%} of the proposals were accepted, so the steps are small and the "
-            f"chain moves slowly. {remedy}, or raise method.proposal_variance."
+            Remark(
+                "timid_proposals",
+                f"{rates.mean():.0%} of the proposals were accepted, so the steps are small and "
+                f"the chain moves slowly. {remedy}, or raise method.proposal_variance.",
+            )
         )
     return warnings

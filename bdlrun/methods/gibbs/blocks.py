@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bdlrun.bayes.network import FlatNetwork, Slot
+if TYPE_CHECKING:
+    from bdlrun.bayes.network import FlatNetwork, Slot
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Blocks:
         return block
 
 
-def make_blocks(network: FlatNetwork, blocking: str, block_size: int) -> Blocks:
+def make_blocks(network: "FlatNetwork", blocking: str, block_size: int) -> Blocks:
     """A layer is a module with parameters of its own."""
     layers = {
         name: _nodes(list(slots)) for name, slots in groupby(network.slots, lambda s: s.owner)
@@ -53,7 +55,7 @@ def make_blocks(network: FlatNetwork, blocking: str, block_size: int) -> Blocks:
     )
 
 
-def _nodes(slots: list[Slot]) -> list[np.ndarray]:
+def _nodes(slots: list["Slot"]) -> list[np.ndarray]:
     """Parameter numbers as `[node, position]` tables.
 
     A node is one index of the first dimension, across all of the layer's tensors: a unit, a

@@ -6,14 +6,15 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from bdlrun.bayes.dense.layout import Mlp, recognise
-from bdlrun.devices import wait_for
+from bdlrun.bayes.routes.recognition import recognise
 from bdlrun.errors import UsageError
+from bdlrun.kernels.gpu.layout import WIDEST_TILE, Shape
+from bdlrun.kernels.layout import Mlp
 from bdlrun.methods.gibbs.engine import Engine, SweepRule
 from bdlrun.methods.gibbs.torch_engine import TorchEngine
 from bdlrun.methods.gibbs.triton_check import Trial, disagreement
-from bdlrun.methods.gibbs.triton_layout import WIDEST_TILE, Shape
-from bdlrun.wording import duration
+from bdlrun.support.devices import wait_for
+from bdlrun.support.wording import duration
 
 _SLOW_SWEEP_SECONDS = 10.0
 _ROWS_TO_TIME = 256
@@ -41,7 +42,7 @@ def choose_engine(rule: SweepRule, name: str, chains: int) -> Engine:
 
 def choose_on_cuda(rule: SweepRule, mlp: Mlp, name: str, chains: int) -> Engine:
     """The Triton engine if it suits the problem and has just passed its check, else torch's."""
-    shape, obstacle = Shape.of(rule, mlp), None
+    shape, obstacle = Shape.of(mlp, len(rule.blocks), rule.batch_size, rule.keep_rejected), None
     if not shape.fits:
         obstacle = f"layers of at most {WIDEST_TILE} units after the first hidden one"
     elif find_spec("triton") is None:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from bdlrun.bayes.dense.forward_kernels import Features, PackedBytes, gather_transposed
-from bdlrun.bayes.dense.layout import Mlp
 from bdlrun.bayes.problem import Problem
-from bdlrun.methods.gibbs.sweep_kernels import ROWS_AT_ONCE, Cache
-from bdlrun.simd.buffers import aligned_zeros
-from bdlrun.simd.lanes import LANES
+from bdlrun.kernels.cpu.forward import Features, PackedBytes, gather_transposed
+from bdlrun.kernels.cpu.sweep import ROWS_AT_ONCE, Cache
+from bdlrun.kernels.layout import Mlp
+from bdlrun.kernels.simd.buffers import aligned_zeros
+from bdlrun.kernels.simd.lanes import LANES
 
 
 class TrainingTable:
@@ -44,10 +44,10 @@ class CompiledBatch:
             targets=aligned_zeros(length),
             pre=aligned_zeros(units, length),
             post=aligned_zeros(units, length),
-            fit=aligned_zeros(length),
+            log_probs=aligned_zeros(length),
             proposed_pre=aligned_zeros(length),
             moved=aligned_zeros(length, dtype=np.uint32),
-            proposed_fit=aligned_zeros(length),
+            proposed_log_probs=aligned_zeros(length),
             tile=aligned_zeros(2, mlp.widths[1:].max(), LANES),
         )
         self._holds_all_rows = False

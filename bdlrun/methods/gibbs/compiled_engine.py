@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.dense.forward_kernels import forward
-from bdlrun.bayes.dense.layout import Mlp
+from bdlrun.kernels.cpu.forward import forward
+from bdlrun.kernels.cpu.sweep import Decisions, decide, score_rows, visit_nodes
+from bdlrun.kernels.layout import Mlp
+from bdlrun.kernels.simd.buffers import share_out
 from bdlrun.methods.gibbs.compiled_batch import CompiledBatch, TrainingTable
 from bdlrun.methods.gibbs.engine import Sweep, SweepRule
-from bdlrun.methods.gibbs.sweep_kernels import Decisions, decide, score_rows, visit_nodes
-from bdlrun.simd.buffers import share_out
 
 # Rows times blocks. A smaller sweep is over before another thread has woken up.
 _WORK_PER_THREAD = 50_000
@@ -49,23 +49,21 @@ class CompiledEngine:
     ) -> Sweep:
         rule, blocks = self.rule, self.rule.blocks
         current, proposed, thresholds = theta.numpy(), proposal.numpy(), log_uniforms.numpy()
+        # No block changes before its own visit, so the prior's part is known up front.
+        gains = rule.problem.prior.log_ratio(proposal.double(), theta.double()).numpy()
         result = np.empty_like(current)
         log_ratios = np.zeros(log_uniforms.shape)
-        accepted, fits = np.zeros(log_ratios.shape, bool), np.zeros(len(theta))
+        accepted, log_likelihoods = np.zeros(log_ratios.shape, bool), np.zeros(len(theta))
 
         @np.errstate(all="ignore")  # non-finite proposals are rejected and counted
         def sweep_chains(worker: int, chains: slice) -> None:
             batch = self._batches[worker]
             for c in range(chains.start, chains.stop):
-                # No block changes before its own visit, so the prior's part is known up front.
-                gains = rule.problem.prior.log_ratio(
-                    proposed[c].astype(float), current[c].astype(float)
-                )
                 decisions = Decisions(
                     likelihood_scale=float(rule.likelihood_scale),
                     keep_rejected=rule.keep_rejected,
                     log_uniform=thresholds[c],
-                    prior_log_ratio=np.bincount(blocks.block_of_parameter, gains),
+                    prior_log_ratio=np.bincount(blocks.block_of_parameter, gains[c]),
                     log_ratio=log_ratios[c],
                     accepted=accepted[c],
                     left_in=np.zeros(1),
@@ -75,10 +73,10 @@ class CompiledEngine:
                 result[c] = np.where(
                     accepted[c][blocks.block_of_parameter], proposed[c], current[c]
                 )
-                fits[c] = batch.cache.fit[: rule.batch_size].sum(dtype=float)
+                log_likelihoods[c] = batch.cache.log_probs[: rule.batch_size].sum(dtype=float)
 
         share_out(len(theta), len(self._batches), sweep_chains)
-        return Sweep(*map(torch.from_numpy, (result, accepted, log_ratios, fits)))
+        return Sweep(*map(torch.from_numpy, (result, accepted, log_ratios, log_likelihoods)))
 
     def _sweep_chain(
         self, theta: np.ndarray, proposal: np.ndarray, batch: CompiledBatch, decisions: Decisions
@@ -106,12 +104,12 @@ class CompiledEngine:
         decisions: Decisions,
     ) -> None:
         """A block of one layer or more, which leaves nothing to save on a forward pass."""
-        block, fit = self._first_block[layer], batch.cache.fit[: batch.cache.rows]
+        block, log_probs = self._first_block[layer], batch.cache.log_probs[: batch.cache.rows]
         parameters = slice(*self.rule.blocks.bounds[block : block + 2])
-        before, fit_before = working[parameters].copy(), fit.copy()
+        before, log_probs_before = working[parameters].copy(), log_probs.copy()
         working[parameters] = proposal[parameters]
         self._refresh(working, batch, layer)
-        if not decide(decisions, block, (fit - fit_before).sum(dtype=float)):
+        if not decide(decisions, block, (log_probs - log_probs_before).sum(dtype=float)):
             working[parameters] = before
             self._refresh(working, batch, layer)
 

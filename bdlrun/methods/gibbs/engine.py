@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
-
-from bdlrun.bayes.problem import Problem
+from bdlrun.methods.base import Problem, Tensor
 from bdlrun.methods.gibbs.blocks import Blocks
 
 

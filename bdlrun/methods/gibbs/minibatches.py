@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bdlrun.randomness import derive
+from bdlrun.support.randomness import derive
 
 
 class SweepBatches:

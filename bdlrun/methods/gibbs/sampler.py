@@ -6,31 +6,71 @@ On the full data this targets the exact posterior. On minibatches it is an appro
 unless `scale_likelihood` is set, one to a posterior that has seen only a batch's worth of data.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from bdlrun.bayes.problem import Problem
-from bdlrun.devices import precise, sent_to, sharing_cores
 from bdlrun.errors import NonFiniteError
-from bdlrun.methods.base import Draws, Plan, Report, Step
+from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
 from bdlrun.methods.gibbs.acceptance import acceptance_tables, acceptance_warnings
 from bdlrun.methods.gibbs.blocks import make_blocks
-from bdlrun.methods.gibbs.choice import choose_engine, cost_warnings
 from bdlrun.methods.gibbs.engine import Sweep, SweepRule
 from bdlrun.methods.gibbs.minibatches import SweepBatches
-from bdlrun.methods.gibbs.tuning import Tuner, initial_variances
+from bdlrun.methods.gibbs.tuning import Tuner, check_variances, initial_variances, read_variances
 from bdlrun.methods.trainer import Trainer, Training
-from bdlrun.randomness import derive
-from bdlrun.settings import GibbsSettings, MapSettings
-from bdlrun.wording import NOT_VALID
+from bdlrun.settings import checks
+from bdlrun.settings.checks import at_least, one_of, positive, proper_share, setting
+from bdlrun.settings.method import MethodSettings, MinibatchSettings
+from bdlrun.support.devices import precise, sent_to, sharing_cores
+from bdlrun.support.randomness import derive
+from bdlrun.support.wording import NOT_VALID
 
-INVALID_SAMPLER = (
+_INVALID_SAMPLER = Remark(
+    "invalid_sampler",
     "method.keep_rejected=true is not a valid sampler: rejected blocks stay in the working vector, "
-    "so these results do not describe the posterior."
+    "so these results do not describe the posterior.",
 )
+
+
+@dataclass(kw_only=True)
+class GibbsSettings(MethodSettings):
+    kind: str = "gibbs"
+    # Of each chain, burn-in included. A burn-in of None is a quarter.
+    sweeps: int = setting(4000, positive)
+    burn_in: int | None = setting(None, at_least, 0)
+    # Sweeps from one draw to the next.
+    thin: int = setting(1, positive)
+    chains: int = setting(2, positive)
+    # The rows of a sweep, or None for all; whether each batch has the data's class shares; and
+    # whether its log-likelihood is multiplied by N / n.
+    batch_size: int | None = setting(None, positive)
+    stratify: bool = True
+    scale_likelihood: bool = False
+    # `finer_nodes` cuts each node into pieces of at least `block_size`.
+    blocking: str = setting("finer_nodes", one_of, ("finer_nodes", "nodes", "layers", "all"))
+    block_size: int = setting(10, positive)
+    # A number, a list with one per layer or per block, or the path of an acceptance table.
+    proposal_variance: Any = setting(None, check_variances)
+    # Tune the variances in the burn-in, until this share of the proposals is accepted.
+    adapt: bool = True
+    adapt_per: str = setting("layer", one_of, ("layer", "block"))
+    target_acceptance: float = setting(0.3, proper_share)
+    # A draw from the prior, an initialisation, or one that is trained for `map_epochs`.
+    start: str = setting("prior", one_of, ("prior", "init", "map"))
+    map_epochs: int = setting(20, positive)
+    # Repeat the fault of the authors' library, to reproduce their tables.
+    keep_rejected: bool = False
+    # `compiled` is for plain MLPs, and `torch` for any model.
+    engine: str = setting("auto", one_of, ("auto", "compiled", "torch"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.burn_in is None:
+            self.burn_in = self.sweeps // 4
+        checks.leaves_a_draw(
+            "method.sweeps", self.sweeps, "method.burn_in", self.burn_in, self.thin
+        )
 
 
 @dataclass
@@ -43,9 +83,23 @@ class GibbsState:
     map_fit: Training | None  # while the chains' start is being trained
 
 
-class Gibbs:
+class Gibbs(Method[GibbsState]):
+    Settings = GibbsSettings
+    title = "Metropolis-within-Gibbs"
+    length_key = "sweeps"
+    amount_keys = ("sweeps", "burn_in", "chains", "engine")
+    summed_metrics = ("non_finite_proposals",)
+    brief: ClassVar = {"sweeps": 2, "thin": 1, "batch_size": 4, "blocking": "layers", "chains": 1}
+    settings: GibbsSettings
+
+    @classmethod
+    def resolve(cls, settings: Any) -> tuple[MethodSettings, dict[str, str]]:
+        return replace(settings, proposal_variance=read_variances(settings.proposal_variance)), {}
+
     def __init__(self, problem: Problem, settings: GibbsSettings, seed: int) -> None:
-        self.problem, self.settings, self.seed = problem, settings, seed
+        from bdlrun.methods.gibbs.choice import choose_engine, cost_warnings  # imports torch
+
+        super().__init__(problem, settings, seed)
         self.burn_in = settings.burn_in or 0
         self.blocks = make_blocks(problem.network, settings.blocking, settings.block_size)
         self._variances = initial_variances(settings.proposal_variance, self.blocks)
@@ -59,14 +113,14 @@ class Gibbs:
         batch_size = min(settings.batch_size or problem.rows, problem.rows)
         self._batches = None
         if batch_size < problem.rows:
-            stratify = settings.stratify and problem.dataset.task == "classification"
+            stratify = settings.stratify and problem.dataset.class_names
             classes = problem.dataset.train.targets if stratify else None
             self._batches = SweepBatches(problem.rows, batch_size, classes, seed)
         scale = problem.rows / batch_size if settings.scale_likelihood else 1.0
         self.rule = SweepRule(problem, self.blocks, batch_size, scale, settings.keep_rejected)
         self.engine = choose_engine(self.rule, settings.engine, settings.chains)
 
-        self._map = MapSettings(epochs=settings.map_epochs, holdout=0, compile=False)
+        self._map = MinibatchSettings(kind="map", compile=False)
         self._trainer = None
         if settings.start == "map":
             self._trainer = Trainer(problem, self._map, seed, settings.map_epochs)
@@ -86,14 +140,14 @@ class Gibbs:
         problem, chains = self.problem, list(range(self.settings.chains))
         generators = [derive(self.seed, "initial", chain) for chain in chains]
         if self.settings.start == "prior":
-            starts = [problem.prior.sample(problem.size, rng) for rng in generators]
+            starts = [problem.prior.sample(rng) for rng in generators]
         else:
             starts = [problem.network.initial(rng) for rng in generators]
         theta = torch.stack(starts).to(problem.device)
         counts = torch.zeros(len(chains), len(self.blocks), dtype=torch.int64, device=theta.device)
         map_fit = None
         if self._trainer is not None:
-            map_fit = self._trainer.start(chains, 0, theta, anchors=torch.zeros_like(theta))
+            map_fit = self._trainer.start(chains, 0, theta)
         return GibbsState(
             sweep=0,
             theta=theta,
@@ -119,7 +173,6 @@ class Gibbs:
         self._require_finite(state, sweep)
         return state, Step(
             work=sweeps,
-            passes=sweeps * len(chains) * self.rule.batch_size / self.problem.rows,
             draws=Draws(torch.cat(kept), chains * len(kept), indices) if kept else None,
             status={
                 "accept": sweep.accepted.float().mean().item(),
@@ -132,6 +185,7 @@ class Gibbs:
         noise, log_uniforms, rows = self._random_numbers(state.sweep)
         proposal = state.theta + noise * state.variances.sqrt().float()[self._block_of_parameter]
         sweep = self.engine.sweep(state.theta, proposal, log_uniforms, rows)
+        self.problem.rows_seen += len(proposal) * self.rule.batch_size
         state.theta = sweep.theta
         state.non_finite += (~sweep.log_ratios.isfinite()).sum()
         if state.sweep >= self.burn_in:
@@ -148,17 +202,20 @@ class Gibbs:
         warnings = acceptance_warnings(self.blocks, rates, sweeps, settings.adapt)
         if non_finite:
             warnings.append(
-                f"{non_finite:,} proposals were not finite and were rejected. "
-                "Lower method.proposal_variance."
+                Remark(
+                    "non_finite_proposals",
+                    f"{non_finite:,} proposals were not finite and were rejected. "
+                    "Lower method.proposal_variance.",
+                )
             )
         tables = acceptance_tables(self.blocks, state.variances.cpu().numpy(), rates)
         if settings.keep_rejected:
             metrics["valid_sampler"] = 0
-            warnings.insert(0, INVALID_SAMPLER)
+            warnings.insert(0, _INVALID_SAMPLER)
             for row in (row for table in tables.values() for row in table):
                 row["note"] = NOT_VALID
-        notes = (self._describe_target(),)
-        return Report(metrics=metrics, tables=tables, notes=notes, warnings=tuple(warnings))
+        notes = [Remark("target", self._describe_target())]
+        return Report(metrics=metrics, tables=tables, notes=notes, warnings=warnings)
 
     def _describe_target(self) -> str:
         if self._batches is None:
@@ -170,10 +227,12 @@ class Gibbs:
 
     def _train_start(self, state: GibbsState, training: Training) -> Step:
         assert self._trainer is not None
-        fit = self._trainer.run_epoch(training, self._map.optimizer, self._map.epochs)
-        if training.epoch == self._map.epochs:
+        log_likelihood = self._trainer.run_epoch(
+            training, self._map.optimizer, self.settings.map_epochs
+        )
+        if training.epoch == self.settings.map_epochs:
             state.theta, state.map_fit = training.theta, None
-        return Step(work=0, passes=len(training.chains), status={"train_nll": -fit})
+        return Step(work=0, status={"train_nll": -log_likelihood})
 
     def _random_numbers(self, sweep: int) -> tuple[Tensor, Tensor, Tensor | None]:
         chains, device = range(self.settings.chains), self.problem.device

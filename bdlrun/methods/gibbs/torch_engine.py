@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from bdlrun.bayes.network import Stage
-from bdlrun.devices import precise
 from bdlrun.methods.gibbs.engine import Sweep, SweepRule
+from bdlrun.support.devices import precise
 
 
 class TorchEngine:
@@ -36,7 +36,7 @@ class TorchEngine:
         inputs = problem.inputs[None] if rows is None else problem.inputs[rows]
         targets = problem.targets if rows is None else problem.targets[rows]
         working = theta.clone()
-        fit = self.row_fits(working, inputs, targets, 0)  # scored afresh on each batch
+        log_probs = self.row_log_probs(working, inputs, targets, 0)  # scored afresh on each batch
         stage, left_in = 0, torch.zeros_like(log_uniforms[:, 0])
         decisions, log_ratios = [], []
 
@@ -48,26 +48,26 @@ class TorchEngine:
             block = self._order[start:stop]
             current, proposed = working[:, block], proposal[:, block]
             working[:, block] = proposed
-            proposed_fit = self.row_fits(working, inputs, targets, stage)
+            proposed_log_probs = self.row_log_probs(working, inputs, targets, stage)
             log_ratio = (
-                rule.likelihood_scale * precise(proposed_fit - fit).sum(1)
+                rule.likelihood_scale * precise(proposed_log_probs - log_probs).sum(1)
                 + problem.prior.log_ratio(precise(proposed), precise(current)).sum(1)
                 + left_in
             )
             accepted = log_ratio.isfinite() & (log_uniforms[:, b] < log_ratio)
             if rule.keep_rejected:
-                fit, left_in = proposed_fit, torch.where(accepted, 0, log_ratio)
+                log_probs, left_in = proposed_log_probs, torch.where(accepted, 0, log_ratio)
             else:
                 working[:, block] = torch.where(accepted[:, None], proposed, current)
-                fit = torch.where(accepted[:, None], proposed_fit, fit)
+                log_probs = torch.where(accepted[:, None], proposed_log_probs, log_probs)
             decisions.append(accepted)
             log_ratios.append(log_ratio)
 
         accepted = torch.stack(decisions, 1)
         theta = torch.where(accepted[:, self._block_of_parameter], proposal, theta)
-        return Sweep(theta, accepted, torch.stack(log_ratios, 1), precise(fit).sum(1))
+        return Sweep(theta, accepted, torch.stack(log_ratios, 1), precise(log_probs).sum(1))
 
-    def row_fits(self, theta: Tensor, inputs: Tensor, targets: Tensor, stage: int) -> Tensor:
+    def row_log_probs(self, theta: Tensor, inputs: Tensor, targets: Tensor, stage: int) -> Tensor:
         """Each row's log-likelihood, `[chains, rows]`, from the inputs of one stage on."""
         outputs = self._through(self.stages[stage:], theta, inputs)
         return self.problem.likelihood.log_prob(outputs, targets)

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.devices import exact_arithmetic
 from bdlrun.methods.gibbs.engine import Engine, SweepRule
 from bdlrun.methods.gibbs.torch_engine import TorchEngine
-from bdlrun.randomness import derive
+from bdlrun.support.devices import exact_arithmetic
+from bdlrun.support.randomness import derive
 
 _CHAINS = 2
 _STEP_STD = 0.05
 # Float32 rounding, as a share of a row's log-likelihood and of the ratio itself.
-_FIT_TOLERANCE, _RATIO_TOLERANCE = 1e-5, 1e-4
+_ROW_TOLERANCE, _RATIO_TOLERANCE = 1e-5, 1e-4
 
 
 class Trial(NamedTuple):
@@ -49,9 +49,9 @@ def disagreement(engine: Engine, rule: SweepRule, trial: Trial) -> str | None:
     """How the engine's sweep differs from the torch engine's by more than rounding, if it does."""
     expected = TorchEngine(rule).sweep(*trial)
     ratios, finite = expected.log_ratios, expected.log_ratios.isfinite()
-    fit_size = expected.log_likelihood.abs().nan_to_num(0, posinf=0) + rule.batch_size
+    magnitude = expected.log_likelihood.abs().nan_to_num(0, posinf=0) + rule.batch_size
     # The rows' errors are independent, so their sum grows as the root of their number.
-    rounding = _FIT_TOLERANCE * fit_size[:, None] / rule.batch_size**0.5
+    rounding = _ROW_TOLERANCE * magnitude[:, None] / rule.batch_size**0.5
     tolerance = rule.likelihood_scale * rounding + _RATIO_TOLERANCE * ratios.abs()
     # Rounding could turn a near-tie, and all that follows it. Move those thresholds clear.
     margin = torch.where(expected.accepted, -2 * tolerance, 2 * tolerance)
@@ -66,7 +66,7 @@ def disagreement(engine: Engine, rule: SweepRule, trial: Trial) -> str | None:
         return f"{int(wrong.sum())} of {wrong.numel()} proposals were scored or decided otherwise"
     if not torch.equal(actual.theta, expected.theta):
         return "the parameters after the sweep differ"
-    fit_error = (actual.log_likelihood - expected.log_likelihood).abs()
-    if (expected.log_likelihood.isfinite() & ~(fit_error <= _RATIO_TOLERANCE * fit_size)).any():
+    error = (actual.log_likelihood - expected.log_likelihood).abs()
+    if (expected.log_likelihood.isfinite() & ~(error <= _RATIO_TOLERANCE * magnitude)).any():
         return "the log-likelihood after the sweep differs"
     return None

@@ -2,17 +2,13 @@
 
 import numpy as np
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from bdlrun.bayes.dense.layout import Mlp
+from bdlrun.kernels.gpu.layout import Chain, Shape, Tables
+from bdlrun.kernels.gpu.sweep import LAUNCH_OPTIONS, as_constants, sweep_chains
+from bdlrun.kernels.layout import Mlp
 from bdlrun.methods.gibbs.engine import Sweep, SweepRule
-from bdlrun.methods.gibbs.triton_layout import Chain, Shape, Tables
-from bdlrun.methods.gibbs.triton_sweep import sweep_chains
 
-# A chain has a multiprocessor to itself, so it takes many warps. One stage means that no load is
-# moved ahead of the place where it is written.
-LAUNCH_OPTIONS = {"num_warps": 8, "num_stages": 1}
 _WORK_PER_STEP = 100_000_000  # rows times blocks
 _DRAWN_VALUES_PER_STEP = 64_000_000
 
@@ -30,9 +26,8 @@ class TritonEngine:
         def on_device(values: object, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=problem.device)
 
-        self.shape = Shape.of(rule, mlp)
-        # Triton 3.6 does not see plain numbers inside a constant as constants themselves.
-        self.constants = Shape(*map(tl.constexpr, self.shape))
+        self.shape = Shape.of(mlp, len(blocks), rule.batch_size, rule.keep_rejected)
+        self.constants, self._prior = as_constants(self.shape), problem.prior
         self.tables = Tables(
             inputs=problem.inputs.flatten(1).contiguous(),
             targets=problem.targets.contiguous(),
@@ -43,7 +38,6 @@ class TritonEngine:
             order=on_device(blocks.order),
             bounds=on_device(blocks.bounds),
             likelihood_scale=on_device([rule.likelihood_scale], torch.float64),
-            prior_variance=on_device([problem.prior.variance], torch.float64),
         )
         self._block_of_parameter = on_device(blocks.block_of_parameter)
 
@@ -67,11 +61,12 @@ class TritonEngine:
         return Chain(
             theta=theta.contiguous(),
             proposal=proposal.contiguous(),
+            prior_log_ratios=self._prior.log_ratio(proposal.double(), theta.double()).contiguous(),
             log_uniforms=log_uniforms.contiguous(),
             rows=rows.long().contiguous(),
             pre=theta.new_empty(chains, shape.units, shape.padded_rows),
             node=theta.new_empty(chains, 2, shape.padded_rows),
-            fit=theta.new_empty(chains, 2, shape.padded_rows),
+            log_probs=theta.new_empty(chains, 2, shape.padded_rows),
             accepted=theta.new_empty(chains, shape.blocks, dtype=torch.bool),
             log_ratios=theta.new_empty(chains, shape.blocks, dtype=torch.float64),
             log_likelihood=theta.new_empty(chains, dtype=torch.float64),

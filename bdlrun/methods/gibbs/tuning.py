@@ -1,15 +1,42 @@
 """Proposal variances: where they start, and how burn-in moves them."""
 
+import csv
+from pathlib import Path
+from typing import Any
+
 import numpy as np
-import torch
-from torch import Tensor
 
 from bdlrun.errors import UsageError
+from bdlrun.methods.base import Tensor, torch
 from bdlrun.methods.gibbs.blocks import Blocks
+from bdlrun.settings import checks
+from bdlrun.settings.checks import positive
 
 # The paper's choice for its four layers at a batch of 3,000, here stretched to any depth.
 _FIRST_LAYER, _MIDDLE_LAYERS, _LAST_LAYER = 1e-2, 1e-4, 1e-5
 _LOG_VARIANCE_RANGE = (-50.0, 20.0)
+
+
+def check_variances(key: str, given: Any) -> None:
+    if given is None or isinstance(given, str):
+        return
+    for variance in given if isinstance(given, list | tuple) else [given]:
+        checks.require(checks.is_number(variance), key, given, "a number or a list of numbers")
+        positive(key, variance)
+
+
+def read_variances(given: Any) -> Any:
+    """The path of an acceptance table becomes its variances."""
+    if not isinstance(given, str):
+        return given
+    try:
+        with Path(given).expanduser().open(newline="", encoding="utf-8-sig") as file:
+            return [float(row["proposal_variance"]) for row in csv.DictReader(file)]
+    except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:
+        raise UsageError(
+            f"method.proposal_variance={given} is neither a number, nor a list of numbers, nor a "
+            "run's acceptance.csv or blocks.csv as bdlrun wrote it. Give one of these."
+        ) from error
 
 
 def initial_variances(given: object, blocks: Blocks) -> np.ndarray:
@@ -33,7 +60,7 @@ def initial_variances(given: object, blocks: Blocks) -> np.ndarray:
 class Tuner:
     """Robbins-Monro steps on the log-variances. All chains share, and inform, the same ones."""
 
-    def __init__(self, blocks: Blocks, per: str, target: float, device: torch.device) -> None:
+    def __init__(self, blocks: Blocks, per: str, target: float, device: "torch.device") -> None:
         self._target = target
         sizes = blocks.per_layer.tolist()
         self._layer_sizes = sizes if per == "layer" else None

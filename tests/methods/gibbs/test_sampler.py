@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from bdlrun.devices import thread_limit
 from bdlrun.errors import UsageError
 from bdlrun.methods import build_method
 from bdlrun.methods.gibbs import choice
 from bdlrun.settings import GibbsSettings, MlpSettings
+from bdlrun.support.devices import thread_limit
 from tests.problems import LinearRegression, all_draws, make_problem, random_dataset, small_problem
 
 
@@ -42,7 +42,7 @@ def test_without_tuning_the_given_variances_are_used(problem):
     report = report_of(problem, sweeps=200, adapt=False, proposal_variance=[1e-8, 1e3, 1e-8])
     assert column(report, "acceptance", "proposal_variance") == [1e-8, 1e3, 1e-8]
     assert column(report, "acceptance", "acceptance_rate") == pytest.approx([1, 0, 1], abs=0.01)
-    assert "in layer 2, are stuck" in report.warnings[0]
+    assert "in layer 2, are stuck" in report.warnings[0].text
 
 
 def test_acceptance_counts_the_moves_after_burn_in(problem):
@@ -101,7 +101,7 @@ def test_the_starts_are_a_prior_draw_an_initialisation_and_a_fit(problem):
 def test_keep_rejected_is_labelled_in_every_output(problem):
     report = report_of(problem, sweeps=4, keep_rejected=True)
     assert report.metrics["valid_sampler"] == 0
-    assert "not a valid sampler" in report.warnings[0]
+    assert "not a valid sampler" in report.warnings[0].text
     assert {*column(report, "acceptance", "note"), *column(report, "blocks", "note")} == {
         "not a valid sampler"
     }

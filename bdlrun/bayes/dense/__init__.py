@@ -1,1 +1,0 @@
-"""Compiled CPU code for small networks. The torch code beside this folder is its oracle."""

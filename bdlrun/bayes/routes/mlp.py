@@ -1,0 +1,105 @@
+"""Gradients of a small MLP on the CPU, where autograd would spend most of its time on overhead."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.bayes.problem import Problem
+from bdlrun.bayes.routes.base import Leapfrog, Route
+from bdlrun.kernels.cpu import gradients as kernels
+from bdlrun.kernels.cpu import leapfrog
+from bdlrun.kernels.cpu.gradients import CHUNK, CHUNK_STRIDE, Workspace
+from bdlrun.kernels.layout import KernelForm, Mlp
+from bdlrun.kernels.simd.buffers import aligned_zeros, share_out
+
+# Fewer multiplications than this are done before another thread has woken up.
+_WORK_PER_THREAD = 2_000_000
+_PARAMETERS_PER_GROUP = 1_000_000
+
+
+class DenseGradients(Route):
+    description = "compiled MLP kernel"
+    has_own_threads = True
+
+    def __init__(self, problem: Problem, mlp: Mlp, group_size: int | None = None) -> None:
+        self.group_size = group_size or max(1, _PARAMETERS_PER_GROUP // problem.size)
+        self.mlp = mlp
+        self._table = problem.inputs.flatten(1).contiguous().numpy()
+        self._targets = problem.targets.float().numpy()
+        self.workspaces = [
+            Workspace.for_rows(mlp, CHUNK_STRIDE) for _ in range(torch.get_num_threads())
+        ]
+        self._load_kernels()
+
+    def _load_kernels(self) -> None:
+        """Compile or load them now, so that this is not counted as the cost of inference."""
+        nobody, nothing = np.zeros((0, 0), np.float32), np.zeros((0, 0, 0), np.float32)
+        results = (self.workspaces[0], np.zeros(0), nobody)
+        kernels.add_full_gradients(self.mlp, nobody, nothing, nobody, 0, *results)
+        no_rows = nobody.astype(np.int64)
+        kernels.add_batch_gradients(self.mlp, nobody, self._table, no_rows, nobody, *results)
+
+    @cached_property
+    def all_rows(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """The inputs and the targets in chunks, and the number of rows."""
+        starts = range(0, len(self._table), CHUNK)
+        inputs = aligned_zeros(len(starts), self._table.shape[1], CHUNK_STRIDE)
+        targets = aligned_zeros(len(starts), CHUNK_STRIDE)
+        for chunk, start in enumerate(starts):
+            rows = self._table[start : start + CHUNK]
+            inputs[chunk, :, : len(rows)] = rows.T
+            targets[chunk, : len(rows)] = self._targets[start : start + CHUNK]
+        return inputs, targets, len(self._table)
+
+    def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        data = self.all_rows
+        return self._run(kernels.add_full_gradients, theta, len(self._table), lambda _: data)
+
+    def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        indices, values = rows.contiguous().numpy(), targets.float().contiguous().numpy()
+        return self._run(
+            kernels.add_batch_gradients,
+            theta,
+            indices.shape[1],
+            lambda members: (self._table, indices[members], values[members]),
+        )
+
+    def leapfrog_under(self, prior: KernelForm) -> Leapfrog | None:
+        is_known = prior.name == leapfrog.PRIOR
+        return partial(self._leapfrog, np.float32(prior.value)) if is_known else None
+
+    def _leapfrog(
+        self,
+        precision: np.float32,
+        theta: Tensor,
+        momentum: Tensor,
+        step_size: Tensor,
+        position_step: Tensor,
+        steps: int,
+    ) -> None:
+        arrays = [each.numpy() for each in (theta, momentum, step_size, position_step)]
+        rows = self.all_rows
+
+        def work(worker: int, chains: slice) -> None:
+            own = tuple(each[chains] for each in arrays)
+            scratch = self.workspaces[worker], np.zeros(1), np.empty_like(own[0][:1])
+            leapfrog.leapfrog(self.mlp, own, precision, steps, rows, scratch)
+
+        share_out(len(theta), len(self.workspaces), work)
+
+    def _run(
+        self, add: Callable[..., None], theta: Tensor, rows: int, data_of: Callable[[slice], tuple]
+    ) -> tuple[Tensor, Tensor]:
+        thetas = theta.contiguous().numpy()
+        log_likelihoods, gradients = np.zeros(len(thetas)), np.zeros_like(thetas)
+
+        def work(worker: int, members: slice) -> None:
+            results = (self.workspaces[worker], log_likelihoods[members], gradients[members])
+            add(self.mlp, thetas[members], *data_of(members), *results)
+
+        workers = min(len(self.workspaces), max(1, thetas.size * rows // _WORK_PER_THREAD))
+        share_out(len(thetas), workers, work)
+        return torch.from_numpy(log_likelihoods), torch.from_numpy(gradients)

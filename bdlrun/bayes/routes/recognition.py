@@ -1,0 +1,110 @@
+"""Recognise a plain MLP or a LeNet-like network, and describe it as a kernel needs it."""
+
+import numpy as np
+from torch import nn
+
+from bdlrun.bayes.likelihoods import Likelihood
+from bdlrun.bayes.network import FlatNetwork, Stage
+from bdlrun.kernels import layout
+from bdlrun.kernels.layout import Convolution, ConvolutionalNet, Mlp
+
+_ACTIVATIONS = (
+    (nn.ReLU(), layout.RELU),
+    (nn.Tanh(), layout.TANH),
+    (nn.Sigmoid(), layout.SIGMOID),
+    (nn.SiLU(), layout.SWISH),
+    (nn.LeakyReLU(), layout.LEAKY_RELU),
+    (nn.ELU(), layout.ELU),
+    (nn.Softplus(), layout.SOFTPLUS),
+    (nn.GELU(approximate="tanh"), layout.GELU),
+)
+
+
+def _is_like(module: nn.Module, model: nn.Module) -> bool:
+    # The repr shows every option that changes the function.
+    return type(module) is type(model) and repr(module) == repr(model)
+
+
+def _activation_code(module: nn.Module) -> int | None:
+    return next((code for model, code in _ACTIVATIONS if _is_like(module, model)), None)
+
+
+def recognise(network: FlatNetwork, likelihood: Likelihood) -> Mlp | None:
+    """Describe the network if it is linear layers with one known activation between them."""
+    return _mlp_from(0, network.input_shape, network, likelihood)
+
+
+def recognise_convolutional(
+    network: FlatNetwork, likelihood: Likelihood
+) -> ConvolutionalNet | None:
+    """Describe the network if it is some rounds of `Convolution`, and then an MLP."""
+    stages, shape = network.stages, network.input_shape
+    convolutions: list[Convolution] = []
+    while len(stages) > 3 and (found := _convolution(stages[:3], shape)):
+        convolutions.append(found)
+        stages, shape = stages[3:], found.pooled_shape
+    head = _mlp_from(3 * len(convolutions), shape, network, likelihood) if convolutions else None
+    if head is None:
+        return None
+    return ConvolutionalNet(convolutions, head, slice(convolutions[-1].biases.stop, None))
+
+
+def _convolution(stages: list[Stage], shape: tuple[int, ...]) -> Convolution | None:
+    first, second, third = stages
+    layer, activation, pool = first.module, _activation_code(second.module), third.module
+    if type(layer) is not nn.Conv2d or list(first.slots) != ["weight", "bias"] or len(shape) != 3:
+        return None
+    options = (layer.stride, layer.dilation, layer.groups, layer.padding_mode)
+    if options != ((1, 1), (1, 1), 1, "zeros") or isinstance(layer.padding, str):
+        return None
+    if (
+        activation is None
+        or not _is_like(pool, nn.AvgPool2d(2))
+        or pool.ceil_mode
+        or pool.divisor_override
+    ):
+        return None
+    sides = zip(shape[1:], layer.padding, layer.kernel_size, strict=True)
+    pooled_shape = (layer.out_channels, *((side + 2 * pad - k + 1) // 2 for side, pad, k in sides))
+    weights, biases = first.slots.values()
+    return Convolution(
+        shape,
+        layer.padding,
+        tuple(weights.shape),
+        pooled_shape,
+        activation,
+        weights.span,
+        biases.span,
+    )
+
+
+def _mlp_from(
+    first: int, shape: tuple[int, ...], network: FlatNetwork, likelihood: Likelihood
+) -> Mlp | None:
+    """The stages from `first` on, whose input has this shape."""
+    modules = [stage.module for stage in network.stages[first:]]
+    slots = [name for stage in network.stages[first:] for name in stage.slots]
+    if _is_like(modules[0], nn.Flatten()):
+        modules = modules[1:]
+    elif len(shape) != 1:
+        return None
+    linears = [m for m in modules[::2] if type(m) is nn.Linear and m.bias is not None]
+    codes = {_activation_code(module) for module in modules[1::2]}
+    if len(modules) != 2 * len(linears) - 1 or len(codes) > 1 or None in codes:
+        return None
+    if any(m._forward_hooks or m._forward_pre_hooks for m in network.module.modules()):
+        return None
+    widths = np.array([linears[0].in_features] + [linear.out_features for linear in linears])
+    sizes = (widths[:-1] + 1) * widths[1:]
+    if slots != ["weight", "bias"] * len(linears):  # some are frozen, or were reparametrised
+        return None
+    if (form := likelihood.kernel_form) is None or form.name not in layout.LIKELIHOODS:
+        return None
+    return Mlp(
+        widths=widths,
+        first_parameter=np.r_[0, sizes.cumsum()],
+        first_unit=np.r_[0, widths[1:].cumsum()],
+        activation=next(iter(codes), None) or layout.RELU,
+        likelihood=layout.LIKELIHOODS[form.name],
+        noise_std=float(form.value),
+    )

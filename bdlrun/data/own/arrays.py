@@ -1,0 +1,140 @@
+"""A user's own vectors or images, from .npz files or from memory."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bdlrun.data.dataset import Dataset, RawDataset, Split
+from bdlrun.data.own.inputs import arrange_inputs, arrange_token_ids, as_array, layout_notes
+from bdlrun.data.own.targets import encode_targets
+from bdlrun.data.preparation import prepare
+from bdlrun.data.provenance import identify
+from bdlrun.data.reading import array_names, existing_file, read_user_arrays
+from bdlrun.data.splitting import Purpose, generator, hold_out, rows_in_share
+from bdlrun.errors import UsageError
+from bdlrun.settings import ArraysSettings
+from bdlrun.settings.schemas import group_from
+
+_TRAIN, _TEST, _PLAIN = ("x_train", "y_train"), ("x_test", "y_test"), ("x", "y")
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A pair of arrays, with names by which messages can point at them."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    inputs_name: str
+    targets_name: str
+
+
+def read(settings: ArraysSettings, data_dir: Path) -> RawDataset:
+    paths = [existing_file(given) for given in (settings.path, settings.test_path) if given]
+    files = tuple(identify(str(path.absolute()), path) for path in paths)
+    dataset = replace(_assemble(_find_parts(*paths), settings), files=files)
+    return RawDataset(dataset, standardize=settings.standardize)
+
+
+def dataset_from_arrays(
+    x_train: Any,
+    y_train: Any,
+    x_test: Any = None,
+    y_test: Any = None,
+    *,
+    vocabulary_size: int | None = None,
+    **options: Any,
+) -> Dataset:
+    """What `dataset=arrays` makes of these arrays or tensors. `options` are its other keys.
+
+    With a `vocabulary_size`, the inputs are token ids.
+    """
+    if (x_test is None) != (y_test is None):
+        raise UsageError("Only one of x_test and y_test is given. Give both, or neither.")
+    settings = group_from("dataset", options | {"kind": "arrays", "path": "(in memory)"})
+    given = {_TRAIN: (x_train, y_train)} | ({} if x_test is None else {_TEST: (x_test, y_test)})
+    parts = [
+        _Part(as_array(x, x_name), as_array(y, y_name), x_name, y_name)
+        for (x_name, y_name), (x, y) in given.items()
+    ]
+    columns = [tuple(map(str, getattr(x, "columns", ()))) for x, _ in given.values()]
+    if all(columns) and columns[0] != columns[-1]:
+        raise UsageError("x_train and x_test have different columns. Give both the same, in order.")
+    dataset = _assemble(parts, settings, vocabulary_size)
+    dataset = replace(dataset, feature_names=columns[0])
+    return prepare(RawDataset(dataset, standardize=settings.standardize), settings)
+
+
+def _assemble(
+    parts: list[_Part], settings: ArraysSettings, vocabulary_size: int | None = None
+) -> Dataset:
+    inputs = [
+        arrange_inputs(part.inputs, part.inputs_name)
+        if vocabulary_size is None
+        else arrange_token_ids(part.inputs, part.inputs_name, vocabulary_size)
+        for part in parts
+    ]
+    _check_sizes(parts, inputs)
+    targets = encode_targets([(part.targets_name, part.targets) for part in parts], settings.task)
+    splits = [Split(*pair) for pair in zip(inputs, targets.values, strict=True)]
+    if len(splits) == 2:
+        train, test = splits
+    else:
+        count = rows_in_share("dataset.test_share", settings.test_share, len(splits[0]))
+        random = generator(settings.seed, Purpose.TEST)
+        train, test = hold_out(splits[0], count, targets.task, random)
+    return Dataset(
+        name="arrays",
+        task=targets.task,
+        train=train,
+        test=test,
+        class_names=targets.class_names,
+        vocabulary_size=vocabulary_size,
+        notes=targets.notes + layout_notes(parts[0].inputs.shape),
+    )
+
+
+def _find_parts(path: Path, test_path: Path | None = None) -> list[_Part]:
+    """The training rows, and the test rows if any are given."""
+    arrays = read_user_arrays(path, (*_TRAIN, *_TEST, *_PLAIN))
+    train = _pick(arrays, (_TRAIN, _PLAIN), path)
+    has_test = any(name in arrays for name in _TEST)
+    if test_path is None:
+        return [train, _pick(arrays, (_TEST,), path)] if has_test else [train]
+    if has_test:
+        raise UsageError(
+            f"{path} has test rows of its own, and dataset.test_path gives others. Remove "
+            "x_test and y_test from the file, or leave dataset.test_path out."
+        )
+    test_arrays = read_user_arrays(test_path, (*_TEST, *_PLAIN))
+    return [train, _pick(test_arrays, (_TEST, _PLAIN), test_path)]
+
+
+def _pick(arrays: dict[str, np.ndarray], pairs: tuple[tuple[str, str], ...], path: Path) -> _Part:
+    for x, y in pairs:
+        if x in arrays and y in arrays:
+            return _Part(arrays[x], arrays[y], f"{x} in {path}", f"{y} in {path}")
+    wanted = ", or ".join(" and ".join(pair) for pair in pairs)
+    raise UsageError(f"{path} must hold {wanted}, but it has {array_names(path)}. Rename them.")
+
+
+def _check_sizes(parts: list[_Part], inputs: list[np.ndarray]) -> None:
+    for part, rows in zip(parts, inputs, strict=True):
+        if part.targets.shape[:1] != (len(rows),):
+            raise UsageError(
+                f"{part.inputs_name} has {len(rows)} rows, but {part.targets_name} has shape "
+                f"{list(part.targets.shape)}. Give one target for each row."
+            )
+        if rows.shape[1:] != inputs[0].shape[1:]:
+            raise UsageError(
+                f"The rows of {part.inputs_name} have shape {list(part.inputs.shape[1:])}, and "
+                f"the training rows {list(parts[0].inputs.shape[1:])}. Give both the same shape."
+            )
+        if rows.ndim == 4 and (rows.dtype == np.uint8) != (inputs[0].dtype == np.uint8):
+            raise UsageError(
+                f"{part.inputs_name} holds {part.inputs.dtype} and the training images hold "
+                f"{parts[0].inputs.dtype}, so their scales may differ. Save both with one dtype."
+            )
+    if len(inputs[0]) < 2:
+        raise UsageError(f"{parts[0].inputs_name} has a single row. Give at least two.")

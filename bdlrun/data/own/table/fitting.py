@@ -1,0 +1,125 @@
+"""Encoding a table once its training rows are final, and saying what that did."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bdlrun.data.dataset import Dataset, Scaling, Split
+from bdlrun.data.own.table.cells import key, quoted
+from bdlrun.data.own.table.encoding import CategoryInput, NumberInput, TableEncoding
+from bdlrun.data.own.table.kinds import Kind
+from bdlrun.data.own.table.limits import check_encoded_size
+from bdlrun.data.own.table.values import Values, is_missing
+from bdlrun.data.preparation import standardize
+from bdlrun.data.splitting import gap_of
+from bdlrun.errors import UsageError
+from bdlrun.settings import TableSettings
+from bdlrun.support.wording import counted, listed
+
+
+def encode_rows(
+    dataset: Dataset,
+    values: Values,
+    kinds: Sequence[Kind],
+    gap: str | None,
+    settings: TableSettings,
+) -> Dataset:
+    """The inputs of `dataset` are still indices into `values`."""
+    train = {name: column[dataset.train.inputs] for name, column in values.items()}
+    empty = [kind for kind in kinds if is_missing(train[kind.name]).all()]
+    if len(empty) == len(kinds):
+        raise UsageError("No training row has a value in any input column. Fill some in.")
+    usable = [kind for kind in kinds if kind not in empty]
+    encoding = TableEncoding.fitted(usable, train, settings.missing)
+    names = encoding.feature_names
+    check_encoded_size(len(values[kinds[0].name]), len(names))
+    features, filled = encoding.encode(values)
+
+    def encoded(split: Split) -> Split:
+        return replace(split, inputs=features[split.inputs])
+
+    notes = [f"Left out {quoted(kind.name)}: no training row has a value." for kind in empty]
+    notes += _describe(encoding, values, train, filled)
+    trained = set(np.unique(np.asarray(dataset.train.targets)).tolist())
+    if absent := [quoted(name) for i, name in enumerate(dataset.class_names) if i not in trained]:
+        notes.append(f"No training row has the class {listed(absent)}.")
+    dataset = replace(
+        dataset,
+        train=encoded(dataset.train),
+        test=encoded(dataset.test),
+        validation=None if dataset.validation is None else encoded(dataset.validation),
+        feature_names=names,
+        encoding=encoding,
+    )
+    is_number = np.array([c.kind.is_number for c in encoding.inputs for _ in c.feature_names])
+    if gap is not None:
+        feature = next(i for i, name in enumerate(names) if name == gap and is_number[i])
+        dataset = replace(dataset, gap=gap_of(dataset.test, feature))
+    if settings.standardize:
+        dataset = standardize(dataset)
+        # Divided by its deviation, a rare category would outweigh every other input.
+        std = np.where(is_number, dataset.input_scaling.std, 1.0)
+        dataset = replace(dataset, input_scaling=Scaling(dataset.input_scaling.mean, std))
+    return replace(dataset, notes=(*dataset.notes, *notes, _sizes(dataset, settings)))
+
+
+def _describe(
+    encoding: TableEncoding, values: Values, train: Values, filled: dict[str, np.ndarray]
+) -> Iterator[str]:
+    numbers = [column for column in encoding.inputs if isinstance(column, NumberInput)]
+    if numbers:
+        names = (quoted(c.name) + (f" (in {c.unit})" if c.unit else "") for c in numbers)
+        yield f"Numbers: {listed(names, 30)}."
+    fills = [
+        f"{filled[c.name].sum():,} in {quoted(c.name)} with {c.fill:.6g}"
+        for c in numbers
+        if filled[c.name].any()
+    ]
+    if fills:
+        yield f"Filled missing values with the training median: {listed(fills, 30)}."
+    for column in encoding.inputs:
+        if isinstance(column, CategoryInput):
+            yield _describe_categories(column, values[column.name], filled[column.name])
+        elif np.nanmin(train[column.name]) == np.nanmax(train[column.name]):
+            yield f"{quoted(column.name)} is the same in all training rows."
+        elif len(values[column.name]) >= 10 and (np.diff(values[column.name]) == 1).all():
+            yield f"{quoted(column.name)} counts up like a row number: see dataset.ignore."
+
+
+def _describe_categories(column: CategoryInput, labels: np.ndarray, unseen: np.ndarray) -> str:
+    shown = (quoted(label) if label else "missing" for label in column.categories)
+    note = f"Categories of {quoted(column.name)}: {listed(shown)}." + merged_spellings(labels)
+    if unseen.any():
+        examples = listed(
+            quoted(label) if label else "missing" for label in sorted(set(labels[unseen]))
+        )
+        note += (
+            f" Not in the training rows, so taken as an average category in "
+            f"{counted(int(unseen.sum()), 'row')}: {examples}."
+        )
+    return note
+
+
+def merged_spellings(labels: np.ndarray) -> str:
+    spellings: dict[str, list[str]] = {}
+    for label in sorted(set(labels)):
+        spellings.setdefault(key(label), []).append(quoted(label))
+    merged = [" = ".join(alike) for alike in spellings.values() if len(alike) > 1]
+    return f" Taken as one: {listed(merged, 5)}." if merged else ""
+
+
+def _sizes(dataset: Dataset, settings: TableSettings) -> str:
+    if settings.test_path:
+        how = "from dataset.test_path"
+    elif dataset.gap:
+        feature, low, high = dataset.gap
+        how = f"where {quoted(dataset.feature_names[feature])} is from {low:.6g} to {high:.6g}"
+    else:
+        how = "at random" + (", stratified by class" if dataset.class_names else "")
+    validation = f", {len(dataset.validation):,} for validation" if dataset.validation else ""
+    scaled = "standardised by the training rows" if settings.standardize else "not standardised"
+    return (
+        f"{len(dataset.train):,} rows for training{validation} and {len(dataset.test):,} for "
+        f"testing ({how}). Numbers are {scaled}."
+    )

@@ -1,0 +1,136 @@
+"""From a user's targets to class indices or real values, and which of the two they are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bdlrun.data.dataset import Task
+from bdlrun.data.own.inputs import require_finite
+from bdlrun.errors import UsageError
+
+# Beyond this many distinct whole numbers, they are not taken for classes unasked.
+_MOST_GUESSED_CLASSES = 20
+# What NumPy and pandas make of a missing value when they turn it into text.
+_MISSING_LABELS = ("", "nan", "<NA>")
+
+
+@dataclass(frozen=True)
+class Targets:
+    task: Task
+    # One array for each part that was given.
+    values: list[np.ndarray]
+    class_names: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def encode_targets(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Targets:
+    """Encodes (name, array) pairs, the training targets first. `task` may be "auto"."""
+    name, first = parts[0]
+    columns = [_one_per_row(array, part_name) for part_name, array in parts]
+    if len({(_is_wide(array), array.dtype.kind in "SU") for _, array in parts}) > 1:
+        raise UsageError(f"{name} and {parts[-1][0]} are encoded differently. Save both alike.")
+    notes: tuple[str, ...] = ()
+    if task == "auto":
+        task, reason = _detect(columns[0], _is_wide(first), name)
+        notes = (f"Treated as {task}, because {reason}. dataset.task overrides this.",)
+    if len(np.unique(columns[0])) < 2:
+        raise UsageError(f"Every target of {name} is the same. Give at least two different ones.")
+    if task == "classification":
+        return Targets("classification", *_as_classes(columns, name, parts[-1][0]), notes)
+    if _is_wide(first) or columns[0].dtype.kind == "U":
+        raise UsageError(
+            f"dataset.task=regression needs one number a row, and {name} holds text or one-hot "
+            "rows. Set dataset.task=classification, or save the targets as numbers."
+        )
+    return Targets("regression", [column.astype(np.float64) for column in columns], (), notes)
+
+
+def _is_wide(array: np.ndarray) -> bool:
+    return array.size > len(array)
+
+
+def _one_per_row(array: np.ndarray, name: str) -> np.ndarray:
+    if array.dtype.kind not in "biufSU":
+        raise UsageError(f"{name} holds {array.dtype}. Save the targets as real numbers or text.")
+    require_finite(array, name)
+    if array.size == len(array):
+        return _checked_text(array.ravel(), name) if array.dtype.kind in "SU" else array.ravel()
+    is_binary = array.ndim == 2 and array.dtype.kind in "biuf" and np.isin(array, (0, 1)).all()
+    if is_binary and (array.sum(axis=1) == 1).all():
+        return array.argmax(axis=1)
+    raise UsageError(
+        f"{name} has shape {list(array.shape)} and its rows are not one-hot. Only one target a "
+        "row is supported: save a single column."
+    )
+
+
+def _checked_text(column: np.ndarray, name: str) -> np.ndarray:
+    if column.dtype.kind == "S":
+        column = np.char.decode(column, "utf-8", "backslashreplace")
+    missing = np.flatnonzero(np.isin(np.char.strip(column), _MISSING_LABELS))
+    if missing.size:
+        raise UsageError(
+            f"{name} has no label in row {missing[0]} (counting from 0; rows affected: "
+            f"{missing.size}). Remove those rows, or fill in their labels."
+        )
+    return column
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or bool((values == np.round(values)).all())
+
+
+def _detect(column: np.ndarray, is_one_hot: bool, name: str) -> tuple[Task, str]:
+    if is_one_hot:
+        return "classification", "the targets are one-hot rows"
+    if column.dtype.kind == "U":
+        if _are_fractions_as_text(column):
+            raise UsageError(
+                f"{name} holds numbers written as text. Save it as floats for regression, or set "
+                "dataset.task=classification."
+            )
+        return "classification", "the targets are text"
+    if not _is_whole(column):
+        return "regression", "the targets are not all whole numbers"
+    values = np.unique(column).astype(np.float64)
+    count = len(values)
+    summary = f"{count} different whole numbers from {values[0]:.0f} to {values[-1]:.0f}"
+    are_codes = values[0] in (0, 1) and values[-1] - values[0] == count - 1
+    if count <= 2 or (are_codes and count <= min(_MOST_GUESSED_CLASSES, len(column) // 2)):
+        return "classification", f"the targets are {summary}"
+    if count > _MOST_GUESSED_CLASSES and not are_codes:
+        return "regression", f"the targets are {summary}"
+    raise UsageError(
+        f"{name} holds {summary}, which could be classes or quantities. Set "
+        "dataset.task=classification or dataset.task=regression."
+    )
+
+
+def _are_fractions_as_text(column: np.ndarray) -> bool:
+    try:
+        numbers = np.unique(column).astype(np.float64)
+    except ValueError:
+        return False
+    return len(numbers) > _MOST_GUESSED_CLASSES or not _is_whole(numbers)
+
+
+def _as_classes(
+    columns: list[np.ndarray], train_name: str, test_name: str
+) -> tuple[list[np.ndarray], tuple[str, ...]]:
+    classes = np.unique(columns[0])
+    if not _is_whole(classes):
+        raise UsageError(
+            f"dataset.task=classification needs labels, and {train_name} holds fractions. Set "
+            "dataset.task=regression, or save the labels as whole numbers or text."
+        )
+    unseen = np.setdiff1d(columns[-1], classes)
+    if unseen.size:
+        raise UsageError(
+            f"{test_name} has classes that {train_name} lacks: "
+            f"{', '.join(map(str, unseen[:5].tolist()))}. Move some of their rows to the training "
+            "set or remove them; if the targets are quantities, set dataset.task=regression."
+        )
+    names = [int(label) if isinstance(label, float) else label for label in classes.tolist()]
+    indices = [np.searchsorted(classes, column).astype(np.int64) for column in columns]
+    return indices, tuple(map(str, names))

@@ -1,0 +1,1 @@
+"""Predictions to score against: the published ones, and users' files of them."""

@@ -1,0 +1,136 @@
+"""Turning what was kept of the draws into a run's metrics, tables and warnings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bdlrun.data.dataset import Dataset, Split
+from bdlrun.data.references.reference import Reference
+from bdlrun.evaluation.diagnostics import RHAT_LIMIT, chain_diagnostics
+from bdlrun.evaluation.evaluator import Evaluation
+from bdlrun.evaluation.predictions import Predictions
+from bdlrun.evaluation.scorers import Metrics, Scorer
+from bdlrun.settings import EvaluationSettings
+from bdlrun.support.randomness import derive
+from bdlrun.support.remarks import Remark
+
+_ALL = slice(None)
+_FROM_SAMPLES = ("crps", "w1", "w2")
+
+
+@dataclass(frozen=True)
+class Assessment:
+    scorer: Scorer
+    dataset: Dataset
+    reference: Reference | None
+    settings: EvaluationSettings
+    seed: int
+
+    def predictions(
+        self, state: Evaluation, name: str = "test", chains: slice = _ALL, start: int = 0
+    ) -> Predictions:
+        # A reference that is a run with this seed must not have drawn the same noise.
+        against = f" against {self.reference.identity}" if self.reference else ""
+        rng = derive(self.seed, f"samples of {name}{against}", chains.start or 0)
+        return state.predictives[name].predictions(self.scorer, rng, chains, start)
+
+    def score(self, predictions: Predictions) -> Metrics:
+        """Predictions for the test rows, or for the first of them."""
+        metrics = self._against_targets(predictions, self.dataset.test)
+        metrics |= self.against_reference(predictions) | self.scorer.uncertainties(predictions)
+        left_out = () if predictions.samples_suffice else _FROM_SAMPLES
+        return {name: value for name, value in metrics.items() if name not in left_out}
+
+    def against_reference(self, predictions: Predictions) -> Metrics:
+        """Over the rows that both cover, and over each of the dataset's named groups of rows."""
+        if self.reference is None:
+            return {}
+        ours, theirs = predictions.values, self.scorer.standardised(self.reference.values)
+        ours, theirs = ours[: len(theirs)], theirs[: len(ours)]
+        metrics = self.scorer.distances(ours, theirs)
+        for group, rows in self.dataset.test_groups.items():
+            if len(ours[rows]):
+                metrics |= _prefixed(f"{group}_", self.scorer.distances(ours[rows], theirs[rows]))
+        return metrics
+
+    def running_metrics(self, state: Evaluation) -> Metrics:
+        metrics = self.score(self.predictions(state))
+        if (rows := self.dataset.validation) is not None:
+            predictions = self.predictions(state, "validation")
+            metrics |= _prefixed("val_", self._against_targets(predictions, rows))
+        return metrics
+
+    def final_metrics(self, state: Evaluation) -> Metrics:
+        metrics = self.running_metrics(state)
+        if "ood" in state.predictives:
+            metrics |= out_of_distribution(self.predictions(state), self.predictions(state, "ood"))
+        if state.traces:
+            metrics |= self._floor(state) | self._diagnostics(state)
+        return metrics | (self.reference.quality if self.reference else {})
+
+    def by_chain_length(self, state: Evaluation, starts: dict[int, int]) -> list[dict[str, Any]]:
+        """The scores of the last stretch of each length. `starts` gives its first draw."""
+        return [
+            {"chain_length": length} | self.score(self.predictions(state, start=start))
+            for length, start in sorted(starts.items())
+        ]
+
+    def reference_warnings(self, metrics: Metrics) -> list[Remark]:
+        """Whether the reference's own error leaves room to judge by it."""
+        name = self.scorer.distance
+        floor, rhat = metrics.get(f"reference_floor_{name}"), metrics.get("reference_rhat")
+        faults = []
+        if floor is not None and floor > metrics[name] / 2:
+            faults.append(
+                f"its own floor, {floor:.4f} in {name.replace('_', ' ')}, is over half of this "
+                f"run's distance, {metrics[name]:.4f}"
+            )
+        if rhat is not None and rhat > RHAT_LIMIT:
+            faults.append(f"its chains disagree (R-hat {rhat:.2f})")
+        if not faults:
+            return []
+        text = (
+            f"The reference is too poor to judge by: {' and '.join(faults)}. Make a better one "
+            "with more iterations, leapfrog_steps or chains (reference=hmc reference_hmc.KEY=...)."
+        )
+        return [Remark("poor_reference", text)]
+
+    def _floor(self, state: Evaluation) -> Metrics:
+        """One half of the chains scored against the other."""
+        half = state.predictives["test"].counts.shape[1] // 2
+        if not half:
+            return {}
+        halves = (
+            self.predictions(state, chains=c).values for c in (slice(half), slice(half, None))
+        )
+        return _prefixed("floor_", self.scorer.distances(*halves))
+
+    def _diagnostics(self, state: Evaluation) -> Metrics:
+        probes = state.traces["probes"].side_by_side().numpy()  # [chains, draws, rows, outputs]
+        chosen = probes[:, :, np.arange(probes.shape[2]), self.scorer.diagnosed(probes)]
+        log_likelihood = state.traces["log_likelihood"].side_by_side().numpy()
+        return chain_diagnostics(log_likelihood, chosen.transpose(2, 0, 1))
+
+    def _against_targets(self, predictions: Predictions, split: Split) -> Metrics:
+        if split.targets is None:
+            return {}
+        targets = split.targets[: len(predictions.values)]
+        return self.scorer.against_targets(predictions, targets, self.settings)
+
+
+def out_of_distribution(familiar: Predictions, foreign: Predictions) -> Metrics:
+    """AUROC for telling foreign rows from test rows by the whole, or the model's, uncertainty."""
+    from sklearn.metrics import roc_auc_score
+
+    is_foreign = np.repeat([0, 1], [len(familiar.uncertainty), len(foreign.uncertainty)])
+    scores = {
+        "ood_auroc": np.r_[familiar.uncertainty, foreign.uncertainty],
+        # Rounded, so that the rounding error in a single network's zero cannot pass for a signal.
+        "ood_auroc_model": np.r_[familiar.model_uncertainty, foreign.model_uncertainty].round(12),
+    }
+    return {name: float(roc_auc_score(is_foreign, score)) for name, score in scores.items()}
+
+
+def _prefixed(prefix: str, metrics: Metrics) -> Metrics:
+    return {prefix + name: value for name, value in metrics.items()}

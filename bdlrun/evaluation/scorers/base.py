@@ -1,0 +1,82 @@
+"""All that scoring has to know of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from bdlrun.data.dataset import Scaling
+from bdlrun.evaluation.predictions import Predictions
+from bdlrun.settings import EvaluationSettings
+
+Metrics = dict[str, float]
+Arrays = dict[str, np.ndarray]
+# The outputs of all stored draws for some rows, a few draws at a time.
+OutputsOf = Callable[[Tensor], Iterable[Tensor]]
+
+
+@dataclass(frozen=True)
+class Scorer(ABC):
+    """Outputs are `[draws, rows, outputs]`. Values are what `predictions.npz` and files hold."""
+
+    likelihood: Any
+    scaling: Scaling
+    class_names: tuple[str, ...]
+
+    # The names of the values, of the distance to judge by, and of the three uncertainties.
+    values_name: ClassVar[str]
+    distance: ClassVar[str]
+    uncertainty_names: ClassVar[tuple[str, str, str]]
+
+    @abstractmethod
+    def terms(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
+        """What each draw adds to the running sums. `components` is kept of some draws instead."""
+
+    @abstractmethod
+    def predictions(
+        self, means: Arrays, components: Any, draws: int, rng: np.random.Generator
+    ) -> Predictions:
+        """From the means of the terms."""
+
+    @abstractmethod
+    def from_values(self, values: np.ndarray) -> Predictions: ...
+
+    @abstractmethod
+    def against_targets(
+        self, predictions: Any, targets: np.ndarray, settings: EvaluationSettings
+    ) -> Metrics: ...
+
+    @abstractmethod
+    def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
+        """Between the `values` of two predictions."""
+
+    @abstractmethod
+    def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:
+        """A reference's own score, and whether that is better than a constant's."""
+
+    @abstractmethod
+    def arrays(self, predictions: Any) -> Arrays:
+        """For `predictions.npz`."""
+
+    @abstractmethod
+    def columns(self, rows: Tensor, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
+        """For `bdlrun predict`."""
+
+    @abstractmethod
+    def diagnosed(self, traces: np.ndarray) -> np.ndarray:
+        """For each row of `[chains, draws, rows, outputs]`, the output that R-hat is taken of."""
+
+    def traced(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def standardised(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def uncertainties(self, predictions: Predictions) -> Metrics:
+        """Means over rows of the whole uncertainty, the data's part and the model's."""
+        parts = predictions.uncertainty, predictions.data_uncertainty, predictions.model_uncertainty
+        named, unit = zip(self.uncertainty_names, parts, strict=True), float(self.scaling.std) ** 2
+        return {name: unit * float(part.mean()) for name, part in named if part is not None}

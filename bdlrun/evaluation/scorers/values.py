@@ -1,0 +1,118 @@
+"""Scoring a predicted quantity. Uncertainties are variances."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.bayes.likelihoods.base import ValueLikelihood
+from bdlrun.evaluation import regression
+from bdlrun.evaluation.predictions import ValuePredictions
+from bdlrun.evaluation.scorers.base import Arrays, Metrics, OutputsOf, Scorer
+from bdlrun.settings import EvaluationSettings
+
+PREDICTIVE_SAMPLES = 1000
+_FEWEST_COMPONENTS = 100
+_OUTPUTS_AT_ONCE = 2_000_000
+
+
+class ValueScorer(Scorer):
+    likelihood: ValueLikelihood
+    values_name = "samples"
+    distance = "w1"
+    uncertainty_names = "variance", "data_variance", "model_variance"
+
+    def terms(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
+        each = self.likelihood.distribution(outputs)
+        terms = {"mean": each.mean, "square": each.mean.square(), "variance": each.variance}
+        if targets is not None:
+            targets = targets.to(outputs.device)
+            terms["log_density"] = self.likelihood.log_prob(outputs, targets)
+            terms["cdf"] = each.cdf(targets)
+        return terms | {"components": self.likelihood.parameters(outputs).transpose(0, 1)}
+
+    def predictions(
+        self, means: Arrays, components: Any, draws: int, rng: np.random.Generator
+    ) -> ValuePredictions:
+        # The samples are spread evenly over the components, each with its own noise.
+        count, _, rows = components.shape
+        places = np.arange(PREDICTIVE_SAMPLES) * count + rng.integers(count, size=(rows, 1))
+        picked = components.swapaxes(0, 1)[:, places // PREDICTIVE_SAMPLES, np.c_[:rows]]
+        return ValuePredictions(
+            mean=means["mean"],
+            uncertainty=means["variance"] + np.maximum(means["square"] - means["mean"] ** 2, 0),
+            samples=self.likelihood.sample(picked, rng),
+            samples_suffice=count >= min(draws, _FEWEST_COMPONENTS),
+            data_uncertainty=means["variance"],
+            log_density=means.get("log_density"),
+            cdf=means.get("cdf"),
+        )
+
+    def from_values(self, values: np.ndarray) -> ValuePredictions:
+        return ValuePredictions.from_samples(self.standardised(values).astype(float))
+
+    def standardised(self, values: np.ndarray) -> np.ndarray:
+        return self.scaling.apply(values)
+
+    def against_targets(
+        self, predictions: ValuePredictions, targets: np.ndarray, settings: EvaluationSettings
+    ) -> Metrics:
+        """In the target's own units."""
+        unit, standard = float(self.scaling.std), (targets - self.scaling.mean) / self.scaling.std
+        metrics = {"rmse": unit * float(np.sqrt(np.mean(np.square(predictions.mean - standard))))}
+        if predictions.log_density is not None:
+            metrics["nll"] = float(np.log(unit) - predictions.log_density.mean())
+        metrics["crps"] = unit * regression.crps(predictions.samples, standard)
+        cdf = predictions.cdf
+        if cdf is None:
+            cdf = (predictions.samples < standard[:, None]).mean(1)
+        return metrics | {"coverage": regression.coverage(cdf, settings.interval)}
+
+    def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
+        return dict(zip(("w1", "w2"), regression.wasserstein(ours, theirs), strict=True))
+
+    def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:
+        rmse = float(np.sqrt(np.mean(np.square(values.mean(1) - targets))))
+        return {"reference_rmse": rmse}, rmse < targets.std()
+
+    def arrays(self, predictions: ValuePredictions) -> Arrays:
+        return {
+            "mean": self.scaling.undo(predictions.mean),
+            "std": np.sqrt(predictions.uncertainty) * self.scaling.std,
+            "samples": self.scaling.undo(predictions.samples.astype(float)),
+        }
+
+    def columns(self, rows: Tensor, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
+        # A quantile needs all the draws of a row at once, so it is the rows that are divided.
+        parts = [
+            self.summary(torch.cat([outputs.cpu() for outputs in outputs_of(some)]), interval)
+            for some in rows.split(max(1, _OUTPUTS_AT_ONCE // draws))
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def summary(self, outputs: Tensor, interval: float) -> Arrays:
+        """The mixture over these draws, in the target's units."""
+        by_row, scaling = outputs.double().transpose(0, 1).contiguous(), self.scaling
+        each, parameters = self.likelihood.distribution(by_row), self.likelihood.parameters(by_row)
+        means = each.mean.contiguous().numpy()
+        noise, spread = (
+            each.variance.numpy().mean(1) * scaling.std**2,
+            means.var(1) * scaling.std**2,
+        )
+        lower, upper = (
+            scaling.undo(self.likelihood.mixture_quantile(parameters.numpy(), level))
+            for level in ((1 - interval) / 2, (1 + interval) / 2)
+        )
+        return {
+            "prediction": scaling.undo(means.mean(1)),
+            "std": np.sqrt(noise + spread),
+            "lower": lower,
+            "upper": upper,
+            "uncertainty": noise + spread,
+            "data_uncertainty": noise,
+            "model_uncertainty": spread,
+        }
+
+    def diagnosed(self, traces: np.ndarray) -> np.ndarray:
+        return np.zeros(traces.shape[2], int)

@@ -1,0 +1,47 @@
+"""The way through: settings -> problem -> reference -> run -> report."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from bdlrun.experiment.assembly import Setup, assemble
+from bdlrun.experiment.inference import infer
+from bdlrun.experiment.location import locate
+from bdlrun.experiment.references import choose_reference
+from bdlrun.prediction.posterior import Posterior
+from bdlrun.reporting.report.page import check_report_settings, write_report
+from bdlrun.runs.result import Result
+from bdlrun.settings import Config, method_class
+from bdlrun.support.devices import exact_arithmetic, explained_memory_errors, thread_limit
+
+
+def run(config: Config, subject: Setup | None = None) -> Result:
+    """Make the run, resume it, or find it finished. `subject` replaces the configured problem."""
+    with computing(config):
+        config, setup = _resolved(config), subject or assemble(config)
+        problem = setup.problem
+        check_report_settings(config.report, problem.dataset)
+        result = infer(config, setup, choose_reference(config, setup))
+        is_missing = not (result.folder / "report.html").exists()
+        if config.report.enabled and (is_missing or config.report.along is not None):
+            own = problem.network.module if config.model.kind == "custom" else None
+            posterior = Posterior(result.folder, str(problem.device), module=own)
+            write_report(result, problem.dataset, config.report, posterior, problem.prior)
+        return result
+
+
+def find(config: Config) -> Result | None:
+    """The finished run with these settings, if there is one."""
+    config, setup = _resolved(config), assemble(config)
+    folder, _ = locate(config, setup, choose_reference(config, setup))
+    return Result.load(folder.path) if folder.is_finished() else None
+
+
+@contextmanager
+def computing(config: Config) -> Iterator[None]:
+    with thread_limit(config.threads), exact_arithmetic(), explained_memory_errors(config.method):
+        yield
+
+
+def _resolved(config: Config) -> Config:
+    return replace(config, method=method_class(config.method.kind).resolve(config.method)[0])

@@ -1,0 +1,70 @@
+"""One run in its folder: draws -> predictive -> metrics."""
+
+import logging
+from dataclasses import asdict
+
+from bdlrun.evaluation.assessment import Assessment
+from bdlrun.evaluation.evaluator import Evaluator
+from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.location import ReferenceChoice, locate
+from bdlrun.methods import build_method, version_warnings
+from bdlrun.reporting.progress import progress_bar
+from bdlrun.runs.continuation import check_continuation, continued_state
+from bdlrun.runs.driver import Driver, window_starts
+from bdlrun.runs.outputs import write_outputs
+from bdlrun.runs.record import describe_attempt
+from bdlrun.runs.result import Result
+from bdlrun.runs.store import describe_posterior, finish_posterior
+from bdlrun.settings import Config
+from bdlrun.support.remarks import filed
+from bdlrun.support.wording import is_valid_sampler
+
+log = logging.getLogger(__name__)
+
+
+def infer(
+    config: Config, setup: Setup, reference: ReferenceChoice, is_reference: bool = False
+) -> Result:
+    problem, kind, lengths = setup.problem, config.method.kind, config.evaluation.chain_lengths
+    folder, reference = locate(config, setup, reference)
+    earlier = Result.load(config.continue_from) if config.continue_from else None
+    versions = [each.record["identity"]["method_version"] for each in (folder, earlier) if each]
+    outdated = version_warnings(kind, versions)
+    if not config.restart and folder.is_finished():
+        for warning in outdated:
+            log.warning(warning.text)
+        return Result.load(folder.path)
+    if earlier:
+        check_continuation(earlier, config.method, folder.record["identity"], folder.path)
+    method = build_method(problem, config.method, config.seed)
+    plan, evaluator = method.plan, Evaluator(problem, setup.scorer, setup.ood_inputs)
+    max_bytes = config.posterior.max_bytes
+    driver = Driver(method, evaluator, folder.path, lengths, max_bytes, config.checkpoint_seconds)
+
+    with folder.claimed(config.restart, wait=is_reference):
+        if folder.is_finished():  # by the process that was waited for
+            return Result.load(folder.path)
+        with folder.recording(asdict(config), describe_attempt(problem.device, plan.execution)):
+            for text in plan.warnings:
+                log.warning(text)
+            assessment = Assessment(
+                setup.scorer, problem.dataset, reference.get(), config.evaluation, config.seed
+            )
+            label = "HMC reference" if is_reference else kind
+            log.info("%s on %s (%s): %s", label, problem.device, plan.execution, folder.path)
+            state = driver.resumed_state()
+            state = state or (continued_state(earlier, driver) if earlier else driver.fresh_state())
+            with progress_bar(label, plan, state.progress.work) as show:
+                driver.run(state, assessment, show)
+
+            report = method.report(state.method)
+            description = describe_posterior(problem, config) | {
+                "method": kind,
+                "interval": config.evaluation.interval,
+                "valid_sampler": is_valid_sampler(report.metrics),
+            }
+            finish_posterior(folder.path, state.store, description, state.progress.draws)
+            remarks = filed("note", "reference", reference.notes)
+            remarks += filed("warning", "method", outdated)
+            write_outputs(folder, state, assessment, report, window_starts(plan, lengths), remarks)
+    return Result.load(folder.path)

@@ -1,0 +1,93 @@
+"""Judging predictions that already exist: a run's, or another tool's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bdlrun.data.references.prediction_checks import few_samples_note
+from bdlrun.data.references.predictions import read_predictions
+from bdlrun.errors import UsageError
+from bdlrun.evaluation.assessment import Assessment
+from bdlrun.evaluation.predictions import ClassPredictions, Predictions
+from bdlrun.experiment import computing
+from bdlrun.experiment.assembly import Setup, assemble
+from bdlrun.experiment.references import choose_reference
+from bdlrun.runs.formats import differences, problem_part
+from bdlrun.runs.result import Result
+from bdlrun.settings import Config
+from bdlrun.support.wording import counted
+
+_AGAINST_A_REFERENCE = ("agreement", "total_variation", "w1", "w2")
+
+
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, float]
+    reference: str | None
+    notes: list[str]
+    warnings: list[str]
+
+
+def score(path: Path, config: Config) -> Scores:
+    """`config` gives the problem and the reference."""
+    with computing(config):
+        setup = assemble(config)
+        dataset = setup.problem.dataset
+        run = Result.load(path) if path.is_dir() else None
+        if run and run.config.evaluation != config.evaluation:
+            raise UsageError(
+                f"The scores of {path} on the test targets come from all its draws, so evaluation "
+                f"keys cannot change them. Leave them out, or score {path / 'predictions.npz'}."
+            )
+        values = read_predictions(path if run is None else _predictions_of(run, setup), dataset)
+        predictions = setup.scorer.from_values(values)
+        choice = choose_reference(config, setup)
+        reference = choice.get()
+
+    assessment = Assessment(setup.scorer, dataset, reference, config.evaluation, config.seed)
+    notes = [*dataset.notes, *(note.text for note in choice.notes)]
+    warnings: list[str] = []
+    if run is None:
+        metrics = assessment.score(predictions)
+        if (rows := len(predictions.uncertainty)) < len(dataset.test):
+            notes.append(f"The file covers the first {rows:,} test rows only.")
+        warnings += few_samples_note(values, dataset, path)
+        if impossible := _labels_ruled_out(predictions, dataset.test.targets):
+            del metrics["nll"]
+            warnings.append(
+                f"No NLL: the true class has probability 0 in {counted(impossible, 'row')}. "
+                "If the file is rounded, keep more digits."
+            )
+    else:
+        notes += run.target_notes
+        # A run's own scores came from all its draws, which its file of samples cannot give.
+        metrics = {name: value for name, value in run.metrics.items() if not _is_relative(name)}
+        metrics |= assessment.against_reference(predictions)
+        warnings = [text for code, text in run.remarks("warning") if code != "poor_reference"]
+    if reference is not None:
+        metrics |= reference.quality
+        notes += reference.notes
+        warnings += [warning.text for warning in assessment.reference_warnings(metrics)]
+    return Scores(metrics, reference.label if reference else None, notes, warnings)
+
+
+def _labels_ruled_out(predictions: Predictions, labels: np.ndarray | None) -> int:
+    if labels is None or not isinstance(predictions, ClassPredictions):
+        return 0
+    rows = np.arange(len(predictions.probs))
+    return int(np.count_nonzero(predictions.probs[rows, labels[rows]] == 0))
+
+
+def _is_relative(name: str) -> bool:
+    is_distance = name.endswith(_AGAINST_A_REFERENCE) and not name.startswith("floor_")
+    return is_distance or name.startswith("reference_")
+
+
+def _predictions_of(run: Result, setup: Setup) -> Path:
+    if changes := differences(problem_part(run.record["identity"]), setup.identity):
+        raise UsageError(
+            f"{run.folder} was made for another problem:\n  " + "\n  ".join(changes) + "\n"
+            f"Leave those keys out, or score {run.folder / 'predictions.npz'} as a plain file."
+        )
+    return run.folder / "predictions.npz"

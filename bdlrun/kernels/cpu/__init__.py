@@ -1,0 +1,1 @@
+"""Numba kernels, with rows laid along vector lanes."""

@@ -1,0 +1,61 @@
+"""The log-likelihood of a tile of rows, and its derivative. Outputs are `[outputs, rows]`."""
+
+import numpy as np
+
+from bdlrun.kernels.layout import CATEGORICAL, FIXED_NOISE, LOG_ROOT_TWO_PI, Mlp
+from bdlrun.kernels.simd.functions import exp, log, sigmoid, softplus
+from bdlrun.kernels.simd.jit import inline
+from bdlrun.kernels.simd.lanes import Lanes, Mask, load, repeat, store, where
+
+
+@inline
+def _noise_std(mlp: Mlp, outputs: np.ndarray, row: int) -> Lanes:
+    if mlp.likelihood == FIXED_NOISE:
+        return repeat(mlp.noise_std)
+    return softplus(load(outputs[1], row)) + mlp.noise_std
+
+
+@inline
+def _softmax_terms(outputs: np.ndarray, classes: int, row: int) -> tuple[Lanes, Lanes]:
+    """The largest logit, and the sum of the exponentials of the logits less that one."""
+    top = load(outputs[0], row)
+    for k in range(1, classes):
+        logit = load(outputs[k], row)
+        top = where(logit > top, logit, top)
+    mass = repeat(0)
+    for k in range(classes):
+        mass += exp(load(outputs[k], row) - top)
+    return top, mass
+
+
+@inline
+def log_likelihood(mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes) -> Lanes:
+    if mlp.likelihood == CATEGORICAL:
+        top, mass = _softmax_terms(outputs, mlp.widths[-1], row)
+        target_logit = repeat(0)
+        for k in range(mlp.widths[-1]):
+            target_logit = where(targets == k, load(outputs[k], row), target_logit)
+        return target_logit - top - log(mass)
+    std = _noise_std(mlp, outputs, row)
+    residual = (targets - load(outputs[0], row)) / std
+    return -0.5 * residual * residual - log(std) - LOG_ROOT_TWO_PI
+
+
+@inline
+def replace_by_derivative(
+    mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes, present: Mask
+) -> None:
+    """Overwrite the outputs with the log-likelihood's derivative, 0 in rows not `present`."""
+    if mlp.likelihood == CATEGORICAL:
+        top, mass = _softmax_terms(outputs, mlp.widths[-1], row)
+        normaliser = 1 / mass
+        for k in range(mlp.widths[-1]):
+            probability = exp(load(outputs[k], row) - top) * normaliser
+            store(outputs[k], row, where(present, where(targets == k, 1, 0) - probability, 0))
+        return
+    std = _noise_std(mlp, outputs, row)
+    residual = (targets - load(outputs[0], row)) / std
+    store(outputs[0], row, where(present, residual / std, 0))
+    if mlp.likelihood != FIXED_NOISE:
+        by_std = (residual * residual - 1) / std
+        store(outputs[1], row, where(present, by_std * sigmoid(load(outputs[1], row)), 0))

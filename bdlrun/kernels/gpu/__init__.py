@@ -1,0 +1,1 @@
+"""The Gibbs sweep in Triton."""

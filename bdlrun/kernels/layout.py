@@ -1,0 +1,61 @@
+"""What the kernels can compute, and how a network is described to them."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+RELU, TANH, SIGMOID, SWISH, LEAKY_RELU, ELU, SOFTPLUS, GELU = range(8)
+CATEGORICAL, FIXED_NOISE, LEARNED_NOISE = range(3)
+
+# By the name of their `KernelForm`. Any other likelihood is left to autograd.
+LIKELIHOODS = {
+    "categorical": CATEGORICAL,
+    "fixed_noise": FIXED_NOISE,
+    "learned_noise": LEARNED_NOISE,
+}
+LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+
+
+class KernelForm(NamedTuple):
+    """How a prior or a likelihood names its formula to a kernel, with the number in it."""
+
+    name: str
+    value: float = 1.0
+
+
+class Mlp(NamedTuple):
+    """Layer `l` maps `widths[l]` values to `widths[l + 1]`.
+
+    Its weights, a unit after another, and then its biases start at `theta[first_parameter[l]]`.
+    Where all units are stacked in one array, its own start at `first_unit[l]`.
+    """
+
+    widths: np.ndarray
+    first_parameter: np.ndarray
+    first_unit: np.ndarray
+    activation: int
+    likelihood: int
+    # Of a fixed noise, or the least that a learned one may be.
+    noise_std: float
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """With stride 1, and followed by an activation and a 2 x 2 average pool."""
+
+    input_shape: tuple[int, ...]
+    padding: tuple[int, ...]
+    weight_shape: tuple[int, ...]
+    pooled_shape: tuple[int, ...]
+    activation: int
+    weights: slice
+    biases: slice
+
+
+@dataclass(frozen=True)
+class ConvolutionalNet:
+    convolutions: list[Convolution]
+    head: Mlp
+    head_parameters: slice

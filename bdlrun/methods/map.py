@@ -1,0 +1,30 @@
+"""The maximum a posteriori estimate: one network, trained to maximise
+
+log p(D | theta) + log p(theta).
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from bdlrun.methods.base import Problem
+from bdlrun.methods.ensemble import Ensemble
+from bdlrun.settings.checks import positive, setting, share
+from bdlrun.settings.method import MinibatchSettings
+
+
+@dataclass(kw_only=True)
+class MapSettings(MinibatchSettings):
+    kind: str = "map"
+    # Of a training that starts from an initialisation.
+    epochs: int = setting(100, positive)
+    # The share of the training rows on which each member's best epoch is picked.
+    holdout: float = setting(0.1, share)
+
+
+class MaximumAPosteriori(Ensemble):
+    Settings = MapSettings
+    title = "MAP estimate"
+    brief: ClassVar = {"epochs": 2}
+
+    def __init__(self, problem: Problem, settings: MapSettings, seed: int) -> None:
+        super().__init__(problem, settings, seed, members=1)

@@ -1,0 +1,142 @@
+"""The figures of how a method went, each with a caption that says what it draws."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from bdlrun.bayes.priors import Prior
+from bdlrun.methods import guided_walk
+from bdlrun.methods.sae import SaeSettings
+from bdlrun.reporting.figures import anchors, chains, curves
+from bdlrun.reporting.report.anchor_replay import replayed_anchors
+from bdlrun.reporting.report.metric_meanings import inline_title, title_of
+from bdlrun.reporting.report.panel import Panel
+from bdlrun.runs.result import Result
+from bdlrun.support.randomness import derive
+
+Rows = list[dict[str, str]]
+
+_LEAST_ACCURACY_RANGE = 0.02
+_COORDINATES_SHOWN = 3
+_MOST_VALUES_REPLAYED = 10_000_000
+
+
+def cost_panels(result: Result) -> Iterator[Panel]:
+    curve = result.table("curve")
+    name = _first_column(curve[-1:], "total_variation", "w1", "nll")
+    if name is None or "seconds" not in curve[0]:
+        return
+    curve = [point for point in curve if point[name]]
+    is_distance, floor = name != "nll", result.metrics.get(f"reference_floor_{name}")
+    subject = f"Distance to {result.record['reference']}" if is_distance else "Test NLL"
+    when = "as draws accumulate" if len(curve) > 1 else "at the end, the only point scored"
+    caption = f"{subject} {when}. Lower is better."
+    if floor is not None:
+        caption += " Near the dashed line, much of what remains is the reference's own error."
+    yield Panel(
+        "cost",
+        f"{'Distance' if is_distance else 'NLL'} against cost",
+        caption,
+        curves.score_curve(
+            _column(curve, "seconds"),
+            _column(curve, name),
+            "seconds of inference",
+            inline_title(name),
+            level=None if floor is None else ("noise floor of the reference", floor),
+            from_zero=is_distance,
+        ),
+    )
+
+
+def method_panels(result: Result, prior: Prior | None) -> Iterator[Panel]:
+    if trace := result.table("trace"):
+        yield _traces(trace, result.record["task"])
+    if layers := result.table("acceptance"):
+        yield _acceptance(layers, result.table("blocks"))
+    lengths = result.table("chain_length")
+    if name := _first_column(lengths, "accuracy", "rmse", "total_variation", "w1"):
+        yield _chain_lengths(lengths, name)
+    settings = result.config.method
+    if prior and isinstance(settings, SaeSettings):
+        yield _anchors(result, prior, settings.members_per_chain)
+
+
+def _traces(rows: Rows, task: str) -> Panel:
+    by_chain = defaultdict(list)
+    for row in rows:
+        by_chain[int(row["chain"])].append(row)
+    lines = {
+        c: (_column(own, "draw"), _column(own, "log_likelihood")) for c, own in by_chain.items()
+    }
+    units = ", in standardised units" if task == "regression" else ""
+    which = "the chain" if len(lines) == 1 else f"each of the {len(lines)} chains"
+    return Panel(
+        "traces",
+        "Log-likelihood traces",
+        f"The fit of {which} to fixed training rows{units}, after burn-in or warm-up. A chain that "
+        "drifts, or keeps apart from the others, has not settled.",
+        chains.traces(lines, "log-likelihood per row"),
+    )
+
+
+def _acceptance(layers: Rows, blocks: Rows) -> Panel:
+    ranges = None
+    if blocks:
+        layer_of, rates = _column(blocks, "layer"), _column(blocks, "acceptance_rate")
+        ranges = np.array(
+            [np.quantile(rates[layer_of == n], (0, 1)) for n in _column(layers, "layer")]
+        )
+    names = [f"{row['layer']}: {row['name']}" for row in layers]
+    return Panel(
+        "acceptance",
+        "Acceptance by layer",
+        "After burn-in, over all chains. Near 0% a layer is stuck, and near 100% its steps are "
+        "too small to go far.",
+        chains.acceptance_by_layer(names, _column(layers, "acceptance_rate"), ranges),
+    )
+
+
+def _chain_lengths(rows: Rows, name: str) -> Panel:
+    return Panel(
+        "chain_length",
+        f"{title_of(name)} by chain length",
+        "The test score when only the last stretch of each chain is used, counted before "
+        "thinning. The stretches overlap, so the points are not independent.",
+        curves.score_curve(
+            _column(rows, "chain_length"),
+            _column(rows, name),
+            "chain length",
+            inline_title(name),
+            from_zero=name != "accuracy",
+            least_range=_LEAST_ACCURACY_RANGE,
+        ),
+    )
+
+
+def _anchors(result: Result, prior: Prior, members: int) -> Panel:
+    config, size = result.config, result.record["parameters"]
+    step_std = result.metrics["step_std"]
+    count = min(size, _COORDINATES_SHOWN)
+    if size * members <= _MOST_VALUES_REPLAYED:
+        kept = np.linspace(0, size - 1, count).astype(int)
+        walks = replayed_anchors(prior, step_std, members, config.seed, kept)
+        caption = f"The first chain's anchors for {count} of the {size:,} parameters."
+    else:
+        rng = derive(config.seed, "anchor figure")
+        walks = guided_walk.simulate(prior, step_std, members, count, rng).numpy()
+        caption = f"{count} simulated coordinates with this run's step, not the run's own anchors."
+    caption += " Each should cross the prior. On the right is their histogram."
+    if (span := result.metrics.get("anchor_span")) is not None:
+        caption += f" With this step, a coordinate's variance averages {span:.2f} of the prior's."
+    return Panel(
+        "anchors", "Anchors against the prior", caption, anchors.anchor_walks(walks, prior.std)
+    )
+
+
+def _first_column(rows: Rows, *names: str) -> str | None:
+    return next((name for name in names if rows and name in rows[0]), None)
+
+
+def _column(rows: Rows, name: str) -> np.ndarray:
+    return np.array([float(row[name]) for row in rows])

@@ -1,0 +1,95 @@
+"""A finished run's figures, and one page that needs no other file."""
+
+import base64
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bdlrun.data.dataset import Dataset
+from bdlrun.reporting.report import tables as report_tables
+from bdlrun.reporting.report.band_input import band_input
+from bdlrun.runs.result import Result
+from bdlrun.settings import ReportSettings, method_class
+from bdlrun.support.atomic import write_atomically
+from bdlrun.support.wording import NOT_VALID, is_valid_sampler
+
+if TYPE_CHECKING:
+    from bdlrun.bayes.priors import Prior
+    from bdlrun.prediction.posterior import Posterior
+
+
+def check_report_settings(settings: ReportSettings, dataset: Dataset) -> None:
+    """Cheap, so that a mistake can be reported before any long work."""
+    if settings.enabled and settings.along is not None:
+        band_input(settings.along, dataset)
+
+
+def write_report(
+    result: Result,
+    dataset: Dataset,
+    settings: ReportSettings,
+    posterior: "Posterior | None" = None,
+    prior: "Prior | None" = None,
+) -> Path:
+    """Write `figures/*.svg`, then `report.html`, into the run's folder.
+
+    Regression bands need `posterior`, and SAE's anchors `prior`. A pool has neither, since its
+    model may be a stranger's code.
+    """
+    # matplotlib is slow to import, and checking the settings does not need it.
+    from bdlrun.reporting.figures.canvas import to_svg
+    from bdlrun.reporting.report.method_panels import cost_panels, method_panels
+    from bdlrun.reporting.report.prediction_panels import prediction_panels
+
+    invalid = None if is_valid_sampler(result.metrics) else NOT_VALID
+    panels = [
+        *cost_panels(result),
+        *prediction_panels(result, dataset, settings.along, posterior),
+        *method_panels(result, prior),
+    ]
+    pictures = {}
+    for panel in panels:
+        if panel.figure is not None:
+            content = to_svg(panel.figure, invalid)
+            write_atomically(result.folder / "figures" / f"{panel.name}.svg", content)
+            pictures[panel.name] = base64.b64encode(content).decode()
+    path = result.folder / "report.html"
+    write_atomically(path, _page(result, panels=panels, pictures=pictures, invalid=invalid))
+    return path
+
+
+def _page(result: Result, **parts: Any) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    templates = Environment(
+        loader=PackageLoader("bdlrun.reporting.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["thousands"] = "{:,}".format
+    templates.filters["without_own_folders"] = _without_own_folders
+    method = result.record["identity"]["method.kind"]
+    return templates.get_template("report.html").render(
+        record=result.record,
+        title=f"{method_class(method).title} on {_data_title(result.record)}",
+        headline=report_tables.headline(result),
+        tables=report_tables.metric_tables(result),
+        details=report_tables.detail_tables(result),
+        settings=report_tables.setting_groups(result),
+        **parts,
+    )
+
+
+def _data_title(record: dict[str, Any]) -> str:
+    identity, files = record["identity"], record["data_files"]
+    if record["dataset"] == "uci":
+        name, split, fold = (identity[f"dataset.{key}"] for key in ("name", "split", "fold"))
+        return f"UCI {name}, {split} split {fold}"
+    is_own = record["dataset"] in ("table", "arrays")
+    return Path(files[0]["name"]).name if is_own and files else record["dataset"]
+
+
+def _without_own_folders(name: str) -> str:
+    """A page is passed on, and where a user keeps their files is of no use to its readers."""
+    return Path(name).name if Path(name).is_absolute() else name

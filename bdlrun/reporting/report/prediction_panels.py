@@ -1,0 +1,165 @@
+"""The figures of a run's predictions, each with a caption that says what it draws."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bdlrun.data.dataset import Dataset
+from bdlrun.errors import UsageError
+from bdlrun.prediction.posterior import Posterior
+from bdlrun.reporting.figures import calibration, images, regression
+from bdlrun.reporting.report.band_input import band_input, has_bands, input_name
+from bdlrun.reporting.report.metric_meanings import percent
+from bdlrun.reporting.report.panel import Panel
+from bdlrun.reporting.report.predictive_slice import predictive_slice, typical_row
+from bdlrun.runs.result import Result
+
+_IMAGES_SHOWN = 8
+_MOST_POINTS = 500
+_INPUTS_LISTED = 12
+
+
+def prediction_panels(
+    result: Result, dataset: Dataset, along: str | None, posterior: Posterior | None
+) -> Iterator[Panel]:
+    predictions, settings = result.predictions(), result.config.evaluation
+    has_targets = "targets" in predictions
+    if dataset.task == "classification":
+        if has_targets:
+            yield _reliability(predictions, settings.ece_bins)
+        if len(dataset.input_shape) == 3:
+            yield from _images(predictions, dataset)
+        return
+    if has_bands(dataset):
+        yield _bands(result, dataset, band_input(along, dataset), posterior)
+    if has_targets:
+        yield _against_targets(predictions, dataset, settings.interval)
+        yield Panel(
+            "reliability",
+            "Reliability",
+            "How many test targets fall inside predictive intervals of each size. Below the "
+            "diagonal the intervals are too narrow or misplaced, and above it too wide.",
+            calibration.coverage_diagram(predictions["samples"], predictions["targets"]),
+        )
+
+
+def _reliability(predictions: dict[str, np.ndarray], bins: int) -> Panel:
+    return Panel(
+        "reliability",
+        "Reliability",
+        f"Test rows in {bins} bins by their top probability, with a 95% interval for each bin's "
+        "accuracy. Below the diagonal the run is too sure, and above it not sure enough.",
+        calibration.reliability_diagram(predictions["probs"], predictions["targets"], bins),
+    )
+
+
+def _images(predictions: dict[str, np.ndarray], dataset: Dataset) -> Iterator[Panel]:
+    probs, targets = predictions["probs"], predictions.get("targets")
+    order, count = np.argsort(-probs.max(1), kind="stable"), min(_IMAGES_SHOWN, -(-len(probs) // 2))
+    ends = (
+        ("surest", "Surest", "highest", order[:count]),
+        ("least_sure", "Least sure", "lowest", order[count:][::-1][:count]),
+    )
+    for name, title, extreme, rows in ends:
+        if len(rows):
+            labels = None if targets is None else targets[rows]
+            yield Panel(
+                name,
+                f"{title} test images",
+                f"The {len(rows)} of {len(probs):,} with the {extreme} top probability, each with "
+                f"its two most probable classes{'' if labels is None else ' and its true one'}.",
+                images.image_cards(
+                    dataset.test.inputs[rows], probs[rows], labels, dataset.class_names
+                ),
+            )
+
+
+def _against_targets(predictions: dict[str, np.ndarray], dataset: Dataset, share: float) -> Panel:
+    targets = predictions["targets"]
+    rows = _some(len(targets))
+    low, high = np.quantile(
+        predictions["samples"][rows], [(1 - share) / 2, (1 + share) / 2], axis=1
+    )
+    which = "Each test row" if len(rows) == len(targets) else f"{len(rows)} test rows, at random,"
+    return Panel(
+        "predictions",
+        "Predicted against true",
+        f"{which} with the predictive mean and central {percent(share)} interval, noise included. "
+        "On the dashed line the mean is exact.",
+        regression.predictions_against_targets(
+            targets[rows], predictions["mean"][rows], (low, high), dataset.target_name or "target"
+        ),
+    )
+
+
+def _bands(result: Result, dataset: Dataset, along: int, posterior: Posterior | None) -> Panel:
+    name, share = input_name(dataset, along), result.config.evaluation.interval
+    title = f"Predictions along {name}"
+    try:
+        if posterior is None:
+            raise UsageError("Pooling does not build the model. Use bdlrun predict on the pool.")
+        if not len(posterior):
+            raise UsageError("The run stored no draws. Raise posterior.max_bytes.")
+        cut = predictive_slice(posterior, dataset, along, share)
+    except UsageError as error:
+        return Panel("bands", title, str(error), None)
+
+    gap = dataset.gap[1:] if dataset.gap and dataset.gap[0] == along else None
+    marks, about_marks = (
+        _rows_on_the_line(dataset) if dataset.input_shape == (1,) else _held_row(dataset, along)
+    )
+    figure = regression.regression_bands(
+        cut.grid,
+        cut.mean,
+        cut.predictive,
+        cut.of_mean,
+        probability=share,
+        input_name=name,
+        target_name=dataset.target_name or "target",
+        gap=gap,
+        **marks,
+    )
+    draws = int(result.metrics["draws"])
+    used = "the run's draws" if cut.draws == draws else f"{cut.draws:,} of the {draws:,} draws"
+    sentences = [
+        f"The mean and central {percent(share)} intervals, from {used}.",
+        "Without noise, the band shows how far the draws' means differ." if cut.of_mean else "",
+        "The test rows were taken out of the shaded gap." if gap else "",
+        about_marks,
+    ]
+    return Panel("bands", title, " ".join(filter(None, sentences)), figure)
+
+
+def _rows_on_the_line(dataset: Dataset) -> tuple[dict[str, Any], str]:
+    """What to mark where there is one input, and what to say of it."""
+    marks = {}
+    for name, split in (("train", dataset.train), ("test", dataset.test)):
+        if split.targets is not None:
+            rows = _some(len(split))
+            marks[name] = split.inputs[rows, 0], split.targets[rows]
+    is_thinned = max(len(dataset.train), len(dataset.test)) > _MOST_POINTS
+    return marks, f"At most {_MOST_POINTS} rows of each kind are drawn." if is_thinned else ""
+
+
+def _held_row(dataset: Dataset, along: int) -> tuple[dict[str, Any], str]:
+    """Where there are several. Other rows lie off the slice, so they need not fit its bands."""
+    inputs, target = typical_row(dataset)
+    held = [f"{input_name(dataset, i)}={v:.6g}" for i, v in enumerate(inputs) if i != along]
+    listed = ", ".join(held[:_INPUTS_LISTED]) + ", …" * (len(held) > _INPUTS_LISTED)
+    marks = {"rug": _rug(dataset.train.inputs[:, along]), "held_row": (inputs[along], target)}
+    return marks, (
+        f"The other inputs are held at those of one typical training row ({listed}). Other rows "
+        "differ in those, so they are not drawn. Where inputs vary together, the slice leaves the "
+        "data on both sides of the held row."
+    )
+
+
+def _rug(values: np.ndarray) -> np.ndarray:
+    """One value from each occupied stretch of the axis, so that no stretch looks falsely empty."""
+    stretches = ((values - values.min()) / (np.ptp(values) or 1) * _MOST_POINTS).astype(int)
+    return values[np.unique(stretches, return_index=True)[1]]
+
+
+def _some(rows: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_POINTS])

@@ -1,0 +1,73 @@
+"""The predictive distribution as one input varies and the others stand still."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from bdlrun.data.dataset import Dataset
+from bdlrun.evaluation.scorers.values import ValueScorer
+from bdlrun.prediction.posterior import Posterior
+from bdlrun.reporting.report.band_input import some_training_rows
+from bdlrun.support.devices import exact_arithmetic
+from bdlrun.support.randomness import derive
+
+_GRID_POINTS = 100
+_MOST_DRAWS = 500
+_MARGIN = 0.05
+
+
+@dataclass(frozen=True)
+class PredictiveSlice:
+    """In raw units. The intervals are central ones."""
+
+    grid: np.ndarray
+    mean: np.ndarray
+    predictive: tuple[np.ndarray, np.ndarray]
+    # Of the draws' own means. One draw has none.
+    of_mean: tuple[np.ndarray, np.ndarray] | None
+    draws: int
+
+
+def predictive_slice(
+    posterior: Posterior, dataset: Dataset, along: int, probability: float
+) -> PredictiveSlice:
+    values = np.r_[dataset.train.inputs[:, along], dataset.test.inputs[:, along]].astype(float)
+    margin = _MARGIN * (np.ptp(values) or 1)
+    grid = np.linspace(values.min() - margin, values.max() + margin, _GRID_POINTS)
+    rows = np.tile(typical_row(dataset)[0], (len(grid), 1))
+    rows[:, along] = grid
+    assert isinstance(posterior.scorer, ValueScorer)
+    outputs = _outputs(posterior, dataset.network_inputs(rows))
+    summary = posterior.scorer.summary(outputs, probability)
+    means = dataset.target_scaling.undo(posterior.likelihood.distribution(outputs).mean.numpy())
+    low, high = np.quantile(means, ((1 - probability) / 2, (1 + probability) / 2), axis=0)
+    return PredictiveSlice(
+        grid=grid,
+        mean=summary["prediction"],
+        predictive=(summary["lower"], summary["upper"]),
+        of_mean=(low, high) if len(means) > 1 else None,
+        draws=len(means),
+    )
+
+
+def typical_row(dataset: Dataset) -> tuple[np.ndarray, float]:
+    """Inputs and target of a training row near the medians, which may be no possible row."""
+    inputs, targets = some_training_rows(dataset)
+    spread = inputs.std(0)
+    distances = np.abs(inputs - np.median(inputs, axis=0)) / np.where(spread > 0, spread, 1)
+    nearest = distances.sum(1).argmin()
+    return inputs[nearest], float(targets[nearest])
+
+
+@exact_arithmetic()
+def _outputs(posterior: Posterior, inputs: np.ndarray) -> torch.Tensor:
+    """Of some draws, at random. A regular choice of draws could skip whole chains."""
+    chosen = torch.from_numpy(derive(0, "bands").permutation(len(posterior)) < _MOST_DRAWS)
+    rows, outputs, seen = torch.from_numpy(inputs).to(posterior.device), [], 0
+    for draws in posterior.draws():
+        theta = draws.theta[chosen[seen : seen + len(draws.theta)]]
+        seen += len(draws.theta)
+        if len(theta):
+            outputs.append(posterior.network.outputs(theta.to(posterior.device), rows).cpu())
+    return torch.cat(outputs).double()

@@ -1,0 +1,122 @@
+"""Choosing a device, and the arithmetic that is used on it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+from bdlrun.errors import BdlrunError, UsageError
+from bdlrun.support.deferred import Tensor, torch
+
+# Only the CUDA allocator has an error class for running out of memory.
+_OUT_OF_MEMORY_SIGNS = (
+    "out of memory",
+    "can't allocate memory",  # the CPU
+    "_ALLOC_FAILED",  # cuBLAS and cuDNN
+    "Invalid buffer size",  # MPS
+)
+
+
+def resolve_device(name: str) -> torch.device:
+    """`auto` takes a GPU if there is one. Any other name is that device or an error."""
+    if name == "auto":
+        name = "cuda" if usable_gpus() else "mps" if torch.backends.mps.is_available() else "cpu"
+    # Parsed here, because torch wraps a large index round: its cuda:256 is cuda:0.
+    if cuda := re.fullmatch(r"cuda(?::(\d+))?", name):
+        index, gpus = int(cuda[1] or 0), usable_gpus()
+        if index < gpus:
+            return torch.device("cuda", index)
+        if gpus:
+            names = " or ".join(f"cuda:{gpu}" for gpu in range(gpus))
+            raise UsageError(f"device={name} is not there. Use {names}.")
+        raise UsageError(
+            f"device={name} is not there: torch finds no usable GPU. Check the driver and "
+            "CUDA_VISIBLE_DEVICES, or use device=cpu."
+        )
+    if name not in ("cpu", "mps"):
+        raise UsageError(f"device={name} is not a device. Use auto, cpu, cuda, cuda:N or mps.")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise UsageError("device=mps is not there: it needs Apple silicon. Use device=cpu.")
+    return torch.device(name)
+
+
+def usable_gpus() -> int:
+    # The count alone includes GPUs whose driver is too old for this torch.
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def precise(values: Tensor) -> Tensor:
+    """The values in float64, which sums of log-densities need. Apple's GPUs have only float32."""
+    return values.float() if values.device.type == "mps" else values.double()
+
+
+def sent_to(device: torch.device, values: Tensor) -> Tensor:
+    """Without waiting, where that is safe: MPS would read the host's memory after it is freed."""
+    return values.to(device, non_blocking=device.type == "cuda")
+
+
+def wait_for(device: torch.device) -> None:
+    """Let queued work finish, so that a clock read next includes it."""
+    if device.type in ("cuda", "mps"):
+        torch.accelerator.synchronize(device)
+
+
+@contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """Full float32 (no TF32) and repeatable convolutions, whatever the caller has set."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    switches = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
+    before = [switch.fp32_precision for switch in switches]
+    cudnn_before = cudnn.deterministic, cudnn.benchmark
+    # Torch has older switches too, which torch.compile reads. Reading one raises an error while
+    # it disagrees with the newer, as it does for a caller who has set only those.
+    matmul_before, cudnn_tf32_before = "highest", True
+    with suppress(RuntimeError):
+        matmul_before = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        cudnn_tf32_before = cudnn.allow_tf32
+
+    def set_all(matmul: str, cudnn_tf32: bool, precisions: list[str]) -> None:
+        torch.set_float32_matmul_precision(matmul)
+        cudnn.allow_tf32 = cudnn_tf32
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = precision
+
+    set_all("highest", False, ["ieee"] * len(switches))
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        set_all(matmul_before, cudnn_tf32_before, before)
+        cudnn.deterministic, cudnn.benchmark = cudnn_before
+
+
+@contextmanager
+def thread_limit(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def sharing_cores(with_own_threads: bool) -> AbstractContextManager[None]:
+    """For a loop of kernels and small updates, between which torch's threads would spin."""
+    return thread_limit(1) if with_own_threads else nullcontext()
+
+
+@contextmanager
+def explained_memory_errors(method: object) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not is_typed and not any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS):
+            raise
+        keys = [f"method.{k}" for k in ("group_size", "batch_size", "chains") if hasattr(method, k)]
+        remedy = " or ".join([*keys, "dataset.train_size"])
+        raise BdlrunError(f"The device ran out of memory. Lower {remedy}.") from error
