@@ -1,5 +1,6 @@
 """One posterior, shared by all methods."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from bdlrun.bayes.priors import Prior, build_prior
 from bdlrun.data.dataset import Dataset
 from bdlrun.settings import PriorSettings
 from bdlrun.support.devices import precise
+from bdlrun.support.randomness import derive
 
 if TYPE_CHECKING:
     from bdlrun.bayes.gradients import PosteriorGradients
@@ -62,6 +64,15 @@ class Problem:
     @property
     def rows(self) -> int:
         return len(self.inputs)
+
+    def initial(self, seed: int, chains: Iterable[int]) -> Tensor:
+        """Where these chains or members start."""
+        starts = [self.network.initial(derive(seed, "initial", chain)) for chain in chains]
+        return torch.stack(starts).to(self.device)
+
+    def from_prior(self, seed: int, purpose: str, chains: Iterable[int]) -> Tensor:
+        draws = [self.prior.sample(derive(seed, purpose, chain)) for chain in chains]
+        return torch.stack(draws).to(self.device)
 
     def log_likelihood(
         self, theta: Tensor, inputs: Tensor, targets: Tensor, *, counted: bool = True

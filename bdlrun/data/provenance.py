@@ -1,8 +1,9 @@
 """Which bytes were read, and whether they are the ones that upstream publishes."""
 
 import hashlib
+import io
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 from pathlib import Path
 
@@ -21,17 +22,14 @@ def upstream_checksum(name: str) -> str | None:
 
 
 def digest(content: Path | bytes, algorithm: str) -> str:
-    if isinstance(content, bytes):
-        return hashlib.new(algorithm, content, usedforsecurity=False).hexdigest()
-    with content.open("rb") as stream:
-        hasher = hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False))
-    return hasher.hexdigest()
+    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
+        hasher = partial(hashlib.new, algorithm, usedforsecurity=False)
+        return hashlib.file_digest(stream, hasher).hexdigest()
 
 
 def identify(name: str, content: Path | bytes) -> SourceFile:
     sha256 = digest(content, "sha256")
-    checksum = upstream_checksum(name)
-    if checksum is None:
+    if (checksum := upstream_checksum(name)) is None:
         return SourceFile(name, sha256, None)
     algorithm, expected = checksum.split(":")
     found = sha256 if algorithm == "sha256" else digest(content, algorithm)

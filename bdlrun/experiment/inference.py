@@ -38,8 +38,14 @@ def infer(
         check_continuation(earlier, config.method, folder.record["identity"], folder.path)
     method = build_method(problem, config.method, config.seed)
     plan, evaluator = method.plan, Evaluator(problem, setup.scorer, setup.ood_inputs)
-    max_bytes = config.posterior.max_bytes
-    driver = Driver(method, evaluator, folder.path, lengths, max_bytes, config.checkpoint_seconds)
+    driver = Driver(
+        method,
+        evaluator,
+        folder.path,
+        lengths,
+        config.posterior.max_bytes,
+        config.checkpoint_seconds,
+    )
 
     with folder.claimed(config.restart, wait=is_reference):
         if folder.is_finished():  # by the process that was waited for

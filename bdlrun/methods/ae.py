@@ -12,10 +12,9 @@ covariance is S.
 from dataclasses import dataclass
 from typing import ClassVar
 
-from bdlrun.methods.base import Problem, Tensor, torch
+from bdlrun.methods.base import Problem, Tensor
 from bdlrun.methods.deep_ensemble import DeepEnsembleSettings
 from bdlrun.methods.ensemble import Ensemble
-from bdlrun.support.randomness import derive
 
 
 @dataclass(kw_only=True)
@@ -23,11 +22,6 @@ class AeSettings(DeepEnsembleSettings):
     kind: str = "ae"
     # Add fresh noise to each member's targets.
     perturb_targets: bool = False
-
-
-def draw_anchors(problem: Problem, seed: int, members: list[int]) -> Tensor:
-    anchors = [problem.prior.sample(derive(seed, "anchor", m)) for m in members]
-    return torch.stack(anchors).to(problem.device)
 
 
 class AnchoredEnsemble(Ensemble):
@@ -41,4 +35,4 @@ class AnchoredEnsemble(Ensemble):
         super().__init__(problem, settings, seed, members, settings.perturb_targets)
 
     def anchors(self, members: list[int]) -> Tensor:
-        return draw_anchors(self.problem, self.seed, members)
+        return self.problem.from_prior(self.seed, "anchor", members)

@@ -57,4 +57,6 @@ class Ensemble(Method[Training]):
 
     def _start_group(self, first: int) -> Training:
         members = self.trainer.group_from(first, self.plan.draws_per_chain)
-        return self.trainer.start(members, 0, self.trainer.initial(members), self.anchors(members))
+        return self.trainer.start(
+            members, 0, self.problem.initial(self.seed, members), self.anchors(members)
+        )

@@ -102,11 +102,9 @@ class Hmc(Method[HmcState]):
         )
 
     def init(self) -> HmcState:
-        chains, network = range(self.settings.chains), self.problem.network
-        theta = torch.stack([network.initial(derive(self.seed, "initial", c)) for c in chains])
-        theta = theta.to(self.problem.device)
+        theta = self.problem.initial(self.seed, range(self.settings.chains))
         point = Point(theta, *self.gradients(theta))
-        step_size = precise(theta.new_full((len(chains),), self.settings.step_size))
+        step_size = precise(theta.new_full((len(theta),), self.settings.step_size))
         return HmcState(
             iteration=0,
             point=point,

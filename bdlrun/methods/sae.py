@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from bdlrun.errors import UsageError
 from bdlrun.methods import guided_walk
-from bdlrun.methods.ae import AeSettings, draw_anchors
+from bdlrun.methods.ae import AeSettings
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
 from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.settings import checks
@@ -91,7 +91,10 @@ class SequentialAnchoredEnsemble(Method[SaeState]):
 
     def init(self) -> SaeState:
         problem, chains = self.problem, list(range(self.plan.chains))
-        theta, anchors = self.trainer.initial(chains), draw_anchors(problem, self.seed, chains)
+        theta, anchors = (
+            self.problem.initial(self.seed, chains),
+            problem.from_prior(self.seed, "anchor", chains),
+        )
         generators = [derive(self.seed, "direction", chain) for chain in chains]
         directions = [guided_walk.first_directions(problem.size, rng) for rng in generators]
         group = self.trainer.group_from(0, len(chains))

@@ -90,7 +90,7 @@ class Sghmc(Method[SghmcState]):
 
     def init(self) -> SghmcState:
         chains = list(range(self.settings.chains))
-        theta = self.trainer.initial(chains)
+        theta = self.problem.initial(self.seed, chains)
         warm_start = self.trainer.start(chains, 0, theta)
         return SghmcState(0, warm_start, torch.zeros_like(theta), torch.zeros_like(theta))
 

@@ -65,11 +65,6 @@ class Trainer:
     def describe(self, chains: int) -> str:
         return f"{self.gradients.route.description}, {len(self.group_from(0, chains))} at a time"
 
-    def initial(self, chains: list[int]) -> Tensor:
-        network = self.problem.network
-        members = [network.initial(derive(self.seed, "initial", chain)) for chain in chains]
-        return torch.stack(members).to(self.problem.device)
-
     def start(
         self, chains: list[int], index: int, theta: Tensor, anchors: Tensor | None = None
     ) -> Training:

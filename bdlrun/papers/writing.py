@@ -6,7 +6,7 @@ from bdlrun.papers.sheet import Sheet
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
 from bdlrun.runs.files import write_csv
 from bdlrun.support.atomic import write_atomically
-from bdlrun.support.escaping import for_csv, for_markdown
+from bdlrun.support.escaping import for_markdown
 from bdlrun.support.wording import NOT_VALID
 
 
@@ -18,10 +18,7 @@ def write_sheet(sheet: Sheet, folder: Path, name: str) -> list[Path]:
         for escape in (for_markdown, latex_text)
     )
     paths = [folder / f"{name}.{suffix}" for suffix in ("csv", "md", "tex")]
-    records = [
-        {k: for_csv(v) if isinstance(v, str) else v for k, v in r.items()} for r in sheet.csv_rows()
-    ]
-    write_csv(paths[0], records)
+    write_csv(paths[0], sheet.csv_rows())
     write_atomically(paths[1], markdown_table(title, as_markdown, alignment, remarks))
     write_atomically(paths[2], LATEX_PREAMBLE + latex_table(title, as_latex, alignment, remarks))
     return paths + _write_figures(sheet, folder, name)

@@ -53,7 +53,6 @@ class Posterior(StoredDraws):
         """To predict, a run with `model=custom` needs its `module`, or leave to import its code."""
         super().__init__(run_folder)
         about = self.description
-        checks.device_name("device", device)
         self.device = resolve_device(device)
         self._trust_code, self._module = trust_code, module
         self._expected = Expected.of(about)

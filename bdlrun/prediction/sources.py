@@ -17,24 +17,22 @@ log = logging.getLogger(__name__)
 
 
 def path_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
+    suffix = "/" if path.is_dir() else existing_file(path).suffix.lower()
+    is_text = suffix not in ("/", ".npy", ".npz", *images.SUFFIXES)
+    if is_text and expected.encoding is not None:
+        return tables.file_batches(path, expected, options)
+    if is_text and expected.dataset == "imdb" and suffix not in (".txt", ""):
+        return reviews.file_batches(path, expected, options)
+    _refuse_keep(options)
     if path.is_dir():
-        _refuse_keep(options)
         return _folder_batches(path, expected, options)
-    suffix, takes_reviews = existing_file(path).suffix.lower(), expected.dataset == "imdb"
-    if suffix in (".npy", ".npz"):
-        _refuse_keep(options)
-        return arrays.file_batches(path, expected, options)
     if suffix in images.SUFFIXES:
-        _refuse_keep(options)
         if not expected.are_images:
             raise UsageError(f"{path} is an image, and this run was not fitted to images.")
         return images.image_batches([path], path.parent, expected)
-    if expected.encoding is not None:
-        return tables.file_batches(path, expected, options)
-    if takes_reviews and suffix not in (".txt", ""):
-        return reviews.file_batches(path, expected, options)
-    _refuse_keep(options)
-    if takes_reviews:
+    if not is_text:
+        return arrays.file_batches(path, expected, options)
+    if expected.dataset == "imdb":
         return reviews.line_batches(path, expected, options)
     if expected.vocabulary_size is not None:
         raise UsageError(

@@ -24,8 +24,7 @@ def write_rows(batches: Iterable[Mapping[str, Sequence[Any] | np.ndarray]], stre
         if not count:
             writer.writerow(map(for_csv, columns))
         values = [np.asarray(column, object).tolist() for column in columns.values()]
-        for row in zip(*values, strict=True):
-            writer.writerow(for_csv(cell) if isinstance(cell, str) else cell for cell in row)
+        writer.writerows(map(for_csv, row) for row in zip(*values, strict=True))
         count += len(values[0])
     return count
 

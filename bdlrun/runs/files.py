@@ -10,6 +10,7 @@ from typing import Any
 from bdlrun.errors import UsageError
 from bdlrun.runs.formats import FORMAT_VERSION, upgraded_record
 from bdlrun.support.atomic import write_atomically
+from bdlrun.support.escaping import for_csv
 
 _RECORD_FIELDS = {"status": str, "id": str, "problem_id": str, "identity": dict, "attempts": list}
 _FINISHED_FIELDS = {"dataset": str, "parameters": int, "notes": list, "warnings": list}
@@ -58,7 +59,8 @@ def read_record(run_folder: Path) -> dict[str, Any]:
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    rows, text = list(rows), io.StringIO()
+    """No text is left in a form that a spreadsheet would run."""
+    rows, text = [{for_csv(k): for_csv(v) for k, v in row.items()} for row in rows], io.StringIO()
     columns = list(dict.fromkeys(column for row in rows for column in row))
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()

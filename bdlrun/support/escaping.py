@@ -1,6 +1,7 @@
 """Keeping a user's text as text, in formats that would otherwise act on it."""
 
 import re
+from typing import Any
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -21,10 +22,10 @@ _LATEX_SIGNS = str.maketrans(
 )
 
 
-def for_csv(text: str) -> str:
+def for_csv(cell: Any) -> Any:
     """An apostrophe stops a spreadsheet from running a cell. Quoting is the CSV writer's job."""
-    is_formula = text.lstrip().startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(text)
-    return "'" + text if is_formula else text
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS)
+    return "'" + cell if is_formula and not _NUMBER.fullmatch(cell) else cell
 
 
 def for_markdown(text: str) -> str:

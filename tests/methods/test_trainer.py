@@ -16,7 +16,7 @@ BUILT_IN = [kind for kind in MODEL_KINDS if kind != "custom"]
 
 
 def started(trainer, chains):
-    theta = trainer.initial(chains)
+    theta = trainer.problem.initial(trainer.seed, chains)
     return trainer.start(chains, 0, theta, anchors=theta.flip(1))
 
 
@@ -48,7 +48,7 @@ def test_members_train_alike_together_and_one_at_a_time(kind):
         trainer = Trainer(problem, replace(settings, group_size=size), seed=0, total_epochs=2)
         training = started(trainer, [0, 1])
         trainer.run_epoch(training, settings.optimizer, 1)
-        moves.append(training.theta - trainer.initial([0, 1]))
+        moves.append(training.theta - trainer.problem.initial(trainer.seed, [0, 1]))
     # Adam gives a full step to a gradient at rounding level, so single weights may differ.
     assert (moves[0] - moves[1]).norm() < 2e-3 * moves[0].norm()
 

@@ -6,6 +6,7 @@ from bdlrun.reporting.tables.comparison import compare
 from bdlrun.reporting.tables.formats import as_csv_rows, as_latex, as_markdown
 from bdlrun.reporting.tables.notes import notes_under, warnings_under
 from bdlrun.reporting.tables.plot import as_png, distance_against_cost
+from bdlrun.runs.files import read_csv, write_csv
 from bdlrun.support.escaping import for_csv, for_latex, for_markdown
 from tests.runs.records import write_run
 
@@ -137,12 +138,13 @@ def test_the_plot_shows_each_rows_mean_cost_and_distance(made):
     assert points.lines[0].get_xydata().tolist() == [[20, 2]]
 
 
-def test_a_users_text_stays_text(made):
+def test_a_users_text_stays_text(made, tmp_path):
     name = r"=1+1 $\oops_$ a|b"
     (table,) = compare(
         [made({"w1": 1}, settings={"method.note": text}, dataset=name) for text in (name, "-2")]
     )
-    rows = as_csv_rows([table])
+    write_csv(tmp_path / "table.csv", as_csv_rows([table]))
+    rows = read_csv(tmp_path / "table.csv")
     assert {row["method.note"] for row in rows} == {f"'{name}", "-2"}
     assert rows[0]["table"].startswith("'=")
     assert as_markdown([table], []).count(r"=1+1 \$\\oops\_\$ a\|b") == 2

@@ -88,9 +88,6 @@ class ConvolutionGradients(Route):
         self.group_size = group_size or _MEMBERS_PER_THREAD * threads
         self._problem = problem
         self._workers = [_Worker(net, table) for _ in range(threads)]
-        # Compile or load the kernels now, so that this is not counted as the cost of inference.
-        first_row = torch.zeros(1, 1, dtype=torch.int64)
-        self.on_batch(torch.zeros(1, problem.size), first_row, problem.targets[first_row])
 
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         rows = torch.arange(self._problem.rows).expand(len(theta), -1)

@@ -32,15 +32,6 @@ class DenseGradients(Route):
         self.workspaces = [
             Workspace.for_rows(mlp, CHUNK_STRIDE) for _ in range(torch.get_num_threads())
         ]
-        self._load_kernels()
-
-    def _load_kernels(self) -> None:
-        """Compile or load them now, so that this is not counted as the cost of inference."""
-        nobody, nothing = np.zeros((0, 0), np.float32), np.zeros((0, 0, 0), np.float32)
-        results = (self.workspaces[0], np.zeros(0), nobody)
-        kernels.add_full_gradients(self.mlp, nobody, nothing, nobody, 0, *results)
-        no_rows = nobody.astype(np.int64)
-        kernels.add_batch_gradients(self.mlp, nobody, self._table, no_rows, nobody, *results)
 
     @cached_property
     def all_rows(self) -> tuple[np.ndarray, np.ndarray, int]:

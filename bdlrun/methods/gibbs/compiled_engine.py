@@ -32,9 +32,6 @@ class CompiledEngine:
         self._batches = [CompiledBatch(table, mlp, rule.batch_size) for _ in range(workers)]
         self._first_block = np.r_[0, rule.blocks.per_layer.cumsum()].tolist()
         self._node_cuts = [self._cuts_of(layer) for layer in range(len(rule.blocks.per_layer))]
-        # Compile or load the kernels now, so that this is not counted as the cost of inference.
-        zeros, thresholds = torch.zeros(1, rule.problem.size), torch.zeros(1, len(rule.blocks))
-        self.sweep(zeros, zeros, thresholds.double(), None)
 
     def _cuts_of(self, layer: int) -> np.ndarray | None:
         """Where each of the layer's nodes is cut, or None if its block spans several nodes."""

@@ -138,23 +138,18 @@ class Gibbs(Method[GibbsState]):
 
     def init(self) -> GibbsState:
         problem, chains = self.problem, list(range(self.settings.chains))
-        generators = [derive(self.seed, "initial", chain) for chain in chains]
         if self.settings.start == "prior":
-            starts = [problem.prior.sample(rng) for rng in generators]
+            theta = problem.from_prior(self.seed, "initial", chains)
         else:
-            starts = [problem.network.initial(rng) for rng in generators]
-        theta = torch.stack(starts).to(problem.device)
+            theta = problem.initial(self.seed, chains)
         counts = torch.zeros(len(chains), len(self.blocks), dtype=torch.int64, device=theta.device)
-        map_fit = None
-        if self._trainer is not None:
-            map_fit = self._trainer.start(chains, 0, theta)
         return GibbsState(
             sweep=0,
             theta=theta,
             variances=self._to_device(self._variances),
             accepted=counts,
             non_finite=counts.sum(),
-            map_fit=map_fit,
+            map_fit=self._trainer.start(chains, 0, theta) if self._trainer else None,
         )
 
     def step(self, state: GibbsState) -> tuple[GibbsState, Step]:

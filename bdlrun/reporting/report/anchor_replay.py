@@ -11,10 +11,9 @@ def replayed_anchors(
     prior: Prior, step_std: float, members: int, seed: int, kept: np.ndarray
 ) -> np.ndarray:
     """The `kept` coordinates of the first chain, `[members, kept]`. All have to walk."""
-    size = len(prior.mean)
-    prior = prior.of_some(size)
+    prior = prior.of_some(len(prior.mean))  # on the CPU
     anchor = prior.sample(derive(seed, "anchor", 0))
-    direction = guided_walk.first_directions(size, derive(seed, "direction", 0))
+    direction = guided_walk.first_directions(len(anchor), derive(seed, "direction", 0))
     chain = [anchor.numpy()[kept]]
     for index in range(1, members):
         rng = derive(seed, "walk", 0, index)

@@ -4,6 +4,7 @@ import numpy as np
 
 from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
+from bdlrun.support.wording import listed
 
 _ROWS_TO_CHOOSE_BY = 2000
 _VALUES_OF_A_QUANTITY = 5
@@ -47,10 +48,10 @@ def _index_of(along: str, dataset: Dataset) -> int:
         return alike[0]
     if along.isdecimal() and int(along) < count:
         return int(along)
-    listed = ", ".join(map(repr, names[:_NAMES_LISTED])) + ", ..." * (len(names) > _NAMES_LISTED)
     raise UsageError(
         f"report.along={along} is not an input of {dataset.name}. Give a number from 0 to "
-        f"{count - 1}" + (f", or one of the names {listed}." if names else ".")
+        f"{count - 1}"
+        + (f", or one of the names {listed(map(repr, names), _NAMES_LISTED)}." if names else ".")
     )
 
 

@@ -14,6 +14,7 @@ from bdlrun.reporting.report.metric_meanings import percent
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.reporting.report.predictive_slice import predictive_slice, typical_row
 from bdlrun.runs.result import Result
+from bdlrun.support.wording import listed
 
 _IMAGES_SHOWN = 8
 _MOST_POINTS = 500
@@ -146,12 +147,11 @@ def _held_row(dataset: Dataset, along: int) -> tuple[dict[str, Any], str]:
     """Where there are several. Other rows lie off the slice, so they need not fit its bands."""
     inputs, target = typical_row(dataset)
     held = [f"{input_name(dataset, i)}={v:.6g}" for i, v in enumerate(inputs) if i != along]
-    listed = ", ".join(held[:_INPUTS_LISTED]) + ", …" * (len(held) > _INPUTS_LISTED)
     marks = {"rug": _rug(dataset.train.inputs[:, along]), "held_row": (inputs[along], target)}
     return marks, (
-        f"The other inputs are held at those of one typical training row ({listed}). Other rows "
-        "differ in those, so they are not drawn. Where inputs vary together, the slice leaves the "
-        "data on both sides of the held row."
+        f"The other inputs are held at those of one typical training row "
+        f"({listed(held, _INPUTS_LISTED)}). Other rows differ in those, so they are not drawn. "
+        "Where inputs vary together, the slice leaves the data on both sides of the held row."
     )
 
 

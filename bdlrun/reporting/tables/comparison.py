@@ -147,7 +147,7 @@ def _comparison(title: str, runs: list[Result], spans_problems: bool = False) ->
 
 def _rows(runs: list[Result]) -> tuple[list[Row], list[tuple[Result, Result]]]:
     rows, repeats = [], []
-    for group in _grouped(runs, lambda run: (_without_nulls(_settings_of(run)), _members(run))):
+    for group in _grouped(runs, lambda run: (_settings_of(run), _members(run))):
         by_seed = _grouped(sorted(group, key=lambda run: run.seeds), lambda run: run.seeds)
         rows.append(Row(_settings_of(group[0]), [same[0] for same in by_seed]))
         repeats += [(repeat, same[0]) for same in by_seed for repeat in same[1:]]
@@ -168,7 +168,7 @@ def _members(run: Result) -> list[str] | None:
 
 
 def _problem_of(run: Result) -> Settings:
-    return problem_part(_without_nulls(run.record["identity"]))
+    return problem_part(run.record["identity"])
 
 
 def _titles(firsts: list[Result]) -> list[str]:
@@ -223,10 +223,6 @@ def _best(rows: list[Row], name: str) -> list[int]:
 
 def _varies(group: list[Settings], key: str) -> bool:
     return any(settings.get(key) != group[0].get(key) for settings in group)
-
-
-def _without_nulls(settings: Settings) -> Settings:
-    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:

@@ -12,7 +12,7 @@ from bdlrun.reporting.tables.comparison import Comparison, Estimate, setting_tex
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
 from bdlrun.reporting.tables.notes import label, notes_under, warnings_under
 from bdlrun.reporting.terminal import make_table, print_remarks
-from bdlrun.support.escaping import for_csv, for_markdown
+from bdlrun.support.escaping import for_markdown
 from bdlrun.support.wording import NOT_VALID
 
 _COSTS = ("draws", "seconds")
@@ -96,12 +96,8 @@ def as_csv_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
     for part in (labels, scores, remarks):
         columns = dict.fromkeys(column for values in part for column in values)
         for whole, values in zip(rows, part, strict=True):
-            whole |= {for_csv(column): _csv_value(values.get(column)) for column in columns}
+            whole |= {column: values.get(column) for column in columns}
     return rows
-
-
-def _csv_value(value: Any) -> Any:
-    return for_csv(value) if isinstance(value, str) else value
 
 
 def _heading(key: str) -> str:
