@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from bdlrun import experiment
-from bdlrun.data import dataset_from_arrays
+from bdlrun.data import Dataset, dataset_from_arrays
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import assemble
 from bdlrun.prediction.posterior import Posterior
 from bdlrun.runs.result import Result
-from bdlrun.settings import Config
+from bdlrun.settings import Config, DatasetSettings
 
 
 def run(*overrides: str) -> Result:
@@ -38,11 +38,13 @@ def fit(
         raise UsageError(
             "fit takes its data and model as arguments. Leave out dataset= and model=."
         )
-    options = asdict(config.dataset)
-    dataset = dataset_from_arrays(
-        inputs, targets, *(test or ()), vocabulary_size=vocabulary_size, **options
-    )
-    return experiment.run(config, assemble(config, dataset, module))
+
+    def dataset(settings: DatasetSettings) -> Dataset:
+        arrays = inputs, targets, *(test or ())
+        return dataset_from_arrays(*arrays, vocabulary_size=vocabulary_size, **asdict(settings))
+
+    with experiment.computing(config):
+        return experiment.run(config, assemble(config, dataset, module))
 
 
 def load(

@@ -1,6 +1,5 @@
 import re
 import shlex
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +8,8 @@ import torch
 from torch import nn
 
 import bdlrun as api
-from bdlrun.errors import UsageError
-from bdlrun.models.custom import adopted
 from bdlrun.runs.result import Result
+from tests.networks.given import Applying
 from tests.problems import BRIEF, make_problem, random_dataset
 
 SHORT = {kind: " ".join(f"{k}={v}" for k, v in keys.items()) for kind, keys in BRIEF.items()}
@@ -97,16 +95,6 @@ def test_a_stored_run_imports_its_code_only_when_told_to(bdlrun):
     assert bdlrun("score", folder, own[1], "reference=none").status == 0
 
 
-def test_an_edit_to_the_model_or_its_helper_makes_a_new_run(bdlrun):
-    Path("mine.py").write_text(RECURRENT + "import my_helper\n")
-    folders = []
-    for text in ("A = 1", "A = 1", "A = 22"):
-        Path("my_helper.py").write_text(text)
-        folders.append(bdlrun("model=custom", "model.factory=mine.py:Reader", *MAP).folder)
-    del sys.modules["my_helper"]
-    assert folders[0] == folders[1] != folders[2]
-
-
 def test_a_custom_method_continues_as_if_unbroken(bdlrun):
     write_examples()
     own = ("method=custom", "method.module=langevin.py", "+method.options.step_size=1e-3", *SMALL)
@@ -140,32 +128,6 @@ def test_mistakes_in_own_code_are_explained(bdlrun, code, arguments, message):
     Path("mine.py").write_text(code)
     outcome = bdlrun(*arguments.split(), *SMALL)
     assert (outcome.status, message in outcome.err) == (2, True), outcome.err
-
-
-class Applying(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, inputs):
-        return self.function(inputs)
-
-
-@pytest.mark.parametrize(
-    ("layer", "message"),
-    [
-        (nn.BatchNorm1d(5), r"layer 0 \(BatchNorm1d\).*GroupNorm"),
-        (nn.Dropout(0.2), r"layer 0 \(Dropout\).*prior.variance"),
-        (Applying(nn.functional.dropout), "alone than in a batch"),
-        (Applying(lambda x: x - x.mean(0)), "alone than in a batch"),
-        (nn.ReLU(inplace=True), "in place"),
-        (nn.Unflatten(1, (1, 5)), r"must return shape \[3, 3\]"),
-        (nn.Linear(4, 5), r"inputs of shape \[3, 5\]"),
-    ],
-)
-def test_a_model_without_a_likelihood_is_refused(layer, message):
-    with pytest.raises(UsageError, match=message):
-        adopted(nn.Sequential(layer, nn.Linear(5, 3)), (5,), 3, None)
 
 
 def test_gibbs_keeps_no_input_that_a_later_stage_overwrites():

@@ -1,6 +1,8 @@
 """A module seen as a function of one flat parameter vector."""
 
 import math
+import warnings
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -11,11 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from bdlrun.bayes.cost import row_cost
+from bdlrun.bayes.frozen_body import cut_between_layers, cut_in_the_graph
+from bdlrun.bayes.truth import Computation, OwnPass, difference, with_gradient
+from bdlrun.models.weights import assign, inferred, trial_weights
+from bdlrun.support.randomness import derive
+
 # Values in flight in one forward pass. A CPU is fastest when they stay in its cache.
 _VALUES_AT_ONCE = {"cpu": 4_000_000}
 _VALUES_AT_ONCE_ON_A_GPU = 256_000_000
 # Above this size, one member alone keeps a CPU busy and batching only adds copies.
 _CPU_BATCHING_LIMIT = 100_000
+CHECKED_ROWS, _VALUES_IN_A_CHECK = 16, 1_000_000
+_MOST_CACHED_BYTES = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -39,81 +49,168 @@ class Stage:
     slots: dict[str, Slot]
 
 
-@dataclass(frozen=True)
-class RowCost:
-    """Rough work and memory for one row through one network."""
-
-    multiplications: int
-    values: int
-
-
 class FlatNetwork:
-    def __init__(self, module: nn.Module, example: Tensor) -> None:
-        """`example` is a batch of inputs, on the device where the network will run."""
-        self.module = module.to(example.device).eval().requires_grad_(False)
+    """Its parameters are those of the module that require a gradient. The others are constants.
+
+    Where a frozen body feeds the inferred part, `features` runs the body, and all else takes those
+    features as its inputs.
+    """
+
+    def __init__(
+        self, module: nn.Module, example: Tensor, kept: Collection[str] = (), rows: int = 0
+    ) -> None:
+        """`example` is a batch of inputs, on the device where the network will run.
+
+        The parameters named in `kept` start from their given values. The features of so many
+        `rows` will be held at once.
+        """
+        self.module, self.device = module.to(example.device).eval(), example.device
         for layer in self.module.modules():
             if isinstance(layer, nn.RNNBase):
-                layer.train()  # cuDNN differentiates these only in training mode
-        self.input_shape = tuple(example.shape[1:])
-        self._example, self.device = example[:2], example.device
-        named = list(self.module.named_parameters())
-        bounds = [0, *accumulate(tensor.numel() for _, tensor in named)]
+                layer.train().dropout = 0.0  # cuDNN differentiates these only in training mode
+        self._budget = _VALUES_AT_ONCE.get(self.device.type, _VALUES_AT_ONCE_ON_A_GPU)
+        named = inferred(self.module)
+        bounds = [0, *accumulate(tensor.numel() for tensor in named.values())]
         self.slots = [
             Slot(name, tensor.shape, slice(bounds[i], bounds[i + 1]))
-            for i, (name, tensor) in enumerate(named)
+            for i, (name, tensor) in enumerate(named.items())
         ]
-        self.size = bounds[-1]
-        self.whole = Stage(self.module, {slot.name: slot for slot in self.slots})
+        self.size, self.kept, self._parameters = bounds[-1], kept, list(named.values())
+        self.given = torch.cat([tensor.detach().flatten().cpu() for tensor in self._parameters])
+        # Why each faster route that was tried is not used.
+        self.declined: dict[str, str] = {}
+        self._body: Callable[[Tensor], Tensor] | None = None
+        self._take(self.module, example)
+        if len(named) < len(list(self.module.parameters())):
+            self._cut_off_body(rows)
+        self._swaps_weights = True
+        self._swaps_weights = self.agrees("functional_call", self._one_by_one([self.whole]))
+
+    def _take(self, module: nn.Module, example: Tensor) -> None:
+        self.whole, self.input_shape = self._stage(module), tuple(example.shape[1:])
+        self.row_cost = row_cost(module, example[:2], self.size)
+        self.example = example[
+            : np.clip(_VALUES_IN_A_CHECK // self.row_cost.values, 3, CHECKED_ROWS)
+        ]
+
+    def _stage(self, module: nn.Module) -> Stage:
+        """A tied tensor stands under each of its names, and a layer that is used twice once."""
+        slots = {
+            id(tensor): slot for tensor, slot in zip(self._parameters, self.slots, strict=True)
+        }
+        named = (
+            pair
+            for path, layer in module.named_modules()
+            for pair in layer.named_parameters(path, recurse=False, remove_duplicate=False)
+        )
+        return Stage(module, {name: slots[id(p)] for name, p in named if id(p) in slots})
+
+    def _cut_off_body(self, rows: int) -> None:
+        for propose in (cut_between_layers, cut_in_the_graph):
+            found: list[Any] = []
+
+            def through_cut(theta: Tensor, propose: Any = propose, found: Any = found) -> Tensor:
+                body, head = propose(self.module, self.example)
+                with torch.no_grad():
+                    found += body, head, body(self.example)
+                    # The features of a row may not depend on the weights, nor on its neighbours.
+                    assign(self._parameters, theta[0])
+                    features = torch.cat([body(part) for part in self.example.tensor_split([1])])
+                return self._own(head, theta, features)
+
+            if self.agrees("Caching the frozen layers", through_cut):
+                body, head, features = found
+                if rows * features[0].nbytes > _MOST_CACHED_BYTES:
+                    self.declined["Caching the frozen layers"] = "their features would not fit"
+                    return
+                self._rows_in_body = self.rows_at_once(1)
+                self._body = body
+                self._take(head, features)
+                return
+
+    @torch.no_grad()
+    def features(self, inputs: np.ndarray, scaled: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+        """What `run` and `outputs` take for these rows, once they are `scaled`."""
+        if self._body is None:
+            return torch.from_numpy(scaled(inputs)).to(self.device)
+        starts = range(0, len(inputs), self._rows_in_body)
+        batches = (torch.from_numpy(scaled(inputs[i : i + self._rows_in_body])) for i in starts)
+        return torch.cat([self._body(batch.to(self.device)).clone() for batch in batches])
+
+    @property
+    def has_body(self) -> bool:
+        return self._body is not None
+
+    def trial_draws(self) -> Tensor:
+        rng, shapes = derive(0, "check"), [slot.shape for slot in self.slots]
+        return torch.stack([trial_weights(shapes, s, rng) for s in (0.5, 1, 3)]).to(self.device)
+
+    def own_outputs(self, theta: Tensor, rows: Tensor) -> Tensor:
+        """By the module's own pass, which is the truth: `[members, rows, outputs]`."""
+        return self._own(self.whole.module, theta, rows)
+
+    def _own(self, module: nn.Module, theta: Tensor, rows: Tensor) -> Tensor:
+        return torch.stack([OwnPass.apply(each, rows, module, self._parameters) for each in theta])
+
+    def agrees(self, name: str, outputs: Callable[[Tensor], Tensor]) -> bool:
+        """Whether a way from theta to the outputs for `example` may be used."""
+        truth = with_gradient(lambda theta: self.own_outputs(theta, self.example))
+        return self.accepts(name, with_gradient(outputs), truth, self.trial_draws())
+
+    def accepts(self, name: str, route: Computation, truth: Computation, theta: Tensor) -> bool:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            reason = difference(route, truth, theta, [slot.shape.numel() for slot in self.slots])
+        assign(self._parameters, self.given)
+        self.declined.pop(name, None)
+        self.declined |= {name: reason} if reason else {}
+        return reason is None
 
     @cached_property
     def stages(self) -> list[Stage]:
-        """The children of a plain `nn.Sequential` that shares no parameters, else the whole."""
-        module = self.module
-        uses = len(list(module.named_parameters(remove_duplicate=False)))
-        is_plain = type(module).forward is nn.Sequential.forward and uses == len(self.slots)
-        if not is_plain or module._forward_hooks or module._forward_pre_hooks:
+        """The children of an `nn.Sequential`, if running them in turn is the same; or the whole."""
+        module = self.whole.module
+        if not isinstance(module, nn.Sequential) or not self._swaps_weights:
             return [self.whole]
-        slots = self.whole.slots
-        stages = [
-            Stage(child, {key: slots[f"{name}.{key}"] for key, _ in child.named_parameters()})
-            for name, child in module._modules.items()
-            if child is not None
-        ]
-        covers_all = sum(len(stage.slots) for stage in stages) == uses
-        return stages if covers_all and self._inputs_can_be_kept(stages) else [self.whole]
+        stages = [self._stage(child) for child in module._modules.values() if child is not None]
+        name, in_turn = (
+            "Running the layers in turn",
+            [s for each in stages for s in each.slots.values()],
+        )
+        if is_altered(module) or type(module).forward is not nn.Sequential.forward:
+            self.declined[name] = "the module has hooks or a forward of its own"
+        elif in_turn != self.slots:
+            self.declined[name] = "they share weights"
+        else:
+            route = self._at_once if self.batches_well else self._one_by_one
+            if self.agrees(name, route(stages)) and self._inputs_can_be_kept(stages):
+                return stages
+        return [self.whole]
 
+    def _one_by_one(self, stages: list[Stage]) -> Callable[[Tensor], Tensor]:
+        rows = self.example[None]
+        return lambda theta: torch.cat([self._through(stages, t, rows) for t in theta.split(1)])
+
+    def _at_once(self, stages: list[Stage]) -> Callable[[Tensor], Tensor]:
+        """Half through rows that the members share, and half through rows of their own."""
+
+        def outputs(theta: Tensor) -> Tensor:
+            own = torch.stack([self.example] * len(theta))
+            return (self._through(stages, theta, own[:1]) + self._through(stages, theta, own)) / 2
+
+        return outputs
+
+    @torch.no_grad()
     def _inputs_can_be_kept(self, stages: list[Stage]) -> bool:
         """Whether each stage takes one tensor with a row per row, and leaves it as it was."""
-        values, protected = self._example.clone(), []
+        values, protected = self.example.clone(), []
         for stage in stages:
-            if not isinstance(values, Tensor) or len(values) != len(self._example):
+            if not isinstance(values, Tensor) or len(values) != len(self.example):
                 return False
             if stage.slots:
                 protected.append((values, values._version))
             values = stage.module(values)
         return all(tensor._version == version for tensor, version in protected)
-
-    @cached_property
-    def row_cost(self) -> RowCost:
-        multiplications, values = 0, math.prod(self.input_shape)
-
-        def count(module: nn.Module, _: Any, output: Any) -> None:
-            nonlocal multiplications, values
-            produced = output[0].numel() if isinstance(output, Tensor) else 0
-            values += 0 if isinstance(module, nn.Flatten) else produced
-            if not isinstance(module, nn.Embedding):
-                for tensor in module.parameters(recurse=False):
-                    positions = produced // len(torch.atleast_1d(tensor))
-                    multiplications += tensor.numel() * max(1, positions)
-
-        leaves = [m for m in self.module.modules() if next(m.children(), None) is None]
-        hooks = [leaf.register_forward_hook(count) for leaf in leaves]
-        try:
-            self.module(self._example)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return RowCost(max(multiplications, self.size), values)
 
     @cached_property
     def is_convolutional(self) -> bool:
@@ -129,30 +226,25 @@ class FlatNetwork:
 
     @cached_property
     def can_batch(self) -> bool:
-        pair = torch.zeros(2, self.size, device=self.device)
-        try:
-            for inputs in (self._example[None], torch.stack([self._example] * 2)):
-                self.run(self.whole, pair, inputs)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:  # vmap has no rule for one of its operations
-            return False
-        return True
+        return self._swaps_weights and self.agrees("vmap", self._at_once([self.whole]))
 
     def run(self, stage: Stage, theta: Tensor, inputs: Tensor) -> Tensor:
         """One stage for all members at once. `inputs` is `[members or 1, rows, ...]`."""
+        if not self._swaps_weights:
+            return self.own_outputs(theta, inputs[0])
         if stage is self.whole:
             # One split is one node for autograd, where a slice apiece would fill a vector apiece.
-            pieces = theta.split([slot.shape.numel() for slot in self.slots], dim=1)
+            split = theta.split([slot.shape.numel() for slot in self.slots], dim=1)
+            pieces = {slot.name: piece for slot, piece in zip(self.slots, split, strict=True)}
         else:
-            pieces = tuple(theta[:, slot.span] for slot in stage.slots.values())
+            pieces = {slot.name: theta[:, slot.span] for slot in stage.slots.values()}
         tensors = {
-            name: piece.view(len(theta), *slot.shape)
-            for (name, slot), piece in zip(stage.slots.items(), pieces, strict=True)
+            name: pieces[slot.name].view(len(theta), *slot.shape)
+            for name, slot in stage.slots.items()
         }
 
         def one_member(parameters: dict[str, Tensor], rows: Tensor) -> Tensor:
-            return functional_call(stage.module, parameters, (rows,))
+            return functional_call(stage.module, parameters, (rows,), tie_weights=False)
 
         if len(theta) == 1:
             alone = {name: tensor.squeeze(0) for name, tensor in tensors.items()}
@@ -175,44 +267,55 @@ class FlatNetwork:
         return inputs
 
     def rows_at_once(self, members: int) -> int:
-        budget = _VALUES_AT_ONCE.get(self.device.type, _VALUES_AT_ONCE_ON_A_GPU)
+        budget = self._budget
         hidden = self.row_cost.values - math.prod(self.input_shape)
-        return max(32, budget // (members * max(hidden, 1)))
+        return max(min(32, 8 * budget // max(hidden, 1) + 1), budget // (members * max(hidden, 1)))
 
     def outputs(self, theta: Tensor, inputs: Tensor) -> Tensor:
         """`[members, rows, outputs]` for shared inputs, in pieces that fit in memory."""
         groups = []
         for group in theta.split(64 if self.batches_well else 1):
+            stages = self.stages if len(group) > 1 else [self.whole]
             chunks = inputs.split(self.rows_at_once(len(group)))
-            groups.append(torch.cat([self._through_stages(group, rows) for rows in chunks], 1))
+            groups.append(torch.cat([self._through(stages, group, c[None]) for c in chunks], 1))
         return torch.cat(groups)
 
-    def _through_stages(self, theta: Tensor, rows: Tensor) -> Tensor:
-        values = rows[None]
-        for stage in self.stages if len(theta) > 1 else [self.whole]:
+    def _through(self, stages: list[Stage], theta: Tensor, values: Tensor) -> Tensor:
+        for stage in stages:
             values = self.run(stage, theta, values)
         return values
 
     def initial(self, rng: np.random.Generator) -> Tensor:
-        """An ordinary initialisation: truncated normal weights by fan-in, and zero biases."""
+        """What is not kept gets truncated normal weights by fan-in, and zero biases."""
         gain = getattr(self.module, "init_gain", 1.0)
         pieces = []
         for slot in self.slots:
-            if len(slot.shape) > 1:
+            if slot.name in self.kept:
+                pieces.append(self.given[slot.span])
+            elif len(slot.shape) > 1:
                 is_embedding = isinstance(self.module.get_submodule(slot.owner), nn.Embedding)
                 std = 1.0 if is_embedding else gain / math.sqrt(slot.shape[1:].numel())
                 pieces.append(torch.from_numpy(_truncated_normal(slot.shape.numel(), rng)) * std)
             elif slot.name.rpartition(".")[2].startswith("bias"):
                 pieces.append(torch.zeros(slot.shape.numel(), device="cpu"))
             else:
-                pieces.append(self.module.get_parameter(slot.name).flatten().cpu())
+                pieces.append(self.given[slot.span])
         return torch.cat(pieces)
+
+
+def is_altered(layer: nn.Module) -> bool:
+    """What a hook or a patch does may show on too few rows for any check to see."""
+    hooks = (value for name, value in vars(layer).items() if "ward_" in name and "hooks" in name)
+    return any(hooks) or any(callable(getattr(type(layer), name, None)) for name in vars(layer))
 
 
 def _is_plain_linear(stage: Stage) -> bool:
     layer = stage.module
-    has_hooks = layer._forward_hooks or layer._forward_pre_hooks
-    return type(layer) is nn.Linear and list(stage.slots) == ["weight", "bias"] and not has_hooks
+    return (
+        type(layer) is nn.Linear
+        and list(stage.slots) == ["weight", "bias"]
+        and not is_altered(layer)
+    )
 
 
 def _truncated_normal(size: int, rng: np.random.Generator) -> np.ndarray:

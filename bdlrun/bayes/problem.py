@@ -1,6 +1,6 @@
 """One posterior, shared by all methods."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bdlrun.bayes.likelihoods import Likelihood
-from bdlrun.bayes.network import FlatNetwork
+from bdlrun.bayes.network import CHECKED_ROWS, FlatNetwork
 from bdlrun.bayes.priors import Prior, build_prior
 from bdlrun.data.dataset import Dataset
 from bdlrun.settings import PriorSettings
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 class Problem:
     """Parameters are always a batch of flat vectors, `theta[members, parameters]`.
 
-    `inputs` and `targets` are the training rows, standardised and on the device.
+    `inputs` and `targets` are the training rows, standardised and on the device. Behind a frozen
+    body, the inputs are its features.
     """
 
     dataset: Dataset
@@ -43,11 +44,15 @@ class Problem:
         prior: PriorSettings,
         likelihood: Likelihood,
         device: torch.device,
+        kept: Collection[str] = (),
     ) -> "Problem":
-        inputs = torch.from_numpy(dataset.network_inputs(dataset.train.inputs)).to(device)
+        """The parameters named in `kept` start from the module's own values."""
+        example = torch.from_numpy(dataset.network_inputs(dataset.train.inputs[:CHECKED_ROWS]))
+        rows = len(dataset.train) + len(dataset.test)
+        network = FlatNetwork(module, example.to(device), kept, rows)
+        inputs = network.features(dataset.train.inputs, dataset.network_inputs)
         targets = torch.tensor(dataset.network_targets(dataset.train), device="cpu")
         targets = targets.float() if targets.is_floating_point() else targets
-        network = FlatNetwork(module, inputs)
         return cls(
             dataset, network, build_prior(prior, network), likelihood, inputs, targets.to(device)
         )

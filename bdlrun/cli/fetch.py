@@ -7,7 +7,7 @@ from bdlrun.errors import UsageError
 from bdlrun.settings import checks, data_folder
 
 _FOLDER_KEY = "data_dir="
-_KINDS = [kind for kind in DATASET_KINDS if kind not in ("arrays", "table")]
+_KINDS = [kind for kind in DATASET_KINDS if kind not in ("arrays", "table", "images")]
 
 
 def main(arguments: list[str]) -> int:

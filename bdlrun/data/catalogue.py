@@ -1,6 +1,5 @@
 """Every kind of dataset, and how to read and fetch it."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +7,18 @@ from typing import Any
 
 from bdlrun.data.builtin import cifar, competition, dermamnist, digits, imdb, mnist, noisy_xor, uci
 from bdlrun.data.dataset import Dataset, RawDataset
-from bdlrun.data.own import arrays
+from bdlrun.data.own import arrays, images
 from bdlrun.data.own.table import source as table
 from bdlrun.data.preparation import prepare
 from bdlrun.data.references.published import PUBLISHED
-from bdlrun.settings import ArraysSettings, DatasetSettings, TableSettings, UciSettings, checks
-
-log = logging.getLogger(__name__)
+from bdlrun.settings import (
+    ArraysSettings,
+    DatasetSettings,
+    ImagesSettings,
+    TableSettings,
+    UciSettings,
+    checks,
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ SOURCES = {
     "noisy_xor": Source(noisy_xor.read),
     "arrays": Source(arrays.read, settings=ArraysSettings),
     "table": Source(table.read, settings=TableSettings),
+    "images": Source(images.read, settings=ImagesSettings),
 }
 DATASET_KINDS = tuple(SOURCES)
 
@@ -47,11 +52,7 @@ def load_dataset(settings: DatasetSettings, data_dir: Path) -> Dataset:
     source = _source(settings.kind)
     if not isinstance(settings, source.settings):
         settings = source.settings(**vars(settings))
-    dataset = prepare(source.read(settings, Path(data_dir)), settings)
-    # What was decided about a user's own data is worth checking before a long run.
-    for note in dataset.notes if isinstance(settings, ArraysSettings) else ():
-        log.info("%s", note)
-    return dataset
+    return prepare(source.read(settings, Path(data_dir)), settings)
 
 
 def fetch_dataset(kind: str, data_dir: Path) -> list[Path]:

@@ -10,6 +10,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from bdlrun.data.own.table.encoding import TableEncoding
+    from bdlrun.data.pictures import Framing
 
 Task = Literal["classification", "regression"]
 
@@ -75,6 +76,10 @@ class Dataset:
     gap: tuple[int, float, float] | None = None
     # For a table: how its columns became the features.
     encoding: "TableEncoding | None" = None
+    # Whether rows of several dimensions are as the user gave them, and so are not known as images.
+    as_given: bool = False
+    # For a folder of pictures: how each was scaled and cut.
+    framing: "Framing | None" = None
     input_scaling: Scaling = field(default_factory=Scaling)
     target_scaling: Scaling = field(default_factory=Scaling)
     # Set where the inputs are token ids, which are never scaled.
@@ -88,6 +93,10 @@ class Dataset:
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self.train.inputs.shape[1:]
+
+    @property
+    def are_images(self) -> bool:
+        return len(self.input_shape) == 3 and not self.as_given
 
     def network_inputs(self, inputs: np.ndarray) -> np.ndarray:
         if self.vocabulary_size is not None:
@@ -128,6 +137,6 @@ class RawDataset:
 
     dataset: Dataset
     # Whether the scalings are still to be fitted, on whichever training rows remain.
-    standardize: bool = False
+    standardize: bool | str = False
     # Makes the inputs, where that takes fitting to whichever training rows remain.
     encode: Callable[[Dataset], Dataset] | None = None

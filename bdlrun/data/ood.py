@@ -53,7 +53,7 @@ def _read_file(path: Path, like: Dataset) -> np.ndarray:
     if any(file.name == str(path.absolute()) for file in like.files):
         raise _same_data(str(path))
     for key, array in read_user_arrays(path, ("x_test", "x")).items():
-        return arrange_inputs(array, f"{key} in {path}")
+        return arrange_inputs(array, f"{key} in {path}", like.as_given)
     raise UsageError(f"{path} must hold x_test or x, but it has {array_names(path)}. Rename one.")
 
 
@@ -73,7 +73,7 @@ def _check_file_inputs(name: str, inputs: np.ndarray, like: Dataset) -> None:
             "with bdlrun.data.imdb.encode_reviews."
         )
     # Two sets of floats can have any range, so there the range is no sign of a mistake.
-    if inputs.ndim == 4 and np.uint8 in (inputs.dtype, like.train.inputs.dtype):
+    if like.are_images and np.uint8 in (inputs.dtype, like.train.inputs.dtype):
         _check_pixel_scale(name, _pixel_scale(inputs), like)
 
 

@@ -11,6 +11,9 @@ from bdlrun.data.splitting import Purpose, generator, hold_out, rows_in_share
 from bdlrun.errors import UsageError
 from bdlrun.settings import DatasetSettings
 
+_ROWS_TO_JUDGE_UNITS = 500
+_PLAINLY_MORE_EVEN = 3
+
 
 def prepare(raw: RawDataset, settings: DatasetSettings) -> Dataset:
     dataset = _set_validation_aside(_take_subset(raw.dataset, settings), settings)
@@ -20,21 +23,33 @@ def prepare(raw: RawDataset, settings: DatasetSettings) -> Dataset:
     if raw.encode is not None:
         dataset = raw.encode(dataset)
     if raw.standardize:
-        dataset = standardize(dataset)
+        dataset = standardize(dataset, raw.standardize)
     return replace(dataset, notes=dataset.notes + provenance_notes(dataset.files))
 
 
-def fit_scaling(values: np.ndarray) -> Scaling:
-    """A mean and deviation per feature, per image channel, or for a vector of targets.
+def fit_scaling(values: np.ndarray, axis: int = 1) -> Scaling:
+    """A mean and deviation for each feature or channel along `axis`, or for a vector of targets.
 
     What is constant is centred and not scaled.
     """
     if values.ndim == 1:
         mean, std = _moments(values)
         return Scaling(np.asarray(mean), np.asarray(std))
-    means, stds = np.transpose([_moments(values[:, index]) for index in range(values.shape[1])])
-    shape = (-1,) + (1,) * (values.ndim - 2)
+    means, stds = np.transpose([_moments(feature) for feature in np.moveaxis(values, axis, 0)])
+    shape = (-1,) + (1,) * (values.ndim - 1 - axis)
     return Scaling(means.reshape(shape), stds.reshape(shape))
+
+
+def _feature_axis(values: np.ndarray) -> int:
+    """The last, unless it is plainly the first whose entries differ in units, as Conv1d's do."""
+
+    def unevenness(axis: int) -> float:
+        spreads = fit_scaling(some, axis).apply(some).std(0)[varies]
+        return float(np.ptp(np.log(spreads + 1e-30))) if varies.any() else 0.0
+
+    some, last = values[:: max(1, len(values) // _ROWS_TO_JUDGE_UNITS)], values.ndim - 1
+    varies = some.min(0) < some.max(0)
+    return 1 if unevenness(1) + np.log(_PLAINLY_MORE_EVEN) < unevenness(last) else last
 
 
 def _moments(values: np.ndarray) -> tuple[float, float]:
@@ -73,7 +88,7 @@ def _set_validation_aside(dataset: Dataset, settings: DatasetSettings) -> Datase
 
 
 def _augment(dataset: Dataset, settings: DatasetSettings, all_images: np.ndarray) -> Dataset:
-    if len(dataset.input_shape) != 3:
+    if not dataset.are_images:
         raise UsageError(
             f"dataset.augment={settings.augment} alters images, and the inputs of {dataset.name} "
             "are not images. Set dataset.augment=none."
@@ -83,9 +98,14 @@ def _augment(dataset: Dataset, settings: DatasetSettings, all_images: np.ndarray
     return replace(dataset, train=replace(dataset.train, inputs=images))
 
 
-def standardize(dataset: Dataset) -> Dataset:
-    if dataset.vocabulary_size is None:
-        dataset = replace(dataset, input_scaling=fit_scaling(dataset.train.inputs))
-    if dataset.task == "regression" and dataset.train.targets is not None:
-        dataset = replace(dataset, target_scaling=fit_scaling(dataset.train.targets))
+def standardize(dataset: Dataset, which: bool | str = True) -> Dataset:
+    """Both inputs and targets, unless `which` names one of the two."""
+    inputs, targets = dataset.train.inputs, dataset.train.targets
+    if dataset.vocabulary_size is None and which != "targets":
+        axis, notes = _feature_axis(inputs) if dataset.as_given else 1, dataset.notes
+        if dataset.as_given:
+            notes += (f"Axis {axis} is standardised as {inputs.shape[axis]} features.",)
+        dataset = replace(dataset, input_scaling=fit_scaling(inputs, axis), notes=notes)
+    if dataset.task == "regression" and targets is not None and which != "inputs":
+        dataset = replace(dataset, target_scaling=fit_scaling(targets))
     return dataset

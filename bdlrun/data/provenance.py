@@ -3,7 +3,7 @@
 import hashlib
 import io
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import cache
 from importlib import resources
 from pathlib import Path
 
@@ -23,8 +23,8 @@ def upstream_checksum(name: str) -> str | None:
 
 def digest(content: Path | bytes, algorithm: str) -> str:
     with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
-        hasher = partial(hashlib.new, algorithm, usedforsecurity=False)
-        return hashlib.file_digest(stream, hasher).hexdigest()
+        hasher = hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False))
+    return hasher.hexdigest()
 
 
 def identify(name: str, content: Path | bytes) -> SourceFile:

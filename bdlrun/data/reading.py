@@ -2,18 +2,22 @@
 
 import csv
 import errno
+import logging
 import pickle
 import tarfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from bdlrun.errors import UsageError
+from bdlrun.support.wording import counted, listed
+
+log = logging.getLogger(__name__)
 
 DOWNLOAD_AGAIN = "Delete it to have it downloaded again, or replace it with a good copy."
 
@@ -75,6 +79,18 @@ def existing_file(given: str | Path) -> Path:
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise UsageError(f"{path.absolute()} {problem}. Give the path of a file.")
     return path
+
+
+def files_below(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    """In the order of their names. Hidden ones are passed over, and other kinds with a warning."""
+    visible = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
+    )
+    if others := [path.name for path in visible if path.suffix.lower() not in suffixes]:
+        log.warning("Skipped %s of other kinds: %s.", counted(len(others), "file"), listed(others))
+    return [path for path in visible if path.suffix.lower() in suffixes]
 
 
 def read_arrays(path: Path, names: Iterable[str]) -> dict[str, np.ndarray]:

@@ -61,7 +61,7 @@ class Evaluator:
         splits = {"test": dataset.test, "validation": dataset.validation, "ood": ood}
         self._rows = {
             name: (
-                torch.from_numpy(dataset.network_inputs(split.inputs)).to(problem.device),
+                problem.network.features(split.inputs, dataset.network_inputs),
                 None
                 if split.targets is None
                 else torch.tensor(dataset.network_targets(split), device="cpu"),

@@ -1,10 +1,12 @@
 """A predictive distribution for each row. What a source cannot tell is None."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from scipy.special import entr
+
+from bdlrun.data.dataset import Scaling
 
 
 class _Parts:
@@ -25,6 +27,7 @@ class ClassPredictions(_Parts):
     # The mean, over draws, of each draw's own entropy.
     data_uncertainty: np.ndarray | None = None
     samples_suffice = True
+    unit = "probability; uncertainties are in nats"
 
     @property
     def values(self) -> np.ndarray:
@@ -38,7 +41,10 @@ class ClassPredictions(_Parts):
 
 @dataclass(frozen=True)
 class ValuePredictions(_Parts):
-    """In standardised units. Uncertainties are variances."""
+    """In the `unit` that the network sees, `(target - scaling.mean) / scaling.std`.
+
+    Uncertainties are variances, in the square of that unit.
+    """
 
     mean: np.ndarray
     uncertainty: np.ndarray
@@ -49,6 +55,25 @@ class ValuePredictions(_Parts):
     cdf: np.ndarray | None = None
     # False for a short stretch of a long run, of which thinning kept too few draws to sample from.
     samples_suffice: bool = True
+    scaling: Scaling = field(default_factory=Scaling, repr=False)
+    unit: str = "standardised"
+
+    def in_target_units(self) -> "ValuePredictions":
+        scaling, square = self.scaling, self.scaling.std**2
+        return replace(
+            self,
+            mean=scaling.undo(self.mean),
+            uncertainty=self.uncertainty * square,
+            samples=scaling.undo(self.samples),
+            data_uncertainty=None
+            if self.data_uncertainty is None
+            else self.data_uncertainty * square,
+            log_density=None
+            if self.log_density is None
+            else self.log_density - np.log(scaling.std),
+            scaling=Scaling(),
+            unit="the target's unit",
+        )
 
     @classmethod
     def from_samples(cls, samples: np.ndarray) -> "ValuePredictions":

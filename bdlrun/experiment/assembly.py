@@ -1,6 +1,11 @@
 """From settings to the objects that they describe."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -9,12 +14,24 @@ from bdlrun.bayes.likelihoods import build_likelihood
 from bdlrun.bayes.problem import Problem
 from bdlrun.data import Dataset, load_dataset, load_ood_inputs
 from bdlrun.evaluation.scorers import Scorer, scorer_for
+from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
 from bdlrun.models import build_model
-from bdlrun.models.custom import adopted, behaviour_digest
+from bdlrun.models.probe import Probe
+from bdlrun.models.released import released_digest
+from bdlrun.models.torchvision import is_file
 from bdlrun.runs.formats import Identity, problem_part, settings_identity
-from bdlrun.settings import Config, CustomModelSettings, data_folder
-from bdlrun.support import user_code
-from bdlrun.support.devices import resolve_device
+from bdlrun.settings import (
+    Config,
+    GivenModelSettings,
+    OwnDataSettings,
+    TorchvisionSettings,
+    data_folder,
+)
+from bdlrun.support.devices import exact_arithmetic, resolve_device
+from bdlrun.support.randomness import derive
+from bdlrun.support.remarks import Filed, filed
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,31 +42,63 @@ class Setup:
     scorer: Scorer
     identity: Identity
     ood_inputs: np.ndarray | None
+    # The groups of settings whose `auto` and paths are now settled.
+    settled: dict[str, Any]
+    remarks: list[Filed]
+    # The rest is for a network that was given. `model_code` is what release 0.1.0 knew it by, and
+    # `again` assembles the same data and module with other settings.
+    probe: Probe | None
+    model_code: str | None
+    again: Callable[[Config], "Setup"]
 
 
+@exact_arithmetic()
 def assemble(
-    config: Config, dataset: Dataset | None = None, module: nn.Module | None = None
+    config: Config, data: Dataset | Load | None = None, module: nn.Module | None = None
 ) -> Setup:
-    """A dataset or a module that is given stands in for the configured one."""
+    """A dataset or a way to load one, and a module, stand in for the configured ones."""
     device, data_dir = resolve_device(config.device), data_folder(config.data_dir)
-    dataset = dataset or load_dataset(config.dataset, data_dir)
+    load = (lambda _: data) if isinstance(data, Dataset) else data
+    load, model = load or partial(load_dataset, data_dir=data_dir), config.model
+    is_given = isinstance(model, GivenModelSettings)
+    pairing = pair(config, load, module) if is_given else _built_in(config, load)
+    dataset, likelihood = pairing.dataset, pairing.likelihood
+    # What was decided about a user's own data and network is worth checking before a long run.
+    decided = dataset.notes if isinstance(config.dataset, OwnDataSettings) else ()
+    for text in (*decided, *(note.text for note in pairing.notes)):
+        log.info("%s", text)
+    for warning in pairing.warnings:
+        log.warning("%s", warning.text)
+    if isinstance(model, TorchvisionSettings) and model.weights and is_file(model.weights):
+        model = replace(model, weights=str(Path(model.weights).expanduser().absolute()))
+    settled: dict[str, Any] = {"dataset": pairing.settings, "model": model}
+    identity = problem_part(settings_identity(replace(config, **settled)))
+    identity["data"], probe, model_code = pairing.fingerprint, None, None
+    if is_given:
+        some = dataset.network_inputs(dataset.train.inputs[:: 1 + len(dataset.train) // 64])
+        limits = [float(some.min()), float(some.max())]
+        probe = Probe.of(pairing.module, [*dataset.input_shape], limits, some.dtype.kind == "i")
+        model_code = released_digest(model, pairing.module, dataset)
+    problem = Problem.build(dataset, pairing.module, config.prior, likelihood, device, pairing.kept)
+    if probe:
+        identity["model_digest"] = probe.digest(problem.network.initial(derive(0, "identity")))
+    return Setup(
+        problem=problem,
+        scorer=scorer_for(likelihood, dataset.target_scaling, dataset.class_names),
+        identity=identity,
+        ood_inputs=load_ood_inputs(config.ood, dataset, data_dir) if config.ood else None,
+        settled=settled,
+        remarks=filed("note", "model", pairing.notes) + filed("warning", "model", pairing.warnings),
+        probe=probe,
+        model_code=model_code,
+        again=partial(assemble, data=data, module=module),
+    )
+
+
+def _built_in(config: Config, load: Load) -> Pairing:
+    dataset = load(settings := as_built_in(config.dataset))
     likelihood = build_likelihood(config.likelihood, len(dataset.class_names))
     facts = dataset.input_shape, likelihood.outputs, dataset.vocabulary_size
-    identity = problem_part(settings_identity(config)) | {"data": dataset.fingerprint}
-    if module is not None:
-        module = adopted(module, *facts)
-        identity["model_code"] = behaviour_digest(
-            module, dataset.network_inputs(dataset.train.inputs[:8])
-        )
-    else:
-        module = build_model(config.model, *facts)
-        if isinstance(config.model, CustomModelSettings) and config.model.factory:
-            identity["model_code"] = user_code.source_digest(
-                user_code.split_function(config.model.factory)[0]
-            )
-    return Setup(
-        Problem.build(dataset, module, config.prior, likelihood, device),
-        scorer_for(likelihood, dataset.target_scaling, dataset.class_names),
-        identity,
-        load_ood_inputs(config.ood, dataset, data_dir) if config.ood else None,
+    return Pairing(
+        settings, dataset, dataset.fingerprint, build_model(config.model, *facts), likelihood
     )

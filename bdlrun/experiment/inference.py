@@ -16,7 +16,7 @@ from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import describe_posterior, finish_posterior
 from bdlrun.settings import Config
-from bdlrun.support.remarks import filed
+from bdlrun.support.remarks import Remark, filed
 from bdlrun.support.wording import is_valid_sampler
 
 log = logging.getLogger(__name__)
@@ -66,11 +66,17 @@ def infer(
             report = method.report(state.method)
             description = describe_posterior(problem, config) | {
                 "method": kind,
+                "probe": asdict(setup.probe) if setup.probe else None,
                 "interval": config.evaluation.interval,
                 "valid_sampler": is_valid_sampler(report.metrics),
             }
             finish_posterior(folder.path, state.store, description, state.progress.draws)
-            remarks = filed("note", "reference", reference.notes)
+            declined = [
+                Remark("slower_route", f"{name} is not used, because {reason}.")
+                for name, reason in problem.network.declined.items()
+            ]
+            remarks = setup.remarks + filed("note", "run", declined)
+            remarks += filed("note", "reference", reference.notes)
             remarks += filed("warning", "method", outdated)
             write_outputs(folder, state, assessment, report, window_starts(plan, lengths), remarks)
     return Result.load(folder.path)

@@ -23,6 +23,8 @@ class ReferenceChoice:
     notes: tuple[Remark, ...] = ()
     # What earlier releases chose for the same command.
     earlier: tuple["ReferenceChoice", ...] = ()
+    # Where our own HMC is kept.
+    folder: Path | None = None
 
     @classmethod
     def of(cls, reference: Reference) -> "ReferenceChoice":
@@ -32,8 +34,9 @@ class ReferenceChoice:
 def run_identities(config: Config, setup: Setup) -> list[Identity]:
     """Today's, and then those that earlier versions of the method gave the same command."""
     method = method_class(config.method.kind)
-    identity = setup.identity | settings_identity(config) | method.resolve(config.method)[1]
-    return [identity | {"method_version": version} for version in range(method.version, 0, -1)]
+    identity = setup.identity | settings_identity(config)
+    versions, inputs = range(method.version, 0, -1), method.resolve(config.method)[1]
+    return [identity | each | {"method_version": v} for v in versions for each in inputs]
 
 
 def folders_for(config: Config, setup: Setup, reference: str | None) -> list[RunFolder]:
@@ -46,7 +49,7 @@ def folders_for(config: Config, setup: Setup, reference: str | None) -> list[Run
     }
     name, folders = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}", []
     for identity in run_identities(config, setup):
-        record = new_record(setup.problem, identity | inputs)
+        record = new_record(setup.problem, identity | inputs) | {"model_code": setup.model_code}
         path = config.run_dir or Path(config.output_dir, f"{name}-{record['id']}")
         folders.append(RunFolder(Path(path).expanduser(), record))
     return folders

@@ -18,6 +18,7 @@ from bdlrun.evaluation.evaluator import Evaluation
 from bdlrun.evaluation.predictive import RunningPredictive
 from bdlrun.evaluation.scorers import scorer_for
 from bdlrun.evaluation.thinned import Thinned
+from bdlrun.experiment.released import UNVERIFIED, is_released
 from bdlrun.methods import version_warnings
 from bdlrun.methods.base import Draws, Report
 from bdlrun.reporting.report.page import write_report
@@ -86,6 +87,7 @@ def _join(runs: Sequence[Result], config: Config, dataset: Dataset, folder: RunF
         Checkpoints(folder.path).save(state)  # so that the pool can be pooled in turn
         why_none = [] if reference else runs[0].remarks("note", "reference")
         report, remarks = _report(runs, config.method.kind), filed("note", "reference", why_none)
+        remarks += [each for each in runs[0].record["remarks"] if each["source"] == "model"]
         write_outputs(folder, state, assessment, report, {}, remarks)
 
 
@@ -96,6 +98,10 @@ def _check_members(runs: Sequence[Result]) -> None:
         targets = [_target(first), _target(second)]
         if not all(target["reference"] for target in targets):
             targets = [target | {"reference": None} for target in targets]
+        if is_released(targets[0]) != is_released(targets[1]):
+            for target, run in zip(targets, (first, second), strict=True):
+                target.setdefault("model_code", run.record.get("model_code"))
+                target.pop("model_digest", None)
         if changes := differences(*targets):
             raise UsageError(
                 f"{first.folder} (there) and {second.folder} (here) do not belong together:\n  "
@@ -206,9 +212,10 @@ def _report(runs: Sequence[Result], kind: str) -> Report:
         for level in ("note", "warning")
     )
     versions = (run.record["identity"]["method_version"] for run in runs)
+    is_mixed = len({is_released(run.record["identity"]) for run in runs}) > 1
     about = "This is a pool of runs. Every draw weighs the same, and the cost is their sum."
     return Report(
         metrics=metrics,
         notes=[Remark("pool", about), *notes],
-        warnings=warnings + version_warnings(kind, versions),
+        warnings=warnings + version_warnings(kind, versions) + [UNVERIFIED] * is_mixed,
     )

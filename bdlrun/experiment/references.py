@@ -15,6 +15,7 @@ from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.inference import infer
 from bdlrun.experiment.location import ReferenceChoice, folders_for, run_identities
+from bdlrun.experiment.released import as_released, had_this_network, identity_like, is_released
 from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.formats import array_digest, differences, digest, problem_part
 from bdlrun.runs.result import Result
@@ -131,15 +132,19 @@ def _own_hmc(config: Config, setup: Setup) -> ReferenceChoice:
         restart=False,
         continue_from=None,
     )
-    plain = replace(setup, ood_inputs=None)
+    plain = replace(setup, ood_inputs=None, remarks=[])
+    if setup.model_code and not is_released(setup.identity):
+        cached = folders_for(hmc, as_released(plain), None)[0]
+        if cached.stored_status() == "finished" and had_this_network(cached.path, setup):
+            plain = as_released(plain)
 
     def get(folder: RunFolder) -> Reference:
         run = infer(replace(hmc, run_dir=str(folder.path)), plain, ReferenceChoice(), True)
-        return _from_run(run, setup, "our own HMC")
+        return _from_run(run, plain, "our own HMC")
 
     editions = zip(run_identities(hmc, plain), folders_for(hmc, plain, None), strict=True)
     today, *earlier = (
-        ReferenceChoice(f"hmc:{digest(identity)}", partial(get, folder))
+        ReferenceChoice(f"hmc:{digest(identity)}", partial(get, folder), folder=folder.path)
         for identity, folder in editions
     )
     return replace(today, earlier=tuple(earlier))
@@ -169,7 +174,9 @@ def _from_run(run: Result, setup: Setup, label: str) -> Reference:
         )
     quality = {new: run.metrics[old] for old, new in _QUALITY.items() if old in run.metrics}
     quality |= {f"reference_{n}": v for n, v in run.metrics.items() if n.startswith("floor_")}
-    notes = _not_comparable(differences(problem_part(run.record["identity"]), setup.identity))
+    theirs = problem_part(run.record["identity"])
+    ours = setup.identity if theirs == setup.identity else identity_like(theirs, setup, run.folder)
+    notes = _not_comparable(differences(theirs, ours))
     if (method := run.record["identity"]["method.kind"]) != "hmc":
         notes += (f"The reference was made by {method}, not by HMC.",)
     if (

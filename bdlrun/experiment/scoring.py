@@ -1,6 +1,6 @@
 """Judging predictions that already exist: a run's, or another tool's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from bdlrun.evaluation.predictions import ClassPredictions, Predictions
 from bdlrun.experiment import computing
 from bdlrun.experiment.assembly import Setup, assemble
 from bdlrun.experiment.references import choose_reference
+from bdlrun.experiment.released import identity_like
 from bdlrun.runs.formats import differences, problem_part
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
@@ -33,6 +34,7 @@ def score(path: Path, config: Config) -> Scores:
     """`config` gives the problem and the reference."""
     with computing(config):
         setup = assemble(config)
+        config = replace(config, **setup.settled)
         dataset = setup.problem.dataset
         run = Result.load(path) if path.is_dir() else None
         if run and run.config.evaluation != config.evaluation:
@@ -85,7 +87,8 @@ def _is_relative(name: str) -> bool:
 
 
 def _predictions_of(run: Result, setup: Setup) -> Path:
-    if changes := differences(problem_part(run.record["identity"]), setup.identity):
+    theirs = problem_part(run.record["identity"])
+    if changes := differences(theirs, identity_like(theirs, setup, run.folder)):
         raise UsageError(
             f"{run.folder} was made for another problem:\n  " + "\n  ".join(changes) + "\n"
             f"Leave those keys out, or score {run.folder / 'predictions.npz'} as a plain file."

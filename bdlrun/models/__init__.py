@@ -1,4 +1,4 @@
-"""Architectures. Each is a plain `nn.Sequential` that knows nothing of priors or posteriors."""
+"""Architectures. They know nothing of priors or posteriors."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,21 @@ import torch
 from torch import nn
 
 from bdlrun.errors import UsageError
+from bdlrun.models.adoption import own_copy
 from bdlrun.models.alexnet import alexnet
 from bdlrun.models.cnn_lstm import cnn_lstm
 from bdlrun.models.custom import custom
 from bdlrun.models.lenet import lenet
 from bdlrun.models.mlp import mlp
 from bdlrun.models.resnet import resnet20
-from bdlrun.settings import CustomModelSettings, MlpSettings, ModelSettings, checks
+from bdlrun.models.torchvision import torchvision_model
+from bdlrun.settings import (
+    CustomModelSettings,
+    MlpSettings,
+    ModelSettings,
+    TorchvisionSettings,
+    checks,
+)
 
 __all__ = ["MODEL_KINDS", "build_model"]
 
@@ -21,7 +29,7 @@ _IMAGE_MODELS: dict[str, Callable[[tuple[int, ...], int], nn.Sequential]] = {
     "alexnet": alexnet,
     "resnet20": resnet20,
 }
-MODEL_KINDS = ("mlp", *_IMAGE_MODELS, "cnn_lstm", "custom")
+MODEL_KINDS = ("mlp", *_IMAGE_MODELS, "cnn_lstm", "custom", "torchvision")
 
 
 def build_model(
@@ -35,8 +43,12 @@ def build_model(
     checks.one_of("model", kind, MODEL_KINDS)
     # Stock layers draw their starting values from the global generator.
     with torch.random.fork_rng(devices=[]):
+        # Whatever is drawn and then kept, such as fixed features, must be the same in every run.
+        torch.default_generator.manual_seed(0)
         if isinstance(settings, CustomModelSettings):
-            return custom(settings, input_shape, outputs, vocabulary_size)
+            return own_copy(custom(settings, input_shape, outputs, vocabulary_size))
+        if isinstance(settings, TorchvisionSettings):
+            return torchvision_model(settings, input_shape, outputs).eval()
         _check_fit(kind, input_shape, vocabulary_size)
         if vocabulary_size is not None:
             return cnn_lstm(input_shape[0], vocabulary_size, outputs)

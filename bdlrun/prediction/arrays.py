@@ -69,7 +69,7 @@ def checked_rows(rows: np.ndarray, name: str, expected: Expected, first: int = 0
 def _batches(
     pieces: Pieces, shape: tuple[int, ...], name: str, expected: Expected
 ) -> Iterator[Batch]:
-    layouts = _layouts(expected.shape)
+    layouts = {expected.shape: False} if expected.as_given else _layouts(expected.shape)
     is_single = shape[1:] not in layouts and shape in layouts and shape != ()
     if not is_single and (not shape or not shape[0] or shape[1:] not in layouts):
         raise UsageError(

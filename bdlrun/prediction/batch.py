@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bdlrun.data.own.table.encoding import NumberInput, TableEncoding
+from bdlrun.data.pictures import Framing
 
 _VALUES_IN_A_BATCH = 1_000_000
 _MOST_ROWS_IN_A_BATCH = 2048
@@ -23,6 +24,8 @@ class Expected:
     vocabulary_size: int | None
     # Set where the inputs have names.
     encoding: TableEncoding | None
+    as_given: bool = False
+    framing: Framing | None = None
 
     @classmethod
     def of(cls, about: Mapping[str, Any]) -> "Expected":
@@ -38,11 +41,13 @@ class Expected:
             value_range=(limits[0], limits[1]) if limits else None,
             vocabulary_size=about["vocabulary_size"],
             encoding=encoding,
+            as_given=about.get("as_given", False),
+            framing=Framing(*about["framing"]) if about.get("framing") else None,
         )
 
     @property
     def are_images(self) -> bool:
-        return len(self.shape) == 3
+        return len(self.shape) == 3 and not self.as_given
 
     @property
     def batch_rows(self) -> int:

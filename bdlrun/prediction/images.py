@@ -6,22 +6,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from bdlrun.data.reading import decoding
+from bdlrun.data.pictures import pixels_of, read_picture
 from bdlrun.errors import UsageError
 from bdlrun.prediction.batch import Batch, Expected
 from bdlrun.support.wording import counted
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_MODE_NAMES = {"L": "grey", "RGB": "RGB", "RGBA": "RGBA"}
 # These show a light object on black, where a scan or a photograph has a dark one on white.
 _LIGHT_ON_BLACK = ("digits", "mnist", "fmnist")
-_WHITE = {"digits": 16, "mnist": 255, "fmnist": 255, "cifar10": 255, "dermamnist": 255}
-_ORIENTATION_TAG = 0x0112
+_WHITE = {"digits": 16} | dict.fromkeys(("mnist", "fmnist", "cifar10", "dermamnist", "images"), 255)
 
 
 def image_batches(files: Sequence[Path], root: Path, expected: Expected) -> Iterator[Batch]:
@@ -62,29 +59,13 @@ def _load(path: Path, expected: Expected) -> tuple[np.ndarray, list[str]]:
     """Pixels from 0 to 255, `[channels, height, width]`, and what had to be changed."""
     channels, height, width = expected.shape
     mode, is_light_on_black = _MODES[channels], expected.dataset in _LIGHT_ON_BLACK
-    changes: list[str] = []
-    try:
-        with (
-            decoding(path, "Save it again as PNG or JPEG, or remove it."),
-            Image.open(path) as file,
-        ):
-            if getattr(file, "n_frames", 1) > 1:
-                changes.append("first frame only")
-            if file.getexif().get(_ORIENTATION_TAG, 1) != 1:
-                changes.append("turned upright")
-            image = _in_eight_bits(ImageOps.exif_transpose(file), changes)
-            if image.has_transparency_data and mode != "RGBA":
-                image = _flattened(image, is_light_on_black, changes)
-            if image.mode != mode:
-                image = image.convert(mode)
-                changes.append(f"converted to {_MODE_NAMES[mode]}")
-    except (Image.DecompressionBombError, SyntaxError) as error:
-        raise UsageError(f"{path} cannot be read: {error} Save a smaller copy as PNG.") from error
+    image, changes = read_picture(path, mode, is_light_on_black)
+    image = expected.framing.apply(image) if expected.framing else image
     if image.size != (width, height):
         is_stretched = abs(image.width * height / (image.height * width) - 1) > 0.05
         changes.append(f"{'stretched' if is_stretched else 'resized'} to {width} x {height}")
         image = image.resize((width, height), Image.Resampling.BILINEAR)
-    pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    pixels = pixels_of(image)
     if expected.dataset == "digits" and 0 < pixels.max() <= _WHITE["digits"]:
         changes.append("taken as already running from 0 to 16")
         return pixels * (255 / _WHITE["digits"]), changes
@@ -92,27 +73,6 @@ def _load(path: Path, expected: Expected) -> tuple[np.ndarray, list[str]]:
         pixels = 255 - pixels
         changes.append("inverted to light on black")
     return pixels, changes
-
-
-def _in_eight_bits(image: Image.Image, changes: list[str]) -> Image.Image:
-    """Pillow's own conversion would clip deeper values, not scale them."""
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, whose scale is not known")
-    if not image.mode.startswith("I"):
-        return image
-    changes.append("reduced from 16 bits to 8")
-    return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-
-
-def _flattened(image: Image.Image, is_light_on_black: bool, changes: list[str]) -> Image.Image:
-    image = image.convert("RGBA")
-    opacity = np.asarray(image.getchannel("A"))
-    if opacity.min() == 255:
-        return image
-    is_light = opacity.any() and np.average(np.asarray(image.convert("L")), weights=opacity) > 127
-    background = "black" if is_light_on_black and is_light else "white"
-    changes.append(f"transparency filled with {background}")
-    return Image.alpha_composite(Image.new("RGBA", image.size, background), image)
 
 
 def _has_light_corners(pixels: np.ndarray) -> bool:

@@ -2,32 +2,37 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from bdlrun.bayes.likelihoods import build_likelihood
 from bdlrun.bayes.network import FlatNetwork
+from bdlrun.data import load_dataset
 from bdlrun.data.dataset import Scaling
 from bdlrun.data.own.inputs import as_array
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.evaluation.predictions import Predictions
 from bdlrun.evaluation.predictive import predict
 from bdlrun.evaluation.scorers import scorer_for
-from bdlrun.models import build_model
-from bdlrun.models.custom import adopted
 from bdlrun.prediction.arrays import checked_rows
 from bdlrun.prediction.batch import Expected, ReadOptions
+from bdlrun.prediction.rebuilding import another_network, rebuilt
 from bdlrun.prediction.sources import value_batches
 from bdlrun.runs.files import read_json
+from bdlrun.runs.result import Result
 from bdlrun.runs.stored_draws import StoredDraws
-from bdlrun.settings import CustomModelSettings, EvaluationSettings, LikelihoodSettings, checks
+from bdlrun.settings import (
+    EvaluationSettings,
+    LikelihoodSettings,
+    checks,
+    data_folder,
+)
 from bdlrun.settings.dataset import DECIMAL_MARKS
-from bdlrun.settings.schemas import group_from
 from bdlrun.support.devices import exact_arithmetic, resolve_device
 from bdlrun.support.wording import NOT_VALID, is_valid_sampler
 
@@ -37,6 +42,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _OUTPUTS_AT_ONCE = 2_000_000
+_ROWS_TO_CHECK = 200
 # Up to this size the draws stay in memory between batches. Larger ones are read again for each.
 _CACHED_BYTES = 512_000_000
 
@@ -63,8 +69,10 @@ class Posterior(StoredDraws):
             for name in ("input_scaling", "target_scaling")
         )
         settings = LikelihoodSettings(**about["likelihood"])
-        self.likelihood = build_likelihood(settings, len(self.class_names))
+        self.likelihood = build_likelihood(settings, len(self.class_names), about.get("outputs"))
         self.scorer = scorer_for(self.likelihood, self.target_scaling, self.class_names)
+        if module is not None or trust_code:
+            _ = self.network  # so that another network is refused at once
 
     @property
     def caveats(self) -> list[str]:
@@ -85,44 +93,46 @@ class Posterior(StoredDraws):
         return caveats
 
     @cached_property
+    @exact_arithmetic()
     def network(self) -> FlatNetwork:
-        dtype = torch.float32 if self._expected.vocabulary_size is None else torch.int64
-        example = torch.zeros(2, *self.input_shape, dtype=dtype, device=self.device)
-        network = FlatNetwork(self._build_module(), example)
-        built = [{"name": slot.name, "shape": list(slot.shape)} for slot in network.slots]
-        if built != self.description["parameters"]:
-            raise UsageError(
-                f"The model built for {self._folder} has other parameters than the stored draws. "
-                "Restore the model as it was when the run was made."
-            )
+        run, about = self._folder.parent, self.description
+        module, rows = rebuilt(run, about, self.likelihood.outputs, self._module, self._trust_code)
+        network = FlatNetwork(module, rows.to(self.device))
+        if about["model"]["kind"] == "custom" and not about.get("probe"):
+            self._check_without_a_probe(network)
         return network
 
-    def _build_module(self) -> nn.Module:
-        settings = group_from("model", self.description["model"])
-        facts = self.input_shape, self.likelihood.outputs, self._expected.vocabulary_size
-        run = self._folder.parent
-        if not isinstance(settings, CustomModelSettings):
-            if self._module is not None:
-                raise UsageError(
-                    f"{run} has the built-in model {settings.kind}. Leave module= out."
-                )
-        elif self._module is not None:
-            return adopted(self._module, *facts)
-        elif settings.factory is None:
-            raise UsageError(
-                f"{run} was fitted to a module given in Python. Open it there, with "
-                "bdlrun.load(run, module=your_module)."
+    def _check_without_a_probe(self, network: FlatNetwork) -> None:
+        """Release 0.1.0 stored none. But the run's predictions serve, if its data is at hand."""
+        run, dataset = self._folder.parent, None
+        with suppress(UsageError):
+            result = Result.load(run)
+            if len(self) == self.description["draws_made"]:
+                dataset = load_dataset(result.config.dataset, data_folder(result.config.data_dir))
+        if dataset is None or dataset.fingerprint != result.record["identity"]["data"]:
+            log.warning(
+                "%s stored no probe of its network, and its test predictions cannot be made again. "
+                "Only the names and shapes of the parameters were checked, so make sure that the "
+                "code and the frozen weights are as they were.",
+                run,
             )
-        elif not self._trust_code:
-            raise UsageError(
-                f"{run} builds its model by importing and running {settings.factory!r}, with the "
-                f"options {settings.options!r}. If you trust that code, add --trust-code, or "
-                "trust_code=True in Python."
-            )
-        return build_model(settings, *facts)
+            return
+        rows = network.features(dataset.test.inputs[:_ROWS_TO_CHECK], dataset.network_inputs)
+        outputs = (network.outputs(theta.to(self.device), rows) for theta in self._thetas())
+        found = self.scorer.arrays(predict(self.scorer, outputs, len(rows), len(self)))
+        for name, stored in result.predictions().items():
+            if name in ("probs", "mean", "std") and not np.allclose(
+                found[name], stored[: len(rows)], 1e-3, 1e-4 * np.abs(stored).max()
+            ):
+                raise another_network(run, "it does not give the run's own test predictions")
+        log.info("%s stored no probe, so its network was checked by its test predictions.", run)
 
+    @exact_arithmetic()
     def predict(self, inputs: Any) -> Predictions:
-        """For raw rows like the dataset's own. Regression is in the units of `target_scaling`."""
+        """For raw rows like the dataset's own.
+
+        Regression is in standardised units, as its `unit` says: see its `in_target_units()`.
+        """
         rows = self._network_rows(inputs)
         return predict(self.scorer, self._outputs(rows), len(rows), len(self))
 
@@ -131,12 +141,16 @@ class Posterior(StoredDraws):
     ) -> "pd.DataFrame":
         """What `bdlrun predict` writes, for a data frame, an array, a tensor or a path.
 
-        `options` are the fields of `ReadOptions`. The result keeps the index of a data frame.
+        `options` are the fields of `ReadOptions`. The result keeps the index of a data frame,
+        and its `attrs["units"]` names the unit of each column.
         """
         import pandas as pd
 
         batches = self.predict_batches(inputs, interval, ReadOptions(**options))
         frame = pd.concat(map(pd.DataFrame, batches), ignore_index=True)
+        frame.attrs["units"] = {
+            name: self.scorer.unit_of(name) for name in frame if self.scorer.unit_of(name)
+        }
         if isinstance(inputs, pd.DataFrame | pd.Series) and len(inputs) == len(frame):
             return frame.drop(columns="row", errors="ignore").set_axis(inputs.index)
         return frame
@@ -155,8 +169,9 @@ class Posterior(StoredDraws):
             log.warning("%s", caveat)
         columns = None
         for batch in value_batches(inputs, self._expected, options):
-            rows = self._network_rows(batch.inputs)
-            columns = self.scorer.columns(rows, self._outputs, len(self), interval)
+            with exact_arithmetic():
+                rows = self._network_rows(batch.inputs)
+                columns = self.scorer.columns(rows, self._outputs, len(self), interval)
             yield columns | batch.labels
         if columns is None:
             raise UsageError("The input is empty. Give at least one row.")
@@ -181,10 +196,9 @@ class Posterior(StoredDraws):
                 f"shape {list(self.input_shape)}. Give one or more such rows."
             )
         rows = checked_rows(rows, "The input", self._expected)
-        if self._expected.vocabulary_size is None:
-            with np.errstate(over="ignore"):  # shows in the outputs
-                rows = self.input_scaling.apply(rows)
-        return torch.tensor(rows, device=self.device)
+        are_tokens = self._expected.vocabulary_size is not None
+        with np.errstate(over="ignore"):  # shows in the outputs
+            return self.network.features(rows, np.array if are_tokens else self.input_scaling.apply)
 
     def _outputs(self, rows: Tensor) -> Iterator[Tensor]:
         """`[draws, rows, outputs]`, some draws at a time."""
@@ -192,8 +206,7 @@ class Posterior(StoredDraws):
         is_small = 4 * len(self) * self.network.size <= _CACHED_BYTES
         for shard in self._cached_thetas if is_small else self._thetas():
             for theta in shard.split(at_once):
-                with exact_arithmetic():
-                    outputs = self.network.outputs(theta.to(self.device), rows)
+                outputs = self.network.outputs(theta.to(self.device), rows)
                 if not outputs.isfinite().all():
                     raise NonFiniteError(
                         "The network overflows on an input, so its prediction would mean nothing. "

@@ -1,24 +1,21 @@
 """Which reader takes which input."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from bdlrun.data import pictures
 from bdlrun.data.own.inputs import as_array
 from bdlrun.data.own.table.table import table_of_frame
-from bdlrun.data.reading import existing_file
+from bdlrun.data.reading import existing_file, files_below
 from bdlrun.errors import UsageError
 from bdlrun.prediction import arrays, images, reviews, tables
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
-from bdlrun.support.wording import counted, listed
-
-log = logging.getLogger(__name__)
 
 
 def path_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
     suffix = "/" if path.is_dir() else existing_file(path).suffix.lower()
-    is_text = suffix not in ("/", ".npy", ".npz", *images.SUFFIXES)
+    is_text = suffix not in ("/", ".npy", ".npz", *pictures.SUFFIXES)
     if is_text and expected.encoding is not None:
         return tables.file_batches(path, expected, options)
     if is_text and expected.dataset == "imdb" and suffix not in (".txt", ""):
@@ -26,7 +23,7 @@ def path_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterat
     _refuse_keep(options)
     if path.is_dir():
         return _folder_batches(path, expected, options)
-    if suffix in images.SUFFIXES:
+    if suffix in pictures.SUFFIXES:
         if not expected.are_images:
             raise UsageError(f"{path} is an image, and this run was not fitted to images.")
         return images.image_batches([path], path.parent, expected)
@@ -60,17 +57,10 @@ def value_batches(values: Any, expected: Expected, options: ReadOptions) -> Iter
 def _folder_batches(folder: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
     if not expected.are_images and expected.dataset != "imdb":
         raise UsageError(f"{folder} is a folder, and this run takes a table or an array. Name one.")
-    suffixes = images.SUFFIXES if expected.are_images else (".txt",)
-    visible = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
-    )
-    files = [path for path in visible if path.suffix.lower() in suffixes]
+    suffixes = pictures.SUFFIXES if expected.are_images else (".txt",)
+    files = files_below(folder, suffixes)
     if not files:
         raise UsageError(f"{folder} has no files that end in {', '.join(suffixes)}. Name another.")
-    if others := [path.name for path in visible if path.suffix.lower() not in suffixes]:
-        log.warning("Skipped %s of other kinds: %s.", counted(len(others), "file"), listed(others))
     if expected.are_images:
         return images.image_batches(files, folder, expected)
     return reviews.folder_batches(files, folder, expected, options)

@@ -56,10 +56,16 @@ _FIRST_KEYS = {
 # They say where and how a run is made, or name an input whose digest counts instead.
 _NEVER_COUNTED = {
     *("dataset.path", "dataset.test_path", "reference", "reference_hmc", "ood", "continue_from"),
+    *("dataset.layout", "model.weights"),
     *("report", "device", "spread_gpus", "threads", "checkpoint_seconds", "restart"),
     *("data_dir", "output_dir", "run_dir"),
 }
-_PROBLEM_KEYS = {"data", "model_code", *(each.name for each in fields(ProblemSettings))}
+_PROBLEM_KEYS = {
+    "data",
+    "model_code",
+    "model_digest",
+    *(each.name for each in fields(ProblemSettings)),
+}
 
 
 def settings_identity(config: Config, with_defaults: bool = False) -> Identity:
@@ -82,7 +88,9 @@ def array_digest(values: np.ndarray) -> str:
 def differences(theirs: Identity, ours: Identity) -> list[str]:
     """A line for each key that differs."""
     keys = [key for key in theirs | ours if theirs.get(key) != ours.get(key)]
-    return [f"{key}: {_brief(theirs, key)} there, {_brief(ours, key)} here" for key in keys]
+    lines = [f"{key}: {_brief(theirs, key)} there, {_brief(ours, key)} here" for key in keys]
+    others = [line for line in lines if not line.startswith(("model_code", "model_digest"))]
+    return others + ["the network: its code or its weights differ"] * (others != lines)
 
 
 def _brief(identity: Identity, key: str) -> str:

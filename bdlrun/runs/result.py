@@ -84,7 +84,10 @@ class Result:
 
     @property
     def config(self) -> Config:
-        return config_from(self.settings)
+        settings = self.settings
+        if self.record["format_version"] == 1 and settings["dataset"]["kind"] == "arrays":
+            settings["dataset"]["layout"] = "images"  # the only one that there was
+        return config_from(settings)
 
     def table(self, name: str) -> list[dict[str, str]]:
         """The rows of `name`.csv, or none if the run has no such table."""

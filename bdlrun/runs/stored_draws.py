@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 
@@ -25,10 +26,14 @@ class StoredDraws:
 
     def draws(self) -> Iterator[Draws]:
         """A file's worth at a time, on the CPU."""
-        for shard in self.description["shards"]:
-            path = self._folder / Path(shard["file"]).name
-            content = path.read_bytes() if path.exists() else b""
-            if hashlib.sha256(content).hexdigest() != shard["sha256"]:
-                raise UsageError(f"{path} is missing or damaged. Restore it from a backup.")
-            tensors = safetensors.torch.load(content)
-            yield Draws(tensors["theta"], tensors["chain"].tolist(), tensors["index"].tolist())
+        return read_shards(self._folder, self.description["shards"])
+
+
+def read_shards(folder: Path, shards: list[dict[str, Any]]) -> Iterator[Draws]:
+    for shard in shards:
+        path = folder / Path(shard["file"]).name
+        content = path.read_bytes() if path.exists() else b""
+        if hashlib.sha256(content).hexdigest() != shard["sha256"]:
+            raise UsageError(f"{path} is missing or damaged. Restore it from a backup.")
+        tensors = safetensors.torch.load(content)
+        yield Draws(tensors["theta"], tensors["chain"].tolist(), tensors["index"].tolist())

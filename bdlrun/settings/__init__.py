@@ -12,9 +12,22 @@ from bdlrun.settings.config import (
     ReportSettings,
     data_folder,
 )
-from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, TableSettings, UciSettings
+from bdlrun.settings.dataset import (
+    ArraysSettings,
+    DatasetSettings,
+    ImagesSettings,
+    OwnDataSettings,
+    TableSettings,
+    UciSettings,
+)
 from bdlrun.settings.method import AdamSettings, MethodSettings, method_class, method_paths
-from bdlrun.settings.model import CustomModelSettings, MlpSettings, ModelSettings
+from bdlrun.settings.model import (
+    CustomModelSettings,
+    GivenModelSettings,
+    MlpSettings,
+    ModelSettings,
+    TorchvisionSettings,
+)
 
 __all__ = [
     "AdamSettings",
@@ -23,15 +36,19 @@ __all__ = [
     "CustomModelSettings",
     "DatasetSettings",
     "EvaluationSettings",
+    "GivenModelSettings",
+    "ImagesSettings",
     "LikelihoodSettings",
     "MethodSettings",
     "MlpSettings",
     "ModelSettings",
+    "OwnDataSettings",
     "PosteriorSettings",
     "PriorSettings",
     "ProblemSettings",
     "ReportSettings",
     "TableSettings",
+    "TorchvisionSettings",
     "UciSettings",
     "data_folder",
 ]

@@ -4,7 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bdlrun.settings import checks
-from bdlrun.settings.checks import Checked, at_least, given, one_of, proper_share, setting, share
+from bdlrun.settings.checks import (
+    Checked,
+    at_least,
+    given,
+    one_of,
+    positive,
+    proper_share,
+    setting,
+    share,
+)
 
 UCI_SETS = ("boston", "concrete", "energy", "kin8nm", "naval", "power", "wine", "yacht")
 DECIMAL_MARKS = ("auto", "point", "comma")
@@ -31,13 +40,43 @@ class UciSettings(DatasetSettings):
 
 
 @dataclass(kw_only=True)
-class ArraysSettings(DatasetSettings):
-    kind: str = "arrays"
-    path: str | None = setting(None, given, "the path of your data file")
+class OwnDataSettings(DatasetSettings):
+    """Keys for a user's own files."""
+
+    path: str | None = setting(None, given, "the path of your data")
     test_path: str | None = None
     test_share: float = setting(0.25, proper_share)
+    # True, False, `inputs` or `targets`. `auto` is all that no kept weights expect unscaled.
+    standardize: Any = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_known = self.standardize in (True, False, "auto", "inputs", "targets")
+        expected = "auto, true, false, inputs or targets"
+        checks.require(is_known, "dataset.standardize", self.standardize, expected)
+
+
+@dataclass(kw_only=True)
+class ArraysSettings(OwnDataSettings):
+    kind: str = "arrays"
     task: str = setting("auto", one_of, ("auto", "classification", "regression"))
-    standardize: bool = True
+    # Rows of several dimensions become `images` with channels first, or stay as `given`.
+    # `auto` leaves them as given for a module that takes them so.
+    layout: str = setting("auto", one_of, ("auto", "images", "given"))
+
+
+@dataclass(kw_only=True)
+class ImagesSettings(OwnDataSettings):
+    kind: str = "images"
+    # A picture's shorter side is scaled to `resize`, and a square of `size` cut from its middle.
+    # None is what a torchvision model expects, or else 64 for both.
+    size: int | None = setting(None, positive)
+    resize: int | None = setting(None, positive)
+    interpolation: str = setting("auto", one_of, ("auto", "bilinear", "bicubic"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least("dataset.resize", self.resize, self.size or 1)
 
 
 @dataclass(kw_only=True)

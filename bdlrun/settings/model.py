@@ -28,8 +28,45 @@ class MlpSettings(ModelSettings):
 
 
 @dataclass(kw_only=True)
-class CustomModelSettings(ModelSettings):
+class GivenModelSettings(ModelSettings):
+    """A network that comes with weights of its own."""
+
+    # `fresh` initialises what is inferred anew, and `weights` starts from the given values.
+    start: str = "fresh"
+    # `all` that require a gradient, `last_layer`, or patterns of parameters' names.
+    infer: Any = "all"
+
+    def __post_init__(self) -> None:
+        checks.one_of("model.start", self.start, ("fresh", "weights"))
+        if self.infer not in ("all", "last_layer"):
+            patterns = self.infer if isinstance(self.infer, list | tuple) else [self.infer]
+            are_names = bool(patterns) and all(isinstance(each, str | int) for each in patterns)
+            expected = "all, last_layer or a list of names such as [fc,layer4.*]"
+            checks.require(are_names, "model.infer", self.infer, expected)
+            self.infer = [str(each) for each in patterns]
+
+
+@dataclass(kw_only=True)
+class CustomModelSettings(GivenModelSettings):
     kind: str = "custom"
     # `package.module.function` or `file.py:function`. None for a module given in Python.
     factory: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class TorchvisionSettings(GivenModelSettings):
+    kind: str = "torchvision"
+    name: str = "resnet18"
+    # The name of torchvision's weights, such as DEFAULT; a .safetensors or .pt file; or None.
+    weights: str | None = None
+    # The side of the pictures that the network sees. None is what its weights expect.
+    size: int | None = None
+    # `auto` starts from the weights if there are any.
+    start: str = "auto"
+
+    def __post_init__(self) -> None:
+        checks.at_least("model.size", self.size, 16)
+        if self.start == "auto":
+            self.start = "weights" if self.weights else "fresh"
+        super().__post_init__()

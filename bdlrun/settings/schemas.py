@@ -7,14 +7,25 @@ from typing import Any, get_type_hints
 
 from bdlrun.errors import UsageError
 from bdlrun.settings.config import Config
-from bdlrun.settings.dataset import ArraysSettings, DatasetSettings, TableSettings, UciSettings
+from bdlrun.settings.dataset import (
+    ArraysSettings,
+    DatasetSettings,
+    ImagesSettings,
+    TableSettings,
+    UciSettings,
+)
 from bdlrun.settings.method import MethodSettings, method_class, method_paths
-from bdlrun.settings.model import CustomModelSettings, MlpSettings, ModelSettings
+from bdlrun.settings.model import (
+    CustomModelSettings,
+    MlpSettings,
+    ModelSettings,
+    TorchvisionSettings,
+)
 
 # For each config group: the class of the choices with no keys of their own, then the others.
 GROUPS: dict[str, tuple[Any, ...]] = {
-    "dataset": (DatasetSettings, UciSettings, ArraysSettings, TableSettings),
-    "model": (ModelSettings, MlpSettings, CustomModelSettings),
+    "dataset": (DatasetSettings, UciSettings, ArraysSettings, TableSettings, ImagesSettings),
+    "model": (ModelSettings, MlpSettings, CustomModelSettings, TorchvisionSettings),
     "method": (MethodSettings, *(method_class(kind).Settings for kind in method_paths())),
 }
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from bdlrun.errors import BdlrunError, UsageError
@@ -65,7 +66,27 @@ def wait_for(device: torch.device) -> None:
 
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
-    """Full float32 (no TF32) and repeatable convolutions, whatever the caller has set."""
+    """Plain float32 with gradients, whatever the caller has set. Their settings return after."""
+    dtype, has_fast_attention = torch.get_default_dtype(), torch.backends.mha.get_fastpath_enabled()
+    with ExitStack() as held:
+        for context in (torch.inference_mode(False), torch.enable_grad(), _full_precision()):
+            held.enter_context(context)
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            held.enter_context(torch.autocast(kind, enabled=False))
+        held.enter_context(warnings.catch_warnings())
+        # vmap then loops over that one operation, which is still no slower than looping over all.
+        warnings.filterwarnings("ignore", "There is a performance drop because")
+        held.callback(torch.set_default_dtype, dtype)
+        held.callback(torch.backends.mha.set_fastpath_enabled, has_fast_attention)
+        torch.set_default_dtype(torch.float32)
+        # It is taken only without gradients, and treats padding otherwise than training does.
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """No TF32, and repeatable convolutions."""
     backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
     switches = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)

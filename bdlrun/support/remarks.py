@@ -14,6 +14,6 @@ class Remark(NamedTuple):
 def filed(level: str, source: str, remarks: Iterable[Remark]) -> list[Filed]:
     """As `run.json` holds them.
 
-    The level is `note` or `warning`. The source is `data`, `reference`, `method` or `run`.
+    The level is `note` or `warning`. The source is `data`, `model`, `reference`, `method` or `run`.
     """
     return [{"level": level, "source": source, **each._asdict()} for each in dict.fromkeys(remarks)]

@@ -3,15 +3,27 @@
 import ast
 import hashlib
 import importlib
+import os
 import sys
+import sysconfig
+import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from bdlrun.errors import BdlrunError, UsageError
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]) + os.sep,
+    "<frozen",
+)
+_STARTED = time.time_ns()
+# The user's modules that were imported through here: the folder searched, and the file's version.
+_imported: dict[str, tuple[str, tuple[int, bytes]]] = {}
 
 
 def split_function(path: str) -> tuple[str, str]:
@@ -23,15 +35,67 @@ def split_function(path: str) -> tuple[str, str]:
 
 
 def load_module(name: str) -> ModuleType:
-    """A local file is read afresh, so that the code that runs is the code that was digested."""
+    """A local file is read afresh, and so are the user's modules if one of them has been edited."""
     file = _local_file(name)
-    with _searching(file.parent if file else Path.cwd()), blamed_on(f"Importing {name}"):
+    with importing_beside(name), blamed_on(f"Importing {name}"):
         if file is None:
             return importlib.import_module(name)
         module = ModuleType(f"bdlrun_user_{file.stem}")
         module.__file__, sys.modules[module.__name__] = str(file), module
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
         return module
+
+
+@contextmanager
+def importing_beside(name: str) -> Iterator[None]:
+    """Imports inside the block find today's files in the folder of the module `name`."""
+    file = _local_file(name)
+    folder = str(file.parent if file else Path.cwd())
+    _forget_outdated_modules(folder)
+    known, skips_bytecode = set(sys.modules), sys.dont_write_bytecode
+    # Bytecode is matched to its source by whole seconds, which misses a quick edit.
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+        sys.dont_write_bytecode = skips_bytecode
+        for new in set(sys.modules) - known:
+            if source := users_file(sys.modules[new]):
+                _imported[new] = folder, _version(source)
+
+
+def users_file(module: ModuleType | None) -> str | None:
+    """The module's source, unless that is part of Python, of a library or of bdlrun."""
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return file if isinstance(file, str) and file.endswith(".py") and is_users(file) else None
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES) and "site-packages" not in file
+
+
+def _forget_outdated_modules(folder: str) -> None:
+    """All that we imported go together, since each may hold what it took from another."""
+    outdated = []
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and (source := users_file(module)):
+            if name in _imported:
+                outdated += [name] * (_imported[name] != (folder, _version(source)))
+            elif source.startswith(folder) and not name.startswith("bdlrun_user_"):
+                outdated += [name] * (_version(source)[0] > _STARTED)
+    for name in {*outdated, *_imported} if outdated else ():
+        _imported.pop(name, None)
+        with suppress(AttributeError, TypeError, OSError):
+            Path(getattr(sys.modules.pop(name, None), "__cached__")).unlink()  # noqa: B009
+
+
+def _version(source: str) -> tuple[int, bytes]:
+    with suppress(OSError):
+        return Path(source).stat().st_mtime_ns, Path(source).read_bytes()
+    return 0, b""
 
 
 def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
@@ -43,8 +107,11 @@ def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
     return function
 
 
-def source_digest(name: str) -> str:
-    """Of the module's file, and of those that it imports from the folder it was found in."""
+def source_digest(name: str, with_packages: bool = False) -> str:
+    """Of the module's file, and of those that it imports from the folder it was found in.
+
+    Release 0.1.0 left out the `__init__.py` of the packages above those.
+    """
     file, depth = _local_file(name), 0
     if file is None:
         file = Path(load_module(name).__file__ or "")
@@ -54,6 +121,8 @@ def source_digest(name: str) -> str:
         if (path := waiting.pop()) not in found and path.is_file():
             found[path] = path.read_bytes()
             waiting += _imported_files(path, root) if path.suffix == ".py" else []
+            above = (each for each in path.parents if root in each.parents and with_packages)
+            waiting += [package / "__init__.py" for package in above]
     return hashlib.sha256(b"\0".join(sorted(found.values()))).hexdigest()
 
 
@@ -66,8 +135,7 @@ def blamed_on(action: str) -> Iterator[None]:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
-        own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        own = [each for each in frames if is_users(each.filename) and each.filename[:1] != "<"]
         place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
         raise UsageError(f"{action} failed{place}: {type(error).__name__}: {error}") from error
 
@@ -93,13 +161,3 @@ def _imported_files(file: Path, root: Path) -> list[Path]:
             module = start.joinpath(*(node.module or "").split("."))
             stems += [module, *(module / alias.name for alias in node.names)]
     return [path for stem in stems for path in (Path(f"{stem}.py"), stem / "__init__.py")]
-
-
-@contextmanager
-def _searching(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import bdlrun as api
+from bdlrun.errors import UsageError
 from bdlrun.runs.driver import Driver
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.result import Result
@@ -158,3 +159,30 @@ def test_old_and_new_runs_share_a_row_of_a_table(bdlrun, released):
     assert sorted(int(row["seeds"]) for row in rows) == [1] * 7 + [3]
     assert outcome.out.count("has not finished") == len(STOPPED)
     assert "To stay within" not in outcome.out
+
+
+def with_a_patch(monkeypatch):
+    """An edit that the release's identity cannot see, since no file of the model's changes."""
+    monkeypatch.setattr("torch.nn.ReLU.forward", lambda _, inputs: inputs.abs())
+
+
+@pytest.mark.parametrize("name", ["factory", "factory_finished"])
+def test_a_run_of_a_network_that_has_changed_is_not_taken_up(released, name, monkeypatch):
+    with_a_patch(monkeypatch)
+    cached = len(list(Path("data/references").iterdir()))
+    assert give(name).folder != released[name]["folder"]
+    assert len(list(Path("data/references").iterdir())) == cached + (name == "factory_finished")
+
+
+def test_a_posterior_without_a_probe_checks_what_it_can(released, monkeypatch, caplog):
+    posterior_of("fit", released)
+    assert "stored no probe" in caplog.text
+    with_a_patch(monkeypatch)
+    with pytest.raises(UsageError, match="own test predictions"):
+        posterior_of("factory_finished", released)
+
+
+def test_an_old_run_of_an_own_network_pools_with_a_new_one(bdlrun, released):
+    new = give("factory_finished", "seed=5")
+    outcome = bdlrun("pool", released["factory_finished"]["folder"], new.folder, "--out", "both")
+    assert (outcome.metrics["draws"], "Release 0.1.0 made some" in outcome.out) == (6, True)

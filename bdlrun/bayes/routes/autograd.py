@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bdlrun.bayes.problem import Problem
-from bdlrun.bayes.routes.base import Route
+from bdlrun.bayes.routes.base import Route, agrees_on_batch
 from bdlrun.support.devices import precise
 
 
@@ -17,7 +17,8 @@ class Autograd(Route):
         self.problem = problem
         self.group_size = group_size
         self.description = "torch.compile" if compiled else "autograd"
-        self._on_a_batch = self._compile() if compiled else self._by_row
+        self._compiled = self._compile() if compiled else None
+        self._verified: dict[torch.Size, bool] = {}
 
     def _by_row(self, theta: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         network = self.problem.network
@@ -44,7 +45,11 @@ class Autograd(Route):
     def _by_group(
         self, members: int, compute: Callable[[slice], tuple[Tensor, Tensor]]
     ) -> tuple[Tensor, Tensor]:
-        size = self.group_size if self.problem.network.can_batch else 1
+        size = (
+            self.group_size
+            if min(members, self.group_size) > 1 and self.problem.network.can_batch
+            else 1
+        )
         if members <= size:
             return compute(slice(None))
         results = [compute(slice(first, first + size)) for first in range(0, members, size)]
@@ -53,14 +58,29 @@ class Autograd(Route):
 
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         def compute(group: slice) -> tuple[Tensor, Tensor]:
+            if self._compiled and self._is_verified(rows[group]):
+                return self._on_compiled(theta[group], rows[group], targets[group])
             inputs = self.problem.inputs[rows[group]]
-            total, gradient = self._differentiate(
-                self._on_a_batch, theta[group], inputs, targets[group]
-            )
-            # A CUDA graph reuses its output's memory at the next call.
-            return total, gradient if self._on_a_batch == self._by_row else gradient.clone()
+            return self._differentiate(self._by_row, theta[group], inputs, targets[group])
 
         return self._by_group(len(theta), compute)
+
+    def _on_compiled(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        assert self._compiled is not None
+        inputs = self.problem.inputs[rows]
+        total, gradient = self._differentiate(self._compiled, theta, inputs, targets)
+        return total, gradient.clone()  # a CUDA graph reuses its output's memory at the next call
+
+    def _is_verified(self, rows: Tensor) -> bool:
+        """Each shape is a graph of its own, which is compiled and checked when it is first met."""
+        if rows.shape not in self._verified:
+            draws = self.problem.network.trial_draws()
+            trials = torch.cat([draws] * len(rows)).split(len(rows))[: -(-len(draws) // len(rows))]
+            self._verified[rows.shape] = all(
+                agrees_on_batch(self.problem, "torch.compile", self._on_compiled, theta, rows)
+                for theta in trials
+            )
+        return self._verified[rows.shape]
 
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         def compute(group: slice) -> tuple[Tensor, Tensor]:

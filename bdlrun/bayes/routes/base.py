@@ -3,9 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from bdlrun.bayes.problem import Problem
+from bdlrun.bayes.truth import with_gradient
 from bdlrun.kernels.layout import KernelForm
+from bdlrun.support.devices import precise
 
 # Takes theta, momentum, their steps for each chain, and a number of steps. Works in place.
 Leapfrog = Callable[[Tensor, Tensor, Tensor, Tensor, int], None]
@@ -28,3 +32,22 @@ class Route(ABC):
     def leapfrog_under(self, prior: KernelForm) -> Leapfrog | None:
         """A kernel for whole trajectories, if there is one that computes this prior."""
         return None
+
+
+def agrees_on_batch(
+    problem: Problem,
+    name: str,
+    on_batch: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]],
+    theta: Tensor,
+    rows: Tensor,
+) -> bool:
+    """Whether a route gives the module's own log-likelihoods and gradients for these members."""
+    network, targets = problem.network, problem.targets[rows]
+
+    def log_likelihoods(at: Tensor) -> Tensor:
+        members = zip(at.split(1), rows, strict=True)
+        outputs = torch.cat([network.own_outputs(one, problem.inputs[own]) for one, own in members])
+        return precise(problem.likelihood.log_prob(outputs, targets)).sum(-1)
+
+    truth = with_gradient(log_likelihoods)
+    return network.accepts(name, lambda at: on_batch(at, rows, targets), truth, theta)

@@ -8,8 +8,8 @@ import torch
 
 from bdlrun.bayes.problem import Problem
 from bdlrun.bayes.routes.autograd import Autograd
-from bdlrun.bayes.routes.base import Route
-from bdlrun.bayes.routes.recognition import recognise, recognise_convolutional
+from bdlrun.bayes.routes.base import Route, agrees_on_batch
+from bdlrun.bayes.routes.recognition import KERNEL, recognise, recognise_convolutional
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +24,26 @@ def choose_route(
 ) -> Route:
     network = problem.network
     if problem.device.type == "cpu" and max(problem.size, network.row_cost.values) <= _KERNEL_LIMIT:
-        if mlp := recognise(network, problem.likelihood):
-            from bdlrun.bayes.routes.mlp import DenseGradients
-
-            return DenseGradients(problem, mlp, group_size)
-        if net := recognise_convolutional(network, problem.likelihood):
-            from bdlrun.bayes.routes.convolution import ConvolutionGradients
-
-            return ConvolutionGradients(problem, net, group_size)
+        kernel = _kernel_for(problem, group_size)
+        rows = torch.arange(len(network.example)).expand(len(theta := network.trial_draws()), -1)
+        if kernel and agrees_on_batch(problem, KERNEL, kernel.on_batch, theta, rows):
+            return kernel
     if compiled and (obstacle := _obstacle_to_compiling(problem.device)):
         log.warning("%s, so the model runs eagerly, without torch.compile.", obstacle)
         compiled = False
     return Autograd(problem, group_size or _members_that_fit(problem, batch_size), compiled)
+
+
+def _kernel_for(problem: Problem, group_size: int | None) -> Route | None:
+    if mlp := recognise(problem.network, problem.likelihood):
+        from bdlrun.bayes.routes.mlp import DenseGradients
+
+        return DenseGradients(problem, mlp, group_size)
+    if net := recognise_convolutional(problem.network, problem.likelihood):
+        from bdlrun.bayes.routes.convolution import ConvolutionGradients
+
+        return ConvolutionGradients(problem, net, group_size)
+    return None
 
 
 def _obstacle_to_compiling(device: torch.device) -> str | None:

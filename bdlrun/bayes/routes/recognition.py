@@ -1,23 +1,30 @@
 """Recognise a plain MLP or a LeNet-like network, and describe it as a kernel needs it."""
 
+import math
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
 from bdlrun.bayes.likelihoods import Likelihood
-from bdlrun.bayes.network import FlatNetwork, Stage
+from bdlrun.bayes.network import FlatNetwork, Stage, is_altered
 from bdlrun.kernels import layout
 from bdlrun.kernels.layout import Convolution, ConvolutionalNet, Mlp
 
-_ACTIVATIONS = (
-    (nn.ReLU(), layout.RELU),
-    (nn.Tanh(), layout.TANH),
-    (nn.Sigmoid(), layout.SIGMOID),
-    (nn.SiLU(), layout.SWISH),
-    (nn.LeakyReLU(), layout.LEAKY_RELU),
-    (nn.ELU(), layout.ELU),
-    (nn.Softplus(), layout.SOFTPLUS),
-    (nn.GELU(approximate="tanh"), layout.GELU),
-)
+KERNEL = "The compiled kernel"
+_ACTIVATIONS: dict[int, tuple[nn.Module, Any]] = {
+    layout.RELU: (nn.ReLU(), functional.relu),
+    layout.TANH: (nn.Tanh(), functional.tanh),
+    layout.SIGMOID: (nn.Sigmoid(), functional.sigmoid),
+    layout.SWISH: (nn.SiLU(), functional.silu),
+    layout.LEAKY_RELU: (nn.LeakyReLU(), functional.leaky_relu),
+    layout.ELU: (nn.ELU(), functional.elu),
+    layout.SOFTPLUS: (nn.Softplus(), functional.softplus),
+    layout.GELU: (nn.GELU(approximate="tanh"), partial(functional.gelu, approximate="tanh")),
+}
 
 
 def _is_like(module: nn.Module, model: nn.Module) -> bool:
@@ -26,12 +33,24 @@ def _is_like(module: nn.Module, model: nn.Module) -> bool:
 
 
 def _activation_code(module: nn.Module) -> int | None:
-    return next((code for model, code in _ACTIVATIONS if _is_like(module, model)), None)
+    return next((c for c, (model, _) in _ACTIVATIONS.items() if _is_like(module, model)), None)
 
 
 def recognise(network: FlatNetwork, likelihood: Likelihood) -> Mlp | None:
     """Describe the network if it is linear layers with one known activation between them."""
-    return _mlp_from(0, network.input_shape, network, likelihood)
+    mlp = _mlp_from(0, network.input_shape, network, likelihood)
+    if mlp and network.agrees(KERNEL, lambda theta: _as_described(mlp, theta, network.example)):
+        return mlp
+    return None
+
+
+def _as_described(mlp: Mlp, theta: Tensor, rows: Tensor) -> Tensor:
+    values = rows.flatten(1)
+    for layer, (inputs, units) in enumerate(pairwise(mlp.widths.tolist())):
+        own = theta[:, mlp.first_parameter[layer] : mlp.first_parameter[layer + 1]]
+        values = _ACTIVATIONS[mlp.activation][1](values) if layer else values
+        values = values @ own[:, :-units].view(-1, units, inputs).mT + own[:, None, -units:]
+    return values
 
 
 def recognise_convolutional(
@@ -64,8 +83,8 @@ def _convolution(stages: list[Stage], shape: tuple[int, ...]) -> Convolution | N
         or pool.divisor_override
     ):
         return None
-    sides = zip(shape[1:], layer.padding, layer.kernel_size, strict=True)
-    pooled_shape = (layer.out_channels, *((side + 2 * pad - k + 1) // 2 for side, pad, k in sides))
+    sides = zip(shape[1:], layer.padding, layer.weight.shape[2:], strict=True)
+    pooled_shape = (len(layer.weight), *((side + 2 * pad - k + 1) // 2 for side, pad, k in sides))
     weights, biases = first.slots.values()
     return Convolution(
         shape,
@@ -84,6 +103,8 @@ def _mlp_from(
     """The stages from `first` on, whose input has this shape."""
     modules = [stage.module for stage in network.stages[first:]]
     slots = [name for stage in network.stages[first:] for name in stage.slots]
+    # Neither does anything in eval mode, which the check against the module confirms.
+    modules = [m for m in modules if type(m) not in (nn.Dropout, nn.Identity)] or modules
     if _is_like(modules[0], nn.Flatten()):
         modules = modules[1:]
     elif len(shape) != 1:
@@ -92,11 +113,15 @@ def _mlp_from(
     codes = {_activation_code(module) for module in modules[1::2]}
     if len(modules) != 2 * len(linears) - 1 or len(codes) > 1 or None in codes:
         return None
-    if any(m._forward_hooks or m._forward_pre_hooks for m in network.module.modules()):
-        return None
-    widths = np.array([linears[0].in_features] + [linear.out_features for linear in linears])
-    sizes = (widths[:-1] + 1) * widths[1:]
     if slots != ["weight", "bias"] * len(linears):  # some are frozen, or were reparametrised
+        return None
+    if any(map(is_altered, network.whole.module.modules())):
+        network.declined[KERNEL] = "a layer has hooks or a patched method"
+        return None
+    # From the tensors, since torch never reads a layer's own count of its units.
+    widths = np.array([math.prod(shape)] + [len(linear.weight) for linear in linears])
+    sizes = (widths[:-1] + 1) * widths[1:]
+    if sizes.tolist() != [linear.weight.numel() + linear.bias.numel() for linear in linears]:
         return None
     if (form := likelihood.kernel_form) is None or form.name not in layout.LIKELIHOODS:
         return None

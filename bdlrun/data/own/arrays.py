@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 from bdlrun.data.dataset import Dataset, RawDataset, Split
-from bdlrun.data.own.inputs import arrange_inputs, arrange_token_ids, as_array, layout_notes
+from bdlrun.data.own.inputs import (
+    arrange_inputs,
+    arrange_token_ids,
+    as_array,
+    is_rearranged,
+    layout_notes,
+)
 from bdlrun.data.own.targets import encode_targets
 from bdlrun.data.preparation import prepare
 from bdlrun.data.provenance import identify
@@ -69,8 +75,9 @@ def dataset_from_arrays(
 def _assemble(
     parts: list[_Part], settings: ArraysSettings, vocabulary_size: int | None = None
 ) -> Dataset:
+    as_given = settings.layout == "given" and is_rearranged(parts[0].inputs.shape)
     inputs = [
-        arrange_inputs(part.inputs, part.inputs_name)
+        arrange_inputs(part.inputs, part.inputs_name, as_given)
         if vocabulary_size is None
         else arrange_token_ids(part.inputs, part.inputs_name, vocabulary_size)
         for part in parts
@@ -91,7 +98,8 @@ def _assemble(
         test=test,
         class_names=targets.class_names,
         vocabulary_size=vocabulary_size,
-        notes=targets.notes + layout_notes(parts[0].inputs.shape),
+        notes=targets.notes + layout_notes(parts[0].inputs.shape, as_given),
+        as_given=as_given,
     )
 
 

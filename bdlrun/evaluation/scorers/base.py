@@ -69,6 +69,10 @@ class Scorer(ABC):
     def diagnosed(self, traces: np.ndarray) -> np.ndarray:
         """For each row of `[chains, draws, rows, outputs]`, the output that R-hat is taken of."""
 
+    @abstractmethod
+    def unit_of(self, column: str) -> str | None:
+        """Of one of the `columns`."""
+
     def traced(self, outputs: Tensor) -> Tensor:
         return outputs
 

@@ -77,6 +77,13 @@ class ClassScorer(Scorer):
             "model_uncertainty": np.asarray(found.model_uncertainty),
         }
 
+    def unit_of(self, column: str) -> str | None:
+        if column.startswith("prob_"):
+            return "probability"
+        return (
+            "nats" if column in ("uncertainty", "data_uncertainty", "model_uncertainty") else None
+        )
+
     def traced(self, outputs: Tensor) -> Tensor:
         """As logarithms, probabilities near 1 still differ in float32."""
         return self.likelihood.logits(outputs.double()).log_softmax(-1)

@@ -47,6 +47,7 @@ class ValueScorer(Scorer):
             data_uncertainty=means["variance"],
             log_density=means.get("log_density"),
             cdf=means.get("cdf"),
+            scaling=self.scaling,
         )
 
     def from_values(self, values: np.ndarray) -> ValuePredictions:
@@ -113,6 +114,12 @@ class ValueScorer(Scorer):
             "data_uncertainty": noise,
             "model_uncertainty": spread,
         }
+
+    def unit_of(self, column: str) -> str | None:
+        if column in ("prediction", "std", "lower", "upper"):
+            return "the target's unit"
+        is_variance = column in ("uncertainty", "data_uncertainty", "model_uncertainty")
+        return "the target's unit, squared" if is_variance else None
 
     def diagnosed(self, traces: np.ndarray) -> np.ndarray:
         return np.zeros(traces.shape[2], int)

@@ -17,7 +17,7 @@ class TrainingTable:
         dataset = problem.dataset
         self.targets = problem.targets.float().numpy()
         self.byte_scaling: tuple[np.ndarray, np.ndarray] | None = None
-        if dataset.train.inputs.dtype != np.uint8:
+        if dataset.train.inputs.dtype != np.uint8 or problem.network.has_body:
             self.rows = problem.inputs.flatten(1).contiguous().numpy()
             return
         pixels = dataset.train.inputs.reshape(problem.rows, -1)

@@ -56,7 +56,8 @@ class GibbsSettings(MethodSettings):
     adapt: bool = True
     adapt_per: str = setting("layer", one_of, ("layer", "block"))
     target_acceptance: float = setting(0.3, proper_share)
-    # A draw from the prior, an initialisation, or one that is trained for `map_epochs`.
+    # A draw from the prior, an initialisation, or one that is trained for `map_epochs`. With
+    # `model.start=weights`, those take the place of the first two.
     start: str = setting("prior", one_of, ("prior", "init", "map"))
     map_epochs: int = setting(20, positive)
     # Repeat the fault of the authors' library, to reproduce their tables.
@@ -93,8 +94,8 @@ class Gibbs(Method[GibbsState]):
     settings: GibbsSettings
 
     @classmethod
-    def resolve(cls, settings: Any) -> tuple[MethodSettings, dict[str, str]]:
-        return replace(settings, proposal_variance=read_variances(settings.proposal_variance)), {}
+    def resolve(cls, settings: Any) -> tuple[MethodSettings, list[dict[str, str]]]:
+        return replace(settings, proposal_variance=read_variances(settings.proposal_variance)), [{}]
 
     def __init__(self, problem: Problem, settings: GibbsSettings, seed: int) -> None:
         from bdlrun.methods.gibbs.choice import choose_engine, cost_warnings  # imports torch
@@ -138,7 +139,7 @@ class Gibbs(Method[GibbsState]):
 
     def init(self) -> GibbsState:
         problem, chains = self.problem, list(range(self.settings.chains))
-        if self.settings.start == "prior":
+        if self.settings.start == "prior" and not problem.network.kept:
             theta = problem.from_prior(self.seed, "initial", chains)
         else:
             theta = problem.initial(self.seed, chains)

@@ -26,6 +26,7 @@ class TorchEngine:
         self._block_of_parameter = torch.from_numpy(blocks.block_of_parameter).to(device)
         self.stages = self.problem.network.stages
         sizes = [sum(slot.shape.numel() for slot in stage.slots.values()) for stage in self.stages]
+        sizes[-1] = self.problem.size  # the last also takes any that no stage uses
         first_parameters = blocks.order[blocks.bounds[:-1]]
         self.stage_of_block = np.searchsorted(np.cumsum(sizes), first_parameters, side="right")
 

@@ -86,7 +86,7 @@ def _data_title(record: dict[str, Any]) -> str:
     if record["dataset"] == "uci":
         name, split, fold = (identity[f"dataset.{key}"] for key in ("name", "split", "fold"))
         return f"UCI {name}, {split} split {fold}"
-    is_own = record["dataset"] in ("table", "arrays")
+    is_own = record["dataset"] in ("table", "arrays", "images")
     return Path(files[0]["name"]).name if is_own and files else record["dataset"]
 
 

@@ -29,7 +29,7 @@ def prediction_panels(
     if dataset.task == "classification":
         if has_targets:
             yield _reliability(predictions, settings.ece_bins)
-        if len(dataset.input_shape) == 3:
+        if dataset.are_images:
             yield from _images(predictions, dataset)
         return
     if has_bands(dataset):

@@ -38,7 +38,7 @@ def predictive_slice(
     rows = np.tile(typical_row(dataset)[0], (len(grid), 1))
     rows[:, along] = grid
     assert isinstance(posterior.scorer, ValueScorer)
-    outputs = _outputs(posterior, dataset.network_inputs(rows))
+    outputs = _outputs(posterior, posterior.network.features(rows, dataset.network_inputs))
     summary = posterior.scorer.summary(outputs, probability)
     means = dataset.target_scaling.undo(posterior.likelihood.distribution(outputs).mean.numpy())
     low, high = np.quantile(means, ((1 - probability) / 2, (1 + probability) / 2), axis=0)
@@ -61,10 +61,10 @@ def typical_row(dataset: Dataset) -> tuple[np.ndarray, float]:
 
 
 @exact_arithmetic()
-def _outputs(posterior: Posterior, inputs: np.ndarray) -> torch.Tensor:
+def _outputs(posterior: Posterior, rows: torch.Tensor) -> torch.Tensor:
     """Of some draws, at random. A regular choice of draws could skip whole chains."""
     chosen = torch.from_numpy(derive(0, "bands").permutation(len(posterior)) < _MOST_DRAWS)
-    rows, outputs, seen = torch.from_numpy(inputs).to(posterior.device), [], 0
+    outputs, seen = [], 0
     for draws in posterior.draws():
         theta = draws.theta[chosen[seen : seen + len(draws.theta)]]
         seen += len(draws.theta)

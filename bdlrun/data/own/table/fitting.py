@@ -57,7 +57,7 @@ def encode_rows(
         feature = next(i for i, name in enumerate(names) if name == gap and is_number[i])
         dataset = replace(dataset, gap=gap_of(dataset.test, feature))
     if settings.standardize:
-        dataset = standardize(dataset)
+        dataset = standardize(dataset, settings.standardize)
         # Divided by its deviation, a rare category would outweigh every other input.
         std = np.where(is_number, dataset.input_scaling.std, 1.0)
         dataset = replace(dataset, input_scaling=Scaling(dataset.input_scaling.mean, std))
@@ -118,7 +118,8 @@ def _sizes(dataset: Dataset, settings: TableSettings) -> str:
     else:
         how = "at random" + (", stratified by class" if dataset.class_names else "")
     validation = f", {len(dataset.validation):,} for validation" if dataset.validation else ""
-    scaled = "standardised by the training rows" if settings.standardize else "not standardised"
+    is_scaled = settings.standardize not in (False, "targets")
+    scaled = "standardised by the training rows" if is_scaled else "not standardised"
     return (
         f"{len(dataset.train):,} rows for training{validation} and {len(dataset.test):,} for "
         f"testing ({how}). Numbers are {scaled}."

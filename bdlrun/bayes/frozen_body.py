@@ -1,0 +1,98 @@
+"""Cutting a module into a frozen body and the head that holds all that is inferred.
+
+These are proposals. The network uses one only after it has agreed with the whole module.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from bdlrun.models.weights import inferred
+
+Cut = tuple[Callable[[Tensor], Tensor], nn.Module]
+
+
+class _Reached(Exception):
+    """Carries the head's input out of the module's forward pass."""
+
+
+def cut_between_layers(module: nn.Module, rows: Tensor) -> Cut:
+    """The head is the layers that are called from the first inferred one on, one after another.
+
+    It is an `nn.Sequential`, which the kernels and Gibbs's stages can take further.
+    """
+    called: list[nn.Module] = []
+    depth = 0
+
+    def enter(layer: nn.Module, _: Any) -> None:
+        nonlocal depth
+        if not depth and (called or inferred(layer)):
+            called.append(layer)
+        depth += 1
+
+    def leave(*_: Any) -> None:
+        nonlocal depth
+        depth -= 1
+
+    layers = [layer for layer in module.modules() if not _only_holds_others(layer, module)]
+    hooks = [layer.register_forward_pre_hook(enter) for layer in layers]
+    hooks += [layer.register_forward_hook(leave) for layer in layers]
+    try:
+        with torch.no_grad():
+            module(rows)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    def stop(_: nn.Module, arguments: tuple[Tensor]) -> None:
+        raise _Reached(arguments[0])
+
+    def body(inputs: Tensor) -> Tensor:
+        try:
+            with called[0].register_forward_pre_hook(stop, prepend=True):
+                return module(inputs)
+        except _Reached as reached:
+            return reached.args[0]
+
+    return body, nn.Sequential(*called)
+
+
+def _only_holds_others(layer: nn.Module, module: nn.Module) -> bool:
+    """Whether to look inside it for the cut."""
+    is_mixed = len({tensor.requires_grad for tensor in layer.parameters()}) == 2
+    has_own = bool(list(layer.parameters(recurse=False)))
+    return layer is module or type(layer) is nn.Sequential or (is_mixed and not has_own)
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, layer: nn.Module, name: str) -> bool:
+        return not _only_holds_others(layer, self.root)
+
+
+def cut_in_the_graph(module: nn.Module, rows: Tensor) -> Cut:
+    """For a head with functions between its layers, or with branches."""
+    graph, names = _Tracer().trace(module), inferred(module)
+    in_head: set[fx.Node] = set()
+    from_rows: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_stored = node.op in ("call_module", "get_attr")
+        is_inferred = is_stored and any(f"{name}.".startswith(f"{node.target}.") for name in names)
+        if is_inferred or in_head.intersection(node.all_input_nodes):
+            in_head.add(node)
+        elif node.op == "placeholder" or from_rows.intersection(node.all_input_nodes):
+            from_rows.add(node)
+    crossing = [node for node in from_rows if in_head.intersection(node.users)]
+    if len(crossing) != 1:
+        raise ValueError(f"the inferred part takes {len(crossing)} values from the frozen one")
+    body, head = fx.Graph(), fx.Graph()
+    of_body: dict[fx.Node, fx.Node] = {}
+    of_head = {crossing[0]: head.placeholder("features")}
+    for node in graph.nodes:
+        if node not in in_head:
+            of_body[node] = body.node_copy(node, of_body.__getitem__)
+        if node not in from_rows:
+            of_head[node] = head.node_copy(node, of_head.__getitem__)
+    body.output(of_body[crossing[0]])
+    return fx.GraphModule(module, body), fx.GraphModule(module, head)

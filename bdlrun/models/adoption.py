@@ -1,0 +1,147 @@
+"""Taking in a network that was given, and what it must do to define a likelihood.
+
+All is judged by what the module computes in eval mode, and nothing by the classes of its layers.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bdlrun.errors import UsageError
+from bdlrun.models.copying import copied
+from bdlrun.models.weights import assign, inferred, trial_weights
+from bdlrun.support import user_code
+from bdlrun.support.randomness import derive
+
+_TRIAL_SCALES = (1.0, 4.0, 16.0)
+
+
+class ShapeError(UsageError):
+    """The module does not take rows of this shape, though it may take them in another."""
+
+
+@contextmanager
+def as_shape_error(action: str) -> Iterator[None]:
+    try:
+        with user_code.blamed_on(action):
+            yield
+    except UsageError as error:
+        raise ShapeError(str(error)) from error
+
+
+def own_copy(module: Any) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"The model must be an nn.Module, not a {type(module).__name__}.")
+    module = getattr(module, "_orig_mod", module)  # what torch.compile has wrapped
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+        raise UsageError("The model is TorchScript. Give the nn.Module that it was made from.")
+    with user_code.blamed_on("Copying the model"):
+        return copied(module)
+
+
+def count_outputs(module: nn.Module, rows: Tensor, allowed: tuple[int, ...]) -> int:
+    """From here on, the module returns `[rows, outputs]`, where it gave `[rows]` too."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # lazy layers initialise in their first call
+        found = _forward(module, rows.clone())
+    shape = list(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
+    if shape == [len(rows)] and 1 in allowed:
+        module.register_forward_hook(_as_column)
+        return 1
+    for outputs in allowed:
+        if shape == [len(rows), outputs]:
+            return outputs
+    remedy = "Return a logit for each class, or a mean and a deviation."
+    if allowed == (2,) and shape in ([len(rows)], [len(rows), 1]):
+        remedy = "A mean alone needs the noise to be given, as in likelihood.noise_std=0.1."
+    elif allowed == (1,):
+        remedy = "With likelihood.noise_std set, return only the mean."
+    raise ShapeError(
+        f"For {len(rows)} rows the model must return shape {[len(rows), allowed[0]]}, not "
+        f"{shape}. {remedy}"
+    )
+
+
+def _as_column(module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
+    return outputs.reshape(-1, 1)
+
+
+def trial_outputs(module: nn.Module, rows: Tensor) -> Tensor:
+    """At several draws of the weights, `[draws, rows, outputs]`, once it is seen to be sound."""
+    parameters = list(inferred(module).values())
+    if not parameters:
+        raise UsageError(
+            "The model has no parameter to infer. Let at least one require a gradient, or use "
+            "model.infer=last_layer."
+        )
+    given, rng = nn.utils.parameters_to_vector(parameters).detach(), derive(0, "trial")
+    found: list[Tensor] = []
+    try:
+        draws = [trial_weights([p.shape for p in parameters], s, rng) for s in _TRIAL_SCALES]
+        for theta in (*draws, *(-each for each in draws)):
+            assign(parameters, theta)
+            for tensor in parameters:
+                tensor.requires_grad_(False)
+            with torch.random.fork_rng(devices=[]):
+                found.append(_forward(module, rows.clone()) if found else _checked(module, rows))
+    finally:
+        assign([tensor.requires_grad_() for tensor in parameters], given)
+    return torch.stack(found)
+
+
+def is_a_log_probability(trials: Tensor) -> bool:
+    """Several log-probabilities need no care, since a softmax leaves them as they are."""
+    return trials.shape[-1] == 1 and bool((trials <= 0).all() and trials.max() > -1e-2)
+
+
+def read_as_log_probability(module: nn.Module) -> None:
+    module.register_forward_hook(_as_logit)
+    module.is_log_probability = True  # type: ignore[assignment]
+
+
+def _as_logit(module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
+    return outputs - (-outputs.clamp(max=-1e-30).expm1()).log()
+
+
+def are_probabilities(trials: Tensor) -> bool:
+    """Only a softmax or a sigmoid at the end keeps outputs within 0 and 1 for any weights."""
+    trials = trials[trials.isfinite()]
+    return len(trials.unique()) > 1 and bool(trials.min() >= 0 and trials.max() <= 1 + 1e-6)
+
+
+def _forward(module: nn.Module, rows: Tensor) -> Any:
+    with as_shape_error(f"Running the model on inputs of shape {list(rows.shape)}"):
+        return module(rows)
+
+
+def _checked(module: nn.Module, rows: Tensor) -> Tensor:
+    def are_close(some: Tensor, others: Tensor) -> bool:
+        allowed = 1e-4 * (1 + float(others.nan_to_num(0, 0, 0).abs().max()))
+        return some.shape == others.shape and torch.allclose(some, others, 1e-3, allowed, True)
+
+    given = rows.clone()
+    found = _forward(module, given)
+    if not torch.equal(given, rows):
+        raise UsageError("The model changes its input in place. Work on a copy, as in x = x + 1.")
+    if found.requires_grad:
+        raise UsageError(
+            "The model computes with trainable weights that are not among its parameters. Keep "
+            "layers in attributes or an nn.ModuleList, and reach them through self."
+        )
+    if not torch.allclose(_forward(module, rows.clone()), found, 1e-6, 0, True):
+        raise UsageError(
+            "Even in eval mode, the model gives the same rows other outputs each time, so it has "
+            "no likelihood. Use nn.Dropout, or pass training=self.training to functional dropout, "
+            "and keep no state between calls."
+        )
+    for some in (slice(1, None), slice(1)):
+        if not are_close(_forward(module, rows[some].clone()), found[some]):
+            raise UsageError(
+                "The model gives a row another output alone than in a batch. Remove what mixes "
+                "rows (batch normalisation without running statistics, an RNN or attention "
+                "without batch_first=True), or a bare squeeze()."
+            )
+    return found

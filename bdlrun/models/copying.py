@@ -1,0 +1,67 @@
+"""A copy of a user's module that shares no weight with it, however it was patched."""
+
+import copy
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def copied(module: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
+    """On the CPU and in eval mode.
+
+    `deepcopy` alone refuses computed tensors, such as pruned weights, and leaves a patch or a hook
+    pointing at the original's layers. So the copies of both are made here, and handed to it.
+    """
+    parts = {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())}
+    memo: dict[int, Any] = {}
+    closures: list[tuple[FunctionType, FunctionType]] = []
+
+    def is_part(value: Any) -> bool:
+        return id(value) in parts or id(getattr(value, "__self__", None)) in parts
+
+    def prepare(value: Any) -> None:
+        if id(value) in memo or id(value) in parts:
+            return
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            kind = dtype if value.is_floating_point() else value.dtype
+            memo[id(value)] = value.detach().to("cpu", kind, copy=True)
+        elif isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                prepare(item)
+        elif isinstance(value, partial):
+            prepare(value.func)
+        elif isinstance(value, FunctionType):
+            held = [*cell_contents(value.__closure__).values(), *(value.__defaults__ or ())]
+            named = [value.__globals__.get(name) for name in value.__code__.co_names]
+            if any(map(is_part, named + held)) or any(isinstance(v, FunctionType) for v in held):
+                cells = tuple(CellType() for _ in value.__closure__ or ())
+                twin = FunctionType(value.__code__, dict(value.__globals__), closure=cells)
+                memo[id(value)], twin.__kwdefaults__ = twin, value.__kwdefaults__
+                closures.append((value, twin))
+                prepare([each for each in held if isinstance(each, FunctionType)])
+
+    def counterpart(value: Any) -> Any:
+        return copy.deepcopy(value, memo) if is_part(value) or id(value) in memo else value
+
+    for layer in module.modules():
+        prepare(vars(layer))
+    result = copy.deepcopy(module, memo)
+    for function, twin in closures:
+        for position, value in cell_contents(function.__closure__).items():
+            (twin.__closure__ or ())[position].cell_contents = counterpart(value)
+        twin.__defaults__ = tuple(map(counterpart, function.__defaults__ or ()))
+        for name in twin.__globals__.keys() & twin.__code__.co_names:
+            twin.__globals__[name] = counterpart(twin.__globals__[name])
+    return (result.double() if dtype == torch.float64 else result.float()).cpu().eval()
+
+
+def cell_contents(cells: tuple[CellType, ...] | None) -> dict[int, Any]:
+    contents = {}
+    for position, cell in enumerate(cells or ()):
+        with suppress(ValueError):  # not yet assigned
+            contents[position] = cell.cell_contents
+    return contents

@@ -1,0 +1,159 @@
+"""Torchvision's classification networks, with their weights and the preprocessing those expect."""
+
+import difflib
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from bdlrun.data.pictures import Framing
+from bdlrun.data.reading import decoding, existing_file
+from bdlrun.errors import UsageError
+from bdlrun.settings import TorchvisionSettings
+from bdlrun.support.wording import listed
+
+# Their published weights expect a further rescaling, which only loading by name switches on.
+_RESCALING_MODELS = ("googlenet", "inception_v3")
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """A hook that takes grey or colour pixels from 0 to 1."""
+
+    framing: Framing
+    mean: list[float]
+    std: list[float]
+
+    def __call__(self, _: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        from torchvision.transforms import InterpolationMode, functional
+
+        images, (size, resize, interpolation) = arguments[0].expand(-1, 3, -1, -1), self.framing
+        if images.shape[2:] != (size, size):
+            images = functional.resize(images, [resize], InterpolationMode(interpolation))
+            images = functional.center_crop(images, [size])
+        mean, std = (images.new_tensor(each)[:, None, None] for each in (self.mean, self.std))
+        return (images - mean) / std
+
+
+def preprocessing_of(settings: TorchvisionSettings) -> Preprocessing:
+    """Weights from a file are taken to expect what the architecture's default weights do."""
+    steps = (_named_weights(settings) or _catalogue(settings.name).DEFAULT).transforms()
+    size = settings.size or steps.crop_size[0]
+    resize = round(size * steps.resize_size[0] / steps.crop_size[0])
+    framing = Framing(size, resize, steps.interpolation.value)
+    return Preprocessing(framing, steps.mean, steps.std)
+
+
+def torchvision_model(
+    settings: TorchvisionSettings, input_shape: tuple[int, ...], outputs: int
+) -> nn.Module:
+    """Its attribute `fresh_layer` names the last layer, if that had to be made anew."""
+    from torchvision.models import get_model
+
+    if len(input_shape) != 3 or input_shape[0] not in (1, 3):
+        raise UsageError(
+            f"model=torchvision takes grey or colour images, not rows of shape "
+            f"{list(input_shape)}. Use dataset=images, or another model."
+        )
+    named, options = _named_weights(settings), {}
+    if named:
+        _fetch(named)
+    elif settings.name in _RESCALING_MODELS:
+        options = {"transform_input": bool(settings.weights), "init_weights": False}
+    module = get_model(settings.name, weights=named, **options)
+    head = [name for name, layer in module.named_modules() if hasattr(layer, "weight")][-1]
+    if settings.weights and not named:
+        _load_file(module, head, existing_file(settings.weights), settings.name)
+    if len(module.get_submodule(head).weight) != outputs:
+        _resize(module, head, outputs)
+        module.fresh_layer = head
+    module.register_forward_pre_hook(preprocessing_of(settings))
+    return module
+
+
+def is_file(weights: str | None) -> bool:
+    return weights is not None and bool(Path(weights).suffix) and "_Weights." not in weights
+
+
+def _catalogue(name: str) -> Any:
+    from torchvision import models
+
+    if name not in (known := models.list_models(models)):
+        close = difflib.get_close_matches(name, known, n=5, cutoff=0)
+        raise UsageError(
+            f"model.name={name} is not one of torchvision's classification networks. The nearest "
+            f"names are {listed(close)}."
+        )
+    return models.get_model_weights(name)
+
+
+def _named_weights(settings: TorchvisionSettings) -> Any:
+    known = _catalogue(settings.name).__members__
+    if settings.weights is None or is_file(settings.weights):
+        return None
+    if (name := settings.weights.rpartition("_Weights.")[2].upper()) not in known:
+        raise UsageError(
+            f"model.weights={settings.weights} is not among the weights of {settings.name}. Give "
+            f"one of {listed(known)}, a .safetensors or .pt file, or null."
+        )
+    return known[name]
+
+
+def _fetch(weights: Any) -> None:
+    path = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
+    try:
+        if not path.exists() and os.environ.get("BDLRUN_OFFLINE", "0") not in ("", "0"):
+            raise OSError("BDLRUN_OFFLINE forbids it")
+        weights.get_state_dict(check_hash=True)
+    except (OSError, RuntimeError) as error:
+        raise UsageError(
+            f"The weights {weights} could not be downloaded ({error}). Get {weights.url} and save "
+            f"it as {path}, or give a file as model.weights."
+        ) from error
+
+
+def _load_file(module: nn.Module, head: str, path: Path, name: str) -> None:
+    with decoding(path, "Save the model's state_dict() with torch.save or safetensors."):
+        try:
+            is_pickle = path.suffix.lower() != ".safetensors"
+            stored: Any = (
+                torch.load(path, "cpu", weights_only=True)
+                if is_pickle
+                else safetensors.torch.load_file(path)
+            )
+        except safetensors.SafetensorError as error:
+            raise ValueError(error) from error
+        except pickle.UnpicklingError as error:
+            raise ValueError("it holds more than tensors, and loading that can run code") from error
+        wrapped = (
+            stored[key] for key in ("state_dict", "model_state_dict", "model") if key in stored
+        )
+        state = {key.removeprefix("module."): v for key, v in next(wrapped, stored).items()}
+    if f"{head}.weight" in state:
+        _resize(module, head, len(state[f"{head}.weight"]))
+    shapes = {key: tensor.shape for key, tensor in module.state_dict().items()}
+    unfit = [
+        key
+        for key in shapes | state
+        if getattr(state.get(key), "shape", None) != shapes.get(key) and "num_batches" not in key
+    ]
+    if unfit:
+        raise UsageError(
+            f"{path} does not hold the weights of torchvision's {name}. Missing, left over or of "
+            f"another shape are {listed(unfit)}. Set model.name to their architecture."
+        )
+    module.load_state_dict(state)
+
+
+def _resize(module: nn.Module, head: str, outputs: int) -> None:
+    old: Any = module.get_submodule(head)
+    is_linear = isinstance(old, nn.Linear)
+    width = old.weight.shape[1]
+    module.set_submodule(
+        head, nn.Linear(width, outputs) if is_linear else nn.Conv2d(width, outputs, 1)
+    )

@@ -1,0 +1,72 @@
+"""Building a stored posterior's network again, and making sure that it is the run's own."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from bdlrun.errors import UsageError
+from bdlrun.models import adoption, build_model
+from bdlrun.models.probe import Probe, probe_rows
+from bdlrun.models.weights import infer_only, inferred
+from bdlrun.settings import CustomModelSettings, GivenModelSettings
+from bdlrun.settings.schemas import group_from
+
+log = logging.getLogger(__name__)
+
+
+def rebuilt(
+    run: Path, about: dict[str, Any], outputs: int, given: nn.Module | None, trust_code: bool
+) -> tuple[nn.Module, torch.Tensor]:
+    """The module, and rows like those that it takes. `about` is the content of posterior.json."""
+    settings, vocabulary = group_from("model", about["model"]), about["vocabulary_size"]
+    is_custom = isinstance(settings, CustomModelSettings)
+    if given is not None and not is_custom:
+        raise UsageError(f"{run} has the built-in model {settings.kind}. Leave module= out.")
+    if given is None and is_custom and settings.factory is None:
+        raise UsageError(
+            f"{run} was fitted to a module given in Python. Open it there, with "
+            "bdlrun.load(run, module=your_module)."
+        )
+    if given is None and is_custom and not trust_code:
+        raise UsageError(
+            f"{run} builds its model by importing and running {settings.factory!r}, with the "
+            f"options {settings.options!r}. If you trust that code, add --trust-code, or "
+            "trust_code=True in Python."
+        )
+    shape, classes = about["input_shape"], len(about["class_names"])
+    if given is None:
+        module = build_model(settings, tuple(shape), classes or outputs, vocabulary)
+    else:
+        module = adoption.own_copy(given)
+    stored = Probe(**about["probe"]) if about.get("probe") else None
+    limits: Any = stored.limits if stored else [0, vocabulary - 1] if vocabulary else [-3, 3]
+    rows = probe_rows(shape, limits, vocabulary is not None)[:8]
+    if isinstance(settings, GivenModelSettings):
+        adoption.count_outputs(module, rows, (outputs,))
+        infer_only(module, [each["name"] for each in about["parameters"]])
+    built = [{"name": name, "shape": list(p.shape)} for name, p in inferred(module).items()]
+    if built != about["parameters"]:
+        raise another_network(run, "it has other parameters than the stored draws")
+    if stored and stored.is_log_probability:
+        adoption.read_as_log_probability(module)
+    if stored:
+        found = Probe.of(module, stored.shape, stored.limits, stored.are_tokens)
+        if difference := stored.difference(found):
+            raise another_network(run, difference)
+        if found.definition != stored.definition:
+            log.warning(
+                "The model's code or attributes are not quite those of %s, though it computes the "
+                "same for the stored probe.",
+                run,
+            )
+    return module, rows
+
+
+def another_network(run: Path, evidence: str) -> UsageError:
+    return UsageError(
+        f"The model is not the one that {run} was made with: {evidence}. Restore its code and "
+        "frozen weights as they were, or make a new run."
+    )

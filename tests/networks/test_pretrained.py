@@ -1,0 +1,129 @@
+"""Networks whose weights are worth keeping."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import bdlrun as api
+from bdlrun.errors import UsageError
+from bdlrun.models.weights import last_layer
+from bdlrun.settings import method_class
+from tests.networks.given import (
+    LABELS,
+    VALUES,
+    X,
+    codes,
+    fit,
+    mlp,
+    own_probabilities,
+    seeded,
+    trained,
+)
+from tests.problems import BRIEF, make_problem, random_dataset
+
+RAW = 3 * X + 5
+STILL = {
+    "optimizer": "method.optimizer.lr=1e-7 method.optimizer.final_lr=0",
+    "short_optimizer": "method.short_optimizer.lr=1e-7 method.short_optimizer.final_lr=0",
+    "lr": "method.lr=1e-9",
+    "proposal_variance": "method.proposal_variance=1e-12",
+    "step_size": "method.step_size=1e-7",
+}
+
+
+@pytest.mark.parametrize("method", BRIEF)
+def test_every_method_starts_from_the_weights_on_their_own_scale(method):
+    module, keys = trained(mlp(), RAW, LABELS), vars(method_class(method).Settings())
+    brief = [f"method.{key}={value}" for key, value in BRIEF[method].items()]
+    still = [each for key in STILL if key in keys for each in STILL[key].split()]
+    result = fit(module, RAW, LABELS, f"method={method}", *brief, *still, "model.start=weights")
+    expected = module(RAW).softmax(1).detach()
+    np.testing.assert_allclose(result.predictions()["probs"], expected, atol=0.01)
+    assert "discarded_weights" not in codes(result, "warning")
+
+
+def test_kept_weights_keep_the_targets_scale_and_a_fresh_head_does_not():
+    module, targets = trained(mlp(1), RAW, 3 + VALUES), 3 + VALUES
+    own = ("likelihood.noise_std=0.3", *STILL["optimizer"].split())
+    result = fit(module, RAW, targets, "model.start=weights", *own)
+    np.testing.assert_allclose(result.predictions()["mean"], module(RAW)[:, 0].detach(), atol=1e-3)
+    head = api.load(fit(module, RAW, targets, "model.infer=last_layer", *own), module=module)
+    assert (head.input_scaling.std, head.target_scaling.mean) == (1, pytest.approx(targets.mean()))
+    asked = fit(module, RAW, targets, "model.start=weights", "dataset.standardize=true", *own)
+    assert api.load(asked, module=module).input_scaling.mean.shape == (4,)
+
+
+@pytest.mark.parametrize("targets", [LABELS, VALUES], ids=["classes", "values"])
+def test_throwing_away_weights_that_fit_gives_a_warning(targets):
+    outputs = 2 if targets.is_floating_point() else 3
+    warned = fit(trained(mlp(outputs), RAW, targets), RAW, targets)
+    assert "model.start=weights" in dict(warned.remarks("warning"))["discarded_weights"]
+    untrained = fit(mlp(outputs), RAW, targets, "output_dir=other")
+    assert not untrained.record["warnings"]
+
+
+class Branching(nn.Module):
+    """Its head has a function between its layers, and comes first among its attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.out, self.hidden, self.body = nn.Linear(6, 3), nn.Linear(8, 6), mlp(8)
+
+    def forward(self, inputs):
+        return self.out(self.hidden(self.body(inputs).relu()).sin()).log_softmax(1)
+
+
+class Residual(Branching):
+    def forward(self, inputs):
+        return super().forward(inputs) + inputs[:, :3]
+
+
+@pytest.mark.parametrize(
+    ("build", "infer", "names", "is_cached"),
+    [
+        (mlp, "last_layer", ["2.weight", "2.bias"], True),
+        (Branching, "last_layer", ["out.weight", "out.bias"], True),
+        (Branching, "[hidden,'*ut.weight']", ["out.weight", "hidden.weight", "hidden.bias"], True),
+        (Residual, "out", ["out.weight", "out.bias"], False),
+    ],
+)
+def test_some_weights_are_inferred_and_the_rest_kept(build, infer, names, is_cached):
+    module = seeded(build)
+    result = fit(module, X, LABELS, f"model.infer={infer}")
+    posterior = api.load(result, module=module)
+    assert [slot.name for slot in posterior.network.slots] == names
+    assert posterior.network.has_body == is_cached
+    assert ("slower_route" in codes(result, "note")) != is_cached
+    np.testing.assert_allclose(
+        result.predictions()["probs"], own_probabilities(result, module), atol=1e-5
+    )
+
+
+def test_a_frozen_body_is_run_once_and_the_head_gets_the_kernel():
+    module, calls = nn.Sequential(nn.Linear(5, 8), nn.GELU(), nn.Linear(8, 3)), []
+    module[0].requires_grad_(False)
+    module[0].register_forward_hook(lambda *_: calls.append(1))
+    problem = make_problem(random_dataset(), module)
+    calls.clear()
+    gradients = problem.gradients(40)
+    gradients(problem.initial(0, range(2)))
+    assert (gradients.route.description, calls) == ("compiled MLP kernel", [])
+
+
+def test_both_of_two_heads_are_the_last_layer():
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.body, self.std = nn.Linear(3, 1, False), mlp(), nn.Linear(3, 1, False)
+
+        def forward(self, inputs):
+            features = self.body(inputs)
+            return torch.cat([self.mean(features), self.std(features)], 1)
+
+    assert last_layer(TwoHeads(), X) == ["mean.weight", "std.weight"]
+
+
+def test_a_name_that_matches_nothing_is_refused_with_the_real_ones():
+    with pytest.raises(UsageError, match=r"'head'.*2\.bias, 2\.weight"):
+        fit(mlp(), X, LABELS, "model.infer=[head]")
