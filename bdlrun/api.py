@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from bdlrun import experiment
@@ -49,14 +50,15 @@ def fit(
 
 def load(
     run: Result | str | Path,
-    device: str = "cpu",
+    device: str | torch.device = "cpu",
     *,
     module: nn.Module | None = None,
     trust_code: bool = False,
+    weights: str | Path | None = None,
 ) -> Posterior:
     """A run's stored posterior. Your own model needs `module`, or `trust_code` to import it."""
     folder = run.folder if isinstance(run, Result) else run
-    return Posterior(folder, device, module=module, trust_code=trust_code)
+    return Posterior(folder, device, module=module, trust_code=trust_code, weights=weights)
 
 
 def _compose(overrides: tuple[str, ...]) -> Config:

@@ -5,14 +5,16 @@ Exit status 0 if all passed, 1 if something failed or time ran out, 2 if the dev
 
 import argparse
 import os
+import platform
 import sys
 import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,11 @@ import torch
 from bdlrun.bayes.problem import Problem
 from bdlrun.errors import UsageError
 from bdlrun.methods import build_method
+from bdlrun.runs.record import describe_attempt
 from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings, MlpSettings, ModelSettings
-from bdlrun.support.devices import exact_arithmetic, resolve_device, wait_for
+from bdlrun.support.devices import exact_arithmetic, repeatable, resolve_device, wait_for
 from tests.gpu import comparisons, sweeps
-from tests.problems import CPU, make_problem, random_dataset
+from tests.problems import BRIEF, CPU, all_draws, make_problem, random_dataset
 
 # The input shape, classes, batch size and members of each model's usual task.
 _TASKS = {
@@ -36,6 +39,7 @@ _TASKS = {
     "cnn_lstm": ((100,), 2, 141, 3),
 }
 _GRADIENT_TOLERANCE = 1e-2
+_PRECISION_TOLERANCES = {"tf32": 0.05, "bfloat16": 0.3}
 
 # A line of the report: its name, and a function that returns its text or raises.
 Line = tuple[str, Callable[[], str]]
@@ -73,6 +77,35 @@ class Checks:
             yield f"{method}, moments of a known posterior", check
         for first, second in ((self.device, CPU), (CPU, self.device)):
             yield f"a run moved from {first} to {second}", partial(self.moved, first, second)
+        yield "a whole job, its report and predict", partial(self.job, 1e-4, comparisons.whole_job)
+        for method in BRIEF:
+            kill = method == "hmc"
+            resumed = partial(comparisons.resumed_error, method=method, kill=kill)
+            name = f"{method}, {'killed' if kill else 'stopped'} and resumed"
+            yield name, partial(self.job, sys.float_info.min, resumed)
+        for model in self.models:
+            for precision, limit in _PRECISION_TOLERANCES.items():
+                yield (
+                    f"{model}, precision={precision}",
+                    partial(self.lower, model, precision, limit),
+                )
+        if self.device.type == "cuda":
+            yield "HMC's steps as a CUDA graph", self.replays
+
+    def job(self, limit: float, measure: Callable[..., float]) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            return below(limit, measure, Path(folder), self.device)
+
+    def lower(self, model: str, precision: str, limit: float) -> str:
+        problem = comparisons.problem_on(model, self.device)
+        return below(limit, comparisons.precision_error, problem, precision)
+
+    def replays(self) -> str:
+        problem = comparisons.problem_on("mlp", self.device)
+        all_draws(build_method(problem, comparisons.SHORT_RUNS["hmc"], 0))
+        if problem.network.declined:
+            raise CheckError(str(problem.network.declined))
+        return "the results of the plain steps"
 
     def kernel_agrees(self) -> str:
         # Each case is compiled afresh. The tests marked `gpu` go through all of them.
@@ -194,26 +227,48 @@ def _gradient_error(theta: torch.Tensor, *trainers: Any) -> float:
     return float((ours - theirs).norm() / theirs.norm())
 
 
-def show(title: str, lines: list[Line], unfinished: list[str]) -> int:
-    """Print each line as it is known, and return how many failed."""
-    print(f"\n{title}", flush=True)
-    failures = 0
-    for name, compute in lines:
-        try:
-            verdict, text = "ok", compute()
-        except CheckError as error:
-            verdict, text = "FAILED", str(error)
-        except Exception:  # one broken path must not hide the state of the others
-            verdict, text = "FAILED", traceback.format_exc(limit=-4)
-        failures += verdict != "ok"
-        unfinished.remove(name)
-        print(f"  {verdict:7}{name:40}{text}", flush=True)
-    return failures
+@dataclass
+class Outcome:
+    device: torch.device
+    unfinished: list[str]
+    passed: int = 0
+    failures: list[str] = field(default_factory=list)
+    speeds: list[str] = field(default_factory=list)
+    started: float = field(default_factory=time.monotonic)
 
+    def show(self, title: str, lines: list[Line]) -> None:
+        """Print each line as it is known."""
+        print(f"\n{title}", flush=True)
+        for name, compute in lines:
+            try:
+                verdict, text = "ok", compute()
+            except CheckError as error:
+                verdict, text = "FAILED", str(error)
+            except Exception:  # one broken path must not hide the state of the others
+                verdict, text = "FAILED", traceback.format_exc(limit=-4)
+            self.passed += verdict == "ok"
+            if verdict != "ok" or title == "Speed":
+                (self.speeds if verdict == "ok" else self.failures).append(f"{name}: {text}")
+            self.unfinished.remove(name)
+            print(f"  {verdict:7}{name:40}{text}", flush=True)
 
-def give_up(unfinished: list[str]) -> None:
-    print(f"\nOut of time. Raise --seconds for these: {'; '.join(unfinished)}", flush=True)
-    os._exit(1)  # a compilation cannot be interrupted more gently
+    def summarise(self) -> None:
+        about = describe_attempt(self.device, "triton" * bool(find_spec("triton")))
+        seconds = time.monotonic() - self.started
+        lines = [
+            f"{about['device']}, {about['hardware']}, {about['threads']} CPU threads",
+            f"{platform.platform()}, CUDA {torch.version.cuda}",
+            ", ".join(f"{name} {version}" for name, version in about["versions"].items()),
+            f"{self.passed} passed, {len(self.failures)} failed, in {seconds:.0f} s",
+            *(f"FAILED {each}" for each in self.failures),
+            *(f"OUT OF TIME (raise --seconds) {each}" for each in self.unfinished),
+            *self.speeds,
+        ]
+        print("\nFor a bug report, paste this block:\n\n```", *lines, "```", sep="\n", flush=True)
+
+    def give_up(self) -> None:
+        self.summarise()
+        os._exit(1)  # a compilation cannot be interrupted more gently
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -231,7 +286,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> int:
-    arguments, started = parse_arguments(), time.monotonic()
+    arguments = parse_arguments()
     try:
         device = resolve_device(arguments.device)
     except UsageError as error:
@@ -240,8 +295,6 @@ def main() -> int:
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
         np.seterr(all="ignore")  # the interpreter computes in NumPy, and is given NaNs on purpose
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    print(f"{hardware}, torch {torch.__version__}, {torch.get_num_threads()} CPU threads")
 
     options = device, list(dict.fromkeys(arguments.models)), arguments.quick
     compiled = not arguments.no_compile and device.type != "mps"
@@ -249,15 +302,16 @@ def main() -> int:
         "Against the CPU": list(Checks(*options).lines()),
         "Speed": list(Speeds(*options, compiled).lines()),
     }
-    unfinished = [name for lines in sections.values() for name, _ in lines]
-    timer = threading.Timer(arguments.seconds, give_up, [unfinished])
+    outcome = Outcome(device, [name for lines in sections.values() for name, _ in lines])
+    timer = threading.Timer(arguments.seconds, outcome.give_up)
     timer.daemon = True
     timer.start()
-    with exact_arithmetic():
-        failures = sum(show(title, lines, unfinished) for title, lines in sections.items())
+    with exact_arithmetic(), repeatable(device):
+        for title, lines in sections.items():
+            outcome.show(title, lines)
     timer.cancel()
-    print(f"\n{failures} failed, in {time.monotonic() - started:.0f} s.")
-    return 1 if failures else 0
+    outcome.summarise()
+    return 1 if outcome.failures else 0
 
 
 if __name__ == "__main__":

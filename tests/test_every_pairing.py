@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from bdlrun import experiment
 from bdlrun.cli.composition import compose_config
@@ -42,7 +43,11 @@ def source(tmp_path_factory, real_data):
         iris = load_iris(as_frame=True)
         np.savez(folder / "iris.npz", x=iris.data, y=iris.target)
         iris.frame.to_csv(folder / "iris.csv", index=False)
+        for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(80, 9, 9))):
+            (pictures := folder / "pictures" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.astype(np.uint8)).save(pictures / f"{number}.png")
         return {
+            "images": [f"dataset.path={folder}/pictures", "dataset.size=16"],
             "arrays": [f"dataset.path={folder}/iris.npz"],
             "table": [f"dataset.path={folder}/iris.csv", "dataset.target=target"],
         }.get(kind, [f"data_dir={real}"])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from bdlrun.models.adoption import is_altered
 from bdlrun.models.weights import inferred
 
 Cut = tuple[Callable[[Tensor], Tensor], nn.Module]
@@ -24,24 +25,34 @@ def cut_between_layers(module: nn.Module, rows: Tensor) -> Cut:
     It is an `nn.Sequential`, which the kernels and Gibbs's stages can take further.
     """
     called: list[nn.Module] = []
-    depth = 0
+    depth, passed_on, is_chain = 0, (None, 0), True
 
-    def enter(layer: nn.Module, _: Any) -> None:
-        nonlocal depth
+    def is_passed_on(values: Any) -> bool:
+        return values is passed_on[0] and getattr(values, "_version", 0) == passed_on[1]
+
+    def enter(layer: nn.Module, arguments: Any, named: Any) -> None:
+        nonlocal depth, is_chain
         if not depth and (called or inferred(layer)):
+            is_chain &= (
+                len(arguments) == 1 and not named and (not called or is_passed_on(arguments[0]))
+            )
             called.append(layer)
         depth += 1
 
-    def leave(*_: Any) -> None:
-        nonlocal depth
-        depth -= 1
+    def leave(_: nn.Module, __: Any, outputs: Any) -> None:
+        nonlocal depth, passed_on
+        depth, passed_on = depth - 1, (outputs, getattr(outputs, "_version", 0))
 
     layers = [layer for layer in module.modules() if not _only_holds_others(layer, module)]
-    hooks = [layer.register_forward_pre_hook(enter) for layer in layers]
+    hooks = [
+        layer.register_forward_pre_hook(enter, prepend=True, with_kwargs=True) for layer in layers
+    ]
     hooks += [layer.register_forward_hook(leave) for layer in layers]
     try:
         with torch.no_grad():
-            module(rows)
+            # What is done between the layers or after them may show on too few rows to be seen.
+            if not (is_passed_on(module(rows)) and is_chain):
+                raise ValueError("more than layers follow the frozen part")
     finally:
         for hook in hooks:
             hook.remove()
@@ -63,7 +74,8 @@ def _only_holds_others(layer: nn.Module, module: nn.Module) -> bool:
     """Whether to look inside it for the cut."""
     is_mixed = len({tensor.requires_grad for tensor in layer.parameters()}) == 2
     has_own = bool(list(layer.parameters(recurse=False)))
-    return layer is module or type(layer) is nn.Sequential or (is_mixed and not has_own)
+    is_holder = type(layer) is nn.Sequential or (is_mixed and not has_own)
+    return layer is module or (is_holder and not is_altered(layer))
 
 
 class _Tracer(fx.Tracer):
@@ -73,6 +85,12 @@ class _Tracer(fx.Tracer):
 
 def cut_in_the_graph(module: nn.Module, rows: Tensor) -> Cut:
     """For a head with functions between its layers, or with branches."""
+    before, after = list(module._forward_pre_hooks.values()), list(module._forward_hooks.values())
+    is_foreign = any(
+        not getattr(hook, "__module__", "").startswith("bdlrun.") for hook in before + after
+    )
+    if is_foreign or "forward" in vars(module) or type(module).__call__ is not nn.Module.__call__:
+        raise ValueError("the module has hooks or patches, which a trace would leave out")
     graph, names = _Tracer().trace(module), inferred(module)
     in_head: set[fx.Node] = set()
     from_rows: set[fx.Node] = set()
@@ -95,4 +113,7 @@ def cut_in_the_graph(module: nn.Module, rows: Tensor) -> Cut:
         if node not in from_rows:
             of_head[node] = head.node_copy(node, of_head.__getitem__)
     body.output(of_body[crossing[0]])
-    return fx.GraphModule(module, body), fx.GraphModule(module, head)
+    first, second = fx.GraphModule(module, body), fx.GraphModule(module, head)
+    first._forward_pre_hooks.update(module._forward_pre_hooks)
+    second._forward_hooks.update(module._forward_hooks)
+    return first, second

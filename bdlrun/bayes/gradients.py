@@ -1,8 +1,11 @@
 """The log-posterior's gradient: the likelihood, its factor N / n and the prior, in one place."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from bdlrun.bayes.problem import Problem
+from bdlrun.bayes.replay import Replay
 from bdlrun.bayes.routes.base import Route
 
 
@@ -13,6 +16,7 @@ class PosteriorGradients:
         self.problem, self.route, self._population = problem, route, population
         form = problem.prior.kernel_form
         self._leapfrog_kernel = route.leapfrog_under(form) if form else None
+        self._leapfrog_steps = self.replayed(self._leapfrog_step)
 
     def __call__(
         self, theta: Tensor, rows: Tensor | None = None, *, beta: float = 1.0
@@ -61,9 +65,17 @@ class PosteriorGradients:
             self.problem.rows_seen += steps * len(theta) * self.problem.rows
             self._leapfrog_kernel(theta, momentum, step_size, position_step, steps)
             return
-        for _ in range(steps):
-            momentum.addcmul_(step_size, self.ascent(theta)[1])
-            theta.addcmul_(position_step, momentum)
+        self._leapfrog_steps([theta, momentum], [step_size, position_step], steps)
+
+    def _leapfrog_step(
+        self, theta: Tensor, momentum: Tensor, step_size: Tensor, position_step: Tensor
+    ) -> None:
+        momentum.addcmul_(step_size, self.ascent(theta)[1])
+        theta.addcmul_(position_step, momentum)
+
+    def replayed(self, step: Callable[..., object]) -> Replay:
+        """A step that takes these gradients. A compiled route is a CUDA graph already."""
+        return Replay(self.problem, step, wanted=not self.route.is_compiled)
 
     def _factor(self, rows: Tensor | None) -> float:
         return 1.0 if rows is None else self._population / rows.shape[1]

@@ -16,7 +16,10 @@ from torch.func import functional_call, vmap
 from bdlrun.bayes.cost import row_cost
 from bdlrun.bayes.frozen_body import cut_between_layers, cut_in_the_graph
 from bdlrun.bayes.truth import Computation, OwnPass, difference, with_gradient
+from bdlrun.models.adoption import is_altered
 from bdlrun.models.weights import assign, inferred, trial_weights
+from bdlrun.support.clock import uncounted
+from bdlrun.support.precision import ROUNDING
 from bdlrun.support.randomness import derive
 
 # Values in flight in one forward pass. A CPU is fastest when they stay in its cache.
@@ -64,10 +67,15 @@ class FlatNetwork:
         The parameters named in `kept` start from their given values. The features of so many
         `rows` will be held at once.
         """
+        self.given = torch.cat(
+            [each.detach().flatten().cpu() for each in inferred(module).values()]
+        )
         self.module, self.device = module.to(example.device).eval(), example.device
-        for layer in self.module.modules():
-            if isinstance(layer, nn.RNNBase):
-                layer.train().dropout = 0.0  # cuDNN differentiates these only in training mode
+        for layer in self.module.modules() if self.device.type == "cuda" else ():
+            if isinstance(layer, nn.RNNBase) and type(layer).forward.__module__.startswith(
+                "torch."
+            ):
+                layer.training, layer.dropout = True, 0.0  # or cuDNN would not differentiate it
         self._budget = _VALUES_AT_ONCE.get(self.device.type, _VALUES_AT_ONCE_ON_A_GPU)
         named = inferred(self.module)
         bounds = [0, *accumulate(tensor.numel() for tensor in named.values())]
@@ -76,11 +84,16 @@ class FlatNetwork:
             for i, (name, tensor) in enumerate(named.items())
         ]
         self.size, self.kept, self._parameters = bounds[-1], kept, list(named.values())
-        self.given = torch.cat([tensor.detach().flatten().cpu() for tensor in self._parameters])
         # Why each faster route that was tried is not used.
         self.declined: dict[str, str] = {}
         self._body: Callable[[Tensor], Tensor] | None = None
         self._take(self.module, example)
+        self._takes_any_weights = True
+        try:
+            with torch.no_grad():
+                self.own_outputs(self.trial_draws(), self.example[:2])
+        except ValueError:  # such as a distribution's check that its scale is positive
+            self._takes_any_weights = False
         if len(named) < len(list(self.module.parameters())):
             self._cut_off_body(rows)
         self._swaps_weights = True
@@ -143,7 +156,8 @@ class FlatNetwork:
 
     def trial_draws(self) -> Tensor:
         rng, shapes = derive(0, "check"), [slot.shape for slot in self.slots]
-        return torch.stack([trial_weights(shapes, s, rng) for s in (0.5, 1, 3)]).to(self.device)
+        draws = torch.stack([trial_weights(shapes, s, rng) for s in (0.5, 1, 3)])
+        return (draws if self._takes_any_weights else self.given * (1 + draws / 20)).to(self.device)
 
     def own_outputs(self, theta: Tensor, rows: Tensor) -> Tensor:
         """By the module's own pass, which is the truth: `[members, rows, outputs]`."""
@@ -157,10 +171,22 @@ class FlatNetwork:
         truth = with_gradient(lambda theta: self.own_outputs(theta, self.example))
         return self.accepts(name, with_gradient(outputs), truth, self.trial_draws())
 
-    def accepts(self, name: str, route: Computation, truth: Computation, theta: Tensor) -> bool:
+    @uncounted()
+    def accepts(
+        self,
+        name: str,
+        route: Computation,
+        truth: Computation,
+        theta: Tensor,
+        rounding: float = ROUNDING["float32"],
+    ) -> bool:
+        if self.device.type == "meta":  # it has no values to compare
+            return True
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            reason = difference(route, truth, theta, [slot.shape.numel() for slot in self.slots])
+            reason = difference(
+                route, truth, theta, [slot.shape.numel() for slot in self.slots], rounding
+            )
         assign(self._parameters, self.given)
         self.declined.pop(name, None)
         self.declined |= {name: reason} if reason else {}
@@ -290,7 +316,9 @@ class FlatNetwork:
         gain = getattr(self.module, "init_gain", 1.0)
         pieces = []
         for slot in self.slots:
-            if slot.name in self.kept:
+            # The map from an orthogonal weight's free values holds only for its own diagonal.
+            maps = self.module.get_submodule(slot.owner).children()
+            if slot.name in self.kept or any(type(m).__name__ == "_Orthogonal" for m in maps):
                 pieces.append(self.given[slot.span])
             elif len(slot.shape) > 1:
                 is_embedding = isinstance(self.module.get_submodule(slot.owner), nn.Embedding)
@@ -301,12 +329,6 @@ class FlatNetwork:
             else:
                 pieces.append(self.given[slot.span])
         return torch.cat(pieces)
-
-
-def is_altered(layer: nn.Module) -> bool:
-    """What a hook or a patch does may show on too few rows for any check to see."""
-    hooks = (value for name, value in vars(layer).items() if "ward_" in name and "hooks" in name)
-    return any(hooks) or any(callable(getattr(type(layer), name, None)) for name in vars(layer))
 
 
 def _is_plain_linear(stage: Stage) -> bool:

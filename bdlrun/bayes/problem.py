@@ -35,6 +35,8 @@ class Problem:
     targets: Tensor
     # Rows that went through the network, summed over members. Over `rows`, these are the passes.
     rows_seen: int = 0
+    # Of the network's passes in `gradients`.
+    precision: str = "float32"
 
     @classmethod
     def build(

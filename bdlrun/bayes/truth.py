@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bdlrun.models.weights import assign
+from bdlrun.support.user_code import blamed_on
 
 # From theta to some values and a gradient, each with a first dimension of members.
 Computation = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -15,7 +16,7 @@ _VALUE_TOLERANCE = 1e-4
 # Wide enough for a unit that rounding puts on the other side of a kink.
 _GRADIENT_TOLERANCE, _SHARE_OF_WHOLE_GRADIENT = 1e-2, 1e-3
 # An ill-conditioned network may be off by this many times its answer to a change at rounding level.
-_ROUNDING, _TIMES_THE_ROUNDING = 1e-6, 10
+_TIMES_THE_ROUNDING = 10
 
 
 class OwnPass(torch.autograd.Function):
@@ -36,8 +37,11 @@ class OwnPass(torch.autograd.Function):
         assign(context.parameters, theta)  # another member may have been there since
         with torch.enable_grad():
             outputs = context.module(rows)
-        pieces = torch.autograd.grad(outputs, context.parameters, errors, materialize_grads=True)
-        return torch.cat([piece.flatten() for piece in pieces]), None, None, None
+        with blamed_on("The model's backward pass"):
+            pieces = torch.autograd.grad(
+                outputs, context.parameters, errors, materialize_grads=True
+            )
+        return torch.cat([piece.to_dense().flatten() for piece in pieces]), None, None, None
 
 
 def with_gradient(function: Callable[[Tensor], Tensor]) -> Computation:
@@ -53,7 +57,7 @@ def with_gradient(function: Callable[[Tensor], Tensor]) -> Computation:
 
 
 def difference(
-    route: Computation, truth: Computation, theta: Tensor, sizes: Sequence[int]
+    route: Computation, truth: Computation, theta: Tensor, sizes: Sequence[int], rounding: float
 ) -> str | None:
     """How the route departs from the truth, if it does. `sizes` are those of the tensors."""
     expected = truth(theta)
@@ -75,7 +79,7 @@ def difference(
     if not (errors <= allowed)[sound].all():
         signs = torch.arange(theta.shape[1], device=theta.device).cos().sign()
         allowed += _TIMES_THE_ROUNDING * _errors(
-            truth(theta * (1 + _ROUNDING * signs)), expected, sizes
+            truth(theta * (1 + rounding * signs)), expected, sizes
         )
     agrees = (errors <= allowed)[sound]
     if agrees.all():

@@ -100,6 +100,7 @@ def overrides_of(config: Config) -> list[str]:
         "prior",
         "likelihood",
         "seed",
+        "precision",
         "reference",
         "reference_hmc",
         "ood",

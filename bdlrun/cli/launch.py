@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -41,6 +42,7 @@ def launch(arguments: list[str]) -> int:
     register_schemas()
     # Hydra reads sys.argv, and unless asked for the full error prints it in its own way.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    sweep.pass_on_visible_gpus()
     own_arguments, sys.argv = sys.argv, ["bdlrun", *overrides, *flags]
     try:
         with sweep.summarised() as outcome, explained_errors(overrides):
@@ -67,10 +69,14 @@ def _run_alone(composed: DictConfig) -> float:
     if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         config = replace(config, restart=False)  # or every requeue would delete the work so far
 
-    from bdlrun.experiment import run
     from bdlrun.reporting.terminal import print_result
+    from bdlrun.runs import shortcuts
 
-    result = run(config)
+    started, result = time.time_ns(), shortcuts.known_result(config)
+    if result is None:
+        from bdlrun.experiment import run
+
+        shortcuts.remember(config, result := run(config), started)
     print_result(result)
     return sweep.objective(result.metrics)
 

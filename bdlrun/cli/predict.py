@@ -17,7 +17,9 @@ def main(arguments: list[str]) -> int:
 
     if given.out:
         check_destination(given.out, given.input, given.run)
-    posterior = Posterior(given.run, given.device, trust_code=given.trust_code)
+    posterior = Posterior(
+        given.run, given.device, trust_code=given.trust_code, weights=given.weights
+    )
     options = ReadOptions(
         keep=given.keep,
         sheet=given.sheet,
@@ -65,5 +67,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--name", help="the array in an .npz file, or the column that holds the reviews")
     add("--device", default="cpu", help="auto, cpu (default), cuda, cuda:N or mps")
     add("--data-dir", metavar="DIR", help="where IMDB's word index is kept")
+    add("--weights", metavar="FILE", help="model.weights, if that file has moved")
     add("--trust-code", action="store_true", help="import the code of a run with model=custom")
     return parser

@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
             f"--out {options.out} would overwrite what is scored. Choose another name."
         )
     if path.is_dir():
-        inherited = inherited_overrides(path, overrides, leave=("method", "ood"))
+        inherited = inherited_overrides(path, overrides, leave=("method", "precision", "ood"))
         overrides = [each for each in inherited if each != "reference='none'"] + overrides
     config = compose_config(overrides)
 

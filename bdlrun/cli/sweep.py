@@ -3,6 +3,7 @@
 Each job leaves `job.json` in its own folder of the sweep, and the table is made from those.
 """
 
+import json
 import math
 import multiprocessing
 import os
@@ -28,6 +29,7 @@ from bdlrun.runs.signals import handling
 
 # In the sweep's folder, it tells the jobs that have not started to stay so.
 _STOP_FILE = ".stopped"
+_VISIBLE_GPUS, _LAUNCHERS_GPUS = "CUDA_VISIBLE_DEVICES", "BDLRUN_LAUNCHERS_GPUS"
 
 
 @dataclass
@@ -71,6 +73,7 @@ def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
         write_json(path, stopped)
         return math.inf
     write_json(path, record)
+    _restore_visible_gpus(hydra_config)
     try:
         with _sigterm_as_error():
             with explained_errors(overrides):
@@ -147,6 +150,19 @@ def _summarise(folder: Path) -> int:
     for job in failed:
         print(f"  {' '.join(job.overrides)}\n    {job.error}\n    Details: {job.path}")
     return min((job.exit_status for job in failed), default=0)
+
+
+def pass_on_visible_gpus() -> None:
+    os.environ[_LAUNCHERS_GPUS] = json.dumps(os.environ.get(_VISIBLE_GPUS))
+
+
+def _restore_visible_gpus(hydra_config: HydraConf) -> None:
+    """Submitit's local jobs are shown no GPU unless they ask for a number of them."""
+    launcher = hydra_config.launcher
+    if launcher._target_.endswith("LocalLauncher") and not launcher.gpus_per_node:
+        del os.environ[_VISIBLE_GPUS]
+        if (visible := json.loads(os.environ[_LAUNCHERS_GPUS])) is not None:
+            os.environ[_VISIBLE_GPUS] = visible
 
 
 def _workers(hydra_config: HydraConf) -> int:

@@ -1,6 +1,7 @@
 """Turning what was kept of the draws into a run's metrics, tables and warnings."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from bdlrun.evaluation.evaluator import Evaluation
 from bdlrun.evaluation.predictions import Predictions
 from bdlrun.evaluation.scorers import Metrics, Scorer
 from bdlrun.settings import EvaluationSettings
+from bdlrun.support.large_arrays import row_blocks
 from bdlrun.support.randomness import derive
 from bdlrun.support.remarks import Remark
 
 _ALL = slice(None)
 _FROM_SAMPLES = ("crps", "w1", "w2")
+_MANY_ROWS = 50_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Assessment:
     reference: Reference | None
     settings: EvaluationSettings
     seed: int
+    # For samples that are too many for memory.
+    folder: Path | None = None
 
     def predictions(
         self, state: Evaluation, name: str = "test", chains: slice = _ALL, start: int = 0
@@ -33,7 +38,7 @@ class Assessment:
         # A reference that is a run with this seed must not have drawn the same noise.
         against = f" against {self.reference.identity}" if self.reference else ""
         rng = derive(self.seed, f"samples of {name}{against}", chains.start or 0)
-        return state.predictives[name].predictions(self.scorer, rng, chains, start)
+        return state.predictives[name].predictions(self.scorer, rng, chains, start, self.folder)
 
     def score(self, predictions: Predictions) -> Metrics:
         """Predictions for the test rows, or for the first of them."""
@@ -46,25 +51,43 @@ class Assessment:
         """Over the rows that both cover, and over each of the dataset's named groups of rows."""
         if self.reference is None:
             return {}
-        ours, theirs = predictions.values, self.scorer.standardised(self.reference.values)
-        ours, theirs = ours[: len(theirs)], theirs[: len(ours)]
-        metrics = self.scorer.distances(ours, theirs)
-        for group, rows in self.dataset.test_groups.items():
-            if len(ours[rows]):
-                metrics |= _prefixed(f"{group}_", self.scorer.distances(ours[rows], theirs[rows]))
+        ours, theirs = predictions.values, self.reference.values
+        metrics: Metrics = {}
+        for group, rows in {"": _ALL, **self.dataset.test_groups}.items():
+            if both := range(min(len(ours), len(theirs)))[rows]:
+                distances = self._distances(ours, theirs, both, self.scorer.standardised)
+                metrics |= _prefixed(group and f"{group}_", distances)
         return metrics
 
-    def running_metrics(self, state: Evaluation) -> Metrics:
-        metrics = self.score(self.predictions(state))
+    def _distances(self, ours: Any, theirs: Any, rows: range, convert: Any = np.asarray) -> Metrics:
+        """Each is a mean over rows, so it can be taken a block at a time."""
+        metrics: Metrics = {}
+        for block in row_blocks(rows.stop, rows.start):
+            share = (block.stop - block.start) / len(rows)
+            for name, value in self.scorer.distances(ours[block], convert(theirs[block])).items():
+                metrics[name] = metrics.get(name, 0.0) + share * value
+        return metrics
+
+    def running_metrics(self, state: Evaluation, test: Predictions | None = None) -> Metrics:
+        """`test` are the predictions for the test rows, if they have been made already."""
+        metrics = self.score(test or self.predictions(state))
         if (rows := self.dataset.validation) is not None:
             predictions = self.predictions(state, "validation")
             metrics |= _prefixed("val_", self._against_targets(predictions, rows))
         return metrics
 
-    def final_metrics(self, state: Evaluation) -> Metrics:
-        metrics = self.running_metrics(state)
+    @property
+    def curve_growth(self) -> float:
+        """From one point of the cost curve to the next. Sampling for many rows is slow."""
+        is_slow = self.scorer.values_name == "samples" and len(self.dataset.test) > _MANY_ROWS
+        return 10.0 if is_slow else 1.15
+
+    def final_metrics(self, state: Evaluation, test: Predictions | None = None) -> Metrics:
+        """Those that `running_metrics` leaves out."""
+        metrics: Metrics = {}
         if "ood" in state.predictives:
-            metrics |= out_of_distribution(self.predictions(state), self.predictions(state, "ood"))
+            familiar = test or self.predictions(state)
+            metrics |= out_of_distribution(familiar, self.predictions(state, "ood"))
         if state.traces:
             metrics |= self._floor(state) | self._diagnostics(state)
         return metrics | (self.reference.quality if self.reference else {})
@@ -104,12 +127,14 @@ class Assessment:
         halves = (
             self.predictions(state, chains=c).values for c in (slice(half), slice(half, None))
         )
-        return _prefixed("floor_", self.scorer.distances(*halves))
+        return _prefixed(
+            "floor_", self._distances(next(halves), next(halves), range(len(self.dataset.test)))
+        )
 
     def _diagnostics(self, state: Evaluation) -> Metrics:
-        probes = state.traces["probes"].side_by_side().numpy()  # [chains, draws, rows, outputs]
+        probes = state.traces["probes"].side_by_side()  # [chains, draws, rows, outputs]
         chosen = probes[:, :, np.arange(probes.shape[2]), self.scorer.diagnosed(probes)]
-        log_likelihood = state.traces["log_likelihood"].side_by_side().numpy()
+        log_likelihood = state.traces["log_likelihood"].side_by_side()
         return chain_diagnostics(log_likelihood, chosen.transpose(2, 0, 1))
 
     def _against_targets(self, predictions: Predictions, split: Split) -> Metrics:

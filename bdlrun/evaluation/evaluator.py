@@ -1,6 +1,7 @@
 """Passing each draw once through the rows that are scored."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -29,11 +30,13 @@ class Evaluation:
     traces: dict[str, Thinned]
 
     @classmethod
-    def joined(cls, parts: list["Evaluation"]) -> "Evaluation":
+    def joined(cls, parts: list["Evaluation"], folder: Path | None = None) -> "Evaluation":
         """The chains of several runs, with the sets of rows and the traces that all have."""
         return cls(
             {
-                name: RunningPredictive.joined([part.predictives[name] for part in parts])
+                name: RunningPredictive.joined(
+                    [part.predictives[name] for part in parts], _file(folder, name)
+                )
                 for name in parts[0].predictives
                 if all(name in part.predictives for part in parts)
             },
@@ -74,13 +77,29 @@ class Evaluator:
         fixed = _evenly(problem.rows, _LIKELIHOOD_ROWS)
         self._likelihood_rows = problem.inputs[fixed], problem.targets[fixed]
 
-    def init(self, chains: int, draws: int, traced: bool, window_starts: list[int]) -> Evaluation:
-        """For `draws` in each chain. The test rows can later be scored from each window's start."""
+    def init(
+        self,
+        chains: int,
+        draws: int,
+        traced: bool,
+        window_starts: list[int],
+        folder: Path | None = None,
+    ) -> Evaluation:
+        """For `draws` in each chain. The test rows can later be scored from each window's start.
+
+        What is too large for memory is kept in `folder`.
+        """
         predictives, traces = {}, {}
         for name, (inputs, targets) in self._rows.items():
             starts = sorted({0, *window_starts}) if name == "test" else [0]
             predictives[name] = RunningPredictive.empty(
-                self.scorer, len(inputs), targets is not None, chains, draws, starts
+                self.scorer,
+                len(inputs),
+                targets is not None,
+                chains,
+                draws,
+                starts,
+                _file(folder, name),
             )
         if traced:
             probes = torch.zeros(len(self.probe_rows), self.problem.likelihood.outputs)
@@ -114,6 +133,10 @@ class Evaluator:
         total = self.problem.log_likelihood(theta, inputs, targets, counted=False)
         probes = self.problem.network.outputs(theta, self._rows["test"][0][self.probe_rows]).cpu()
         return {"log_likelihood": (total / len(inputs)).cpu(), "probes": self.scorer.traced(probes)}
+
+
+def _file(folder: Path | None, name: str) -> Path | None:
+    return folder / f"components-{name}.float32" if folder else None
 
 
 def _evenly(rows: int, count: int) -> list[int]:

@@ -1,12 +1,23 @@
 """A predictive distribution for each row. What a source cannot tell is None."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import entr
 
 from bdlrun.data.dataset import Scaling
+
+
+class Components(NamedTuple):
+    """The distributions of some draws, to take samples from."""
+
+    number: int
+    # For some rows: `[draws, numbers of the distribution, rows]`.
+    of_rows: Callable[[slice], np.ndarray]
+    folder: Path | None
 
 
 class _Parts:

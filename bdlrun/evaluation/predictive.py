@@ -4,13 +4,15 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.evaluation.predictions import Predictions
+from bdlrun.evaluation.predictions import Components, Predictions
 from bdlrun.evaluation.thinned import Thinned
 from bdlrun.support.randomness import derive
 
@@ -45,13 +47,16 @@ class RunningPredictive:
         chains: int,
         draws_per_chain: int,
         starts: list[int],
+        file: Path | None = None,
     ) -> "RunningPredictive":
         nothing = torch.zeros(0, rows, scorer.likelihood.outputs, dtype=torch.float64)
         terms = scorer.terms(nothing, torch.zeros(rows) if has_targets else None)
         components = None
         if (kept := terms.pop("components", None)) is not None:
             capacity = max(1, _COMPONENTS // chains)
-            components = Thinned.empty(chains, draws_per_chain, capacity, *kept.shape[1:])
+            components = Thinned.empty(
+                chains, draws_per_chain, capacity, *kept.shape[1:], file=file
+            )
         totals = {name: _total(name, term) for name, term in terms.items()}
         sums = {name: t.expand(len(starts), chains, *t.shape).clone() for name, t in totals.items()}
         return cls(starts, torch.zeros(len(starts), chains, dtype=torch.int64), sums, components)
@@ -97,7 +102,9 @@ class RunningPredictive:
             self.components.copy_chains(earlier.components)
 
     @classmethod
-    def joined(cls, parts: list["RunningPredictive"]) -> "RunningPredictive":
+    def joined(
+        cls, parts: list["RunningPredictive"], file: Path | None = None
+    ) -> "RunningPredictive":
         """The chains of several runs side by side, in one stretch."""
         sums = {
             name: torch.cat([_total(name, part.sums[name]) for part in parts])[None]
@@ -105,12 +112,20 @@ class RunningPredictive:
         }
         components = [part.components for part in parts if part.components is not None]
         counts = torch.cat([part.counts.sum(0) for part in parts])[None]
-        return cls([0], counts, sums, Thinned.joined(components) if components else None)
+        return cls([0], counts, sums, Thinned.joined(components, file) if components else None)
 
     def predictions(
-        self, scorer: "Scorer", rng: np.random.Generator, chains: slice = _ALL, start: int = 0
+        self,
+        scorer: "Scorer",
+        rng: np.random.Generator,
+        chains: slice = _ALL,
+        start: int = 0,
+        folder: Path | None = None,
     ) -> Predictions:
-        """From the chosen chains' draws, number `start` (one of `starts`) and later."""
+        """From the chosen chains' draws, number `start` (one of `starts`) and later.
+
+        Samples that are too many for memory go to a file in `folder`.
+        """
         chosen = (slice(self.starts.index(start), None), chains)
         count = int(self.counts[chosen].sum())
         totals = {n: _total(n, sums[chosen].flatten(0, 1)).numpy() for n, sums in self.sums.items()}
@@ -118,7 +133,11 @@ class RunningPredictive:
             name: total - np.log(count) if name == "log_density" else total / count
             for name, total in totals.items()
         }
-        components = self.components and self.components.pooled(chains, start).numpy()
+        kept, components = self.components, None
+        if kept is not None:
+            components = Components(
+                kept.count(chains, start), partial(kept.pooled, chains, start), folder
+            )
         return scorer.predictions(means, components, count, rng)
 
     def _accumulate(self, name: str, cell: tuple[int, int], total: Tensor) -> None:

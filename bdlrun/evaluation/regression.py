@@ -2,13 +2,24 @@
 
 import numpy as np
 
+from bdlrun.support.large_arrays import by_rows
+
 
 def crps(samples: np.ndarray, targets: np.ndarray) -> float:
     """E|X - y| - E|X - X'| / 2, the second over distinct pairs so that it is unbiased."""
     count = samples.shape[1]
     weights = (2 * np.arange(count) - count + 1) / (count * max(count - 1, 1))
-    half_spread = np.sort(samples, axis=1) @ weights
-    return float(np.mean(np.abs(samples - targets[:, None]).mean(1) - half_spread))
+
+    def of(rows: slice) -> np.ndarray:
+        some = samples[rows]
+        return np.abs(some - targets[rows, None]).mean(1) - np.sort(some, axis=1) @ weights
+
+    return float(by_rows(len(samples), of).mean())
+
+
+def ranks(samples: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The share of each row's samples that lie below its target."""
+    return by_rows(len(samples), lambda rows: (samples[rows] < targets[rows, None]).mean(1))
 
 
 def coverage(cdf_at_targets: np.ndarray, interval: float) -> float:

@@ -25,7 +25,7 @@ def run(config: Config, subject: Setup | None = None) -> Result:
         result = infer(config, setup, reference)
         is_missing = not (result.folder / "report.html").exists()
         if config.report.enabled and (is_missing or config.report.along is not None):
-            posterior = Posterior(result.folder, str(problem.device))
+            posterior = Posterior(result.folder, problem.device)
             posterior.network = problem.network
             write_report(result, problem.dataset, config.report, posterior, problem.prior)
         return result

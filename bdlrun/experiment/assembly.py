@@ -15,8 +15,9 @@ from bdlrun.bayes.problem import Problem
 from bdlrun.data import Dataset, load_dataset, load_ood_inputs
 from bdlrun.evaluation.scorers import Scorer, scorer_for
 from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
+from bdlrun.experiment.resources import choose_device, require_room_for_model
 from bdlrun.models import build_model
-from bdlrun.models.probe import Probe
+from bdlrun.models.probe import Probe, describe_rows
 from bdlrun.models.released import released_digest
 from bdlrun.models.torchvision import is_file
 from bdlrun.runs.formats import Identity, problem_part, settings_identity
@@ -32,6 +33,8 @@ from bdlrun.support.randomness import derive
 from bdlrun.support.remarks import Filed, filed
 
 log = logging.getLogger(__name__)
+
+_VALUES_FOR_A_PROBE = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ def assemble(
     config: Config, data: Dataset | Load | None = None, module: nn.Module | None = None
 ) -> Setup:
     """A dataset or a way to load one, and a module, stand in for the configured ones."""
-    device, data_dir = resolve_device(config.device), data_folder(config.data_dir)
+    resolve_device(config.device)  # so that a missing one shows before the data is read
+    data_dir = data_folder(config.data_dir)
     load = (lambda _: data) if isinstance(data, Dataset) else data
     load, model = load or partial(load_dataset, data_dir=data_dir), config.model
     is_given = isinstance(model, GivenModelSettings)
@@ -75,10 +79,13 @@ def assemble(
     identity = problem_part(settings_identity(replace(config, **settled)))
     identity["data"], probe, model_code = pairing.fingerprint, None, None
     if is_given:
-        some = dataset.network_inputs(dataset.train.inputs[:: 1 + len(dataset.train) // 64])
-        limits = [float(some.min()), float(some.max())]
-        probe = Probe.of(pairing.module, [*dataset.input_shape], limits, some.dtype.kind == "i")
+        spread = max(1, dataset.train.inputs.size // _VALUES_FOR_A_PROBE)
+        rows = describe_rows(dataset.network_inputs(dataset.train.inputs[::spread]))
+        probe = Probe.of(pairing.module, rows)
         model_code = released_digest(model, pairing.module, dataset)
+    device, why = choose_device(config.device, pairing.module, dataset, config.method)
+    if why:
+        log.info("device=auto picks %s, because %s.", device, why)
     problem = Problem.build(dataset, pairing.module, config.prior, likelihood, device, pairing.kept)
     if probe:
         identity["model_digest"] = probe.digest(problem.network.initial(derive(0, "identity")))
@@ -99,6 +106,7 @@ def _built_in(config: Config, load: Load) -> Pairing:
     dataset = load(settings := as_built_in(config.dataset))
     likelihood = build_likelihood(config.likelihood, len(dataset.class_names))
     facts = dataset.input_shape, likelihood.outputs, dataset.vocabulary_size
+    require_room_for_model(config.model, *facts[:2])
     return Pairing(
         settings, dataset, dataset.fingerprint, build_model(config.model, *facts), likelihood
     )

@@ -1,20 +1,21 @@
 """Fitting the data to a network that was given: its layout, its scale, and the weights it keeps."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import entr
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from bdlrun.bayes.likelihoods import Likelihood, build_likelihood
 from bdlrun.data import Dataset, Scaling
 from bdlrun.errors import UsageError
+from bdlrun.experiment import given_weights as evidence
 from bdlrun.models import adoption, build_model, weights
+from bdlrun.models.definition import holds_constants
 from bdlrun.models.torchvision import preprocessing_of
 from bdlrun.settings import (
     ArraysSettings,
@@ -27,6 +28,7 @@ from bdlrun.settings import (
     checks,
 )
 from bdlrun.support.remarks import Remark
+from bdlrun.support.wording import listed
 
 Load = Callable[[DatasetSettings], Dataset]
 _STANDARDIZE: dict[tuple[bool, bool], bool | str] = {
@@ -34,7 +36,15 @@ _STANDARDIZE: dict[tuple[bool, bool], bool | str] = {
     (True, False): "inputs",
     (False, True): "targets",
 }
-_ROWS_TO_JUDGE_FIT, _VALUES_TO_JUDGE_FIT = 256, 5_000_000
+_MAY_EXPECT_RAW = Remark(
+    "may_expect_raw_inputs",
+    "The model holds fixed tensors, and gets standardised inputs. If they expect the raw ones, as "
+    "a normalisation of its own would, use dataset.standardize=targets.",
+)
+_RANDOM_BODY = Remark(
+    "random_body",
+    "What is not inferred keeps random values. For trained ones, use model.weights=DEFAULT.",
+)
 _BUILT_IN_SCALE = Remark(
     "built_in_scale",
     "The kept weights are given the inputs on this dataset's own scale. If they were trained on "
@@ -42,8 +52,8 @@ _BUILT_IN_SCALE = Remark(
 )
 _DISCARDED = Remark(
     "discarded_weights",
-    "The given weights plainly fit the data, and those that are inferred are thrown away for a "
-    "fresh initialisation. To start from them, use model.start=weights.",
+    "The given weights have plainly been trained, and those that are inferred are thrown away for "
+    "a fresh initialisation. To start from them, use model.start=weights.",
 )
 
 
@@ -58,8 +68,9 @@ class Pairing:
     likelihood: Likelihood
     # The inferred parameters that start from their given values.
     kept: frozenset[str] = frozenset()
-    notes: tuple[Remark, ...] = ()
-    warnings: tuple[Remark, ...] = ()
+    expects_own_inputs: bool = False
+    notes: Sequence[Remark] = ()
+    warnings: Sequence[Remark] = ()
 
 
 def as_built_in(settings: Any) -> Any:
@@ -89,12 +100,17 @@ def pair(config: ProblemSettings, load: Load, module: nn.Module | None) -> Pairi
             found.append(_pair(own, once, module))
         except UsageError as error:
             errors.append(error)
-        # Bytes are pictures, with one scale for all pixels, unless weights expect them as given.
-        if found and (found[0].dataset.train.inputs.dtype != np.uint8 or found[0].notes):
+        if found and (found[0].expects_own_inputs or not _are_pictures(found[0])):
             break
     if not found:
         raise min(errors, key=lambda error: isinstance(error, adoption.ShapeError))
     return found[-1]
+
+
+def _are_pictures(given: Pairing) -> bool:
+    """Then they have one scale for all pixels, if the module also takes them as images."""
+    has_filters = any(tensor.dim() == 4 for tensor in given.module.parameters())
+    return has_filters or given.dataset.train.inputs.dtype == np.uint8
 
 
 def _pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairing:
@@ -108,58 +124,85 @@ def _pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairi
     else:
         module = adoption.own_copy(given)
     # Before the first pass, since a network may not even run on another scale than its own.
-    scales_inputs = not _expects_own_inputs(module, model)
+    is_asked = model.start == "weights" or model.infer != "all"
+    keeps = is_asked or evidence.has_frozen_matrix(module) or evidence.has_statistics(module)
     is_open = isinstance(settings, OwnDataSettings) and settings.standardize == "auto"
-    rows = _some_rows(dataset, raw=is_open and not scales_inputs)
+    rows = _some_rows(evidence.unscaled(dataset) if is_open and keeps else dataset)
     outputs = adoption.count_outputs(module, rows, (outputs, 1) if classes == 2 else (outputs,))
-    last = weights.last_layer(module, rows)
-    if model.infer != "all":
-        is_last = model.infer == "last_layer"
-        weights.infer_only(module, last if is_last else weights.matching(module, model.infer))
+    last, notes = _choose_inferred(module, model, rows)
+    keeps |= evidence.has_frozen_matrix(module)
     fresh_layer = f"{getattr(module, 'fresh_layer', '')}."
     names = [name for name in weights.inferred(module) if not name.startswith(fresh_layer)]
-    kept = frozenset(names if model.start == "weights" else ())
+    kept, warnings = frozenset(names if model.start == "weights" else ()), list[Remark]()
 
-    notes = []
     if is_open:
+        if not is_asked and holds_constants(module):
+            keeps, warnings = _expects_raw_inputs(module, last, dataset, keeps)
         matrices = [name for name in last if module.get_parameter(name).ndim > 1]
         is_fresh = all(name in weights.inferred(module).keys() - kept for name in matrices)
-        which = _STANDARDIZE.get((scales_inputs, is_fresh or bool(classes)), False)
+        which = _STANDARDIZE.get((not keeps, is_fresh or bool(classes)), False)
         settings = replace(settings, standardize=which)  # type: ignore[call-arg]
         if which is not True:
             dataset = load(as_built_in(settings))
             notes.append(_unscaled_note(which))
-    elif not scales_inputs and not isinstance(settings, OwnDataSettings):
-        notes.append(_BUILT_IN_SCALE)
     fingerprint = dataset.fingerprint
     if isinstance(model, TorchvisionSettings):
         dataset = replace(dataset, input_scaling=Scaling(std=np.array(_white(dataset))))
-        notes = [_torchvision_note(model, module)]
+        notes.insert(0, _torchvision_note(model, module))
+        warnings += [_RANDOM_BODY] * (not model.weights and model.infer != "all")
+    elif keeps and not isinstance(settings, OwnDataSettings):
+        notes.append(_BUILT_IN_SCALE)
     trials = adoption.trial_outputs(module, _some_rows(dataset))
     likelihood = build_likelihood(config.likelihood, classes, outputs)
     _check_range(module, trials, dataset)
-    is_discarded = names and not kept and _weights_fit(module, dataset, likelihood)
-    warnings = (_DISCARDED,) if is_discarded else ()
-    settings = as_built_in(settings)
-    return Pairing(settings, dataset, fingerprint, module, likelihood, kept, tuple(notes), warnings)
+    has_body = any(name not in last and module.get_parameter(name).ndim > 1 for name in names)
+    if (
+        names
+        and not kept
+        and (
+            (has_body and evidence.has_statistics(module))
+            or evidence.outputs_fit(module, dataset, likelihood)
+            or evidence.features_fit(module, last, dataset)
+        )
+    ):
+        warnings.append(_DISCARDED)
+    found = dataset, fingerprint, module, likelihood, kept, keeps
+    return Pairing(as_built_in(settings), *found, notes, warnings)
 
 
-def _some_rows(dataset: Dataset, raw: bool = False, count: int = 3) -> Tensor:
+def _choose_inferred(
+    module: nn.Module, model: GivenModelSettings, rows: Tensor
+) -> tuple[list[str], list[Remark]]:
+    """Returns the parameters of the last layer, and a note if the choice is not the module's."""
+    last, before = weights.last_layer(module, rows), list(weights.inferred(module))
+    if model.infer == "all":
+        weights.infer_only(module, set(before) - set(weights.cut_off_by_no_grad(module, rows)))
+    else:
+        is_last = model.infer == "last_layer"
+        weights.infer_only(module, last if is_last else weights.matching(module, model.infer))
+    after = list(weights.inferred(module))
+    note = Remark("inferred", f"Only these parameters are inferred: {listed(after)}.")
+    return last, [note] * (after != before)
+
+
+def _expects_raw_inputs(
+    module: nn.Module, last: list[str], dataset: Dataset, presumably: bool
+) -> tuple[bool, list[Remark]]:
+    """Fixed tensors may be trained weights, or random features. The training rows may tell."""
+    raw, scaled = (
+        evidence.feature_error(module, last, each) for each in (evidence.unscaled(dataset), dataset)
+    )
+    if min(raw, scaled) < evidence.PLAINLY * max(raw, scaled) < math.inf:
+        return raw < scaled, []
+    mean, std = dataset.input_scaling.mean, dataset.input_scaling.std
+    is_far = (np.abs(mean) > std).any() or (np.abs(np.log(std)) > 1).any()
+    return presumably, [_MAY_EXPECT_RAW] * bool(is_far and not presumably)
+
+
+def _some_rows(dataset: Dataset, count: int = 3) -> Tensor:
     """Spread over the training rows, which may be sorted."""
     inputs = dataset.train.inputs[:: max(1, len(dataset.train) // count)][:count]
-    return torch.from_numpy((_unscaled(dataset) if raw else dataset).network_inputs(inputs))
-
-
-def _unscaled(dataset: Dataset) -> Dataset:
-    return replace(dataset, input_scaling=Scaling(std=np.array(255.0 if dataset.framing else 1.0)))
-
-
-def _expects_own_inputs(module: nn.Module, model: GivenModelSettings) -> bool:
-    has_frozen = any(
-        not p.requires_grad and p.dim() > 1 for p in module.parameters() if not is_lazy(p)
-    )
-    has_statistics = any(getattr(each, "num_batches_tracked", None) for each in module.modules())
-    return model.start == "weights" or model.infer != "all" or has_frozen or has_statistics
+    return torch.from_numpy(dataset.network_inputs(inputs))
 
 
 def _unscaled_note(which: bool | str) -> Remark:
@@ -188,32 +231,6 @@ def _check_range(module: nn.Module, trials: Tensor, dataset: Dataset) -> None:
             "sigmoid or softmax at its end. If the targets are shares, use "
             "dataset.standardize=inputs."
         )
-
-
-@torch.no_grad()
-def _weights_fit(module: nn.Module, dataset: Dataset, likelihood: Likelihood) -> bool:
-    """Whether the given weights do far better than a constant, on the raw scale or the run's."""
-    count = np.clip(_VALUES_TO_JUDGE_FIT // dataset.train.inputs[0].size, 16, _ROWS_TO_JUDGE_FIT)
-    rows = dataset.train.take(np.random.default_rng(0).permutation(len(dataset.train))[:count])
-    assert rows.targets is not None
-    for scaled in (dataset, _unscaled(dataset)):
-        try:
-            outputs = module(torch.from_numpy(scaled.network_inputs(rows.inputs)))
-        except Exception:  # it need not run on the scale that the run does not use
-            continue
-        if dataset.class_names:
-            shares = np.bincount(rows.targets) / len(rows)
-            log_probs = likelihood.log_prob(outputs, torch.from_numpy(rows.targets))
-            if -log_probs.mean() < 0.75 * entr(shares).sum():
-                return True
-        else:
-            means = likelihood.distribution(outputs).mean.numpy()
-            errors = [
-                np.square(m - rows.targets) for m in (means, scaled.target_scaling.undo(means))
-            ]
-            if min(map(np.mean, errors)) < rows.targets.var() / 2:
-                return True
-    return False
 
 
 def _for_torchvision(config: ProblemSettings) -> DatasetSettings:

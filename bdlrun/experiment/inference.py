@@ -7,6 +7,7 @@ from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.location import ReferenceChoice, locate
+from bdlrun.experiment.resources import require_room_for_method
 from bdlrun.methods import build_method, version_warnings
 from bdlrun.reporting.progress import progress_bar
 from bdlrun.runs.continuation import check_continuation, continued_state
@@ -16,6 +17,8 @@ from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import describe_posterior, finish_posterior
 from bdlrun.settings import Config
+from bdlrun.support.devices import repeatable
+from bdlrun.support.precision import lacks_hardware_for
 from bdlrun.support.remarks import Remark, filed
 from bdlrun.support.wording import is_valid_sampler
 
@@ -36,6 +39,8 @@ def infer(
         return Result.load(folder.path)
     if earlier:
         check_continuation(earlier, config.method, folder.record["identity"], folder.path)
+    require_room_for_method(config.method, problem)
+    problem.precision = config.precision
     method = build_method(problem, config.method, config.seed)
     plan, evaluator = method.plan, Evaluator(problem, setup.scorer, setup.ood_inputs)
     driver = Driver(
@@ -51,16 +56,25 @@ def infer(
         if folder.is_finished():  # by the process that was waited for
             return Result.load(folder.path)
         with folder.recording(asdict(config), describe_attempt(problem.device, plan.execution)):
-            for text in plan.warnings:
+            slow = lacks_hardware_for(config.precision, problem.device)
+            for text in filter(None, (*plan.warnings, slow)):
                 log.warning(text)
             assessment = Assessment(
-                setup.scorer, problem.dataset, reference.get(), config.evaluation, config.seed
+                setup.scorer,
+                problem.dataset,
+                reference.get(),
+                config.evaluation,
+                config.seed,
+                folder.path,
             )
             label = "HMC reference" if is_reference else kind
             log.info("%s on %s (%s): %s", label, problem.device, plan.execution, folder.path)
             state = driver.resumed_state()
             state = state or (continued_state(earlier, driver) if earlier else driver.fresh_state())
-            with progress_bar(label, plan, state.progress.work) as show:
+            with (
+                repeatable(problem.device) as lacking,
+                progress_bar(label, plan, state.progress.work) as show,
+            ):
                 driver.run(state, assessment, show)
 
             report = method.report(state.method)
@@ -78,5 +92,14 @@ def infer(
             remarks = setup.remarks + filed("note", "run", declined)
             remarks += filed("note", "reference", reference.notes)
             remarks += filed("warning", "method", outdated)
+            remarks += filed("warning", "run", map(_unrepeatable, lacking))
             write_outputs(folder, state, assessment, report, window_starts(plan, lengths), remarks)
     return Result.load(folder.path)
+
+
+def _unrepeatable(operation: str) -> Remark:
+    text = (
+        f"Torch has no repeatable form of this on the device: {operation}. So the same command, or "
+        "a resumed run, may give other bits. For equal ones, use device=cpu."
+    )
+    return Remark("unrepeatable", text)

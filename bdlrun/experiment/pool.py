@@ -73,8 +73,10 @@ def _join(runs: Sequence[Result], config: Config, dataset: Dataset, folder: RunF
     reference = next((each for each in references if each is not None), None)
     likelihood = build_likelihood(config.likelihood, len(dataset.class_names))
     scorer = scorer_for(likelihood, dataset.target_scaling, dataset.class_names)
-    assessment = Assessment(scorer, dataset, reference, config.evaluation, runs[0].seeds[0])
-    evaluation = Evaluation.joined([_evaluation(final_state(run)["evaluation"]) for run in runs])
+    assessment = Assessment(
+        scorer, dataset, reference, config.evaluation, runs[0].seeds[0], folder.path
+    )
+    parts = [_evaluation(final_state(run)["evaluation"]) for run in runs]
     progress = Progress(
         draws=sum(int(run.metrics["draws"]) for run in runs),
         seconds=sum(run.metrics["seconds"] for run in runs),
@@ -83,6 +85,7 @@ def _join(runs: Sequence[Result], config: Config, dataset: Dataset, folder: RunF
     attempt = describe_attempt(torch.device("cpu"), "pooling")
     with folder.claimed(config.restart), folder.recording(asdict(config), attempt):
         store = _store_draws(runs, config.posterior.max_bytes, folder.path)
+        evaluation = Evaluation.joined(parts, Checkpoints(folder.path).folder)
         state = RunState(None, evaluation, store, progress)
         Checkpoints(folder.path).save(state)  # so that the pool can be pooled in turn
         why_none = [] if reference else runs[0].remarks("note", "reference")

@@ -124,6 +124,7 @@ def _own_hmc(config: Config, setup: Setup) -> ReferenceChoice:
         method=config.reference_hmc,
         seed=_REFERENCE_SEED,
         reference="none",
+        precision="float32",
         ood=None,
         evaluation=EvaluationSettings(),
         posterior=PosteriorSettings(max_bytes=0),
@@ -139,7 +140,14 @@ def _own_hmc(config: Config, setup: Setup) -> ReferenceChoice:
             plain = as_released(plain)
 
     def get(folder: RunFolder) -> Reference:
-        run = infer(replace(hmc, run_dir=str(folder.path)), plain, ReferenceChoice(), True)
+        own = plain
+        if (
+            config.device == "auto"
+            and setup.problem.device.type != "cpu"
+            and not folder.is_finished()
+        ):
+            own = replace(plain, problem=setup.again(hmc).problem)  # HMC may suit another device
+        run = infer(replace(hmc, run_dir=str(folder.path)), own, ReferenceChoice(), True)
         return _from_run(run, plain, "our own HMC")
 
     editions = zip(run_identities(hmc, plain), folders_for(hmc, plain, None), strict=True)
@@ -167,7 +175,7 @@ def _from_run(run: Result, setup: Setup, label: str) -> Reference:
             f"The run {run.folder} predicts other test rows than this one. Choose a reference "
             "made with the same dataset, split and dataset.seed."
         )
-    values = run.predictions()[setup.scorer.values_name]
+    values = run.stored_predictions()[setup.scorer.values_name]
     if dataset.class_names and values.shape[1] != len(dataset.class_names):
         raise UsageError(
             f"The run {run.folder} has other classes than this one. Choose another reference."

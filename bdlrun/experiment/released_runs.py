@@ -42,7 +42,8 @@ def released_run(config: Config, setup: Setup) -> tuple[Config, Setup, Reference
         reference = replace(reference, earlier=(*reference.earlier, ReferenceChoice()))
     folder, reference = locate(config, setup, reference)
     status = folder.stored_status()
-    if not (continued or status):
+    earlier_record = continued.record if continued else status and read_record(folder.path)
+    if not earlier_record or earlier_record["parameters"] != setup.problem.size:
         return None
     stored = [folder.path] * bool(status) + ([continued.folder] if continued else [])
     stored += [reference.folder] if reference.folder and reference.folder.exists() else []

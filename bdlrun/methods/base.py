@@ -98,6 +98,8 @@ class Method(ABC, Generic[State]):
     amount_keys: ClassVar[tuple[str, ...]] = ()
     # Those of its own metrics that a pool adds up.
     summed_metrics: ClassVar[tuple[str, ...]] = ()
+    # Whether it accepts or rejects by densities, which lower precision would blur.
+    needs_float32: ClassVar[bool] = False
     # Settings for a run of a few steps on any network. The tests run every method with them.
     brief: ClassVar[dict[str, Any]] = {}
 
@@ -118,6 +120,11 @@ class Method(ABC, Generic[State]):
     def snapshot(self, state: State) -> Draws | None:
         """Its answer so far, for the cost curve, while it has not yet made any draw."""
         return None
+
+    @classmethod
+    def least_memory(cls, settings: Any, parameters: int) -> dict[str, int]:
+        """Bytes that a run cannot do without, by the config key that makes them so many."""
+        return {"method.chains": 4 * 3 * parameters * getattr(settings, "chains", 1)}
 
     @classmethod
     def resolve(cls, settings: Any) -> tuple[MethodSettings, list[dict[str, str]]]:

@@ -12,6 +12,9 @@ from bdlrun.support.randomness import derive
 # Compiling takes up to a minute. It is repaid by a run of roughly five minutes or more.
 _COMPILE_FROM_STEPS = 100_000
 _COMPILE_FROM_MULTIPLICATIONS = 5e12
+# A GPU gains by the launches that a graph saves, and a little for each multiplication. These are
+# estimates, and not measured.
+_SECONDS_TO_COMPILE, _SECONDS_TO_LAUNCH_A_TENSOR, _SECONDS_SAVED_ON_A_GPU = 60, 5e-5, 5e-14
 
 
 class Batches:
@@ -28,18 +31,15 @@ class Batches:
         settings: MinibatchSettings,
         seed: int,
         epochs: int,
+        members: int = 1,
     ) -> None:
-        """`epochs` is the number in the whole run, which decides whether compiling pays."""
+        """`epochs` over all `members` decide whether compiling pays."""
         self.rows, self._problem, self._seed = rows, problem, seed
         self.per_epoch = math.ceil(len(rows) / (settings.batch_size or len(rows)))
         self.size = math.ceil(len(rows) / self.per_epoch)
         compiled = settings.compile
         if compiled is None:
-            multiplications = epochs * len(rows) * problem.network.row_cost.multiplications
-            compiled = _can_gain_from_compiling(problem) and (
-                epochs * self.per_epoch >= _COMPILE_FROM_STEPS
-                or multiplications >= _COMPILE_FROM_MULTIPLICATIONS
-            )
+            compiled = _compiling_pays(problem, epochs * self.per_epoch, self.size, members)
         self.gradients = problem.gradients(self.size, settings.group_size, compiled, len(rows))
 
     def epoch(self, positions: Sequence[Sequence[int]]) -> Tensor:
@@ -53,8 +53,17 @@ class Batches:
         return torch.from_numpy(by_batch.swapaxes(0, 1).copy()).to(self._problem.device)
 
 
-def _can_gain_from_compiling(problem: Problem) -> bool:
-    if problem.device.type == "cpu":
-        # Set by models whose time goes to library calls, which compiled code makes no faster.
-        return not getattr(problem.network.module, "eager_on_cpu", False)
-    return problem.device.type == "cuda"
+def _compiling_pays(problem: Problem, steps: int, batch_size: int, members: int) -> bool:
+    """`steps` are summed over the members."""
+    multiplications = steps * batch_size * problem.network.row_cost.multiplications
+    if problem.device.type == "cuda":
+        # Members that are computed together share their launches.
+        launches = (
+            steps / (members if problem.network.batches_well else 1) * len(problem.network.slots)
+        )
+        seconds = launches * _SECONDS_TO_LAUNCH_A_TENSOR + multiplications * _SECONDS_SAVED_ON_A_GPU
+        return seconds >= _SECONDS_TO_COMPILE
+    # The attribute is set by models whose time goes to library calls, which gain nothing.
+    if problem.device.type != "cpu" or getattr(problem.network.module, "eager_on_cpu", False):
+        return False
+    return steps >= _COMPILE_FROM_STEPS or multiplications >= _COMPILE_FROM_MULTIPLICATIONS

@@ -48,6 +48,7 @@ class CustomMethod(Method[CustomState]):
     Settings = CustomMethodSettings
     title = "Custom method"
     length_key = "steps"
+    needs_float32 = True
     amount_keys = ("steps", "burn_in", "chains")
     settings: CustomMethodSettings
 

@@ -22,7 +22,9 @@ class Ensemble(Method[Training]):
     ) -> None:
         super().__init__(problem, settings, seed)
         epochs = members * settings.epochs
-        self.trainer = Trainer(problem, settings, seed, epochs, settings.holdout, perturb_targets)
+        self.trainer = Trainer(
+            problem, settings, seed, epochs, settings.holdout, perturb_targets, members
+        )
         self.plan = Plan(
             chains=1,
             draws_per_chain=members,

@@ -60,6 +60,10 @@ def span(prior: Prior, chain: Tensor) -> float:
     return chain.var(0, correction=0).mean().item() / prior.variance
 
 
+def simulation_bytes(anchors: int) -> int:
+    return 2 * 4 * anchors * _COORDINATES
+
+
 def expected_span(prior: Prior, step_std: float, anchors: int) -> float:
     """From fixed random numbers, so that all seeds of a sweep choose the same step."""
     return span(prior, simulate(prior, step_std, anchors, _COORDINATES, derive(0, "span")))

@@ -80,6 +80,7 @@ class Hmc(Method[HmcState]):
     Settings = HmcSettings
     title = "Hamiltonian Monte Carlo"
     length_key = "iterations"
+    needs_float32 = True
     amount_keys = ("iterations", "warmup", "chains")
     summed_metrics = ("divergences", "non_finite_proposals")
     brief: ClassVar = {"iterations": 2, "leapfrog_steps": 2, "chains": 1, "warmup": 0}

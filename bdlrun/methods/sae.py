@@ -69,12 +69,18 @@ class SequentialAnchoredEnsemble(Method[SaeState]):
     brief: ClassVar = {"epochs": 1, "short_epochs": 1, "budget": 2}
     settings: SaeSettings
 
+    @classmethod
+    def least_memory(cls, settings: Any, parameters: int) -> dict[str, int]:
+        chains = super().least_memory(settings, parameters)["method.chains"]
+        walk = guided_walk.simulation_bytes(settings.members_per_chain)
+        return {"method.chains or method.budget": chains, "method.budget": walk}
+
     def __init__(self, problem: Problem, settings: SaeSettings, seed: int) -> None:
         super().__init__(problem, settings, seed)
         chains, length = settings.chains or 1, settings.members_per_chain
         epochs = chains * (settings.epochs + (length - 1) * settings.short_epochs)
         self.trainer = Trainer(
-            problem, settings, seed, epochs, settings.holdout, settings.perturb_targets
+            problem, settings, seed, epochs, settings.holdout, settings.perturb_targets, chains
         )
         self._step_std = settings.step_std
         if settings.step_std == "auto":

@@ -75,7 +75,7 @@ class Sghmc(Method[SghmcState]):
 
     def __init__(self, problem: Problem, settings: SghmcSettings, seed: int) -> None:
         super().__init__(problem, settings, seed)
-        self.trainer = Trainer(problem, settings, seed, settings.budget)
+        self.trainer = Trainer(problem, settings, seed, settings.budget, members=settings.chains)
         epochs = settings.budget // settings.chains
         self._first_draw = settings.map_epochs + settings.burn_in
         self.plan = Plan(

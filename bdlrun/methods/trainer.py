@@ -41,6 +41,7 @@ class Trainer:
         total_epochs: int,
         holdout: float = 0.0,
         perturb_targets: bool = False,
+        members: int = 1,
     ) -> None:
         self.problem = problem
         self.seed = seed
@@ -53,7 +54,7 @@ class Trainer:
         held_out, fitted = _hold_out(problem.rows, holdout, seed)
         self._held_out = torch.from_numpy(held_out).to(problem.device)
         self._held_out_inputs = problem.inputs[self._held_out]
-        self.batches = Batches(problem, fitted, settings, seed, total_epochs)
+        self.batches = Batches(problem, fitted, settings, seed, total_epochs, members)
         self.gradients = self.batches.gradients
 
     def group_from(self, first: int, chains: int) -> list[int]:

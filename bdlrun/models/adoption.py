@@ -4,7 +4,7 @@ All is judged by what the module computes in eval mode, and nothing by the class
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from bdlrun.support import user_code
 from bdlrun.support.randomness import derive
 
 _TRIAL_SCALES = (1.0, 4.0, 16.0)
+# What may have been added to a probability, to keep its logarithm finite.
+_EPSILON = 0.01
 
 
 class ShapeError(UsageError):
@@ -29,7 +31,9 @@ def as_shape_error(action: str) -> Iterator[None]:
         with user_code.blamed_on(action):
             yield
     except UsageError as error:
-        raise ShapeError(str(error)) from error
+        wants_ids = "indices" in str(error) or "index out of range" in str(error)
+        hint = " If the inputs are token ids, give fit their vocabulary_size=." * wants_ids
+        raise ShapeError(f"{error}{hint}") from error
 
 
 def own_copy(module: Any) -> nn.Module:
@@ -38,6 +42,8 @@ def own_copy(module: Any) -> nn.Module:
     module = getattr(module, "_orig_mod", module)  # what torch.compile has wrapped
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
         raise UsageError("The model is TorchScript. Give the nn.Module that it was made from.")
+    if any(tensor.is_complex() for tensor in module.parameters()):
+        raise UsageError("The model has complex parameters. Keep their two parts as real ones.")
     with user_code.blamed_on("Copying the model"):
         return copied(module)
 
@@ -55,7 +61,9 @@ def count_outputs(module: nn.Module, rows: Tensor, allowed: tuple[int, ...]) -> 
         if shape == [len(rows), outputs]:
             return outputs
     remedy = "Return a logit for each class, or a mean and a deviation."
-    if allowed == (2,) and shape in ([len(rows)], [len(rows), 1]):
+    if not isinstance(found, Tensor):
+        remedy = "Wrap it in a module whose forward returns the logits or means alone."
+    elif allowed == (2,) and shape in ([len(rows)], [len(rows), 1]):
         remedy = "A mean alone needs the noise to be given, as in likelihood.noise_std=0.1."
     elif allowed == (1,):
         remedy = "With likelihood.noise_std set, return only the mean."
@@ -78,23 +86,27 @@ def trial_outputs(module: nn.Module, rows: Tensor) -> Tensor:
             "model.infer=last_layer."
         )
     given, rng = nn.utils.parameters_to_vector(parameters).detach(), derive(0, "trial")
+    draws = [trial_weights([p.shape for p in parameters], s, rng) for s in _TRIAL_SCALES]
     found: list[Tensor] = []
     try:
-        draws = [trial_weights([p.shape for p in parameters], s, rng) for s in _TRIAL_SCALES]
-        for theta in (*draws, *(-each for each in draws)):
-            assign(parameters, theta)
+        with torch.random.fork_rng(devices=[]):
             for tensor in parameters:
                 tensor.requires_grad_(False)
-            with torch.random.fork_rng(devices=[]):
-                found.append(_forward(module, rows.clone()) if found else _checked(module, rows))
+            _checked(module, rows)
+            for theta in (*draws, *(-each for each in draws)):
+                assign(parameters, theta)
+                with suppress(ShapeError):  # it may not take any weights whatever
+                    found.append(
+                        _forward(module, rows.clone()) if found else _checked(module, rows)
+                    )
     finally:
         assign([tensor.requires_grad_() for tensor in parameters], given)
-    return torch.stack(found)
+    return torch.stack(found) if found else torch.full((1, 1, 1), torch.nan)
 
 
 def is_a_log_probability(trials: Tensor) -> bool:
     """Several log-probabilities need no care, since a softmax leaves them as they are."""
-    return trials.shape[-1] == 1 and bool((trials <= 0).all() and trials.max() > -1e-2)
+    return trials.shape[-1] == 1 and bool(trials.max().abs() < _EPSILON and trials.min() < -1)
 
 
 def read_as_log_probability(module: nn.Module) -> None:
@@ -103,13 +115,13 @@ def read_as_log_probability(module: nn.Module) -> None:
 
 
 def _as_logit(module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
-    return outputs - (-outputs.clamp(max=-1e-30).expm1()).log()
+    return outputs - (-outputs.clamp(max=-1e-7).expm1()).log()
 
 
 def are_probabilities(trials: Tensor) -> bool:
     """Only a softmax or a sigmoid at the end keeps outputs within 0 and 1 for any weights."""
     trials = trials[trials.isfinite()]
-    return len(trials.unique()) > 1 and bool(trials.min() >= 0 and trials.max() <= 1 + 1e-6)
+    return bool(len(trials) and -_EPSILON < trials.min() < trials.max() - _EPSILON < 1)
 
 
 def _forward(module: nn.Module, rows: Tensor) -> Any:
@@ -145,3 +157,9 @@ def _checked(module: nn.Module, rows: Tensor) -> Tensor:
                 "without batch_first=True), or a bare squeeze()."
             )
     return found
+
+
+def is_altered(layer: nn.Module) -> bool:
+    """What a hook or a patch does may show on too few rows for any check to see."""
+    hooks = (value for name, value in vars(layer).items() if "ward_" in name and "hooks" in name)
+    return any(hooks) or any(callable(getattr(type(layer), name, None)) for name in vars(layer))

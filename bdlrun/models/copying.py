@@ -3,7 +3,7 @@
 import copy
 from contextlib import suppress
 from functools import partial
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ def copied(module: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
     pointing at the original's layers. So the copies of both are made here, and handed to it.
     """
     parts = {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())}
-    memo: dict[int, Any] = {}
+    lazy = (tensor for tensor in module.buffers() if isinstance(tensor, nn.UninitializedBuffer))
+    memo: dict[int, Any] = {id(tensor): nn.UninitializedBuffer() for tensor in lazy}
     closures: list[tuple[FunctionType, FunctionType]] = []
 
     def is_part(value: Any) -> bool:
@@ -32,6 +33,8 @@ def copied(module: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
         elif isinstance(value, dict | list | tuple):
             for item in value.values() if isinstance(value, dict) else value:
                 prepare(item)
+        elif isinstance(value, ModuleType):
+            memo[id(value)] = value
         elif isinstance(value, partial):
             prepare(value.func)
         elif isinstance(value, FunctionType):

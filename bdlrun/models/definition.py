@@ -6,9 +6,11 @@ of libraries counts by its name, and the user's by its instructions and the valu
 
 import dis
 import hashlib
+import inspect
 import logging
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -21,8 +23,8 @@ from bdlrun.models.weights import inferred
 from bdlrun.support.user_code import is_users, users_file
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
-# What a constructor did shows in the attributes. The others differ with where a class stands.
-_IGNORED_IN_A_CLASS = {"__init__", "__doc__", "__module__", "__firstlineno__", "_abc_impl"}
+# These differ with where a class stands.
+_IGNORED_IN_A_CLASS = {"__doc__", "__module__", "__firstlineno__", "_abc_impl"}
 
 
 def definition_digest(module: nn.Module) -> str:
@@ -30,9 +32,16 @@ def definition_digest(module: nn.Module) -> str:
     return _Walk(module).digest(module).hex()
 
 
+def holds_constants(module: nn.Module) -> bool:
+    """Whether it can reach a tensor of real numbers that is not inferred, wherever that is kept."""
+    (walk := _Walk(module)).digest(module)
+    return walk.has_met_constants
+
+
 class _Walk:
     def __init__(self, module: nn.Module) -> None:
         self._inferred = {id(tensor): name for name, tensor in inferred(module).items()}
+        self._layers, self.has_met_constants = {type(each) for each in module.modules()}, False
         # The objects are kept, or a later one might take the address of an earlier.
         self._seen: dict[int, tuple[bytes, Any]] = {}
 
@@ -51,8 +60,10 @@ class _Walk:
         if isinstance(value, Tensor):
             yield from (value.dtype, *value.shape, self._inferred.get(id(value)))
             if id(value) not in self._inferred:
-                dense = value.detach().cpu().to_dense().contiguous().flatten()
-                yield dense.view(torch.uint8).numpy().data
+                self.has_met_constants |= value.is_floating_point() and value.numel() > 1
+                with suppress(RuntimeError):  # such as what a hook has collected under vmap
+                    dense = value.detach().cpu().to_dense().contiguous().flatten()
+                    yield dense.view(torch.uint8).numpy().data
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             yield from (value.dtype.str, *value.shape, memoryview(value.tobytes()))
         elif type(value) in (list, tuple):
@@ -74,7 +85,8 @@ class _Walk:
         elif isinstance(value, ModuleType | logging.Logger):
             yield getattr(value, "__name__", None)
         else:
-            yield type(value)
+            yield from (type(value), inspect.getattr_static(value, "__wrapped__", None))
+            yield value.code if isinstance(value, torch.jit.ScriptFunction) else None
             yield from _state(value)
 
     def _layer(self, layer: nn.Module) -> Iterator[Any]:
@@ -92,7 +104,9 @@ class _Walk:
         yield kind.__name__ if is_own else f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
         for name, value in sorted(vars(kind).items()):
             is_patch = isinstance(value, FunctionType) and is_users(value.__code__.co_filename)
-            if (is_own or is_patch) and name not in _IGNORED_IN_A_CLASS:
+            # What a layer's constructor did shows in its attributes.
+            is_done = name == "__init__" and any(issubclass(each, kind) for each in self._layers)
+            if (is_own or is_patch) and not is_done and name not in _IGNORED_IN_A_CLASS:
                 yield from (name, value)
         yield from kind.__bases__
 
@@ -102,7 +116,7 @@ class _Walk:
         if not is_users(code.co_filename):
             yield function.__qualname__
             return
-        yield from (code, function.__defaults__, function.__kwdefaults__)
+        yield from (code, function.__defaults__, function.__kwdefaults__, vars(function))
         steps = list(_instructions(code))
         values = [function.__globals__.get(s.argval) for s in steps if s.opname == "LOAD_GLOBAL"]
         values += [sys.modules.get(s.argval) for s in steps if s.opname == "IMPORT_NAME"]

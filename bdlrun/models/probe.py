@@ -1,12 +1,15 @@
 """What a module computes for fixed trial weights and rows, so that it can be recognised later.
 
-The rows are made up, so a stored probe holds no training data. The work is done on the CPU and in
-float64 where the module allows, so that another machine finds the same.
+Its rows are no training rows: each of their values comes from another one. The work is done on the
+CPU and in float64 where the module allows, so that another machine finds the same.
 """
 
 import hashlib
 import math
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,15 +23,13 @@ from bdlrun.support.randomness import derive
 # Large weights reach the clamps and branches that ordinary ones seldom do.
 _SCALES = (1.0, 4.0, 16.0)
 _TOLERANCE = 1e-4
-_VALUES_IN_ALL_ROWS, _MOST_ROWS, _MOST_OUTPUTS = 200_000, 32, 256
+_MOST_STORED_VALUES, _MOST_ROWS, _MOST_OUTPUTS = 16_384, 64, 256
 
 
 @dataclass(frozen=True)
 class Probe:
-    # The shape of a row, and the lowest and highest of the values that the network is given.
-    shape: list[int]
-    limits: list[float]
-    are_tokens: bool
+    # Some rows; or, for rows too large to store, their shape and the range of their values.
+    rows: dict[str, Any]
     # For each of the scales. What is not finite is None.
     outputs: list[list[float | None]]
     # A weighted sum of each tensor that is not inferred, and its norm.
@@ -38,25 +39,18 @@ class Probe:
     is_log_probability: bool
 
     @classmethod
-    def of(cls, module: nn.Module, shape: list[int], limits: list[float], tokens: bool) -> "Probe":
-        rows = probe_rows(shape, limits, tokens)
-        try:
-            outputs = _outputs(copied(module, torch.float64), rows if tokens else rows.double())
-        except RuntimeError:  # it has a float32 of its own
+    def of(cls, module: nn.Module, described: dict[str, Any]) -> "Probe":
+        rows = probe_rows(described)
+        double = rows.double() if rows.is_floating_point() else rows
+        outputs = _outputs(copied(module, torch.float64), double)
+        if not outputs[0]:  # it has a float32 of its own
             outputs = _outputs(copied(module), rows)
-        return cls(
-            shape,
-            limits,
-            tokens,
-            outputs,
-            _constants(module),
-            _definition(module, rows),
-            hasattr(module, "is_log_probability"),
-        )
+        is_log = hasattr(module, "is_log_probability")
+        return cls(described, outputs, _constants(module), _definition(module, rows), is_log)
 
     def digest(self, start: Tensor) -> str:
         """Of the network, with the weights that it starts from."""
-        fractions, exponents = np.frexp(np.array(self.outputs[0], float))
+        fractions, exponents = np.frexp(np.array([*chain(*self.outputs)], float))
         rounded = np.nan_to_num(fractions).astype(np.float16).tobytes() + exponents.tobytes()
         return hashlib.sha256(
             self.definition.encode() + start.numpy().tobytes() + rounded
@@ -68,6 +62,7 @@ class Probe:
             if abs(ours - theirs) > 1e-5 * size:
                 return f"its {name}, which is not inferred, has other values"
         for stored, found in zip(self.outputs, other.outputs, strict=True):
+            found = found if len(found) == len(stored) else [None] * len(stored)
             known = [position for position, value in enumerate(stored) if value is not None]
             expected, actual = (np.array(each, float)[known] for each in (stored, found))
             if not np.allclose(actual, expected, 0, _TOLERANCE * np.abs(expected).max(initial=0)):
@@ -75,30 +70,47 @@ class Probe:
         return None
 
 
-def probe_rows(shape: list[int], limits: list[float], are_tokens: bool) -> Tensor:
-    rng, (low, high) = derive(0, "probe rows"), limits
-    size = (int(np.clip(_VALUES_IN_ALL_ROWS // math.prod(shape), 2, _MOST_ROWS)), *shape)
-    if are_tokens:
-        return torch.from_numpy(rng.integers(int(low), int(high) + 1, size))
-    rows = rng.uniform(low, high, size)
-    rows[::2] = rng.standard_normal(size)[::2].clip(low, high)
-    return torch.from_numpy(rows).float()
+def describe_rows(inputs: np.ndarray) -> dict[str, Any]:
+    """From some rows as the network takes them. Flags, codes and padding keep their own values."""
+    shape, count = inputs.shape[1:], min(_MOST_ROWS, _MOST_STORED_VALUES // inputs[0].size)
+    if count < 4:
+        return {"shape": shape, "limits": [inputs.min().item(), inputs.max().item()]}
+    picks = derive(0, "probe rows").integers(len(inputs), size=(count - 2, *shape))
+    return {
+        "values": [
+            *np.take_along_axis(inputs, picks, 0).tolist(),
+            inputs.min(0).tolist(),
+            inputs.max(0).tolist(),
+        ]
+    }
+
+
+def probe_rows(described: dict[str, Any]) -> Tensor:
+    if "values" in described:
+        return torch.tensor(described["values"])
+    rng, (low, high), size = derive(0, "probe rows"), described["limits"], (2, *described["shape"])
+    if isinstance(low, int):
+        return torch.from_numpy(rng.integers(low, high + 1, size))
+    return torch.from_numpy(rng.uniform(low, high, size)).float()
 
 
 @torch.no_grad()
 def _outputs(module: nn.Module, rows: Tensor) -> list[list[float | None]]:
-    parameters, rng, found = list(inferred(module).values()), derive(0, "probe weights"), []
+    parameters, rng = list(inferred(module).values()), derive(0, "probe weights")
+    found: list[list[float | None]] = []
     for scale in _SCALES:
         theta = trial_weights([p.shape for p in parameters], scale, rng).double()
         assign(parameters, theta)
-        outputs = module(rows.clone()).flatten()
-        if scale > 1 and rows.numel() < _VALUES_IN_ALL_ROWS:
-            # A recurrent network turns chaotic, and then its outputs tell only of the rounding.
-            assign(parameters, theta * (1 + 1e-6))
-            is_steady = torch.isclose(module(rows.clone()).flatten(), outputs, 1e-3, 1e-4)
-            outputs = outputs if is_steady.all() else outputs * torch.nan
-        some = outputs[:: -(-len(outputs) // _MOST_OUTPUTS)].tolist()
-        found.append([value if math.isfinite(value) else None for value in some])
+        found.append([])
+        with suppress(Exception):  # a module need not take such weights
+            outputs = module(rows.clone()).flatten()
+            if scale > 1 and rows.numel() <= _MOST_STORED_VALUES:
+                # A recurrent network turns chaotic, and then its outputs tell only of the rounding.
+                assign(parameters, theta * (1 + 1e-6))
+                if not torch.allclose(module(rows.clone()).flatten(), outputs, 1e-3, 1e-4, True):
+                    continue
+            some = outputs[:: -(-len(outputs) // _MOST_OUTPUTS)].tolist()
+            found[-1] = [value if math.isfinite(value) else None for value in some]
     return found
 
 
@@ -106,7 +118,8 @@ def _outputs(module: nn.Module, rows: Tensor) -> list[list[float | None]]:
 def _definition(module: nn.Module, rows: Tensor) -> str:
     module = copied(module)
     before = {(layer, name): v for layer in module.modules() for name, v in vars(layer).items()}
-    module(rows[:1].clone())
+    with suppress(Exception):
+        module(rows[:1].clone())
     # What a pass assigns is a cache, such as a pruned weight, and follows from the rest.
     for layer in module.modules():
         for name, value in list(vars(layer).items()):

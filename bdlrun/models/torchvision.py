@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bdlrun.data.pictures import Framing
-from bdlrun.data.reading import decoding, existing_file
+from bdlrun.data.reading import decoding, existing_file, expect
 from bdlrun.errors import UsageError
 from bdlrun.settings import TorchvisionSettings
 from bdlrun.support.wording import listed
@@ -133,9 +133,19 @@ def _load_file(module: nn.Module, head: str, path: Path, name: str) -> None:
         wrapped = (
             stored[key] for key in ("state_dict", "model_state_dict", "model") if key in stored
         )
-        state = {key.removeprefix("module."): v for key, v in next(wrapped, stored).items()}
+        state = dict(next(wrapped, stored))
+        # Trainers and wrappers put their own names in front.
+        first = next(iter(module.state_dict()))
+        prefix = min((key for key in state if key.endswith(first)), key=len, default=first)[
+            : -len(first)
+        ]
+        state = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+        expect(all(each.isfinite().all() for each in state.values()), "some weights are not finite")
     if f"{head}.weight" in state:
         _resize(module, head, len(state[f"{head}.weight"]))
+    else:
+        state |= module.get_submodule(head).state_dict(prefix=f"{head}.")
+        module.fresh_layer = head  # type: ignore[assignment]
     shapes = {key: tensor.shape for key, tensor in module.state_dict().items()}
     unfit = [
         key

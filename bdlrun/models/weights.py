@@ -3,15 +3,15 @@
 import math
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
-from torch.utils._pytree import tree_map_only
 
 from bdlrun.errors import UsageError
+from bdlrun.support.user_code import blamed_on
 from bdlrun.support.wording import listed
 
 
@@ -42,29 +42,68 @@ def matching(module: nn.Module, patterns: Iterable[str]) -> list[str]:
 
 
 def last_layer(module: nn.Module, rows: Tensor) -> list[str]:
-    """The parameters that reach the output through no other layer with weights."""
-
-    def cut_off(_: nn.Module, arguments: Any, named: Any) -> Any:
-        return tree_map_only(Tensor, Tensor.detach, (arguments, named))
-
-    was_inferred, tensors = list(inferred(module)), dict(module.named_parameters())
-    tensors = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
-    hooks = [
-        layer.register_forward_pre_hook(cut_off, with_kwargs=True)
-        for layer in module.modules()
-        if list(layer.parameters(recurse=False)) or parametrize.is_parametrized(layer)
-    ]
+    """On each path back from the output, the parameters up to the first matrix, and its bias."""
+    was_inferred = list(inferred(module))
+    tensors = {name: p for name, p in module.named_parameters() if p.is_floating_point()}
     infer_only(module, tensors)
     try:
-        total = module(rows).sum()
-        gradients = torch.autograd.grad(total, list(tensors.values()), allow_unused=True)
-    except RuntimeError:  # the module ends in something that has no gradient
-        return []
+        output = module(rows.clone().requires_grad_(rows.is_floating_point()).clone()).grad_fn
     finally:
         infer_only(module, was_inferred)
-        for hook in hooks:
-            hook.remove()
-    return [name for name, gradient in zip(tensors, gradients, strict=True) if gradient is not None]
+    weights_behind = _weights_alone_behind(output, {id(p): name for name, p in tensors.items()})
+    found: set[str] = set()
+    waiting, seen = [output] if output else [], set()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            own = {name for each in _before(node) for name in weights_behind[each] or ()}
+            found |= own
+            if all(tensors[name].dim() < 2 for name in own):
+                waiting += [each for each in _before(node) if weights_behind[each] is None]
+    return [name for name in tensors if name in found]
+
+
+def _before(node: Any) -> list[Any]:
+    return [each for each, _ in node.next_functions if each is not None]
+
+
+def _weights_alone_behind(output: Any, names: dict[int, str]) -> dict[Any, set[str] | None]:
+    """For each node of a backward graph, its parameters, or None if it also depends on the rows."""
+    graph, waiting = {}, [output] if output else []
+    while waiting:
+        if (node := waiting.pop()) not in graph:
+            graph[node] = _before(node)
+            waiting += graph[node]
+    behind: dict[Any, set[str] | None] = {}
+    for node in TopologicalSorter(graph).static_order():
+        parts = [behind[each] for each in graph[node]]
+        if hasattr(node, "variable"):
+            parts = [{names[id(node.variable)]} if id(node.variable) in names else None]
+        # Token ids, and what comes from under no_grad, leave no trace in the graph.
+        takes_rows = "Embedding" in node.name() or (
+            node.name().startswith(("Addmm", "Mm", "Bmm", "Convolution"))
+            and len(parts) < len(node.next_functions)
+        )
+        behind[node] = None if takes_rows or None in parts else set().union(*filter(None, parts))
+    return behind
+
+
+def cut_off_by_no_grad(module: nn.Module, rows: Tensor) -> list[str]:
+    """The parameters that shape the output and get no gradient, as under `torch.no_grad`."""
+    tensors, outputs = inferred(module), module(rows.clone())
+    if not (tensors and outputs.requires_grad):
+        return []
+    with blamed_on("The model's backward pass"):
+        gradients = torch.autograd.grad(outputs.sum(), list(tensors.values()), allow_unused=True)
+    names = [name for name, each in zip(tensors, gradients, strict=True) if each is None]
+    if not names:
+        return []
+    idle = [tensors[name] for name in names]
+    given = nn.utils.parameters_to_vector(idle).detach()
+    assign(idle, trial_weights([each.shape for each in idle], 1.0, np.random.default_rng(0)))
+    are_unused = torch.equal(module(rows.clone()), outputs)
+    assign(idle, given)
+    return [] if are_unused else names
 
 
 def trial_weights(shapes: Iterable[torch.Size], scale: float, rng: np.random.Generator) -> Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from bdlrun.bayes.likelihoods import build_likelihood
@@ -51,14 +52,22 @@ class Posterior(StoredDraws):
     def __init__(
         self,
         run_folder: str | Path,
-        device: str = "cpu",
+        device: str | torch.device = "cpu",
         *,
         trust_code: bool = False,
         module: nn.Module | None = None,
+        weights: str | Path | None = None,
     ) -> None:
-        """To predict, a run with `model=custom` needs its `module`, or leave to import its code."""
+        """To predict, a run with `model=custom` needs its `module`, or leave to import its code.
+
+        `weights` is where the file of a torchvision network's weights is now, if it has moved.
+        """
         super().__init__(run_folder)
         about = self.description
+        if weights is not None:
+            expected = "left out, since this run's model has no file of weights"
+            checks.require("weights" in about["model"], "weights", weights, expected)
+            about["model"]["weights"] = str(weights)
         self.device = resolve_device(device)
         self._trust_code, self._module = trust_code, module
         self._expected = Expected.of(about)

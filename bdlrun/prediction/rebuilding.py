@@ -10,6 +10,7 @@ from torch import nn
 from bdlrun.errors import UsageError
 from bdlrun.models import adoption, build_model
 from bdlrun.models.probe import Probe, probe_rows
+from bdlrun.models.torchvision import is_file
 from bdlrun.models.weights import infer_only, inferred
 from bdlrun.settings import CustomModelSettings, GivenModelSettings
 from bdlrun.settings.schemas import group_from
@@ -36,14 +37,19 @@ def rebuilt(
             f"options {settings.options!r}. If you trust that code, add --trust-code, or "
             "trust_code=True in Python."
         )
+    if is_file(weights := about["model"].get("weights")) and not Path(weights).exists():
+        raise UsageError(
+            f"{run} needs its network's weights, and {weights} is not there. Say where the file is "
+            "now, with --weights FILE, or weights= in Python."
+        )
     shape, classes = about["input_shape"], len(about["class_names"])
     if given is None:
         module = build_model(settings, tuple(shape), classes or outputs, vocabulary)
     else:
         module = adoption.own_copy(given)
     stored = Probe(**about["probe"]) if about.get("probe") else None
-    limits: Any = stored.limits if stored else [0, vocabulary - 1] if vocabulary else [-3, 3]
-    rows = probe_rows(shape, limits, vocabulary is not None)[:8]
+    limits = [0, vocabulary - 1] if vocabulary else [0.0, 1.0]
+    rows = probe_rows(stored.rows if stored else {"shape": shape, "limits": limits})[:16]
     if isinstance(settings, GivenModelSettings):
         adoption.count_outputs(module, rows, (outputs,))
         infer_only(module, [each["name"] for each in about["parameters"]])
@@ -53,7 +59,7 @@ def rebuilt(
     if stored and stored.is_log_probability:
         adoption.read_as_log_probability(module)
     if stored:
-        found = Probe.of(module, stored.shape, stored.limits, stored.are_tokens)
+        found = Probe.of(module, stored.rows)
         if difference := stored.difference(found):
             raise another_network(run, difference)
         if found.definition != stored.definition:

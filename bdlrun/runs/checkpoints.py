@@ -19,7 +19,7 @@ class Checkpoints:
     """`N.safetensors` holds the state. `N.json`, written after it, holds its checksum."""
 
     def __init__(self, run_folder: Path) -> None:
-        self._folder = run_folder / "checkpoint"
+        self.folder = run_folder / "checkpoint"
         self._last_good: int | None = None
 
     def save(self, state: Any) -> None:
@@ -45,17 +45,17 @@ class Checkpoints:
                 content, expected = b"", None
             if hashlib.sha256(content).hexdigest() == expected:
                 self._last_good = number
-                return upgraded_checkpoint(serialise.from_bytes(content), version)
+                return upgraded_checkpoint(serialise.from_bytes(content, self.folder), version)
             log.warning("The checkpoint %s is damaged and is passed over.", self._path(number, "*"))
         if sealed:
             raise UsageError(
-                f"Every checkpoint in {self._folder} is damaged. Restore one from a backup, or "
+                f"Every checkpoint in {self.folder} is damaged. Restore one from a backup, or "
                 "start the run afresh with restart=true."
             )
         return None
 
     def _numbers(self) -> list[int]:
-        return sorted({int(path.stem) for path in self._folder.glob("*") if path.stem.isdigit()})
+        return sorted({int(path.stem) for path in self.folder.glob("*") if path.stem.isdigit()})
 
     def _path(self, number: int, suffix: str) -> Path:
-        return self._folder / f"{number:06d}.{suffix}"
+        return self.folder / f"{number:06d}.{suffix}"

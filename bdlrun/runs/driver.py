@@ -16,12 +16,12 @@ from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.serialise import shaped_like
 from bdlrun.runs.signals import DeferredSignals
 from bdlrun.runs.store import PosteriorWriter, StoreState
+from bdlrun.support.clock import collecting_uncounted
 from bdlrun.support.devices import wait_for
 from bdlrun.support.wording import duration
 
 log = logging.getLogger(__name__)
 
-_CURVE_GROWTH = 1.15
 _LONG_RUN_SECONDS = 3600
 _SECONDS_TO_KNOW_THE_PACE = 5
 
@@ -77,7 +77,10 @@ class Driver:
         return RunState(
             method=self.method.init(),
             evaluation=self.evaluator.init(
-                *shape, plan.is_mcmc, [s for s in starts if s >= draws_before]
+                *shape,
+                plan.is_mcmc,
+                [s for s in starts if s >= draws_before],
+                self._checkpoints.folder,
             ),
             store=StoreState.fitting(self.max_bytes, self.problem.size, *shape, stride_before),
             progress=Progress(),
@@ -117,7 +120,7 @@ class Driver:
 
     def _timed_step(self, state: RunState) -> Step:
         # Whichever run of a sweep came first would otherwise be charged for building the kernels.
-        with compiling_times() as compiling:
+        with compiling_times() as compiling, collecting_uncounted(compiling):
             started, rows_before = time.perf_counter(), self.problem.rows_seen
             state.method, step = self.method.step(state.method)
             wait_for(self.problem.device)
@@ -132,12 +135,18 @@ class Driver:
         progress = state.progress
         self.evaluator.add(state.evaluation, draws.theta, draws.chains, draws.indices)
         progress.draws += len(draws.theta)
-        if not progress.curve or progress.draws >= _CURVE_GROWTH * progress.curve[-1]["draws"]:
+        if (
+            not progress.curve
+            or progress.draws >= assessment.curve_growth * progress.curve[-1]["draws"]
+        ):
             progress.curve.append(progress.cost | assessment.running_metrics(state.evaluation))
 
     def _score_snapshot(self, state: RunState, assessment: Assessment) -> None:
         progress = state.progress
-        if progress.curve and progress.passes < _CURVE_GROWTH * progress.curve[-1]["passes"]:
+        if (
+            progress.curve
+            and progress.passes < assessment.curve_growth * progress.curve[-1]["passes"]
+        ):
             return
         if draws := self.method.snapshot(state.method):
             apart = self.evaluator.init(max(draws.chains) + 1, max(draws.indices) + 1, False, [])

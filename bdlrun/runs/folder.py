@@ -146,7 +146,8 @@ class RunFolder:
         for name in _OWN_FOLDERS:
             if (self.path / name).exists():
                 shutil.rmtree(self.path / name)
-        for name in (*_OWN_FILES, *(Path(f"{table}.csv").name for table in tables)):
+        marks = [path.name for path in self.path.glob(".command-*")]
+        for name in (*_OWN_FILES, *marks, *(Path(f"{table}.csv").name for table in tables)):
             (self.path / name).unlink(missing_ok=True)
         self.update()
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from bdlrun.settings import Config, ProblemSettings
 from bdlrun.settings.schemas import flatten
+from bdlrun.support.large_arrays import row_blocks
 
 Identity = dict[str, Any]
 
@@ -82,7 +83,10 @@ def digest(identity: Identity) -> str:
 
 
 def array_digest(values: np.ndarray) -> str:
-    return hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()
+    hasher = hashlib.sha256()
+    for rows in row_blocks(len(values)):
+        hasher.update(np.ascontiguousarray(values[rows]).data)
+    return hasher.hexdigest()
 
 
 def differences(theirs: Identity, ours: Identity) -> list[str]:

@@ -1,21 +1,19 @@
 """Writing a finished run's metrics, predictions and tables."""
 
-import io
 import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.diagnostics import convergence_warnings
 from bdlrun.evaluation.evaluator import Evaluation
+from bdlrun.evaluation.predictions import Predictions
 from bdlrun.methods.base import Report, Table
 from bdlrun.runs.driver import RunState
 from bdlrun.runs.files import write_csv, write_json
 from bdlrun.runs.folder import RunFolder
-from bdlrun.support.atomic import write_atomically
+from bdlrun.support.large_arrays import write_npz
 from bdlrun.support.remarks import Filed, Remark, filed
 from bdlrun.support.wording import NOT_VALID, is_valid_sampler
 
@@ -33,7 +31,9 @@ def write_outputs(
 ) -> None:
     """The status is written last, so that a finished run is a whole one."""
     evaluation, progress, reference = state.evaluation, state.progress, assessment.reference
-    metrics = assessment.final_metrics(evaluation) | progress.cost | report.metrics
+    test = assessment.predictions(evaluation)
+    scores = assessment.running_metrics(evaluation, test)
+    metrics = scores | assessment.final_metrics(evaluation, test) | progress.cost | report.metrics
     metrics["stored_draws"] = state.store.draws
     chains = evaluation.predictives["test"].counts.shape[1]
     warnings, notes = assessment.reference_warnings(metrics), []
@@ -57,17 +57,17 @@ def write_outputs(
         )
         notes.append(Remark("thinned", text))
     tables["curve"] = [point for point in progress.curve if point["draws"] < progress.draws]
-    tables["curve"].append(progress.cost | assessment.running_metrics(evaluation))
+    tables["curve"].append(progress.cost | scores)
     if evaluation.traces:
         warnings += convergence_warnings(metrics, chains)
         tables["trace"] = _trace_table(evaluation)
 
     for name, rows in tables.items():
         write_csv(folder.path / f"{name}.csv", rows)
-    _write_arrays(folder.path / "predictions.npz", _prediction_arrays(evaluation, assessment))
+    write_npz(folder.path / "predictions.npz", _prediction_arrays(test, assessment))
     if reference:
         # A pool is scored against this copy, on a machine that may never have had the original.
-        _write_arrays(folder.path / "reference.npz", {"values": reference.values})
+        write_npz(folder.path / "reference.npz", {"values": reference.values})
         folder.record["reference_quality"] = reference.quality
     metrics |= {name: min(v, _LARGEST_RHAT) for name, v in metrics.items() if "rhat" in name}
     write_json(folder.path / "metrics.json", {n: v for n, v in metrics.items() if math.isfinite(v)})
@@ -93,12 +93,6 @@ def write_outputs(
     )
 
 
-def _write_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    content = io.BytesIO()
-    np.savez(content, **arrays)
-    write_atomically(path, content.getvalue())
-
-
 def _trace_table(evaluation: Evaluation) -> Table:
     trace = evaluation.traces["log_likelihood"]
     return [
@@ -108,9 +102,8 @@ def _trace_table(evaluation: Evaluation) -> Table:
     ]
 
 
-def _prediction_arrays(evaluation: Evaluation, assessment: Assessment) -> dict[str, np.ndarray]:
-    predictions, scorer = assessment.predictions(evaluation), assessment.scorer
-    targets = assessment.dataset.test.targets
+def _prediction_arrays(predictions: Predictions, assessment: Assessment) -> dict[str, np.ndarray]:
+    scorer, targets = assessment.scorer, assessment.dataset.test.targets
     arrays = ({} if targets is None else {"targets": targets}) | scorer.arrays(predictions)
     unit = float(scorer.scaling.std) ** 2
     parts = {"data": predictions.data_uncertainty, "model": predictions.model_uncertainty}

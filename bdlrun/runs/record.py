@@ -3,7 +3,7 @@
 import platform
 from dataclasses import asdict
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ def new_record(problem: Problem, identity: Identity) -> dict[str, Any]:
 
 def describe_attempt(device: torch.device, execution: str) -> dict[str, Any]:
     """Where and how one process worked on the run."""
+    # From the modules, since a distribution may have another name, as Triton's often does.
     libraries = ["torch", "numpy", "numba", *["triton"] * execution.startswith("triton")]
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -44,5 +45,5 @@ def describe_attempt(device: torch.device, execution: str) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "execution": execution,
         "versions": {"bdlrun": __version__, "python": platform.python_version()}
-        | {name: version(name) for name in libraries},
+        | {name: str(import_module(name).__version__) for name in libraries},
     }

@@ -13,6 +13,7 @@ from bdlrun.errors import UsageError
 from bdlrun.runs.files import damaged, read_csv, read_json, read_record
 from bdlrun.settings import Config
 from bdlrun.settings.schemas import config_from
+from bdlrun.support.large_arrays import read_npz
 from bdlrun.support.remarks import Remark
 
 if TYPE_CHECKING:
@@ -95,6 +96,10 @@ class Result:
         return read_csv(path) if path.exists() else []
 
     def predictions(self) -> dict[str, np.ndarray]:
+        return {name: np.asarray(array) for name, array in self.stored_predictions().items()}
+
+    def stored_predictions(self) -> dict[str, Any]:
+        """The same, but large arrays stay in the file until some of their rows are asked for."""
         return self._arrays("predictions.npz")
 
     def reference(self) -> "Reference | None":
@@ -111,11 +116,10 @@ class Result:
             notes=tuple(self.reference_notes),
         )
 
-    def _arrays(self, name: str) -> dict[str, np.ndarray]:
+    def _arrays(self, name: str) -> dict[str, Any]:
         path = self.folder / name
         try:
-            with path.open("rb") as file, np.load(file) as arrays:
-                return dict(arrays)
+            return read_npz(path)
         except (OSError, ValueError, EOFError, BadZipFile) as error:
             raise damaged(path, "it is missing or damaged") from error
 

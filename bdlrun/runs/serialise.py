@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -9,8 +10,11 @@ import torch
 from torch import Tensor
 
 from bdlrun.errors import UsageError
+from bdlrun.runs.files import damaged
+from bdlrun.support.large_arrays import OnDisk
 
 _TENSOR = "__tensor__"
+_FILE = "__file__"
 _STRUCTURE = "structure"
 
 
@@ -25,6 +29,9 @@ def to_bytes(state: Any) -> bytes:
             tensors[path] = tensor.clone() if storage in storages else tensor
             storages.add(storage)
             return {_TENSOR: path}
+        if isinstance(value, OnDisk):
+            value.sync()
+            return {_FILE: value.path.name, "shape": value.shape, "exists": value.path.exists()}
         if is_dataclass(value):
             value = {field.name: getattr(value, field.name) for field in fields(value)}
         if isinstance(value, dict) and all(isinstance(key, str) for key in value):
@@ -42,12 +49,19 @@ def to_bytes(state: Any) -> bytes:
     return safetensors.torch.save(tensors, metadata={_STRUCTURE: structure})
 
 
-def from_bytes(content: bytes) -> Any:
-    """Dicts, lists and CPU tensors."""
+def from_bytes(content: bytes, folder: Path = Path()) -> Any:
+    """Dicts, lists, CPU tensors, and arrays that were kept in files of `folder`."""
     tensors = safetensors.torch.load(content)
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
 
     def decode(entry: dict[str, Any]) -> Any:
+        if _FILE in entry:
+            array = OnDisk(folder / Path(entry[_FILE]).name, tuple(entry["shape"]), "float32")
+            if entry["exists"] and not (
+                array.path.exists() and array.path.stat().st_size == array.nbytes
+            ):
+                raise damaged(array.path, "it is missing or cut short")
+            return array
         # Cloned into torch's own aligned memory: some kernels round differently off alignment.
         return tensors[entry[_TENSOR]].clone() if _TENSOR in entry else entry
 
@@ -58,6 +72,8 @@ def shaped_like(template: Any, saved: Any, device: torch.device) -> Any:
     """Saved values in the classes of a fresh state, with their tensors on `device`."""
     if isinstance(saved, Tensor):
         lacks_float64 = device.type == "mps" and saved.dtype == torch.float64
+        if isinstance(template, OnDisk):  # an earlier release kept it in memory
+            return saved
         if isinstance(template, Tensor):
             return saved.to(template.device, template.dtype)
         return saved.to(device, torch.float32 if lacks_float64 else saved.dtype)

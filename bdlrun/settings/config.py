@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bdlrun.errors import UsageError
 from bdlrun.settings import checks
 from bdlrun.settings.checks import Checked, at_least, positive, proper_share, setting
 from bdlrun.settings.dataset import DatasetSettings
@@ -71,6 +72,7 @@ class ProblemSettings(Checked):
 class Config(ProblemSettings):
     method: MethodSettings = field(default_factory=lambda: method_class("sae").Settings())
     seed: int = setting(0, at_least, 0)
+    precision: str = setting("float32", checks.one_of, ("float32", "tf32", "bfloat16"))
 
     reference: str = "auto"
     # An `HmcSettings`, which stands with its method.
@@ -89,3 +91,12 @@ class Config(ProblemSettings):
     run_dir: str | None = None
     restart: bool = False
     continue_from: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.precision != "float32" and method_class(self.method.kind).needs_float32:
+            raise UsageError(
+                f"precision={self.precision} is for methods that only follow gradients, and "
+                f"method={self.method.kind} may accept or reject by exact densities. Leave "
+                "precision out, or use method=sghmc."
+            )

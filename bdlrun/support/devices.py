@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -20,14 +21,17 @@ _OUT_OF_MEMORY_SIGNS = (
 )
 
 
-def resolve_device(name: str) -> torch.device:
+def resolve_device(name: str | torch.device) -> torch.device:
     """`auto` takes a GPU if there is one. Any other name is that device or an error."""
+    name = re.sub(r"^(cpu|mps):0$", r"\1", str(name))  # as a tensor's device may print
     if name == "auto":
         name = "cuda" if usable_gpus() else "mps" if torch.backends.mps.is_available() else "cpu"
     # Parsed here, because torch wraps a large index round: its cuda:256 is cuda:0.
     if cuda := re.fullmatch(r"cuda(?::(\d+))?", name):
         index, gpus = int(cuda[1] or 0), usable_gpus()
         if index < gpus:
+            # cuBLAS repeats its results only with a fixed workspace, which it reads when it starts.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             return torch.device("cuda", index)
         if gpus:
             names = " or ".join(f"cuda:{gpu}" for gpu in range(gpus))
@@ -69,7 +73,7 @@ def exact_arithmetic() -> Iterator[None]:
     """Plain float32 with gradients, whatever the caller has set. Their settings return after."""
     dtype, has_fast_attention = torch.get_default_dtype(), torch.backends.mha.get_fastpath_enabled()
     with ExitStack() as held:
-        for context in (torch.inference_mode(False), torch.enable_grad(), _full_precision()):
+        for context in (torch.inference_mode(False), torch.enable_grad(), float32_precision()):
             held.enter_context(context)
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             held.enter_context(torch.autocast(kind, enabled=False))
@@ -85,8 +89,8 @@ def exact_arithmetic() -> Iterator[None]:
 
 
 @contextmanager
-def _full_precision() -> Iterator[None]:
-    """No TF32, and repeatable convolutions."""
+def float32_precision(tf32_on_cuda: bool = False) -> Iterator[None]:
+    """Full precision unless asked otherwise, and repeatable convolutions."""
     backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
     switches = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
@@ -106,13 +110,45 @@ def _full_precision() -> Iterator[None]:
         for switch, precision in zip(switches, precisions, strict=True):
             switch.fp32_precision = precision
 
-    set_all("highest", False, ["ieee"] * len(switches))
+    on_cuda = "tf32" if tf32_on_cuda else "ieee"
+    set_all("high" if tf32_on_cuda else "highest", tf32_on_cuda, [on_cuda] * 3 + ["ieee"] * 3)
     cudnn.deterministic, cudnn.benchmark = True, False
     try:
         yield
     finally:
         set_all(matmul_before, cudnn_tf32_before, before)
         cudnn.deterministic, cudnn.benchmark = cudnn_before
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[list[str]]:
+    """Torch's repeatable algorithms, on a GPU. Yields a list of the operations that have none."""
+    lacking: list[str] = []
+    if device.type == "cpu":
+        yield lacking
+        return
+
+    def note(message: Any, *details: Any) -> None:
+        if not re.search(
+            "not have a deterministic|non-deterministic|not deterministic", str(message)
+        ):
+            show(message, *details)
+        elif (operation := str(message).partition(" does not")[0][:80]) not in lacking:
+            lacking.append(operation)
+
+    settings: Any = torch.utils.deterministic
+    was_on, fills = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    only_warned, show = torch.is_deterministic_algorithms_warn_only_enabled(), warnings.showwarning
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    settings.fill_uninitialized_memory = False  # nothing here reads before it has written
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("always", ".*deterministic")
+            warnings.showwarning = note  # type: ignore[assignment]
+            yield lacking
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        settings.fill_uninitialized_memory = fills
 
 
 @contextmanager

@@ -1,10 +1,11 @@
-"""Peak memory of whole SAE runs with 100 and with 1,000 members of a million parameters."""
+"""Peak memory of whole SAE runs with many members, and with many test rows."""
 
 import os
 import subprocess
 import sys
 import tempfile
 
+import numpy as np
 from harness import show
 
 from bdlrun.runs.result import Result
@@ -19,20 +20,39 @@ MORE = (
 )
 
 
-def measure(members: int) -> dict[str, float]:
+def peak_of(*overrides: str) -> tuple[Result, float]:
+    """The run, whose folder is gone again, and its peak in megabytes."""
     with tempfile.TemporaryDirectory() as folder:
-        own = (f"method.budget={members + 2}", f"run_dir={folder}")
-        command = [sys.executable, "-m", "bdlrun", *RUN, *MORE, *own]
+        command = [sys.executable, "-m", "bdlrun", *overrides, f"run_dir={folder}"]
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
         if status:
             sys.exit("The run failed.")
-        result = Result.load(folder)
-        return {
-            "members": result.metrics["draws"],
-            "parameters": result.record["parameters"],
-            "peak MB": usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024),
-        }
+        return Result.load(folder), usage.ru_maxrss / (
+            1e6 if sys.platform == "darwin" else 1e6 / 1024
+        )
+
+
+def many_members(members: int) -> dict[str, float]:
+    result, peak = peak_of(*RUN, *MORE, f"method.budget={members + 2}")
+    parameters = result.record["parameters"]
+    return {"members": result.metrics["draws"], "parameters": parameters, "peak MB": peak}
+
+
+def many_test_rows(rows: int) -> dict[str, float]:
+    """The default method on a regression, with its report."""
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = np.random.default_rng(0).standard_normal((500 + rows, 10), np.float32)
+        parts = {"train": inputs[:500], "test": inputs[500:]}
+        arrays = {f"x_{name}": x for name, x in parts.items()}
+        np.savez(
+            f"{folder}/rows.npz", **arrays, **{f"y_{n}": np.sin(x[:, 0]) for n, x in parts.items()}
+        )
+        own = ("dataset=arrays", f"dataset.path={folder}/rows.npz", "reference=none", "device=cpu")
+        result, peak = peak_of(*own)
+    return {"test rows": rows, "members": result.metrics["draws"], "peak MB": peak}
 
 
 if __name__ == "__main__":
-    show("Peak resident memory", [measure(members) for members in (100, 1000)])
+    if "--rows-only" not in sys.argv:
+        show("Peak resident memory", [many_members(members) for members in (100, 1000)])
+    show("With many regression test rows", [many_test_rows(rows) for rows in (20_000, 200_000)])

@@ -11,6 +11,7 @@ from bdlrun.settings import method_paths
 from bdlrun.settings.conf_folder import choices
 
 REQUIRED = {
+    "dataset=images": ["dataset.path=pictures"],
     "dataset=arrays": ["dataset.path=a.npz"],
     "dataset=table": ["dataset.path=a.csv", "dataset.target=y"],
     "method=custom": ["method.module=mine.py"],

@@ -15,6 +15,7 @@ from hydra.core.plugins import Plugins
 from hydra.utils import get_class
 from joblib import cpu_count
 from joblib.externals.loky import get_reusable_executor
+from omegaconf import OmegaConf
 
 from bdlrun.cli import sweep
 from bdlrun.cli.main import main
@@ -177,3 +178,15 @@ def test_a_search_is_never_steered_by_test_labels():
     assert sweep.objective({"nll": 1, "total_variation": 2, "val_nll": 3}) == 3
     assert sweep.objective({"nll": 1, "total_variation": 2}) == 2
     assert math.isnan(sweep.objective({"nll": 1}))
+
+
+@pytest.mark.parametrize(
+    ("visible", "asked", "seen"), [(None, None, None), ("2,3", 0, "2,3"), (None, 1, "0")]
+)
+def test_local_submitit_jobs_see_the_launchers_gpus(monkeypatch, visible, asked, seen):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    sweep.pass_on_visible_gpus()
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0" * (asked or 0)  # as submitit sets it
+    launcher = {"_target_": "hydra_plugins.hydra_submitit_launcher.submitit_launcher.LocalLauncher"}
+    sweep._restore_visible_gpus(OmegaConf.create({"launcher": launcher | {"gpus_per_node": asked}}))
+    assert os.environ.get("CUDA_VISIBLE_DEVICES") == seen

@@ -1,13 +1,20 @@
 """A device against the CPU. The tests marked `gpu` and scripts/gpu-check both run these."""
 
+import multiprocessing
+import os
+import signal
+from contextlib import suppress
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
+from bdlrun.bayes.routes.autograd import Autograd
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.evaluation.scorers import scorer_for
 from bdlrun.methods import build_method
+from bdlrun.methods.gibbs import random_numbers
 from bdlrun.settings import (
     AdamSettings,
     AeSettings,
@@ -21,7 +28,9 @@ from bdlrun.settings import (
     ReportSettings,
     SaeSettings,
     SghmcSettings,
+    method_class,
 )
+from bdlrun.settings.schemas import config_from
 from bdlrun.support.devices import exact_arithmetic
 from bdlrun.support.randomness import derive
 from tests.problems import (
@@ -83,9 +92,10 @@ def problem_on(model, device):
     return small_problem(model, device=device)
 
 
-def _run(settings, problem):
+def _run(settings, problem, own_numbers):
     """The draws, and what the sampler makes of the data where its draws are mostly noise."""
-    method = build_method(problem, settings, 0)
+    with patch.object(random_numbers, "OWN_NUMBERS", (problem.device.type,) * own_numbers):
+        method = build_method(problem, settings, 0)
     draws, state = all_draws(method)
     if isinstance(settings, HmcSettings):
         return draws, state.point.gradient + state.point.theta / problem.prior.variance
@@ -97,8 +107,9 @@ def _run(settings, problem):
 @exact_arithmetic()
 def draw_error(settings, problem, on_cpu):
     """The worst distance between the two runs' draws, as a share of the way from the start."""
-    draws, signal = _run(settings, problem)
-    expected, expected_signal = _run(settings, on_cpu)
+    own_numbers = problem.device.type in random_numbers.OWN_NUMBERS
+    draws, signal = _run(settings, problem, own_numbers)
+    expected, expected_signal = _run(settings, on_cpu, own_numbers)
     starts = [on_cpu.network.initial(derive(0, "initial", chain)).numpy() for chain in (0, 1)]
     travelled = np.min([np.linalg.norm(expected - start, axis=-1) for start in starts], 0)
     errors = [np.linalg.norm(draws - expected, axis=-1).max() / travelled.max()]
@@ -161,3 +172,91 @@ def moved_run_error(folder, first, second):
         opened = Posterior(made, device).predict(rows.inputs)
         results.append(np.r_[continued.predictions()["probs"], opened.probs])
     return float(np.abs(results[0] - results[1]).max())
+
+
+def job(folder, device, method="sae", **more):
+    """A small regression with a model that no kernel takes, so that all is on the device."""
+    folder.mkdir(exist_ok=True)
+    rows = random_dataset(classes=0, rows=60).train
+    np.savez(folder / "rows.npz", x=rows.inputs, y=rows.targets)
+    (folder / "net.py").write_text(
+        "from torch.nn import *\n"
+        "def net(): return Sequential(Linear(5, 8), LayerNorm(8), Tanh(), Linear(8, 2))\n"
+    )
+    values = {
+        "dataset": {"kind": "arrays", "path": str(folder / "rows.npz")},
+        "model": {"kind": "custom", "factory": f"{folder / 'net.py'}:net"},
+        "method": {"kind": method} | method_class(method).brief,
+        "reference_hmc": {"iterations": 8, "leapfrog_steps": 2},
+        "device": str(device),
+        "data_dir": str(folder),
+        "run_dir": str(folder / "run"),
+        "checkpoint_seconds": 0,
+    }
+    return config_from(values | more)
+
+
+def whole_job(folder, device):
+    """With its reference and report. Returns how far `predict` is from the run's own means."""
+    from bdlrun.data import load_dataset
+    from bdlrun.experiment import run
+    from bdlrun.prediction.posterior import Posterior
+
+    result = run(config := job(folder, device, reference="hmc"))
+    assert "Predictions along" in (page := (result.folder / "report.html").read_text())
+    assert "Not drawn" not in page
+    rows = load_dataset(config.dataset, folder).test.inputs
+    frame = Posterior(result.folder, device, trust_code=True).predict_frame(rows)
+    return float(np.abs(frame["prediction"] - result.predictions()["mean"]).max())
+
+
+def _run_and_die(config):
+    from bdlrun.experiment import run
+    from bdlrun.runs.checkpoints import Checkpoints
+
+    save = Checkpoints.save
+    Checkpoints.save = lambda *given: (save(*given), os.kill(os.getpid(), signal.SIGKILL))
+    run(config)
+
+
+def resumed_error(folder, device, method, kill):
+    """How far a run that was stopped after its first step ends from an unbroken one.
+
+    With `kill`, that is a process of its own, which takes some seconds to start.
+    """
+    from bdlrun.experiment import run
+    from bdlrun.runs.checkpoints import Checkpoints
+
+    config = job(folder, device, method, reference="none", report={"enabled": False})
+    unbroken = run(replace(config, run_dir=str(folder / "unbroken")))
+    if kill:
+        child = multiprocessing.get_context("spawn").Process(target=_run_and_die, args=(config,))
+        child.start()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
+    else:
+        save = Checkpoints.save
+
+        def save_and_stop(*given):
+            save(*given)
+            raise KeyboardInterrupt
+
+        with patch.object(Checkpoints, "save", save_and_stop), suppress(KeyboardInterrupt):
+            run(config)
+    resumed = run(config)
+    assert len(resumed.record["attempts"]) == 2
+    return float(np.abs(resumed.predictions()["samples"] - unbroken.predictions()["samples"]).max())
+
+
+@exact_arithmetic()
+def precision_error(problem, precision):
+    """The share by which the gradient differs from float32's."""
+    theta, rows = problem.initial(0, range(2)), torch.arange(8, device=problem.device).expand(2, -1)
+    lower = Autograd(replace(problem, precision=precision), 1)
+    exact, rough = (
+        route.on_batch(theta, rows, problem.targets[rows])[1]
+        for route in (Autograd(problem, 1), lower)
+    )
+    assert rough.dtype == torch.float32
+    assert f"precision={precision}" not in problem.network.declined
+    return float((rough - exact).norm() / exact.norm())

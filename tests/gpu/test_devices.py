@@ -1,18 +1,34 @@
+import os
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from bdlrun.bayes.problem import Problem
 from bdlrun.errors import BdlrunError, UsageError
-from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings
+from bdlrun.experiment.resources import choose_device
+from bdlrun.models import build_model
+from bdlrun.runs.record import describe_attempt
+from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings, MlpSettings, SaeSettings
 from bdlrun.support.devices import (
     exact_arithmetic,
     explained_memory_errors,
+    repeatable,
     resolve_device,
     thread_limit,
 )
+from tests.commands import QUICK, SHORT_HMC
+from tests.gpu import comparisons
+from tests.problems import random_dataset
+
+PRESENT = ["cuda:0"] * torch.cuda.is_available() + ["mps:0"] * torch.backends.mps.is_available()
 
 
 @pytest.fixture
 def machine(monkeypatch):
+    import torch._dynamo  # it looks at the real functions when it is imported
+
     def with_devices(gpus=0, driver=True, mps=False):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: driver and gpus > 0)
@@ -128,3 +144,61 @@ def test_thread_limit_is_undone():
     with thread_limit(before + 1):
         assert torch.get_num_threads() == before + 1
     assert torch.get_num_threads() == before
+
+
+@pytest.mark.parametrize("printed", ["cpu", "cpu:0", "mps", "mps:0", "cuda:0", "cuda:1"])
+def test_every_device_that_a_tensor_can_have_is_taken_back(machine, printed):
+    machine(gpus=2, mps=True)
+    device = torch.device(printed)
+    assert (
+        resolve_device(device) == resolve_device(printed) == resolve_device(resolve_device(device))
+    )
+    assert resolve_device(device).type == device.type
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:0", *PRESENT])
+def test_a_device_goes_through_a_run_its_report_and_predict(device, tmp_path, monkeypatch):
+    # As on Apple's GPU, where the tensors of `mps` are on `mps:0`.
+    monkeypatch.setattr(Problem, "device", torch.device(device))
+    assert comparisons.whole_job(tmp_path, resolve_device(device)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("devices", "name", "hidden", "method", "expected"),
+    [
+        ({"gpus": 1}, "auto", 50, SaeSettings(), "cpu"),
+        ({"gpus": 1}, "auto", 50, GibbsSettings(chains=1000), "cuda"),
+        ({"gpus": 1}, "auto", 5000, HmcSettings(), "cuda"),
+        ({"gpus": 1}, "cuda", 50, SaeSettings(), "cuda"),
+        ({"mps": True}, "auto", 5000, SaeSettings(), "mps"),
+        ({"mps": True}, "auto", 5000, HmcSettings(), "cpu"),
+        ({"mps": True}, "mps", 50, HmcSettings(), "mps"),
+    ],
+)
+def test_auto_picks_the_device_that_suits(machine, devices, name, hidden, method, expected):
+    machine(**devices)
+    module = build_model(MlpSettings(hidden=[hidden]), (64,), 10)
+    device, why = choose_device(name, module, random_dataset((64,), 10, 1347), method)
+    assert (device.type, why is None) == (expected, name != "auto")
+
+
+def test_the_default_job_stays_on_the_cpu_beside_a_gpu_and_says_why(machine, bdlrun):
+    machine(gpus=1)
+    outcome = bdlrun(*QUICK, *SHORT_HMC)
+    assert "picks cpu, because the problem is too small" in outcome.err
+    assert "HMC reference on cpu (compiled MLP kernel)" in outcome.err
+
+
+def test_a_gpu_gets_repeatable_algorithms_and_the_others_are_named(machine, monkeypatch):
+    machine(gpus=1)
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    with repeatable(resolve_device("cuda")) as lacking:
+        assert torch.are_deterministic_algorithms_enabled()
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+    assert (lacking, os.environ["CUBLAS_WORKSPACE_CONFIG"]) == (["put_"], ":4096:8")
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_tritons_version_does_not_depend_on_its_distributions_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="9.9"))
+    assert describe_attempt(torch.device("cpu"), "triton engine")["versions"]["triton"] == "9.9"

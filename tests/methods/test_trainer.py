@@ -12,7 +12,7 @@ from bdlrun.models import MODEL_KINDS
 from bdlrun.settings import AdamSettings, AeSettings, MapSettings, MlpSettings, SaeSettings
 from tests.problems import all_draws, make_problem, random_dataset, small_problem
 
-BUILT_IN = [kind for kind in MODEL_KINDS if kind != "custom"]
+BUILT_IN = [kind for kind in MODEL_KINDS if kind not in ("custom", "torchvision")]
 
 
 def started(trainer, chains):

@@ -1,6 +1,7 @@
 """A changed network is another run, and an unchanged one the same."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch.nn.utils import prune
 
 import bdlrun as api
 from bdlrun.errors import UsageError
-from bdlrun.models.probe import Probe
+from bdlrun.models.probe import Probe, describe_rows
 from tests.networks.given import LABELS, MAP, QUIET, Applying, X, fit, mlp
 
 # Each of these limits is too far out for any probe to reach.
@@ -25,8 +26,21 @@ from torch import nn
 GLOBAL = 1e9
 OPTIONS = types.SimpleNamespace(limits={"top": np.array([2e9])}, names={"a", "b"})
 
+class Made:
+    def __init__(self):
+        self.limit = 12e9
+
+@functools.cache
+def cached():
+    return 13e9
+
 def helper(x, default=3e9):
+    x = x.clamp(max=min(Made().limit, cached(), marked.limit))
     return x.clamp(max=min(default, GLOBAL, float(OPTIONS.limits["top"][0])))
+
+def marked():
+    pass
+marked.limit = 14e9
 
 class Base(nn.Module):
     LIMIT = 4e9
@@ -52,7 +66,7 @@ class Net(Base):
 
 
 def digest_of(module):
-    return Probe.of(module, [4], [-3.0, 3.0], False).digest(torch.zeros(1))
+    return Probe.of(module, describe_rows(X.numpy())).digest(torch.zeros(1))
 
 
 def built(source):
@@ -60,9 +74,9 @@ def built(source):
     return names["Net"]()
 
 
-@pytest.mark.parametrize("limit", range(1, 12))
+@pytest.mark.parametrize("limit", range(1, 15))
 def test_an_edit_that_no_probe_can_see_changes_the_identity(limit):
-    assert digest_of(built(SOURCE.replace(f"{limit}e9", "13e9", 1))) != digest_of(built(SOURCE))
+    assert digest_of(built(re.sub(rf"\b{limit}e9", "20e9", SOURCE))) != digest_of(built(SOURCE))
 
 
 def test_comments_and_weights_that_are_thrown_away_do_not():
@@ -175,3 +189,21 @@ def test_a_posterior_refuses_another_module(own, other):
     )
     with pytest.raises(UsageError, match="not the one that"):
         api.load(result, module=other)
+
+
+def test_a_probe_has_the_flags_and_codes_of_the_data():
+    class Coded(nn.Module):
+        def __init__(self, flag):
+            super().__init__()
+            self.codes, self.layer, self.flag = nn.Embedding(3, 3), nn.Linear(3, 3), flag
+
+        def forward(self, x):
+            return self.layer(x[:, 1:].float()) + self.codes(x[:, 0].long()) * (
+                x[:, :1] == self.flag
+            )
+
+    inputs = torch.cat([LABELS[:, None], 50 * X[:, 1:]], 1)
+    result = fit(Coded(1), inputs, LABELS, "dataset.standardize=false")
+    assert len(api.load(result, module=Coded(1)).predict(inputs).probs) == len(X)
+    with pytest.raises(UsageError, match="not the one that"):
+        api.load(result, module=Coded(2))

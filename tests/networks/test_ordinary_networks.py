@@ -87,6 +87,7 @@ def hooked():
             LABELS,
         ),
         (hooked(), LABELS),
+        (mlp().append(Applying(lambda x: x.softmax(1) + 1e-5)), LABELS),
         (mlp(1).append(nn.Sigmoid()), LABELS == 0),
         (mlp(2).append(nn.Sigmoid()), VALUES),
     ],
@@ -200,3 +201,11 @@ def test_predictions_state_their_units():
     np.testing.assert_allclose(own.mean, result.predictions()["mean"], rtol=1e-5)
     np.testing.assert_allclose(own.uncertainty, frame["uncertainty"], rtol=1e-4)
     assert frame.attrs["units"].keys() == set(frame)
+
+
+def test_pictures_come_with_channels_first_to_filters_that_would_take_either():
+    module = nn.Sequential(
+        nn.LazyConv2d(2, 2), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(3)
+    )
+    result = fit(module, np.random.default_rng(0).normal(size=(len(X), 6, 6, 3)))
+    assert api.load(result).input_shape == (3, 6, 6)

@@ -127,3 +127,68 @@ def test_both_of_two_heads_are_the_last_layer():
 def test_a_name_that_matches_nothing_is_refused_with_the_real_ones():
     with pytest.raises(UsageError, match=r"'head'.*2\.bias, 2\.weight"):
         fit(mlp(), X, LABELS, "model.infer=[head]")
+
+
+class Capped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(5, 4).requires_grad_(False), nn.Linear(4, 3)
+
+    def forward(self, inputs):
+        return self.head(self.body(inputs)).clamp(max=500)
+
+
+def test_what_follows_the_head_is_kept_though_no_check_could_see_it():
+    problem = make_problem(random_dataset(), Capped())
+    assert problem.network.has_body
+    assert problem.network.outputs(1e5 * problem.initial(0, [0]), problem.inputs).max() == 500
+
+
+def test_the_last_layer_may_be_a_bare_matrix():
+    class Cosine(Branching):
+        def forward(self, inputs):
+            features = self.hidden(self.body(inputs))
+            return nn.functional.linear(features, nn.functional.normalize(self.out.weight))
+
+    assert last_layer(Cosine(), X) == ["out.weight"]
+
+
+WAVES = 6 * torch.rand(300, 4, generator=torch.Generator().manual_seed(1))
+CRESTS = (WAVES[:, 0].mul(2).sin() > 0).long()
+
+
+@pytest.fixture(scope="module")
+def body():
+    module = seeded(
+        lambda: nn.Sequential(
+            nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 8), nn.Tanh(), nn.Linear(8, 2)
+        )
+    )
+    return trained(trained(module, WAVES, CRESTS), WAVES, CRESTS)[:4]
+
+
+@pytest.mark.parametrize("how", ["no_grad", "closure"])
+def test_a_body_is_kept_on_its_own_scale_however_it_is_frozen(body, how):
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.body = nn.Linear(8, 2), body if how == "no_grad" else None
+
+        def forward(self, inputs):
+            with torch.no_grad():
+                features = (self.body or body)(inputs.float())
+            return self.head(features)
+
+    assert fit(Own(), WAVES, CRESTS, "method.epochs=30").metrics["accuracy"] > 0.9
+
+
+def test_a_trained_body_under_a_new_head_is_not_thrown_away_in_silence(body):
+    result = fit(nn.Sequential(body, nn.Linear(8, 2)), WAVES, CRESTS)
+    assert "discarded_weights" in codes(result, "warning")
+
+
+def test_frozen_random_features_still_get_standardised_inputs():
+    (module := seeded(lambda: nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 3))))[
+        0
+    ].requires_grad_(False)
+    assert "unscaled" not in codes(fit(module, 1000 + 200 * X), "note")

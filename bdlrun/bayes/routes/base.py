@@ -10,6 +10,7 @@ from bdlrun.bayes.problem import Problem
 from bdlrun.bayes.truth import with_gradient
 from bdlrun.kernels.layout import KernelForm
 from bdlrun.support.devices import precise
+from bdlrun.support.precision import ROUNDING
 
 # Takes theta, momentum, their steps for each chain, and a number of steps. Works in place.
 Leapfrog = Callable[[Tensor, Tensor, Tensor, Tensor, int], None]
@@ -21,6 +22,7 @@ class Route(ABC):
     group_size: int  # how many members are best computed together
     description: str
     has_own_threads = False
+    is_compiled = False
 
     @abstractmethod
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,6 +42,7 @@ def agrees_on_batch(
     on_batch: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]],
     theta: Tensor,
     rows: Tensor,
+    precision: str = "float32",
 ) -> bool:
     """Whether a route gives the module's own log-likelihoods and gradients for these members."""
     network, targets = problem.network, problem.targets[rows]
@@ -50,4 +53,6 @@ def agrees_on_batch(
         return precise(problem.likelihood.log_prob(outputs, targets)).sum(-1)
 
     truth = with_gradient(log_likelihoods)
-    return network.accepts(name, lambda at: on_batch(at, rows, targets), truth, theta)
+    return network.accepts(
+        name, lambda at: on_batch(at, rows, targets), truth, theta, ROUNDING[precision]
+    )

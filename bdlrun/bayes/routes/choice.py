@@ -27,6 +27,8 @@ def choose_route(
         kernel = _kernel_for(problem, group_size)
         rows = torch.arange(len(network.example)).expand(len(theta := network.trial_draws()), -1)
         if kernel and agrees_on_batch(problem, KERNEL, kernel.on_batch, theta, rows):
+            if problem.precision != "float32":
+                network.declined[f"precision={problem.precision}"] = "the float32 kernel is faster"
             return kernel
     if compiled and (obstacle := _obstacle_to_compiling(problem.device)):
         log.warning("%s, so the model runs eagerly, without torch.compile.", obstacle)

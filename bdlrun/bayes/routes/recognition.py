@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bdlrun.bayes.likelihoods import Likelihood
-from bdlrun.bayes.network import FlatNetwork, Stage, is_altered
+from bdlrun.bayes.network import FlatNetwork, Stage
 from bdlrun.kernels import layout
 from bdlrun.kernels.layout import Convolution, ConvolutionalNet, Mlp
+from bdlrun.models.adoption import is_altered
 
 KERNEL = "The compiled kernel"
 _ACTIVATIONS: dict[int, tuple[nn.Module, Any]] = {

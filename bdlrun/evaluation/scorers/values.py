@@ -11,6 +11,7 @@ from bdlrun.evaluation import regression
 from bdlrun.evaluation.predictions import ValuePredictions
 from bdlrun.evaluation.scorers.base import Arrays, Metrics, OutputsOf, Scorer
 from bdlrun.settings import EvaluationSettings
+from bdlrun.support.large_arrays import OnDisk, by_rows
 
 PREDICTIVE_SAMPLES = 1000
 _FEWEST_COMPONENTS = 100
@@ -36,13 +37,18 @@ class ValueScorer(Scorer):
         self, means: Arrays, components: Any, draws: int, rng: np.random.Generator
     ) -> ValuePredictions:
         # The samples are spread evenly over the components, each with its own noise.
-        count, _, rows = components.shape
-        places = np.arange(PREDICTIVE_SAMPLES) * count + rng.integers(count, size=(rows, 1))
-        picked = components.swapaxes(0, 1)[:, places // PREDICTIVE_SAMPLES, np.c_[:rows]]
+        count, rows = components.number, len(means["mean"])
+        offsets = rng.integers(count, size=(rows, 1))
+
+        def sample(block: slice) -> np.ndarray:
+            places = (np.arange(PREDICTIVE_SAMPLES) * count + offsets[block]) // PREDICTIVE_SAMPLES
+            own = components.of_rows(block).swapaxes(0, 1)
+            return self.likelihood.sample(own[:, places, np.c_[: len(places)]], rng)
+
         return ValuePredictions(
             mean=means["mean"],
             uncertainty=means["variance"] + np.maximum(means["square"] - means["mean"] ** 2, 0),
-            samples=self.likelihood.sample(picked, rng),
+            samples=by_rows(rows, sample, components.folder),
             samples_suffice=count >= min(draws, _FEWEST_COMPONENTS),
             data_uncertainty=means["variance"],
             log_density=means.get("log_density"),
@@ -67,7 +73,7 @@ class ValueScorer(Scorer):
         metrics["crps"] = unit * regression.crps(predictions.samples, standard)
         cdf = predictions.cdf
         if cdf is None:
-            cdf = (predictions.samples < standard[:, None]).mean(1)
+            cdf = regression.ranks(predictions.samples, standard)
         return metrics | {"coverage": regression.coverage(cdf, settings.interval)}
 
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
@@ -78,10 +84,14 @@ class ValueScorer(Scorer):
         return {"reference_rmse": rmse}, rmse < targets.std()
 
     def arrays(self, predictions: ValuePredictions) -> Arrays:
+        samples = predictions.samples
+        folder = samples.path.parent if isinstance(samples, OnDisk) else None
         return {
             "mean": self.scaling.undo(predictions.mean),
             "std": np.sqrt(predictions.uncertainty) * self.scaling.std,
-            "samples": self.scaling.undo(predictions.samples.astype(float)),
+            "samples": by_rows(
+                len(samples), lambda rows: self.scaling.undo(samples[rows].astype(float)), folder
+            ),
         }
 
     def columns(self, rows: Tensor, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:

@@ -2,7 +2,8 @@
 
 A block changes one unit. So its proposal costs a product with the block's own input columns,
 and then the layers above are run only for the rows in which the unit's activation moved. Under
-a wide prior most sigmoids are saturated, and most rows need nothing.
+a wide prior most sigmoids are saturated, and most rows need nothing. Under a narrow one they
+all move, and `curves.py` stands in for the layers above.
 """
 
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from bdlrun.kernels.cpu import curves
 from bdlrun.kernels.cpu.activations import activate, responsive_range
 from bdlrun.kernels.cpu.forward import (
     Features,
@@ -53,6 +55,7 @@ class Cache(NamedTuple):
     moved: np.ndarray  # the rows in which that changes its activation
     proposed_log_probs: np.ndarray  # for those rows, in their order
     tile: np.ndarray  # [2, widest layer, LANES], before and after activation
+    curves: np.ndarray  # [2, curves.NODES, rows]: values at the nodes, and coefficients
 
 
 class Decisions(NamedTuple):
@@ -194,6 +197,45 @@ def _add_to_layer_above(
 
 
 @kernel
+def _fit_curves(mlp: Mlp, theta: np.ndarray, layer: int, unit: int, cache: Cache) -> int:
+    """For a detached unit. Returns the number of terms, or 0 if too many would be needed."""
+    for row in range(cache.rows):
+        cache.moved[row] = row
+    values, coefficients = cache.curves[0], cache.curves[1]
+    for stride in (2, 1):
+        for node in range(0, curves.NODES, stride):
+            if stride == 2 or node % 2:  # the coarse nodes are every second of the fine ones
+                at_node = repeat(curves.input_at(mlp.activation, node))
+                for row in range(0, cache.rows, LANES):
+                    store(cache.proposed_pre, row, at_node)
+                _score_moved(mlp, theta, layer, unit, cache, cache.rows)
+                for row in range(0, cache.rows, LANES):
+                    store(values[node], row, load(cache.proposed_log_probs, row))
+        if curves.fit(values, stride, cache.rows, coefficients):
+            return (curves.NODES - 1) // stride + 1
+    return 0
+
+
+@kernel
+def _score_on_curves(mlp: Mlp, terms: int, pre: np.ndarray, out: np.ndarray, cache: Cache) -> float:
+    """Fill in `out` for every row, and return its gain over `log_probs`."""
+    gain = 0.0
+    for row in range(0, cache.rows, LANES):
+        log_probs = curves.evaluate(mlp.activation, cache.curves[1], terms, load(pre, row), row)
+        change = log_probs - load(cache.log_probs, row)
+        gain += total(where(first_lanes(cache.rows - row), change, 0))
+        store(out, row, log_probs)
+    return gain
+
+
+@inline
+def _commit_all(pre: np.ndarray, cache: Cache) -> None:
+    for row in range(0, cache.rows, LANES):
+        store(pre, row, load(cache.proposed_pre, row))
+        store(cache.log_probs, row, load(cache.proposed_log_probs, row))
+
+
+@kernel
 def visit_nodes(
     mlp: Mlp,
     theta: np.ndarray,
@@ -213,18 +255,32 @@ def visit_nodes(
     is_hidden = layer < len(mlp.widths) - 2
     responsive = responsive_range(mlp.activation) if is_hidden else (-np.inf, np.inf)
     block = first_block
+    tries_curves = is_hidden and curves.may_pay(mlp.activation, len(cuts) - 1)
     for unit in range(mlp.widths[layer + 1]):
         pre = units_of(mlp, cache.pre, layer)[unit]
         weight_steps = weights_of(mlp, steps, layer, unit)
         if is_hidden:
             _add_to_layer_above(mlp, theta, layer, unit, cache, -1.0)
+        terms = 0
+        if tries_curves and curves.mostly_responsive(pre, responsive, cache.rows):
+            terms = _fit_curves(mlp, theta, layer, unit, cache)
+            tries_curves = terms > 0  # the layer's other units would most likely fail too
+        if terms:
+            _score_on_curves(mlp, terms, pre, cache.log_probs, cache)
         for piece in range(len(cuts) - 1):
             first, stop = cuts[piece], cuts[piece + 1]
             bias_step = biases_of(mlp, steps, layer)[unit] if stop == cuts[-1] else 0.0
             _propose(inputs, first, weight_steps[first:stop], bias_step, pre, cache)
-            moved = _find_moved(pre, responsive, cache)
-            if decide(decisions, block, _score_moved(mlp, theta, layer, unit, cache, moved)):
-                _commit(pre, cache, moved)
+            if terms:
+                gain = _score_on_curves(
+                    mlp, terms, cache.proposed_pre, cache.proposed_log_probs, cache
+                )
+                if decide(decisions, block, gain):
+                    _commit_all(pre, cache)
+            else:
+                moved = _find_moved(pre, responsive, cache)
+                if decide(decisions, block, _score_moved(mlp, theta, layer, unit, cache, moved)):
+                    _commit(pre, cache, moved)
             block += 1
         if is_hidden:
             _add_to_layer_above(mlp, theta, layer, unit, cache, 1.0)

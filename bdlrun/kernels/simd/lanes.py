@@ -178,8 +178,8 @@ def gather(_: Any, array: Any, indices: Any) -> Any:
             lanes = builder.insert_element(lanes, builder.load(builder.gep(data, [index])), lane)
         return lanes
 
-    log_likelihoods = _is_contiguous(array, types.float32) and _is_contiguous(indices, types.uint32)
-    return (_lanes(array, indices), generate) if log_likelihoods else None
+    is_known = _is_contiguous(array, types.float32) and _is_contiguous(indices, types.uint32)
+    return (_lanes(array, indices), generate) if is_known else None
 
 
 @intrinsic

@@ -3,6 +3,7 @@
 import numpy as np
 
 from bdlrun.bayes.problem import Problem
+from bdlrun.kernels.cpu.curves import NODES
 from bdlrun.kernels.cpu.forward import Features, PackedBytes, gather_transposed
 from bdlrun.kernels.cpu.sweep import ROWS_AT_ONCE, Cache
 from bdlrun.kernels.layout import Mlp
@@ -49,6 +50,7 @@ class CompiledBatch:
             moved=aligned_zeros(length, dtype=np.uint32),
             proposed_log_probs=aligned_zeros(length),
             tile=aligned_zeros(2, mlp.widths[1:].max(), LANES),
+            curves=aligned_zeros(2, NODES, length),
         )
         self._holds_all_rows = False
 

@@ -9,21 +9,17 @@ unless `scale_likelihood` is set, one to a posterior that has seen only a batch'
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import numpy as np
-
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
 from bdlrun.methods.gibbs.acceptance import acceptance_tables, acceptance_warnings
 from bdlrun.methods.gibbs.blocks import make_blocks
 from bdlrun.methods.gibbs.engine import Sweep, SweepRule
-from bdlrun.methods.gibbs.minibatches import SweepBatches
 from bdlrun.methods.gibbs.tuning import Tuner, check_variances, initial_variances, read_variances
 from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.settings import checks
 from bdlrun.settings.checks import at_least, one_of, positive, proper_share, setting
 from bdlrun.settings.method import MethodSettings, MinibatchSettings
-from bdlrun.support.devices import precise, sent_to, sharing_cores
-from bdlrun.support.randomness import derive
+from bdlrun.support.devices import precise, sharing_cores
 from bdlrun.support.wording import NOT_VALID
 
 _INVALID_SAMPLER = Remark(
@@ -88,6 +84,7 @@ class Gibbs(Method[GibbsState]):
     Settings = GibbsSettings
     title = "Metropolis-within-Gibbs"
     length_key = "sweeps"
+    needs_float32 = True
     amount_keys = ("sweeps", "burn_in", "chains", "engine")
     summed_metrics = ("non_finite_proposals",)
     brief: ClassVar = {"sweeps": 2, "thin": 1, "batch_size": 4, "blocking": "layers", "chains": 1}
@@ -98,7 +95,9 @@ class Gibbs(Method[GibbsState]):
         return replace(settings, proposal_variance=read_variances(settings.proposal_variance)), [{}]
 
     def __init__(self, problem: Problem, settings: GibbsSettings, seed: int) -> None:
-        from bdlrun.methods.gibbs.choice import choose_engine, cost_warnings  # imports torch
+        # These import torch.
+        from bdlrun.methods.gibbs import random_numbers
+        from bdlrun.methods.gibbs.choice import choose_engine, cost_warnings
 
         super().__init__(problem, settings, seed)
         self.burn_in = settings.burn_in or 0
@@ -112,14 +111,14 @@ class Gibbs(Method[GibbsState]):
         )
 
         batch_size = min(settings.batch_size or problem.rows, problem.rows)
-        self._batches = None
-        if batch_size < problem.rows:
-            stratify = settings.stratify and problem.dataset.class_names
-            classes = problem.dataset.train.targets if stratify else None
-            self._batches = SweepBatches(problem.rows, batch_size, classes, seed)
         scale = problem.rows / batch_size if settings.scale_likelihood else 1.0
         self.rule = SweepRule(problem, self.blocks, batch_size, scale, settings.keep_rejected)
         self.engine = choose_engine(self.rule, settings.engine, settings.chains)
+        stratify = settings.stratify and problem.dataset.class_names
+        classes = problem.dataset.train.targets if stratify else None
+        has_own = problem.device.type in random_numbers.OWN_NUMBERS
+        source = random_numbers.DeviceNumbers if has_own else random_numbers.HostNumbers
+        self.numbers = source(self.rule, settings.chains, classes, seed)
 
         self._map = MinibatchSettings(kind="map", compile=False)
         self._trainer = None
@@ -132,7 +131,8 @@ class Gibbs(Method[GibbsState]):
             unit="sweep",
             is_mcmc=True,
             thin=settings.thin,
-            execution=f"{self.engine.name} engine, {len(self.blocks):,} blocks",
+            execution=f"{self.engine.name} engine, {len(self.blocks):,} blocks"
+            + self.numbers.description,
             shorten_with="method.sweeps, method.batch_size, method.chains, method.blocking",
             warnings=cost_warnings(self.engine, self.rule, settings.chains, settings.sweeps),
         )
@@ -147,7 +147,7 @@ class Gibbs(Method[GibbsState]):
         return GibbsState(
             sweep=0,
             theta=theta,
-            variances=self._to_device(self._variances),
+            variances=torch.from_numpy(self._variances).to(precise(theta[:0])),
             accepted=counts,
             non_finite=counts.sum(),
             map_fit=self._trainer.start(chains, 0, theta) if self._trainer else None,
@@ -178,7 +178,7 @@ class Gibbs(Method[GibbsState]):
 
     def advance(self, state: GibbsState) -> Sweep:
         """One sweep of all chains."""
-        noise, log_uniforms, rows = self._random_numbers(state.sweep)
+        noise, log_uniforms, rows = self.numbers.of(state.sweep)
         proposal = state.theta + noise * state.variances.sqrt().float()[self._block_of_parameter]
         sweep = self.engine.sweep(state.theta, proposal, log_uniforms, rows)
         self.problem.rows_seen += len(proposal) * self.rule.batch_size
@@ -214,7 +214,7 @@ class Gibbs(Method[GibbsState]):
         return Report(metrics=metrics, tables=tables, notes=notes, warnings=warnings)
 
     def _describe_target(self) -> str:
-        if self._batches is None:
+        if self.rule.batch_size == self.problem.rows:
             return "Each sweep used all the training rows."
         batch = f"Each sweep used {self.rule.batch_size:,} of the {self.problem.rows:,} rows"
         if self.settings.scale_likelihood:
@@ -229,21 +229,6 @@ class Gibbs(Method[GibbsState]):
         if training.epoch == self.settings.map_epochs:
             state.theta, state.map_fit = training.theta, None
         return Step(work=0, status={"train_nll": -log_likelihood})
-
-    def _random_numbers(self, sweep: int) -> tuple[Tensor, Tensor, Tensor | None]:
-        chains, device = range(self.settings.chains), self.problem.device
-        generators = [derive(self.seed, "sweep", chain, sweep) for chain in chains]
-        noise = np.stack([rng.standard_normal(self.problem.size, np.float32) for rng in generators])
-        log_uniforms = -np.stack([rng.standard_exponential(len(self.blocks)) for rng in generators])
-        rows = None
-        if self._batches is not None:
-            chosen = np.stack([self._batches.rows(chain, sweep) for chain in chains])
-            rows = sent_to(device, torch.from_numpy(chosen))
-        return sent_to(device, torch.from_numpy(noise)), self._to_device(log_uniforms), rows
-
-    def _to_device(self, values: np.ndarray) -> Tensor:
-        dtype = precise(self.problem.inputs[:0]).dtype
-        return sent_to(self.problem.device, torch.from_numpy(values).to(dtype))
 
     def _require_finite(self, state: GibbsState, sweep: Sweep) -> None:
         sound = sweep.log_likelihood.isfinite()

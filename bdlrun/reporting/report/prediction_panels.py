@@ -24,7 +24,7 @@ _INPUTS_LISTED = 12
 def prediction_panels(
     result: Result, dataset: Dataset, along: str | None, posterior: Posterior | None
 ) -> Iterator[Panel]:
-    predictions, settings = result.predictions(), result.config.evaluation
+    predictions, settings = result.stored_predictions(), result.config.evaluation
     has_targets = "targets" in predictions
     if dataset.task == "classification":
         if has_targets:

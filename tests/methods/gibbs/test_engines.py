@@ -12,6 +12,7 @@ from bdlrun.methods import build_method
 from bdlrun.methods.gibbs.blocks import make_blocks
 from bdlrun.methods.gibbs.choice import choose_engine
 from bdlrun.methods.gibbs.engine import SweepRule
+from bdlrun.methods.gibbs.triton_check import Trial, disagreement
 from bdlrun.settings import GibbsSettings, MlpSettings
 from bdlrun.settings.model import ACTIVATIONS
 from tests.problems import make_problem, random_dataset, small_problem
@@ -188,3 +189,22 @@ def test_a_non_finite_proposal_is_rejected_and_leaves_no_trace(name, blocking, p
     sweep = engine.sweep(theta, proposal, log_uniforms, rows)
     assert not sweep.log_ratios[:, 0].isfinite().any()
     assert torch.equal(sweep.theta, expected.theta)
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "tanh"])
+@pytest.mark.parametrize("classes", [5, 0])
+@pytest.mark.parametrize(("upper_std", "is_interpolated"), [(0.3, True), (30.0, False)])
+def test_curves_stand_in_for_the_upper_layers_only_where_they_are_exact(
+    activation, classes, upper_std, is_interpolated
+):
+    dataset = random_dataset((45,), classes, rows=150)
+    model = MlpSettings(hidden=[3, 4], activation=activation)
+    problem = make_problem(dataset, model, noise_std=None if classes else 3.0)
+    rule = SweepRule(problem, make_blocks(problem.network, "finer_nodes", 1), 100)
+    trial, engine = Trial.draw(rule), choose_engine(rule, "compiled", 2)
+    for each in (trial.theta, trial.proposal):
+        each[:, 3 * 46 :] *= upper_std / 0.3
+    assert disagreement(engine, rule, trial) is None
+    values, coefficients = engine._batches[0].cache.curves[..., :100]
+    assert values[0].any()
+    assert (np.abs(coefficients[-2:]).max() < 2e-5) == is_interpolated

@@ -1,0 +1,68 @@
+"""Which device suits a run, and whether the run can fit at all."""
+
+import contextlib
+import itertools
+import math
+
+import psutil
+import torch
+from torch import nn
+
+from bdlrun.bayes.cost import row_cost
+from bdlrun.bayes.problem import Problem
+from bdlrun.data import Dataset
+from bdlrun.errors import UsageError
+from bdlrun.settings import MethodSettings, MlpSettings, ModelSettings, method_class
+from bdlrun.support.devices import resolve_device
+
+# Multiplications in a pass of four chains over the training rows. The CPU's kernels are through
+# so many in a few milliseconds, which a GPU would spend on launches.
+_SMALL, _USUAL_CHAINS = 8e7, 4
+
+
+def choose_device(
+    name: str, module: nn.Module, dataset: Dataset, method: MethodSettings
+) -> tuple[torch.device, str | None]:
+    """With the reason, where there was a choice. It goes by counting, so a sweep's jobs agree."""
+    device = resolve_device(name)
+    if name != "auto" or device.type == "cpu":
+        return device, None
+    rows = torch.from_numpy(dataset.network_inputs(dataset.train.inputs[:2]))
+    chains = max(_USUAL_CHAINS, getattr(method, "chains", 1))
+    if row_cost(module, rows, 0).multiplications * len(dataset.train) * chains <= _SMALL:
+        return torch.device("cpu"), "the problem is too small to repay a GPU's launches"
+    if device.type == "mps" and method_class(method.kind).needs_float32:
+        return torch.device("cpu"), "accepting and rejecting need float64, which Apple's GPU lacks"
+    return device, "the problem is large enough for a GPU"
+
+
+def require_room_for_model(
+    model: ModelSettings, input_shape: tuple[int, ...], outputs: int
+) -> None:
+    if isinstance(model, MlpSettings):
+        widths = [math.prod(input_shape), *model.hidden, outputs]
+        parameters = sum((a + 1) * b for a, b in itertools.pairwise(widths))
+        # The module, its given values, and the draws and gradients of the first check.
+        _require({"model.hidden": 4 * 8 * parameters}, torch.device("cpu"))
+
+
+def require_room_for_method(method: MethodSettings, problem: Problem) -> None:
+    _require(method_class(method.kind).least_memory(method, problem.size), problem.device)
+    sums = 8 * len(problem.dataset.test) * problem.likelihood.outputs * getattr(method, "chains", 1)
+    _require({"method.chains": sums}, torch.device("cpu"))
+
+
+def _require(needs: dict[str, int], device: torch.device) -> None:
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).total_memory
+    else:
+        room = psutil.virtual_memory().total
+        with contextlib.suppress(AttributeError):  # not every system has such limits
+            limit = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
+            room = min(room, limit) if limit > 0 else room
+    for key, need in needs.items():
+        if need > room:
+            raise UsageError(
+                f"This run needs at least {need / 1e9:,.1f} GB of memory, and {device} has "
+                f"{room / 1e9:,.1f} GB. Lower {key}."
+            )
