@@ -16,9 +16,9 @@ from bdlrun.kernels.simd.lanes import LANES, Lanes, first_lanes, load, repeat, s
 
 NODES = 25
 _FEWEST_BLOCKS = 40
-_LEAST_RESPONSIVE_SHARE = 0.9
+_LEAST_RESPONSIVE_SHARE = 0.4
 # The root mean square, over rows, of the last two coefficients. The error is smaller still.
-_TOLERANCE = 2e-6
+_TOLERANCE = 1e-6
 _COSINES = np.cos(np.pi * np.arange(2 * NODES - 2) / (NODES - 1)).astype(np.float32)
 
 
