@@ -16,9 +16,15 @@ from bdlrun.runs.result import Result
 from bdlrun.settings import Config, DatasetSettings
 
 
-def run(*overrides: str) -> Result:
-    """`run("method=gibbs", "dataset=mnist")` is `bdlrun method=gibbs dataset=mnist`."""
-    return experiment.run(_compose(overrides))
+def run(*overrides: str, prior: Any = None, likelihood: Any = None) -> Result:
+    """`run("method=gibbs", "dataset=mnist")` is `bdlrun method=gibbs dataset=mnist`.
+
+    `prior` is the `torch.distributions` object of one weight. `likelihood` is a function from the
+    network's outputs to such an object for the target.
+    """
+    config = _compose(overrides, prior=prior, likelihood=likelihood)
+    with experiment.computing(config):
+        return experiment.run(config, assemble(config, prior=prior, likelihood=likelihood))
 
 
 def fit(
@@ -28,13 +34,20 @@ def fit(
     *overrides: str,
     test: tuple[Any, Any] | None = None,
     vocabulary_size: int | None = None,
+    prior: Any = None,
+    likelihood: Any = None,
 ) -> Result:
     """Run a method on your own module, and arrays or tensors, as `dataset=arrays` would.
 
     Without `test`, `dataset.test_share` of the rows are held out to score on. The module is
     copied and left as it is. With a `vocabulary_size`, the inputs are token ids.
+    `prior` and `likelihood` are as for `run`.
     """
-    config = _compose(("dataset=arrays", "dataset.path=memory", "model=custom", *overrides))
+    config = _compose(
+        ("dataset=arrays", "dataset.path=memory", "model=custom", *overrides),
+        prior=prior,
+        likelihood=likelihood,
+    )
     if (config.dataset.kind, config.model.kind) != ("arrays", "custom"):
         raise UsageError(
             "fit takes its data and model as arguments. Leave out dataset= and model=."
@@ -45,7 +58,7 @@ def fit(
         return dataset_from_arrays(*arrays, vocabulary_size=vocabulary_size, **asdict(settings))
 
     with experiment.computing(config):
-        return experiment.run(config, assemble(config, dataset, module))
+        return experiment.run(config, assemble(config, dataset, module, prior, likelihood))
 
 
 def load(
@@ -55,15 +68,23 @@ def load(
     module: nn.Module | None = None,
     trust_code: bool = False,
     weights: str | Path | None = None,
+    likelihood: Any = None,
 ) -> Posterior:
     """A run's stored posterior. Your own model needs `module`, or `trust_code` to import it."""
     folder = run.folder if isinstance(run, Result) else run
-    return Posterior(folder, device, module=module, trust_code=trust_code, weights=weights)
+    return Posterior(
+        folder, device, module=module, trust_code=trust_code, weights=weights, likelihood=likelihood
+    )
 
 
-def _compose(overrides: tuple[str, ...]) -> Config:
+def _compose(overrides: tuple[str, ...], **given: Any) -> Config:
     # Hydra stays out of the library.
     from bdlrun.cli.composition import compose_config
     from bdlrun.cli.inheritance import with_continuation
 
-    return compose_config(with_continuation(overrides))
+    groups = [group for group, value in given.items() if value is not None]
+    config = compose_config(with_continuation((*(f"{g}=custom" for g in groups), *overrides)))
+    for group in groups:
+        if getattr(config, group).kind != "custom":
+            raise UsageError(f"The {group} is given as an argument too. Leave one of the two out.")
+    return config

@@ -5,6 +5,8 @@ defaults:
   - schema/config@_global_
   - _self_
   - model: mlp
+  - prior: gaussian
+  - likelihood: auto
   - method: sae
   - dataset: digits
   - optional model_preset: ${dataset}_${model}

@@ -14,8 +14,7 @@ class PosteriorGradients:
 
     def __init__(self, problem: Problem, route: Route, population: int) -> None:
         self.problem, self.route, self._population = problem, route, population
-        form = problem.prior.kernel_form
-        self._leapfrog_kernel = route.leapfrog_under(form) if form else None
+        self._leapfrog_kernel = route.leapfrog_under(problem.prior)
         self._leapfrog_steps = self.replayed(self._leapfrog_step)
 
     def __call__(

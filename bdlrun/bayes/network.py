@@ -15,6 +15,7 @@ from torch.func import functional_call, vmap
 
 from bdlrun.bayes.cost import row_cost
 from bdlrun.bayes.frozen_body import cut_between_layers, cut_in_the_graph
+from bdlrun.bayes.shared_noise import NAME, PRIOR_MEAN, SharedNoise
 from bdlrun.bayes.truth import Computation, OwnPass, difference, with_gradient
 from bdlrun.models.adoption import is_altered
 from bdlrun.models.weights import assign, inferred, trial_weights
@@ -60,12 +61,17 @@ class FlatNetwork:
     """
 
     def __init__(
-        self, module: nn.Module, example: Tensor, kept: Collection[str] = (), rows: int = 0
+        self,
+        module: nn.Module,
+        example: Tensor,
+        kept: Collection[str] = (),
+        rows: int = 0,
+        noises: int = 0,
     ) -> None:
         """`example` is a batch of inputs, on the device where the network will run.
 
         The parameters named in `kept` start from their given values. The features of so many
-        `rows` will be held at once.
+        `rows` will be held at once. So many shared `noises` follow the parameters, and the outputs.
         """
         self.given = torch.cat(
             [each.detach().flatten().cpu() for each in inferred(module).values()]
@@ -96,8 +102,21 @@ class FlatNetwork:
             self._takes_any_weights = False
         if len(named) < len(list(self.module.parameters())):
             self._cut_off_body(rows)
+        if noises:
+            self._add_noise(SharedNoise(noises).to(self.device))
         self._swaps_weights = True
         self._swaps_weights = self.agrees("functional_call", self._one_by_one([self.whole]))
+
+    def _add_noise(self, noise: SharedNoise) -> None:
+        head, count = self.whole.module, len(noise.log_std)
+        self.slots.append(Slot(NAME, noise.log_std.shape, slice(self.size, self.size + count)))
+        self._parameters.append(noise.log_std)
+        self.size, self.given = (
+            self.size + count,
+            torch.cat([self.given, torch.full((count,), PRIOR_MEAN)]),
+        )
+        is_plain = type(head) is nn.Sequential and not is_altered(head)
+        self._take(nn.Sequential(*(head if is_plain else [head]), noise), self.example)  # type: ignore[misc]
 
     def _take(self, module: nn.Module, example: Tensor) -> None:
         self.whole, self.input_shape = self._stage(module), tuple(example.shape[1:])
@@ -317,7 +336,7 @@ class FlatNetwork:
         pieces = []
         for slot in self.slots:
             # The map from an orthogonal weight's free values holds only for its own diagonal.
-            maps = self.module.get_submodule(slot.owner).children()
+            maps = self.module.get_submodule(slot.owner).children() if len(slot.shape) > 1 else ()
             if slot.name in self.kept or any(type(m).__name__ == "_Orthogonal" for m in maps):
                 pieces.append(self.given[slot.span])
             elif len(slot.shape) > 1:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -47,16 +47,22 @@ class Problem:
         likelihood: Likelihood,
         device: torch.device,
         kept: Collection[str] = (),
+        given_prior: Any = None,
     ) -> "Problem":
         """The parameters named in `kept` start from the module's own values."""
         example = torch.from_numpy(dataset.network_inputs(dataset.train.inputs[:CHECKED_ROWS]))
         rows = len(dataset.train) + len(dataset.test)
-        network = FlatNetwork(module, example.to(device), kept, rows)
+        network = FlatNetwork(module, example.to(device), kept, rows, likelihood.shared_noises)
         inputs = network.features(dataset.train.inputs, dataset.network_inputs)
         targets = torch.tensor(dataset.network_targets(dataset.train), device="cpu")
         targets = targets.float() if targets.is_floating_point() else targets
         return cls(
-            dataset, network, build_prior(prior, network), likelihood, inputs, targets.to(device)
+            dataset,
+            network,
+            build_prior(prior, network, given_prior),
+            likelihood,
+            inputs,
+            targets.to(device),
         )
 
     @property

@@ -14,12 +14,15 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bdlrun.errors import UsageError
-from bdlrun.settings import Config, method_class, method_paths
-from bdlrun.settings.conf_folder import CONF, choices
-from bdlrun.settings.schemas import GROUPS, config_from, flatten, unknown_key
+from bdlrun.settings import Config, method_class
+from bdlrun.settings.checks import flatten
+from bdlrun.settings.conf_folder import CONF, choices, class_paths
+from bdlrun.settings.schemas import GROUPS, config_from, schema_of, unknown_key
 
 # Hydra passes over a missing choice in these groups, because most pairings have none.
 _OPTIONAL_GROUPS = ("preset", "model_preset")
+# The user chooses the names below these.
+_OPEN_KEYS = re.compile(r"\w+\.options\.|prior\.layers\b")
 
 
 def register_schemas() -> None:
@@ -34,8 +37,9 @@ def register_schemas() -> None:
         store.store(group=f"schema/{group}", name="plain", node=plain, package=group)
         for schema in special:
             store.store(group=f"schema/{group}", name=schema.kind, node=schema, package=group)
-    for kind, path in method_paths().items():
-        store.store(path, method_class(kind).Settings, group="schema/method", package="method")
+    for group in ("method", "prior", "likelihood"):
+        for kind, path in class_paths(group).items():
+            store.store(path, schema_of(group, kind), group=f"schema/{group}", package=group)
 
 
 def compose_config(overrides: Sequence[str]) -> Config:
@@ -64,7 +68,7 @@ def check_overrides(overrides: Sequence[str]) -> None:
                 raise _unknown_choice(name, choice)
         if value == "null" and choices(name):
             raise UsageError(f"{name} cannot be null. Choose from {', '.join(choices(name))}.")
-        is_open = name.startswith(("hydra", "model.options.", "method.options."))
+        is_open = name.startswith("hydra") or _OPEN_KEYS.match(name)
         if key.startswith(("+", "~")) and "." in name and not is_open:
             raise UsageError(
                 f"{override} would add or remove a key, and bdlrun's keys are fixed. "
@@ -97,8 +101,6 @@ def overrides_of(config: Config) -> list[str]:
     values = asdict(config)
     names = (
         *GROUPS,
-        "prior",
-        "likelihood",
         "seed",
         "precision",
         "reference",
@@ -111,7 +113,7 @@ def overrides_of(config: Config) -> list[str]:
     leaves = flatten({name: values[name] for name in names})
     groups = [f"{group}={values[group]['kind']}" for group in GROUPS]
     return groups + [
-        f"{'+' * ('.options.' in key)}{key}={_literal(value)}"
+        f"{'+' * bool(_OPEN_KEYS.match(key))}{key}={_literal(value)}"
         for key, value in leaves
         if not key.endswith(".kind")
     ]

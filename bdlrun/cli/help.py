@@ -2,7 +2,7 @@
 
 from bdlrun.settings.conf_folder import choices
 
-_GROUPS = ("method", "dataset", "model", "experiment", "launcher")
+_GROUPS = ("method", "dataset", "model", "prior", "likelihood", "experiment", "launcher")
 
 _TEXT = """\
 bdlrun: how close does an affordable method get to a network's true posterior, and at what cost?

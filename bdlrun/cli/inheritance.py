@@ -11,7 +11,7 @@ from bdlrun.settings.conf_folder import choices
 from bdlrun.settings.schemas import GROUPS
 
 # A stored run may come from anyone, so it must never choose what is imported.
-_KEYS_THAT_NAME_CODE = ("model.factory", "method.module")
+_KEYS_THAT_NAME_CODE = ("model.factory", "method.module", "prior.factory", "likelihood.function")
 
 
 def with_continuation(overrides: Sequence[str]) -> list[str]:

@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> int:
     from bdlrun.experiment.pool import pool
     from bdlrun.reporting.terminal import print_result
 
-    print_result(pool(runs, config, options.out.expanduser()))
+    print_result(pool(runs, config, options.out.expanduser(), options.trust_code))
     return 0
 
 
@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--data-dir", metavar="DIR", help="data_dir, if the data has moved")
     add("--path", metavar="FILE", help="dataset.path, if the file has moved")
     add("--test-path", metavar="FILE", help="dataset.test_path, if the file has moved")
+    add("--trust-code", action="store_true", help="import the code of a custom likelihood")
     return parser
 
 

@@ -68,5 +68,5 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", default="cpu", help="auto, cpu (default), cuda, cuda:N or mps")
     add("--data-dir", metavar="DIR", help="where IMDB's word index is kept")
     add("--weights", metavar="FILE", help="model.weights, if that file has moved")
-    add("--trust-code", action="store_true", help="import the code of a run with model=custom")
+    add("--trust-code", action="store_true", help="import a run's own model and likelihood")
     return parser

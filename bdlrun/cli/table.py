@@ -56,8 +56,15 @@ def show_comparison(
         for comparison in comparisons
         for repeat, first in comparison.repeats
     ]
+    # A sweep over priors or models has one row for each problem, which the ranking says better.
+    ranked = {run.folder for each in comparisons if each.spans_problems for run in each.runs}
     for comparison in comparisons:
-        print_comparison(out, comparison)
+        if (
+            comparison.spans_problems
+            or len(comparison.rows) > 1
+            or comparison.runs[0].folder not in ranked
+        ):
+            print_comparison(out, comparison)
     if left_out:
         out.print("\n  ".join(["Not counted:", *left_out]), soft_wrap=True)
     if out_folder is not None:

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -21,17 +21,21 @@ class Split:
 
     Inputs are vectors `[rows, features]`, images `[rows, channels, height, width]` (bytes where
     the source has bytes) or token ids `[rows, length]`. Targets are int64 class indices, or
-    float64 values in their own units, and None where the true ones are not known.
+    float64 values in their own units, and None where the true ones are not known. Several
+    targets are `[rows, targets]`.
     """
 
     inputs: np.ndarray
     targets: np.ndarray | None
+    # Where the rows stand in the user's own file or array, for messages.
+    places: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def take(self, rows: np.ndarray | slice) -> "Split":
-        return Split(self.inputs[rows], None if self.targets is None else self.targets[rows])
+        others = (None if each is None else each[rows] for each in (self.targets, self.places))
+        return Split(self.inputs[rows], *others)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,9 @@ class Scaling:
         scaled = np.subtract(values, self.mean, dtype=working)
         scaled /= np.asarray(self.std, working)
         return scaled.astype(np.float32, copy=False)
+
+    def of_column(self, index: int) -> "Scaling":
+        return Scaling(*(np.asarray(v[index] if v.ndim else v) for v in (self.mean, self.std)))
 
     def undo(self, values: np.ndarray) -> np.ndarray:
         return values * self.std + self.mean
@@ -72,6 +79,8 @@ class Dataset:
     # One for each column of vector inputs, after any encoding. Empty where they have no names.
     feature_names: tuple[str, ...] = ()
     target_name: str | None = None
+    # Set where there are several targets: quantities, or labels that are 0 or 1.
+    target_names: tuple[str, ...] = ()
     # For a gap split: the feature's index, and the lowest and highest test value in raw units.
     gap: tuple[int, float, float] | None = None
     # For a table: how its columns became the features.
@@ -93,6 +102,20 @@ class Dataset:
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self.train.inputs.shape[1:]
+
+    @property
+    def target_count(self) -> int:
+        return len(self.target_names) or 1
+
+    def of_target(self, index: int) -> "Dataset":
+        """As if only this one of several targets had been named."""
+        splits: dict[str, Any] = {
+            name: replace(split, targets=split.targets[:, index])
+            for name in ("train", "test", "validation")
+            if (split := getattr(self, name)) is not None
+        }
+        scaling, name = self.target_scaling.of_column(index), self.target_names[index]
+        return replace(self, **splits, target_scaling=scaling, target_name=name, target_names=())
 
     @property
     def are_images(self) -> bool:
@@ -118,6 +141,8 @@ class Dataset:
         if self.feature_names:
             # A stored posterior finds its inputs by these.
             digest.update(repr((self.feature_names, self.target_name, self.encoding)).encode())
+        if self.target_names:
+            digest.update(repr(self.target_names).encode())
         arrays: list[np.ndarray | None] = []
         for split in (self.train, self.test, self.validation):
             arrays += [split.inputs, split.targets] if split is not None else []

@@ -41,7 +41,7 @@ def hold_out(
     it refuses a class with a single row.
     """
     strata = np.zeros(len(split), np.int64)
-    if task == "classification" and split.targets is not None:
+    if task == "classification" and split.targets is not None and split.targets.ndim == 1:
         strata = split.targets
     shuffled = random.permutation(len(split))
     leaves = np.zeros(len(split), bool)

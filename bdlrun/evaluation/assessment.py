@@ -44,8 +44,8 @@ class Assessment:
         """Predictions for the test rows, or for the first of them."""
         metrics = self._against_targets(predictions, self.dataset.test)
         metrics |= self.against_reference(predictions) | self.scorer.uncertainties(predictions)
-        left_out = () if predictions.samples_suffice else _FROM_SAMPLES
-        return {name: value for name, value in metrics.items() if name not in left_out}
+        left_out: tuple[str, ...] = () if predictions.samples_suffice else _FROM_SAMPLES
+        return {name: value for name, value in metrics.items() if not name.endswith(left_out)}
 
     def against_reference(self, predictions: Predictions) -> Metrics:
         """Over the rows that both cover, and over each of the dataset's named groups of rows."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from scipy.special import entr
 
 from bdlrun.data.dataset import Scaling
+from bdlrun.support.large_arrays import OnDisk, by_rows
 
 
 class Components(NamedTuple):
@@ -61,7 +63,8 @@ class ValuePredictions(_Parts):
     uncertainty: np.ndarray
     samples: np.ndarray
     data_uncertainty: np.ndarray | None = None
-    # The log-density and the distribution function at each row's target.
+    # The log-density and the distribution function at each row's target. For a count, that is
+    # the value nearest to a half within its step.
     log_density: np.ndarray | None = None
     cdf: np.ndarray | None = None
     # False for a short stretch of a long run, of which thinning kept too few draws to sample from.
@@ -95,4 +98,48 @@ class ValuePredictions(_Parts):
         return self.samples
 
 
-Predictions = ClassPredictions | ValuePredictions
+@dataclass(frozen=True)
+class SeveralPredictions:
+    """For several targets, by name. As arrays they have a second dimension of targets."""
+
+    by_target: dict[str, Any]
+    # Of all of a row's targets together.
+    log_density: np.ndarray | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        """`mean`, `samples` or `probs`."""
+        if name not in ("mean", "samples", "probs"):
+            raise AttributeError(name)
+        return stacked([getattr(each, name) for each in self.by_target.values()])
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return stacked([each.values for each in self.by_target.values()])
+
+    @property
+    def unit(self) -> str:
+        return next(iter(self.by_target.values())).unit
+
+    def in_target_units(self) -> "SeveralPredictions":
+        return SeveralPredictions({n: each.in_target_units() for n, each in self.by_target.items()})
+
+    @property
+    def samples_suffice(self) -> bool:
+        return all(each.samples_suffice for each in self.by_target.values())
+
+    @property
+    def uncertainty(self) -> np.ndarray:
+        """This and the model's part are sums over the targets."""
+        return np.sum([each.uncertainty for each in self.by_target.values()], 0)
+
+    @property
+    def model_uncertainty(self) -> np.ndarray:
+        return np.sum([each.model_uncertainty for each in self.by_target.values()], 0)
+
+
+def stacked(arrays: list[Any]) -> Any:
+    folder = arrays[0].path.parent if isinstance(arrays[0], OnDisk) else None
+    return by_rows(len(arrays[0]), lambda rows: np.stack([a[rows] for a in arrays], 1), folder)
+
+
+Predictions = ClassPredictions | ValuePredictions | SeveralPredictions

@@ -49,15 +49,15 @@ class RunningPredictive:
         starts: list[int],
         file: Path | None = None,
     ) -> "RunningPredictive":
-        nothing = torch.zeros(0, rows, scorer.likelihood.outputs, dtype=torch.float64)
-        terms = scorer.terms(nothing, torch.zeros(rows) if has_targets else None)
+        nothing = torch.zeros(1, rows, scorer.likelihood.outputs, dtype=torch.float64)
+        terms = scorer.terms(nothing, scorer.blank_targets(rows) if has_targets else None)
         components = None
         if (kept := terms.pop("components", None)) is not None:
             capacity = max(1, _COMPONENTS // chains)
             components = Thinned.empty(
                 chains, draws_per_chain, capacity, *kept.shape[1:], file=file
             )
-        totals = {name: _total(name, term) for name, term in terms.items()}
+        totals = {name: _total(name, term[:0]) for name, term in terms.items()}
         sums = {name: t.expand(len(starts), chains, *t.shape).clone() for name, t in totals.items()}
         return cls(starts, torch.zeros(len(starts), chains, dtype=torch.int64), sums, components)
 
@@ -130,7 +130,7 @@ class RunningPredictive:
         count = int(self.counts[chosen].sum())
         totals = {n: _total(n, sums[chosen].flatten(0, 1)).numpy() for n, sums in self.sums.items()}
         means = {
-            name: total - np.log(count) if name == "log_density" else total / count
+            name: total - np.log(count) if name.endswith("log_density") else total / count
             for name, total in totals.items()
         }
         kept, components = self.components, None
@@ -142,7 +142,9 @@ class RunningPredictive:
 
     def _accumulate(self, name: str, cell: tuple[int, int], total: Tensor) -> None:
         sums = self.sums[name]
-        sums[cell] = sums[cell].logaddexp(total) if name == "log_density" else sums[cell] + total
+        sums[cell] = (
+            sums[cell].logaddexp(total) if name.endswith("log_density") else sums[cell] + total
+        )
 
 
 def predict(scorer: "Scorer", outputs: Iterable[Tensor], rows: int, draws: int) -> Predictions:
@@ -156,4 +158,4 @@ def predict(scorer: "Scorer", outputs: Iterable[Tensor], rows: int, draws: int) 
 
 def _total(name: str, values: Tensor) -> Tensor:
     """Over the first dimension. Densities are summed as logarithms, since they may underflow."""
-    return values.logsumexp(0) if name == "log_density" else values.sum(0)
+    return values.logsumexp(0) if name.endswith("log_density") else values.sum(0)

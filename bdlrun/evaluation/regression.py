@@ -18,8 +18,13 @@ def crps(samples: np.ndarray, targets: np.ndarray) -> float:
 
 
 def ranks(samples: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The share of each row's samples that lie below its target."""
-    return by_rows(len(samples), lambda rows: (samples[rows] < targets[rows, None]).mean(1))
+    """The share of each row's samples that lie below its target, and that do not lie above it."""
+
+    def of(rows: slice) -> np.ndarray:
+        some, own = samples[rows], targets[rows, None]
+        return np.c_[(some < own).mean(1), (some <= own).mean(1)]
+
+    return by_rows(len(samples), of)
 
 
 def coverage(cdf_at_targets: np.ndarray, interval: float) -> float:

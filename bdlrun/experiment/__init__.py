@@ -26,8 +26,8 @@ def run(config: Config, subject: Setup | None = None) -> Result:
         is_missing = not (result.folder / "report.html").exists()
         if config.report.enabled and (is_missing or config.report.along is not None):
             posterior = Posterior(result.folder, problem.device)
-            posterior.network = problem.network
-            write_report(result, problem.dataset, config.report, posterior, problem.prior)
+            posterior.network, posterior.scorer = problem.network, setup.scorer
+            write_report(result, problem.dataset, config.report, posterior, problem)
         return result
 
 

@@ -1,22 +1,27 @@
 """From settings to the objects that they describe."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
-from bdlrun.bayes.likelihoods import build_likelihood
+from bdlrun.bayes.likelihoods.custom import likelihood_digest
 from bdlrun.bayes.problem import Problem
+from bdlrun.bayes.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
 from bdlrun.data import Dataset, load_dataset, load_ood_inputs
+from bdlrun.errors import UsageError
 from bdlrun.evaluation.scorers import Scorer, scorer_for
-from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
+from bdlrun.experiment.belief import blaming_likelihood, likelihoods_for, suited, with_task
+from bdlrun.experiment.given_model import LikelihoodOf, Load, Pairing, as_built_in, pair
 from bdlrun.experiment.resources import choose_device, require_room_for_model
 from bdlrun.models import build_model
+from bdlrun.models.definition import object_digest
 from bdlrun.models.probe import Probe, describe_rows
 from bdlrun.models.released import released_digest
 from bdlrun.models.torchvision import is_file
@@ -30,7 +35,7 @@ from bdlrun.settings import (
 )
 from bdlrun.support.devices import exact_arithmetic, resolve_device
 from bdlrun.support.randomness import derive
-from bdlrun.support.remarks import Filed, filed
+from bdlrun.support.remarks import Filed, Remark, filed
 
 log = logging.getLogger(__name__)
 
@@ -57,16 +62,34 @@ class Setup:
 
 @exact_arithmetic()
 def assemble(
-    config: Config, data: Dataset | Load | None = None, module: nn.Module | None = None
+    config: Config,
+    data: Dataset | Load | None = None,
+    module: nn.Module | None = None,
+    prior: Any = None,
+    likelihood: Any = None,
 ) -> Setup:
-    """A dataset or a way to load one, and a module, stand in for the configured ones."""
+    """A dataset or a way to load one, a module, a prior and a likelihood replace the configured."""
     resolve_device(config.device)  # so that a missing one shows before the data is read
     data_dir = data_folder(config.data_dir)
     load = (lambda _: data) if isinstance(data, Dataset) else data
     load, model = load or partial(load_dataset, data_dir=data_dir), config.model
     is_given = isinstance(model, GivenModelSettings)
-    pairing = pair(config, load, module) if is_given else _built_in(config, load)
-    dataset, likelihood = pairing.dataset, pairing.likelihood
+    if config.prior.mean == "weights" and not is_given:
+        raise UsageError(
+            f"prior.mean=weights needs a network that comes with weights, and model={model.kind} "
+            "has none. Use prior.mean=zero."
+        )
+    again = partial(assemble, data=data, module=module, prior=prior, likelihood=likelihood)
+    likelihood_of = likelihoods_for(config.likelihood, likelihood)
+    if (tasked := with_task(config.dataset, config.likelihood)) != config.dataset:
+        config, load = replace(config, dataset=tasked), blaming_likelihood(load, likelihood_of)
+    pairing = (
+        pair(config, load, module, likelihood_of)
+        if is_given
+        else _built_in(config, load, likelihood_of)
+    )
+    likelihood = pairing.likelihood
+    dataset = suited(pairing.dataset, likelihood, config.likelihood.kind)
     # What was decided about a user's own data and network is worth checking before a long run.
     decided = dataset.notes if isinstance(config.dataset, OwnDataSettings) else ()
     for text in (*decided, *(note.text for note in pairing.notes)):
@@ -86,27 +109,63 @@ def assemble(
     device, why = choose_device(config.device, pairing.module, dataset, config.method)
     if why:
         log.info("device=auto picks %s, because %s.", device, why)
-    problem = Problem.build(dataset, pairing.module, config.prior, likelihood, device, pairing.kept)
+    problem = Problem.build(
+        dataset, pairing.module, config.prior, likelihood, device, pairing.kept, prior
+    )
     if probe:
-        identity["model_digest"] = probe.digest(problem.network.initial(derive(0, "identity")))
+        start = problem.network.initial(derive(0, "identity"))
+        means = [problem.prior.mean.cpu()] * (config.prior.mean == "weights")
+        identity["model_digest"] = probe.digest(torch.cat([start, *means]))
+    identity |= _digests_of_own_code(config, problem)
+    notes = [*pairing.notes, *_notes_on_belief(config, problem)]
     return Setup(
         problem=problem,
-        scorer=scorer_for(likelihood, dataset.target_scaling, dataset.class_names),
+        scorer=scorer_for(
+            likelihood, dataset.target_scaling, dataset.class_names, dataset.target_names
+        ),
         identity=identity,
         ood_inputs=load_ood_inputs(config.ood, dataset, data_dir) if config.ood else None,
         settled=settled,
-        remarks=filed("note", "model", pairing.notes) + filed("warning", "model", pairing.warnings),
+        remarks=filed("note", "model", notes) + filed("warning", "model", pairing.warnings),
         probe=probe,
         model_code=model_code,
-        again=partial(assemble, data=data, module=module),
+        again=again,
     )
 
 
-def _built_in(config: Config, load: Load) -> Pairing:
+def _digests_of_own_code(config: Config, problem: Problem) -> Identity:
+    """Of the objects that were built, wherever their code came from."""
+    digests = {}
+    if config.prior.kind == "custom":
+        own: Any = getattr(problem.prior, "weights", problem.prior)
+        digests["prior_digest"] = object_digest(own.distribution)
+    if config.likelihood.kind == "custom":
+        digests["likelihood_digest"] = likelihood_digest(problem.likelihood)
+    return digests
+
+
+def _built_in(config: Config, load: Load, likelihood_of: LikelihoodOf) -> Pairing:
     dataset = load(settings := as_built_in(config.dataset))
-    likelihood = build_likelihood(config.likelihood, len(dataset.class_names))
-    facts = dataset.input_shape, likelihood.outputs, dataset.vocabulary_size
+    likelihood = likelihood_of(dataset)
+    facts = dataset.input_shape, likelihood.model_outputs, dataset.vocabulary_size
     require_room_for_model(config.model, *facts[:2])
     return Pairing(
         settings, dataset, dataset.fingerprint, build_model(config.model, *facts), likelihood
     )
+
+
+def _notes_on_belief(config: Config, problem: Problem) -> Iterator[Remark]:
+    if config.prior.kind == "custom":
+        text = (
+            f"Your prior stands as it is, with a variance of about {problem.prior.variance:.3g}. "
+            "prior.variance reaches it only through a factory's argument of that name."
+        )
+        yield Remark("custom_prior", text)
+    if problem.likelihood.shared_noises:
+        text = (
+            "The noise is shared by all rows. The logarithm of its deviation, in the unit that the "
+            f"network sees, has the prior N({PRIOR_MEAN:g}, {PRIOR_VARIANCE**0.5:g}^2)."
+        )
+        yield Remark("shared_noise", text)
+    if not (problem.dataset.class_names or problem.likelihood.is_unbounded):
+        yield Remark("unscaled_targets", "The likelihood takes the targets as they are, unscaled.")

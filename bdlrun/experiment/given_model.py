@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bdlrun.bayes.likelihoods import Likelihood, build_likelihood
+from bdlrun.bayes.likelihoods import Likelihood
 from bdlrun.data import Dataset, Scaling
 from bdlrun.errors import UsageError
 from bdlrun.experiment import given_weights as evidence
@@ -22,6 +22,7 @@ from bdlrun.settings import (
     DatasetSettings,
     GivenModelSettings,
     ImagesSettings,
+    LikelihoodSettings,
     OwnDataSettings,
     ProblemSettings,
     TorchvisionSettings,
@@ -31,6 +32,7 @@ from bdlrun.support.remarks import Remark
 from bdlrun.support.wording import listed
 
 Load = Callable[[DatasetSettings], Dataset]
+LikelihoodOf = Callable[..., Likelihood]
 _STANDARDIZE: dict[tuple[bool, bool], bool | str] = {
     (True, True): True,
     (True, False): "inputs",
@@ -81,11 +83,13 @@ def as_built_in(settings: Any) -> Any:
     return replace(settings, standardize=True) if is_open else settings
 
 
-def pair(config: ProblemSettings, load: Load, module: nn.Module | None) -> Pairing:
+def pair(
+    config: ProblemSettings, load: Load, module: nn.Module | None, likelihood_of: LikelihoodOf
+) -> Pairing:
     """A module that takes the rows as they were given gets them so. Another gets images."""
     settings, is_torchvision = config.dataset, isinstance(config.model, TorchvisionSettings)
     if is_torchvision or not (isinstance(settings, ArraysSettings) and settings.layout == "auto"):
-        return _pair(config, load, module)
+        return _pair(config, load, module, likelihood_of)
     found, errors = [], []
     loaded: dict[str, Dataset] = {}
 
@@ -95,9 +99,9 @@ def pair(config: ProblemSettings, load: Load, module: nn.Module | None) -> Pairi
     for layout in ("given", "images"):
         own = replace(config, dataset=replace(settings, layout=layout))
         if not once(as_built_in(own.dataset)).as_given and layout == "given":
-            return _pair(own, once, module)
+            return _pair(own, once, module, likelihood_of)
         try:
-            found.append(_pair(own, once, module))
+            found.append(_pair(own, once, module, likelihood_of))
         except UsageError as error:
             errors.append(error)
         if found and (found[0].expects_own_inputs or not _are_pictures(found[0])):
@@ -113,22 +117,33 @@ def _are_pictures(given: Pairing) -> bool:
     return has_filters or given.dataset.train.inputs.dtype == np.uint8
 
 
-def _pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairing:
+def _pair(
+    config: ProblemSettings, load: Load, given: nn.Module | None, likelihood_of: LikelihoodOf
+) -> Pairing:
     model, settings = config.model, _for_torchvision(config)
     assert isinstance(model, GivenModelSettings)
     dataset = load(as_built_in(settings))
     classes = len(dataset.class_names)
-    outputs = build_likelihood(config.likelihood, classes).outputs
+    outputs = likelihood_of(dataset).model_outputs
     if given is None:
         module = build_model(model, dataset.input_shape, outputs, dataset.vocabulary_size)
     else:
         module = adoption.own_copy(given)
     # Before the first pass, since a network may not even run on another scale than its own.
-    is_asked = model.start == "weights" or model.infer != "all"
+    is_asked = model.start == "weights" or model.infer != "all" or config.prior.mean == "weights"
     keeps = is_asked or evidence.has_frozen_matrix(module) or evidence.has_statistics(module)
     is_open = isinstance(settings, OwnDataSettings) and settings.standardize == "auto"
     rows = _some_rows(evidence.unscaled(dataset) if is_open and keeps else dataset)
-    outputs = adoption.count_outputs(module, rows, (outputs, 1) if classes == 2 else (outputs,))
+    may_be_one = (
+        config.likelihood.kind == "auto"
+        and (classes, outputs) == (2, 2)
+        and not dataset.target_names
+    )
+    allowed, remedy = (
+        (outputs, 1) if may_be_one else (outputs,),
+        _outputs_remedy(config.likelihood, dataset),
+    )
+    outputs = adoption.count_outputs(module, rows, allowed, remedy)
     last, notes = _choose_inferred(module, model, rows)
     keeps |= evidence.has_frozen_matrix(module)
     fresh_layer = f"{getattr(module, 'fresh_layer', '')}."
@@ -140,6 +155,7 @@ def _pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairi
             keeps, warnings = _expects_raw_inputs(module, last, dataset, keeps)
         matrices = [name for name in last if module.get_parameter(name).ndim > 1]
         is_fresh = all(name in weights.inferred(module).keys() - kept for name in matrices)
+        is_fresh &= config.prior.mean == "zero" or bool(fresh_layer[:-1])
         which = _STANDARDIZE.get((not keeps, is_fresh or bool(classes)), False)
         settings = replace(settings, standardize=which)  # type: ignore[call-arg]
         if which is not True:
@@ -153,8 +169,9 @@ def _pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairi
     elif keeps and not isinstance(settings, OwnDataSettings):
         notes.append(_BUILT_IN_SCALE)
     trials = adoption.trial_outputs(module, _some_rows(dataset))
-    likelihood = build_likelihood(config.likelihood, classes, outputs)
-    _check_range(module, trials, dataset)
+    likelihood = likelihood_of(dataset, outputs)
+    if config.likelihood.kind != "custom":
+        _check_range(module, trials, dataset)
     has_body = any(name not in last and module.get_parameter(name).ndim > 1 for name in names)
     if (
         names
@@ -168,6 +185,25 @@ def _pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairi
         warnings.append(_DISCARDED)
     found = dataset, fingerprint, module, likelihood, kept, keeps
     return Pairing(as_built_in(settings), *found, notes, warnings)
+
+
+def _outputs_remedy(settings: LikelihoodSettings, dataset: Dataset) -> Callable[[int], str]:
+    """For a module with so many outputs: the keys that suit it, if there are any."""
+    targets, classes = dataset.target_count, len(dataset.class_names)
+    has_noise = not classes and settings.kind in ("auto", "gaussian", "student_t")
+
+    def remedy(found: int) -> str:
+        if has_noise and found == targets:
+            return "For means alone, use likelihood.noise_std=shared, or likelihood.noise_std=0.1."
+        if has_noise and found == 2 * targets:
+            return "For means and deviations, use likelihood.noise_std=null."
+        if classes == 2 and targets == 1 and found <= 2 and settings.kind != "custom":
+            return "To have one logit as well as two accepted, use likelihood=auto."
+        if settings.kind == "custom" and found % targets == 0:
+            return f"Use likelihood.outputs={found // targets}, if your likelihood takes those."
+        return "Change the size of its last layer."
+
+    return remedy
 
 
 def _choose_inferred(

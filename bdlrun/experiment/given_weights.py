@@ -42,13 +42,25 @@ def outputs_fit(module: nn.Module, dataset: Dataset, likelihood: Likelihood) -> 
             outputs = module(torch.from_numpy(scaled.network_inputs(rows.inputs)))
             if dataset.class_names:
                 loss = -likelihood.log_prob(outputs, torch.from_numpy(rows.targets)).mean()
-                is_good = loss < 0.75 * entr(np.bincount(rows.targets) / len(rows)).sum()
+                is_good = (
+                    loss
+                    < 0.75
+                    * entr(np.bincount(rows.targets.ravel()) / rows.targets.size).sum()
+                    * dataset.target_count
+                )
             else:
-                means = likelihood.distribution(outputs).mean.numpy()
+                means = outputs[:, : dataset.target_count].reshape(rows.targets.shape).numpy()
+                means = (
+                    means
+                    if likelihood.is_unbounded
+                    else likelihood.distribution(outputs).mean.numpy()
+                )
                 errors = (
                     each - rows.targets for each in (means, scaled.target_scaling.undo(means))
                 )
-                is_good = min(np.square(each).mean() for each in errors) < rows.targets.var() / 2
+                is_good = (
+                    min(np.square(each).mean() for each in errors) < rows.targets.var(0).mean() / 2
+                )
             if is_good:
                 return True
     return False
@@ -86,10 +98,9 @@ def feature_error(module: nn.Module, last: list[str], dataset: Dataset) -> float
         features = seen[0].reshape(len(rows), -1).double().numpy()
         features = (features - features.mean(0)) / (features.std() + 1e-12)
         targets = (
-            np.eye(len(dataset.class_names))[rows.targets]
-            if dataset.class_names
-            else rows.targets[:, None]
+            np.eye(len(dataset.class_names))[rows.targets] if dataset.class_names else rows.targets
         )
+        targets = targets.reshape(len(rows), -1)
         gram = features @ features.T / features.shape[1] + 1
         inverses = (np.linalg.inv(gram + ridge * np.eye(len(rows))) for ridge in (0.01, 0.1, 1, 10))
         errors = [

@@ -10,17 +10,16 @@ from typing import Any
 
 import torch
 
-from bdlrun.bayes.likelihoods import build_likelihood
 from bdlrun.data import Dataset, load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluation
 from bdlrun.evaluation.predictive import RunningPredictive
-from bdlrun.evaluation.scorers import scorer_for
 from bdlrun.evaluation.thinned import Thinned
 from bdlrun.experiment.released import UNVERIFIED, is_released
 from bdlrun.methods import version_warnings
 from bdlrun.methods.base import Draws, Report
+from bdlrun.prediction.rebuilding import stored_scorer
 from bdlrun.reporting.report.page import write_report
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import final_state
@@ -47,7 +46,9 @@ _OWN_KEYS = (
 )
 
 
-def pool(runs: Sequence[Result], config: Config, out_folder: Path) -> Result:
+def pool(
+    runs: Sequence[Result], config: Config, out_folder: Path, trust_code: bool = False
+) -> Result:
     """`config` is the first run's, with the user's choices for the pool."""
     _check_members(runs)
     dataset = load_dataset(config.dataset, data_folder(config.data_dir))
@@ -61,18 +62,20 @@ def pool(runs: Sequence[Result], config: Config, out_folder: Path) -> Result:
     runs = sorted(runs, key=lambda run: run.seeds)
     folder = RunFolder(out_folder, _record(runs, config), "--out", "--restart")
     if config.restart or not folder.is_finished():
-        _join(runs, config, dataset, folder)
+        _join(runs, config, dataset, folder, trust_code)
     result = Result.load(out_folder)
     if config.report.enabled and not (out_folder / "report.html").exists():
         write_report(result, dataset, config.report)
     return result
 
 
-def _join(runs: Sequence[Result], config: Config, dataset: Dataset, folder: RunFolder) -> None:
+def _join(
+    runs: Sequence[Result], config: Config, dataset: Dataset, folder: RunFolder, trust_code: bool
+) -> None:
     references = (run.reference() for run in runs)
     reference = next((each for each in references if each is not None), None)
-    likelihood = build_likelihood(config.likelihood, len(dataset.class_names))
-    scorer = scorer_for(likelihood, dataset.target_scaling, dataset.class_names)
+    about = StoredDraws(runs[0].folder).description
+    scorer = stored_scorer(runs[0].folder, about, None, trust_code)
     assessment = Assessment(
         scorer, dataset, reference, config.evaluation, runs[0].seeds[0], folder.path
     )

@@ -43,6 +43,11 @@ def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
     problem, dataset, published = setup.problem, setup.problem.dataset, published_reference(config)
     if config.reference == "none":
         return ReferenceChoice()
+    if problem.prior.is_bounded and config.reference in ("auto", "hmc"):
+        text = "HMC would leave the bounds of your prior. Give a long Gibbs run as reference=PATH"
+        if config.reference == "hmc":
+            raise UsageError(f"{text}, or use reference=none.")
+        return ReferenceChoice(notes=(Remark("no_reference", f"No reference: {text}."),))
     if config.reference == "hmc":
         return _own_hmc(config, setup)
     if config.reference == "published":
@@ -176,7 +181,9 @@ def _from_run(run: Result, setup: Setup, label: str) -> Reference:
             "made with the same dataset, split and dataset.seed."
         )
     values = run.stored_predictions()[setup.scorer.values_name]
-    if dataset.class_names and values.shape[1] != len(dataset.class_names):
+    if values.shape[1:-1] != (dataset.target_count,) * bool(dataset.target_names):
+        raise UsageError(f"The run {run.folder} has other targets than this one. Choose another.")
+    if dataset.class_names and values.shape[-1] != len(dataset.class_names):
         raise UsageError(
             f"The run {run.folder} has other classes than this one. Choose another reference."
         )

@@ -7,22 +7,38 @@ from typing import NamedTuple
 import numpy as np
 
 RELU, TANH, SIGMOID, SWISH, LEAKY_RELU, ELU, SOFTPLUS, GELU = range(8)
-CATEGORICAL, FIXED_NOISE, LEARNED_NOISE = range(3)
+CATEGORICAL, FIXED_NOISE, LEARNED_NOISE, BERNOULLI, POISSON = range(5)
+CENTRED_GAUSSIAN, GAUSSIAN, LAPLACE, STUDENT_T = range(4)
 
 # By the name of their `KernelForm`. Any other likelihood is left to autograd.
 LIKELIHOODS = {
     "categorical": CATEGORICAL,
     "fixed_noise": FIXED_NOISE,
     "learned_noise": LEARNED_NOISE,
+    "bernoulli": BERNOULLI,
+    "poisson": POISSON,
+}
+PRIORS = {
+    "centred_gaussian": CENTRED_GAUSSIAN,
+    "gaussian": GAUSSIAN,
+    "laplace": LAPLACE,
+    "student_t": STUDENT_T,
 }
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
+def student_t_constant(df: float) -> float:
+    """The log-density at 0 of the Student's t with variance 1."""
+    return math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - math.log(math.pi * (df - 2)) / 2
+
+
 class KernelForm(NamedTuple):
-    """How a prior or a likelihood names its formula to a kernel, with the number in it."""
+    """How a prior or a likelihood names its formula to a kernel, with the numbers in it."""
 
     name: str
     value: float = 1.0
+    # Of a Student's t. A noise with 0 is Gaussian.
+    df: float = 0.0
 
 
 class Mlp(NamedTuple):
@@ -39,6 +55,9 @@ class Mlp(NamedTuple):
     likelihood: int
     # Of a fixed noise, or the least that a learned one may be.
     noise_std: float
+    df: float = 0.0
+    # The noise's log-density at 0, for a deviation of 1.
+    log_constant: float = -LOG_ROOT_TWO_PI
 
 
 @dataclass(frozen=True)

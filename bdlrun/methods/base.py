@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
+from bdlrun.errors import UsageError
 from bdlrun.settings import MethodSettings
 from bdlrun.support.deferred import Tensor, torch
 from bdlrun.support.remarks import Remark
@@ -100,6 +101,8 @@ class Method(ABC, Generic[State]):
     summed_metrics: ClassVar[tuple[str, ...]] = ()
     # Whether it accepts or rejects by densities, which lower precision would blur.
     needs_float32: ClassVar[bool] = False
+    # Whether it stays within a prior's support, which a gradient does not show.
+    takes_bounded_priors: ClassVar[bool] = False
     # Settings for a run of a few steps on any network. The tests run every method with them.
     brief: ClassVar[dict[str, Any]] = {}
 
@@ -107,6 +110,11 @@ class Method(ABC, Generic[State]):
 
     def __init__(self, problem: Problem, settings: Any, seed: int) -> None:
         self.problem, self.settings, self.seed = problem, settings, seed
+        if problem.prior.is_bounded and not self.takes_bounded_priors:
+            raise UsageError(
+                f"method={settings.kind} follows gradients, and would leave the bounds of your "
+                "prior. Use method=gibbs."
+            )
 
     @abstractmethod
     def init(self) -> State: ...

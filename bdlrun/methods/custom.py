@@ -49,6 +49,7 @@ class CustomMethod(Method[CustomState]):
     title = "Custom method"
     length_key = "steps"
     needs_float32 = True
+    takes_bounded_priors = True
     amount_keys = ("steps", "burn_in", "chains")
     settings: CustomMethodSettings
 

@@ -35,10 +35,10 @@ def walk(
     step_std: float,
     rng: np.random.Generator,
 ) -> tuple[Tensor, Tensor]:
-    """One step: the next anchor and directions."""
+    """One step: the next anchor and directions. A narrower coordinate takes a shorter one."""
     noise = torch.from_numpy(rng.standard_normal(len(anchor), np.float32)).to(anchor.device)
     uniform = torch.from_numpy(rng.random(len(anchor), np.float32)).to(anchor.device)
-    proposed = anchor + direction * noise.abs() * step_std
+    proposed = anchor + direction * noise.abs() * (step_std * prior.relative_std)
     accepted = uniform.log() < prior.log_ratio(proposed, anchor)
     return torch.where(accepted, proposed, anchor), torch.where(accepted, direction, -direction)
 
@@ -57,7 +57,8 @@ def simulate(
 
 def span(prior: Prior, chain: Tensor) -> float:
     """Each coordinate's variance along the chain over the prior's, averaged over coordinates."""
-    return chain.var(0, correction=0).mean().item() / prior.variance
+    relative_std = prior.of_some(chain.shape[1]).relative_std
+    return (chain.var(0, correction=0) / relative_std**2).mean().item() / prior.variance
 
 
 def simulation_bytes(anchors: int) -> int:

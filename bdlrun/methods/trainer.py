@@ -48,8 +48,8 @@ class Trainer:
         self._perturb_targets = perturb_targets
         if perturb_targets and problem.likelihood.target_noise(1, derive(seed, "trial")) is None:
             raise UsageError(
-                "method.perturb_targets needs a regression task with a known noise. "
-                "Set likelihood.noise_std, or leave method.perturb_targets out."
+                "method.perturb_targets needs Gaussian noise that is known, as given by "
+                "likelihood.noise_std. Use method.perturb_targets=false, or method=hmc."
             )
         held_out, fitted = _hold_out(problem.rows, holdout, seed)
         self._held_out = torch.from_numpy(held_out).to(problem.device)
@@ -97,7 +97,9 @@ class Trainer:
         batches, theta = self.batches, training.theta
         positions = [(chain, training.index, training.epoch) for chain in training.chains]
         rows = batches.epoch(positions)
-        targets = self._targets(training).expand(len(rows), -1, -1).gather(2, rows)
+        targets = self._targets(training)[
+            torch.arange(len(theta), device=rows.device)[:, None], rows
+        ]
         first_step = training.epoch * batches.per_epoch
         steps_taken = theta.new_full((), first_step)
         log_likelihoods = []
@@ -149,7 +151,7 @@ class Trainer:
 
     def _targets(self, training: Training) -> Tensor:
         """Each member's targets for all training rows."""
-        targets = self.problem.targets.expand(len(training.chains), -1)
+        targets = self.problem.targets.expand(len(training.chains), *self.problem.targets.shape)
         if not self._perturb_targets:
             return targets
         generators = [derive(self.seed, "targets", c, training.index) for c in training.chains]

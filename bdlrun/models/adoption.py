@@ -3,7 +3,7 @@
 All is judged by what the module computes in eval mode, and nothing by the classes of its layers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -48,7 +48,12 @@ def own_copy(module: Any) -> nn.Module:
         return copied(module)
 
 
-def count_outputs(module: nn.Module, rows: Tensor, allowed: tuple[int, ...]) -> int:
+def count_outputs(
+    module: nn.Module,
+    rows: Tensor,
+    allowed: tuple[int, ...],
+    remedy: Callable[[int], str] | None = None,
+) -> int:
     """From here on, the module returns `[rows, outputs]`, where it gave `[rows]` too."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # lazy layers initialise in their first call
@@ -60,16 +65,12 @@ def count_outputs(module: nn.Module, rows: Tensor, allowed: tuple[int, ...]) -> 
     for outputs in allowed:
         if shape == [len(rows), outputs]:
             return outputs
-    remedy = "Return a logit for each class, or a mean and a deviation."
-    if not isinstance(found, Tensor):
-        remedy = "Wrap it in a module whose forward returns the logits or means alone."
-    elif allowed == (2,) and shape in ([len(rows)], [len(rows), 1]):
-        remedy = "A mean alone needs the noise to be given, as in likelihood.noise_std=0.1."
-    elif allowed == (1,):
-        remedy = "With likelihood.noise_std set, return only the mean."
+    advice = "Wrap it in a module whose forward returns a tensor of that shape."
+    if remedy and isinstance(found, Tensor) and found.ndim in (1, 2) and len(found) == len(rows):
+        advice = remedy(found[0].numel())
     raise ShapeError(
         f"For {len(rows)} rows the model must return shape {[len(rows), allowed[0]]}, not "
-        f"{shape}. {remedy}"
+        f"{shape}. {advice}"
     )
 
 

@@ -32,6 +32,11 @@ def definition_digest(module: nn.Module) -> str:
     return _Walk(module).digest(module).hex()
 
 
+def object_digest(value: Any) -> str:
+    """The same for a function or any other object."""
+    return _Walk(nn.Module()).digest(value).hex()
+
+
 def holds_constants(module: nn.Module) -> bool:
     """Whether it can reach a tensor of real numbers that is not inferred, wherever that is kept."""
     (walk := _Walk(module)).digest(module)

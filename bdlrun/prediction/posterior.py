@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bdlrun.bayes.likelihoods import build_likelihood
+from bdlrun.bayes.likelihoods import Likelihood
 from bdlrun.bayes.network import FlatNetwork
 from bdlrun.data import load_dataset
 from bdlrun.data.dataset import Scaling
@@ -19,17 +19,16 @@ from bdlrun.data.own.inputs import as_array
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.evaluation.predictions import Predictions
 from bdlrun.evaluation.predictive import predict
-from bdlrun.evaluation.scorers import scorer_for
+from bdlrun.evaluation.scorers import Scorer
 from bdlrun.prediction.arrays import checked_rows
 from bdlrun.prediction.batch import Expected, ReadOptions
-from bdlrun.prediction.rebuilding import another_network, rebuilt
+from bdlrun.prediction.rebuilding import another_network, rebuilt, stored_scorer
 from bdlrun.prediction.sources import value_batches
 from bdlrun.runs.files import read_json
 from bdlrun.runs.result import Result
 from bdlrun.runs.stored_draws import StoredDraws
 from bdlrun.settings import (
     EvaluationSettings,
-    LikelihoodSettings,
     checks,
     data_folder,
 )
@@ -57,6 +56,7 @@ class Posterior(StoredDraws):
         trust_code: bool = False,
         module: nn.Module | None = None,
         weights: str | Path | None = None,
+        likelihood: Any = None,
     ) -> None:
         """To predict, a run with `model=custom` needs its `module`, or leave to import its code.
 
@@ -77,11 +77,18 @@ class Posterior(StoredDraws):
             Scaling(np.array(about[name]["mean"]), np.array(about[name]["std"]))
             for name in ("input_scaling", "target_scaling")
         )
-        settings = LikelihoodSettings(**about["likelihood"])
-        self.likelihood = build_likelihood(settings, len(self.class_names), about.get("outputs"))
-        self.scorer = scorer_for(self.likelihood, self.target_scaling, self.class_names)
+        self._given_likelihood = likelihood
         if module is not None or trust_code:
             _ = self.network  # so that another network is refused at once
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        run = self._folder.parent
+        return stored_scorer(run, self.description, self._given_likelihood, self._trust_code)
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.scorer.likelihood
 
     @property
     def caveats(self) -> list[str]:
@@ -105,8 +112,10 @@ class Posterior(StoredDraws):
     @exact_arithmetic()
     def network(self) -> FlatNetwork:
         run, about = self._folder.parent, self.description
-        module, rows = rebuilt(run, about, self.likelihood.outputs, self._module, self._trust_code)
-        network = FlatNetwork(module, rows.to(self.device))
+        module, rows = rebuilt(
+            run, about, self.likelihood.model_outputs, self._module, self._trust_code
+        )
+        network = FlatNetwork(module, rows.to(self.device), noises=self.likelihood.shared_noises)
         if about["model"]["kind"] == "custom" and not about.get("probe"):
             self._check_without_a_probe(network)
         return network

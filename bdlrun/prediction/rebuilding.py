@@ -4,10 +4,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from bdlrun.bayes.likelihoods import build_likelihood
+from bdlrun.bayes.likelihoods.custom import likelihood_probe
+from bdlrun.bayes.shared_noise import NAME
+from bdlrun.data import Scaling
 from bdlrun.errors import UsageError
+from bdlrun.evaluation.scorers import Scorer, scorer_for
 from bdlrun.models import adoption, build_model
 from bdlrun.models.probe import Probe, probe_rows
 from bdlrun.models.torchvision import is_file
@@ -16,6 +22,27 @@ from bdlrun.settings import CustomModelSettings, GivenModelSettings
 from bdlrun.settings.schemas import group_from
 
 log = logging.getLogger(__name__)
+
+
+def stored_scorer(run: Path, about: dict[str, Any], given: Any, trust_code: bool) -> Scorer:
+    """With the run's likelihood. `given` is the function of one that was given in Python."""
+    settings, names = group_from("likelihood", about["likelihood"]), about.get("target_names", [])
+    if settings.kind == "custom" and given is None and not (trust_code and settings.function):
+        raise UsageError(
+            f"{run} has a likelihood of its own, {settings.function or 'given in Python'}. If you "
+            "trust that code, add --trust-code, or in Python trust_code=True or likelihood=."
+        )
+    classes = tuple(about["class_names"])
+    likelihood = build_likelihood(
+        settings, len(classes), about.get("outputs"), len(names) or 1, given
+    )
+    probe = about.get("likelihood_probe")
+    if probe and not np.allclose(likelihood_probe(likelihood) or 0, probe, 1e-5, 1e-8):
+        raise UsageError(
+            f"The likelihood is not the one that {run} was made with. Restore its code."
+        )
+    scaling = Scaling(*(np.array(about["target_scaling"][key]) for key in ("mean", "std")))
+    return scorer_for(likelihood, scaling, classes, tuple(names))
 
 
 def rebuilt(
@@ -42,9 +69,16 @@ def rebuilt(
             f"{run} needs its network's weights, and {weights} is not there. Say where the file is "
             "now, with --weights FILE, or weights= in Python."
         )
+    stored_parameters = [each for each in about["parameters"] if each["name"] != NAME]
     shape, classes = about["input_shape"], len(about["class_names"])
     if given is None:
-        module = build_model(settings, tuple(shape), classes or outputs, vocabulary)
+        # A factory was asked for a logit for each class, whatever it then returned.
+        asked = (
+            2
+            if (about["likelihood"].get("kind", "auto"), classes, outputs) == ("auto", 2, 1)
+            else outputs
+        )
+        module = build_model(settings, tuple(shape), asked, vocabulary)
     else:
         module = adoption.own_copy(given)
     stored = Probe(**about["probe"]) if about.get("probe") else None
@@ -52,9 +86,9 @@ def rebuilt(
     rows = probe_rows(stored.rows if stored else {"shape": shape, "limits": limits})[:16]
     if isinstance(settings, GivenModelSettings):
         adoption.count_outputs(module, rows, (outputs,))
-        infer_only(module, [each["name"] for each in about["parameters"]])
+        infer_only(module, [each["name"] for each in stored_parameters])
     built = [{"name": name, "shape": list(p.shape)} for name, p in inferred(module).items()]
-    if built != about["parameters"]:
+    if built != stored_parameters:
         raise another_network(run, "it has other parameters than the stored draws")
     if stored and stored.is_log_probability:
         adoption.read_as_log_probability(module)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from bdlrun.settings import Config, ProblemSettings
-from bdlrun.settings.schemas import flatten
+from bdlrun.settings.checks import flatten
 from bdlrun.support.large_arrays import row_blocks
 
 Identity = dict[str, Any]
@@ -65,6 +65,8 @@ _PROBLEM_KEYS = {
     "data",
     "model_code",
     "model_digest",
+    "prior_digest",
+    "likelihood_digest",
     *(each.name for each in fields(ProblemSettings)),
 }
 

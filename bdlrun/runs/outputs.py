@@ -104,7 +104,4 @@ def _trace_table(evaluation: Evaluation) -> Table:
 
 def _prediction_arrays(predictions: Predictions, assessment: Assessment) -> dict[str, np.ndarray]:
     scorer, targets = assessment.scorer, assessment.dataset.test.targets
-    arrays = ({} if targets is None else {"targets": targets}) | scorer.arrays(predictions)
-    unit = float(scorer.scaling.std) ** 2
-    parts = {"data": predictions.data_uncertainty, "model": predictions.model_uncertainty}
-    return arrays | {f"{n}_uncertainty": p * unit for n, p in parts.items() if p is not None}
+    return ({} if targets is None else {"targets": targets}) | scorer.stored(predictions)

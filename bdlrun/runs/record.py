@@ -23,6 +23,7 @@ def new_record(problem: Problem, identity: Identity) -> dict[str, Any]:
         "identity": identity,
         "dataset": dataset.name,
         "task": dataset.task,
+        "target_names": list(dataset.target_names),
         "parameters": problem.size,
         "train_rows": problem.rows,
         "test_rows": len(dataset.test),

@@ -52,6 +52,7 @@ def _has_shortcut(config: Config) -> bool:
         or config.ood
         or config.report.along is not None
         or config.reference not in ("auto", "none", "hmc", "published")
+        or "custom" in (config.prior.kind, config.likelihood.kind)
         or isinstance(config.model, GivenModelSettings)
         or method_class(config.method.kind).resolve(config.method) != (config.method, [{}])
     )

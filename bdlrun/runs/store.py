@@ -8,6 +8,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from bdlrun.bayes.likelihoods.custom import likelihood_probe
 from bdlrun.bayes.problem import Problem
 from bdlrun.methods.base import Draws
 from bdlrun.runs.files import write_json
@@ -92,6 +93,8 @@ def describe_posterior(problem: Problem, settings: ProblemSettings) -> dict[str,
         "vocabulary_size": dataset.vocabulary_size,
         "feature_names": list(dataset.feature_names),
         "target_name": dataset.target_name,
+        "target_names": list(dataset.target_names),
+        "likelihood_probe": likelihood_probe(problem.likelihood),
         "table": asdict(dataset.encoding) if dataset.encoding else None,
         "model": asdict(settings.model),
         "prior": asdict(settings.prior),

@@ -2,12 +2,18 @@
 
 from typing import Any
 
+from bdlrun.settings.belief import (
+    CustomLikelihoodSettings,
+    CustomPriorSettings,
+    LikelihoodSettings,
+    PriorSettings,
+    StudentTLikelihoodSettings,
+    StudentTPriorSettings,
+)
 from bdlrun.settings.config import (
     Config,
     EvaluationSettings,
-    LikelihoodSettings,
     PosteriorSettings,
-    PriorSettings,
     ProblemSettings,
     ReportSettings,
     data_folder,
@@ -33,7 +39,9 @@ __all__ = [
     "AdamSettings",
     "ArraysSettings",
     "Config",
+    "CustomLikelihoodSettings",
     "CustomModelSettings",
+    "CustomPriorSettings",
     "DatasetSettings",
     "EvaluationSettings",
     "GivenModelSettings",
@@ -47,6 +55,8 @@ __all__ = [
     "PriorSettings",
     "ProblemSettings",
     "ReportSettings",
+    "StudentTLikelihoodSettings",
+    "StudentTPriorSettings",
     "TableSettings",
     "TorchvisionSettings",
     "UciSettings",

@@ -7,6 +7,7 @@ from typing import Any
 
 from bdlrun.errors import UsageError
 from bdlrun.settings import checks
+from bdlrun.settings.belief import LikelihoodSettings, PriorSettings
 from bdlrun.settings.checks import Checked, at_least, positive, proper_share, setting
 from bdlrun.settings.dataset import DatasetSettings
 from bdlrun.settings.method import MethodSettings, method_class
@@ -15,18 +16,6 @@ from bdlrun.settings.model import MlpSettings, ModelSettings
 
 def data_folder(data_dir: str | None = None) -> Path:
     return Path(data_dir or os.environ.get("BDLRUN_DATA") or "~/.cache/bdlrun").expanduser()
-
-
-@dataclass(kw_only=True)
-class PriorSettings(Checked):
-    prefix = "prior."
-    variance: float = setting(1.0, positive)
-
-
-@dataclass(kw_only=True)
-class LikelihoodSettings(Checked):
-    prefix = "likelihood."
-    noise_std: float | None = setting(None, positive)
 
 
 @dataclass(kw_only=True)

@@ -59,7 +59,8 @@ class OwnDataSettings(DatasetSettings):
 @dataclass(kw_only=True)
 class ArraysSettings(OwnDataSettings):
     kind: str = "arrays"
-    task: str = setting("auto", one_of, ("auto", "classification", "regression"))
+    # With `labels`, each column of the targets is a label of its own, 0 or 1.
+    task: str = setting("auto", one_of, ("auto", "classification", "regression", "labels"))
     # Rows of several dimensions become `images` with channels first, or stay as `given`.
     # `auto` leaves them as given for a module that takes them so.
     layout: str = setting("auto", one_of, ("auto", "images", "given"))

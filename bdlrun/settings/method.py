@@ -1,33 +1,19 @@
 """What the settings of methods share, and finding a method by its name."""
 
 from dataclasses import dataclass, field
-from functools import cache
-from pkgutil import resolve_name
 from typing import Any
 
-import yaml
-
-from bdlrun.errors import UsageError
 from bdlrun.settings.checks import Checked, at_least, positive, setting, share
-from bdlrun.settings.conf_folder import CONF, choices
+from bdlrun.settings.conf_folder import class_paths, named_class
 
 
-@cache
 def method_paths() -> dict[str, str]:
-    """The class that each of conf/method/*.yaml names. Nothing else registers a method."""
-    contents = {kind: (CONF / "method" / f"{kind}.yaml").read_bytes() for kind in choices("method")}
-    return {
-        kind: yaml.safe_load(content)["defaults"][0]["/schema/method@_here_"]
-        for kind, content in contents.items()
-    }
+    return class_paths("method")
 
 
-@cache
 def method_class(kind: str) -> Any:
     """A subclass of `bdlrun.methods.base.Method`."""
-    if kind not in method_paths():
-        raise UsageError(f"There is no method {kind!r}. Choose from {', '.join(method_paths())}.")
-    return resolve_name(method_paths()[kind])
+    return named_class("method", kind)
 
 
 @dataclass(kw_only=True)

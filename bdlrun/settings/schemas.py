@@ -1,11 +1,19 @@
 """Which settings belong to which choice, and settings to and from plain dictionaries."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
 from bdlrun.errors import UsageError
+from bdlrun.settings.belief import (
+    CustomLikelihoodSettings,
+    CustomPriorSettings,
+    LikelihoodSettings,
+    PriorSettings,
+    StudentTLikelihoodSettings,
+    StudentTPriorSettings,
+)
 from bdlrun.settings.config import Config
 from bdlrun.settings.dataset import (
     ArraysSettings,
@@ -26,6 +34,8 @@ from bdlrun.settings.model import (
 GROUPS: dict[str, tuple[Any, ...]] = {
     "dataset": (DatasetSettings, UciSettings, ArraysSettings, TableSettings, ImagesSettings),
     "model": (ModelSettings, MlpSettings, CustomModelSettings, TorchvisionSettings),
+    "prior": (PriorSettings, StudentTPriorSettings, CustomPriorSettings),
+    "likelihood": (LikelihoodSettings, StudentTLikelihoodSettings, CustomLikelihoodSettings),
     "method": (MethodSettings, *(method_class(kind).Settings for kind in method_paths())),
 }
 
@@ -42,15 +52,6 @@ def schema_of(group: str, kind: str | None) -> Any:
 
 def group_from(group: str, values: Mapping[str, Any]) -> Any:
     return _build(schema_of(group, values.get("kind")), values, f"{group}.")
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Pairs of a dotted key and its value."""
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def unknown_key(key: str, known: list[str]) -> UsageError:

@@ -16,6 +16,7 @@ from bdlrun.bayes.priors import GaussianPrior
 from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.experiment import run
+from bdlrun.experiment.assembly import assemble
 from bdlrun.methods.sae import SequentialAnchoredEnsemble
 from bdlrun.prediction.posterior import Posterior
 from bdlrun.reporting.report import method_panels
@@ -74,8 +75,8 @@ def copy_of(result, folder, metrics=None, **record):
 
 
 def report_of(result, dataset):
-    prior = GaussianPrior(1.0, torch.zeros(result.record["parameters"]))
-    path = write_report(result, dataset, ReportSettings(), Posterior(result.folder), prior)
+    problem = assemble(result.config, dataset).problem
+    path = write_report(result, dataset, ReportSettings(), Posterior(result.folder), problem)
     return path.read_text(encoding="utf-8")
 
 

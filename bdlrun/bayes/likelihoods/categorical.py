@@ -1,6 +1,6 @@
 """The outputs are logits, one for each class."""
 
-from typing import final
+from typing import Any, final
 
 from torch import Tensor
 
@@ -14,6 +14,10 @@ class Categorical(ClassLikelihood):
 
     def __init__(self, classes: int) -> None:
         self.outputs = classes
+
+    @classmethod
+    def of(cls, settings: Any, classes: int, given: Any = None) -> "Categorical":
+        return cls(classes)
 
     def logits(self, outputs: Tensor) -> Tensor:
         return outputs

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -33,6 +34,19 @@ class Prior(ABC):
         return math.sqrt(self.variance)
 
     @property
+    def relative_std(self) -> Tensor | float:
+        """Each coordinate's deviation over `std`."""
+        return 1.0
+
+    @property
+    def is_bounded(self) -> bool:
+        return False
+
+    def variances(self) -> Tensor:
+        """By coordinate."""
+        return self.variance * self.relative_std**2 * torch.ones_like(self.mean)
+
+    @property
     def kernel_form(self) -> KernelForm | None:
         """None keeps away every kernel that would compute the prior itself."""
         return None
@@ -56,3 +70,53 @@ class Prior(ABC):
         """The prior of `count` evenly spread coordinates, on the CPU."""
         chosen = np.linspace(0, len(self.mean) - 1, count).astype(int)
         return replace(self, mean=self.mean.cpu()[chosen])
+
+
+@dataclass(frozen=True)
+class Family(Prior):
+    """Each coordinate is its mean, plus its deviation times a draw of variance 1."""
+
+    # Each coordinate's deviation over `std`. None is 1 for all.
+    spread: Tensor | None = None
+
+    @classmethod
+    def of(cls, settings: Any, mean: Tensor, spread: Tensor | None, given: Any = None) -> "Family":
+        return cls(settings.variance, mean, spread)
+
+    @abstractmethod
+    def standard_log_prob(self, values: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray: ...
+
+    def standard_slope(self, values: Tensor) -> Tensor:
+        return torch.func.grad(lambda at: self.standard_log_prob(at).sum())(values)
+
+    @property
+    def relative_std(self) -> Tensor | float:
+        return 1.0 if self.spread is None else self.spread
+
+    @cached_property
+    def _stds(self) -> Tensor:
+        return self.std * self.relative_std * torch.ones_like(self.mean)
+
+    def __post_init__(self) -> None:
+        _ = self._stds  # now, and not inside a step that is being recorded
+
+    def log_prob(self, theta: Tensor) -> Tensor:
+        return self.standard_log_prob((theta - self.mean) / self._stds) - self._stds.log()
+
+    def sample(self, rng: np.random.Generator) -> Tensor:
+        draws = torch.from_numpy(self.standard_sample(len(self.mean), rng)).float()
+        return self.mean.cpu() + self._stds.cpu() * draws
+
+    def add_gradient(
+        self, total: Tensor, theta: Tensor, weight: float, anchors: Tensor | None
+    ) -> None:
+        values = (theta - (self.mean if anchors is None else anchors)) / self._stds
+        total.addcdiv_(self.standard_slope(values), self._stds, value=weight)
+
+    def of_some(self, count: int) -> Self:
+        chosen = np.linspace(0, len(self.mean) - 1, count).astype(int)
+        spread = None if self.spread is None else self.spread.cpu()[chosen]
+        return replace(self, mean=self.mean.cpu()[chosen], spread=spread)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from bdlrun.bayes.priors import Prior
 from bdlrun.bayes.problem import Problem
 from bdlrun.bayes.truth import with_gradient
-from bdlrun.kernels.layout import KernelForm
 from bdlrun.support.devices import precise
 from bdlrun.support.precision import ROUNDING
 
@@ -31,7 +31,7 @@ class Route(ABC):
     @abstractmethod
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]: ...
 
-    def leapfrog_under(self, prior: KernelForm) -> Leapfrog | None:
+    def leapfrog_under(self, prior: Prior) -> Leapfrog | None:
         """A kernel for whole trajectories, if there is one that computes this prior."""
         return None
 

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bdlrun.bayes.priors import Prior
 from bdlrun.bayes.problem import Problem
 from bdlrun.bayes.routes.base import Leapfrog, Route
 from bdlrun.kernels.cpu import gradients as kernels
 from bdlrun.kernels.cpu import leapfrog
 from bdlrun.kernels.cpu.gradients import CHUNK, CHUNK_STRIDE, Workspace
-from bdlrun.kernels.layout import KernelForm, Mlp
+from bdlrun.kernels.layout import PRIORS, Mlp
 from bdlrun.kernels.simd.buffers import aligned_zeros, share_out
 
 # Fewer multiplications than this are done before another thread has woken up.
@@ -58,13 +59,21 @@ class DenseGradients(Route):
             lambda members: (self._table, indices[members], values[members]),
         )
 
-    def leapfrog_under(self, prior: KernelForm) -> Leapfrog | None:
-        is_known = prior.name == leapfrog.PRIOR
-        return partial(self._leapfrog, np.float32(prior.value)) if is_known else None
+    def leapfrog_under(self, prior: Prior) -> Leapfrog | None:
+        if (form := prior.kernel_form) is None or form.name not in PRIORS:
+            return None
+        numbers, arrays = (
+            np.array([form.value, form.df], np.float32),
+            (prior.mean, prior.variances().rsqrt()),
+        )
+        described = leapfrog.KernelPrior(
+            PRIORS[form.name], numbers[0], numbers[1], *(a.numpy() for a in arrays)
+        )
+        return partial(self._leapfrog, described)
 
     def _leapfrog(
         self,
-        precision: np.float32,
+        prior: leapfrog.KernelPrior,
         theta: Tensor,
         momentum: Tensor,
         step_size: Tensor,
@@ -77,7 +86,7 @@ class DenseGradients(Route):
         def work(worker: int, chains: slice) -> None:
             own = tuple(each[chains] for each in arrays)
             scratch = self.workspaces[worker], np.zeros(1), np.empty_like(own[0][:1])
-            leapfrog.leapfrog(self.mlp, own, precision, steps, rows, scratch)
+            leapfrog.leapfrog(self.mlp, own, prior, steps, rows, scratch)
 
         share_out(len(theta), len(self.workspaces), work)
 

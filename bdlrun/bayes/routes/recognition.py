@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from bdlrun.bayes.likelihoods import Likelihood
 from bdlrun.bayes.network import FlatNetwork, Stage
+from bdlrun.bayes.shared_noise import SharedNoise
 from bdlrun.kernels import layout
 from bdlrun.kernels.layout import Convolution, ConvolutionalNet, Mlp
 from bdlrun.models.adoption import is_altered
@@ -102,8 +103,11 @@ def _mlp_from(
     first: int, shape: tuple[int, ...], network: FlatNetwork, likelihood: Likelihood
 ) -> Mlp | None:
     """The stages from `first` on, whose input has this shape."""
-    modules = [stage.module for stage in network.stages[first:]]
-    slots = [name for stage in network.stages[first:] for name in stage.slots]
+    stages = [
+        stage for stage in network.stages[first:] if not isinstance(stage.module, SharedNoise)
+    ]
+    modules = [stage.module for stage in stages]
+    slots = [name for stage in stages for name in stage.slots]
     # Neither does anything in eval mode, which the check against the module confirms.
     modules = [m for m in modules if type(m) not in (nn.Dropout, nn.Identity)] or modules
     if _is_like(modules[0], nn.Flatten()):
@@ -125,6 +129,7 @@ def _mlp_from(
     if sizes.tolist() != [linear.weight.numel() + linear.bias.numel() for linear in linears]:
         return None
     if (form := likelihood.kernel_form) is None or form.name not in layout.LIKELIHOODS:
+        network.declined[KERNEL] = "it does not compute this likelihood"
         return None
     return Mlp(
         widths=widths,
@@ -133,4 +138,6 @@ def _mlp_from(
         activation=next(iter(codes), None) or layout.RELU,
         likelihood=layout.LIKELIHOODS[form.name],
         noise_std=float(form.value),
+        df=float(form.df),
+        log_constant=layout.student_t_constant(form.df) if form.df else -layout.LOG_ROOT_TWO_PI,
     )

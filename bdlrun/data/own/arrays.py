@@ -69,6 +69,8 @@ def dataset_from_arrays(
         raise UsageError("x_train and x_test have different columns. Give both the same, in order.")
     dataset = _assemble(parts, settings, vocabulary_size)
     dataset = replace(dataset, feature_names=columns[0])
+    if dataset.target_names and hasattr(y_train, "columns"):
+        dataset = replace(dataset, target_names=tuple(map(str, y_train.columns)))
     return prepare(RawDataset(dataset, standardize=settings.standardize), settings)
 
 
@@ -84,7 +86,7 @@ def _assemble(
     ]
     _check_sizes(parts, inputs)
     targets = encode_targets([(part.targets_name, part.targets) for part in parts], settings.task)
-    splits = [Split(*pair) for pair in zip(inputs, targets.values, strict=True)]
+    splits = [Split(x, y, np.arange(len(y))) for x, y in zip(inputs, targets.values, strict=True)]
     if len(splits) == 2:
         train, test = splits
     else:
@@ -97,6 +99,7 @@ def _assemble(
         train=train,
         test=test,
         class_names=targets.class_names,
+        target_names=targets.names,
         vocabulary_size=vocabulary_size,
         notes=targets.notes + layout_notes(parts[0].inputs.shape, as_given),
         as_given=as_given,

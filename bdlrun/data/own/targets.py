@@ -22,11 +22,16 @@ class Targets:
     values: list[np.ndarray]
     class_names: tuple[str, ...]
     notes: tuple[str, ...]
+    # Of several targets.
+    names: tuple[str, ...] = ()
 
 
 def encode_targets(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Targets:
     """Encodes (name, array) pairs, the training targets first. `task` may be "auto"."""
     name, first = parts[0]
+    if _are_several(first, task):
+        return _several(parts, task)
+    task = "classification" if task == "labels" else task
     columns = [_one_per_row(array, part_name) for part_name, array in parts]
     if len({(_is_wide(array), array.dtype.kind in "SU") for _, array in parts}) > 1:
         raise UsageError(f"{name} and {parts[-1][0]} are encoded differently. Save both alike.")
@@ -46,6 +51,34 @@ def encode_targets(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Target
     return Targets("regression", [column.astype(np.float64) for column in columns], (), notes)
 
 
+def _are_several(array: np.ndarray, task: str) -> bool:
+    if array.ndim != 2 or not _is_wide(array) or array.dtype.kind not in "biuf":
+        return False
+    is_one_hot = np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all()
+    return task == "labels" or not is_one_hot
+
+
+def _several(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Targets:
+    (name, first), are_labels = parts[0], task in ("labels", "classification")
+    are_labels |= task == "auto" and bool(np.isin(first, (0, 1)).all())
+    for own_name, array in parts:
+        if array.shape[1:] != first.shape[1:] or array.dtype.kind not in "biuf":
+            raise UsageError(f"{name} and {own_name} are encoded differently. Save both alike.")
+        require_finite(array, own_name)
+        if are_labels and (bad := np.argwhere(~np.isin(array, (0, 1)))).size:
+            raise UsageError(
+                f"{own_name} has {array[tuple(bad[0])]} in row {bad[0, 0]} (counting from 0), and "
+                "each of several labels must be 0 or 1. For quantities, use "
+                "likelihood=auto dataset.task=regression."
+            )
+    names = tuple(f"y{number}" for number in range(1, first.shape[1] + 1))
+    values = [array.astype(np.int64 if are_labels else np.float64) for _, array in parts]
+    note = f"Treated as {len(names)} {'labels, each 0 or 1' if are_labels else 'quantities'}."
+    if are_labels:
+        return Targets("classification", values, ("0", "1"), (note,), names)
+    return Targets("regression", values, (), (note,), names)
+
+
 def _is_wide(array: np.ndarray) -> bool:
     return array.size > len(array)
 
@@ -60,8 +93,8 @@ def _one_per_row(array: np.ndarray, name: str) -> np.ndarray:
     if is_binary and (array.sum(axis=1) == 1).all():
         return array.argmax(axis=1)
     raise UsageError(
-        f"{name} has shape {list(array.shape)} and its rows are not one-hot. Only one target a "
-        "row is supported: save a single column."
+        f"{name} has shape {list(array.shape)} and its rows are not one-hot. Save the targets "
+        "as [rows], or several that are numbers as [rows, targets]."
     )
 
 

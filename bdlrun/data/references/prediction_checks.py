@@ -62,10 +62,10 @@ def _checked_probabilities(values: np.ndarray, dataset: Dataset, path: Path) -> 
 
 
 def few_samples_note(values: np.ndarray, dataset: Dataset, path: Path) -> tuple[str, ...]:
-    if dataset.task != "regression" or values.shape[1] >= _ENOUGH_SAMPLES:
+    if dataset.task != "regression" or values.shape[-1] >= _ENOUGH_SAMPLES:
         return ()
     return (
-        f"{path.name} has {values.shape[1]} samples a row, where a run has {_ENOUGH_SAMPLES:,}. "
+        f"{path.name} has {values.shape[-1]} samples a row, where a run has {_ENOUGH_SAMPLES:,}. "
         "Their noise raises W1, W2, CRPS and RMSE and lowers coverage, so do not compare these "
         "with a run's. Give more samples.",
     )

@@ -24,6 +24,8 @@ _REORDERING_GAIN = 0.1
 def read_predictions(path: Path, dataset: Dataset) -> np.ndarray:
     """Checked predictions in the layout of `Reference.values`, from text, .npy or .npz."""
     path = existing_file(path)
+    if dataset.target_names:
+        return _read_several(path, dataset)
     published = PUBLISHED.get(dataset.name)
     row_counts = [len(dataset.test)]
     if published and published.covered_rows and published.covered_rows < len(dataset.test):
@@ -31,6 +33,21 @@ def read_predictions(path: Path, dataset: Dataset) -> np.ndarray:
     values = checked_predictions(_read(path, dataset, row_counts), dataset, row_counts, path)
     _refuse_published_order(values, dataset, path)
     return values
+
+
+def _read_several(path: Path, dataset: Dataset) -> np.ndarray:
+    shape = len(dataset.test), dataset.target_count
+    values = _read_npz(path, dataset) if path.suffix.lower() == ".npz" else np.empty(0)
+    if values.ndim != 3 or values.shape[:2] != shape:
+        raise UsageError(
+            f"With several targets, {path} must be an .npz file like a run's predictions.npz, "
+            f"whose `probs` or `samples` begins with the dimensions {list(shape)}."
+        )
+    columns = (
+        checked_predictions(each, dataset, shape[:1], path)
+        for each in (values[:, t] for t in range(shape[1]))
+    )
+    return np.stack(list(columns), 1)
 
 
 def _read(path: Path, dataset: Dataset, row_counts: Sequence[int]) -> np.ndarray:
@@ -67,7 +84,7 @@ def _read_npz(path: Path, dataset: Dataset) -> np.ndarray:
             "Save the predictions under that name."
         )
     if "targets" in arrays and dataset.test.targets is not None:
-        _check_targets(arrays["targets"].ravel(), dataset.test.targets, dataset, path)
+        _check_targets(arrays["targets"].ravel(), dataset.test.targets.ravel(), dataset, path)
     return arrays[key]
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from bdlrun.data.references.prediction_checks import checked_predictions
 from bdlrun.data.references.reference import Reference
 from bdlrun.data.references.text_tables import read_text_table
 from bdlrun.errors import UsageError
-from bdlrun.settings import MlpSettings, ModelSettings, ProblemSettings
+from bdlrun.settings import MlpSettings, ModelSettings, PriorSettings, ProblemSettings
 
 _REPOSITORY = "https://raw.githubusercontent.com/izmailovpavel/neurips_bdl_starter_kit/main/"
 # Lets 0.0333 stand for 1/30.
@@ -54,7 +54,16 @@ class PublishedReference:
             expected = " or ".join(f"{v:.4g}" for v in variances)
             found.append(f"prior.variance={variance:g} instead of {expected}")
         if self.is_regression and config.likelihood.noise_std is not None:
-            found.append(f"likelihood.noise_std={config.likelihood.noise_std:g} instead of null")
+            found.append(f"likelihood.noise_std={config.likelihood.noise_std} instead of null")
+        prior, plain = asdict(config.prior), asdict(PriorSettings(variance=variance))
+        found += [
+            f"prior.{key}={prior[key]} instead of {v}"
+            for key, v in plain.items()
+            if prior[key] != v
+        ]
+        own = "gaussian" if self.is_regression else "categorical"
+        if config.likelihood.kind not in ("auto", own):
+            found.append(f"likelihood={config.likelihood.kind} instead of {own}")
         if dataset.train_size not in (None, self.train_rows):
             found.append(f"dataset.train_size={dataset.train_size} instead of all rows")
         if dataset.validation:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from bdlrun.data.dataset import Scaling
@@ -73,13 +74,23 @@ class Scorer(ABC):
     def unit_of(self, column: str) -> str | None:
         """Of one of the `columns`."""
 
+    def blank_targets(self, rows: int) -> Tensor:
+        return torch.zeros(rows, dtype=torch.int64 if self.class_names else torch.float64)
+
     def traced(self, outputs: Tensor) -> Tensor:
         return outputs
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
         return values
 
-    def uncertainties(self, predictions: Predictions) -> Metrics:
+    def stored(self, predictions: Any) -> Arrays:
+        """The `arrays`, with the two parts of the uncertainty."""
+        parts = {"data": predictions.data_uncertainty, "model": predictions.model_uncertainty}
+        unit = float(self.scaling.std) ** 2
+        found = {f"{name}_uncertainty": p * unit for name, p in parts.items() if p is not None}
+        return self.arrays(predictions) | found
+
+    def uncertainties(self, predictions: Any) -> Metrics:
         """Means over rows of the whole uncertainty, the data's part and the model's."""
         parts = predictions.uncertainty, predictions.data_uncertainty, predictions.model_uncertainty
         named, unit = zip(self.uncertainty_names, parts, strict=True), float(self.scaling.std) ** 2

@@ -25,13 +25,24 @@ class ValueScorer(Scorer):
     uncertainty_names = "variance", "data_variance", "model_variance"
 
     def terms(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
-        each = self.likelihood.distribution(outputs)
+        parameters = self.likelihood.parameters(outputs)
+        each = self.likelihood.from_parameters(parameters)
         terms = {"mean": each.mean, "square": each.mean.square(), "variance": each.variance}
         if targets is not None:
             targets = targets.to(outputs.device)
             terms["log_density"] = self.likelihood.log_prob(outputs, targets)
-            terms["cdf"] = each.cdf(targets)
-        return terms | {"components": self.likelihood.parameters(outputs).transpose(0, 1)}
+            # A count takes up a stretch of the distribution function, from the count below it.
+            ends = (
+                {"cdf": targets, "cdf_below": targets - 1}
+                if self.likelihood.is_discrete
+                else {"cdf": targets}
+            )
+            for name, values in ends.items():
+                if (
+                    cdf := self.likelihood.cdf(parameters.cpu().numpy(), values.cpu().numpy())
+                ) is not None:
+                    terms[name] = torch.from_numpy(cdf)
+        return terms | {"components": parameters.transpose(0, 1)}
 
     def predictions(
         self, means: Arrays, components: Any, draws: int, rng: np.random.Generator
@@ -52,7 +63,9 @@ class ValueScorer(Scorer):
             samples_suffice=count >= min(draws, _FEWEST_COMPONENTS),
             data_uncertainty=means["variance"],
             log_density=means.get("log_density"),
-            cdf=means.get("cdf"),
+            cdf=np.clip(0.5, means["cdf_below"], means["cdf"])
+            if "cdf_below" in means
+            else means.get("cdf"),
             scaling=self.scaling,
         )
 
@@ -73,7 +86,7 @@ class ValueScorer(Scorer):
         metrics["crps"] = unit * regression.crps(predictions.samples, standard)
         cdf = predictions.cdf
         if cdf is None:
-            cdf = regression.ranks(predictions.samples, standard)
+            cdf = np.clip(0.5, *regression.ranks(predictions.samples, standard).T)
         return metrics | {"coverage": regression.coverage(cdf, settings.interval)}
 
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:

@@ -1,20 +1,44 @@
 """HMC's inner leapfrog steps for a small MLP, where Python between gradients costs too much."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
 from bdlrun.kernels.cpu.gradients import Workspace, add_full_gradients
-from bdlrun.kernels.layout import Mlp
+from bdlrun.kernels.layout import CENTRED_GAUSSIAN, LAPLACE, STUDENT_T, Mlp
 from bdlrun.kernels.simd.jit import kernel
 
-# The name of the one `KernelForm` of a prior that it computes. The value is the precision.
-PRIOR = "centred_gaussian"
+
+class KernelPrior(NamedTuple):
+    family: int
+    # Of the centred Gaussian. The others go by each coordinate's mean and 1 / deviation.
+    precision: np.float32
+    df: np.float32
+    mean: np.ndarray
+    inverse_std: np.ndarray
+
+
+@kernel
+def _set_prior_gradient(prior: KernelPrior, theta: np.ndarray, gradient: np.ndarray) -> None:
+    if prior.family == CENTRED_GAUSSIAN:
+        for i in range(len(theta)):
+            gradient[i] = -prior.precision * theta[i]
+        return
+    for i in range(len(theta)):
+        slope = value = (theta[i] - prior.mean[i]) * prior.inverse_std[i]
+        if prior.family == LAPLACE:
+            slope = np.float32(math.sqrt(2)) * np.sign(value)
+        elif prior.family == STUDENT_T:
+            slope = (prior.df + 1) * value / (prior.df - 2 + value * value)
+        gradient[i] = -slope * prior.inverse_std[i]
 
 
 @kernel
 def leapfrog(
     mlp: Mlp,
     chains: tuple[np.ndarray, ...],
-    precision: np.float32,
+    prior: KernelPrior,
     steps: int,
     all_rows: tuple[np.ndarray, np.ndarray, int],
     scratch: tuple[Workspace, np.ndarray, np.ndarray],
@@ -31,8 +55,7 @@ def leapfrog(
         )
         step_size = step_sizes[c, 0]
         for _ in range(steps):
-            for i in range(len(theta)):
-                gradient[i] = -precision * theta[i]
+            _set_prior_gradient(prior, theta, gradient)
             add_full_gradients(
                 mlp, thetas[c : c + 1], inputs, targets, rows, work, log_likelihoods, gradients
             )

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bdlrun.kernels.layout import CATEGORICAL, FIXED_NOISE, LOG_ROOT_TWO_PI, Mlp
-from bdlrun.kernels.simd.functions import exp, log, sigmoid, softplus
+from bdlrun.kernels.layout import BERNOULLI, CATEGORICAL, FIXED_NOISE, LOG_ROOT_TWO_PI, POISSON, Mlp
+from bdlrun.kernels.simd.functions import exp, log, log1p, sigmoid, softplus
 from bdlrun.kernels.simd.jit import inline
 from bdlrun.kernels.simd.lanes import Lanes, Mask, load, repeat, store, where
 
@@ -29,6 +29,19 @@ def _softmax_terms(outputs: np.ndarray, classes: int, row: int) -> tuple[Lanes, 
 
 
 @inline
+def _poisson(log_rate: Lanes, counts: Lanes) -> Lanes:
+    """With Stirling's series for the factorial, which is shifted by 4 where the count is small."""
+    is_small = counts < 4
+    top = where(is_small, counts + 5, counts + 1)
+    skipped = where(is_small, (counts + 1) * (counts + 2) * (counts + 3) * (counts + 4), 1)
+    series = (1 / 12 - (1 / 360 - 1 / (1260 * top * top)) / (top * top)) / top
+    log_top = log(top)
+    # Terms of like size are taken from each other first, since each may be large.
+    large = counts * (log_rate - log_top) + (top - exp(log_rate))
+    return large - (top - 0.5 - counts) * log_top - LOG_ROOT_TWO_PI - series + log(skipped)
+
+
+@inline
 def log_likelihood(mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes) -> Lanes:
     if mlp.likelihood == CATEGORICAL:
         top, mass = _softmax_terms(outputs, mlp.widths[-1], row)
@@ -36,8 +49,16 @@ def log_likelihood(mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes) -> L
         for k in range(mlp.widths[-1]):
             target_logit = where(targets == k, load(outputs[k], row), target_logit)
         return target_logit - top - log(mass)
+    first = load(outputs[0], row)
+    if mlp.likelihood == BERNOULLI:
+        return 0 - softplus(where(targets > 0.5, 0 - first, first))
+    if mlp.likelihood == POISSON:
+        return _poisson(first, targets)
     std = _noise_std(mlp, outputs, row)
-    residual = (targets - load(outputs[0], row)) / std
+    residual = (targets - first) / std
+    if mlp.df:
+        spread = log1p(residual * residual * (1 / (mlp.df - 2)))
+        return mlp.log_constant - log(std) - (mlp.df + 1) / 2 * spread
     return -0.5 * residual * residual - log(std) - LOG_ROOT_TWO_PI
 
 
@@ -53,9 +74,16 @@ def replace_by_derivative(
             probability = exp(load(outputs[k], row) - top) * normaliser
             store(outputs[k], row, where(present, where(targets == k, 1, 0) - probability, 0))
         return
+    first = load(outputs[0], row)
+    if mlp.likelihood in (BERNOULLI, POISSON):
+        mean = sigmoid(first) if mlp.likelihood == BERNOULLI else exp(first)
+        store(outputs[0], row, where(present, targets - mean, 0))
+        return
     std = _noise_std(mlp, outputs, row)
-    residual = (targets - load(outputs[0], row)) / std
-    store(outputs[0], row, where(present, residual / std, 0))
+    residual = weighted = (targets - first) / std
+    if mlp.df:
+        weighted = (mlp.df + 1) * residual / (mlp.df - 2 + residual * residual)
+    store(outputs[0], row, where(present, weighted / std, 0))
     if mlp.likelihood != FIXED_NOISE:
-        by_std = (residual * residual - 1) / std
+        by_std = (weighted * residual - 1) / std
         store(outputs[1], row, where(present, by_std * sigmoid(load(outputs[1], row)), 0))

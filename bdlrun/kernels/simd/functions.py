@@ -50,6 +50,12 @@ def log(x: Lanes) -> Lanes:
 
 
 @inline
+def log1p(x: Lanes) -> Lanes:
+    """For x of 0 or more."""
+    return where(x < 1, _log_of_ratio(x / (2 + x)), log(1 + x))
+
+
+@inline
 def sigmoid(x: Lanes) -> Lanes:
     return 1 / (1 + exp(0 - x))
 

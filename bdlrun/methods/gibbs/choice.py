@@ -9,7 +9,7 @@ import torch
 from bdlrun.bayes.routes.recognition import recognise
 from bdlrun.errors import UsageError
 from bdlrun.kernels.gpu.layout import WIDEST_TILE, Shape
-from bdlrun.kernels.layout import Mlp
+from bdlrun.kernels.layout import BERNOULLI, POISSON, Mlp
 from bdlrun.methods.gibbs.engine import Engine, SweepRule
 from bdlrun.methods.gibbs.torch_engine import TorchEngine
 from bdlrun.methods.gibbs.triton_check import Trial, disagreement
@@ -34,8 +34,8 @@ def choose_engine(rule: SweepRule, name: str, chains: int) -> Engine:
         return choose_on_cuda(rule, mlp, name, chains)
     if name == "compiled":
         raise UsageError(
-            "method.engine=compiled needs a plain MLP on the CPU or on a CUDA device. "
-            "Use method.engine=auto, or model=mlp with device=cpu or device=cuda."
+            "method.engine=compiled needs a plain MLP on the CPU or on a CUDA device, with one "
+            "target, a built-in likelihood and no shared noise. Use method.engine=auto."
         )
     return TorchEngine(rule)
 
@@ -45,6 +45,8 @@ def choose_on_cuda(rule: SweepRule, mlp: Mlp, name: str, chains: int) -> Engine:
     shape, obstacle = Shape.of(mlp, len(rule.blocks), rule.batch_size, rule.keep_rejected), None
     if not shape.fits:
         obstacle = f"layers of at most {WIDEST_TILE} units after the first hidden one"
+    elif mlp.df or mlp.likelihood in (BERNOULLI, POISSON):
+        obstacle = "a categorical or Gaussian likelihood"
     elif find_spec("triton") is None:
         obstacle = "the triton package"
     if obstacle and name == "compiled":

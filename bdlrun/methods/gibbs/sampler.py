@@ -9,7 +9,7 @@ unless `scale_likelihood` is set, one to a posterior that has seen only a batch'
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from bdlrun.errors import NonFiniteError
+from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
 from bdlrun.methods.gibbs.acceptance import acceptance_tables, acceptance_warnings
 from bdlrun.methods.gibbs.blocks import make_blocks
@@ -85,6 +85,7 @@ class Gibbs(Method[GibbsState]):
     title = "Metropolis-within-Gibbs"
     length_key = "sweeps"
     needs_float32 = True
+    takes_bounded_priors = True
     amount_keys = ("sweeps", "burn_in", "chains", "engine")
     summed_metrics = ("non_finite_proposals",)
     brief: ClassVar = {"sweeps": 2, "thin": 1, "batch_size": 4, "blocking": "layers", "chains": 1}
@@ -100,6 +101,11 @@ class Gibbs(Method[GibbsState]):
         from bdlrun.methods.gibbs.choice import choose_engine, cost_warnings
 
         super().__init__(problem, settings, seed)
+        if problem.prior.is_bounded and (settings.start != "prior" or problem.network.kept):
+            raise UsageError(
+                "A chain may start outside the bounds of your prior. Use method.start=prior, and "
+                "leave model.start out."
+            )
         self.burn_in = settings.burn_in or 0
         self.blocks = make_blocks(problem.network, settings.blocking, settings.block_size)
         self._variances = initial_variances(settings.proposal_variance, self.blocks)
@@ -114,7 +120,7 @@ class Gibbs(Method[GibbsState]):
         scale = problem.rows / batch_size if settings.scale_likelihood else 1.0
         self.rule = SweepRule(problem, self.blocks, batch_size, scale, settings.keep_rejected)
         self.engine = choose_engine(self.rule, settings.engine, settings.chains)
-        stratify = settings.stratify and problem.dataset.class_names
+        stratify = settings.stratify and problem.dataset.class_names and problem.targets.ndim == 1
         classes = problem.dataset.train.targets if stratify else None
         has_own = problem.device.type in random_numbers.OWN_NUMBERS
         source = random_numbers.DeviceNumbers if has_own else random_numbers.HostNumbers

@@ -40,6 +40,8 @@ class TorchEngine:
         log_probs = self.row_log_probs(working, inputs, targets, 0)  # scored afresh on each batch
         stage, left_in = 0, torch.zeros_like(log_uniforms[:, 0])
         decisions, log_ratios = [], []
+        # No block changes before its own visit.
+        prior_log_ratios = problem.prior.log_ratio(precise(proposal), precise(theta))
 
         for b, (start, stop) in enumerate(pairwise(rule.blocks.bounds.tolist())):
             # What lies before the block's layer is final for this sweep: compute it once.
@@ -52,7 +54,7 @@ class TorchEngine:
             proposed_log_probs = self.row_log_probs(working, inputs, targets, stage)
             log_ratio = (
                 rule.likelihood_scale * precise(proposed_log_probs - log_probs).sum(1)
-                + problem.prior.log_ratio(precise(proposed), precise(current)).sum(1)
+                + prior_log_ratios[:, block].sum(1)
                 + left_in
             )
             accepted = log_ratio.isfinite() & (log_uniforms[:, b] < log_ratio)

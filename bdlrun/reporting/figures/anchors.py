@@ -1,5 +1,7 @@
 """SAE's anchors against the prior."""
 
+from collections.abc import Callable
+
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -10,16 +12,22 @@ _BINS = 16
 
 
 @canvas.styled()
-def anchor_walks(anchors: np.ndarray, prior_std: float) -> Figure:
+def anchor_walks(
+    anchors: np.ndarray,
+    prior_std: float,
+    density_of: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> Figure:
     """`anchors` is `[members, coordinates]`, for a few coordinates of one chain.
 
     The histogram is of these few: pooled over many, even anchors that never move match the prior.
+    Without `density_of`, the prior is a Gaussian.
     """
     figure = canvas.blank()
     walks, spread = figure.subplots(1, 2, sharey=True, width_ratios=(3.2, 1))
     reach = max(3 * prior_std, 1.05 * float(np.abs(anchors).max()))
     values, edges = np.linspace(-reach, reach, 121), np.linspace(-reach, reach, _BINS + 1)
     density = np.exp(-0.5 * (values / prior_std) ** 2) / (prior_std * np.sqrt(2 * np.pi))
+    density = density_of(values) if density_of else density
     shade = {"color": canvas.GREY, "alpha": 0.14, "linewidth": 0}
     walks.axhspan(-2 * prior_std, 2 * prior_std, label="prior, ± 2 deviations", **shade)
     spread.plot(density, values, color=canvas.INK, linewidth=1.2, label="prior density")

@@ -38,7 +38,11 @@ def reliability_diagram(probs: np.ndarray, labels: np.ndarray, bins: int) -> Fig
 @canvas.styled()
 def coverage_diagram(samples: np.ndarray, targets: np.ndarray) -> Figure:
     """The reliability diagram of a regression, from samples `[rows, samples]`."""
-    cdf, intervals = ranks(samples, targets), np.arange(1, 20) / 20
+    # A target that ties with samples, as a count does, takes a random place among them.
+    cdf, intervals = (
+        np.random.default_rng(0).uniform(*ranks(samples, targets).T),
+        np.arange(1, 20) / 20,
+    )
     covered = [coverage(cdf, interval) for interval in intervals]
     figure, axes = canvas.with_axes(
         "probability of the central interval", "share of targets inside"

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from bdlrun.bayes.priors import Prior
+from bdlrun.bayes.priors.with_noise import WithNoise
 from bdlrun.methods import guided_walk
 from bdlrun.methods.sae import SaeSettings
 from bdlrun.reporting.figures import anchors, chains, curves
@@ -116,6 +118,7 @@ def _chain_lengths(rows: Rows, name: str) -> Panel:
 
 def _anchors(result: Result, prior: Prior, members: int) -> Panel:
     config, size = result.config, result.record["parameters"]
+    size -= len(prior.noise.mean) if isinstance(prior, WithNoise) else 0
     step_std = result.metrics["step_std"]
     count = min(size, _COORDINATES_SHOWN)
     if size * members <= _MOST_VALUES_REPLAYED:
@@ -129,9 +132,17 @@ def _anchors(result: Result, prior: Prior, members: int) -> Panel:
     caption += " Each should cross the prior. On the right is their histogram."
     if (span := result.metrics.get("anchor_span")) is not None:
         caption += f" With this step, a coordinate's variance averages {span:.2f} of the prior's."
-    return Panel(
-        "anchors", "Anchors against the prior", caption, anchors.anchor_walks(walks, prior.std)
-    )
+    # Each is drawn about its own mean, and widened or narrowed to the prior's usual deviation.
+    some, first = prior.of_some(count), prior.of_some(1)
+    walks = (walks - some.mean.numpy()) / np.asarray(some.relative_std)
+    width = float(first.relative_std)
+
+    def density_of(values: np.ndarray) -> np.ndarray:
+        points = first.mean + width * torch.from_numpy(values)[:, None]
+        return width * first.log_prob(points).exp()[:, 0].numpy()
+
+    figure = anchors.anchor_walks(walks, prior.std, density_of)
+    return Panel("anchors", "Anchors against the prior", caption, figure)
 
 
 def _first_column(rows: Rows, *names: str) -> str | None:

@@ -1,5 +1,6 @@
 """What each metric is called in the report, and what it means."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from bdlrun.evaluation.diagnostics import RHAT_LIMIT
@@ -128,8 +129,14 @@ def meaning_of(name: str, settings: EvaluationSettings) -> Meaning:
         return Meaning(f"{title_of(rest)}, own floor", text)
     if distance := distance_in(name):
         group = name.removesuffix(f"_{distance}").replace("_", " ")
-        return Meaning(f"{title_of(distance)}, {group}", f"The same on the {group} rows alone.")
+        return Meaning(f"{title_of(distance)}, {group}", f"The same for {group} alone.")
     return Meaning(title_of(name), "")
+
+
+def score_in(name: str, targets: Iterable[str]) -> bool:
+    """Whether it is a score on the test or validation rows, of all targets or of one."""
+    name = name.removeprefix("val_")
+    return any(name.removeprefix(start) in SCORES for start in ("", *(f"{t}_" for t in targets)))
 
 
 def distance_in(name: str) -> str | None:

@@ -13,7 +13,7 @@ from bdlrun.support.atomic import write_atomically
 from bdlrun.support.wording import NOT_VALID, is_valid_sampler
 
 if TYPE_CHECKING:
-    from bdlrun.bayes.priors import Prior
+    from bdlrun.bayes.problem import Problem
     from bdlrun.prediction.posterior import Posterior
 
 
@@ -28,23 +28,25 @@ def write_report(
     dataset: Dataset,
     settings: ReportSettings,
     posterior: "Posterior | None" = None,
-    prior: "Prior | None" = None,
+    problem: "Problem | None" = None,
 ) -> Path:
     """Write `figures/*.svg`, then `report.html`, into the run's folder.
 
-    Regression bands need `posterior`, and SAE's anchors `prior`. A pool has neither, since its
-    model may be a stranger's code.
+    Regression bands need `posterior`, and the figures of the prior `problem`. A pool has neither,
+    since its model may be a stranger's code.
     """
     # matplotlib is slow to import, and checking the settings does not need it.
     from bdlrun.reporting.figures.canvas import to_svg
     from bdlrun.reporting.report.method_panels import cost_panels, method_panels
     from bdlrun.reporting.report.prediction_panels import prediction_panels
+    from bdlrun.reporting.report.prior_panel import prior_panel
 
     invalid = None if is_valid_sampler(result.metrics) else NOT_VALID
     panels = [
         *cost_panels(result),
         *prediction_panels(result, dataset, settings.along, posterior),
-        *method_panels(result, prior),
+        *([prior_panel(problem, posterior)] if problem else []),
+        *method_panels(result, problem.prior if problem else None),
     ]
     pictures = {}
     for panel in panels:

@@ -1,6 +1,7 @@
 """The figures of a run's predictions, each with a caption that says what it draws."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,29 @@ from bdlrun.support.wording import listed
 _IMAGES_SHOWN = 8
 _MOST_POINTS = 500
 _INPUTS_LISTED = 12
+_TARGETS_SHOWN = 4
 
 
 def prediction_panels(
     result: Result, dataset: Dataset, along: str | None, posterior: Posterior | None
 ) -> Iterator[Panel]:
-    predictions, settings = result.stored_predictions(), result.config.evaluation
+    predictions = result.stored_predictions()
+    if not dataset.target_names:
+        yield from _of_one_target(result, predictions, dataset, along, posterior)
+    for index, name in enumerate(dataset.target_names[:_TARGETS_SHOWN]):
+        own = {key: array[:, index] for key, array in predictions.items()}
+        for panel in _of_one_target(result, own, dataset.of_target(index), along, posterior):
+            yield replace(panel, name=f"{panel.name}_{index + 1}", title=f"{panel.title}: {name}")
+
+
+def _of_one_target(
+    result: Result,
+    predictions: dict[str, Any],
+    dataset: Dataset,
+    along: str | None,
+    posterior: Posterior | None,
+) -> Iterator[Panel]:
+    settings = result.config.evaluation
     has_targets = "targets" in predictions
     if dataset.task == "classification":
         if has_targets:

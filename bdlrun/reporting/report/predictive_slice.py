@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from bdlrun.data.dataset import Dataset
+from bdlrun.evaluation.scorers.several import SeveralScorer
 from bdlrun.evaluation.scorers.values import ValueScorer
 from bdlrun.prediction.posterior import Posterior
 from bdlrun.reporting.report.band_input import some_training_rows
@@ -37,10 +38,17 @@ def predictive_slice(
     grid = np.linspace(values.min() - margin, values.max() + margin, _GRID_POINTS)
     rows = np.tile(typical_row(dataset)[0], (len(grid), 1))
     rows[:, along] = grid
-    assert isinstance(posterior.scorer, ValueScorer)
-    outputs = _outputs(posterior, posterior.network.features(rows, dataset.network_inputs))
-    summary = posterior.scorer.summary(outputs, probability)
-    means = dataset.target_scaling.undo(posterior.likelihood.distribution(outputs).mean.numpy())
+    scorer, outputs = (
+        posterior.scorer,
+        some_outputs(posterior, posterior.network.features(rows, dataset.network_inputs)),
+    )
+    if isinstance(scorer, SeveralScorer):
+        name = str(dataset.target_name)
+        outputs = scorer.outputs_of_target(outputs, list(scorer.by_target).index(name))
+        scorer = scorer.by_target[name]
+    assert isinstance(scorer, ValueScorer)
+    summary = scorer.summary(outputs, probability)
+    means = dataset.target_scaling.undo(scorer.likelihood.distribution(outputs).mean.numpy())
     low, high = np.quantile(means, ((1 - probability) / 2, (1 + probability) / 2), axis=0)
     return PredictiveSlice(
         grid=grid,
@@ -61,9 +69,9 @@ def typical_row(dataset: Dataset) -> tuple[np.ndarray, float]:
 
 
 @exact_arithmetic()
-def _outputs(posterior: Posterior, rows: torch.Tensor) -> torch.Tensor:
+def some_outputs(posterior: Posterior, rows: torch.Tensor, most: int = _MOST_DRAWS) -> torch.Tensor:
     """Of some draws, at random. A regular choice of draws could skip whole chains."""
-    chosen = torch.from_numpy(derive(0, "bands").permutation(len(posterior)) < _MOST_DRAWS)
+    chosen = torch.from_numpy(derive(0, "bands").permutation(len(posterior)) < most)
     outputs, seen = [], 0
     for draws in posterior.draws():
         theta = draws.theta[chosen[seen : seen + len(draws.theta)]]

@@ -8,7 +8,7 @@ from bdlrun.reporting.report import metric_meanings as meanings
 from bdlrun.reporting.terminal import number
 from bdlrun.runs.formats import settings_identity
 from bdlrun.runs.result import Result
-from bdlrun.settings.schemas import flatten
+from bdlrun.settings.checks import flatten
 
 _HEADLINE = ("total_variation", "agreement", "w1", "accuracy", "rmse", "coverage", "nll")
 _BESIDE = {"reference_": "reference", "reference_floor_": "noise floor"}
@@ -51,7 +51,7 @@ def metric_tables(result: Result) -> dict[str, MetricTable]:
     ordered.sort(key=lambda name: name in meanings.COSTS)
     names = [name for name in ordered if name not in shown_beside and name != "valid_sampler"]
     distances = [n for n in names if meanings.distance_in(n) and "floor_" not in n]
-    scores = [n for n in names if n.removeprefix("val_") in meanings.SCORES]
+    scores = [n for n in names if meanings.score_in(n, result.record.get("target_names", ()))]
     groups = {
         "distances": (f"Against {result.record['reference']}", distances),
         "scores": ("On the test rows", scores),

@@ -12,7 +12,8 @@ from typing import Any
 from bdlrun.errors import UsageError
 from bdlrun.runs.formats import problem_part, settings_identity
 from bdlrun.runs.result import Result
-from bdlrun.settings.schemas import flatten, group_from
+from bdlrun.settings.checks import flatten
+from bdlrun.settings.schemas import group_from
 from bdlrun.support.estimates import Estimate
 from bdlrun.support.wording import is_valid_sampler
 

@@ -1,0 +1,137 @@
+"""A user's own function from the outputs, `[..., outputs]`, to a distribution for each row."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from bdlrun.bayes.distributions import checked_distribution, is_unbounded, sample_with
+from bdlrun.bayes.likelihoods.base import ClassLikelihood, Likelihood, ValueLikelihood
+from bdlrun.errors import UsageError
+from bdlrun.models.definition import object_digest
+from bdlrun.support import user_code
+
+_SAMPLES_FOR_A_QUANTILE = 20_000
+
+
+class CustomLikelihood(Likelihood):
+    def __init__(self, function: Callable[[Tensor], Any], outputs: int) -> None:
+        self.function, self.outputs = function, outputs
+        with user_code.blamed_on("Your likelihood"):
+            self._trial = self._own(torch.linspace(-1, 1, 6 * outputs).view(2, 3, outputs))
+        shape = [*self._trial.batch_shape, *self._trial.event_shape]
+        if (self._trial.batch_shape, self._trial.event_shape) != ((2, 3), ()):
+            raise UsageError(
+                f"For outputs of shape [2, 3, {outputs}], your likelihood must give one target for "
+                f"each of the [2, 3] rows, not {shape}. "
+                "Take each output as outputs[..., 0], and set likelihood.outputs to their number."
+            )
+
+    @classmethod
+    def of(cls, settings: Any, classes: int, given: Any = None) -> Likelihood:
+        if given is None and settings.function is None:
+            raise UsageError(
+                "likelihood=custom needs likelihood.function=file.py:function, from the outputs to "
+                "the target's distribution. In Python, you may give the function as likelihood=."
+            )
+        if given is None:
+            module, name = user_code.split_function(settings.function)
+            given = user_code.function_in(user_code.load_module(module), name)
+        function = partial(given, **settings.options)
+        if classes:
+            return CustomClasses(function, settings.outputs, classes)
+        return CustomValues(function, settings.outputs)
+
+    def _own(self, outputs: Tensor) -> Distribution:
+        # A sampler may try outputs that overflow, and must get a rejection there, not an error.
+        validates, Distribution._validate_args = Distribution._validate_args, False
+        try:
+            return checked_distribution(self.function(outputs), "What your likelihood returns")
+        finally:
+            Distribution._validate_args = validates
+
+
+class CustomClasses(CustomLikelihood, ClassLikelihood):
+    def __init__(self, function: Callable[[Tensor], Any], outputs: int, classes: int) -> None:
+        super().__init__(function, outputs)
+        self._classes = classes
+        with user_code.blamed_on(f"Your likelihood, for {classes} classes and {outputs} outputs,"):
+            mass = self.logits(torch.linspace(-1, 1, outputs)[None]).exp().sum()
+        if not (mass - 1).abs() < 1e-3:
+            raise UsageError(
+                f"Your likelihood's probabilities for the target's {classes} classes add up to "
+                f"{mass:.3g}. If the target is a quantity or a count, use dataset.task=regression."
+            )
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        own, rows = self._own(outputs), outputs[..., 0]
+        each = [own.log_prob(torch.full_like(rows, label)) for label in range(self._classes)]
+        return torch.stack(each, -1)
+
+
+class CustomValues(CustomLikelihood, ValueLikelihood):
+    def __init__(self, function: Callable[[Tensor], Any], outputs: int) -> None:
+        super().__init__(function, outputs)
+        self.is_unbounded = is_unbounded(self._trial)
+        self.is_discrete = getattr(self._trial.support, "is_discrete", False)
+        has_moments, self._has_cdf = False, False
+        with suppress(NotImplementedError):
+            has_moments = bool((self._trial.mean + self._trial.variance).isfinite().all())
+            self._has_cdf = self.is_unbounded and self._trial.cdf(self._trial.mean) is not None
+        if not has_moments:
+            raise UsageError(
+                "Your likelihood has no finite mean and variance, from which predictions and their "
+                "uncertainty are made. Use one that has, or for heavy tails likelihood=student_t."
+            )
+
+    def allows(self, targets: Tensor) -> Tensor:
+        own = self._own(torch.zeros(*targets.shape, self.outputs, dtype=targets.dtype))
+        return own.support.check(targets) & own.log_prob(targets).isfinite()  # type: ignore[union-attr]
+
+    def parameters(self, outputs: Tensor) -> Tensor:
+        return outputs.movedim(-1, 0)
+
+    def from_parameters(self, parameters: Tensor) -> Distribution:
+        return self._own(parameters.movedim(0, -1))
+
+    def sample(self, parameters: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return sample_with(self.from_parameters(torch.from_numpy(parameters)), rng).numpy()
+
+    def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray | None:
+        if not self._has_cdf:
+            return None
+        return self.from_parameters(torch.from_numpy(parameters)).cdf(torch.tensor(values)).numpy()
+
+    def mixture_quantile(self, parameters: np.ndarray, level: float) -> np.ndarray:
+        if self._has_cdf:
+            return super().mixture_quantile(parameters, level)
+        draws = parameters.shape[2]
+        picks = np.arange(draws * -(-_SAMPLES_FOR_A_QUANTILE // draws)) % draws
+        rows = (
+            self.sample(row[:, picks], np.random.default_rng(0))
+            for row in parameters.swapaxes(0, 1)
+        )
+        return np.array([np.quantile(each, level, method="inverted_cdf") for each in rows], float)
+
+
+def likelihood_digest(likelihood: Likelihood) -> str:
+    own: Any = getattr(likelihood, "each", likelihood)
+    return object_digest(own.function)
+
+
+def likelihood_probe(likelihood: Likelihood) -> list[float] | None:
+    """For a custom one, some values by which a stored posterior can recognise it."""
+    own = getattr(likelihood, "each", likelihood)
+    if not isinstance(own, CustomLikelihood):
+        return None
+    outputs = 3 * torch.arange(16.0 * own.outputs, dtype=torch.float64).sin().view(16, -1)
+    if isinstance(own, CustomClasses):
+        return own.logits(outputs).exp().flatten().tolist()
+    each = own.distribution(outputs)
+    values = torch.cat([each.mean, each.variance, each.log_prob(torch.ones_like(each.mean))])
+    return values.nan_to_num(0, 0, 0).tolist()

@@ -1,0 +1,81 @@
+"""A user's own distribution of one weight, as it is, for each of them."""
+
+import contextlib
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.bayes.distributions import checked_distribution, is_unbounded, sample_with
+from bdlrun.bayes.priors.base import Family
+from bdlrun.errors import UsageError
+from bdlrun.support import user_code
+
+_DRAWS_FOR_A_SCALE = 100_001
+_QUARTILES_OF_A_NORMAL = 1.349
+
+
+@final
+@dataclass(frozen=True)
+class CustomPrior(Family):
+    """`variance` is the distribution's own, or where it has none that of a like normal."""
+
+    distribution: Any = None
+
+    @classmethod
+    def of(cls, settings: Any, mean: Tensor, spread: Tensor | None, given: Any = None) -> Family:
+        own = copy.copy(checked_distribution(given or _from_factory(settings), "A custom prior"))
+        if own.batch_shape.numel() * own.event_shape.numel() != 1 or own.event_shape:
+            raise UsageError(
+                "A custom prior must be the distribution of one weight, such as Cauchy(0.0, 0.1). "
+                "To give a layer another width, use +prior.layers.NAME=VARIANCE."
+            )
+        if getattr(own.support, "is_discrete", False):
+            raise UsageError("A custom prior must be continuous. Give one with a density.")
+        own._validate_args = False
+        return cls(_variance_of(own), mean, spread, own)
+
+    @property
+    def is_bounded(self) -> bool:
+        return not is_unbounded(self.distribution)
+
+    def standard_log_prob(self, values: Tensor) -> Tensor:
+        own = values * self.std
+        log_probs = self.distribution.log_prob(own) + np.log(self.std)
+        return (
+            log_probs.where(self.distribution.support.check(own), -torch.inf)
+            if self.is_bounded
+            else log_probs
+        )
+
+    def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        return sample_with(self.distribution, rng, size).flatten().cpu().numpy() / self.std
+
+
+def _from_factory(settings: Any) -> Any:
+    if settings.factory is None:
+        raise UsageError(
+            "prior=custom needs prior.factory=file.py:function, which returns the distribution of "
+            "one weight. In Python, you may give the distribution itself as prior=."
+        )
+    module, name = user_code.split_function(settings.factory)
+    factory = user_code.function_in(user_code.load_module(module), name)
+    asked = (
+        {"variance": settings.variance}
+        if "variance" in inspect.signature(factory).parameters
+        else {}
+    )
+    with user_code.blamed_on(f"Calling {settings.factory}"):
+        return factory(**asked | settings.options)
+
+
+def _variance_of(distribution: Any) -> float:
+    with contextlib.suppress(NotImplementedError):
+        if 0 < (variance := float(distribution.variance)) < np.inf:
+            return variance
+    draws = sample_with(distribution, np.random.default_rng(0), _DRAWS_FOR_A_SCALE).cpu().numpy()
+    return float(np.ptp(np.quantile(draws, (0.25, 0.75))) / _QUARTILES_OF_A_NORMAL) ** 2

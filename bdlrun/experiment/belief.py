@@ -1,0 +1,71 @@
+"""What a likelihood asks of the data: its task, its scale, and targets that it can explain."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from bdlrun.bayes.likelihoods import Likelihood, build_likelihood
+from bdlrun.data import Dataset, Scaling
+from bdlrun.errors import UsageError
+from bdlrun.settings import ArraysSettings, DatasetSettings, LikelihoodSettings
+from bdlrun.settings.conf_folder import named_class
+
+
+def with_task(settings: DatasetSettings, likelihood: LikelihoodSettings) -> DatasetSettings:
+    """A likelihood that is named settles what the user's targets are."""
+    if not isinstance(settings, ArraysSettings) or settings.task != "auto":
+        return settings
+    task = getattr(named_class("likelihood", likelihood.kind), "task", "auto")
+    return replace(settings, task="labels" if likelihood.kind == "bernoulli" else task)
+
+
+def likelihoods_for(settings: LikelihoodSettings, given: Any) -> Callable[..., Likelihood]:
+    def build(dataset: Dataset, outputs: int | None = None) -> Likelihood:
+        classes = len(dataset.class_names)
+        return build_likelihood(settings, classes, outputs, dataset.target_count, given)
+
+    return build
+
+
+def blaming_likelihood(
+    load: Callable[[Any], Dataset], likelihood_of: Callable[..., Likelihood]
+) -> Callable[[Any], Dataset]:
+    """Targets that do not fit the likelihood's task are no fault of a key that was never set."""
+
+    def loaded(settings: Any) -> Dataset:
+        try:
+            return load(settings)
+        except UsageError as error:
+            if "dataset.task=" in str(error):
+                likelihood_of(load(replace(settings, task="auto")))
+            raise
+
+    return loaded
+
+
+def suited(dataset: Dataset, likelihood: Likelihood, kind: str) -> Dataset:
+    """Counts and other bounded targets stay as they are, and all must lie within the support."""
+    if dataset.class_names or likelihood.is_unbounded:
+        return dataset
+    for part in ("train", "validation", "test"):
+        if (split := getattr(dataset, part)) is None or split.targets is None:
+            continue
+        bad = np.argwhere(~likelihood.allows(torch.tensor(split.targets)).numpy())
+        if bad.size:
+            first = min(
+                bad.tolist(), key=lambda at: at[0] if split.places is None else split.places[at[0]]
+            )
+            place = (
+                f"row {first[0]} of the {part} rows"
+                if split.places is None
+                else f"row {split.places[first[0]]}"
+            )
+            place += "" if dataset.encoding else " (counting from 0)"
+            raise UsageError(
+                f"likelihood={kind} cannot give the target {split.targets[tuple(first)]:g}, in "
+                f"{place}. Correct the targets, or use likelihood=gaussian."
+            )
+    return replace(dataset, target_scaling=Scaling())

@@ -1,0 +1,6 @@
+# Gaussian weights.
+defaults:
+  - /schema/prior@_here_: bdlrun.bayes.priors.gaussian.GaussianPrior
+  - _self_
+
+kind: gaussian
