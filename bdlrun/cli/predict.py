@@ -5,7 +5,7 @@ import io
 import sys
 from pathlib import Path
 
-from bdlrun.settings.dataset import DECIMAL_MARKS
+from bdlrun.settings.dataset import DECIMAL_MARKS, HEADER_CHOICES
 from bdlrun.support.wording import counted
 
 
@@ -24,6 +24,8 @@ def main(arguments: list[str]) -> int:
         keep=given.keep,
         sheet=given.sheet,
         decimal=given.decimal,
+        header=given.header,
+        encoding=given.encoding,
         name=given.name,
         data_dir=given.data_dir,
     )
@@ -56,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         "input",
         type=_path,
         metavar="INPUT",
-        help="a CSV, TSV or xlsx table, an .npy or .npz array, an image or a folder of images, or "
+        help="a table or workbook, an .npy or .npz array, an image or a folder of images, or "
         "for IMDB a text file or folder of reviews",
     )
     add("--out", type=_path, metavar="FILE", help="the CSV to write (default: standard output)")
@@ -64,6 +66,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--interval", type=float, metavar="P", help="probability (default: the run's, 0.9)")
     add("--sheet", metavar="NAME", help="the sheet of a workbook")
     add("--decimal", choices=DECIMAL_MARKS, default="auto", help="the decimal mark of a table")
+    add("--header", choices=HEADER_CHOICES, default="auto", help="whether it has column names")
+    add("--encoding", default="auto", metavar="NAME", help="of a text file, such as cp1251")
     add("--name", help="the array in an .npz file, or the column that holds the reviews")
     add("--device", default="cpu", help="auto, cpu (default), cuda, cuda:N or mps")
     add("--data-dir", metavar="DIR", help="where IMDB's word index is kept")

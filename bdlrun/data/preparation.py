@@ -1,5 +1,6 @@
 """The steps that every dataset goes through: subset, validation rows, augmentation, scaling."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -52,9 +53,14 @@ def _feature_axis(values: np.ndarray) -> int:
     return 1 if unevenness(1) + np.log(_PLAINLY_MORE_EVEN) < unevenness(last) else last
 
 
+def is_constant(values: np.ndarray) -> bool:
+    """Up to the rounding of float64, which makes 0.1 + 0.2 differ from 0.3."""
+    return math.isclose(values.min(), values.max(), rel_tol=1e-14)
+
+
 def _moments(values: np.ndarray) -> tuple[float, float]:
     # Rounding leaves a constant column a tiny deviation, so the deviation cannot be the test.
-    if values.min() == values.max():
+    if is_constant(values):
         return float(values.flat[0]), 1.0
     if values.dtype != np.uint8:
         return float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64))

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from xml.etree.ElementTree import ParseError
 
 import numpy as np
 
@@ -28,6 +29,7 @@ _DECODING_ERRORS = (
     LookupError,
     OSError,
     OverflowError,
+    ParseError,
     RuntimeError,
     TypeError,
     ValueError,

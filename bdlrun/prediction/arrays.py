@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from bdlrun.data.own.inputs import arrange_token_ids, require_finite
-from bdlrun.data.own.table import workbook
+from bdlrun.data.own.table.limits import check_file_size
+from bdlrun.data.own.table.matrix import as_matrix, open_matrix
 from bdlrun.data.reading import channels_first
-from bdlrun.data.references.text_tables import read_text_table
 from bdlrun.errors import UsageError
 from bdlrun.prediction.array_files import open_array
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
+from bdlrun.prediction.tables import file_options
 from bdlrun.support.wording import listed
 
 log = logging.getLogger(__name__)
@@ -34,26 +35,22 @@ def memory_batches(array: np.ndarray, name: str, expected: Expected) -> Iterator
     return _batches(pieces, array.shape, name, expected)
 
 
-def text_batches(path: Path, expected: Expected) -> Iterator[Batch]:
+def text_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
     """For a run whose inputs have no names, so that columns count by position."""
-    if workbook.is_workbook(path) or path.stat().st_size > _MOST_TEXT_BYTES:
+    check_file_size(path, _MOST_TEXT_BYTES, "This run's inputs have no names: save them as .npy.")
+    table, columns = open_matrix(path, file_options(options))
+    if len(columns) != math.prod(expected.shape):
         raise UsageError(
-            f"This run's inputs have no column names, and {path} is a workbook or over "
-            f"{_MOST_TEXT_BYTES / 1e6:.0f} MB. Save its numbers as .npy."
-        )
-    table = read_text_table(path, ())
-    if table.width != math.prod(expected.shape):
-        raise UsageError(
-            f"{path} has {table.width} columns, and the run has {math.prod(expected.shape)} inputs "
-            "without names. Give just those, in the order of training."
+            f"{path} has {len(columns)} columns, and the run has {math.prod(expected.shape)} "
+            "inputs without names. Give just those, in the order of training."
         )
     log.warning(
         "The run's inputs have no names, so the columns of %s were taken in order, from line %d.%s",
         path.name,
-        table.rows[0][0],
-        f" Check that training had them as: {listed(table.header, 30)}." if table.header else "",
+        columns[0].rows[0],
+        "" if table.is_numbered else f" Check that training had: {listed(table.names, 30)}.",
     )
-    return memory_batches(table.numbers(), str(path), expected)
+    return memory_batches(as_matrix(table, columns, options.decimal), str(path), expected)
 
 
 def checked_rows(rows: np.ndarray, name: str, expected: Expected, first: int = 0) -> np.ndarray:

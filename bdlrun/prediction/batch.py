@@ -60,6 +60,8 @@ class ReadOptions:
     keep: Sequence[str] = ()
     sheet: str | None = None
     decimal: str = "auto"
+    header: str | bool = "auto"
+    encoding: str = "auto"
     # The array of an .npz file, or the column of a table that holds the reviews.
     name: str | None = None
     data_dir: str | None = None

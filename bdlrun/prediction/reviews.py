@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from bdlrun.data.builtin import imdb
-from bdlrun.data.own.table.cells import as_text, key, stripped
-from bdlrun.data.own.table.delimited import text_encoding, text_lines
-from bdlrun.data.own.table.table import Table, open_table
+from bdlrun.data.own.table.cells import as_text, key, stripped, tidy
+from bdlrun.data.own.table.files import open_like
+from bdlrun.data.own.table.table import Table
+from bdlrun.data.own.table.text import text_encoding, text_lines
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
-from bdlrun.prediction.tables import kept_positions, row_labels
+from bdlrun.prediction.tables import file_options, kept_positions, row_labels
 from bdlrun.settings import data_folder
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026", "''\"\"--."
 
 
 def review_batch(texts: Sequence[str], labels: dict[str, Any], options: ReadOptions) -> Batch:
-    plain = (" ".join(stripped(text).translate(_PLAIN).split()) for text in texts)
+    plain = (tidy(stripped(text).translate(_PLAIN)) for text in texts)
     ids = imdb.encode_reviews(plain, data_folder(options.data_dir))
     notes = np.where(imdb.has_known_words(ids), "", "no known word").tolist()
     return Batch(ids, labels | {"note": notes})
@@ -32,9 +33,7 @@ def review_batch(texts: Sequence[str], labels: dict[str, Any], options: ReadOpti
 
 def line_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
     log.info("Each line of %s that is not blank was taken as one review.", path.name)
-    lines = (
-        pair for pair in enumerate(text_lines(path, text_encoding(path)), 1) if pair[1].strip()
-    )
+    lines = (pair for pair in enumerate(_lines(path, options), 1) if pair[1].strip())
     while block := list(islice(lines, expected.batch_rows)):
         numbers, texts = zip(*block, strict=True)
         yield review_batch(texts, {"row": numbers}, options)
@@ -45,7 +44,7 @@ def folder_batches(
 ) -> Iterator[Batch]:
     for start in range(0, len(files), expected.batch_rows):
         paths = files[start : start + expected.batch_rows]
-        texts = ["".join(text_lines(path, text_encoding(path))) for path in paths]
+        texts = ["".join(_lines(path, options)) for path in paths]
         yield review_batch(
             texts, {"file": [p.relative_to(root).as_posix() for p in paths]}, options
         )
@@ -53,7 +52,7 @@ def folder_batches(
 
 def file_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
     wanted = [options.name] if options.name else _USUAL_COLUMNS
-    return table_batches(open_table(path, wanted, options.sheet, "--sheet "), expected, options)
+    return table_batches(open_like(path, wanted, False, file_options(options)), expected, options)
 
 
 def table_batches(table: Table, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
@@ -66,3 +65,8 @@ def table_batches(table: Table, expected: Expected, options: ReadOptions) -> Ite
         yield review_batch(texts, row_labels(block, kept), options)
     for note in table.notes:
         log.info("%s", note)
+
+
+def _lines(path: Path, options: ReadOptions) -> Iterator[str]:
+    given = file_options(options)
+    return text_lines(path, text_encoding(path, given), given)

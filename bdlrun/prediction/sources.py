@@ -35,7 +35,7 @@ def path_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterat
         raise UsageError(
             f"This run takes token ids, and {path} is not an array. Save them as .npy."
         )
-    return arrays.text_batches(path, expected)
+    return arrays.text_batches(path, expected, options)
 
 
 def value_batches(values: Any, expected: Expected, options: ReadOptions) -> Iterator[Batch]:

@@ -17,6 +17,7 @@ from bdlrun.settings.checks import (
 
 UCI_SETS = ("boston", "concrete", "energy", "kin8nm", "naval", "power", "wine", "yacht")
 DECIMAL_MARKS = ("auto", "point", "comma")
+HEADER_CHOICES = ("auto", "true", "false")
 
 
 @dataclass(kw_only=True)
@@ -84,10 +85,11 @@ class ImagesSettings(OwnDataSettings):
 class TableSettings(ArraysSettings):
     kind: str = "table"
     target: str | None = setting(None, given, "the column to predict")
-    # These four take one name or a list of names.
+    # These five take one name or a list of names.
     ignore: Any = field(default_factory=list)
     categories: Any = field(default_factory=list)
     numbers: Any = field(default_factory=list)
+    exact_labels: Any = field(default_factory=list)
     missing: Any = field(default_factory=list)
     split: str = setting("random", one_of, ("random", "stratified", "gap"))
     gap_column: str | None = None
@@ -95,10 +97,13 @@ class TableSettings(ArraysSettings):
     test_sheet: str | None = None
     decimal: str = setting("auto", one_of, DECIMAL_MARKS)
     max_categories: int = setting(100, at_least, 2)
+    header: Any = setting("auto", one_of, HEADER_CHOICES)
+    encoding: str = "auto"
 
     def __post_init__(self) -> None:
+        self.header = str(self.header).lower()
         super().__post_init__()
-        for key in ("ignore", "categories", "numbers", "missing"):
+        for key in ("ignore", "categories", "numbers", "exact_labels", "missing"):
             value = getattr(self, key)
             names = value if isinstance(value, list | tuple) else [] if value is None else [value]
             are_plain = all(isinstance(name, str | int | float) for name in names)

@@ -5,6 +5,7 @@ import datetime
 import io
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 
 from bdlrun.data import load_dataset
@@ -64,3 +65,9 @@ def with_cell(row, column, cell):
 
 def load(path, target="price", **keys):
     return load_dataset(TableSettings(path=str(path), target=target, **keys), Path())
+
+
+def whole(dataset):
+    """All rows, each with its target last, sorted."""
+    parts = (np.c_[split.inputs, split.targets] for split in (dataset.train, dataset.test))
+    return sorted(np.vstack(list(parts)).tolist())

@@ -118,7 +118,8 @@ def test_the_user_overrides_kinds_and_missing_values(tmp_path, houses):
     np.testing.assert_array_equal(coded.train.inputs, load(houses).train.inputs)
     np.testing.assert_array_equal(coded.test.inputs, load(houses).test.inputs)
     with pytest.raises(UsageError, match=r"'town'.*3 different labels.*max_categories"):
-        load(houses, max_categories=2)
+        load(houses, max_categories=2, categories="town")
+    assert "Left out 'town': it has more than 2 labels" in str(load(houses, max_categories=2).notes)
 
 
 def test_the_encoding_survives_json_and_counts_in_the_fingerprint(tmp_path, houses):

@@ -162,7 +162,7 @@ SUMS = ["", "", *(sum(row[i] or 0 for row in ROWS) for i in (2, 3)), "", sum(r[5
         (b"\xd0\xcf\x11\xe0 old", r"old \.xls"),
         (b"PK\x03\x04 cut short", "damaged"),
         (b"\x1f\x8b\x08\x00", "neither text nor"),
-        (codecs.BOM_UTF8 + as_csv(CLEAN).encode("cp1252"), "mixes UTF-8"),
+        (codecs.BOM_UTF8 + as_csv(CLEAN).encode("cp1252"), "not text in UTF-8.*throughout"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
 )

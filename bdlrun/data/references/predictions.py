@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from bdlrun.data.dataset import Dataset
+from bdlrun.data.own.table.cells import Column, key
+from bdlrun.data.own.table.matrix import as_matrix, open_matrix
+from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.reading import array_names, decoding, existing_file, read_user_arrays
 from bdlrun.data.references.prediction_checks import checked_predictions
 from bdlrun.data.references.published import PUBLISHED, top_class_accuracy
-from bdlrun.data.references.text_tables import TextTable, read_text_table
 from bdlrun.errors import UsageError
 
 _NOT_SAMPLE_NAMES = {
@@ -59,7 +61,7 @@ def _read(path: Path, dataset: Dataset, row_counts: Sequence[int]) -> np.ndarray
         with decoding(path, "Write numbers with numpy.save."), path.open("rb") as stream:
             values = np.lib.format.read_array(stream, allow_pickle=False)
     else:
-        values = _prediction_columns(read_text_table(path, row_counts), dataset)
+        values = _read_table(path, dataset, row_counts)
     if dataset.task == "regression" and values.ndim == 2 and set(values.shape) <= set(row_counts):
         raise UsageError(
             f"{path} is square, so its test rows could run down or across. Save it as an .npz "
@@ -101,34 +103,35 @@ def _check_targets(given: np.ndarray, own: np.ndarray, dataset: Dataset, path: P
     )
 
 
-def _prediction_columns(table: TextTable, dataset: Dataset) -> np.ndarray:
-    table = _without_row_numbers(table)
+def _read_table(path: Path, dataset: Dataset, row_counts: Sequence[int]) -> np.ndarray:
+    table, columns = open_matrix(path, FileOptions(), row_counts)
+    columns = _without_row_numbers(columns)
+    # numpy.savetxt writes its header behind a hash.
+    header = [] if table.is_numbered else [column.name.lstrip("# ") for column in columns]
     if dataset.task == "classification":
-        columns = _class_columns(table.header, dataset.class_names)
-        return (table.select(columns) if columns else table).numbers()
-    if others := _NOT_SAMPLE_NAMES.intersection(name.lower() for name in table.header):
+        columns = [columns[i] for i in _class_columns(header, dataset.class_names)] or columns
+    elif others := _NOT_SAMPLE_NAMES.intersection(name.lower() for name in header):
         raise UsageError(
-            f"{table.path} has columns that are not predictive samples: "
+            f"{path} has columns that are not predictive samples: "
             f"{', '.join(sorted(others))}. Give samples only, or a run's predictions.npz."
         )
-    return table.numbers()
+    return as_matrix(table, columns)
 
 
-def _without_row_numbers(table: TextTable) -> TextTable:
-    first_column, rows = table.column(0), len(table.rows)
-    if rows > 2 and all(cell.isdecimal() for cell in first_column):
-        numbers = [int(cell) for cell in first_column]
-        if numbers in (list(range(rows)), list(range(1, rows + 1))):
-            return table.select(range(1, table.width))
-    if table.header and table.header[0].lower() in _ROW_NUMBER_NAMES:
+def _without_row_numbers(columns: list[Column]) -> list[Column]:
+    first, rows = list(map(key, columns[0].cells)), len(columns[0].rows)
+    counts_up = any(first == list(map(str, range(start, start + rows))) for start in (0, 1))
+    if counts_up and rows > 2 and len(columns) > 1:
+        return columns[1:]
+    if columns[0].name.lstrip("# ").lower() in _ROW_NUMBER_NAMES:
         raise UsageError(
-            f"The first column of {table.path} names the rows, but does not count up from 0 or 1. "
-            "Put the rows in the order of the test set, and leave that column out."
+            f"The first column of {columns[0].source} names the rows, but does not count up from "
+            "0 or 1. Put the rows in the order of the test set, and leave that column out."
         )
-    return table
+    return columns
 
 
-def _class_columns(header: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
+def _class_columns(header: Sequence[str], class_names: Sequence[str]) -> list[int]:
     """Where each class is, if the header names them all after one prefix, as in `prob_cat`."""
     for fold in (str, str.casefold):
         names, classes = [*map(fold, header)], [*map(fold, class_names)]
@@ -136,7 +139,7 @@ def _class_columns(header: Sequence[str], class_names: Sequence[str]) -> list[in
         for prefix in prefixes:
             if all(prefix + label in names for label in classes):
                 return [names.index(prefix + label) for label in classes]
-    return None
+    return []
 
 
 def _refuse_published_order(values: np.ndarray, dataset: Dataset, path: Path) -> None:

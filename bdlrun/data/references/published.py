@@ -11,11 +11,12 @@ import numpy as np
 from bdlrun.data.builtin import imdb
 from bdlrun.data.dataset import Dataset
 from bdlrun.data.downloads import RemoteFile
+from bdlrun.data.own.table.matrix import as_matrix, open_matrix
+from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.provenance import identify, provenance_notes
 from bdlrun.data.reading import DOWNLOAD_AGAIN
 from bdlrun.data.references.prediction_checks import checked_predictions
 from bdlrun.data.references.reference import Reference
-from bdlrun.data.references.text_tables import read_text_table
 from bdlrun.errors import UsageError
 from bdlrun.settings import MlpSettings, ModelSettings, PriorSettings, ProblemSettings
 
@@ -104,7 +105,7 @@ class PublishedReference:
     def _read(self, path: Path, dataset: Dataset) -> np.ndarray:
         rows = self.covered_rows or len(dataset.test)
         try:
-            values = read_text_table(path, [rows]).numbers()
+            values = as_matrix(*open_matrix(path, FileOptions(), [rows]))
             values = values.T if self.is_regression else values
             values = checked_predictions(values, dataset, [rows], path)
         except UsageError as error:

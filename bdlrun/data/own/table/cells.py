@@ -3,9 +3,12 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 # Workbooks and data frames have real numbers, to which no decimal mark applies.
 Cell = str | float
@@ -49,6 +52,19 @@ def stripped(text: str) -> str:
     return (text if text.isprintable() else text.translate(_INVISIBLE)).strip()
 
 
+def as_cell(value: Any) -> Cell:
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        # Longer whole numbers are identifiers, whose last digits a float would lose.
+        return str(value) if isinstance(value, int) and abs(value) > 2**53 else value
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return "" if value is None else stripped(text)
+
+
+def numbered_rows(records: Iterable[Iterable[Any]], start: int = 1) -> list[Row]:
+    return [(number, list(map(as_cell, values))) for number, values in enumerate(records, start)]
+
+
 def as_text(cell: Cell) -> str:
     return cell if isinstance(cell, str) else repr(cell).removesuffix(".0")
 
@@ -74,11 +90,11 @@ def is_date(cell: Cell) -> bool:
     return _DATE.fullmatch(key(cell)) is not None
 
 
-def commonest_spellings(labels: Iterable[str]) -> dict[str, str]:
-    """The spelling to show for each key, in order of key."""
+def commonest_spellings(labels: Iterable[str], fold: Callable[[str], str]) -> dict[str, str]:
+    """The spelling to show for each set of labels that `fold` makes equal, in order."""
     spellings: dict[str, str] = {}
     for label, _ in sorted(Counter(labels).items(), key=lambda pair: (-pair[1], pair[0])):
-        spellings.setdefault(key(label), label)
+        spellings.setdefault(fold(label), label)
     return dict(sorted(spellings.items(), key=lambda pair: _natural_order(pair[0])))
 
 

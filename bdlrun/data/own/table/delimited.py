@@ -1,66 +1,35 @@
-"""The rows of a text file, whatever its encoding, line ends and separator."""
+"""The rows of a text file, whatever its line ends and separator."""
 
-import codecs
 import csv
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from bdlrun.data.own.table.cells import Row, stripped
-from bdlrun.data.own.table.header import find_header
-from bdlrun.data.reading import decoding, expect
+from bdlrun.data.own.table.cells import Cell, Row, as_text, stripped
+from bdlrun.data.own.table.header import SAMPLED_ROWS, filled_width, ranks, trait, words
 from bdlrun.errors import UsageError
 
-SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-REMEDY = "Save it as CSV in UTF-8, or as .xlsx."
-# UTF-32's mark begins like UTF-16's, so it comes first.
-_MARKED_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
-)
-_ROWS_SAMPLED = 200
-_BLOCK_BYTES = 1 << 20
-_CONTROL_BYTES = re.compile(rb"[\x01-\x08]")
+# Where several fit equally, the first wins: it is the least likely to stand inside a cell.
+SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
+Lines = Callable[[], Iterator[str]]
+
 _CODE_FENCE = re.compile(r"```\w*")
+_TWO_NUMBERS = re.compile(r"\d[,;|\s]+[-+]?\.?\d")
 
 
-def text_encoding(path: Path) -> str:
-    with decoding(path, REMEDY), path.open("rb") as stream:
-        head = stream.read(4096)
-        for marks, encoding in _MARKED_ENCODINGS:
-            if head.startswith(marks):
-                return encoding
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 20:
-            return "UTF-16-BE" if even > odd else "UTF-16-LE"
-        expect(not _CONTROL_BYTES.search(head), "it is neither text nor an .xlsx workbook")
-        stream.seek(0)
-        try:
-            for _ in codecs.iterdecode(iter(partial(stream.read, _BLOCK_BYTES), b""), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            expect(not head.startswith(codecs.BOM_UTF8), "it mixes UTF-8 with another encoding")
-            return "Windows-1252"
-        return "UTF-8"
-
-
-def text_lines(path: Path, encoding: str) -> Iterator[str]:
-    codec = "utf-8-sig" if encoding == "UTF-8" else encoding
-    with decoding(path, REMEDY), path.open(encoding=codec, newline="") as stream:
-        yield from stream
-
-
-def text_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
-    lines = text_lines(path, encoding)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+def text_rows(path: Path, lines: Lines, separator: str) -> Iterator[Row]:
+    """A space stands for any run of spaces and tabs."""
+    texts = lines()
+    if separator == " ":
+        texts = (line.replace("\t", " ").strip() + "\n" for line in texts)
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
     start = 1
     try:
         for cells in reader:
             if not (len(cells) == 1 and _CODE_FENCE.fullmatch(cells[0])):
-                yield start, [stripped(cell) for cell in cells]
+                yield start, list(map(stripped, cells))
             start = reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
@@ -69,19 +38,33 @@ def text_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
         ) from error
 
 
-def find_separator(path: Path, encoding: str, wanted: Collection[str]) -> str:
-    """The one that shows the wanted names, and gives the rows as many cells as the header."""
+def find_separator(path: Path, lines: Lines, wanted: Collection[str]) -> str:
+    """The one that shows the wanted names, gives all rows one width, and parts the numbers."""
 
     def fit(separator: str) -> tuple[float, ...]:
-        sample: list[Row] = []
+        rows: list[Row] = []
         with suppress(UsageError):  # under the wrong separator, quotes seem misplaced
-            sample.extend(islice(text_rows(path, encoding, separator), _ROWS_SAMPLED))
-        header = find_header(sample, wanted)
-        if header is None:
+            filled = (row for row in text_rows(path, lines, separator) if filled_width(row[1]))
+            rows.extend(islice(filled, SAMPLED_ROWS))
+        if not rows:
             return (0,)
-        width = len(header.row[1])
-        agreeing = sum(len(cells) == width for _, cells in header.below)
-        splits = header.matches > 0 or width > 1
-        return header.matches, splits, agreeing / max(len(header.below), 1), width
+        ranked = ranks(rows, words(wanted))
+        body = [cells for _, cells in rows[ranked.index(max(ranked)) :]]
+        width, least = len(body[0]), filled_width(body[0])
+        agreeing = sum(least <= len(cells) and filled_width(cells) <= width for cells in body)
+        unparted = sum(any(map(_is_unparted, cells[:20])) for cells in body)
+        # Words of a title stand between spaces, and tabs that align columns come in runs.
+        is_doubtful = separator == " " or (separator == "\t" and agreeing < len(body))
+        matches = 0 if is_doubtful else max(ranked)[0]
+        # Spaces part a table's tabs too, and must not win by also parting its title.
+        titles = len(rows) - len(body) if separator == "\t" else 0
+        score = titles + agreeing - unparted / 2
+        # A lone column counts as CSV, where 1.234 is a fraction.
+        return matches, matches > 0 or width > 1, score, width == 1 and separator == ","
 
     return max(SEPARATORS, key=fit)
+
+
+def _is_unparted(cell: Cell) -> bool:
+    text = as_text(cell)[:40]
+    return _TWO_NUMBERS.search(text) is not None and isinstance(trait(text), str)

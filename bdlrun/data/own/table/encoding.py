@@ -1,13 +1,13 @@
 """From a table's values to a network's inputs, as fitted to the training rows."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from bdlrun.data.own.table.cells import commonest_spellings, key
+from bdlrun.data.own.table.cells import commonest_spellings
 from bdlrun.data.own.table.kinds import Kind
 from bdlrun.data.own.table.values import Values
 
@@ -40,18 +40,21 @@ class CategoryInput:
     categories: list[str]
     # Of the training rows. They stand in for a label that no training row has.
     shares: list[float]
+    # The repr is in the fingerprints of stored runs, so later fields stay out of it.
+    is_exact: bool = field(default=False, repr=False)
 
     @property
     def kind(self) -> Kind:
-        return Kind(self.name, False)
+        return Kind(self.name, False, is_exact=self.is_exact)
 
     @property
     def feature_names(self) -> list[str]:
         return [f"{self.name}={category or '(missing)'}" for category in self.categories]
 
     def encode(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        places = {key(category): place for place, category in enumerate(self.categories)}
-        codes = np.array([places.get(key(label), -1) for label in values], np.int64)
+        fold = self.kind.fold
+        places = {fold(category): place for place, category in enumerate(self.categories)}
+        codes = np.array([places.get(fold(label), -1) for label in values], np.int64)
         return np.vstack([np.eye(len(places)), self.shares])[codes], codes < 0
 
 
@@ -60,12 +63,8 @@ class TableEncoding:
     inputs: tuple[NumberInput | CategoryInput, ...]
     # The user's own spellings of a missing value.
     missing: tuple[str, ...] = ()
-
-    @classmethod
-    def fitted(
-        cls, kinds: Sequence[Kind], train: Values, missing: Sequence[str]
-    ) -> "TableEncoding":
-        return cls(tuple(_fit(kind, train[kind.name]) for kind in kinds), tuple(missing))
+    # Where the training file had no header: the lists of its columns that new rows may have.
+    layouts: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "TableEncoding":
@@ -74,7 +73,8 @@ class TableEncoding:
             CategoryInput(**entry) if "categories" in entry else NumberInput(**entry)
             for entry in stored["inputs"]
         )
-        return cls(tuple(inputs), tuple(stored["missing"]))
+        layouts = tuple(map(tuple, stored.get("layouts", ())))
+        return cls(tuple(inputs), tuple(stored["missing"]), layouts)
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -87,9 +87,9 @@ class TableEncoding:
         return features, {name: filled for name, (_, filled) in encoded.items()}
 
 
-def _fit(kind: Kind, values: np.ndarray) -> NumberInput | CategoryInput:
+def fit_input(kind: Kind, values: np.ndarray) -> NumberInput | CategoryInput:
     if kind.is_number:
         return NumberInput(kind.name, kind.unit, float(np.nanmedian(values)))
-    spellings, counts = commonest_spellings(values), Counter(map(key, values))
+    spellings, counts = commonest_spellings(values, kind.fold), Counter(map(kind.fold, values))
     shares = [counts[label] / len(values) for label in spellings]
-    return CategoryInput(kind.name, list(spellings.values()), shares)
+    return CategoryInput(kind.name, list(spellings.values()), shares, kind.is_exact)

@@ -7,11 +7,12 @@ import numpy as np
 
 from bdlrun.data.dataset import Dataset, Scaling, Split
 from bdlrun.data.own.table.cells import key, quoted
-from bdlrun.data.own.table.encoding import CategoryInput, NumberInput, TableEncoding
+from bdlrun.data.own.table.decisions import override
+from bdlrun.data.own.table.encoding import CategoryInput, NumberInput, TableEncoding, fit_input
 from bdlrun.data.own.table.kinds import Kind
 from bdlrun.data.own.table.limits import check_encoded_size
 from bdlrun.data.own.table.values import Values, is_missing
-from bdlrun.data.preparation import standardize
+from bdlrun.data.preparation import is_constant, standardize
 from bdlrun.data.splitting import gap_of
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
@@ -22,6 +23,7 @@ def encode_rows(
     dataset: Dataset,
     values: Values,
     kinds: Sequence[Kind],
+    layouts: tuple[tuple[str, ...], ...],
     gap: str | None,
     settings: TableSettings,
 ) -> Dataset:
@@ -30,8 +32,8 @@ def encode_rows(
     empty = [kind for kind in kinds if is_missing(train[kind.name]).all()]
     if len(empty) == len(kinds):
         raise UsageError("No training row has a value in any input column. Fill some in.")
-    usable = [kind for kind in kinds if kind not in empty]
-    encoding = TableEncoding.fitted(usable, train, settings.missing)
+    inputs = tuple(fit_input(kind, train[kind.name]) for kind in kinds if kind not in empty)
+    encoding = TableEncoding(inputs, tuple(settings.missing), layouts)
     names = encoding.feature_names
     check_encoded_size(len(values[kinds[0].name]), len(names))
     features, filled = encoding.encode(values)
@@ -81,7 +83,7 @@ def _describe(
     for column in encoding.inputs:
         if isinstance(column, CategoryInput):
             yield _describe_categories(column, values[column.name], filled[column.name])
-        elif np.nanmin(train[column.name]) == np.nanmax(train[column.name]):
+        elif is_constant(column.encode(train[column.name])[0]):
             yield f"{quoted(column.name)} is the same in all training rows."
         elif len(values[column.name]) >= 10 and (np.diff(values[column.name]) == 1).all():
             yield f"{quoted(column.name)} counts up like a row number: see dataset.ignore."
@@ -89,7 +91,8 @@ def _describe(
 
 def _describe_categories(column: CategoryInput, labels: np.ndarray, unseen: np.ndarray) -> str:
     shown = (quoted(label) if label else "missing" for label in column.categories)
-    note = f"Categories of {quoted(column.name)}: {listed(shown)}." + merged_spellings(labels)
+    note = f"Categories of {quoted(column.name)}: {listed(shown)}."
+    note += spelling_note(column.kind, labels)
     if unseen.any():
         examples = listed(
             quoted(label) if label else "missing" for label in sorted(set(labels[unseen]))
@@ -101,12 +104,15 @@ def _describe_categories(column: CategoryInput, labels: np.ndarray, unseen: np.n
     return note
 
 
-def merged_spellings(labels: np.ndarray) -> str:
+def spelling_note(kind: Kind, labels: np.ndarray) -> str:
     spellings: dict[str, list[str]] = {}
     for label in sorted(set(labels)):
         spellings.setdefault(key(label), []).append(quoted(label))
-    merged = [" = ".join(alike) for alike in spellings.values() if len(alike) > 1]
-    return f" Taken as one: {listed(merged, 5)}." if merged else ""
+    sign = " and " if kind.is_exact else " = "
+    alike = listed((sign.join(those) for those in spellings.values() if len(those) > 1), 5)
+    if not alike or kind.is_exact:
+        return alike and f" Kept apart: {alike}."
+    return f" Taken as one: {alike}. {override('exact_labels', [kind.name])} keeps them apart."
 
 
 def _sizes(dataset: Dataset, settings: TableSettings) -> str:

@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from bdlrun.data.own.table.cells import Cell, Column, is_date, key, missing_keys, quoted
+from bdlrun.data.own.table.cells import Cell, Column, is_date, key, missing_keys, quoted, tidy
+from bdlrun.data.own.table.decisions import Choice, UndecidedError
 from bdlrun.data.own.table.numbers import is_plain_number, readings
-from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
 from bdlrun.support.wording import listed
 
@@ -16,9 +17,16 @@ _IDENTIFIER_NAME = re.compile(
 )
 _ZERO_PADDED = re.compile(r"0\d+")
 _NUMBER_INSIDE = re.compile(r"[<>~≈]? ?\W?-?\d[\d.,]* ?\D{0,12}|[A-Z]{3} -?\d[\d.,]*")
+_NUMBERED_LABEL = re.compile(r"\d+\. +[^\W\d].*")
+# Case is all that tells the genotypes AaBb and AAbb apart, or a column's only labels X and x.
+_DOUBLED_LETTERS = re.compile(r"(?:([a-z])\1[/ ]?)+")
+_SHARE_OF_A_SPELLING_IN_USE = 0.05
+# Up to this many words among numbers may be spellings of a missing value.
+_FEW_WORDS = 3
 # Up to this many labels such as 1st and 2nd are categories rather than badly written numbers.
 _FEW_LABELS = 20
 _DISTINCT_SHARE_OF_IDENTIFIERS = 0.9
+_LISTS = "dataset.categories or dataset.ignore"
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,12 @@ class Kind:
     name: str
     is_number: bool
     unit: str = ""
+    # Whether labels are different unless they are written alike.
+    is_exact: bool = False
+
+    @property
+    def fold(self) -> Callable[[str], str]:
+        return tidy if self.is_exact else key
 
 
 def number_kind(column: Column) -> Kind:
@@ -35,30 +49,59 @@ def number_kind(column: Column) -> Kind:
     return Kind(column.name, True, next((unit for unit, _ in units.most_common() if unit), ""))
 
 
-def detect_kind(column: Column, settings: TableSettings, remedy: str) -> Kind:
+def label_kind(column: Column) -> Kind:
+    """Labels are exact if they are codes, and two that differ only in case are both in use."""
+    spellings, labels = Counter(map(tidy, column.cells)), Counter(map(key, column.cells))
+    in_use = Counter(
+        key(spelling)
+        for spelling, count in spellings.items()
+        if count > max(1, _SHARE_OF_A_SPELLING_IN_USE * labels[key(spelling)])
+    )
+    is_exact = any(
+        _DOUBLED_LETTERS.fullmatch(label) or (len(labels) == 1 and len(label) <= 2)
+        for label, count in in_use.items()
+        if count > 1 and label.isalpha()
+    )
+    return Kind(column.name, False, is_exact=is_exact)
+
+
+def detect_kind(column: Column, settings: TableSettings, is_target: bool) -> Kind | str:
     """Numbers if every cell is one. A few stray words among numbers are an error, never labels."""
     missing = missing_keys(settings.missing, among_numbers=True)
     cells = {
         cell: count for cell, count in Counter(column.cells).items() if key(cell) not in missing
     }
     found = {cell: readings(cell) for cell in cells}
+    numeric = [str(cell) for cell, reading in found.items() if reading]
+    if numeric and all(map(_NUMBERED_LABEL.fullmatch, numeric)):
+        return label_kind(column)
     units = {reading.unit for reading in found.values() if reading} - {""}
-    odd = {
+    odd = [
         cell for cell, reading in found.items() if not reading or (len(units) > 1 and reading.unit)
-    }
+    ]
     if not odd:
-        return number_kind(column)
-    total = sum(cells.values())
+        return Kind(column.name, True, next(iter(units), ""))
+    total, are_many = sum(cells.values()), len(cells) > _FEW_LABELS
     numbers = total - sum(cells[cell] for cell in odd)
-    nearly = sum(cells[cell] for cell in odd if _NUMBER_INSIDE.fullmatch(str(cell)))
-    if 2 * numbers >= total or (len(cells) > _FEW_LABELS and 2 * (numbers + nearly) > total):
-        index = next(index for index, cell in enumerate(column.cells) if cell in odd)
-        raise UsageError(
-            f"Column {column} seems to hold numbers, but has {column.describe(index)} (cells like "
-            f"it: {total - numbers:,}). Write plain numbers in one unit, and remove any row of "
-            f"units or totals. If it marks a missing value, add it to dataset.missing. {remedy}"
-        )
-    return Kind(column.name, False)
+    nearly = {cell for cell in odd if _NUMBER_INSIDE.fullmatch(str(cell))}
+    are_mostly_nearly = are_many and 2 * (numbers + sum(cells[cell] for cell in nearly)) > total
+    if 2 * numbers < total and not are_mostly_nearly:
+        return label_kind(column)
+    has_codes = are_many and len(odd) - len(nearly) > max(_FEW_WORDS, len(cells) / 10)
+    if has_codes and not is_target and not any(map(_is_fraction, cells)):
+        return "it holds codes, with and without letters"
+    choice: Choice = ("task", "classification") if is_target else ("categories", [column.name])
+    if are_many:
+        are_few = len(odd) <= _FEW_WORDS
+        choice = ("missing", list(map(str, odd))) if are_few else ("ignore", [column.name])
+    raise UndecidedError(
+        f"Column {column} seems to hold numbers, but has "
+        f"{column.describe(column.cells.index(odd[0]))} (cells like it: {total - numbers:,}). "
+        "Write plain numbers in one unit, without rows of units or totals; or add the text to "
+        "dataset.missing; or "
+        + ("set dataset.task=classification." if is_target else f"the column to {_LISTS}."),
+        choice,
+    )
 
 
 def input_kind(column: Column, settings: TableSettings) -> Kind | str:
@@ -81,27 +124,33 @@ def input_kind(column: Column, settings: TableSettings) -> Kind | str:
         and not any(map(_is_fraction, present))
     ):
         return "it is an identifier"
-    remedy = "If the column holds labels, add it to dataset.categories; or to dataset.ignore."
-    kind = detect_kind(column, settings, remedy)
-    if not kind.is_number and are_unique:
+    kind, are_too_many = detect_kind(column, settings, False), distinct > settings.max_categories
+    if isinstance(kind, str):
+        return kind
+    if kind.is_number:
+        padded = (i for i, cell in enumerate(column.cells) if _ZERO_PADDED.fullmatch(str(cell)))
+        if (index := next(padded, None)) is not None:
+            raise UndecidedError(
+                f"Column {column} has {column.describe(index)}, whose leading zero suggests a "
+                f"code. Add the column to dataset.numbers, {_LISTS}.",
+                ("ignore" if are_too_many else "categories", [column.name]),
+            )
+    elif are_unique:
         return "nearly all its texts differ"
-    if not kind.is_number and distinct == 1 and len(present) == len(column.cells):
+    elif are_too_many:
+        return f"it has more than {settings.max_categories:,} labels (dataset.max_categories)"
+    elif distinct == 1 and len(present) == len(column.cells) and not kind.is_exact:
         return "it has the same text in every row"
-    padded = (i for i, cell in enumerate(column.cells) if _ZERO_PADDED.fullmatch(str(cell)))
-    if kind.is_number and (index := next(padded, None)) is not None:
-        raise UsageError(
-            f"Column {column} has {column.describe(index)}, whose leading zero suggests a code. "
-            "Add the column to dataset.categories, dataset.numbers or dataset.ignore."
-        )
     return kind
 
 
 def check_label_count(column: Column, labels: set[str], most: int, remedy: str) -> None:
     if len(labels) > most:
-        raise UsageError(
+        raise UndecidedError(
             f"Column {column} has {len(labels):,} different labels "
             f"({listed(map(quoted, sorted(labels)), 3)}), and the limit is {most:,}. {remedy}, "
-            "or raise dataset.max_categories."
+            "or raise dataset.max_categories.",
+            ("max_categories", len(labels)),
         )
 
 

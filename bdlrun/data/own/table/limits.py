@@ -4,6 +4,7 @@ from pathlib import Path
 
 from bdlrun.data.own.table import workbook
 from bdlrun.data.own.table.cells import Column
+from bdlrun.data.own.table.formats import file_format
 from bdlrun.data.own.table.table import Table
 from bdlrun.errors import UsageError
 
@@ -15,13 +16,13 @@ MOST_ENCODED_VALUES = 100_000_000
 _REMEDY = "Keep fewer rows or columns, or encode it yourself and use dataset=arrays."
 
 
-def check_file_size(path: Path) -> None:
-    is_packed = workbook.is_workbook(path)
+def check_file_size(path: Path, most: int, remedy: str = _REMEDY) -> None:
+    is_packed = file_format(path) == "xlsx"
     size = workbook.unpacked_bytes(path) if is_packed else path.stat().st_size
-    if size > MOST_BYTES:
+    if size > most:
         raise UsageError(
             f"{path} takes {size / 1e6:,.0f} MB{' unpacked' if is_packed else ''}, and the limit "
-            f"for a table is {MOST_BYTES / 1e6:,.0f} MB. {_REMEDY}"
+            f"for a table is {most / 1e6:,.0f} MB. {remedy}"
         )
 
 

@@ -1,21 +1,20 @@
-"""Numbers as people write them, and which decimal mark a column uses."""
+"""Numbers as people write them."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from bdlrun.data.own.table.cells import Cell, Column, key, quoted
-from bdlrun.errors import UsageError
+from bdlrun.data.own.table.decisions import UndecidedError
 
 CURRENCIES = "$€£¥₹"
 _LARGEST = float(np.finfo(np.float32).max)
 # What programs write. Nearly all cells are like this, so it has short cuts.
-_PLAIN = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+(?:[eE][-+]?\d+)?)?")
+_PLAIN = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _GROUPED_BY_A_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _WITH_POINT = re.compile(
     r"(?:(?:\d+|[1-9]\d{0,2}([, '\u2019])\d{3}(?:\1\d{3})*|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d*)?"
@@ -80,65 +79,14 @@ def _value(digits: str, sign: str, unit: str) -> float | None:
     return value / 100 if unit == "%" else value
 
 
-@dataclass
-class MarkEvidence:
-    """A column's first cell that needs a point, that needs a comma, and that reads both ways."""
-
-    column: str = ""
-    needs: dict[str, str] = field(default_factory=dict)
-    # By the sign that the cell holds: 1.234 or 1,234.
-    unclear: dict[str, str] = field(default_factory=dict)
-
-    def add(self, column: Column, missing: Collection[str]) -> None:
-        self.column = str(column)
-        for index, cell in enumerate(column.cells):
-            if not isinstance(cell, str) or cell.isdecimal():
-                continue
-            found = readings(cell)
-            if found is None or found.point == found.comma:
-                continue
-            seen = self.needs if found.point is None or found.comma is None else self.unclear
-            is_comma = found.point is None or (seen is self.unclear and "," in cell)
-            mark = "comma" if is_comma else "point"
-            if mark not in seen and key(cell) not in missing:
-                seen[mark] = column.describe(index)
-
-
-def settle_marks(
-    columns: Sequence[MarkEvidence], chosen: str, prefers_points: bool, option: str
-) -> list[str]:
-    """Each column's decimal mark: as chosen, or by its own cells, or by the other columns'."""
-    if chosen != "auto":
-        return [chosen] * len(columns)
-    in_file = {mark for evidence in columns for mark in evidence.needs}
-    marks = []
-    for evidence in columns:
-        if len(evidence.needs) > 1:
-            raise UsageError(
-                f"Column {evidence.column} mixes decimal marks: it has "
-                f"{' and '.join(evidence.needs.values())}. Write all its numbers one way."
-            )
-        if evidence.needs or not evidence.unclear:
-            marks.append(next(iter(evidence.needs), "point"))
-        elif len(in_file) == 1:
-            marks.append(next(iter(in_file)))
-        elif prefers_points and not in_file and "comma" not in evidence.unclear:
-            marks.append("point")
-        else:
-            raise UsageError(
-                f"Column {evidence.column} has {next(iter(evidence.unclear.values()))}, where the "
-                "sign could mark decimals or thousands. Name the decimal mark with "
-                f"{option}point or {option}comma."
-            )
-    return marks
-
-
 def read_numbers(column: Column, mark: str, unit: str, missing: Collection[str]) -> np.ndarray:
     """Float64 values, NaN where they are missing."""
-    values = np.full(len(column.cells), np.nan)
     # A code such as -999 stands for a missing value however many decimals it is written with.
-    codes = {_preferring(mark, found) for found in map(readings, missing) if found}
-    for index, cell in enumerate(column.cells):
+    codes = [_preferring(mark, found) for found in map(readings, missing) if found]
+    is_plain = is_plain_number if mark == "point" and not unit else lambda _: False
+    values = np.array([float(cell) if is_plain(cell) else np.nan for cell in column.cells])
+    for index in np.flatnonzero(~(np.abs(values) <= _LARGEST)).tolist():
+        cell, values[index] = column.cells[index], np.nan
         found = readings(cell)
         value = getattr(found, mark, None)
         if found is None or value is None:
@@ -148,14 +96,15 @@ def read_numbers(column: Column, mark: str, unit: str, missing: Collection[str])
         elif abs(value) > _LARGEST:
             expected = f"a finite number below {_LARGEST:.0e}"
         else:
-            values[index] = np.nan if value in codes else value
+            values[index] = value
             continue
         if key(cell) not in missing:
-            raise UsageError(
+            raise UndecidedError(
                 f"Column {column} has {column.describe(index)}, where {expected} belongs. "
-                "Correct the cell, or empty it if the value is missing."
+                f"Correct the cell{', or empty it if the value is missing' * bool(missing)}.",
+                ("ignore", [column.name]),
             )
-    return values
+    return np.where(np.isin(values, codes), np.nan, values)
 
 
 def _preferring(mark: str, found: Readings) -> float:

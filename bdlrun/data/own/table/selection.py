@@ -4,11 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from bdlrun.data.own.table.cells import Column, key, missing_keys, quoted
+from bdlrun.data.own.table.decisions import for_all
 from bdlrun.data.own.table.kinds import (
     Kind,
     check_label_count,
     detect_kind,
     input_kind,
+    label_kind,
     number_kind,
 )
 from bdlrun.data.own.table.table import Table
@@ -29,32 +31,32 @@ class Selection:
 def select_columns(table: Table, columns: list[Column], settings: TableSettings) -> Selection:
     """Kinds describe the file and not a split of it, so they are judged by all its rows."""
     roles = _roles(table, settings)
+    exact = {table.position(name, "dataset.exact_labels names") for name in settings.exact_labels}
+
+    def judge(position: int) -> Kind | str:
+        return _kind_for(columns[position], roles.get(position), position in exact, settings)
+
+    named = [position for position, name in enumerate(table.names) if name]
+    kinds = dict(zip(named, for_all(judge, named), strict=True))
+    target = kinds.pop(next(iter(roles)))
+    assert isinstance(target, Kind)
     inputs, left_out = [], defaultdict(list)
-    for position, column in enumerate(columns):
-        role = roles.get(position)
-        if not column.name or role == "target":
-            continue
-        kind = _kind_for(role, column, settings)
+    for position, kind in kinds.items():
         if isinstance(kind, str):
-            left_out[kind].append(quoted(column.name))
-            continue
-        if not kind.is_number:
-            labels = set(map(key, column.cells)) - missing_keys(settings.missing, False)
-            remedy = "Add it to dataset.ignore, merge its rare labels"
-            check_label_count(column, labels, settings.max_categories, remedy)
-        inputs.append(kind)
+            left_out[kind].append(quoted(table.names[position]))
+        else:
+            inputs.append(kind)
     notes = [f"Left out {listed(names, 30)}: {reason}." for reason, names in left_out.items()]
     if set(left_out) - {_IGNORED}:
         notes[-1] += " dataset.numbers or dataset.categories keeps a column."
     if not inputs:
         problem = f"{table.source} has no column left to predict from: add one."
         raise UsageError(" ".join([problem, *notes]))
-    target = next(columns[position] for position, role in roles.items() if role == "target")
-    return Selection(_target_kind(target, settings), inputs, notes)
+    return Selection(target, inputs, notes)
 
 
 def _roles(table: Table, settings: TableSettings) -> dict[int, str]:
-    """The key that names each column, by position."""
+    """The key that names each column, by position. The target comes first."""
     roles = {table.position(str(settings.target), "dataset.target names"): "target"}
     for role in ("ignore", "categories", "numbers"):
         for name in getattr(settings, role):
@@ -67,17 +69,19 @@ def _roles(table: Table, settings: TableSettings) -> dict[int, str]:
     return roles
 
 
-def _kind_for(role: str | None, column: Column, settings: TableSettings) -> Kind | str:
+def _kind_for(
+    column: Column, role: str | None, is_exact: bool, settings: TableSettings
+) -> Kind | str:
+    task = settings.task if role == "target" else None
     if role == "ignore":
         return _IGNORED
-    if role == "categories":
-        return Kind(column.name, False)
-    return number_kind(column) if role == "numbers" else input_kind(column, settings)
-
-
-def _target_kind(column: Column, settings: TableSettings) -> Kind:
-    if settings.task == "classification":
-        return Kind(column.name, False)
-    if settings.task == "regression":
+    if role == "numbers" or task == "regression":
         return number_kind(column)
-    return detect_kind(column, settings, "If these are classes, set dataset.task=classification.")
+    if not (is_exact or role == "categories" or task == "classification"):
+        return detect_kind(column, settings, True) if task else input_kind(column, settings)
+    kind = Kind(column.name, False, is_exact=True) if is_exact else label_kind(column)
+    if not task:
+        labels = set(map(key, column.cells)) - missing_keys(settings.missing, False)
+        remedy = "Move it to dataset.ignore, merge its rare labels"
+        check_label_count(column, labels, settings.max_categories, remedy)
+    return kind

@@ -1,6 +1,6 @@
 """`dataset=table`: from a user's file to training and test rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -8,17 +8,14 @@ import numpy as np
 
 from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.own.table import limits, totals
-from bdlrun.data.own.table.cells import (
-    Column,
-    as_text,
-    commonest_spellings,
-    key,
-    quoted,
-)
-from bdlrun.data.own.table.fitting import encode_rows, merged_spellings
-from bdlrun.data.own.table.kinds import check_label_count
+from bdlrun.data.own.table.cells import Column, as_text, commonest_spellings, quoted
+from bdlrun.data.own.table.decisions import UndecidedError, decided
+from bdlrun.data.own.table.files import open_like, open_table
+from bdlrun.data.own.table.fitting import encode_rows, spelling_note
+from bdlrun.data.own.table.kinds import Kind, check_label_count
+from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.own.table.selection import Selection, select_columns
-from bdlrun.data.own.table.table import Table, open_table
+from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import ValueReader, Values, is_missing
 from bdlrun.data.own.targets import Targets, encode_targets
 from bdlrun.data.provenance import identify
@@ -39,14 +36,35 @@ class _Part:
 
 
 def read(settings: TableSettings, data_dir: Path) -> RawDataset:
-    path = existing_file(str(settings.path))
-    table, columns = _load(path, settings.sheet, "dataset.sheet=", settings)
-    selection = select_columns(table, columns, settings)
-    parts, paths = [_read_part(table, columns, selection, settings)], [path]
+    paths = [existing_file(given) for given in (settings.path, settings.test_path) if given]
+    for path in paths:
+        limits.check_file_size(path, limits.MOST_BYTES)
+    options = FileOptions(
+        sheet=settings.sheet,
+        header=settings.header,
+        encoding=settings.encoding,
+        spelling="dataset.{}={}",
+    )
+    tables = [open_table(paths[0], [str(settings.target)], options)]
     if settings.test_path:
-        paths.append(existing_file(settings.test_path))
-        loaded = _load(paths[1], settings.test_sheet, "dataset.test_sheet=", settings)
-        parts.append(_read_part(*loaded, selection, settings))
+        options = replace(options, sheet=settings.test_sheet, sheet_key="test_sheet")
+        names, is_numbered = tables[0].names, tables[0].is_numbered
+        test = open_like(paths[1], names, is_numbered, options)
+        tables.append(test.in_order([names] if is_numbered else []))
+    return decided(partial(_dataset, [_load(table, settings) for table in tables]), settings)
+
+
+def _load(table: Table, settings: TableSettings) -> tuple[Table, list[Column]]:
+    table.position(str(settings.target), "dataset.target names")
+    columns = limits.whole_columns(table)
+    totals.refuse_labelled_totals(columns)
+    return table, columns
+
+
+def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -> RawDataset:
+    table, columns = files[0]
+    selection = select_columns(table, columns, settings)
+    parts = [_read_part(*file, selection, settings) for file in files]
     values = {name: np.concatenate([p.values[name] for p in parts]) for name in parts[0].values}
     if len(parts) == 2 and _are_alike(*parts):
         raise UsageError(
@@ -54,7 +72,7 @@ def read(settings: TableSettings, data_dir: Path) -> RawDataset:
             "the training rows. Name another file or dataset.test_sheet, or leave the key out."
         )
 
-    targets = _encode_targets(parts, selection.target.name, settings)
+    targets = _encode_targets(parts, selection.target, settings)
     rows = Split(np.arange(len(values[selection.target.name])), np.concatenate(targets.values))
     gap = _gap_column(table, selection, parts[0], settings) if settings.split == "gap" else None
     count = len(targets.values[0])
@@ -69,6 +87,7 @@ def read(settings: TableSettings, data_dir: Path) -> RawDataset:
             inside = middle_rows(values[gap], test_rows)
             train, test = rows.take(np.flatnonzero(~inside)), rows.take(np.flatnonzero(inside))
     notes = [note for part in parts for note in part.notes]
+    paths = [Path(each.source) for each, _ in files]
     dataset = Dataset(
         name="table",
         task=targets.task,
@@ -79,29 +98,28 @@ def read(settings: TableSettings, data_dir: Path) -> RawDataset:
         files=tuple(identify(str(path.absolute()), path) for path in paths),
         notes=(*dict.fromkeys(notes), *targets.notes, *selection.notes),
     )
-    encode = partial(encode_rows, values=values, kinds=selection.inputs, gap=gap, settings=settings)
+    encode = partial(
+        encode_rows,
+        values=values,
+        kinds=selection.inputs,
+        layouts=_layouts(table.names, selection) if table.is_numbered else (),
+        gap=gap,
+        settings=settings,
+    )
     return RawDataset(dataset, encode=encode)
 
 
-def _load(
-    path: Path, sheet: str | None, sheet_option: str, settings: TableSettings
-) -> tuple[Table, list[Column]]:
-    limits.check_file_size(path)
-    table = open_table(path, [str(settings.target)], sheet, sheet_option)
-    table.position(str(settings.target), "dataset.target names")
-    columns = limits.whole_columns(table)
-    totals.refuse_labelled_totals(columns)
-    return table, columns
+def _layouts(names: list[str], selection: Selection) -> tuple[tuple[str, ...], ...]:
+    unlabelled = tuple(name for name in names if name != selection.target.name)
+    return tuple(names), unlabelled, tuple(kind.name for kind in selection.inputs)
 
 
 def _read_part(
     table: Table, columns: list[Column], selection: Selection, settings: TableSettings
 ) -> _Part:
     kinds = [selection.target, *selection.inputs]
-    reader = ValueReader.fitting(
-        table, [columns], kinds, settings.missing, settings.decimal, "dataset.decimal="
-    )
-    values, target = reader.read(columns), columns[reader.positions[0]]
+    reader = ValueReader(table, [columns], kinds, settings.missing, settings.decimal)
+    values, target = reader.read(columns), columns[reader.positions[selection.target.name]]
     totals.refuse_sums(values, columns)
     unlabelled = is_missing(values[selection.target.name])
     if unlabelled.all():
@@ -128,24 +146,29 @@ def _are_alike(first: _Part, second: _Part) -> bool:
     )
 
 
-def _encode_targets(parts: list[_Part], name: str, settings: TableSettings) -> Targets:
-    columns, spellings, merged = [part.values[name] for part in parts], {}, ""
-    if columns[0].dtype == object:
-        spellings, merged = commonest_spellings(columns[0]), merged_spellings(columns[0])
+def _encode_targets(parts: list[_Part], kind: Kind, settings: TableSettings) -> Targets:
+    columns, spellings, merged = [part.values[kind.name] for part in parts], {}, ""
+    if not kind.is_number:
+        spellings = commonest_spellings(columns[0], kind.fold)
+        merged = spelling_note(kind, columns[0])
         remedy = "If it holds quantities, set dataset.task=regression; or merge classes"
         check_label_count(parts[0].target, set(spellings), settings.max_categories, remedy)
         codes = {label: code for code, label in enumerate(spellings)}
-        columns = [_class_codes(part, name, codes) for part in parts]
+        columns = [_class_codes(part, kind, codes) for part in parts]
     named = [(f"column {part.target}", c) for part, c in zip(parts, columns, strict=True)]
-    targets = encode_targets(named, "classification" if spellings else settings.task)
+    try:
+        targets = encode_targets(named, "classification" if spellings else settings.task)
+    except UsageError as error:
+        # Only where the task is in doubt do quantities get past this.
+        raise UndecidedError(str(error), ("task", "regression")) from error
     classes = tuple(spellings.values()) or targets.class_names
     summary = f"the classes {listed(map(quoted, classes), 12)}" if classes else "a quantity"
-    note = f"Target: {quoted(name)}, {summary}.{merged}"
+    note = f"Target: {quoted(kind.name)}, {summary}.{merged}"
     return Targets(targets.task, targets.values, classes, (note, *targets.notes))
 
 
-def _class_codes(part: _Part, name: str, codes: dict[str, int]) -> np.ndarray:
-    found = np.array([codes.get(key(label), -1) for label in part.values[name]])
+def _class_codes(part: _Part, kind: Kind, codes: dict[str, int]) -> np.ndarray:
+    found = np.array([codes.get(kind.fold(label), -1) for label in part.values[kind.name]])
     if (found < 0).any():
         raise UsageError(
             f"Column {part.target} has {part.target.describe(int(found.argmin()))}, a class that "

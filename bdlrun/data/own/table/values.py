@@ -1,74 +1,47 @@
 """From cells to values: float64 numbers, NaN if missing, or labels, empty if missing."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from bdlrun.data.own.table.cells import Column, key, missing_keys, quoted, tidy
+from bdlrun.data.own.table.cells import Column, key, missing_keys, tidy
+from bdlrun.data.own.table.decisions import for_all
 from bdlrun.data.own.table.kinds import Kind
-from bdlrun.data.own.table.numbers import MarkEvidence, read_numbers, settle_marks
+from bdlrun.data.own.table.marks import decimal_marks
+from bdlrun.data.own.table.numbers import read_numbers
 from bdlrun.data.own.table.table import Table
-from bdlrun.support.wording import listed
 
 Values = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
 class ValueReader:
-    """Reads some columns of one file, with the decimal marks that the whole file shows."""
+    """Reads some columns of one file, with the decimal marks that all its `blocks` show."""
 
-    kinds: Sequence[Kind]
-    positions: Sequence[int]
-    marks: Sequence[str]
-    missing: Collection[str]
-
-    @classmethod
-    def fitting(
-        cls,
+    def __init__(
+        self,
         table: Table,
         blocks: Iterable[list[Column]],
         kinds: Sequence[Kind],
         missing: Collection[str],
         decimal: str,
-        decimal_option: str,
-    ) -> "ValueReader":
-        positions = [table.position(kind.name, "the run needs") for kind in kinds]
-        evidence = [MarkEvidence() for _ in kinds]
-        absent = missing_keys(missing, among_numbers=True)
-        for block in blocks:
-            for kind, position, found in zip(kinds, positions, evidence, strict=True):
-                if kind.is_number:
-                    found.add(block[position], absent)
-        marks = settle_marks(evidence, decimal, table.prefers_points, decimal_option)
-        named = list(zip(kinds, marks, evidence, strict=True))
-        remarks = {
-            "Read with a decimal comma": [
-                kind for kind, mark, _ in named if kind.is_number and mark == "comma"
-            ],
-            "Read with commas between thousands": [
-                kind for kind, mark, found in named if mark == "point" and "comma" in found.unclear
-            ],
-        }
-        table.notes += [
-            f"{remark}: {listed(quoted(kind.name) for kind in those)}."
-            for remark, those in remarks.items()
-            if those
-        ]
-        return cls(kinds, positions, marks, missing)
+    ) -> None:
+        self._kinds, self._missing = kinds, missing
+        self.positions = {kind.name: table.position(kind.name, "the run needs") for kind in kinds}
+        names = [kind.name for kind in kinds if kind.is_number]
+        numbers = ([block[self.positions[name]] for name in names] for block in blocks)
+        marks = decimal_marks(table, numbers, missing_keys(missing, among_numbers=True), decimal)
+        self._marks = dict(zip(names, marks, strict=True))
 
     def read(self, block: list[Column]) -> Values:
-        values = {}
-        for kind, position, mark in zip(self.kinds, self.positions, self.marks, strict=True):
-            column, absent = block[position], missing_keys(self.missing, kind.is_number)
-            if kind.is_number:
-                values[kind.name] = read_numbers(column, mark, kind.unit, absent)
-            else:
-                labels = {
-                    cell: "" if key(cell) in absent else tidy(cell) for cell in set(column.cells)
-                }
-                values[kind.name] = np.array([labels[cell] for cell in column.cells], object)
-        return values
+        values = for_all(self._read, self._kinds, [block[i] for i in self.positions.values()])
+        return dict(zip(self.positions, values, strict=True))
+
+    def _read(self, kind: Kind, column: Column) -> np.ndarray:
+        absent = missing_keys(self._missing, kind.is_number)
+        if kind.is_number:
+            return read_numbers(column, self._marks[kind.name], kind.unit, absent)
+        labels = {cell: "" if key(cell) in absent else tidy(cell) for cell in set(column.cells)}
+        return np.array([labels[cell] for cell in column.cells], object)
 
 
 def is_missing(values: np.ndarray) -> np.ndarray:
