@@ -55,7 +55,9 @@ def _feature_axis(values: np.ndarray) -> int:
 
 def is_constant(values: np.ndarray) -> bool:
     """Up to the rounding of float64, which makes 0.1 + 0.2 differ from 0.3."""
-    return math.isclose(values.min(), values.max(), rel_tol=1e-14)
+    low, high = float(values.min()), float(values.max())
+    # Whole numbers are exact, so large ones such as timestamps differ however close they are.
+    return low == high or (high - low < 1 and math.isclose(low, high, rel_tol=1e-14))
 
 
 def _moments(values: np.ndarray) -> tuple[float, float]:

@@ -38,7 +38,7 @@ def memory_batches(array: np.ndarray, name: str, expected: Expected) -> Iterator
 def text_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
     """For a run whose inputs have no names, so that columns count by position."""
     check_file_size(path, _MOST_TEXT_BYTES, "This run's inputs have no names: save them as .npy.")
-    table, columns = open_matrix(path, file_options(options))
+    table, columns = open_matrix(path, file_options(options), decimal=options.decimal)
     if len(columns) != math.prod(expected.shape):
         raise UsageError(
             f"{path} has {len(columns)} columns, and the run has {math.prod(expected.shape)} "

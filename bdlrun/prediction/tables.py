@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from bdlrun.data.own.table.cells import Column, as_text, quoted
-from bdlrun.data.own.table.encoding import CategoryInput, NumberInput
+from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput
 from bdlrun.data.own.table.files import open_like
+from bdlrun.data.own.table.fitting import listed_labels
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.own.table.table import Table
-from bdlrun.data.own.table.values import ValueReader
+from bdlrun.data.own.table.values import value_reader
 from bdlrun.errors import UsageError
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
 from bdlrun.settings import checks
@@ -49,16 +50,18 @@ def table_batches(table: Table, expected: Expected, options: ReadOptions) -> Ite
     encoding, size = expected.encoding, expected.batch_rows
     assert encoding is not None
     table = table.in_order(encoding.layouts)
-    kinds, kept = [column.kind for column in encoding.inputs], kept_positions(table, options)
-    reader = ValueReader(table, table.blocks(size), kinds, encoding.missing, options.decimal)
-    used = {*reader.positions.values(), *kept}
+    kinds, kept = encoding.inputs, kept_positions(table, options)
+    read, positions = value_reader(
+        table, table.blocks(size), kinds, encoding.missing, options.decimal
+    )
+    used = {*positions.values(), *kept}
     unused = [quoted(name) for i, name in enumerate(table.names) if name and i not in used]
     for note in [*table.notes, *([f"Not used: {listed(unused, 30)}."] if unused else [])]:
         log.info("%s", note)
     stand_ins: Counter[str] = Counter()
     examples: dict[str, list[str]] = defaultdict(list)
     for block in table.blocks(size):
-        values = reader.read(block)
+        values = read(block)
         features, filled = encoding.encode(values)
         notes: list[list[str]] = [[] for _ in features]
         for column in encoding.inputs:
@@ -66,7 +69,7 @@ def table_batches(table: Table, expected: Expected, options: ReadOptions) -> Ite
             for index in np.flatnonzero(filled[name]).tolist():
                 if isinstance(column, NumberInput) and column.fill is None:
                     raise UsageError(
-                        f"Column {block[reader.positions[name]]} has no value in row "
+                        f"Column {block[positions[name]]} has no value in row "
                         f"{block[0].rows[index]}, and only a run with dataset=table knows what to "
                         "fill in. Give a number."
                     )
@@ -92,7 +95,7 @@ def row_labels(block: list[Column], kept: Sequence[int]) -> dict[str, Sequence[A
     return labels | {"row": block[0].rows}
 
 
-def _warn_of_stand_ins(column: NumberInput | CategoryInput, count: int, labels: list[str]) -> None:
+def _warn_of_stand_ins(column: Kind, count: int, labels: list[str]) -> None:
     name, rows = quoted(column.name), counted(count, "row")
     if isinstance(column, NumberInput):
         log.warning("%s is missing in %s, filled with %.6g.", name, rows, column.fill)
@@ -102,5 +105,5 @@ def _warn_of_stand_ins(column: NumberInput | CategoryInput, count: int, labels: 
             "in, so the uncertainty of these rows may be too low.",
             name,
             rows,
-            ", ".join(quoted(label) if label else "missing" for label in labels),
+            listed_labels(labels),
         )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from bdlrun.data import Dataset, Split
+from bdlrun.data.own.table.table import Table
 from bdlrun.data.references.predictions import read_predictions
 from bdlrun.errors import UsageError
 
@@ -49,6 +50,9 @@ PROBABILITY_FILES = {
     "pandas header": "0,1,2\n" + text(PROBS),
     "pandas index": ",0,1,2\n" + text(PROBS, row_names=range(4)),
     "r row names": '"a" "b" "c"\n' + text(PROBS, " ", ['"1"', '"2"', '"3"', '"4"']),
+    "r row names under numbers": '"0" "1" "2"\n' + text(PROBS, " ", ['"1"', '"2"', '"3"', '"4"']),
+    "title with a number": "Run: 5\n\n" + text(PROBS, " "),
+    "comment over the header": "# made by me\nEel Dog Cat\n" + text(PROBS[:, ::-1], " "),
     "classes in another order": "Eel,Dog,Cat\n" + text(PROBS[:, ::-1]),
     "bdlrun predict": "prediction,prob_cat,prob_dog,prob_eel,entropy\n"
     + text(np.c_[PROBS, np.ones(4)], row_names=["eel", "cat", "dog", "cat"]),
@@ -63,6 +67,23 @@ def test_probabilities_in_any_form(read, form):
     values = read(PROBABILITY_FILES[form])
     np.testing.assert_allclose(values, PROBS, atol=1e-7)
     assert values.dtype == np.float64
+
+
+@pytest.mark.parametrize("form", ["spaces", "decimal commas", "pandas index", "r row names"])
+def test_plain_numbers_are_not_read_cell_by_cell(read, form, monkeypatch):
+    monkeypatch.delattr(Table, "blocks")
+    np.testing.assert_allclose(read(PROBABILITY_FILES[form]), PROBS)
+
+
+@pytest.mark.parametrize("top", ["#2|1\n", '"2"|"1"\n', "|2|1\n"])
+def test_numbered_classes_over_row_numbers_give_the_order(read, top):
+    content = top + text([[0.25, 0.75]] * 4, "|", range(4))
+    assert read(content, replace(PETS, class_names=("1", "2")))[:, 0].tolist() == [0.75] * 4
+
+
+def test_a_point_among_decimal_commas_groups_thousands(read):
+    values = read("0,5;1;2;3;4\n" + "1.200;1;2;3;4\n" * 3, PRICES)
+    assert values[:, 0].tolist() == [0.5, 1200, 1200, 1200]
 
 
 def test_a_first_line_of_0_and_1_is_a_header_only_if_it_is_extra(read):
@@ -100,6 +121,7 @@ def test_square_samples_need_the_defined_layout_of_npz(read):
         ("least value -0.5", text([[1.5, -0.5, 0]] * 4), PETS),
         ("'nan' in row 2", text(PROBS).replace("0.7", "nan"), PETS),
         ("'n/a' in row 2", text(PROBS).replace("0.7", "n/a"), PETS),
+        ("'0_7' in row 2", text(PROBS).replace("0.7", "0_7"), PETS),
         ("Row 2 .* 2 cells", text(PROBS).replace("0.7,", ""), PETS),
         ("'p' in row 2", "eel,dog,cat\np,p,p\n" + text(PROBS), PETS),
         ("does not count up", "id,cat,dog,eel\n" + text(PROBS, row_names=[3, 1, 2, 0]), PETS),

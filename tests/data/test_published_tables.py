@@ -1,6 +1,8 @@
 """Tables as they are published: without a header, between spaces, in other formats."""
 
+import re
 import shlex
+import zipfile
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from bdlrun.cli.composition import compose_config
 from bdlrun.data import load_dataset
 from bdlrun.data.own.table import text
 from bdlrun.data.own.table.options import FileOptions
+from bdlrun.data.preparation import fit_scaling
 from bdlrun.errors import UsageError
 from tests.data.tables import HEADER, ROWS, as_csv, load, save, save_workbook, whole
 
@@ -92,6 +95,40 @@ def test_an_unknown_target_is_refused_with_the_real_columns(rows, target, column
 def test_numbers_can_be_names(names, rows, tmp_path):
     path = save(tmp_path / "t.csv", [names, *rows])
     assert_has_rows(load(path, str(names[2])), rows)
+
+
+@pytest.mark.parametrize("title", [["Exported", "today"], ["Samples", 30]])
+@pytest.mark.parametrize("names", [(1990, 1995), (0, 1), (400, "y"), ("x", 410)])
+@pytest.mark.parametrize("labels", [False, True])
+def test_numbers_are_names_under_a_title_as_wide_as_the_table(title, names, labels, tmp_path):
+    rows = [[("no", "yes")[i % 2] if labels else a, b] for i, (a, b, _) in enumerate(FRACTIONS)]
+    plain = load(save(tmp_path / "a.csv", [names, *rows]), str(names[1]))
+    titled = load(save(tmp_path / "b.csv", [title, names, *rows]), str(names[1]))
+    assert (titled.fingerprint, len(whole(titled))) == (plain.fingerprint, 30)
+
+
+def test_a_position_for_a_target_makes_no_header_of_the_first_values(tmp_path):
+    with pytest.raises(UsageError, match="columns are 'a', 'b', 'c'"):
+        load(save(tmp_path / "t.csv", [["a", "b", "c"], [1, 2, 3], *FRACTIONS]), "3")
+
+
+def test_an_unclear_first_row_on_another_sheet_does_not_matter(tmp_path):
+    other, data = [["x", 7, 3, 5], *VALUES], [["a", "b", "y"], *FRACTIONS]
+    assert_has_rows(
+        load(save_workbook(tmp_path / "t.xlsx", other=other, data=data), "y"), FRACTIONS
+    )
+
+
+def test_formulas_give_their_saved_results(tmp_path):
+    rows = [[a, b, f"={c}" if i in (7, 20) else c] for i, (a, b, c) in enumerate(FRACTIONS)]
+    unsaved = save_workbook(tmp_path / "unsaved.xlsx", data=[["a", "b", "y"], *rows])
+    with zipfile.ZipFile(unsaved) as source, zipfile.ZipFile(tmp_path / "t.xlsx", "w") as copy:
+        for name in source.namelist():
+            content = re.sub(
+                rb"<f>(.*?)</f><v ?(/>|></v>)", rb"<f>\1</f><v>\1</v>", source.read(name)
+            )
+            copy.writestr(name, content)
+    assert_has_rows(load(tmp_path / "t.xlsx", "y"), FRACTIONS)
 
 
 def test_the_user_settles_an_unclear_first_row(tmp_path):
@@ -197,6 +234,14 @@ def test_utf8_full_of_signs_is_not_taken_for_another_encoding(tmp_path):
     assert text.text_encoding(path, FileOptions()) == "utf-8"
 
 
+@pytest.mark.parametrize("word", ["ÆØÅ", "£3,50", "½", "12°C", "Größe"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16-le", "utf-16-be", "utf-32"])
+def test_short_files_full_of_signs_are_decoded(word, encoding, tmp_path):
+    content = f"x;{word}\n" + f"{word};{word}\n" * 5
+    path, options = save(tmp_path / "t.csv", content.encode(encoding)), FileOptions()
+    assert "".join(text.text_lines(path, text.text_encoding(path, options), options)) == content
+
+
 def with_column(tmp_path, labels, **keys):
     rows = [[labels[i % len(labels)], i / 7, i + 0.5] for i in range(120)]
     return load(save(tmp_path / "t.csv", [["g", "x", "price"], *rows]), **keys)
@@ -236,6 +281,11 @@ def test_a_column_is_constant_up_to_rounding_but_no_further(tmp_path):
     assert dataset.input_scaling.std[0] == 1
     assert "'g' is the same in all training rows." in dataset.notes
     assert with_column(tmp_path, [1.7e9, 1.7e9 + 0.001]).input_scaling.std[0] < 0.001
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float64])
+def test_large_whole_numbers_are_not_constant(dtype):
+    assert fit_scaling(np.array([2 * 10**15, 2 * 10**15 + 4], dtype)).std == 2
 
 
 def test_names_and_codes_are_left_out_and_listed(tmp_path):

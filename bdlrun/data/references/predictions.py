@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from bdlrun.data.dataset import Dataset
-from bdlrun.data.own.table.cells import Column, key
+from bdlrun.data.own.table.cells import Column, counts_up
 from bdlrun.data.own.table.matrix import as_matrix, open_matrix
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.reading import array_names, decoding, existing_file, read_user_arrays
@@ -119,9 +119,7 @@ def _read_table(path: Path, dataset: Dataset, row_counts: Sequence[int]) -> np.n
 
 
 def _without_row_numbers(columns: list[Column]) -> list[Column]:
-    first, rows = list(map(key, columns[0].cells)), len(columns[0].rows)
-    counts_up = any(first == list(map(str, range(start, start + rows))) for start in (0, 1))
-    if counts_up and rows > 2 and len(columns) > 1:
+    if counts_up(columns[0].cells) and len(columns) > 1:
         return columns[1:]
     if columns[0].name.lstrip("# ").lower() in _ROW_NUMBER_NAMES:
         raise UsageError(

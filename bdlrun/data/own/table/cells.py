@@ -2,8 +2,7 @@
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 Cell = str | float
 # The row's number as an editor or a spreadsheet shows it, and its cells.
 Row = tuple[int, list[Cell]]
+Rows = Callable[[], Iterator[Row]]
 
 _MISSING = frozenset(("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "?", "\\n"))
 # Among labels, these can be meant: a garage of "none", or the classes "+" and "-".
@@ -61,8 +61,8 @@ def as_cell(value: Any) -> Cell:
     return "" if value is None else stripped(text)
 
 
-def numbered_rows(records: Iterable[Iterable[Any]], start: int = 1) -> list[Row]:
-    return [(number, list(map(as_cell, values))) for number, values in enumerate(records, start)]
+def numbered_rows(records: Iterable[Iterable[Any]], start: int = 1) -> Iterator[Row]:
+    return enumerate((list(map(as_cell, values)) for values in records), start)
 
 
 def as_text(cell: Cell) -> str:
@@ -90,16 +90,12 @@ def is_date(cell: Cell) -> bool:
     return _DATE.fullmatch(key(cell)) is not None
 
 
-def commonest_spellings(labels: Iterable[str], fold: Callable[[str], str]) -> dict[str, str]:
-    """The spelling to show for each set of labels that `fold` makes equal, in order."""
-    spellings: dict[str, str] = {}
-    for label, _ in sorted(Counter(labels).items(), key=lambda pair: (-pair[1], pair[0])):
-        spellings.setdefault(fold(label), label)
-    return dict(sorted(spellings.items(), key=lambda pair: _natural_order(pair[0])))
-
-
-def _natural_order(text: str) -> tuple[int, str]:
-    return (len(text) if text.isdecimal() else 1000), text
+def counts_up(cells: Sequence[Cell]) -> bool:
+    """From 0 or from 1, as the numbers of rows do."""
+    return len(cells) > 2 and any(
+        all(cell == i or key(cell) == str(i) for i, cell in enumerate(cells, start))
+        for start in (0, 1)
+    )
 
 
 def quoted(cell: Cell) -> str:

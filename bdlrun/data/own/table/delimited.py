@@ -4,17 +4,20 @@ import csv
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 
+import numpy as np
+
 from bdlrun.data.own.table.cells import Cell, Row, as_text, stripped
-from bdlrun.data.own.table.header import SAMPLED_ROWS, filled_width, ranks, trait, words
+from bdlrun.data.own.table.header import filled_width, ranks, sample, trait, words
 from bdlrun.errors import UsageError
 
 # Where several fit equally, the first wins: it is the least likely to stand inside a cell.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 Lines = Callable[[], Iterator[str]]
 
+_HEAD_CHARACTERS = 1 << 19
 _CODE_FENCE = re.compile(r"```\w*")
 _TWO_NUMBERS = re.compile(r"\d[,;|\s]+[-+]?\.?\d")
 
@@ -29,7 +32,11 @@ def text_rows(path: Path, lines: Lines, separator: str) -> Iterator[Row]:
     try:
         for cells in reader:
             if not (len(cells) == 1 and _CODE_FENCE.fullmatch(cells[0])):
-                yield start, list(map(stripped, cells))
+                # Nearly all rows have no invisible characters, and `str.strip` is much faster.
+                yield (
+                    start,
+                    list(map(str.strip if "".join(cells).isprintable() else stripped, cells)),
+                )
             start = reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
@@ -38,14 +45,27 @@ def text_rows(path: Path, lines: Lines, separator: str) -> Iterator[Row]:
         ) from error
 
 
+def plain_numbers(lines: Lines, separator: str, start: int, has_commas: bool) -> np.ndarray:
+    """The rows from `start` on, quickly. A ValueError unless all cells are plain numbers."""
+    rest: Iterator[str] = islice(lines(), start - 1, None)
+    if has_commas:  # then a point groups thousands, which is not plain
+        rest = (line.replace(".", "?").replace(",", ".") for line in rest)
+    return np.loadtxt(
+        rest, delimiter=separator.strip(" ") or None, comments=None, quotechar='"', ndmin=2
+    )
+
+
 def find_separator(path: Path, lines: Lines, wanted: Collection[str]) -> str:
     """The one that shows the wanted names, gives all rows one width, and parts the numbers."""
+    sizes = takewhile(
+        lambda size: size < _HEAD_CHARACTERS, accumulate(map(len, lines()), initial=0)
+    )
+    head = [line for _, line in zip(sizes, lines(), strict=False)]
 
     def fit(separator: str) -> tuple[float, ...]:
         rows: list[Row] = []
         with suppress(UsageError):  # under the wrong separator, quotes seem misplaced
-            filled = (row for row in text_rows(path, lines, separator) if filled_width(row[1]))
-            rows.extend(islice(filled, SAMPLED_ROWS))
+            rows.extend(sample(text_rows(path, head.__iter__, separator)))
         if not rows:
             return (0,)
         ranked = ranks(rows, words(wanted))

@@ -1,15 +1,16 @@
 """From a table's values to a network's inputs, as fitted to the training rows."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from bdlrun.data.own.table.cells import commonest_spellings
-from bdlrun.data.own.table.kinds import Kind
-from bdlrun.data.own.table.values import Values
+from bdlrun.data.own.table.cells import key, tidy
+
+# By column: float64 numbers, NaN if missing, or labels, empty if missing.
+Values = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,11 @@ class NumberInput:
     fill: float | None = None
 
     @property
-    def kind(self) -> Kind:
-        return Kind(self.name, True, self.unit)
-
-    @property
     def feature_names(self) -> list[str]:
         return [self.name]
+
+    def fit(self, values: np.ndarray) -> "NumberInput":
+        return replace(self, fill=float(np.nanmedian(values)))
 
     def encode(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The features, and which rows were filled in."""
@@ -37,30 +37,47 @@ class NumberInput:
 class CategoryInput:
     name: str
     # "" stands for a missing label, which is a category of its own if training rows have it.
-    categories: list[str]
+    categories: list[str] = field(default_factory=list)
     # Of the training rows. They stand in for a label that no training row has.
-    shares: list[float]
-    # The repr is in the fingerprints of stored runs, so later fields stay out of it.
+    shares: list[float] = field(default_factory=list)
+    # Whether labels are different unless they are written alike. The repr is in the fingerprints
+    # of stored runs, so later fields stay out of it.
     is_exact: bool = field(default=False, repr=False)
 
     @property
-    def kind(self) -> Kind:
-        return Kind(self.name, False, is_exact=self.is_exact)
+    def fold(self) -> Callable[[str], str]:
+        return tidy if self.is_exact else key
 
     @property
     def feature_names(self) -> list[str]:
         return [f"{self.name}={category or '(missing)'}" for category in self.categories]
 
+    def fit(self, labels: np.ndarray) -> "CategoryInput":
+        """Each under its commonest spelling. Whole numbers come first, in order of size."""
+        counts = Counter(map(self.fold, labels))
+        ranked = sorted(Counter(labels).items(), key=lambda pair: (-pair[1], pair[0]))
+        spellings = {self.fold(label): label for label, _ in reversed(ranked)}
+        order = sorted(counts, key=lambda text: (len(text) if text.isdecimal() else 1000, text))
+        shares = [counts[label] / len(labels) for label in order]
+        return replace(self, categories=[spellings[label] for label in order], shares=shares)
+
+    def codes(self, labels: np.ndarray) -> np.ndarray:
+        """Each label's place among the categories, or -1."""
+        places = {self.fold(category): place for place, category in enumerate(self.categories)}
+        return np.array([places.get(label, -1) for label in map(self.fold, labels)], np.int64)
+
     def encode(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        fold = self.kind.fold
-        places = {fold(category): place for place, category in enumerate(self.categories)}
-        codes = np.array([places.get(fold(label), -1) for label in values], np.int64)
-        return np.vstack([np.eye(len(places)), self.shares])[codes], codes < 0
+        codes = self.codes(values)
+        return np.vstack([np.eye(len(self.shares)), self.shares])[codes], codes < 0
+
+
+# How to read a column's cells and, once it is fitted, how to encode them.
+Kind = NumberInput | CategoryInput
 
 
 @dataclass(frozen=True)
 class TableEncoding:
-    inputs: tuple[NumberInput | CategoryInput, ...]
+    inputs: tuple[Kind, ...]
     # The user's own spellings of a missing value.
     missing: tuple[str, ...] = ()
     # Where the training file had no header: the lists of its columns that new rows may have.
@@ -85,11 +102,3 @@ class TableEncoding:
         encoded = {column.name: column.encode(values[column.name]) for column in self.inputs}
         features = np.column_stack([features for features, _ in encoded.values()])
         return features, {name: filled for name, (_, filled) in encoded.items()}
-
-
-def fit_input(kind: Kind, values: np.ndarray) -> NumberInput | CategoryInput:
-    if kind.is_number:
-        return NumberInput(kind.name, kind.unit, float(np.nanmedian(values)))
-    spellings, counts = commonest_spellings(values, kind.fold), Counter(map(kind.fold, values))
-    shares = [counts[label] / len(values) for label in spellings]
-    return CategoryInput(kind.name, list(spellings.values()), shares, kind.is_exact)

@@ -1,21 +1,19 @@
 """The one way from a file to a table: for training, for `predict` and for scoring."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import pairwise
 from pathlib import Path
 
 from bdlrun.data.own.table import delimited, formats, text, workbook
-from bdlrun.data.own.table.cells import Row, as_text, key, quoted, tidy
-from bdlrun.data.own.table.header import SAMPLED_ROWS, Header, filled_width, find_header, usual
+from bdlrun.data.own.table.cells import Row, Rows, as_text, counts_up, key, quoted, tidy
+from bdlrun.data.own.table.header import Header, filled_width, find_header, sample, usual
 from bdlrun.data.own.table.numbers import readings
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.own.table.table import Table
 from bdlrun.errors import UsageError
 from bdlrun.support.wording import counted, listed
-
-Rows = Callable[[], Iterator[Row]]
 
 
 def open_table(path: Path, wanted: Collection[str], options: FileOptions) -> Table:
@@ -23,32 +21,11 @@ def open_table(path: Path, wanted: Collection[str], options: FileOptions) -> Tab
     form = formats.file_format(path)
     if form in ("xlsx", "xls"):
         return _open_sheet(path, form == "xls", wanted, options)
-    notes = [f"Read {path.name} as {form}."]
-    if form == "LIBSVM":
-        sparse = formats.SparseRows(path, wanted)
-        return Table(str(path), sparse.names, sparse, options, notes)
-    encoding = text.text_encoding(path, options)
-    lines = partial(text.text_lines, path, encoding, options)
-    if form == "ARFF":
-        names, records = formats.read_arff(path, lines())
-        return Table(str(path), names, records.__iter__, options, notes)
-
-    separator = delimited.find_separator(path, lines, wanted)
-    rows = partial(delimited.text_rows, path, lines, separator)
-    sample = _sample(rows())
-    if not sample:
-        raise UsageError(f"{path} is empty. Give a table with some rows.")
-    # Beside commas, a cell more than the header has is likelier a stray separator.
-    if separator in " \t" or not wanted:
-        _align_names(sample)
-    header = find_header(sample, wanted, options, path)
-    # Rows may end in a separator that the header lacks, but a stray one would shift the cells.
-    widest = max((filled_width(cells) for _, cells in header.below), default=0)
-    least = min(widest, len(header.names)) if header.is_numbered else filled_width(header.names)
-    lengths = {len(header.names), least, max(least, usual(len(c) for _, c in header.below))}
-    form = f"{encoding.upper()} text separated by {delimited.SEPARATORS[separator]}"
-    table = _table(path, form, rows, header, lengths, options)
-    return replace(table, prefers_points=separator in ", ")
+    if form == "text":
+        return _open_text(path, wanted, options)
+    is_arff = form == "ARFF"
+    names, rows = formats.read_arff(path, options) if is_arff else formats.read_libsvm(path, wanted)
+    return Table(str(path), names, rows, options, [f"Read {path.name} as {form}."])
 
 
 def open_like(path: Path, names: Collection[str], by_position: bool, options: FileOptions) -> Table:
@@ -59,20 +36,43 @@ def open_like(path: Path, names: Collection[str], by_position: bool, options: Fi
     return replace(table, advice="Correct the name, or add a row of column names.")
 
 
-def _sample(rows: Iterable[Row]) -> list[Row]:
-    return list(islice((row for row in rows if filled_width(row[1])), SAMPLED_ROWS))
+def _open_text(path: Path, wanted: Collection[str], options: FileOptions) -> Table:
+    encoding = text.text_encoding(path, options)
+    lines = partial(text.text_lines, path, encoding, options)
+    separator = delimited.find_separator(path, lines, wanted)
+    rows = partial(delimited.text_rows, path, lines, separator)
+    if not (top := list(sample(rows()))):
+        raise UsageError(f"{path} is empty. Give a table with some rows.")
+    # Beside commas, a cell more than the header has is likelier a stray separator.
+    if separator in " \t" or not wanted:
+        _align_names(top)
+    header = find_header(top, wanted, options.header)
+    # Rows may end in a separator that the header lacks, but a stray one would shift the cells.
+    widest = max((filled_width(cells) for _, cells in header.below), default=0)
+    least = filled_width(header.names) if header.is_named else min(widest, len(header.names))
+    lengths = {len(header.names), least, max(least, usual(len(c) for _, c in header.below))}
+    form = f"{encoding.upper()} text separated by {delimited.SEPARATORS[separator]}"
+    return replace(
+        _table(path, form, rows, header, lengths, options),
+        prefers_points=separator in ", ",
+        plain=partial(delimited.plain_numbers, lines, separator, header.start),
+    )
 
 
 def _align_names(rows: list[Row]) -> None:
     """NumPy writes a hash before the names, and R none for its column of row names."""
     width = usual(filled_width(cells) for _, cells in rows[1:])
-    for index, (_, cells) in enumerate(rows):
+    for index, ((_, cells), (_, after)) in enumerate(pairwise(rows)):
         firsts = [as_text(below[0]) for _, below in rows[index + 1 :]]
-        if cells[0] == "#" and len(cells) == width + 1:
+        is_title = not any(map(readings, after)) and any(map(readings, rows[-1][1]))
+        if not is_title and cells[0] == "#" and filled_width(cells) == width + 1:
             del cells[0]
-        elif 1 < filled_width(cells) == width - 1 and not any(map(readings, cells)):
+        elif not is_title and 1 < filled_width(cells) == width - 1:
+            numbers = [as_text(cell) for cell in cells if readings(cell)]
             are_row_names = len(set(firsts)) == len(firsts) and "." not in "".join(firsts)
-            cells[:0] = [""] * are_row_names
+            # With numbers it is likelier a row that lacks a cell, unless row numbers follow.
+            are_names = not numbers or (counts_up(firsts) and "".join(numbers).isdecimal())
+            cells[:0] = [""] * (are_row_names and are_names)
         if filled_width(cells) == width:
             return
 
@@ -80,15 +80,14 @@ def _align_names(rows: list[Row]) -> None:
 def _open_sheet(path: Path, is_old: bool, wanted: Collection[str], options: FileOptions) -> Table:
     """The sheet that was asked for, else the only one with the wanted columns."""
     whole = workbook.old_sheets(path) if is_old else {}
-    samples = {name: _sample(rows) for name, rows in whole.items() or workbook.sheets(path)}
+    samples = {name: list(sample(rows)) for name, rows in whole.items()} or workbook.samples(path)
     headers, ranks = {}, {}
-    for name, sample in samples.items():
-        if sample and key(name) == key(options.sheet or name):
-            width = max(filled_width(cells) for _, cells in sample)
-            even = [(number, (cells + [""] * width)[:width]) for number, cells in sample]
-            headers[name] = find_header(even, wanted, options, path)
-            found = set(map(key, wanted)).intersection(map(key, headers[name].names))
-            ranks[name] = (len(found), width > 1)
+    for name, top in samples.items():
+        if top and key(name) == key(options.sheet or name):
+            width = max(filled_width(cells) for _, cells in top)
+            even = [(number, (cells + [""] * width)[:width]) for number, cells in top]
+            headers[name] = find_header(even, wanted, options.header)
+            ranks[name] = len({*map(key, wanted)} & {*map(key, headers[name].names)}), width > 1
     if not headers:
         raise UsageError(
             f"{path} has no sheet {quoted(options.sheet or 'at all')}, or it is empty. Its sheets "
@@ -113,6 +112,11 @@ def _table(
     lengths: set[int] | None,
     options: FileOptions,
 ) -> Table:
+    if header.is_named is None:
+        raise UsageError(
+            f"Row {header.number} of {path} could hold column names or values. "
+            f"{options.remedy('header', 'true', 'false')}"
+        )
     names = [tidy(cell) for cell in header.names[: filled_width(header.names)]]
     for number, cells in header.above:
         if 2 < filled_width(cells) == len(names) <= 2 * sum(map(bool, map(readings, cells))):
@@ -120,13 +124,13 @@ def _table(
                 f"Row {number} of {path} holds values, above the column names in row "
                 f"{header.number}. Move the names to the top, or remove the rows above them."
             )
-    if header.is_numbered:
+    if not header.is_named:
         top = f"with no header, from row {header.number}. Its columns are numbered from 1"
         advice = "It has no header, so give a column's number. If row {} holds names, add {}."
     else:
         top = f"with the column names in row {header.number}"
         advice = "Correct the name. If row {} holds values and not names, add {}."
-    option = options.spelling.format("header", "true" if header.is_numbered else "false")
+    option = options.spelling.format("header", "false" if header.is_named else "true")
     above = [quoted(" ".join(map(as_text, cells)).strip()) for _, cells in header.above]
     skipped = f" Skipped above it: {listed(above, 3)}." if above else ""
     notes = [f"Read {path.name} as {form}, {top}.{skipped}"]
@@ -137,7 +141,7 @@ def _table(
         body,
         options,
         notes,
-        is_numbered=header.is_numbered,
+        is_numbered=not header.is_named,
         advice=advice.format(header.number, option),
     )
 
@@ -146,7 +150,7 @@ def _body(
     all_rows: Rows, header: Header, lengths: set[int] | None, path: Path, notes: list[str]
 ) -> Iterator[Row]:
     """`lengths` are those that a row of text may have. A workbook's rows can have any."""
-    names, start = header.names, header.number + (not header.is_numbered)
+    names, start = header.names, header.start
     width, rows, last = filled_width(names), 0, start
     gaps, unnamed, blank = [i for i in range(width) if names[i] == ""], set(), []
     for number, cells in all_rows():

@@ -1,6 +1,6 @@
 """Encoding a table once its training rows are final, and saying what that did."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +8,9 @@ import numpy as np
 from bdlrun.data.dataset import Dataset, Scaling, Split
 from bdlrun.data.own.table.cells import key, quoted
 from bdlrun.data.own.table.decisions import override
-from bdlrun.data.own.table.encoding import CategoryInput, NumberInput, TableEncoding, fit_input
-from bdlrun.data.own.table.kinds import Kind
+from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput, TableEncoding, Values
 from bdlrun.data.own.table.limits import check_encoded_size
-from bdlrun.data.own.table.values import Values, is_missing
+from bdlrun.data.own.table.values import is_missing
 from bdlrun.data.preparation import is_constant, standardize
 from bdlrun.data.splitting import gap_of
 from bdlrun.errors import UsageError
@@ -32,7 +31,7 @@ def encode_rows(
     empty = [kind for kind in kinds if is_missing(train[kind.name]).all()]
     if len(empty) == len(kinds):
         raise UsageError("No training row has a value in any input column. Fill some in.")
-    inputs = tuple(fit_input(kind, train[kind.name]) for kind in kinds if kind not in empty)
+    inputs = tuple(kind.fit(train[kind.name]) for kind in kinds if kind not in empty)
     encoding = TableEncoding(inputs, tuple(settings.missing), layouts)
     names = encoding.feature_names
     check_encoded_size(len(values[kinds[0].name]), len(names))
@@ -54,7 +53,7 @@ def encode_rows(
         feature_names=names,
         encoding=encoding,
     )
-    is_number = np.array([c.kind.is_number for c in encoding.inputs for _ in c.feature_names])
+    is_number = np.array([isinstance(c, NumberInput) for c in inputs for _ in c.feature_names])
     if gap is not None:
         feature = next(i for i, name in enumerate(names) if name == gap and is_number[i])
         dataset = replace(dataset, gap=gap_of(dataset.test, feature))
@@ -90,21 +89,21 @@ def _describe(
 
 
 def _describe_categories(column: CategoryInput, labels: np.ndarray, unseen: np.ndarray) -> str:
-    shown = (quoted(label) if label else "missing" for label in column.categories)
-    note = f"Categories of {quoted(column.name)}: {listed(shown)}."
-    note += spelling_note(column.kind, labels)
+    note = f"Categories of {quoted(column.name)}: {listed_labels(column.categories)}."
+    note += spelling_note(column, labels)
     if unseen.any():
-        examples = listed(
-            quoted(label) if label else "missing" for label in sorted(set(labels[unseen]))
-        )
         note += (
             f" Not in the training rows, so taken as an average category in "
-            f"{counted(int(unseen.sum()), 'row')}: {examples}."
+            f"{counted(int(unseen.sum()), 'row')}: {listed_labels(sorted(set(labels[unseen])))}."
         )
     return note
 
 
-def spelling_note(kind: Kind, labels: np.ndarray) -> str:
+def listed_labels(labels: Iterable[str]) -> str:
+    return listed(quoted(label) if label else "missing" for label in labels)
+
+
+def spelling_note(kind: CategoryInput, labels: np.ndarray) -> str:
     spellings: dict[str, list[str]] = {}
     for label in sorted(set(labels)):
         spellings.setdefault(key(label), []).append(quoted(label))

@@ -3,12 +3,14 @@
 import io
 import re
 from collections.abc import Collection, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from bdlrun.data.own.table.cells import Row, numbered_rows
-from bdlrun.data.own.table.text import REMEDY
+from bdlrun.data.own.table.cells import Row, Rows, numbered_rows
+from bdlrun.data.own.table.options import FileOptions
+from bdlrun.data.own.table.text import REMEDY, text_encoding, text_lines
 from bdlrun.data.reading import decoding, expect
 
 _SIGNATURES = re.compile(
@@ -29,33 +31,32 @@ def file_format(path: Path) -> str:
     return str(found.lastgroup)
 
 
-def read_arff(path: Path, lines: Iterator[str]) -> tuple[list[str], list[Row]]:
+def read_arff(path: Path, options: FileOptions) -> tuple[list[str], Rows]:
     from scipy.io.arff import loadarff
 
     remedy = (
         "ARFF is read unless it is sparse, or has strings or labels beyond ASCII. Weka converts "
         f"it: java weka.core.converters.CSVSaver -i {path.name} -o {path.stem}.csv"
     )
+    lines = text_lines(path, text_encoding(path, options), options)
     with decoding(path, remedy):
         records, about = loadarff(io.StringIO("".join(lines), newline=None))
         expect(len(records), "it has no rows")
-    return about.names(), numbered_rows(records.tolist())
+    return about.names(), partial(numbered_rows, records.tolist())
 
 
-class SparseRows:
-    """A LIBSVM file: the column `label`, and `x7` for the index 7. What a row omits is 0."""
+def read_libsvm(path: Path, wanted: Collection[str]) -> tuple[list[str], Rows]:
+    """The column `label`, and `x7` for the index 7. What a row omits is 0."""
+    from sklearn.datasets import load_svmlight_file
 
-    def __init__(self, path: Path, wanted: Collection[str]) -> None:
-        from sklearn.datasets import load_svmlight_file
+    with decoding(path, "Each row of LIBSVM needs one label, then rising indices: 1 2:0.5."):
+        values, labels = load_svmlight_file(str(path), zero_based=True)
+    known = [int(name[1:]) for name in wanted if re.fullmatch(r"x\d{1,9}", name)]
+    indices = np.union1d(values.indices, known).astype(int)
 
-        with decoding(path, "Each row of LIBSVM needs one label, then rising indices: 1 2:0.5."):
-            self._values, self._labels = load_svmlight_file(str(path), zero_based=True)
-        known = [int(name[1:]) for name in wanted if re.fullmatch(r"x\d{1,9}", name)]
-        self._indices = np.union1d(self._values.indices, known).astype(int)
-        self.names = ["label", *(f"x{index}" for index in self._indices)]
+    def rows() -> Iterator[Row]:
+        for number, (label, row) in enumerate(zip(labels.tolist(), values, strict=True), 1):
+            given = dict(zip(row.indices.tolist(), row.data.tolist(), strict=True))
+            yield number, [label, *(given.get(index, 0.0) for index in indices.tolist())]
 
-    def __call__(self) -> Iterator[Row]:
-        for number, (label, row) in enumerate(zip(self._labels, self._values, strict=True), 1):
-            cells = np.zeros(len(self._indices))
-            cells[self._indices.searchsorted(row.indices)] = row.data
-            yield number, [float(label), *cells.tolist()]
+    return ["label", *(f"x{index}" for index in indices)], rows

@@ -1,40 +1,46 @@
 """Which of a file's first rows names the columns, if any does."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress, pairwise, zip_longest
-from pathlib import Path
+from functools import cache
+from itertools import chain, compress, islice, pairwise, repeat, zip_longest
 
-from bdlrun.data.own.table.cells import Cell, Row, as_text, is_date, key, missing_keys
+from bdlrun.data.own.table.cells import Cell, Row, as_text, counts_up, is_date, key, missing_keys
 from bdlrun.data.own.table.numbers import readings
-from bdlrun.data.own.table.options import FileOptions
-from bdlrun.errors import UsageError
 
-SAMPLED_ROWS = 200
+_SAMPLED_ROWS = 200
 _COLUMNS_JUDGED = 50
 _MISSING = missing_keys((), among_numbers=True)
 # What a cell has in common with the rest of its column: one of these two, or its very label.
 _NUMBER, _DATE = 1, 2
 Trait = int | str
 # How much a row of whole numbers looks like names.
-_DISTINCT, _SORTED, _COUNTING = 1, 2, 3
-_YEARS = range(1800, 2101)
+_DISTINCT, _SORTED, _COUNTING, _YEARS = 1, 2, 3, 4
 
 
 @dataclass(frozen=True)
 class Header:
     names: list[Cell]
-    # Whether the file has no names, so that they are 1, 2, 3.
-    is_numbered: bool
+    # Whether the names are the file's own and not 1, 2, 3. None if they could also be values.
+    is_named: bool | None
     # The row of the names, else the first row of values.
     number: int
     above: list[Row]
     below: list[Row]
 
+    @property
+    def start(self) -> int:
+        """The number of the first row that can hold values."""
+        return self.number + bool(self.is_named)
+
 
 def filled_width(cells: Sequence[Cell]) -> int:
     return next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell != ""), 0)
+
+
+def sample(rows: Iterable[Row]) -> Iterator[Row]:
+    return islice((row for row in rows if filled_width(row[1])), _SAMPLED_ROWS)
 
 
 def usual(widths: Iterable[int]) -> int:
@@ -62,65 +68,81 @@ def ranks(rows: list[Row], keys: set[str]) -> list[tuple[int, bool]]:
     ]
 
 
-def find_header(
-    rows: list[Row], wanted: Collection[str], options: FileOptions, path: Path
-) -> Header:
+def find_header(rows: list[Row], wanted: Collection[str], chosen: str) -> Header:
     """The first row of full width, or another with more of the wanted names. Never one of values.
 
-    `rows` are the file's first, without the blank ones.
+    `rows` are a `sample`, and `chosen` is the user's setting.
     """
-    matches, fits = zip(*ranks(rows, words(wanted)), strict=True)
-    first = fits.index(True)
-    traits = [[trait(cell) for cell in cells[:_COLUMNS_JUDGED]] for _, cells in rows]
-    columns = [Counter(filter(None, column)) for column in zip_longest(*traits)]
+    matches, fits = zip(*ranks(rows, set(map(key, wanted))), strict=True)
+    worded = [count for count, _ in ranks(rows, words(wanted))]
+    first, cells = fits.index(True), [cells for _, cells in rows]
+    traits = [[trait(cell) for cell in row[:_COLUMNS_JUDGED]] for row in cells]
+    columns = [Counter(filter(None, column)) for column in zip_longest(*traits[first + 1 :])]
 
+    @cache
     def votes(index: int) -> list[int]:
-        return list(map(_vote, traits[index], columns))
+        below = chain(columns, repeat(Counter[Trait]()))
+        pairs = zip(traits[index], below, strict=False)
+        return [_vote(own, column - Counter([own] * (index > first))) for own, column in pairs]
 
-    has_names: bool | None = options.header == "true"
-    if options.header == "auto":
-        # A label would come again in the rows below.
-        is_named = matches[first] > max(matches[first + 1 :], default=0)
-        has_names = is_named or _are_names([c for _, c in rows[first:]], votes(first), wanted)
-    if has_names is None:
-        raise UsageError(
-            f"Row {rows[first][0]} of {path} could hold column names or values. "
-            f"{options.remedy('header', 'true', 'false')}"
+    def holds_wanted_names(index: int) -> bool:
+        if worded[index] and (sum(votes(index)) > 0 or -1 not in votes(index)):
+            return True
+        # Numbers are names only if no values stand above them, and they are not columns' numbers.
+        is_on_top = index > first and all(votes(i).count(-1) < 2 for i in range(first, index))
+        return (
+            is_on_top
+            and fits[index]
+            and not _has_positions(cells[index])
+            and (matches[index] > 1 or bool(_are_names(cells[index:], votes(index), wanted)))
         )
-    candidates = [first] * has_names + [
-        index
-        for index, found in enumerate(matches)
-        if found and options.header != "false" and (sum(cast := votes(index)) > 0 or -1 not in cast)
-    ]
-    if candidates:
+
+    is_named: bool | None = chosen == "true"
+    if chosen == "auto":
+        # A label would come again in the rows below.
+        is_named = worded[first] > max(worded[first + 1 :], default=0) or _are_names(
+            cells[first:], votes(first), wanted
+        )
+    named = [i for i, n in enumerate(matches) if n and chosen != "false" and holds_wanted_names(i)]
+    if named or is_named is not False:
+        candidates = named + [first] * (is_named is not False)
         best = max(candidates, key=lambda index: (matches[index], fits[index], -index))
-        return Header(rows[best][1], False, rows[best][0], rows[:best], rows[best + 1 :])
-    start = next(index for index in range(first + 1) if index == first or -1 in votes(index))
-    width = max(len(rows[first][1]), usual(len(cells) for _, cells in rows))
-    names: list[Cell] = [str(number) for number in range(1, width + 1)]
-    return Header(names, True, rows[start][0], rows[:start], rows[start:])
+        return Header(
+            cells[best], best in named or is_named, rows[best][0], rows[:best], rows[best + 1 :]
+        )
+    start = next(index for index in range(first + 1) if index == first or sum(votes(index)) < 0)
+    width = max(len(cells[first]), usual(map(len, cells)))
+    return Header(
+        [*map(str, range(1, width + 1))], False, rows[start][0], rows[:start], rows[start:]
+    )
 
 
-def _vote(own: Trait, column: Counter[Trait]) -> int:
+def _vote(own: Trait, others: Counter[Trait]) -> int:
     """1 if the cell stands out from its column as a name would, -1 if it is like the others."""
-    others = column - Counter([own])
-    if own == _NUMBER or not own:
-        return -bool(own)
+    if not own:
+        return 0
     commonest = max(others, key=others.__getitem__, default=own)
-    if isinstance(commonest, int) and own != commonest:
-        return 1
+    if isinstance(commonest, int):
+        return -1 if own == _NUMBER else 1 if own != commonest else -(own in others)
     # In free text, no cell is like another.
     return -1 if own in others else int(0 < 3 * len(others) <= others.total())
+
+
+def _has_positions(cells: list[Cell]) -> bool:
+    """Counted from 1, as a user may mean the target. pandas counts from 0."""
+    keys = set(map(key, cells))
+    return "0" not in keys and not keys.isdisjoint(map(str, range(1, len(cells) + 1)))
 
 
 def _are_names(rows: list[list[Cell]], votes: list[int], wanted: Collection[str]) -> bool | None:
     """Of the first row. None if its numbers could be names as well as values."""
     if sum(votes) > 0 or (sum(votes) == 0 and wanted):
         return True
-    alike = [vote < 0 for vote in votes]
+    alike = [vote < 0 or key(cell).isdecimal() for vote, cell in zip(votes, rows[0], strict=False)]
     numbers, *below = ([as_text(cell) for cell in compress(cells, alike)] for cells in rows)
     is_from_pandas = numbers == [str(number) for number in range(len(numbers))]
-    if is_from_pandas and len(numbers) > 2:
+    has_corner = rows[0][0] == "" and counts_up([cells[0] for cells in rows[1:]])
+    if (is_from_pandas and len(numbers) > 2) or (has_corner and "".join(numbers).isdecimal()):
         return True
     is_wanted = not set(map(key, wanted)).isdisjoint(map(key, rows[0]))
     if not (wanted and (is_wanted or is_from_pandas or 1 in votes)):
@@ -137,4 +159,5 @@ def _order(texts: list[str]) -> int:
     steps = {after - before for before, after in pairwise(map(float, texts))}
     if min(steps) * max(steps) < 0:
         return _DISTINCT
-    return _COUNTING if steps == {1} or all(float(text) in _YEARS for text in texts) else _SORTED
+    are_years = all(1800 <= float(text) <= 2100 for text in texts)
+    return _YEARS if are_years else _COUNTING if steps == {1} else _SORTED

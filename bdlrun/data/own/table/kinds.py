@@ -2,11 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
 
 from bdlrun.data.own.table.cells import Cell, Column, is_date, key, missing_keys, quoted, tidy
 from bdlrun.data.own.table.decisions import Choice, UndecidedError
+from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput
 from bdlrun.data.own.table.numbers import is_plain_number, readings
 from bdlrun.settings import TableSettings
 from bdlrun.support.wording import listed
@@ -29,24 +28,9 @@ _DISTINCT_SHARE_OF_IDENTIFIERS = 0.9
 _LISTS = "dataset.categories or dataset.ignore"
 
 
-@dataclass(frozen=True)
-class Kind:
-    """How to read a column's cells."""
-
-    name: str
-    is_number: bool
-    unit: str = ""
-    # Whether labels are different unless they are written alike.
-    is_exact: bool = False
-
-    @property
-    def fold(self) -> Callable[[str], str]:
-        return tidy if self.is_exact else key
-
-
 def number_kind(column: Column) -> Kind:
     units = Counter(found.unit for cell in column.cells if (found := readings(cell)))
-    return Kind(column.name, True, next((unit for unit, _ in units.most_common() if unit), ""))
+    return NumberInput(column.name, next((unit for unit, _ in units.most_common() if unit), ""))
 
 
 def label_kind(column: Column) -> Kind:
@@ -62,7 +46,7 @@ def label_kind(column: Column) -> Kind:
         for label, count in in_use.items()
         if count > 1 and label.isalpha()
     )
-    return Kind(column.name, False, is_exact=is_exact)
+    return CategoryInput(column.name, is_exact=is_exact)
 
 
 def detect_kind(column: Column, settings: TableSettings, is_target: bool) -> Kind | str:
@@ -80,7 +64,7 @@ def detect_kind(column: Column, settings: TableSettings, is_target: bool) -> Kin
         cell for cell, reading in found.items() if not reading or (len(units) > 1 and reading.unit)
     ]
     if not odd:
-        return Kind(column.name, True, next(iter(units), ""))
+        return NumberInput(column.name, next(iter(units), ""))
     total, are_many = sum(cells.values()), len(cells) > _FEW_LABELS
     numbers = total - sum(cells[cell] for cell in odd)
     nearly = {cell for cell in odd if _NUMBER_INSIDE.fullmatch(str(cell))}
@@ -92,8 +76,8 @@ def detect_kind(column: Column, settings: TableSettings, is_target: bool) -> Kin
         return "it holds codes, with and without letters"
     choice: Choice = ("task", "classification") if is_target else ("categories", [column.name])
     if are_many:
-        are_few = len(odd) <= _FEW_WORDS
-        choice = ("missing", list(map(str, odd))) if are_few else ("ignore", [column.name])
+        words = list(map(str, odd))
+        choice = ("missing", words) if len(words) <= _FEW_WORDS else ("ignore", [column.name])
     raise UndecidedError(
         f"Column {column} seems to hold numbers, but has "
         f"{column.describe(column.cells.index(odd[0]))} (cells like it: {total - numbers:,}). "
@@ -110,7 +94,7 @@ def input_kind(column: Column, settings: TableSettings) -> Kind | str:
     others = [cell for cell in column.cells if not is_plain_number(cell)]
     is_plain = len(others) < len(column.cells) and all(key(cell) in missing for cell in others)
     if is_plain and not _IDENTIFIER_NAME.fullmatch(column.name):
-        return Kind(column.name, True)
+        return NumberInput(column.name)
     present = [cell for cell in column.cells if key(cell) not in missing]
     if not present:
         return "it is empty"
@@ -127,11 +111,12 @@ def input_kind(column: Column, settings: TableSettings) -> Kind | str:
     kind, are_too_many = detect_kind(column, settings, False), distinct > settings.max_categories
     if isinstance(kind, str):
         return kind
-    if kind.is_number:
-        padded = (i for i, cell in enumerate(column.cells) if _ZERO_PADDED.fullmatch(str(cell)))
-        if (index := next(padded, None)) is not None:
+    if isinstance(kind, NumberInput):
+        if padded := [
+            i for i, cell in enumerate(column.cells) if _ZERO_PADDED.fullmatch(str(cell))
+        ]:
             raise UndecidedError(
-                f"Column {column} has {column.describe(index)}, whose leading zero suggests a "
+                f"Column {column} has {column.describe(padded[0])}, whose leading zero suggests a "
                 f"code. Add the column to dataset.numbers, {_LISTS}.",
                 ("ignore" if are_too_many else "categories", [column.name]),
             )

@@ -3,7 +3,8 @@
 import math
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from bdlrun.data.own.table.cells import Cell, Column, key, quoted
 from bdlrun.data.own.table.decisions import UndecidedError
 
 CURRENCIES = "$€£¥₹"
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 # What programs write. Nearly all cells are like this, so it has short cuts.
 _PLAIN = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _GROUPED_BY_A_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
@@ -82,35 +83,45 @@ def _value(digits: str, sign: str, unit: str) -> float | None:
 def read_numbers(column: Column, mark: str, unit: str, missing: Collection[str]) -> np.ndarray:
     """Float64 values, NaN where they are missing."""
     # A code such as -999 stands for a missing value however many decimals it is written with.
-    codes = [_preferring(mark, found) for found in map(readings, missing) if found]
-    is_plain = is_plain_number if mark == "point" and not unit else lambda _: False
-    values = np.array([float(cell) if is_plain(cell) else np.nan for cell in column.cells])
-    for index in np.flatnonzero(~(np.abs(values) <= _LARGEST)).tolist():
-        cell, values[index] = column.cells[index], np.nan
+    codes = [
+        getattr(found, mark) or found.point or found.comma or 0
+        for found in map(readings, missing)
+        if found
+    ]
+    texts = column.cells if mark == "point" else list(map(_with_point, column.cells))
+    values = np.full(len(texts), np.nan) if unit else _plain_values(texts)
+    for index in np.flatnonzero(~(np.abs(values) <= LARGEST)).tolist():
+        cell = column.cells[index]
         found = readings(cell)
-        value = getattr(found, mark, None)
-        if found is None or value is None:
-            expected = "a number" if found is None else f"a number with a decimal {mark}"
-        elif isinstance(cell, str) and not _has_unit(found, unit):
-            expected = f"a number in {quoted(unit)}" if unit else "a number without a unit"
-        elif abs(value) > _LARGEST:
-            expected = f"a finite number below {_LARGEST:.0e}"
-        else:
-            values[index] = value
-            continue
-        if key(cell) not in missing:
+        expected = _shortfall(found, mark, unit, isinstance(cell, str))
+        values[index] = np.nan if expected else getattr(found, mark)
+        if expected and key(cell) not in missing:
             raise UndecidedError(
                 f"Column {column} has {column.describe(index)}, where {expected} belongs. "
-                f"Correct the cell{', or empty it if the value is missing' * bool(missing)}.",
+                "Correct the cell, or "
+                + ("empty it if the value is missing." if missing else "remove its column."),
                 ("ignore", [column.name]),
             )
     return np.where(np.isin(values, codes), np.nan, values)
 
 
-def _preferring(mark: str, found: Readings) -> float:
-    return next(value for value in (getattr(found, mark), *found[:2]) if value is not None)
+def _plain_values(cells: Sequence[Cell]) -> np.ndarray:
+    """NaN for the cells that need a closer look."""
+    with suppress(ValueError):
+        if "_" not in "".join(cell for cell in cells if isinstance(cell, str)):  # as in 1_000
+            return np.array(cells, float)
+    return np.array([float(cell) if is_plain_number(cell) else np.nan for cell in cells])
 
 
-def _has_unit(found: Readings, unit: str) -> bool:
-    """A bare 45 among percentages or kilometres could be on another scale. Among prices, not."""
-    return found.unit == unit or (not found.unit and unit in CURRENCIES)
+def _with_point(cell: Cell) -> Cell:
+    return cell.translate(_SWAP_MARKS) if isinstance(cell, str) else cell
+
+
+def _shortfall(found: Readings | None, mark: str, unit: str, is_text: bool) -> str:
+    """What belongs in the cell's place, or nothing if it is fine."""
+    if found is None or getattr(found, mark) is None:
+        return "a number" if found is None else f"a number with a decimal {mark}"
+    # A bare 45 among percentages or kilometres could be on another scale. Among prices, not.
+    if is_text and found.unit != unit and (found.unit or unit not in CURRENCIES):
+        return f"a number in {quoted(unit)}" if unit else "a number without a unit"
+    return f"a finite number below {LARGEST:.0e}" if abs(getattr(found, mark)) > LARGEST else ""

@@ -1,12 +1,11 @@
 """Which columns of a table are the target and the inputs, and how each is read."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 from bdlrun.data.own.table.cells import Column, key, missing_keys, quoted
 from bdlrun.data.own.table.decisions import for_all
+from bdlrun.data.own.table.encoding import CategoryInput, Kind
 from bdlrun.data.own.table.kinds import (
-    Kind,
     check_label_count,
     detect_kind,
     input_kind,
@@ -21,15 +20,13 @@ from bdlrun.support.wording import listed
 _IGNORED = "named in dataset.ignore"
 
 
-@dataclass(frozen=True)
-class Selection:
-    target: Kind
-    inputs: list[Kind]
-    notes: list[str]
+def select_columns(
+    table: Table, columns: list[Column], settings: TableSettings
+) -> tuple[list[Kind], list[str]]:
+    """The kinds of the target and then the inputs, and notes on the other columns.
 
-
-def select_columns(table: Table, columns: list[Column], settings: TableSettings) -> Selection:
-    """Kinds describe the file and not a split of it, so they are judged by all its rows."""
+    Kinds describe the file and not a split of it, so they are judged by all its rows.
+    """
     roles = _roles(table, settings)
     exact = {table.position(name, "dataset.exact_labels names") for name in settings.exact_labels}
 
@@ -37,26 +34,24 @@ def select_columns(table: Table, columns: list[Column], settings: TableSettings)
         return _kind_for(columns[position], roles.get(position), position in exact, settings)
 
     named = [position for position, name in enumerate(table.names) if name]
-    kinds = dict(zip(named, for_all(judge, named), strict=True))
-    target = kinds.pop(next(iter(roles)))
-    assert isinstance(target, Kind)
-    inputs, left_out = [], defaultdict(list)
-    for position, kind in kinds.items():
+    kinds: list[Kind] = []
+    left_out = defaultdict(list)
+    for position, kind in zip(named, for_all(judge, named), strict=True):
         if isinstance(kind, str):
             left_out[kind].append(quoted(table.names[position]))
         else:
-            inputs.append(kind)
+            kinds.insert(0 if roles.get(position) == "target" else len(kinds), kind)
     notes = [f"Left out {listed(names, 30)}: {reason}." for reason, names in left_out.items()]
     if set(left_out) - {_IGNORED}:
         notes[-1] += " dataset.numbers or dataset.categories keeps a column."
-    if not inputs:
+    if len(kinds) < 2:
         problem = f"{table.source} has no column left to predict from: add one."
         raise UsageError(" ".join([problem, *notes]))
-    return Selection(target, inputs, notes)
+    return kinds, notes
 
 
 def _roles(table: Table, settings: TableSettings) -> dict[int, str]:
-    """The key that names each column, by position. The target comes first."""
+    """The key that names each column, by position."""
     roles = {table.position(str(settings.target), "dataset.target names"): "target"}
     for role in ("ignore", "categories", "numbers"):
         for name in getattr(settings, role):
@@ -79,9 +74,8 @@ def _kind_for(
         return number_kind(column)
     if not (is_exact or role == "categories" or task == "classification"):
         return detect_kind(column, settings, True) if task else input_kind(column, settings)
-    kind = Kind(column.name, False, is_exact=True) if is_exact else label_kind(column)
     if not task:
         labels = set(map(key, column.cells)) - missing_keys(settings.missing, False)
         remedy = "Move it to dataset.ignore, merge its rare labels"
         check_label_count(column, labels, settings.max_categories, remedy)
-    return kind
+    return CategoryInput(column.name, is_exact=True) if is_exact else label_kind(column)

@@ -8,15 +8,16 @@ import numpy as np
 
 from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.own.table import limits, totals
-from bdlrun.data.own.table.cells import Column, as_text, commonest_spellings, quoted
+from bdlrun.data.own.table.cells import Column, as_text, quoted
 from bdlrun.data.own.table.decisions import UndecidedError, decided
+from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput, Values
 from bdlrun.data.own.table.files import open_like, open_table
 from bdlrun.data.own.table.fitting import encode_rows, spelling_note
-from bdlrun.data.own.table.kinds import Kind, check_label_count
+from bdlrun.data.own.table.kinds import check_label_count
 from bdlrun.data.own.table.options import FileOptions
-from bdlrun.data.own.table.selection import Selection, select_columns
+from bdlrun.data.own.table.selection import select_columns
 from bdlrun.data.own.table.table import Table
-from bdlrun.data.own.table.values import ValueReader, Values, is_missing
+from bdlrun.data.own.table.values import is_missing, value_reader
 from bdlrun.data.own.targets import Targets, encode_targets
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import existing_file
@@ -32,7 +33,6 @@ class _Part:
 
     values: Values
     target: Column
-    notes: list[str]
 
 
 def read(settings: TableSettings, data_dir: Path) -> RawDataset:
@@ -63,8 +63,8 @@ def _load(table: Table, settings: TableSettings) -> tuple[Table, list[Column]]:
 
 def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -> RawDataset:
     table, columns = files[0]
-    selection = select_columns(table, columns, settings)
-    parts = [_read_part(*file, selection, settings) for file in files]
+    (target, *inputs), left_out = select_columns(table, columns, settings)
+    parts = [_read_part(*file, [target, *inputs], settings) for file in files]
     values = {name: np.concatenate([p.values[name] for p in parts]) for name in parts[0].values}
     if len(parts) == 2 and _are_alike(*parts):
         raise UsageError(
@@ -72,9 +72,9 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
             "the training rows. Name another file or dataset.test_sheet, or leave the key out."
         )
 
-    targets = _encode_targets(parts, selection.target, settings)
-    rows = Split(np.arange(len(values[selection.target.name])), np.concatenate(targets.values))
-    gap = _gap_column(table, selection, parts[0], settings) if settings.split == "gap" else None
+    targets = _encode_targets(parts, target, settings)
+    rows = Split(np.arange(len(values[target.name])), np.concatenate(targets.values))
+    gap = _gap_column(table, inputs, parts[0], settings) if settings.split == "gap" else None
     count = len(targets.values[0])
     if len(parts) == 2:
         train, test = rows.take(slice(count)), rows.take(slice(count, None))
@@ -86,7 +86,7 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
         else:
             inside = middle_rows(values[gap], test_rows)
             train, test = rows.take(np.flatnonzero(~inside)), rows.take(np.flatnonzero(inside))
-    notes = [note for part in parts for note in part.notes]
+    notes = [note for each, _ in files for note in each.notes]
     paths = [Path(each.source) for each, _ in files]
     dataset = Dataset(
         name="table",
@@ -94,49 +94,46 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
         train=train,
         test=test,
         class_names=targets.class_names,
-        target_name=selection.target.name,
+        target_name=target.name,
         files=tuple(identify(str(path.absolute()), path) for path in paths),
-        notes=(*dict.fromkeys(notes), *targets.notes, *selection.notes),
+        notes=(*dict.fromkeys(notes), *targets.notes, *left_out),
     )
+    unlabelled = tuple(name for name in table.names if name != target.name)
+    layouts = (tuple(table.names), unlabelled, tuple(kind.name for kind in inputs))
     encode = partial(
         encode_rows,
         values=values,
-        kinds=selection.inputs,
-        layouts=_layouts(table.names, selection) if table.is_numbered else (),
+        kinds=inputs,
+        layouts=layouts if table.is_numbered else (),
         gap=gap,
         settings=settings,
     )
     return RawDataset(dataset, encode=encode)
 
 
-def _layouts(names: list[str], selection: Selection) -> tuple[tuple[str, ...], ...]:
-    unlabelled = tuple(name for name in names if name != selection.target.name)
-    return tuple(names), unlabelled, tuple(kind.name for kind in selection.inputs)
-
-
 def _read_part(
-    table: Table, columns: list[Column], selection: Selection, settings: TableSettings
+    table: Table, columns: list[Column], kinds: list[Kind], settings: TableSettings
 ) -> _Part:
-    kinds = [selection.target, *selection.inputs]
-    reader = ValueReader(table, [columns], kinds, settings.missing, settings.decimal)
-    values, target = reader.read(columns), columns[reader.positions[selection.target.name]]
+    read_block, positions = value_reader(
+        table, [columns], kinds, settings.missing, settings.decimal
+    )
+    values, target = read_block(columns), columns[positions[kinds[0].name]]
     totals.refuse_sums(values, columns)
-    unlabelled = is_missing(values[selection.target.name])
+    unlabelled = is_missing(values[kinds[0].name])
     if unlabelled.all():
         raise UsageError(
             f"Column {target} has no values. Fill it in, or use `bdlrun predict` for rows "
             "without a target."
         )
-    notes = list(table.notes)
     if unlabelled.any():
         skipped = target.take(np.flatnonzero(unlabelled).tolist())
         spellings = listed(map(quoted, sorted(set(map(as_text, skipped.cells)))))
-        notes.append(
+        table.notes.append(
             f"Skipped {counted(len(skipped.rows), 'row')} of {Path(table.source).name} with a "
             f"missing target ({spellings}): row {listed(skipped.rows)}."
         )
     kept = np.flatnonzero(~unlabelled)
-    return _Part({n: v[kept] for n, v in values.items()}, target.take(kept.tolist()), notes)
+    return _Part({n: v[kept] for n, v in values.items()}, target.take(kept.tolist()))
 
 
 def _are_alike(first: _Part, second: _Part) -> bool:
@@ -147,28 +144,27 @@ def _are_alike(first: _Part, second: _Part) -> bool:
 
 
 def _encode_targets(parts: list[_Part], kind: Kind, settings: TableSettings) -> Targets:
-    columns, spellings, merged = [part.values[kind.name] for part in parts], {}, ""
-    if not kind.is_number:
-        spellings = commonest_spellings(columns[0], kind.fold)
-        merged = spelling_note(kind, columns[0])
+    columns, merged = [part.values[kind.name] for part in parts], ""
+    labels: list[str] = []
+    if isinstance(kind, CategoryInput):
+        fitted, merged = kind.fit(columns[0]), spelling_note(kind, columns[0])
+        labels, columns = fitted.categories, [_class_codes(part, fitted) for part in parts]
         remedy = "If it holds quantities, set dataset.task=regression; or merge classes"
-        check_label_count(parts[0].target, set(spellings), settings.max_categories, remedy)
-        codes = {label: code for code, label in enumerate(spellings)}
-        columns = [_class_codes(part, kind, codes) for part in parts]
+        check_label_count(parts[0].target, set(labels), settings.max_categories, remedy)
     named = [(f"column {part.target}", c) for part, c in zip(parts, columns, strict=True)]
     try:
-        targets = encode_targets(named, "classification" if spellings else settings.task)
+        targets = encode_targets(named, "classification" if labels else settings.task)
     except UsageError as error:
         # Only where the task is in doubt do quantities get past this.
         raise UndecidedError(str(error), ("task", "regression")) from error
-    classes = tuple(spellings.values()) or targets.class_names
+    classes = tuple(labels) or targets.class_names
     summary = f"the classes {listed(map(quoted, classes), 12)}" if classes else "a quantity"
     note = f"Target: {quoted(kind.name)}, {summary}.{merged}"
     return Targets(targets.task, targets.values, classes, (note, *targets.notes))
 
 
-def _class_codes(part: _Part, kind: Kind, codes: dict[str, int]) -> np.ndarray:
-    found = np.array([codes.get(kind.fold(label), -1) for label in part.values[kind.name]])
+def _class_codes(part: _Part, classes: CategoryInput) -> np.ndarray:
+    found = classes.codes(part.values[classes.name])
     if (found < 0).any():
         raise UsageError(
             f"Column {part.target} has {part.target.describe(int(found.argmin()))}, a class that "
@@ -177,9 +173,9 @@ def _class_codes(part: _Part, kind: Kind, codes: dict[str, int]) -> np.ndarray:
     return found
 
 
-def _gap_column(table: Table, selection: Selection, part: _Part, settings: TableSettings) -> str:
+def _gap_column(table: Table, inputs: list[Kind], part: _Part, settings: TableSettings) -> str:
     name = table.names[table.position(str(settings.gap_column), "dataset.gap_column names")]
-    numbers = [kind.name for kind in selection.inputs if kind.is_number]
+    numbers = [kind.name for kind in inputs if isinstance(kind, NumberInput)]
     if name not in numbers:
         raise UsageError(
             f"dataset.gap_column={name} is not an input of numbers. Choose from: "

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from bdlrun.data.own.table.cells import Column, Row, key, numbered_rows, quoted, tidy
+import numpy as np
+
+from bdlrun.data.own.table.cells import Column, Row, Rows, key, numbered_rows, quoted, tidy
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.errors import UsageError
 from bdlrun.support.wording import counted, listed
@@ -18,7 +20,7 @@ class Table:
     # Empty where a column has no name.
     names: list[str]
     # Each row is at least as wide as `names`, and none is blank.
-    rows: Callable[[], Iterator[Row]]
+    rows: Rows
     options: FileOptions
     # How the file was read. What only the rows show is added once they have all been read.
     notes: list[str] = field(default_factory=list)
@@ -27,21 +29,24 @@ class Table:
     # Whether the file has no header, so that the names are 1, 2, 3.
     is_numbered: bool = False
     # What to do if the names are not the ones that the user expects.
-    advice: str = ""
+    advice: str = "Correct the name."
+    # For text: all rows in one step, if they hold nothing but plain numbers. It is told
+    # whether they have decimal commas.
+    plain: Callable[[bool], np.ndarray] | None = None
 
     def positions(self, name: str, purpose: str) -> list[int]:
         """Of the columns with this very name, else of those that differ in case or spaces."""
         found = [i for i, own in enumerate(self.names) if own and own == tidy(name)]
         found = found or [i for i, own in enumerate(self.names) if own and key(own) == key(name)]
-        if found:
-            return found
-        names = [own for own in self.names if own]
-        close = difflib.get_close_matches(name, names, n=1)
-        hint = f"Did you mean {quoted(close[0])}? " if close else ""
-        raise UsageError(
-            f"{self.source} has no column {quoted(name)}, which {purpose}. {hint}Its columns are "
-            f"{listed(map(quoted, names), 30)}. {self.advice or 'Correct the name.'}"
-        )
+        if not found:
+            names = [own for own in self.names if own]
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"Did you mean {quoted(close[0])}? " if close else ""
+            raise UsageError(
+                f"{self.source} has no column {quoted(name)}, which {purpose}. {hint}Its columns "
+                f"are {listed(map(quoted, names), 30)}. {self.advice}"
+            )
+        return found
 
     def position(self, name: str, purpose: str) -> int:
         first, *others = self.positions(name, purpose)

@@ -3,33 +3,38 @@
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import filterfalse, islice
 from pathlib import Path
-
-import charset_normalizer
 
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.reading import decoding
 from bdlrun.errors import UsageError
 
 REMEDY = "Save it as CSV in UTF-8, or as .xlsx."
-_RANKS = {"utf_32": 0, "utf_16": 0, "utf_8": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
-# Control characters, or UTF-8's byte-order mark before bytes that are not UTF-8.
-_NOT_TEXT = re.compile("[\x01-\x08]|^\xef\xbb\xbf")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Windows-1252 decodes almost anything: UTF-8's byte-order mark, or a word in another alphabet.
+_GARBLED = re.compile(rb"^\xef\xbb\xbf|[\xc0-\xff]{5}")
 _BLOCK_BYTES = 1 << 16
 _SAMPLE_BYTES = 1 << 20
 
 
 def text_encoding(path: Path, options: FileOptions) -> str:
+    import chardet
+
     if options.encoding != "auto":
         return options.encoding
-    # The library expects prose, and its own threshold and ranking fail on tables full of signs.
-    matches = charset_normalizer.from_bytes(
-        _sample(path), cp_isolation=list(_RANKS), threshold=1.0, preemptive_behaviour=False
-    )
-    found = min(matches, key=lambda match: _RANKS[match.encoding], default=None)
-    if found is None or _NOT_TEXT.search(str(found), endpos=4096):
+    # The start and the parts beyond ASCII, since a file to predict for may exceed the memory.
+    with decoding(path, REMEDY), path.open("rb") as stream:
+        later = filterfalse(bytes.isascii, iter(partial(stream.read, _BLOCK_BYTES), b""))
+        sample = b"".join(
+            [stream.read(_BLOCK_BYTES), *islice(later, _SAMPLE_BYTES // _BLOCK_BYTES)]
+        )
+    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)[
+        "encoding"
+    ]
+    if found is None or (found == "Windows-1252" and _GARBLED.search(sample)):
         raise _undecodable(path, "UTF-8, UTF-16 or Windows-1252 throughout", options)
-    return found.encoding.replace("_", "-")
+    return found.replace("ascii", "utf-8")
 
 
 def text_lines(path: Path, encoding: str, options: FileOptions) -> Iterator[str]:
@@ -40,17 +45,6 @@ def text_lines(path: Path, encoding: str, options: FileOptions) -> Iterator[str]
                 yield from stream
         except (UnicodeError, LookupError) as error:
             raise _undecodable(path, f"{encoding} ({error})", options) from error
-
-
-def _sample(path: Path) -> bytes:
-    """The start and the parts beyond ASCII, since a file to predict for may exceed the memory."""
-    with decoding(path, REMEDY), path.open("rb") as stream:
-        sample = stream.read(_BLOCK_BYTES)
-        for block in iter(partial(stream.read, _BLOCK_BYTES), b""):
-            if len(sample) > _SAMPLE_BYTES and sample[-2:].isascii():  # not inside a character
-                break
-            sample += b"" if block.isascii() else block
-    return sample
 
 
 def _undecodable(path: Path, tried: str, options: FileOptions) -> UsageError:

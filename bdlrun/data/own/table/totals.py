@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from bdlrun.data.own.table.cells import Column, key, quoted
-from bdlrun.data.own.table.values import Values
+from bdlrun.data.own.table.encoding import Values
 from bdlrun.errors import UsageError
 
 _LABEL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
