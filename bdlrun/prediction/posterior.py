@@ -190,7 +190,7 @@ class Posterior(StoredDraws):
             with exact_arithmetic():
                 rows = self._network_rows(batch.inputs)
                 columns = self.scorer.columns(rows, self._outputs, len(self), interval)
-            yield columns | batch.labels
+            yield columns | {"input_" * (k in columns) + k: v for k, v in batch.labels.items()}
         if columns is None:
             raise UsageError("The input is empty. Give at least one row.")
         if "lower" in columns:

@@ -14,7 +14,7 @@ from bdlrun.runs.files import read_json
 from bdlrun.support.atomic import atomic_file
 from bdlrun.support.escaping import for_csv
 
-_OUTPUT_START = b"prediction,"
+_OUTPUT_START = b"prediction"
 
 
 def write_rows(batches: Iterable[Mapping[str, Sequence[Any] | np.ndarray]], stream: TextIO) -> int:
@@ -62,5 +62,5 @@ def _training_files(run: Path) -> list[Path]:
 
 def _holds_predictions(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as stream:
-        return stream.read(len(_OUTPUT_START)) == _OUTPUT_START
+        return stream.read(len(_OUTPUT_START) + 1) in (_OUTPUT_START + b",", _OUTPUT_START + b"_")
     return False

@@ -84,7 +84,8 @@ class ImagesSettings(OwnDataSettings):
 @dataclass(kw_only=True)
 class TableSettings(ArraysSettings):
     kind: str = "table"
-    target: str | None = setting(None, given, "the column to predict")
+    # One column, or a list of several.
+    target: Any = None
     # These five take one name or a list of names.
     ignore: Any = field(default_factory=list)
     categories: Any = field(default_factory=list)
@@ -103,6 +104,10 @@ class TableSettings(ArraysSettings):
     def __post_init__(self) -> None:
         self.header = str(self.header).lower()
         super().__post_init__()
+        given("dataset.target", self.target not in (None, "", []), "the column to predict")
+        own = self.targets
+        checks.require(len(set(own)) == len(own), "dataset.target", own, "different columns")
+        self.target = own if len(own) > 1 else own[0]
         for key in ("ignore", "categories", "numbers", "exact_labels", "missing"):
             value = getattr(self, key)
             names = value if isinstance(value, list | tuple) else [] if value is None else [value]
@@ -124,3 +129,7 @@ class TableSettings(ArraysSettings):
             # Two names for one split, which is stratified wherever there are classes.
             self.split, expected = "random", "null unless dataset.split=gap"
             checks.require(not self.gap_column, "dataset.gap_column", self.gap_column, expected)
+
+    @property
+    def targets(self) -> list[str]:
+        return [*map(str, self.target if isinstance(self.target, list | tuple) else [self.target])]

@@ -54,7 +54,11 @@ def test_every_method_uses_or_refuses_every_prior_and_likelihood(likelihood):
         problem = assemble(compose_config(on(f"{LIKELIHOODS[likelihood]} {prior}"))).problem
         for kind, brief in BRIEF.items():
             # Gibbs needs some decisions, of which one may turn.
-            more = {"sweeps": 6, "blocking": "nodes", "proposal_variance": 0.05} if kind == "gibbs" else {}
+            more = (
+                {"sweeps": 6, "blocking": "nodes", "proposal_variance": 0.05}
+                if kind == "gibbs"
+                else {}
+            )
             settings = method_class(kind).Settings(**brief | more)
             try:
                 method = build_method(problem, settings, 0)
@@ -213,7 +217,14 @@ def test_variances_follow_the_fan_in_and_named_layers():
 
 def test_a_prior_is_centred_on_the_given_weights():
     x, y = np.load("classes.npz")["x_train"], np.load("classes.npz")["y_train"]
-    keys = (*QUIET, "prior.mean=weights", "prior.variance=1e-6", "method=map", "method.epochs=200", "method.optimizer.lr=0.05")
+    keys = (
+        *QUIET,
+        "prior.mean=weights",
+        "prior.variance=1e-6",
+        "method=map",
+        "method.epochs=200",
+        "method.optimizer.lr=0.05",
+    )
     modules = [torch.nn.Linear(3, 3) for _ in range(2)]
     results = [api.fit(module, x, y, *keys) for module in modules]
     for module, result in zip(modules, results, strict=True):
@@ -314,3 +325,24 @@ def test_every_remedy_works_when_it_is_pasted(case):
         )
         kept = [each for each in on(case) if not each.startswith((*swapped, group or "none"))]
         check([*kept, *remedy])
+
+
+def test_a_table_has_several_targets_in_the_order_named(bdlrun):
+    data = np.load("pair.npz")
+    frame = pd.DataFrame(
+        np.c_[data["x_train"], data["y_train"]], columns=[*"abc", "small", "large"]
+    )
+    frame["ill"], frame["old"] = np.where(frame.a > 0, "yes", "no"), (frame.b > 0).astype(int)
+    frame.loc[3, "small"] = None
+    frame.to_csv("t.csv", index=False)
+    command = ("dataset=table", "dataset.path=t.csv", *QUIET, "method=map", "method.epochs=150")
+    values = bdlrun(*command, "dataset.target=[large,small]")
+    assert "Skipped 1 row" in values.out
+    assert values.metrics["small_rmse"] < 1 < values.metrics["large_rmse"] < 20
+    assert Result.load(values.folder).predictions()["mean"][:, 0].mean() > 50
+    assert bdlrun("predict", values.folder, "t.csv", "--out", "new.csv").status == 0
+    assert pd.read_csv("new.csv")["prediction_large"].corr(frame["large"]) > 0.9
+    labels = bdlrun(*command, "dataset.target=[ill,old]").metrics
+    assert min(labels["ill_accuracy"], labels["old_accuracy"]) > 0.8
+    assert "must all be quantities" in bdlrun(*command, "dataset.target=[ill,large]").err
+    assert "in row 2." in bdlrun(*command, "dataset.target=large", "likelihood=poisson").err

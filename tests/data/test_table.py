@@ -10,7 +10,8 @@ import pytest
 from bdlrun.cli.composition import compose_config
 from bdlrun.data.own.table.encoding import TableEncoding
 from bdlrun.errors import UsageError
-from bdlrun.settings import TableSettings
+from bdlrun.experiment.assembly import assemble
+from bdlrun.settings import Config, TableSettings
 from tests.data.tables import HEADER, ROWS, changed, load, save, with_cell
 
 
@@ -25,6 +26,11 @@ def test_every_decision_is_logged_and_kept(tmp_path, caplog, monkeypatch):
     rows[5][4] = "BERN"
     with caplog.at_level(logging.INFO, "bdlrun"):
         dataset = load(save(tmp_path / "t.csv", [["Sales"], *rows]), ignore="rooms")
+        assemble(
+            Config(
+                dataset=TableSettings(path=str(tmp_path / "t.csv"), target="price", ignore="rooms")
+            )
+        )
     assert tuple(dict.fromkeys(caplog.messages)) == dataset.notes
     for expected in (
         "Skipped above it: 'Sales'",

@@ -51,6 +51,26 @@ def encode_targets(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Target
     return Targets("regression", [column.astype(np.float64) for column in columns], (), notes)
 
 
+def side_by_side(columns: dict[str, Targets]) -> Targets:
+    """The targets of several named columns as one. Labels become 0 and 1, in their sorted order."""
+    first, *others = columns.values()
+    if not others:
+        return first
+    counts = {len(each.class_names) for each in columns.values()}
+    if counts not in ({0}, {2}):
+        raise UsageError(
+            "Several targets must all be quantities, or all have two classes. For quantities, use "
+            "dataset.task=regression. Otherwise predict one column at a time."
+        )
+    values = [
+        np.stack(part, 1) for part in zip(*(each.values for each in columns.values()), strict=True)
+    ]
+    notes = [note for each in columns.values() for note in each.notes]
+    notes += ["Each target's first class is called 0, and its second 1."] * (counts == {2})
+    classes = ("0", "1") if first.class_names else ()
+    return Targets(first.task, values, classes, tuple(dict.fromkeys(notes)), tuple(columns))
+
+
 def _are_several(array: np.ndarray, task: str) -> bool:
     if array.ndim != 2 or not _is_wide(array) or array.dtype.kind not in "biuf":
         return False

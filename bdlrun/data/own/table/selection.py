@@ -23,7 +23,7 @@ _IGNORED = "named in dataset.ignore"
 def select_columns(
     table: Table, columns: list[Column], settings: TableSettings
 ) -> tuple[list[Kind], list[str]]:
-    """The kinds of the target and then the inputs, and notes on the other columns.
+    """The kinds of the targets and then the inputs, and notes on the other columns.
 
     Kinds describe the file and not a split of it, so they are judged by all its rows.
     """
@@ -34,17 +34,22 @@ def select_columns(
         return _kind_for(columns[position], roles.get(position), position in exact, settings)
 
     named = [position for position, name in enumerate(table.names) if name]
+    named.sort(
+        key=lambda position: (
+            list(roles).index(position) if roles.get(position) == "target" else len(roles)
+        )
+    )
     kinds: list[Kind] = []
     left_out = defaultdict(list)
     for position, kind in zip(named, for_all(judge, named), strict=True):
         if isinstance(kind, str):
             left_out[kind].append(quoted(table.names[position]))
         else:
-            kinds.insert(0 if roles.get(position) == "target" else len(kinds), kind)
+            kinds.append(kind)
     notes = [f"Left out {listed(names, 30)}: {reason}." for reason, names in left_out.items()]
     if set(left_out) - {_IGNORED}:
         notes[-1] += " dataset.numbers or dataset.categories keeps a column."
-    if len(kinds) < 2:
+    if len(kinds) <= len(settings.targets):
         problem = f"{table.source} has no column left to predict from: add one."
         raise UsageError(" ".join([problem, *notes]))
     return kinds, notes
@@ -52,7 +57,7 @@ def select_columns(
 
 def _roles(table: Table, settings: TableSettings) -> dict[int, str]:
     """The key that names each column, by position."""
-    roles = {table.position(str(settings.target), "dataset.target names"): "target"}
+    roles = {table.position(name, "dataset.target names"): "target" for name in settings.targets}
     for role in ("ignore", "categories", "numbers"):
         for name in getattr(settings, role):
             for position in table.positions(name, f"dataset.{role} names"):
@@ -72,7 +77,7 @@ def _kind_for(
         return _IGNORED
     if role == "numbers" or task == "regression":
         return number_kind(column)
-    if not (is_exact or role == "categories" or task == "classification"):
+    if not (is_exact or role == "categories" or task in ("classification", "labels")):
         return detect_kind(column, settings, True) if task else input_kind(column, settings)
     if not task:
         labels = set(map(key, column.cells)) - missing_keys(settings.missing, False)

@@ -1,5 +1,6 @@
 """`dataset=table`: from a user's file to training and test rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.own.table.selection import select_columns
 from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import is_missing, value_reader
-from bdlrun.data.own.targets import Targets, encode_targets
+from bdlrun.data.own.targets import Targets, encode_targets, side_by_side
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import existing_file
 from bdlrun.data.splitting import Purpose, generator, hold_out, middle_rows, rows_in_share
@@ -32,7 +33,11 @@ class _Part:
     """The rows of one file that have a target."""
 
     values: Values
-    target: Column
+    targets: dict[str, Column]
+
+    @property
+    def rows(self) -> Sequence[int]:
+        return next(iter(self.targets.values())).rows
 
 
 def read(settings: TableSettings, data_dir: Path) -> RawDataset:
@@ -45,7 +50,7 @@ def read(settings: TableSettings, data_dir: Path) -> RawDataset:
         encoding=settings.encoding,
         spelling="dataset.{}={}",
     )
-    tables = [open_table(paths[0], [str(settings.target)], options)]
+    tables = [open_table(paths[0], settings.targets, options)]
     if settings.test_path:
         options = replace(options, sheet=settings.test_sheet, sheet_key="test_sheet")
         names, is_numbered = tables[0].names, tables[0].is_numbered
@@ -55,7 +60,8 @@ def read(settings: TableSettings, data_dir: Path) -> RawDataset:
 
 
 def _load(table: Table, settings: TableSettings) -> tuple[Table, list[Column]]:
-    table.position(str(settings.target), "dataset.target names")
+    for name in settings.targets:
+        table.position(name, "dataset.target names")
     columns = limits.whole_columns(table)
     totals.refuse_labelled_totals(columns)
     return table, columns
@@ -63,8 +69,10 @@ def _load(table: Table, settings: TableSettings) -> tuple[Table, list[Column]]:
 
 def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -> RawDataset:
     table, columns = files[0]
-    (target, *inputs), left_out = select_columns(table, columns, settings)
-    parts = [_read_part(*file, [target, *inputs], settings) for file in files]
+    kinds, left_out = select_columns(table, columns, settings)
+    target_names = tuple(kind.name for kind in kinds[: len(settings.targets)])
+    inputs = kinds[len(target_names) :]
+    parts = [_read_part(*file, kinds, settings) for file in files]
     values = {name: np.concatenate([p.values[name] for p in parts]) for name in parts[0].values}
     if len(parts) == 2 and _are_alike(*parts):
         raise UsageError(
@@ -72,8 +80,10 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
             "the training rows. Name another file or dataset.test_sheet, or leave the key out."
         )
 
-    targets = _encode_targets(parts, target, settings)
-    rows = Split(np.arange(len(values[target.name])), np.concatenate(targets.values))
+    each = [_encode_targets(parts, kind, settings) for kind in kinds[: len(target_names)]]
+    targets = side_by_side(dict(zip(target_names, each, strict=True)))
+    places = np.concatenate([part.rows for part in parts])
+    rows = Split(np.arange(len(places)), np.concatenate(targets.values), places)
     gap = _gap_column(table, inputs, parts[0], settings) if settings.split == "gap" else None
     count = len(targets.values[0])
     if len(parts) == 2:
@@ -94,11 +104,12 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
         train=train,
         test=test,
         class_names=targets.class_names,
-        target_name=target.name,
+        target_name=None if targets.names else target_names[0],
+        target_names=targets.names,
         files=tuple(identify(str(path.absolute()), path) for path in paths),
         notes=(*dict.fromkeys(notes), *targets.notes, *left_out),
     )
-    unlabelled = tuple(name for name in table.names if name != target.name)
+    unlabelled = tuple(name for name in table.names if name not in target_names)
     layouts = (tuple(table.names), unlabelled, tuple(kind.name for kind in inputs))
     encode = partial(
         encode_rows,
@@ -119,7 +130,8 @@ def _read_part(
     )
     values, target = read_block(columns), columns[positions[kinds[0].name]]
     totals.refuse_sums(values, columns)
-    unlabelled = is_missing(values[kinds[0].name])
+    missing = [is_missing(values[kind.name]) for kind in kinds[: len(settings.targets)]]
+    unlabelled = np.any(missing, axis=0)
     if unlabelled.all():
         raise UsageError(
             f"Column {target} has no values. Fill it in, or use `bdlrun predict` for rows "
@@ -127,13 +139,22 @@ def _read_part(
         )
     if unlabelled.any():
         skipped = target.take(np.flatnonzero(unlabelled).tolist())
-        spellings = listed(map(quoted, sorted(set(map(as_text, skipped.cells)))))
+        pairs = zip(kinds, missing, strict=False)
+        cells = (
+            columns[positions[k.name]].cells[i]
+            for k, own in pairs
+            for i in np.flatnonzero(own).tolist()
+        )
+        spellings = listed(map(quoted, sorted(set(map(as_text, cells)))))
         table.notes.append(
             f"Skipped {counted(len(skipped.rows), 'row')} of {Path(table.source).name} with a "
             f"missing target ({spellings}): row {listed(skipped.rows)}."
         )
     kept = np.flatnonzero(~unlabelled)
-    return _Part({n: v[kept] for n, v in values.items()}, target.take(kept.tolist()))
+    targets = {
+        k.name: columns[positions[k.name]].take(kept.tolist()) for k in kinds[: len(missing)]
+    }
+    return _Part({n: v[kept] for n, v in values.items()}, targets)
 
 
 def _are_alike(first: _Part, second: _Part) -> bool:
@@ -150,8 +171,10 @@ def _encode_targets(parts: list[_Part], kind: Kind, settings: TableSettings) -> 
         fitted, merged = kind.fit(columns[0]), spelling_note(kind, columns[0])
         labels, columns = fitted.categories, [_class_codes(part, fitted) for part in parts]
         remedy = "If it holds quantities, set dataset.task=regression; or merge classes"
-        check_label_count(parts[0].target, set(labels), settings.max_categories, remedy)
-    named = [(f"column {part.target}", c) for part, c in zip(parts, columns, strict=True)]
+        check_label_count(parts[0].targets[kind.name], set(labels), settings.max_categories, remedy)
+    named = [
+        (f"column {part.targets[kind.name]}", c) for part, c in zip(parts, columns, strict=True)
+    ]
     try:
         targets = encode_targets(named, "classification" if labels else settings.task)
     except UsageError as error:
@@ -164,10 +187,10 @@ def _encode_targets(parts: list[_Part], kind: Kind, settings: TableSettings) -> 
 
 
 def _class_codes(part: _Part, classes: CategoryInput) -> np.ndarray:
-    found = classes.codes(part.values[classes.name])
+    found, column = classes.codes(part.values[classes.name]), part.targets[classes.name]
     if (found < 0).any():
         raise UsageError(
-            f"Column {part.target} has {part.target.describe(int(found.argmin()))}, a class that "
+            f"Column {column} has {column.describe(int(found.argmin()))}, a class that "
             "the training file lacks. Correct it, or move some of its rows to the training file."
         )
     return found
@@ -185,7 +208,7 @@ def _gap_column(table: Table, inputs: list[Kind], part: _Part, settings: TableSe
     if missing:
         raise UsageError(
             f"Column {quoted(name)} of {table.source} has no value in row "
-            f"{listed(part.target.rows[i] for i in missing)}, so those lie neither inside the gap "
+            f"{listed(part.rows[i] for i in missing)}, so those lie neither inside the gap "
             "nor outside. Fill them in, or choose another dataset.gap_column."
         )
     return name
