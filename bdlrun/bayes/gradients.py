@@ -14,7 +14,7 @@ class PosteriorGradients:
 
     def __init__(self, problem: Problem, route: Route, population: int) -> None:
         self.problem, self.route, self._population = problem, route, population
-        self._leapfrog_kernel = route.leapfrog_under(problem.prior)
+        self.kernels = route.steps_under(problem.prior)
         self._leapfrog_steps = self.replayed(self._leapfrog_step)
 
     def __call__(
@@ -57,19 +57,34 @@ class PosteriorGradients:
         return log_likelihood, gradient
 
     def leapfrog(
-        self, theta: Tensor, momentum: Tensor, step_size: Tensor, position_step: Tensor, steps: int
+        self,
+        theta: Tensor,
+        momentum: Tensor,
+        step_size: Tensor,
+        position_step: Tensor,
+        steps: int,
+        beta: float = 1.0,
     ) -> None:
         """Whole steps of the momentum and then of the position, in place, on all rows."""
-        if self._leapfrog_kernel:
+        if self.kernels:
             self.problem.rows_seen += steps * len(theta) * self.problem.rows
-            self._leapfrog_kernel(theta, momentum, step_size, position_step, steps)
+            self.kernels.leapfrog([theta, momentum, step_size, position_step], steps, beta)
             return
-        self._leapfrog_steps([theta, momentum], [step_size, position_step], steps)
+        inputs = [step_size, position_step, theta.new_full((), beta)]
+        self._leapfrog_steps([theta, momentum], inputs, steps)
 
     def _leapfrog_step(
-        self, theta: Tensor, momentum: Tensor, step_size: Tensor, position_step: Tensor
+        self,
+        theta: Tensor,
+        momentum: Tensor,
+        step_size: Tensor,
+        position_step: Tensor,
+        beta: Tensor,
     ) -> None:
-        momentum.addcmul_(step_size, self.ascent(theta)[1])
+        gradient = self.route.on_all_rows(theta)[1].mul_(beta)
+        self.problem.rows_seen += len(theta) * self.problem.rows
+        self.problem.prior.add_gradient(gradient, theta, 1.0, None)
+        momentum.addcmul_(step_size, gradient)
         theta.addcmul_(position_step, momentum)
 
     def replayed(self, step: Callable[..., object]) -> Replay:

@@ -66,6 +66,8 @@ def check_overrides(overrides: Sequence[str]) -> None:
         if name in _OPTIONAL_GROUPS and not key.startswith("~"):
             for choice in set(value.split(",")) - set(choices(name)):
                 raise _unknown_choice(name, choice)
+        if choices(name) and re.fullmatch(r"[-+.\d]+|true|false|\{.*\}", value):
+            raise _unknown_choice(name, value)
         if value == "null" and choices(name):
             raise UsageError(f"{name} cannot be null. Choose from {', '.join(choices(name))}.")
         is_open = name.startswith("hydra") or _OPEN_KEYS.match(name)

@@ -107,13 +107,22 @@ class Evaluator:
             traces = {n: Thinned.empty(chains, draws, _TRACE_LENGTH, *s) for n, s in shapes.items()}
         return Evaluation(predictives, traces)
 
-    def add(self, state: Evaluation, theta: Tensor, chains: list[int], indices: list[int]) -> None:
+    def add(
+        self,
+        state: Evaluation,
+        theta: Tensor,
+        chains: list[int],
+        indices: list[int],
+        centres: Tensor | None = None,
+    ) -> None:
         likelihood = self.problem.likelihood
         for name, (inputs, targets) in self._rows.items():
             at_once = max(1, _OUTPUTS_AT_ONCE // (len(inputs) * likelihood.outputs))
             for first in range(0, len(theta), at_once):
                 part = slice(first, first + at_once)
-                outputs = self.problem.network.outputs(theta[part], inputs)
+                outputs = self.problem.network.outputs(
+                    theta[part], inputs, None if centres is None else centres[part]
+                )
                 if not outputs.isfinite().all():
                     bad = first + int(outputs.flatten(1).isfinite().all(1).int().argmin())
                     raise NonFiniteError(

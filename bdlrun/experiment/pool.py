@@ -170,7 +170,8 @@ def _evaluation(saved: dict[str, Any]) -> Evaluation:
 def _store_draws(runs: Sequence[Result], max_bytes: int, folder: Path) -> StoreState:
     """The same share of every run's draws, so that the runs weigh as they do in the metrics."""
     made = [int(run.metrics["draws"]) for run in runs]
-    room = max_bytes // (4 * runs[0].record["parameters"])
+    method = method_class(runs[0].record["identity"]["method.kind"])
+    room = max_bytes // (4 * runs[0].record["parameters"] * (1 + method.is_linearised))
     shares = [
         Fraction(int(run.metrics["stored_draws"]), n) for run, n in zip(runs, made, strict=True)
     ]
@@ -195,10 +196,7 @@ def _evenly_spread(posterior: StoredDraws, count: int) -> Iterator[Draws]:
     labels = sorted(label for draws in posterior.draws() for label in _labels(draws))
     chosen = {labels[(2 * i + 1) * len(labels) // (2 * count)] for i in range(count)}
     for draws in posterior.draws():
-        kept = [i for i, label in enumerate(_labels(draws)) if label in chosen]
-        yield Draws(
-            draws.theta[kept], [draws.chains[i] for i in kept], [draws.indices[i] for i in kept]
-        )
+        yield draws.take([i for i, label in enumerate(_labels(draws)) if label in chosen])
 
 
 def _labels(draws: Draws) -> Iterator[tuple[int, int]]:

@@ -55,6 +55,25 @@ class Draws:
     theta: Tensor
     chains: list[int]
     indices: list[int]
+    # Set where each draw predicts through the network linearised at these parameters.
+    centres: Tensor | None = None
+
+    def take(self, positions: Sequence[int]) -> "Draws":
+        chains, indices = ([each[i] for i in positions] for each in (self.chains, self.indices))
+        centres = None if self.centres is None else self.centres[list(positions)]
+        return Draws(self.theta[list(positions)], chains, indices, centres)
+
+    def split(self, size: int) -> list["Draws"]:
+        places = range(len(self.chains))
+        return (
+            [self.take(places[i : i + size]) for i in places[::size]]
+            if size < len(places)
+            else [self]
+        )
+
+    def to(self, device: Any) -> "Draws":
+        centres = None if self.centres is None else self.centres.to(device)
+        return Draws(self.theta.to(device), self.chains, self.indices, centres)
 
     @classmethod
     def one_per_chain(cls, theta: Tensor, index: int) -> "Draws":
@@ -103,6 +122,8 @@ class Method(ABC, Generic[State]):
     needs_float32: ClassVar[bool] = False
     # Whether it stays within a prior's support, which a gradient does not show.
     takes_bounded_priors: ClassVar[bool] = False
+    # Whether its draws come with `centres`, which take as much room again.
+    is_linearised: ClassVar[bool] = False
     # Settings for a run of a few steps on any network. The tests run every method with them.
     brief: ClassVar[dict[str, Any]] = {}
 

@@ -28,14 +28,10 @@ class SaeSettings(AeSettings):
     short_epochs: int = setting(2, positive)
     short_optimizer: AdamSettings = field(default_factory=lambda: AdamSettings(final_lr=1e-4))
     # The walk's step: a number, or `auto` for the smallest with which a chain spans the prior.
-    step_std: Any = "auto"
+    step_std: Any = setting("auto", checks.auto_or_positive)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.step_std != "auto":
-            is_number = checks.is_number(self.step_std)
-            checks.require(is_number, "method.step_std", self.step_std, "auto or a number")
-            positive("method.step_std", self.step_std)
         self.chains = self.chains or round(math.sqrt(self.budget / self.epochs))
         if self.budget < self.chains * self.epochs:
             raise UsageError(

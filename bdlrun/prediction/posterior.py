@@ -20,6 +20,7 @@ from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.evaluation.predictions import Predictions
 from bdlrun.evaluation.predictive import predict
 from bdlrun.evaluation.scorers import Scorer
+from bdlrun.methods.base import Draws
 from bdlrun.prediction.arrays import checked_rows
 from bdlrun.prediction.batch import Expected, ReadOptions
 from bdlrun.prediction.rebuilding import another_network, rebuilt, stored_scorer
@@ -136,7 +137,7 @@ class Posterior(StoredDraws):
             )
             return
         rows = network.features(dataset.test.inputs[:_ROWS_TO_CHECK], dataset.network_inputs)
-        outputs = (network.outputs(theta.to(self.device), rows) for theta in self._thetas())
+        outputs = (network.outputs(each.theta.to(self.device), rows) for each in self._by_chain())
         found = self.scorer.arrays(predict(self.scorer, outputs, len(rows), len(self)))
         for name, stored in result.predictions().items():
             if name in ("probs", "mean", "std") and not np.allclose(
@@ -222,9 +223,9 @@ class Posterior(StoredDraws):
         """`[draws, rows, outputs]`, some draws at a time."""
         at_once = max(1, _OUTPUTS_AT_ONCE // (len(rows) * self.likelihood.outputs))
         is_small = 4 * len(self) * self.network.size <= _CACHED_BYTES
-        for shard in self._cached_thetas if is_small else self._thetas():
-            for theta in shard.split(at_once):
-                outputs = self.network.outputs(theta.to(self.device), rows)
+        for shard in self._cached_draws if is_small else self._by_chain():
+            for draws in (each.to(self.device) for each in shard.split(at_once)):
+                outputs = self.network.outputs(draws.theta, rows, draws.centres)
                 if not outputs.isfinite().all():
                     raise NonFiniteError(
                         "The network overflows on an input, so its prediction would mean nothing. "
@@ -232,10 +233,12 @@ class Posterior(StoredDraws):
                     )
                 yield outputs
 
-    def _thetas(self) -> Iterator[Tensor]:
+    def _by_chain(self) -> Iterator[Draws]:
         # Chain by chain, or thinning could fall in step with the chains and skip some.
-        return (draws.theta[np.argsort(draws.chains, kind="stable")] for draws in self.draws())
+        return (
+            draws.take(np.argsort(draws.chains, kind="stable").tolist()) for draws in self.draws()
+        )
 
     @cached_property
-    def _cached_thetas(self) -> list[Tensor]:
-        return list(self._thetas())
+    def _cached_draws(self) -> list[Draws]:
+        return list(self._by_chain())

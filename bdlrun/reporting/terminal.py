@@ -20,7 +20,12 @@ _DIAGNOSTICS = (
     "acceptance_",
     "divergences",
     "non_finite",
-    "step_std",
+    "step_",
+    "kinetic_",
+    "configurational_",
+    "energy_",
+    "blow_ups",
+    "std_over_",
     "anchor_",
 )
 _COST = ("draws", "stored_draws", "epochs", "passes", "seconds")

@@ -82,7 +82,12 @@ class Driver:
                 [s for s in starts if s >= draws_before],
                 self._checkpoints.folder,
             ),
-            store=StoreState.fitting(self.max_bytes, self.problem.size, *shape, stride_before),
+            store=StoreState.fitting(
+                self.max_bytes,
+                self.problem.size * (1 + self.method.is_linearised),
+                *shape,
+                stride_before,
+            ),
             progress=Progress(),
         )
 
@@ -133,7 +138,9 @@ class Driver:
 
     def _evaluate(self, state: RunState, draws: Draws, assessment: Assessment) -> None:
         progress = state.progress
-        self.evaluator.add(state.evaluation, draws.theta, draws.chains, draws.indices)
+        self.evaluator.add(
+            state.evaluation, draws.theta, draws.chains, draws.indices, draws.centres
+        )
         progress.draws += len(draws.theta)
         if (
             not progress.curve
@@ -150,7 +157,7 @@ class Driver:
             return
         if draws := self.method.snapshot(state.method):
             apart = self.evaluator.init(max(draws.chains) + 1, max(draws.indices) + 1, False, [])
-            self.evaluator.add(apart, draws.theta, draws.chains, draws.indices)
+            self.evaluator.add(apart, draws.theta, draws.chains, draws.indices, draws.centres)
             progress.curve.append(progress.cost | assessment.running_metrics(apart))
 
 

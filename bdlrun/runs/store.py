@@ -52,10 +52,7 @@ class PosteriorWriter:
         labels = enumerate(zip(draws.chains, draws.indices, strict=True))
         kept = [i for i, (chain, index) in labels if chain < chains and (index + 1) % stride == 0]
         if kept:
-            theta = draws.theta[kept].cpu()
-            self._waiting.append(
-                Draws(theta, [draws.chains[i] for i in kept], [draws.indices[i] for i in kept])
-            )
+            self._waiting.append(draws.take(kept).to("cpu"))
         if sum(waiting.theta.nbytes for waiting in self._waiting) >= _SHARD_BYTES:
             self.flush()
 
@@ -67,6 +64,8 @@ class PosteriorWriter:
             "chain": torch.tensor([chain for draws in self._waiting for chain in draws.chains]),
             "index": torch.tensor([index for draws in self._waiting for index in draws.indices]),
         }
+        if centres := [draws.centres for draws in self._waiting if draws.centres is not None]:
+            tensors["centre"] = torch.cat(centres)
         content = safetensors.torch.save(tensors)
         sha256 = hashlib.sha256(content).hexdigest()
         # Named by content, so that a resumed run never overwrites a file that a checkpoint lists.

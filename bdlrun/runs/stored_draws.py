@@ -36,4 +36,9 @@ def read_shards(folder: Path, shards: list[dict[str, Any]]) -> Iterator[Draws]:
         if hashlib.sha256(content).hexdigest() != shard["sha256"]:
             raise UsageError(f"{path} is missing or damaged. Restore it from a backup.")
         tensors = safetensors.torch.load(content)
-        yield Draws(tensors["theta"], tensors["chain"].tolist(), tensors["index"].tolist())
+        yield Draws(
+            tensors["theta"],
+            tensors["chain"].tolist(),
+            tensors["index"].tolist(),
+            tensors.get("centre"),
+        )

@@ -89,3 +89,17 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def auto_or_positive(key: str, value: Any) -> None:
+    if value != "auto":
+        require(is_number(value), key, value, "auto or a number")
+        positive(key, value)
+
+
+def enough_budget(budget: int, needed: int, lower: str) -> None:
+    if budget < needed:
+        raise UsageError(
+            f"method.budget={budget} is too small for a draw from each chain. Use "
+            f"method.budget={needed} at least, or lower {lower}."
+        )

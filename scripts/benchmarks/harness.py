@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,14 @@ from bdlrun.bayes.problem import Problem
 from bdlrun.cli.composition import compose_config
 from bdlrun.experiment.assembly import assemble
 from bdlrun.reporting.terminal import console, make_table
+
+
+class Point(NamedTuple):
+    """Of a cost curve."""
+
+    passes: float
+    seconds: float
+    distance: float
 
 
 def configured(*overrides: str) -> tuple[Problem, Any]:

@@ -66,7 +66,11 @@ def test_every_method_uses_or_refuses_every_prior_and_likelihood(likelihood):
                 able = re.search(r"Use method=(\w+)", str(error))[1]
                 build_method(problem, method_class(able).Settings(**BRIEF[able]), 0)
                 continue
-            assert asked_of(problem, method) == {"prior", "likelihood"}, (kind, prior)
+            # A flat prior is the same reversed. Its bounds are checked in the draws.
+            is_flat = problem.prior.is_bounded
+            assert asked_of(problem, method) >= {"likelihood", *["prior"] * (not is_flat)}, kind
+            draws = torch.from_numpy(all_draws(method)[0])
+            assert not is_flat or problem.prior.log_density(draws).isfinite().all()
 
 
 def asked_of(problem, method):

@@ -237,7 +237,7 @@ class TestReferences:
         ("method=gibbs method.burn_in=9000", "leaves no draw"),
         ("method=gibbs method.proposal_variance=[1,2,3]", "has 3 values"),
         ("method=gibbs method.proposal_variance=big", "neither a number"),
-        ("method.perturb_targets=true", "needs a regression task"),
+        ("method.perturb_targets=true", "needs Gaussian noise"),
         ("likelihood.noise_std=1", "is for regression"),
         ("model=lenet", "at least 12 x 12"),
         ("model=cnn_lstm", "does not fit"),

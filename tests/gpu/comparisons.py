@@ -28,6 +28,7 @@ from bdlrun.settings import (
     ReportSettings,
     SaeSettings,
     SghmcSettings,
+    SgldSettings,
     method_class,
 )
 from bdlrun.settings.schemas import config_from
@@ -57,6 +58,9 @@ SHORT_RUNS = {
         budget=4, chains=2, epochs=1, short_epochs=1, short_optimizer=_ADAM, **_TRAINING
     ),
     "sghmc": SghmcSettings(budget=6, map_epochs=1, burn_in=1, temperature=0, **_TRAINING),
+    "sgld": SgldSettings(
+        budget=6, map_epochs=1, burn_in=1, lr=1e-6, temperature=0, search_lr=False, **_TRAINING
+    ),
     "hmc": HmcSettings(iterations=2, warmup=0, chains=2, leapfrog_steps=2, step_size=1e-4),
     "gibbs": GibbsSettings(
         sweeps=2,

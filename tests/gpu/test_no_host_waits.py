@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 
 from bdlrun.bayes.likelihoods import Categorical
 from bdlrun.methods import build_method
-from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings, SghmcSettings
+from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings, MclmcSettings, SghmcSettings
 from tests.gpu.comparisons import MODELS
 from tests.problems import make_problem, random_dataset, small_problem
 
@@ -68,8 +68,18 @@ def sample_sghmc(kind):
         return state.warm_start.theta
 
     with pytest.MonkeyPatch.context() as patch:  # this device has no generator
-        patch.setattr("bdlrun.methods.sghmc.derive_on", lambda *key: None)
+        patch.setattr("bdlrun.methods.minibatch_sampler.derive_on", lambda *key: None)
         return without_values(epoch, *started(kind, SghmcSettings(map_epochs=0, compile=False)))
+
+
+def microcanonical(kind):
+    def steps(method, state):
+        method._tune(state, method._advance(state, 2)[1][..., 0])
+        return state.theta
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bdlrun.methods.mclmc.derive_on", lambda *key: None)
+        return without_values(steps, *started(kind, MclmcSettings(chains=2)))
 
 
 def leapfrog(kind):
@@ -87,7 +97,7 @@ def sweep(kind, **options):
     return without_values(lambda m, state: m.advance(state).theta, *started(kind, settings))
 
 
-LOOPS = (train, sample_sghmc, leapfrog, sweep)
+LOOPS = (train, sample_sghmc, microcanonical, leapfrog, sweep)
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -11,11 +11,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bdlrun.bayes import replay
 from bdlrun.methods import build_method
-from bdlrun.settings import HmcSettings
+from bdlrun.settings import HmcSettings, MclmcSettings, SghmcSettings, SgldSettings
 from tests.networks.given import Applying
 from tests.problems import all_draws, make_problem, random_dataset
 
 HMC = HmcSettings(iterations=12, warmup=8, chains=2, leapfrog_steps=4)
+OTHERS = [
+    MclmcSettings(budget=24, chains=2),
+    SgldSettings(budget=30, map_epochs=1, burn_in=2, batch_size=16),
+    SghmcSettings(budget=12, map_epochs=1, burn_in=2, batch_size=16),
+]
 
 
 class Recording(TorchDispatchMode):
@@ -62,7 +67,7 @@ def run(settings, function, monkeypatch, devices):
     return all_draws(build_method(problem, settings, 0))[0], problem
 
 
-@pytest.mark.parametrize("settings", [HMC], ids=lambda settings: settings.kind)
+@pytest.mark.parametrize("settings", [HMC, *OTHERS], ids=lambda settings: settings.kind)
 def test_replayed_steps_are_the_plain_ones_and_count_alike(settings, recordings, monkeypatch):
     plain, counted = run(settings, torch.sin, monkeypatch, ())
     replayed, problem = run(settings, torch.sin, monkeypatch, ("cpu",))

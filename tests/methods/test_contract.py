@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from bdlrun.bayes.priors import Prior
+from bdlrun.errors import UsageError
 from bdlrun.methods import build_method
 from bdlrun.runs import serialise
 from bdlrun.settings import (
@@ -32,6 +33,13 @@ SHORT = [
     GibbsSettings(sweeps=6, batch_size=16, engine="torch", adapt_per="block"),
     HmcSettings(iterations=45, warmup=40, leapfrog_steps=2),
     SghmcSettings(budget=12, map_epochs=1, burn_in=2, batch_size=16),
+    SghmcSettings(budget=30, map_epochs=1, burn_in=5, batch_size=16, lr="auto"),
+    method_class("sgld").Settings(budget=34, map_epochs=1, burn_in=5, batch_size=16),
+    method_class("mclmc").Settings(budget=600, chains=2),
+    *(
+        method_class(kind).Settings(budget=24, chains=2, draws=3, batch_size=16)
+        for kind in ("vi", "ivon", "swag")
+    ),
 ]
 
 
@@ -81,6 +89,10 @@ def test_grouping_does_not_change_the_draws(problem, settings):
 
 def test_a_prior_that_is_not_gaussian_is_not_taken_for_one(problem, settings):
     problem.prior = Wrapped(problem.prior.variance, problem.prior.mean)
+    if settings.kind == "laplace":
+        with pytest.raises(UsageError, match="needs a Gaussian prior"):
+            build_method(problem, settings, 0)
+        return
     general = all_draws(build_method(problem, settings, 0))[0]
     problem.prior = Tilted(problem.prior.variance, problem.prior.mean)
     assert not np.array_equal(all_draws(build_method(problem, settings, 0))[0], general)
@@ -104,3 +116,5 @@ class Tilted(Wrapped):
 def test_the_passes_are_counted(problem, settings):
     all_draws(build_method(problem, settings, 0))
     assert problem.rows_seen > 0
+    if hasattr(settings, "budget"):
+        assert problem.rows_seen <= settings.budget * problem.rows

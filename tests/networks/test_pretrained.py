@@ -37,6 +37,8 @@ def test_every_method_starts_from_the_weights_on_their_own_scale(method):
     module, keys = trained(mlp(), RAW, LABELS), vars(method_class(method).Settings())
     brief = [f"method.{key}={value}" for key, value in BRIEF[method].items()]
     still = [each for key in STILL if key in keys for each in STILL[key].split()]
+    if "draws" in keys or not still:  # it spreads as far as the prior lets it, however short
+        still += ["prior.mean=weights", "prior.variance=1e-7"]
     result = fit(module, RAW, LABELS, f"method={method}", *brief, *still, "model.start=weights")
     expected = module(RAW).softmax(1).detach()
     np.testing.assert_allclose(result.predictions()["probs"], expected, atol=0.01)

@@ -101,7 +101,14 @@ def panels_of(result, dataset, along=None):
 def test_the_page_holds_its_figures_and_names_no_other_file(image_run, tmp_path):
     result = copy_of(image_run[0], tmp_path, notes=["a <script> note"], dataset="<script>")
     page = report_of(result, image_run[1])
-    assert set(figure_texts(result)) == {"cost", "reliability", "surest", "least_sure", "anchors"}
+    assert set(figure_texts(result)) == {
+        "cost",
+        "reliability",
+        "surest",
+        "least_sure",
+        "anchors",
+        "prior",
+    }
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
     embedded = {base64.b64decode(s.removeprefix("data:image/svg+xml;base64,")) for s in sources}
     assert embedded == {path.read_bytes() for path in (result.folder / "figures").iterdir()}
@@ -145,7 +152,7 @@ def test_a_run_without_tables_or_draws_still_gets_a_page(value_run, tmp_path):
     description = result.folder / "posterior" / "posterior.json"
     description.write_text(json.dumps(json.loads(description.read_text()) | {"shards": []}))
     page = report_of(result, value_run[1])
-    assert set(figure_texts(result)) == {"predictions", "reliability", "anchors"}
+    assert set(figure_texts(result)) == {"predictions", "reliability", "anchors", "prior"}
     assert "Not drawn." in page
     assert "Predictions along $x_1$" in page
 

@@ -39,6 +39,10 @@ class Prior(ABC):
         return 1.0
 
     @property
+    def is_gaussian(self) -> bool:
+        return False
+
+    @property
     def is_bounded(self) -> bool:
         return False
 

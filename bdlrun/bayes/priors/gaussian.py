@@ -23,6 +23,10 @@ class GaussianPrior(Family):
         """With one variance and no mean, fewer operations do."""
         return self.spread is None and (self.mean.is_meta or not self.mean.any())
 
+    @property
+    def is_gaussian(self) -> bool:
+        return True
+
     def standard_log_prob(self, values: Tensor) -> Tensor:
         return -values.square() / 2 - LOG_ROOT_TWO_PI
 

@@ -44,6 +44,10 @@ class WithNoise(Prior):
         ).sqrt()
 
     @property
+    def is_gaussian(self) -> bool:
+        return self.weights.is_gaussian
+
+    @property
     def is_bounded(self) -> bool:
         return self.weights.is_bounded
 

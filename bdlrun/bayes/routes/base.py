@@ -1,7 +1,7 @@
 """What every route to the log-likelihood's gradient offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,8 +12,17 @@ from bdlrun.bayes.truth import with_gradient
 from bdlrun.support.devices import precise
 from bdlrun.support.precision import ROUNDING
 
-# Takes theta, momentum, their steps for each chain, and a number of steps. Works in place.
-Leapfrog = Callable[[Tensor, Tensor, Tensor, Tensor, int], None]
+
+class StepKernels(ABC):
+    """Whole steps of a sampler on all rows, in place, for one prior."""
+
+    @abstractmethod
+    def leapfrog(self, chains: Sequence[Tensor], steps: int, beta: float) -> None:
+        """For theta, the momentum, and the steps of the momentum and of the position."""
+
+    @abstractmethod
+    def microcanonical(self, chains: Sequence[Tensor], limit: float) -> None:
+        """For the tensors of `Mclmc._advance`."""
 
 
 class Route(ABC):
@@ -31,8 +40,8 @@ class Route(ABC):
     @abstractmethod
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]: ...
 
-    def leapfrog_under(self, prior: Prior) -> Leapfrog | None:
-        """A kernel for whole trajectories, if there is one that computes this prior."""
+    def steps_under(self, prior: Prior) -> StepKernels | None:
+        """If there are kernels that compute this prior."""
         return None
 
 

@@ -1,7 +1,8 @@
 """Gradients of a small MLP on the CPU, where autograd would spend most of its time on overhead."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from bdlrun.bayes.priors import Prior
 from bdlrun.bayes.problem import Problem
-from bdlrun.bayes.routes.base import Leapfrog, Route
+from bdlrun.bayes.routes.base import Route, StepKernels
 from bdlrun.kernels.cpu import gradients as kernels
-from bdlrun.kernels.cpu import leapfrog
+from bdlrun.kernels.cpu import leapfrog, microcanonical
 from bdlrun.kernels.cpu.gradients import CHUNK, CHUNK_STRIDE, Workspace
+from bdlrun.kernels.cpu.priors import KernelPrior
 from bdlrun.kernels.layout import PRIORS, Mlp
 from bdlrun.kernels.simd.buffers import aligned_zeros, share_out
 
@@ -59,36 +61,12 @@ class DenseGradients(Route):
             lambda members: (self._table, indices[members], values[members]),
         )
 
-    def leapfrog_under(self, prior: Prior) -> Leapfrog | None:
+    def steps_under(self, prior: Prior) -> StepKernels | None:
         if (form := prior.kernel_form) is None or form.name not in PRIORS:
             return None
-        numbers, arrays = (
-            np.array([form.value, form.df], np.float32),
-            (prior.mean, prior.variances().rsqrt()),
-        )
-        described = leapfrog.KernelPrior(
-            PRIORS[form.name], numbers[0], numbers[1], *(a.numpy() for a in arrays)
-        )
-        return partial(self._leapfrog, described)
-
-    def _leapfrog(
-        self,
-        prior: leapfrog.KernelPrior,
-        theta: Tensor,
-        momentum: Tensor,
-        step_size: Tensor,
-        position_step: Tensor,
-        steps: int,
-    ) -> None:
-        arrays = [each.numpy() for each in (theta, momentum, step_size, position_step)]
-        rows = self.all_rows
-
-        def work(worker: int, chains: slice) -> None:
-            own = tuple(each[chains] for each in arrays)
-            scratch = self.workspaces[worker], np.zeros(1), np.empty_like(own[0][:1])
-            leapfrog.leapfrog(self.mlp, own, prior, steps, rows, scratch)
-
-        share_out(len(theta), len(self.workspaces), work)
+        numbers = np.float32(form.value), np.float32(form.df)
+        arrays = prior.mean.numpy(), prior.variances().rsqrt().numpy()
+        return _DenseSteps(self, KernelPrior(PRIORS[form.name], *numbers, *arrays))
 
     def _run(
         self, add: Callable[..., None], theta: Tensor, rows: int, data_of: Callable[[slice], tuple]
@@ -103,3 +81,28 @@ class DenseGradients(Route):
         workers = min(len(self.workspaces), max(1, thetas.size * rows // _WORK_PER_THREAD))
         share_out(len(thetas), workers, work)
         return torch.from_numpy(log_likelihoods), torch.from_numpy(gradients)
+
+
+@dataclass
+class _DenseSteps(StepKernels):
+    route: DenseGradients
+    prior: KernelPrior
+
+    def leapfrog(self, chains: Sequence[Tensor], steps: int, beta: float) -> None:
+        self._run(leapfrog.leapfrog, chains, 1, steps, np.float32(beta))
+
+    def microcanonical(self, chains: Sequence[Tensor], limit: float) -> None:
+        self._run(microcanonical.advance, chains, 3, limit)
+
+    def _run(
+        self, kernel: Callable[..., None], chains: Sequence[Tensor], vectors: int, *numbers: object
+    ) -> None:
+        """The kernel needs room for so many `vectors`."""
+        route, arrays, rows = self.route, [each.numpy() for each in chains], self.route.all_rows
+
+        def work(worker: int, some: slice) -> None:
+            room = np.empty((vectors, arrays[0].shape[1]), np.float32)
+            scratch = route.workspaces[worker], np.zeros(1), room
+            kernel(route.mlp, tuple(a[some] for a in arrays), self.prior, *numbers, rows, scratch)
+
+        share_out(len(chains[0]), len(route.workspaces), work)

@@ -30,15 +30,20 @@ def _cache_folder() -> str:
 _CACHE_FOLDER = _cache_folder()
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, **more: Any) -> Function:
     """Compile a function that releases the GIL."""
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
     try:
-        return numba.njit(function, cache=True, nogil=True, **_OPTIONS)
+        return numba.njit(function, cache=True, nogil=True, **_OPTIONS, **more)
     except RuntimeError:  # no folder can be written to
-        return numba.njit(function, nogil=True, **_OPTIONS)
+        return numba.njit(function, nogil=True, **_OPTIONS, **more)
     finally:
         numba.config.CACHE_DIR = users_folder
+
+
+def summing(function: Function) -> Function:
+    """A kernel whose sums may be taken in another order, so that they are vectorised."""
+    return kernel(function, fastmath={"reassoc"})
 
 
 def inline(function: Function) -> Function:

@@ -74,6 +74,15 @@ DIAGNOSTICS = {
     "acceptance_rate": ("Acceptance rate", "Share of proposals accepted after burn-in or warm-up."),
     "divergences": ("Divergences", "HMC trajectories whose energy ran away. There should be none."),
     "non_finite_proposals": ("Non-finite proposals", "They overflowed, and were rejected."),
+    "configurational_temperature": (
+        "Configurational temperature",
+        "How far the draws spread, by their gradients. It should be near the temperature aimed at.",
+    ),
+    "kinetic_temperature": ("Kinetic temperature", "The same by the momenta."),
+    "step_size": ("Step", "As it was tuned."),
+    "energy_variance": ("Energy variance", "Of a step's error, over the number of parameters."),
+    "blow_ups": ("Blow-ups", "Steps or epochs that ran away, and were taken back."),
+    "std_over_prior": ("Spread", "The median coordinate's deviation, over its prior's."),
     "anchor_span": (
         "Anchor span",
         "Variance of an anchor coordinate along its chain, as a share of the prior's.",

@@ -74,8 +74,8 @@ def some_outputs(posterior: Posterior, rows: torch.Tensor, most: int = _MOST_DRA
     chosen = torch.from_numpy(derive(0, "bands").permutation(len(posterior)) < most)
     outputs, seen = [], 0
     for draws in posterior.draws():
-        theta = draws.theta[chosen[seen : seen + len(draws.theta)]]
-        seen += len(draws.theta)
-        if len(theta):
-            outputs.append(posterior.network.outputs(theta.to(posterior.device), rows).cpu())
+        some = draws.take(chosen[seen : seen + len(draws.theta)].nonzero()[:, 0].tolist())
+        seen, some = seen + len(draws.theta), some.to(posterior.device)
+        if some.chains:
+            outputs.append(posterior.network.outputs(some.theta, rows, some.centres).cpu())
     return torch.cat(outputs).double()

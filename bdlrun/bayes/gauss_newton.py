@@ -1,0 +1,65 @@
+"""The Gauss-Newton curvature of the log-likelihood, as the rows of its square root."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.func import functional_call, grad, jacrev, vmap
+
+from bdlrun.bayes import shared_noise
+from bdlrun.bayes.network import Slot
+from bdlrun.bayes.problem import Problem
+from bdlrun.models.weights import last_layer
+
+_VALUES_AT_ONCE = 8_000_000
+
+
+def last_layer_slots(problem: Problem) -> list[Slot]:
+    network = problem.network
+    own = {
+        network.whole.slots[name].name
+        for name in last_layer(network.whole.module, network.example[:2])
+        if name in network.whole.slots
+    }
+    return [slot for slot in network.slots if slot.name in (*own, shared_noise.NAME)]
+
+
+def root_rows(problem: Problem, theta: Tensor, slots: list[Slot]) -> Iterator[list[Tensor]]:
+    """For some training rows at a time, a tensor `[rows x outputs, *shape]` for each slot.
+
+    The curvature is the sum of their outer products. Where the log-likelihood is not concave in the
+    outputs, as for a predicted noise, only its concave part counts. This is a pass for each output.
+    """
+    network, whole = problem.network, problem.network.whole
+    values = {slot.name: theta[slot.span].view(slot.shape) for slot in network.slots}
+
+    def outputs_of(chosen: list[Tensor], row: Tensor) -> tuple[Tensor, Tensor]:
+        own = values | {slot.name: each for slot, each in zip(slots, chosen, strict=True)}
+        tensors = {name: own[slot.name] for name, slot in whole.slots.items()}
+        outputs = functional_call(whole.module, tensors, (row[None],), tie_weights=False)[0]
+        return outputs, outputs
+
+    chosen, jacobian = [values[slot.name] for slot in slots], jacrev(outputs_of, has_aux=True)
+    size = problem.likelihood.outputs * max(sum(map(torch.numel, chosen)), network.row_cost.values)
+    at_once = max(1, _VALUES_AT_ONCE // size) if network.can_batch else 1
+    for inputs, targets in zip(
+        problem.inputs.split(at_once), problem.targets.split(at_once), strict=True
+    ):
+        if len(inputs) > 1:
+            slopes, outputs = vmap(jacobian, (None, 0))(chosen, inputs)
+        else:
+            slopes, outputs = jacobian(chosen, inputs[0])
+            slopes, outputs = [each[None] for each in slopes], outputs[None]
+        root = _root_of_curvature(problem, outputs, targets)
+        problem.rows_seen += outputs.numel()
+        yield [
+            (root @ each.flatten(2)).reshape(-1, *slot.shape)
+            for each, slot in zip(slopes, slots, strict=True)
+        ]
+
+
+def _root_of_curvature(problem: Problem, outputs: Tensor, targets: Tensor) -> Tensor:
+    slope = grad(lambda at: -problem.likelihood.log_prob(at, targets).sum())
+    curvature = jacrev(lambda at: slope(at).sum(0))(outputs).transpose(0, 1)
+    values, vectors = torch.linalg.eigh(curvature.cpu().double())
+    return (values.clamp(min=0).sqrt()[..., None] * vectors.mT).to(outputs)

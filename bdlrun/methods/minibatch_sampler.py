@@ -1,0 +1,205 @@
+"""What SGHMC and SGLD share. With g a minibatch estimate of the log-posterior's gradient,
+
+    m <- (1 - friction) m + h g + N(0, 2 friction h temperature);    theta <- theta + m.
+
+`step_tuning` has the automatic h.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from bdlrun.errors import NonFiniteError
+from bdlrun.methods import warm_start
+from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
+from bdlrun.methods.step_tuning import TunedStep
+from bdlrun.methods.temperature import Readings
+from bdlrun.methods.trainer import Trainer, Training
+from bdlrun.support.devices import precise, sharing_cores
+from bdlrun.support.randomness import derive, derive_on
+
+
+@dataclass
+class SamplerState:
+    """The chains are the members of `warm_start`, which stays on as their position."""
+
+    epoch: int
+    warm_start: Training
+    momentum: Tensor
+    mean_square: Tensor
+    # None where `lr` is a number.
+    tuned: TunedStep | None
+    kinetic: Readings
+    configurational: Readings
+    # Of the MAP fit, once it has been chosen.
+    map_lr: float = 0.0
+
+
+class MinibatchSampler(Method[SamplerState]):
+    length_key = "budget"
+    amount_keys = ("budget", "burn_in", "chains", "group_size", "compile")
+    summed_metrics = ("epochs", "blow_ups")
+    friction: float
+
+    def __init__(self, problem: Problem, settings: Any, seed: int) -> None:
+        super().__init__(problem, settings, seed)
+        self.trainer = Trainer(problem, settings, seed, settings.budget, members=settings.chains)
+        self._first_draw = settings.map_epochs + settings.burn_in
+        epochs = (settings.budget - settings.tuning_passes) // settings.chains
+        self._tunings = TunedStep.epochs(settings.map_epochs, self._first_draw)
+        self._update = self.trainer.gradients.replayed(self._move)
+        self.plan = Plan(
+            chains=settings.chains,
+            draws_per_chain=epochs - self._first_draw,
+            work=epochs * settings.chains,
+            unit="epoch",
+            is_mcmc=True,
+            execution=self.trainer.describe(settings.chains),
+            shorten_with="method.budget",
+        )
+
+    def fixed_step(self, state: SamplerState) -> Tensor:
+        """h at the top of a cycle, where `lr` is a number."""
+        return torch.full_like(state.momentum, self.settings.lr)
+
+    def observe(self, state: SamplerState, gradient: Tensor, step: int) -> None:
+        """Each gradient of the burn-in, where `lr` is a number."""
+
+    def init(self) -> SamplerState:
+        chains = list(range(self.settings.chains))
+        theta = self.problem.initial(self.seed, chains)
+        return SamplerState(
+            epoch=0,
+            warm_start=self.trainer.start(chains, 0, theta),
+            momentum=torch.zeros_like(theta),
+            mean_square=torch.zeros_like(theta),
+            tuned=TunedStep.at(theta) if self.settings.lr == "auto" else None,
+            kinetic=Readings(),
+            configurational=Readings(),
+        )
+
+    def step(self, state: SamplerState) -> tuple[SamplerState, Step]:
+        theta, index = state.warm_start.theta, state.epoch - self._first_draw
+        is_fitting = state.epoch < self.settings.map_epochs
+        log_likelihood = self._fit(state) if is_fitting else self._sample(state)
+        state.epoch += 1
+        return state, Step(
+            work=len(theta),
+            draws=Draws.one_per_chain(theta.clone(), index) if index >= 0 else None,
+            status={"train_nll": -log_likelihood},
+        )
+
+    def _fit(self, state: SamplerState) -> float:
+        optimizer = self.settings.optimizer
+        if getattr(self.settings, "search_lr", False):
+            state.map_lr = state.map_lr or warm_start.searched(self.trainer, optimizer)
+            optimizer = warm_start.with_rate(optimizer, state.map_lr)
+        return self.trainer.run_epoch(state.warm_start, optimizer, self.settings.map_epochs)
+
+    def _sample(self, state: SamplerState) -> float:
+        theta, gradients, tuned = state.warm_start.theta, self.trainer.gradients, state.tuned
+        with sharing_cores(gradients.route.has_own_threads):
+            if tuned and state.epoch in self._tunings:
+                # The variance of a batch's gradient, over the Fisher information.
+                noise = self.problem.rows / self.trainer.batches.size - 1
+                noise /= 2 if self.settings.cycle_epochs else 1  # a cycle's mean step is half
+                rng = derive(self.seed, "curvature", state.epoch)
+                tuned.tune(gradients, theta, noise / (2 * self.friction), rng)
+                state.momentum.zero_()
+            before = theta.clone()
+            log_likelihoods, temperatures = self.sample_epoch(state)
+        if tuned:
+            heat = self.settings.temperature
+            sound = tuned.take_back_blow_ups(self.problem, theta, before, log_likelihoods, heat)
+            state.momentum[~sound] = 0
+            temperatures = temperatures if sound.all() else None
+        else:
+            self._require_finite(state, log_likelihoods)
+        if temperatures is not None:
+            state.kinetic.add(temperatures[:1].tolist())
+            state.configurational.add(temperatures[1:].tolist())
+        return log_likelihoods.mean().item()
+
+    def sample_epoch(self, state: SamplerState) -> tuple[Tensor, Tensor | None]:
+        """Each chain's mean log-likelihood of a row, and the two temperatures if they were read."""
+        problem, settings, batches = self.problem, self.settings, self.trainer.batches
+        theta, chains, momentum = state.warm_start.theta, state.warm_start.chains, state.momentum
+        rows = batches.epoch([(chain, 0, state.epoch) for chain in chains])
+        targets = problem.targets[rows]
+        generators = [derive_on(problem.device, self.seed, "sghmc", c, state.epoch) for c in chains]
+        first_step = (state.epoch - settings.map_epochs) * batches.per_epoch
+        cycles = [self._cycle(first_step + batch) for batch in range(batches.per_epoch)]
+        noise, gradient, temperatures = torch.empty_like(theta), torch.empty_like(theta), None
+        total, heat = precise(theta.new_zeros(len(theta))), 2 * self.friction * settings.temperature
+        peak = state.tuned.step if state.tuned else self.fixed_step(state)
+        peak_noise, is_burning_in = (heat * peak).sqrt(), state.epoch < self._first_draw
+        for batch, cycle in enumerate(cycles):
+            for chain_noise, generator in zip(noise, generators, strict=True):
+                chain_noise.normal_(generator=generator)
+            if is_observed := is_burning_in and not state.tuned:
+                # The step follows this very gradient, so the two halves of a move are taken apart.
+                found, gradient = batches.gradients.ascent(
+                    theta, rows[batch], targets=targets[batch]
+                )
+                self.observe(state, gradient, first_step + batch)
+                peak, total = self.fixed_step(state), total + found
+                peak_noise = (heat * peak).sqrt()
+            scales = (
+                (peak, peak_noise) if cycle == 1 else (cycle * peak, math.sqrt(cycle) * peak_noise)
+            )
+            if is_observed:
+                self._push(theta, momentum, gradient, noise, *scales)
+                continue
+            if is_read := not is_burning_in and cycle >= 0.5 and batch == state.epoch % len(cycles):
+                offset, kinetic = problem.prior.mean - theta, (momentum.square() / scales[0]).mean()
+            inputs = [rows[batch], targets[batch], noise, *scales]
+            self._update([theta, momentum, total, gradient], inputs)
+            if is_read:
+                kinetic *= 1 - self.friction / 2  # what a step of finite length adds
+                temperatures = torch.stack([kinetic, (offset * gradient).mean()])
+        return total / (batches.per_epoch * batches.size), temperatures
+
+    def _move(
+        self, theta: Tensor, momentum: Tensor, total: Tensor, gradient: Tensor, *inputs: Tensor
+    ) -> None:
+        rows, targets, *others = inputs
+        log_likelihood, found = self.trainer.gradients.ascent(theta, rows, targets=targets)
+        total += log_likelihood
+        self._push(theta, momentum, gradient.copy_(found), *others)
+
+    def _push(self, theta: Tensor, momentum: Tensor, *inputs: Tensor) -> None:
+        gradient, noise, step, noise_std = inputs
+        momentum.mul_(1 - self.friction).addcmul_(step, gradient).addcmul_(noise_std, noise)
+        theta.add_(momentum)
+
+    def snapshot(self, state: SamplerState) -> Draws | None:
+        return Draws.one_per_chain(state.warm_start.theta, 0) if state.tuned else None
+
+    def report(self, state: SamplerState) -> Report:
+        aim, notes, warnings = self.settings.temperature, [], []
+        metrics: dict[str, float] = {"epochs": self.plan.work}
+        if aim != 1:
+            text = f"At temperature {aim:g}, {self.title} aims at a tempered posterior."
+            notes.append(Remark("tempered", text))
+        if state.tuned:
+            metrics["step_size"] = state.tuned.step.median().item()
+            metrics["blow_ups"] = state.tuned.blow_ups
+            text = f"The step h was tuned to {metrics['step_size']:.2g} for the median coordinate."
+            notes.append(Remark("tuned", text))
+        for name in ("configurational", "kinetic")[: 1 + (self.friction < 1)]:
+            if (readings := getattr(state, name)).count:
+                metrics[f"{name}_temperature"] = readings.mean
+                warnings += readings.warnings(name, aim, "method.lr")
+        return Report(metrics=metrics, notes=notes, warnings=warnings[:1])
+
+    def _cycle(self, step: int) -> float:
+        length = self.settings.cycle_epochs * self.trainer.batches.per_epoch
+        return (1 + math.cos(math.pi * (step % length) / length)) / 2 if length else 1.0
+
+    def _require_finite(self, state: SamplerState, log_likelihoods: Tensor) -> None:
+        sums = log_likelihoods + state.warm_start.theta.sum(1) + state.mean_square.amax(1)
+        if not (sound := sums.isfinite()).all():
+            raise NonFiniteError(
+                f"{self.title} turned non-finite in epoch {state.epoch + 1} of chain "
+                f"{int(sound.int().argmin())}. Lower method.lr, or use method.lr=auto."
+            )

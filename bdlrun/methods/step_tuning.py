@@ -1,0 +1,91 @@
+"""The automatic step of SGHMC and SGLD, from the training rows alone.
+
+Each coordinate's step follows its measured curvature. Their common factor is the largest at which
+the batches' noise stays small beside the injected noise, and the stiffest direction is stable. A
+chain that blows up all the same goes back, and halves its step.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bdlrun.errors import NonFiniteError
+from bdlrun.methods import curvature
+from bdlrun.methods.base import Problem, Tensor, torch
+from bdlrun.support.devices import precise
+
+if TYPE_CHECKING:
+    from bdlrun.bayes.gradients import PosteriorGradients
+
+# The batches' noise over the injected noise: in a typical direction that has any, and over all
+# coordinates.
+_TYPICAL_NOISE, _AVERAGE_NOISE = 2.5, 0.75
+# A few directions may be noisier, as long as they cost a training row less than this, in nats.
+_HARMLESS_LOSS = 0.03
+# The step times the Hessian's largest eigenvalue, and times a coordinate's own curvature.
+_STIFFEST, _LONGEST = 1.0, 0.1
+# From 0, for steps in proportion to the prior's variances, to 1, for the conditional ones.
+_FOLLOWING = 0.5
+_TUNINGS, _MOST_HALVINGS = 3, 20
+PASSES = _TUNINGS * curvature.PASSES
+
+
+@dataclass
+class TunedStep:
+    # h at the top of a cycle, and the share of it that blow-ups have left each chain.
+    step: Tensor
+    caution: Tensor
+    # Where the last sound epoch began, and its log-posterior.
+    refuge: Tensor
+    level: Tensor
+    blow_ups: int = 0
+
+    @classmethod
+    def at(cls, theta: Tensor) -> "TunedStep":
+        level = precise(theta.new_full((len(theta),), -math.inf))
+        return cls(torch.zeros_like(theta), torch.ones_like(theta[:, :1]), theta.clone(), level)
+
+    @staticmethod
+    def epochs(first: int, stop: int) -> set[int]:
+        """Those of a burn-in that begin with a tuning."""
+        return {first, (3 * first + stop - 1) // 4, stop - 1}
+
+    def tune(
+        self, gradients: "PosteriorGradients", theta: Tensor, noise: float, rng: np.random.Generator
+    ) -> None:
+        """`noise` times a step and the Fisher information is the ratio of the two noises."""
+        found, noise = curvature.measure(gradients, theta, rng, _FOLLOWING), noise + 1e-12
+        harmless = 2 * _HARMLESS_LOSS * gradients.problem.rows / gradients.problem.size
+        limits = (
+            (_TYPICAL_NOISE / found.typical).maximum(harmless / found.average) / noise,
+            _AVERAGE_NOISE / (noise * found.average),
+            _STIFFEST / found.largest,
+        )
+        share = torch.stack(limits).amin(0).clamp(max=_LONGEST)
+        self.step = self.caution * share * found.variances
+        self.refuge = theta.clone().where(self.level.isinf()[:, None], self.refuge)
+
+    def take_back_blow_ups(
+        self, problem: Problem, theta: Tensor, before: Tensor, of_a_row: Tensor, heat: float
+    ) -> Tensor:
+        """After an epoch from `before`, with these mean log-likelihoods. Which chains are sound."""
+        level = problem.rows * of_a_row + problem.prior.log_density(theta)
+        # A chain in equilibrium lies half a unit below the mode for each parameter.
+        slack = max(1, heat) * (problem.size + 20) + problem.rows / 10
+        sound = level.isfinite() & (level > self.level - slack)
+        self.level, own = level.where(sound, self.level), sound[:, None]
+        self.refuge = before.where(own, self.refuge)
+        if not sound.all():
+            theta.copy_(theta.where(own, self.refuge))
+            self.step, self.caution = (
+                each.where(own, each / 2) for each in (self.step, self.caution)
+            )
+            self.blow_ups += int((~sound).sum())
+            if self.caution.min() < 2**-_MOST_HALVINGS:
+                raise NonFiniteError(
+                    "The chain blows up however short its step. Standardise the data, or lower "
+                    "prior.variance."
+                )
+        return sound

@@ -1,0 +1,3 @@
+# A mixture of IVON fits.
+defaults:
+  - /schema/method@_here_: bdlrun.methods.ivon.Ivon

@@ -1,0 +1,3 @@
+# Stochastic-gradient Langevin dynamics.
+defaults:
+  - /schema/method@_here_: bdlrun.methods.sgld.Sgld

@@ -1,0 +1,3 @@
+# SWAG, and with several chains MultiSWAG.
+defaults:
+  - /schema/method@_here_: bdlrun.methods.swag.Swag
