@@ -13,6 +13,10 @@ class UsageError(BdlrunError):
     exit_status = 2
 
 
+class BusyError(UsageError):
+    """Another process holds a run's folder."""
+
+
 class NonFiniteError(BdlrunError):
     """A computation overflowed, so that anything derived from it would be wrong."""
 

@@ -107,6 +107,7 @@ def overrides_of(config: Config) -> list[str]:
         "precision",
         "reference",
         "reference_hmc",
+        "reference_checked",
         "ood",
         "evaluation",
         "posterior",

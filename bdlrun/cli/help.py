@@ -29,7 +29,7 @@ Choices (the model, prior and settings follow the dataset unless you set them)
 
 Common keys
   seed=0  prior.variance=V  method.budget=EPOCHS  method.sweeps=N  dataset.train_size=ROWS
-  reference=auto|none|published|hmc|PATH    device=auto|cpu|cuda|cuda:N|mps    threads=N
+  reference=auto|none|published|hmc|checked|PATH  device=auto|cpu|cuda|cuda:N|mps    threads=N
   data_dir=DIR  run_dir=DIR  restart=true  continue_from=RUN
 
 Add --cfg job to any run to see all of its keys and values. --hydra-help lists Hydra's own flags.

@@ -8,17 +8,18 @@ import numpy as np
 
 from bdlrun.data.dataset import Dataset, Split
 from bdlrun.data.references.reference import Reference
-from bdlrun.evaluation.diagnostics import RHAT_LIMIT, chain_diagnostics
+from bdlrun.evaluation.chain_errors import floor, monte_carlo_errors
+from bdlrun.evaluation.diagnostics import chain_diagnostics
 from bdlrun.evaluation.evaluator import Evaluation
-from bdlrun.evaluation.predictions import Predictions
+from bdlrun.evaluation.predictions import ClassPredictions, Predictions
 from bdlrun.evaluation.scorers import Metrics, Scorer
 from bdlrun.settings import EvaluationSettings
 from bdlrun.support.large_arrays import row_blocks
 from bdlrun.support.randomness import derive
-from bdlrun.support.remarks import Remark
 
 _ALL = slice(None)
 _FROM_SAMPLES = ("crps", "w1", "w2")
+_BESIDE_THE_REFERENCE = ("nll", "ece", "brier", "crps", "coverage")
 _MANY_ROWS = 50_000
 
 
@@ -32,13 +33,11 @@ class Assessment:
     # For samples that are too many for memory.
     folder: Path | None = None
 
-    def predictions(
-        self, state: Evaluation, name: str = "test", chains: slice = _ALL, start: int = 0
-    ) -> Predictions:
+    def predictions(self, state: Evaluation, name: str = "test", start: int = 0) -> Predictions:
         # A reference that is a run with this seed must not have drawn the same noise.
         against = f" against {self.reference.identity}" if self.reference else ""
-        rng = derive(self.seed, f"samples of {name}{against}", chains.start or 0)
-        return state.predictives[name].predictions(self.scorer, rng, chains, start, self.folder)
+        rng = derive(self.seed, f"samples of {name}{against}", 0)
+        return state.predictives[name].predictions(self.scorer, rng, None, start, self.folder)
 
     def score(self, predictions: Predictions) -> Metrics:
         """Predictions for the test rows, or for the first of them."""
@@ -85,12 +84,28 @@ class Assessment:
     def final_metrics(self, state: Evaluation, test: Predictions | None = None) -> Metrics:
         """Those that `running_metrics` leaves out."""
         metrics: Metrics = {}
+        test = test or self.predictions(state)
         if "ood" in state.predictives:
-            familiar = test or self.predictions(state)
-            metrics |= out_of_distribution(familiar, self.predictions(state, "ood"))
+            metrics |= out_of_distribution(test, self.predictions(state, "ood"))
         if state.traces:
-            metrics |= self._floor(state) | self._diagnostics(state)
-        return metrics | (self.reference.quality if self.reference else {})
+            metrics |= floor(self.scorer, state.predictives["test"])
+            metrics |= diagnose(self.scorer, state)
+        return metrics | self.about_reference(test)
+
+    def about_reference(self, predictions: Predictions) -> Metrics:
+        """Its own scores and error, and what that error does to the distances of `predictions`."""
+        if (reference := self.reference) is None:
+            return {}
+        metrics: Metrics = {}
+        if isinstance(reference.values, np.ndarray):  # otherwise too many for memory
+            own = self.scorer.from_values(reference.values)
+            scores = self._against_targets(own, self.dataset.test)
+            if labels_ruled_out(own, self.dataset.test.targets):
+                del scores["nll"]
+            metrics = {f"reference_{n}": scores[n] for n in _BESIDE_THE_REFERENCE if n in scores}
+        if reference.chains and predictions.samples_suffice:
+            metrics |= monte_carlo_errors(self.scorer, predictions.values, reference.chains)
+        return metrics | reference.quality
 
     def by_chain_length(self, state: Evaluation, starts: dict[int, int]) -> list[dict[str, Any]]:
         """The scores of the last stretch of each length. `starts` gives its first draw."""
@@ -99,49 +114,26 @@ class Assessment:
             for length, start in sorted(starts.items())
         ]
 
-    def reference_warnings(self, metrics: Metrics) -> list[Remark]:
-        """Whether the reference's own error leaves room to judge by it."""
-        name = self.scorer.distance
-        floor, rhat = metrics.get(f"reference_floor_{name}"), metrics.get("reference_rhat")
-        faults = []
-        if floor is not None and floor > metrics[name] / 2:
-            faults.append(
-                f"its own floor, {floor:.4f} in {name.replace('_', ' ')}, is over half of this "
-                f"run's distance, {metrics[name]:.4f}"
-            )
-        if rhat is not None and rhat > RHAT_LIMIT:
-            faults.append(f"its chains disagree (R-hat {rhat:.2f})")
-        if not faults:
-            return []
-        text = (
-            f"The reference is too poor to judge by: {' and '.join(faults)}. Make a better one "
-            "with more iterations, leapfrog_steps or chains (reference=hmc reference_hmc.KEY=...)."
-        )
-        return [Remark("poor_reference", text)]
-
-    def _floor(self, state: Evaluation) -> Metrics:
-        """One half of the chains scored against the other."""
-        half = state.predictives["test"].counts.shape[1] // 2
-        if not half:
-            return {}
-        halves = (
-            self.predictions(state, chains=c).values for c in (slice(half), slice(half, None))
-        )
-        return _prefixed(
-            "floor_", self._distances(next(halves), next(halves), range(len(self.dataset.test)))
-        )
-
-    def _diagnostics(self, state: Evaluation) -> Metrics:
-        probes = state.traces["probes"].side_by_side()  # [chains, draws, rows, outputs]
-        chosen = probes[:, :, np.arange(probes.shape[2]), self.scorer.diagnosed(probes)]
-        log_likelihood = state.traces["log_likelihood"].side_by_side()
-        return chain_diagnostics(log_likelihood, chosen.transpose(2, 0, 1))
-
     def _against_targets(self, predictions: Predictions, split: Split) -> Metrics:
         if split.targets is None:
             return {}
         targets = split.targets[: len(predictions.values)]
         return self.scorer.against_targets(predictions, targets, self.settings)
+
+
+def diagnose(scorer: Scorer, state: Evaluation) -> Metrics:
+    probes = state.traces["probes"].side_by_side()  # [chains, draws, rows, outputs]
+    chosen = probes[:, :, np.arange(probes.shape[2]), scorer.diagnosed(probes)]
+    log_likelihood = state.traces["log_likelihood"].side_by_side()
+    return chain_diagnostics(log_likelihood, chosen.transpose(2, 0, 1))
+
+
+def labels_ruled_out(predictions: Predictions, labels: np.ndarray | None) -> int:
+    """The rows whose true class has the probability 0, as in a file that was rounded."""
+    if labels is None or not isinstance(predictions, ClassPredictions):
+        return 0
+    rows = np.arange(len(predictions.probs))
+    return int(np.count_nonzero(predictions.probs[rows, labels[rows]] == 0))
 
 
 def out_of_distribution(familiar: Predictions, foreign: Predictions) -> Metrics:

@@ -6,15 +6,18 @@ import numpy as np
 
 from bdlrun.support.remarks import Remark
 
-RHAT_LIMIT = 1.1
-_FEWEST_DRAWS = 8
-_FEW_EFFECTIVE_DRAWS = 50
+# What Vehtari et al. 2021 ask of a converged sample, as a reference must be.
+CONVERGED_RHAT, CONVERGED_ESS = 1.01, 400
+# Any other run is warned at these.
+RHAT_LIMIT, _FEW_EFFECTIVE_DRAWS = 1.05, 50
+_FEWEST_DRAWS, _MANY_CHAINS, _SUPERCHAINS = 8, 8, 4
 
 
 def chain_diagnostics(log_likelihood: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
     """Rank-normalised split R-hat and bulk ESS (Vehtari et al. 2021), the worst over rows.
 
-    The traces are `[chains, draws]` and `[rows, chains, draws]`.
+    The traces are `[chains, draws]` and `[rows, chains, draws]`. Many chains also get the nested
+    R-hat (Margossian et al. 2024) of four groups of them, which does not need each to be long.
     """
     if log_likelihood.shape[1] < _FEWEST_DRAWS:
         return {}
@@ -29,9 +32,25 @@ def chain_diagnostics(log_likelihood: np.ndarray, predictions: np.ndarray) -> di
             warnings.simplefilter("ignore")  # a chain that never moved has no variance
             rhat = array_stats.rhat(_at_least_two_chains(traces), method="rank")
             ess = array_stats.ess(traces, method="bulk")
-        metrics[f"rhat_{name}"] = float(np.max(np.nan_to_num(rhat, nan=np.inf, posinf=np.inf)))
+        metrics[f"rhat_{name}"] = _worst(rhat)
         metrics[f"ess_{name}"] = float(np.min(np.nan_to_num(ess, nan=0)))
+        if name == "predictions" and (chains := traces.shape[1]) >= _MANY_CHAINS:
+            groups = np.arange(_SUPERCHAINS).repeat(chains // _SUPERCHAINS)
+            with np.errstate(all="ignore"):
+                nested = array_stats.rhat_nested(traces[:, : len(groups)], groups, "z_scale")
+            metrics["rhat_nested"] = _worst(nested)
     return metrics
+
+
+def as_reference(metrics: dict[str, float]) -> dict[str, float]:
+    """Those diagnostics of a run that a reference is judged by."""
+    names = {"rhat_predictions": "rhat", "rhat_nested": "rhat", "ess_predictions": "ess"}
+    return {f"reference_{new}": metrics[old] for old, new in names.items() if old in metrics}
+
+
+def _worst(rhats: np.ndarray) -> float:
+    """JSON has no infinity, which is the R-hat of chains that stand still in different places."""
+    return float(np.minimum(np.nan_to_num(rhats, nan=np.inf), 1e6).max())
 
 
 def _at_least_two_chains(traces: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,6 +47,15 @@ class Evaluation:
                 if all(name in part.traces for part in parts)
             },
         )
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "Evaluation":
+        """From plain values, where a fresh state to copy the classes from would take the model."""
+        predictives = {n: RunningPredictive(**kept) for n, kept in saved["predictives"].items()}
+        for name, kept in saved["predictives"].items():
+            if kept["components"] is not None:
+                predictives[name].components = Thinned(**kept["components"])
+        return cls(predictives, {name: Thinned(**kept) for name, kept in saved["traces"].items()})
 
     def take_over(self, earlier: "Evaluation") -> None:
         for name, predictive in self.predictives.items():

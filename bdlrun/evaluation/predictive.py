@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _IN_CPU_CACHE = 100_000  # outputs
 _COMPONENTS = 1024
-_ALL = slice(None)
 
 
 @dataclass
@@ -114,11 +113,27 @@ class RunningPredictive:
         counts = torch.cat([part.counts.sum(0) for part in parts])[None]
         return cls([0], counts, sums, Thinned.joined(components, file) if components else None)
 
+    @property
+    def chains(self) -> int:
+        return self.counts.shape[1]
+
+    @property
+    def rows(self) -> int:
+        return next(iter(self.sums.values())).shape[2]
+
+    def every(self, stride: int) -> "RunningPredictive":
+        """For the rows 0, `stride`, 2 `stride` and so on."""
+        kept = self.components
+        if kept is not None and stride > 1:
+            kept = replace(kept, values=torch.as_tensor(kept.values[..., ::stride]))
+        sums = {name: each[:, :, ::stride] for name, each in self.sums.items()}
+        return replace(self, sums=sums, components=kept)
+
     def predictions(
         self,
         scorer: "Scorer",
         rng: np.random.Generator,
-        chains: slice = _ALL,
+        chains: Sequence[int] | None = None,
         start: int = 0,
         folder: Path | None = None,
     ) -> Predictions:
@@ -126,7 +141,11 @@ class RunningPredictive:
 
         Samples that are too many for memory go to a file in `folder`.
         """
-        chosen = (slice(self.starts.index(start), None), chains)
+        chosen = (
+            slice(self.starts.index(start), None),
+            slice(None) if chains is None else [*chains],
+        )
+        chains = range(self.chains) if chains is None else chains
         count = int(self.counts[chosen].sum())
         totals = {n: _total(n, sums[chosen].flatten(0, 1)).numpy() for n, sums in self.sums.items()}
         means = {

@@ -1,6 +1,7 @@
 """An evenly thinned record of each chain, of bounded size."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,16 +48,16 @@ class Thinned:
             for slot in range(0, filled, self.stride // source.stride):
                 self.put(first_chain + chain, slot * source.stride, source.values[chain, slot])
 
-    def count(self, chains: slice, start: int) -> int:
-        return sum(max(0, filled - start // self.stride) for filled in self.filled[chains])
+    def count(self, chains: Sequence[int], start: int) -> int:
+        return sum(max(0, self.filled[chain] - start // self.stride) for chain in chains)
 
-    def pooled(self, chains: slice, start: int, rows: slice) -> np.ndarray:
+    def pooled(self, chains: Sequence[int], start: int, rows: slice) -> np.ndarray:
         """The chains' values in one row, from the slot that holds draw number `start`.
 
         `rows` cuts their last dimension.
         """
-        chosen, first = range(len(self.filled))[chains], start // self.stride
-        parts = (self.values[chain, first : self.filled[chain], ..., rows] for chain in chosen)
+        first = start // self.stride
+        parts = (self.values[chain, first : self.filled[chain], ..., rows] for chain in chains)
         return np.concatenate([torch.as_tensor(part).cpu().numpy() for part in parts])
 
     def side_by_side(self) -> np.ndarray:

@@ -26,8 +26,13 @@ log = logging.getLogger(__name__)
 
 
 def infer(
-    config: Config, setup: Setup, reference: ReferenceChoice, is_reference: bool = False
+    config: Config,
+    setup: Setup,
+    reference: ReferenceChoice,
+    label: str | None = None,
+    wait: bool = False,
 ) -> Result:
+    """`label` names it in messages. With `wait`, it waits for a process that has begun it."""
     problem, kind, lengths = setup.problem, config.method.kind, config.evaluation.chain_lengths
     folder, reference = locate(config, setup, reference)
     earlier = Result.load(config.continue_from) if config.continue_from else None
@@ -52,7 +57,7 @@ def infer(
         config.checkpoint_seconds,
     )
 
-    with folder.claimed(config.restart, wait=is_reference):
+    with folder.claimed(config.restart, wait):
         if folder.is_finished():  # by the process that was waited for
             return Result.load(folder.path)
         with folder.recording(asdict(config), describe_attempt(problem.device, plan.execution)):
@@ -67,7 +72,7 @@ def infer(
                 config.seed,
                 folder.path,
             )
-            label = "HMC reference" if is_reference else kind
+            label = label or kind
             log.info("%s on %s (%s): %s", label, problem.device, plan.execution, folder.path)
             state = driver.resumed_state()
             state = state or (continued_state(earlier, driver) if earlier else driver.fresh_state())

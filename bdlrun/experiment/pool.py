@@ -14,8 +14,6 @@ from bdlrun.data import Dataset, load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluation
-from bdlrun.evaluation.predictive import RunningPredictive
-from bdlrun.evaluation.thinned import Thinned
 from bdlrun.experiment.released import UNVERIFIED, is_released
 from bdlrun.methods import version_warnings
 from bdlrun.methods.base import Draws, Report
@@ -79,7 +77,7 @@ def _join(
     assessment = Assessment(
         scorer, dataset, reference, config.evaluation, runs[0].seeds[0], folder.path
     )
-    parts = [_evaluation(final_state(run)["evaluation"]) for run in runs]
+    parts = [Evaluation.from_saved(final_state(run)["evaluation"]) for run in runs]
     progress = Progress(
         draws=sum(int(run.metrics["draws"]) for run in runs),
         seconds=sum(run.metrics["seconds"] for run in runs),
@@ -154,17 +152,6 @@ def _distinct(values: list[Any]) -> Any:
     lists = (value if isinstance(value, list) else [value] for value in values)
     distinct = list(dict.fromkeys(item for items in lists for item in items))
     return distinct if len(distinct) > 1 else distinct[0]
-
-
-def _evaluation(saved: dict[str, Any]) -> Evaluation:
-    """From plain values, since a fresh state to copy the classes from would take the model."""
-    predictives = {name: RunningPredictive(**kept) for name, kept in saved["predictives"].items()}
-    for name, kept in saved["predictives"].items():
-        if kept["components"] is not None:
-            predictives[name].components = Thinned(**kept["components"])
-    return Evaluation(
-        predictives, {name: Thinned(**kept) for name, kept in saved["traces"].items()}
-    )
 
 
 def _store_draws(runs: Sequence[Result], max_bytes: int, folder: Path) -> StoreState:

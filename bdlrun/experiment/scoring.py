@@ -3,13 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from bdlrun.data.references.prediction_checks import few_samples_note
 from bdlrun.data.references.predictions import read_predictions
 from bdlrun.errors import UsageError
-from bdlrun.evaluation.assessment import Assessment
-from bdlrun.evaluation.predictions import ClassPredictions, Predictions
+from bdlrun.evaluation.assessment import Assessment, labels_ruled_out
+from bdlrun.evaluation.verdict import reference_warnings
 from bdlrun.experiment import computing
 from bdlrun.experiment.assembly import Setup, assemble
 from bdlrun.experiment.references import choose_reference
@@ -55,7 +53,7 @@ def score(path: Path, config: Config) -> Scores:
         if (rows := len(predictions.uncertainty)) < len(dataset.test):
             notes.append(f"The file covers the first {rows:,} test rows only.")
         warnings += few_samples_note(values, dataset, path)
-        if impossible := _labels_ruled_out(predictions, dataset.test.targets):
+        if impossible := labels_ruled_out(predictions, dataset.test.targets):
             del metrics["nll"]
             warnings.append(
                 f"No NLL: the true class has probability 0 in {counted(impossible, 'row')}. "
@@ -68,21 +66,16 @@ def score(path: Path, config: Config) -> Scores:
         metrics |= assessment.against_reference(predictions)
         warnings = [text for code, text in run.remarks("warning") if code != "poor_reference"]
     if reference is not None:
-        metrics |= reference.quality
+        metrics |= assessment.about_reference(predictions)
         notes += reference.notes
-        warnings += [warning.text for warning in assessment.reference_warnings(metrics)]
+        warnings += [warning.text for warning in reference_warnings(metrics, setup.scorer.distance)]
     return Scores(metrics, reference.label if reference else None, notes, warnings)
 
 
-def _labels_ruled_out(predictions: Predictions, labels: np.ndarray | None) -> int:
-    if labels is None or not isinstance(predictions, ClassPredictions):
-        return 0
-    rows = np.arange(len(predictions.probs))
-    return int(np.count_nonzero(predictions.probs[rows, labels[rows]] == 0))
-
-
 def _is_relative(name: str) -> bool:
-    is_distance = name.endswith(_AGAINST_A_REFERENCE) and not name.startswith("floor_")
+    is_distance = name.removesuffix("_mcse").endswith(_AGAINST_A_REFERENCE) and not name.startswith(
+        "floor_"
+    )
     return is_distance or name.startswith("reference_")
 
 

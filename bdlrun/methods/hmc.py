@@ -14,7 +14,10 @@ from typing import ClassVar
 import numpy as np
 
 from bdlrun.errors import NonFiniteError
+from bdlrun.methods import hmc_starts
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
+from bdlrun.methods.particles import Populations
+from bdlrun.methods.trajectory import Point, acceptance_probability, follow
 from bdlrun.methods.warmup import DualAveraging, MassWindow, mass_windows
 from bdlrun.settings import checks
 from bdlrun.settings.checks import at_least, positive, proper_share, setting, share
@@ -45,6 +48,8 @@ class HmcSettings(MethodSettings):
     target_acceptance: float = setting(0.75, proper_share)
     # False keeps M the identity.
     adapt_mass: bool = True
+    # Before the warm-up: nothing, an optimiser, or a small SMC from the prior for each chain.
+    start: str = setting("init", checks.one_of, ("init", "optimised", "smc"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,18 +57,16 @@ class HmcSettings(MethodSettings):
             self.warmup = self.iterations // 4
         checks.leaves_a_draw("iterations", self.iterations, "warmup", self.warmup)
 
-
-@dataclass
-class Point:
-    """Positions of all chains, with the log-posterior and its gradient there."""
-
-    theta: Tensor
-    log_density: Tensor
-    gradient: Tensor
+    @property
+    def passes(self) -> int:
+        """As expected, since the trajectories' lengths are random."""
+        start = hmc_starts.passes(self.start, self.warmup or 0, self.leapfrog_steps)
+        return self.chains * (start + self.iterations * self.leapfrog_steps)
 
 
 @dataclass
 class HmcState:
+    # Below 0 while the start is being found.
     iteration: int
     point: Point
     step_size: Tensor
@@ -74,6 +77,7 @@ class HmcState:
     accepted: Tensor
     divergent: Tensor
     non_finite: Tensor
+    particles: Populations | None = None
 
 
 class Hmc(Method[HmcState]):
@@ -81,7 +85,7 @@ class Hmc(Method[HmcState]):
     title = "Hamiltonian Monte Carlo"
     length_key = "iterations"
     needs_float32 = True
-    amount_keys = ("iterations", "warmup", "chains")
+    amount_keys = ("iterations", "warmup", "chains", "start")
     summed_metrics = ("divergences", "non_finite_proposals")
     brief: ClassVar = {"iterations": 2, "leapfrog_steps": 2, "chains": 1, "warmup": 0}
     settings: HmcSettings
@@ -92,10 +96,12 @@ class Hmc(Method[HmcState]):
         self._windows = mass_windows(self.warmup) if settings.adapt_mass else []
         rows_at_once = min(problem.rows, problem.network.rows_at_once(settings.chains))
         self.gradients = problem.gradients(rows_at_once)
+        steps = {"init": 0, "optimised": 1, "smc": hmc_starts.stages(self.warmup)}
+        self._start_steps = steps[settings.start]
         self.plan = Plan(
             chains=settings.chains,
             draws_per_chain=settings.iterations - self.warmup,
-            work=settings.iterations,
+            work=self._start_steps + settings.iterations,
             unit="iteration",
             is_mcmc=True,
             execution=self.gradients.route.description,
@@ -107,7 +113,7 @@ class Hmc(Method[HmcState]):
         point = Point(theta, *self.gradients(theta))
         step_size = precise(theta.new_full((len(theta),), self.settings.step_size))
         return HmcState(
-            iteration=0,
+            iteration=-self._start_steps,
             point=point,
             step_size=step_size,
             inverse_mass=torch.ones_like(theta),
@@ -116,28 +122,28 @@ class Hmc(Method[HmcState]):
             accepted=torch.zeros_like(step_size),
             divergent=torch.zeros_like(step_size),
             non_finite=torch.zeros_like(step_size),
+            particles=hmc_starts.from_prior(self.problem, self.seed, len(theta))
+            if self.settings.start == "smc"
+            else None,
         )
 
     def step(self, state: HmcState) -> tuple[HmcState, Step]:
+        if state.iteration < 0:
+            self._start(state)
+            return state, Step(work=1)
         if state.iteration == 0 and not state.point.log_density.isfinite().all():
             raise NonFiniteError(
                 "The log-posterior is not finite at HMC's start. Standardise the data."
             )
         steps, noise, step_factor, uniform = self._random_numbers(state.iteration)
-        start, inverse_mass = state.point, state.inverse_mass
-        momentum = noise / inverse_mass.sqrt()
         step_size = (state.step_size * step_factor).float()[:, None]
-
         with sharing_cores(self.gradients.route.has_own_threads):
-            end, end_momentum = self._leapfrog(start, momentum, step_size, inverse_mass, steps)
-        error = _energy(end, end_momentum, inverse_mass) - _energy(start, momentum, inverse_mass)
+            end, error = follow(
+                self.gradients, state.point, noise, step_size, state.inverse_mass, steps
+            )
         probability = acceptance_probability(error)
         accepted = uniform < probability
-        state.point = Point(
-            torch.where(accepted[:, None], end.theta, start.theta),
-            torch.where(accepted, end.log_density, start.log_density),
-            torch.where(accepted[:, None], end.gradient, start.gradient),
-        )
+        state.point = end.where(accepted, state.point)
 
         draws = None
         if state.iteration < self.warmup:
@@ -187,15 +193,16 @@ class Hmc(Method[HmcState]):
         }
         return Report(metrics=metrics, tables={"chains": table}, warnings=warnings)
 
-    def _leapfrog(
-        self, start: Point, momentum: Tensor, step_size: Tensor, inverse_mass: Tensor, steps: int
-    ) -> tuple[Point, Tensor]:
-        position_step = step_size * inverse_mass
-        momentum = momentum.addcmul(step_size, start.gradient, value=0.5)
-        theta = start.theta.addcmul(position_step, momentum)
-        self.gradients.leapfrog(theta, momentum, step_size, position_step, steps - 1)
-        end = Point(theta, *self.gradients(theta))
-        return end, momentum.addcmul_(step_size, end.gradient, value=0.5)
+    def _start(self, state: HmcState) -> None:
+        settings, theta = self.settings, state.point.theta
+        if state.particles is None:
+            theta = hmc_starts.optimised(self.gradients, theta, self.warmup)
+        else:
+            left, leaps = -state.iteration, settings.leapfrog_steps
+            theta = hmc_starts.temper(state.particles, self.gradients, self.seed, left, leaps)
+        state.iteration += 1
+        if state.iteration == 0:
+            state.point, state.particles = Point(theta, *self.gradients(theta)), None
 
     def _random_numbers(self, iteration: int) -> tuple[int, Tensor, Tensor, Tensor]:
         """The number of steps, shared so that chains move as one batch; the rest per chain."""
@@ -223,12 +230,3 @@ class Hmc(Method[HmcState]):
                 state.averaging = DualAveraging.around(state.step_size)
         if state.iteration == self.warmup - 1:
             state.step_size = state.averaging.log_average.exp()
-
-
-def _energy(point: Point, momentum: Tensor, inverse_mass: Tensor) -> Tensor:
-    return (precise(momentum).square() * inverse_mass).sum(1) / 2 - point.log_density
-
-
-def acceptance_probability(energy_error: Tensor) -> Tensor:
-    """The Metropolis rule. A trajectory that overflowed is rejected."""
-    return torch.where(energy_error.isfinite(), (-energy_error).clamp(max=0).exp(), 0)

@@ -30,7 +30,7 @@ _MOST_STEPS_TO_FORGET = 1000
 # An energy error over so many, and over so many of its target deviations, is a blow-up.
 _BLOW_UP, _BLOW_UP_DEVIATIONS, _MANY_BLOW_UPS = 8.0, 6.0, 0.05
 # What a squared error counts for at most, in its target's units.
-_MOST_EXCESS = 25
+_MOST_EXCESS, _LATE_GAIN = 25, 2e-4
 # The scales are renewed at these shares of the warm-up.
 _RESCALINGS = (0.1, 0.25, 0.5, 0.75)
 
@@ -131,9 +131,8 @@ class Mclmc(Method[MclmcState]):
         first, draws = state.steps, None
         with sharing_cores(self.gradients.route.has_own_threads):
             trail, readings = self._advance(state, self._next_count(state))
-            if first < self._warmup:
-                self._tune(state, readings[..., 0])
-            else:
+            self._tune(state, readings[..., 0])
+            if first >= self._warmup:
                 draws = self._record(state, trail, readings)
         status = {"step": state.step_size.mean().item()}
         return state, Step(work=state.steps - first, draws=draws, status=status)
@@ -229,7 +228,10 @@ class Mclmc(Method[MclmcState]):
     def _tune(self, state: MclmcState, errors: Tensor) -> None:
         excess = (errors / self._deviation).square().nan_to_num(math.inf).clamp(max=_MOST_EXCESS)
         excess = excess.mean(1, keepdim=True).float()
-        if state.since_rescaling < _QUICK_STEPS:
+        if state.steps > self._warmup:
+            # Slowly, but never frozen: a network's chain keeps drifting into stiffer parts.
+            change = (1 - excess) * errors.shape[1] * _LATE_GAIN
+        elif state.since_rescaling < _QUICK_STEPS:
             change = -excess.log() / 6  # the error grows as the step's cube
         else:
             change = (1 - excess) * (0.1 if state.steps < _RESCALINGS[-1] * self._warmup else 0.04)

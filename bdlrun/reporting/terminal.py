@@ -27,6 +27,8 @@ _DIAGNOSTICS = (
     "blow_ups",
     "std_over_",
     "anchor_",
+    "ancestors",
+    "stages",
 )
 _COST = ("draws", "stored_draws", "epochs", "passes", "seconds")
 _PIPE_WIDTH = 10_000
@@ -77,11 +79,13 @@ def score_rows(metrics: Mapping[str, float], reference: str | None) -> list[dict
         n
         for n in metrics
         if not n.startswith(("reference_", "valid_sampler", *_DIAGNOSTICS, *_COST))
+        and not n.endswith("_mcse")
     ]
     names.sort(key=lambda name: _HEADLINE.index(name) if name in _HEADLINE else len(_HEADLINE))
     beside = {"reference_": reference or "reference", "reference_floor_": "its noise floor"}
     return [
         {"metric": name.replace("_", " "), "value": metrics[name]}
+        | ({"±": metrics[f"{name}_mcse"]} if f"{name}_mcse" in metrics else {})
         | {
             column: metrics[prefix + name]
             for prefix, column in beside.items()
@@ -119,7 +123,11 @@ def print_result(result: Result) -> None:
             for row in lengths
         ]
         out.print(make_table("By chain length" + invalid, rows))
-    about = [name for name in metrics if name.startswith((*_DIAGNOSTICS, "reference_rhat"))]
+    about = [
+        name
+        for name in metrics
+        if name.startswith((*_DIAGNOSTICS, "reference_rhat", "reference_ess", "reference_error"))
+    ]
     about += [name for name in _COST if name in metrics]
     rows = [{"measure": name.replace("_", " "), "value": metrics[name]} for name in about]
     out.print(make_table("Diagnostics and cost", rows))

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from bdlrun.errors import StoppedError, StorageError, UsageError
+from bdlrun.errors import BusyError, StoppedError, StorageError, UsageError
 from bdlrun.runs.files import read_json, read_record, read_versioned, write_json
 from bdlrun.runs.formats import differences
 from bdlrun.support.atomic import cannot_write, write_atomically
@@ -60,7 +60,7 @@ class RunFolder:
                 lock.acquire(timeout=0)
             except Timeout:
                 if not wait:
-                    raise UsageError(
+                    raise BusyError(
                         f"Another process is working on {self.path}. Wait for it, stop it, or "
                         f"choose another {self._option}."
                     ) from None

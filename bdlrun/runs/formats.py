@@ -57,7 +57,7 @@ _FIRST_KEYS = {
 # They say where and how a run is made, or name an input whose digest counts instead.
 _NEVER_COUNTED = {
     *("dataset.path", "dataset.test_path", "reference", "reference_hmc", "ood", "continue_from"),
-    *("dataset.layout", "model.weights"),
+    *("dataset.layout", "model.weights", "reference_checked"),
     *("report", "device", "spread_gpus", "threads", "checkpoint_seconds", "restart"),
     *("data_dir", "output_dir", "run_dir"),
 }

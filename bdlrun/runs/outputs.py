@@ -9,6 +9,7 @@ from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.diagnostics import convergence_warnings
 from bdlrun.evaluation.evaluator import Evaluation
 from bdlrun.evaluation.predictions import Predictions
+from bdlrun.evaluation.verdict import reference_warnings
 from bdlrun.methods.base import Report, Table
 from bdlrun.runs.driver import RunState
 from bdlrun.runs.files import write_csv, write_json
@@ -16,9 +17,6 @@ from bdlrun.runs.folder import RunFolder
 from bdlrun.support.large_arrays import write_npz
 from bdlrun.support.remarks import Filed, Remark, filed
 from bdlrun.support.wording import NOT_VALID, is_valid_sampler
-
-# JSON has no infinity, which is the R-hat of chains that stand still in different places.
-_LARGEST_RHAT = 1e6
 
 
 def write_outputs(
@@ -35,8 +33,8 @@ def write_outputs(
     scores = assessment.running_metrics(evaluation, test)
     metrics = scores | assessment.final_metrics(evaluation, test) | progress.cost | report.metrics
     metrics["stored_draws"] = state.store.draws
-    chains = evaluation.predictives["test"].counts.shape[1]
-    warnings, notes = assessment.reference_warnings(metrics), []
+    chains = evaluation.predictives["test"].chains
+    warnings, notes = reference_warnings(metrics, assessment.scorer.distance), []
     tables = dict(report.tables)
 
     starts = {n: s for n, s in window_starts.items() if s in evaluation.predictives["test"].starts}
@@ -67,9 +65,14 @@ def write_outputs(
     write_npz(folder.path / "predictions.npz", _prediction_arrays(test, assessment))
     if reference:
         # A pool is scored against this copy, on a machine that may never have had the original.
-        write_npz(folder.path / "reference.npz", {"values": reference.values})
+        arrays = {"values": reference.values}
+        if reference.chains:
+            arrays |= {
+                "chains": reference.chains.values,
+                "stride": np.array([reference.chains.stride]),
+            }
+        write_npz(folder.path / "reference.npz", arrays)
         folder.record["reference_quality"] = reference.quality
-    metrics |= {name: min(v, _LARGEST_RHAT) for name, v in metrics.items() if "rhat" in name}
     write_json(folder.path / "metrics.json", {n: v for n, v in metrics.items() if math.isfinite(v)})
     caveats = reference.notes if reference else ()
     remarks = [

@@ -104,14 +104,18 @@ class Result:
 
     def reference(self) -> "Reference | None":
         """What the run was scored against."""
-        from bdlrun.data.references.reference import Reference
+        from bdlrun.data.references.reference import ChainValues, Reference
 
         if self.record["reference"] is None:
             return None
+        arrays, chains = self._arrays("reference.npz"), None
+        if "chains" in arrays:
+            chains = ChainValues(np.asarray(arrays["chains"]), int(arrays["stride"][0]))
         return Reference(
             label=self.record["reference"],
             identity=self.record["identity"]["reference"],
-            values=self._arrays("reference.npz")["values"],
+            values=arrays["values"],
+            chains=chains,
             quality=self.record["reference_quality"],
             notes=tuple(self.reference_notes),
         )

@@ -51,7 +51,7 @@ def _has_shortcut(config: Config) -> bool:
         or config.continue_from
         or config.ood
         or config.report.along is not None
-        or config.reference not in ("auto", "none", "hmc", "published")
+        or config.reference not in ("auto", "none", "hmc", "checked", "published")
         or "custom" in (config.prior.kind, config.likelihood.kind)
         or isinstance(config.model, GivenModelSettings)
         or method_class(config.method.kind).resolve(config.method) != (config.method, [{}])

@@ -48,6 +48,18 @@ class ReportSettings:
 
 
 @dataclass(kw_only=True)
+class CheckedReferenceSettings(Checked):
+    prefix = "reference_checked."
+    # Of its error, in the unit of the distance. None is 0.005 in total variation, and 0.03 in W1.
+    tolerance: float | None = setting(None, positive)
+    # The most passes over the training rows, for all its runs together.
+    budget: int = setting(4_000_000, positive)
+    # At each length: the runs from each kind of start, and the chains of a run.
+    runs: int = setting(2, positive)
+    chains: int = setting(4, at_least, 2)
+
+
+@dataclass(kw_only=True)
 class ProblemSettings(Checked):
     """All that the posterior depends on."""
 
@@ -66,6 +78,7 @@ class Config(ProblemSettings):
     reference: str = "auto"
     # An `HmcSettings`, which stands with its method.
     reference_hmc: Any = field(default_factory=lambda: method_class("hmc").Settings())
+    reference_checked: CheckedReferenceSettings = field(default_factory=CheckedReferenceSettings)
     ood: str | None = None
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
     posterior: PosteriorSettings = field(default_factory=PosteriorSettings)

@@ -38,6 +38,8 @@ class UciSettings(DatasetSettings):
     name: str = setting("energy", one_of, UCI_SETS)
     split: str = setting("gap", one_of, ("gap", "standard"))
     fold: int = setting(0, at_least, 0)
+    # The rows whose means and deviations scale the inputs and the target.
+    standardize_on: str = setting("train", one_of, ("train", "all"))
 
 
 @dataclass(kw_only=True)

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 
 from bdlrun.bayes.likelihoods import Categorical
 from bdlrun.methods import build_method
+from bdlrun.methods.trajectory import follow
 from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings, MclmcSettings, SghmcSettings
 from tests.gpu.comparisons import MODELS
 from tests.problems import make_problem, random_dataset, small_problem
@@ -85,7 +86,9 @@ def microcanonical(kind):
 def leapfrog(kind):
     def trajectory(method, state):
         momentum, step_size = torch.ones_like(state.point.theta), state.step_size.float()[:, None]
-        return method._leapfrog(state.point, momentum, step_size, state.inverse_mass, 2)[0].theta
+        return follow(method.gradients, state.point, momentum, step_size, state.inverse_mass, 2)[
+            0
+        ].theta
 
     return without_values(trajectory, *started(kind, HmcSettings(chains=2)))
 

@@ -1,11 +1,13 @@
 """Eight UCI regression sets, with the standard splits and the gap splits of Foong et al. (2019)."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.downloads import RemoteFile
+from bdlrun.data.preparation import fit_scaling
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import decoding, expect
 from bdlrun.data.splitting import gap_of
@@ -71,7 +73,14 @@ def read(settings: UciSettings, data_dir: Path) -> RawDataset:
         gap=gap_of(rows.take(test_rows), fold) if split == "gap" else None,
         files=tuple(identify(file.name, path) for file, path in zip(files, paths, strict=True)),
     )
-    return RawDataset(dataset, standardize=True)
+    if settings.standardize_on == "train":
+        return RawDataset(dataset, standardize=True)
+    scalings = {
+        "input_scaling": fit_scaling(rows.inputs),
+        "target_scaling": fit_scaling(table[:, target]),
+    }
+    note = "Inputs and target are standardised over all rows, the test rows included."
+    return RawDataset(replace(dataset, notes=(note,), **scalings))  # type: ignore[arg-type]
 
 
 def _files(name: str, split: str, fold: int) -> list[RemoteFile]:

@@ -16,7 +16,7 @@ from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.provenance import identify, provenance_notes
 from bdlrun.data.reading import DOWNLOAD_AGAIN
 from bdlrun.data.references.prediction_checks import checked_predictions
-from bdlrun.data.references.reference import Reference
+from bdlrun.data.references.reference import UNKNOWN_ERROR, Reference
 from bdlrun.errors import UsageError
 from bdlrun.settings import MlpSettings, ModelSettings, PriorSettings, ProblemSettings
 
@@ -77,7 +77,7 @@ class PublishedReference:
         path = self.file.path(data_dir)
         values = self._read(path, dataset)
         source = identify(self.file.name, path)
-        notes = self.notes + provenance_notes([source])
+        notes = (*self.notes, *provenance_notes([source]), UNKNOWN_ERROR)
         if source.upstream is None:
             notes += (f"No checksum is published for {source.name}, so it is unverified.",)
         if len(values) < len(dataset.test):

@@ -1,7 +1,7 @@
 """All that scoring has to know of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -30,6 +30,10 @@ class Scorer(ABC):
     # The names of the values, of the distance to judge by, and of the three uncertainties.
     values_name: ClassVar[str]
     distance: ClassVar[str]
+    # What a checked reference's error must be under, unless the user says otherwise.
+    tolerance: ClassVar[float]
+    # How many rows the chains' own predictions are compared on.
+    compared_rows: ClassVar[int]
     uncertainty_names: ClassVar[tuple[str, str, str]]
 
     @abstractmethod
@@ -53,6 +57,10 @@ class Scorer(ABC):
     @abstractmethod
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
         """Between the `values` of two predictions."""
+
+    @abstractmethod
+    def pooled(self, parts: Sequence[np.ndarray], size: int = 0) -> np.ndarray:
+        """The `values` of an even mixture. Samples are cut down to `size` quantiles, if given."""
 
     @abstractmethod
     def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:

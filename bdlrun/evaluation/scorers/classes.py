@@ -1,5 +1,6 @@
 """Scoring class probabilities. Uncertainties are entropies, in nats."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ class ClassScorer(Scorer):
     likelihood: ClassLikelihood
     values_name = "probs"
     distance = "total_variation"
+    tolerance, compared_rows = 0.005, 5000
     uncertainty_names = "entropy", "data_entropy", "mutual_information"
 
     def terms(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
@@ -56,6 +58,9 @@ class ClassScorer(Scorer):
             "agreement": classification.agreement(ours, theirs),
             "total_variation": classification.total_variation(ours, theirs),
         }
+
+    def pooled(self, parts: Sequence[np.ndarray], size: int = 0) -> np.ndarray:
+        return np.mean(parts, 0)
 
     def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:
         accuracy = float(classification.correct(values, targets).mean())

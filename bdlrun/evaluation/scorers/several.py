@@ -1,6 +1,6 @@
 """Scoring several targets: each by its own scorer and under its own name, and all together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ class SeveralScorer(Scorer):
     by_target: dict[str, Scorer]
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("values_name", "distance"):
+        if name not in ("values_name", "distance", "tolerance", "compared_rows"):
             raise AttributeError(name)
         return getattr(self._first, name)
 
@@ -92,6 +92,9 @@ class SeveralScorer(Scorer):
 
     def uncertainties(self, predictions: SeveralPredictions) -> Metrics:
         return self._metrics(lambda _, name, s: s.uncertainties(predictions.by_target[name]))
+
+    def pooled(self, parts: Sequence[np.ndarray], size: int = 0) -> np.ndarray:
+        return self._first.pooled(parts, size)
 
     def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:
         found = [scorer.quality(values[:, i], targets[:, i]) for i, _, scorer in self._each()]

@@ -1,5 +1,6 @@
 """Scoring a predicted quantity. Uncertainties are variances."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class ValueScorer(Scorer):
     likelihood: ValueLikelihood
     values_name = "samples"
     distance = "w1"
+    tolerance, compared_rows = 0.03, 500
     uncertainty_names = "variance", "data_variance", "model_variance"
 
     def terms(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
@@ -91,6 +93,11 @@ class ValueScorer(Scorer):
 
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
         return dict(zip(("w1", "w2"), regression.wasserstein(ours, theirs), strict=True))
+
+    def pooled(self, parts: Sequence[np.ndarray], size: int = 0) -> np.ndarray:
+        samples = np.sort(np.concatenate(parts, -1))
+        count = samples.shape[-1]
+        return samples[..., (2 * np.arange(size) + 1) * count // (2 * size)] if size else samples
 
     def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:
         rmse = float(np.sqrt(np.mean(np.square(values.mean(1) - targets))))

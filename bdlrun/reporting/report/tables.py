@@ -105,7 +105,7 @@ def _cell(column: str, text: str) -> str:
 def setting_groups(result: Result) -> dict[str, dict[str, str]]:
     """What decides the result. Folders do not, and a page that is passed on should name none."""
     values = settings_identity(result.config, with_defaults=True) | result.record["identity"]
-    if str(values.get("reference")).startswith("hmc:"):
+    if str(values.get("reference")).startswith(("hmc:", "checked:")):
         values |= dict(flatten(result.settings["reference_hmc"], "reference_hmc."))
     groups: dict[str, dict[str, str]] = {}
     for key, value in values.items():

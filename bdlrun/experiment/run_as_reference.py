@@ -1,0 +1,79 @@
+"""A finished run as what other runs are judged against."""
+
+from contextlib import suppress
+
+from bdlrun.data import Reference
+from bdlrun.errors import UsageError
+from bdlrun.evaluation.chain_errors import chain_values, floor
+from bdlrun.evaluation.diagnostics import as_reference
+from bdlrun.evaluation.evaluator import Evaluation
+from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.released import identity_like
+from bdlrun.runs.continuation import final_state
+from bdlrun.runs.formats import array_digest, differences, problem_part
+from bdlrun.runs.result import Result
+
+# Scores that no setting of the evaluation changes.
+OWN_SCORES = ("accuracy", "rmse", "nll")
+_IN_THE_VERDICT = ("no_rhat", "high_rhat", "low_ess")
+_PARTLY_KNOWN = (
+    "The reference's own error is not fully known: that takes two longer chains or more."
+)
+
+
+def from_run(run: Result, setup: Setup, label: str) -> Reference:
+    dataset = setup.problem.dataset
+    if not _has_same_rows(run, setup):
+        raise UsageError(
+            f"The run {run.folder} predicts other test rows than this one. Choose a reference "
+            "made with the same dataset, split and dataset.seed."
+        )
+    values = run.stored_predictions()[setup.scorer.values_name]
+    if values.shape[1:-1] != (dataset.target_count,) * bool(dataset.target_names):
+        raise UsageError(f"The run {run.folder} has other targets than this one. Choose another.")
+    if dataset.class_names and values.shape[-1] != len(dataset.class_names):
+        raise UsageError(
+            f"The run {run.folder} has other classes than this one. Choose another reference."
+        )
+    theirs = problem_part(run.record["identity"])
+    ours = setup.identity if theirs == setup.identity else identity_like(theirs, setup, run.folder)
+    notes, metrics, chains = not_comparable(differences(theirs, ours)), run.metrics, None
+    if not notes and run.record["chains"] > 1:
+        with suppress(UsageError):  # a run still serves without its checkpoints
+            predictive = evaluation_of(run).predictives["test"]
+            chains = chain_values(setup.scorer, predictive, run.seeds[0])
+            if run.record["format_version"] == 1 and f"floor_{setup.scorer.distance}" in metrics:
+                metrics = metrics | floor(setup.scorer, predictive)  # it took one halving
+    kept = [name for name in metrics if name in OWN_SCORES or name.startswith("floor_")]
+    quality = {f"reference_{name}": metrics[name] for name in kept} | as_reference(metrics)
+    if (method := run.record["identity"]["method.kind"]) != "hmc":
+        notes += (f"The reference was made by {method}, not by HMC.",)
+    if chains is None or "reference_rhat" not in quality:
+        notes += (_PARTLY_KNOWN,)
+    warnings = (text for code, text in run.remarks("warning") if code not in _IN_THE_VERDICT)
+    return Reference(
+        label=label,
+        identity=f"run:{array_digest(values)}",
+        values=values,
+        quality=quality,
+        chains=chains,
+        notes=(*notes, *(f"Of the reference: {text}" for text in warnings)),
+    )
+
+
+def evaluation_of(run: Result) -> Evaluation:
+    return Evaluation.from_saved(final_state(run)["evaluation"])
+
+
+def not_comparable(mismatches: list[str]) -> tuple[str, ...]:
+    if not mismatches:
+        return ()
+    return (f"Not comparable: the reference is for another problem ({'; '.join(mismatches)}).",)
+
+
+def _has_same_rows(run: Result, setup: Setup) -> bool:
+    dataset, record = setup.problem.dataset, run.record
+    return (record["test_inputs_sha256"], record["task"]) == (
+        array_digest(dataset.test.inputs),
+        dataset.task,
+    )
