@@ -1,8 +1,10 @@
 """bdlrun from a notebook. The overrides are those of the command line."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,6 +17,9 @@ from bdlrun.prediction.posterior import Posterior
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, DatasetSettings
 
+if TYPE_CHECKING:
+    from bdlrun.cli.compare import Compared
+
 
 def run(*overrides: str, prior: Any = None, likelihood: Any = None) -> Result:
     """`run("method=gibbs", "dataset=mnist")` is `bdlrun method=gibbs dataset=mnist`.
@@ -24,7 +29,8 @@ def run(*overrides: str, prior: Any = None, likelihood: Any = None) -> Result:
     """
     config = _compose(overrides, prior=prior, likelihood=likelihood)
     with experiment.computing(config):
-        return experiment.run(config, assemble(config, prior=prior, likelihood=likelihood))
+        result = experiment.run(config, assemble(config, prior=prior, likelihood=likelihood))
+    return replace(result, given={"likelihood": likelihood, "trust_code": True})
 
 
 def fit(
@@ -58,7 +64,35 @@ def fit(
         return dataset_from_arrays(*arrays, vocabulary_size=vocabulary_size, **asdict(settings))
 
     with experiment.computing(config):
-        return experiment.run(config, assemble(config, dataset, module, prior, likelihood))
+        setup = assemble(config, dataset, module, prior, likelihood)
+        given = {"module": module, "likelihood": likelihood, "dataset": setup.problem.dataset}
+        return replace(experiment.run(config, setup), given=given | {"trust_code": True})
+
+
+def compare(
+    *overrides: str,
+    methods: Sequence[str] | str | None = None,
+    budget: int = 1000,
+    seeds: int = 3,
+    out: str | Path | None = None,
+    **objects: Any,
+) -> "Compared":
+    """`bdlrun compare`: the `methods`, or all, at a `budget` in passes, with so many `seeds`.
+
+    `objects` are the arguments of `run`, or those of `fit`, such as `module`, `inputs`, `targets`.
+    The tables and the report are written to `out`.
+    """
+    from bdlrun.cli import compare as command
+
+    is_launched = any(each.startswith("launcher=") for each in overrides)
+    if objects and is_launched:
+        raise UsageError("A launcher's jobs cannot take Python objects. Give files and factories.")
+    own = [objects.pop(name) for name in ("module", "inputs", "targets") if name in objects]
+    if len(own) not in (0, 3):
+        raise UsageError("Give module, inputs and targets together, or none of them.")
+    here = partial(fit, *own, **objects) if own else partial(run, **objects) if objects else None
+    names = methods.split(",") if isinstance(methods, str) else methods
+    return command.compare(overrides, names, budget, seeds, out, here)
 
 
 def load(

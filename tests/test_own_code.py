@@ -9,6 +9,7 @@ from torch import nn
 
 import bdlrun as api
 from bdlrun.runs.result import Result
+from bdlrun.settings import method_class
 from tests.networks.given import Applying
 from tests.problems import BRIEF, make_problem, random_dataset
 
@@ -62,14 +63,10 @@ def test_the_readmes_python_runs(bdlrun):
 @pytest.mark.parametrize("method", SHORT)
 def test_a_model_that_cannot_be_batched_works_with_every_method(bdlrun, method):
     Path("mine.py").write_text(RECURRENT)
-    short = [
-        f"method.{s}"
-        for s in SHORT[method]
-        .replace("chains=1", "chains=2")
-        .replace("budget=3", "budget=6")
-        .split()
-    ]
-    short += ["method.group_size=2"] if method not in ("gibbs", "hmc") else []
+    keys = vars(method_class(method).Settings(**BRIEF[method]))
+    doubled = {"group_size": 2, "chains": 2, "budget": 2 * keys.get("budget", 0)}
+    own = BRIEF[method] | {key: value for key, value in doubled.items() if key in keys}
+    short = [f"method.{key}={value}" for key, value in own.items()]
     outcome = bdlrun(
         "model=custom", "model.factory=mine.Reader", f"method={method}", *short, *SMALL
     )

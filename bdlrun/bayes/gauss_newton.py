@@ -10,6 +10,7 @@ from bdlrun.bayes import shared_noise
 from bdlrun.bayes.network import Slot
 from bdlrun.bayes.problem import Problem
 from bdlrun.models.weights import last_layer
+from bdlrun.support.devices import plain_kernels
 
 _VALUES_AT_ONCE = 8_000_000
 
@@ -48,7 +49,8 @@ def root_rows(problem: Problem, theta: Tensor, slots: list[Slot]) -> Iterator[li
         if len(inputs) > 1:
             slopes, outputs = vmap(jacobian, (None, 0))(chosen, inputs)
         else:
-            slopes, outputs = jacobian(chosen, inputs[0])
+            with plain_kernels():
+                slopes, outputs = jacobian(chosen, inputs[0])
             slopes, outputs = [each[None] for each in slopes], outputs[None]
         root = _root_of_curvature(problem, outputs, targets)
         problem.rows_seen += outputs.numel()

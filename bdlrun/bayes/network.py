@@ -20,6 +20,7 @@ from bdlrun.bayes.truth import Computation, OwnPass, difference, with_gradient
 from bdlrun.models.adoption import is_altered
 from bdlrun.models.weights import assign, inferred, trial_weights
 from bdlrun.support.clock import uncounted
+from bdlrun.support.devices import plain_kernels
 from bdlrun.support.precision import ROUNDING
 from bdlrun.support.randomness import derive
 
@@ -92,6 +93,8 @@ class FlatNetwork:
         self.size, self.kept, self._parameters = bounds[-1], kept, list(named.values())
         # Why each faster route that was tried is not used.
         self.declined: dict[str, str] = {}
+        # By `outputs`, summed over members.
+        self.rows_computed = 0
         self._body: Callable[[Tensor], Tensor] | None = None
         self._take(self.module, example)
         self._takes_any_weights = True
@@ -208,7 +211,11 @@ class FlatNetwork:
             )
         assign(self._parameters, self.given)
         self.declined.pop(name, None)
+        # By `outputs`, summed over members.
+        self.rows_computed = 0
         self.declined |= {name: reason} if reason else {}
+        # By `outputs`, summed over members.
+        self.rows_computed = 0
         return reason is None
 
     @cached_property
@@ -333,12 +340,14 @@ class FlatNetwork:
         """
         if centres is not None:
             _ = self.batches_well and self.stages  # checked now, and not under the derivative
-            with warnings.catch_warnings():  # torch's forward mode loads its rules by TorchScript
+            with warnings.catch_warnings(), plain_kernels():
+                # Torch's forward mode loads its rules by TorchScript.
                 warnings.filterwarnings("ignore", ".*torch.jit.script")
                 at_centres, change = jvp(
                     lambda at: self.outputs(at, inputs), (centres,), (theta - centres,)
                 )[:2]
             return at_centres + change
+        self.rows_computed += len(theta) * len(inputs)
         groups = []
         for group in theta.split(64 if self.batches_well else 1):
             stages = self.stages if len(group) > 1 else [self.whole]

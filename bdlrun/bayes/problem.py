@@ -91,8 +91,9 @@ class Problem:
         self, theta: Tensor, inputs: Tensor, targets: Tensor, *, counted: bool = True
     ) -> Tensor:
         """Summed over rows that all members share."""
+        before, outputs = self.network.rows_computed, self.network.outputs(theta, inputs)
+        self.network.rows_computed = before  # so that they are not counted twice
         self.rows_seen += counted * len(theta) * len(inputs)
-        outputs = self.network.outputs(theta, inputs)
         return precise(self.likelihood.log_prob(outputs, targets)).sum(-1)
 
     def log_posterior(self, theta: Tensor) -> Tensor:

@@ -1,33 +1,40 @@
 """From Hydra's overrides to a checked `Config`."""
 
+import copy
 import difflib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from bdlrun.errors import UsageError
 from bdlrun.settings import Config, method_class
-from bdlrun.settings.checks import flatten
+from bdlrun.settings.checks import flatten, require
 from bdlrun.settings.conf_folder import CONF, choices, class_paths
 from bdlrun.settings.schemas import GROUPS, config_from, schema_of, unknown_key
 
 # Hydra passes over a missing choice in these groups, because most pairings have none.
 _OPTIONAL_GROUPS = ("preset", "model_preset")
 # The user chooses the names below these.
-_OPEN_KEYS = re.compile(r"\w+\.options\.|prior\.layers\b")
+_OPEN_KEYS = re.compile(r"\w+\.options\.|shifts\.|every_method\.|prior\.layers\b")
+
+
+@dataclass(kw_only=True)
+class _Command(Config):
+    # For a sweep over methods: keys that each takes if it has them, and `budget` in passes for all.
+    every_method: dict[str, Any] = field(default_factory=dict)
 
 
 def register_schemas() -> None:
     store = ConfigStore.instance()
-    root = OmegaConf.structured(Config)
+    root = OmegaConf.structured(_Command)
     for group in GROUPS:
         root[group] = MISSING  # or the default's class would rule out its siblings
     # From the class: an instance would have derived its warm-up from the default length.
@@ -50,8 +57,24 @@ def compose_config(overrides: Sequence[str]) -> Config:
 
 
 def to_config(composed: DictConfig) -> Config:
-    values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    return config_from(cast(dict[str, Any], values))
+    composed = copy.deepcopy(composed)
+    shared = dict(flatten(_plain(composed.every_method)))
+    budget = shared.pop("budget", None)
+    with read_write(composed):
+        for key, value in shared.items():
+            if key.partition(".")[0] in composed.method:
+                OmegaConf.update(composed.method, key, value, force_add=key.startswith("options."))
+    values = _plain(composed)
+    del values["every_method"]
+    if budget is not None:
+        require(isinstance(budget, int) and budget > 0, "budget", budget, "a whole number above 0")
+        method = values["method"]
+        method |= method_class(method["kind"]).keys_for_budget(method, budget)
+    return config_from(values)
+
+
+def _plain(node: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
 
 
 def check_overrides(overrides: Sequence[str]) -> None:
@@ -109,6 +132,7 @@ def overrides_of(config: Config) -> list[str]:
         "reference_hmc",
         "reference_checked",
         "ood",
+        "shifts",
         "evaluation",
         "posterior",
         "data_dir",
@@ -116,15 +140,15 @@ def overrides_of(config: Config) -> list[str]:
     leaves = flatten({name: values[name] for name in names})
     groups = [f"{group}={values[group]['kind']}" for group in GROUPS]
     return groups + [
-        f"{'+' * bool(_OPEN_KEYS.match(key))}{key}={_literal(value)}"
+        f"{'+' * bool(_OPEN_KEYS.match(key))}{key}={literal(value)}"
         for key, value in leaves
         if not key.endswith(".kind")
     ]
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     if isinstance(value, list):
-        return "[" + ",".join(map(_literal, value)) + "]"
+        return "[" + ",".join(map(literal, value)) + "]"
     if isinstance(value, str):
         escaped = re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), value)
         return "'" + escaped.replace("${", "\\${") + "'"

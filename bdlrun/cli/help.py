@@ -10,8 +10,11 @@ bdlrun: how close does an affordable method get to a network's true posterior, a
 Usage
   bdlrun [KEY=VALUE ...]          make a run, resume it, or show it again
   bdlrun -m KEY=A,B ...           a sweep: a run for each combination, then one table
+  bdlrun compare [KEY=VALUE ...]  all methods at one budget: a ranked table and cost curves
   bdlrun predict RUN INPUT        a stored posterior on new inputs
   bdlrun score FILE [KEY=VALUE]   a run, or another tool's predictions, against a reference
+  bdlrun score RUN --on FILE      a stored posterior on other labelled rows
+  bdlrun export RUN --out F.nc    the chains for ArviZ
   bdlrun table DIR...             runs side by side
   bdlrun pool RUN... --out DIR    several runs as one posterior
   bdlrun paper [NAME]             regenerate a table or figure of the papers
@@ -28,7 +31,7 @@ Choices (the model, prior and settings follow the dataset unless you set them)
 {groups}
 
 Common keys
-  seed=0  prior.variance=V  method.budget=EPOCHS  method.sweeps=N  dataset.train_size=ROWS
+  seed=0  prior.variance=V  method.budget=PASSES  method.sweeps=N  dataset.train_size=ROWS
   reference=auto|none|published|hmc|checked|PATH  device=auto|cpu|cuda|cuda:N|mps    threads=N
   data_dir=DIR  run_dir=DIR  restart=true  continue_from=RUN
 

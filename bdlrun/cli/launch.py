@@ -31,6 +31,10 @@ _SUBMITIT_PLUGIN = "hydra_plugins.hydra_submitit_launcher"
 
 
 def launch(arguments: list[str]) -> int:
+    return hand_over(arguments).exit_status
+
+
+def hand_over(arguments: list[str], with_table: bool = True) -> sweep.Outcome:
     flags, overrides = _split(arguments)
     check_overrides(overrides)
     with explained_errors(overrides):
@@ -45,11 +49,11 @@ def launch(arguments: list[str]) -> int:
     sweep.pass_on_visible_gpus()
     own_arguments, sys.argv = sys.argv, ["bdlrun", *overrides, *flags]
     try:
-        with sweep.summarised() as outcome, explained_errors(overrides):
+        with sweep.summarised(with_table) as outcome, explained_errors(overrides):
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
     finally:
         sys.argv = own_arguments
-    return outcome.exit_status
+    return outcome
 
 
 def job(composed: DictConfig) -> float:

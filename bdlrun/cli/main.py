@@ -9,7 +9,7 @@ from bdlrun.errors import BdlrunError
 from bdlrun.version import __version__
 
 # Each is a module beside this one with a function `main(arguments) -> exit status`.
-COMMANDS = ("fetch", "table", "pool", "predict", "score", "paper")
+COMMANDS = ("fetch", "table", "pool", "predict", "score", "paper", "compare", "export")
 
 
 def main(arguments: list[str] | None = None) -> int:

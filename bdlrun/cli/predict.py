@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from bdlrun.settings.dataset import DECIMAL_MARKS, HEADER_CHOICES
@@ -64,13 +65,22 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=_path, metavar="FILE", help="the CSV to write (default: standard output)")
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy it; may be repeated")
     add("--interval", type=float, metavar="P", help="probability (default: the run's, 0.9)")
+    add("--name", help="the array in an .npz file, or the column that holds the reviews")
+    add("--data-dir", metavar="DIR", help="where IMDB's word index is kept")
+    add_posterior_options(add)
+    return parser
+
+
+def add_posterior_options(add: Callable[..., object]) -> None:
+    """Those for reading a table, and for building a stored run's network."""
     add("--sheet", metavar="NAME", help="the sheet of a workbook")
     add("--decimal", choices=DECIMAL_MARKS, default="auto", help="the decimal mark of a table")
     add("--header", choices=HEADER_CHOICES, default="auto", help="whether it has column names")
     add("--encoding", default="auto", metavar="NAME", help="of a text file, such as cp1251")
-    add("--name", help="the array in an .npz file, or the column that holds the reviews")
+    add_network_options(add)
+
+
+def add_network_options(add: Callable[..., object]) -> None:
     add("--device", default="cpu", help="auto, cpu (default), cuda, cuda:N or mps")
-    add("--data-dir", metavar="DIR", help="where IMDB's word index is kept")
     add("--weights", metavar="FILE", help="model.weights, if that file has moved")
     add("--trust-code", action="store_true", help="import a run's own model and likelihood")
-    return parser

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bdlrun.cli.composition import compose_config
 from bdlrun.cli.inheritance import inherited_overrides
+from bdlrun.cli.predict import add_posterior_options
 from bdlrun.errors import UsageError
 from bdlrun.reporting.terminal import console, make_table, print_remarks, score_rows
 from bdlrun.runs.files import write_json
@@ -22,16 +23,27 @@ def main(arguments: list[str]) -> int:
         "overrides", nargs="*", metavar="KEY=VALUE", help="the problem and reference"
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="also write the scores as JSON")
+    add = parser.add_argument_group("a run's stored posterior on other labelled rows").add_argument
+    add("--on", type=Path, metavar="FILE", help="a table, an .npz, or a folder of class folders")
+    add_posterior_options(add)
     options = parser.parse_intermixed_args(arguments)
     path, overrides = options.file.expanduser(), options.overrides
     if not path.exists():
         raise UsageError(f"{path} does not exist. Name a run's folder or a file of predictions.")
-    if options.out and options.out.resolve() in (path.resolve(), *path.resolve().glob("*")):
+    if options.out and options.out.resolve() in (
+        path.resolve(),
+        *path.resolve().glob("*"),
+        options.on and options.on.resolve(),
+    ):
         raise UsageError(
             f"--out {options.out} would overwrite what is scored. Choose another name."
         )
+    if options.on:
+        return _on_other_rows(path, options)
     if path.is_dir():
-        inherited = inherited_overrides(path, overrides, leave=("method", "precision", "ood"))
+        inherited = inherited_overrides(
+            path, overrides, leave=("method", "precision", "ood", "shifts")
+        )
         overrides = [each for each in inherited if each != "reference='none'"] + overrides
     config = compose_config(overrides)
 
@@ -46,4 +58,21 @@ def main(arguments: list[str]) -> int:
     print_remarks(out, scores.notes, scores.warnings)
     if options.out:
         write_json(options.out, scores.metrics)
+    return 0
+
+
+def _on_other_rows(run: Path, options: argparse.Namespace) -> int:
+    if options.overrides:
+        raise UsageError("With --on, the run brings all its settings. Leave the KEY=VALUE out.")
+    from bdlrun.prediction.posterior import Posterior
+
+    posterior = Posterior(
+        run, options.device, trust_code=options.trust_code, weights=options.weights
+    )
+    reading = {name: getattr(options, name) for name in ("sheet", "decimal", "header", "encoding")}
+    metrics, out = posterior.score(options.on, **reading), console()
+    out.print(make_table(f"{run} on {options.on}", score_rows(metrics, None)))
+    print_remarks(out, [], posterior.caveats)
+    if options.out:
+        write_json(options.out, metrics)
     return 0

@@ -64,6 +64,10 @@ def objective(metrics: Mapping[str, float]) -> float:
     return next((metrics[name] for name in names if name in metrics), math.nan)
 
 
+def described(error: Exception) -> str:
+    return str(error) if isinstance(error, BdlrunError) else f"{type(error).__name__}: {error}"
+
+
 def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
     folder, overrides = Path(hydra_config.runtime.output_dir), list(hydra_config.overrides.task)
     path, record = folder / "job.json", {"overrides": overrides, "pid": os.getpid()}
@@ -94,9 +98,7 @@ def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
             raise PastHydra from error
         return math.inf  # had a worker raised, joblib would kill the others before they save
     except Exception as error:
-        message = (
-            str(error) if isinstance(error, BdlrunError) else f"{type(error).__name__}: {error}"
-        )
+        message = described(error)
         failure = {"error": message, "exit_status": getattr(error, "exit_status", 1)}
         print(f"Job {folder.name} failed: {message}", file=sys.stderr)
         write_json(path, record | failure | {"traceback": traceback.format_exc()})
@@ -106,7 +108,7 @@ def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
 
 
 @contextmanager
-def summarised() -> Iterator[Outcome]:
+def summarised(with_table: bool = True) -> Iterator[Outcome]:
     """If a sweep is made inside, end it with its table, also when its launcher breaks down."""
     _outcomes.append(outcome := Outcome())
     try:
@@ -125,7 +127,7 @@ def summarised() -> Iterator[Outcome]:
         outcome.exit_status = outcome.exit_status or 1
     finally:
         _outcomes.pop()
-    if outcome.folder is not None:
+    if outcome.folder is not None and with_table:
         status = _summarise(outcome.folder)
         outcome.exit_status = outcome.exit_status or status
 

@@ -75,6 +75,8 @@ class Dataset:
     train: Split
     test: Split
     validation: Split | None = None
+    # Further labelled test sets. They are no part of the problem, or of its fingerprint.
+    shifts: dict[str, Split] = field(default_factory=dict)
     class_names: tuple[str, ...] = ()
     # One for each column of vector inputs, after any encoding. Empty where they have no names.
     feature_names: tuple[str, ...] = ()

@@ -16,10 +16,13 @@ from bdlrun.evaluation.scorers import Metrics, Scorer
 from bdlrun.settings import EvaluationSettings
 from bdlrun.support.large_arrays import row_blocks
 from bdlrun.support.randomness import derive
+from bdlrun.support.remarks import Remark
 
 _ALL = slice(None)
 _FROM_SAMPLES = ("crps", "w1", "w2")
 _BESIDE_THE_REFERENCE = ("nll", "ece", "brier", "crps", "coverage")
+_OF_THE_REFERENCE = ("reference_accuracy", "reference_rmse", "reference_nll")
+_NOTABLE_SHORTFALL, _BY_CHANCE = 0.03, 0.025
 _MANY_ROWS = 50_000
 
 
@@ -41,7 +44,7 @@ class Assessment:
 
     def score(self, predictions: Predictions) -> Metrics:
         """Predictions for the test rows, or for the first of them."""
-        metrics = self._against_targets(predictions, self.dataset.test)
+        metrics = self._on_test_labels(predictions, self.dataset.test)
         metrics |= self.against_reference(predictions) | self.scorer.uncertainties(predictions)
         left_out: tuple[str, ...] = () if predictions.samples_suffice else _FROM_SAMPLES
         return {name: value for name, value in metrics.items() if not name.endswith(left_out)}
@@ -76,10 +79,14 @@ class Assessment:
         return metrics
 
     @property
+    def is_quick(self) -> bool:
+        """Sampling for many rows is slow."""
+        return self.scorer.values_name != "samples" or len(self.dataset.test) <= _MANY_ROWS
+
+    @property
     def curve_growth(self) -> float:
-        """From one point of the cost curve to the next. Sampling for many rows is slow."""
-        is_slow = self.scorer.values_name == "samples" and len(self.dataset.test) > _MANY_ROWS
-        return 10.0 if is_slow else 1.15
+        """From one point of the cost curve to the next."""
+        return 1.15 if self.is_quick else 10.0
 
     def final_metrics(self, state: Evaluation, test: Predictions | None = None) -> Metrics:
         """Those that `running_metrics` leaves out."""
@@ -87,6 +94,12 @@ class Assessment:
         test = test or self.predictions(state)
         if "ood" in state.predictives:
             metrics |= out_of_distribution(test, self.predictions(state, "ood"))
+        for name, rows in self.dataset.shifts.items():
+            own = state.predictives[f"shift-{name}"].predictions(
+                self.scorer, rng_for_test_rows(self.seed), folder=self.folder
+            )
+            scores = self._on_test_labels(own, rows) | self.scorer.uncertainties(own)
+            metrics |= _prefixed(f"{name}_", scores)
         if state.traces:
             metrics |= floor(self.scorer, state.predictives["test"])
             metrics |= diagnose(self.scorer, state)
@@ -99,13 +112,40 @@ class Assessment:
         metrics: Metrics = {}
         if isinstance(reference.values, np.ndarray):  # otherwise too many for memory
             own = self.scorer.from_values(reference.values)
-            scores = self._against_targets(own, self.dataset.test)
+            scores = self._on_test_labels(own, self.dataset.test)
             if labels_ruled_out(own, self.dataset.test.targets):
-                del scores["nll"]
+                scores.pop("nll", None)
             metrics = {f"reference_{n}": scores[n] for n in _BESIDE_THE_REFERENCE if n in scores}
         if reference.chains and predictions.samples_suffice:
             metrics |= monte_carlo_errors(self.scorer, predictions.values, reference.chains)
-        return metrics | reference.quality
+        hidden = _OF_THE_REFERENCE * self.settings.hide_test_scores
+        return metrics | {n: v for n, v in reference.quality.items() if n not in hidden}
+
+    def coverage_warnings(self, metrics: Metrics) -> list[Remark]:
+        """Where the intervals miss more targets than chance explains."""
+        from scipy.special import bdtr
+
+        name = "val_coverage" if self.settings.hide_test_scores else "coverage"
+        rows = len(self.dataset.test if name == "coverage" else self.dataset.validation or ())
+        claimed = self.settings.interval
+        covered = metrics.get(name, claimed)
+        is_near = covered > claimed - _NOTABLE_SHORTFALL
+        if is_near or bdtr(round(covered * rows), rows, claimed) > _BY_CHANCE:
+            return []
+        remedy = "Try method=mclmc, then a larger prior.variance or likelihood=student_t"
+        if (
+            name == "coverage"
+            and metrics.get("reference_coverage", 1) <= covered + _NOTABLE_SHORTFALL
+        ):
+            remedy = (
+                "The reference is no better. Try a larger prior.variance or likelihood=student_t"
+            )
+        text = (
+            f"The {claimed:.0%} intervals cover only {covered:.0%} of the "
+            f"{'test' if name == 'coverage' else 'validation'} targets. {remedy}, and choose "
+            "among them with dataset.validation=0.1."
+        )
+        return [Remark("low_coverage", text)]
 
     def by_chain_length(self, state: Evaluation, starts: dict[int, int]) -> list[dict[str, Any]]:
         """The scores of the last stretch of each length. `starts` gives its first draw."""
@@ -114,11 +154,19 @@ class Assessment:
             for length, start in sorted(starts.items())
         ]
 
+    def _on_test_labels(self, predictions: Predictions, split: Split) -> Metrics:
+        return {} if self.settings.hide_test_scores else self._against_targets(predictions, split)
+
     def _against_targets(self, predictions: Predictions, split: Split) -> Metrics:
         if split.targets is None:
             return {}
         targets = split.targets[: len(predictions.values)]
         return self.scorer.against_targets(predictions, targets, self.settings)
+
+
+def rng_for_test_rows(seed: int) -> np.random.Generator:
+    """That of a run without a reference, so that rows score alike however they are given."""
+    return derive(seed, "samples of test", 0)
 
 
 def diagnose(scorer: Scorer, state: Evaluation) -> Metrics:

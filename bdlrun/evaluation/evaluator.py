@@ -72,6 +72,7 @@ class Evaluator:
         dataset = problem.dataset
         ood = None if ood_inputs is None else Split(ood_inputs, None)
         splits = {"test": dataset.test, "validation": dataset.validation, "ood": ood}
+        splits |= {f"shift-{name}": rows for name, rows in dataset.shifts.items()}
         self._rows = {
             name: (
                 problem.network.features(split.inputs, dataset.network_inputs),
@@ -82,9 +83,9 @@ class Evaluator:
             for name, split in splits.items()
             if split is not None
         }
-        probes = min(_PROBE_ROWS, max(4, _PROBE_VALUES // problem.likelihood.outputs))
-        self.probe_rows = _evenly(len(dataset.test), probes)
-        fixed = _evenly(problem.rows, _LIKELIHOOD_ROWS)
+        self.probe_rows, fixed = traced_rows(
+            len(dataset.test), problem.rows, problem.likelihood.outputs
+        )
         self._likelihood_rows = problem.inputs[fixed], problem.targets[fixed]
 
     def init(
@@ -152,6 +153,12 @@ class Evaluator:
         total = self.problem.log_likelihood(theta, inputs, targets, counted=False)
         probes = self.problem.network.outputs(theta, self._rows["test"][0][self.probe_rows]).cpu()
         return {"log_likelihood": (total / len(inputs)).cpu(), "probes": self.scorer.traced(probes)}
+
+
+def traced_rows(test_rows: int, train_rows: int, outputs: int) -> tuple[list[int], list[int]]:
+    """The test rows whose predictions are traced, and the training rows whose likelihood is."""
+    probes = min(_PROBE_ROWS, max(4, _PROBE_VALUES // outputs))
+    return _evenly(test_rows, probes), _evenly(train_rows, _LIKELIHOOD_ROWS)
 
 
 def _file(folder: Path | None, name: str) -> Path | None:

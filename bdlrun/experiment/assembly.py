@@ -25,7 +25,9 @@ from bdlrun.models.definition import object_digest
 from bdlrun.models.probe import Probe, describe_rows
 from bdlrun.models.released import released_digest
 from bdlrun.models.torchvision import is_file
+from bdlrun.prediction.labelled import with_shifts
 from bdlrun.runs.formats import Identity, problem_part, settings_identity
+from bdlrun.runs.store import describe_posterior
 from bdlrun.settings import (
     Config,
     GivenModelSettings,
@@ -112,6 +114,9 @@ def assemble(
     problem = Problem.build(
         dataset, pairing.module, config.prior, likelihood, device, pairing.kept, prior
     )
+    if config.shifts:
+        about = describe_posterior(problem, config)
+        problem.dataset = with_shifts(dataset, config.shifts, about, likelihood)
     if probe:
         start = problem.network.initial(derive(0, "identity"))
         means = [problem.prior.mean.cpu()] * (config.prior.mean == "weights")

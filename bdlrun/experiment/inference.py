@@ -98,6 +98,7 @@ def infer(
             remarks += filed("note", "reference", reference.notes)
             remarks += filed("warning", "method", outdated)
             remarks += filed("warning", "run", map(_unrepeatable, lacking))
+            folder.record["thin"] = plan.thin
             write_outputs(folder, state, assessment, report, window_starts(plan, lengths), remarks)
     return Result.load(folder.path)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from bdlrun.data import Reference
 from bdlrun.experiment.assembly import Setup
 from bdlrun.runs.folder import RunFolder
-from bdlrun.runs.formats import Identity, array_digest, settings_identity
+from bdlrun.runs.formats import Identity, array_digest, rows_digest, settings_identity
 from bdlrun.runs.record import new_record
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, method_class
@@ -47,6 +47,8 @@ def folders_for(config: Config, setup: Setup, reference: str | None) -> list[Run
         "ood": None if setup.ood_inputs is None else array_digest(setup.ood_inputs),
         "continued_from": earlier.record["id"] if earlier else None,
     }
+    for name, rows in setup.problem.dataset.shifts.items():
+        inputs[f"shifts.{name}"] = rows_digest(rows)
     name, folders = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}", []
     for identity in run_identities(config, setup):
         record = new_record(setup.problem, identity | inputs) | {"model_code": setup.model_code}

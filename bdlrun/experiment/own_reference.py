@@ -43,6 +43,7 @@ class CachedRun:
             reference="none",
             precision="float32",
             ood=None,
+            shifts={},
             evaluation=EvaluationSettings(),
             posterior=PosteriorSettings(max_bytes=0),
             output_dir=str(_cache_folder(config)),
@@ -50,7 +51,10 @@ class CachedRun:
             restart=False,
             continue_from=None,
         )
-        return cls(own, replace(setup, ood_inputs=None, remarks=[]))
+        problem = setup.problem
+        if problem.dataset.shifts:
+            problem = replace(problem, dataset=replace(problem.dataset, shifts={}))
+        return cls(own, replace(setup, problem=problem, ood_inputs=None, remarks=[]))
 
     @property
     def hmc(self) -> HmcSettings:

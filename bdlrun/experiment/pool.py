@@ -17,13 +17,14 @@ from bdlrun.evaluation.evaluator import Evaluation
 from bdlrun.experiment.released import UNVERIFIED, is_released
 from bdlrun.methods import version_warnings
 from bdlrun.methods.base import Draws, Report
+from bdlrun.prediction.labelled import with_shifts
 from bdlrun.prediction.rebuilding import stored_scorer
 from bdlrun.reporting.report.page import write_report
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import final_state
 from bdlrun.runs.driver import Progress, RunState
 from bdlrun.runs.folder import RunFolder
-from bdlrun.runs.formats import FORMAT_VERSION, Identity, differences, digest
+from bdlrun.runs.formats import FORMAT_VERSION, Identity, differences, digest, rows_digest
 from bdlrun.runs.outputs import write_outputs
 from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
@@ -74,6 +75,10 @@ def _join(
     reference = next((each for each in references if each is not None), None)
     about = StoredDraws(runs[0].folder).description
     scorer = stored_scorer(runs[0].folder, about, None, trust_code)
+    dataset = with_shifts(dataset, config.shifts, about, scorer.likelihood)
+    for name, rows in dataset.shifts.items():
+        if rows_digest(rows) != runs[0].record["identity"][f"shifts.{name}"]:
+            raise UsageError(f"{config.shifts[name]} has changed since the runs. Restore it.")
     assessment = Assessment(
         scorer, dataset, reference, config.evaluation, runs[0].seeds[0], folder.path
     )

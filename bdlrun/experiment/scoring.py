@@ -54,7 +54,7 @@ def score(path: Path, config: Config) -> Scores:
             notes.append(f"The file covers the first {rows:,} test rows only.")
         warnings += few_samples_note(values, dataset, path)
         if impossible := labels_ruled_out(predictions, dataset.test.targets):
-            del metrics["nll"]
+            metrics.pop("nll", None)
             warnings.append(
                 f"No NLL: the true class has probability 0 in {counted(impossible, 'row')}. "
                 "If the file is rounded, keep more digits."

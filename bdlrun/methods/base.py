@@ -5,8 +5,8 @@ here, where none of them imports torch before it is used.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from bdlrun.errors import UsageError
@@ -42,8 +42,6 @@ class Plan:
     execution: str = ""
     # The config keys that shorten the run.
     shorten_with: str = ""
-    # False if it may read the training rows behind the problem's back.
-    has_known_cost: bool = True
     # Said before the run starts.
     warnings: tuple[str, ...] = ()
 
@@ -57,11 +55,14 @@ class Draws:
     indices: list[int]
     # Set where each draw predicts through the network linearised at these parameters.
     centres: Tensor | None = None
+    # What the sampler knows of each draw, under ArviZ's names.
+    statistics: dict[str, Tensor] = field(default_factory=dict)
 
     def take(self, positions: Sequence[int]) -> "Draws":
         chains, indices = ([each[i] for i in positions] for each in (self.chains, self.indices))
         centres = None if self.centres is None else self.centres[list(positions)]
-        return Draws(self.theta[list(positions)], chains, indices, centres)
+        statistics = {name: each[list(positions)] for name, each in self.statistics.items()}
+        return Draws(self.theta[list(positions)], chains, indices, centres, statistics)
 
     def split(self, size: int) -> list["Draws"]:
         places = range(len(self.chains))
@@ -73,7 +74,7 @@ class Draws:
 
     def to(self, device: Any) -> "Draws":
         centres = None if self.centres is None else self.centres.to(device)
-        return Draws(self.theta.to(device), self.chains, self.indices, centres)
+        return replace(self, theta=self.theta.to(device), centres=centres)
 
     @classmethod
     def one_per_chain(cls, theta: Tensor, index: int) -> "Draws":
@@ -149,6 +150,13 @@ class Method(ABC, Generic[State]):
     def snapshot(self, state: State) -> Draws | None:
         """Its answer so far, for the cost curve, while it has not yet made any draw."""
         return None
+
+    @classmethod
+    def keys_for_budget(cls, given: Mapping[str, Any], passes: int) -> dict[str, Any]:
+        """What to change in the `given` settings, so that a run takes about so many passes."""
+        if "budget" not in given:
+            raise UsageError(f"method={given['kind']} has no budget. Give its settings that key.")
+        return {"budget": passes}
 
     @classmethod
     def least_memory(cls, settings: Any, parameters: int) -> dict[str, int]:

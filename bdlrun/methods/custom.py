@@ -6,13 +6,14 @@
 `theta` is one draw for each chain, `[chains, parameters]`.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from bdlrun.errors import NonFiniteError, UsageError
-from bdlrun.methods.base import Draws, Method, Plan, Problem, Step, torch
+from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, torch
 from bdlrun.settings.checks import at_least, given, positive, setting
 from bdlrun.settings.method import MethodSettings
 from bdlrun.support import user_code
@@ -28,6 +29,8 @@ class CustomMethodSettings(MethodSettings):
     steps: int = 1000
     burn_in: int = setting(0, at_least, 0)
     chains: int = setting(1, positive)
+    # Passes over the training rows at which it ends, even if steps are left.
+    budget: int | None = setting(None, positive)
     # Whether to report R-hat, ESS and the floor.
     is_mcmc: bool = True
     # Passed to both functions by name.
@@ -42,6 +45,8 @@ class CustomMethodSettings(MethodSettings):
 class CustomState:
     steps: int
     users: Any
+    # Rows that went through the network, summed over the chains.
+    rows: int = 0
 
 
 class CustomMethod(Method[CustomState]):
@@ -50,7 +55,7 @@ class CustomMethod(Method[CustomState]):
     length_key = "steps"
     needs_float32 = True
     takes_bounded_priors = True
-    amount_keys = ("steps", "burn_in", "chains")
+    amount_keys = ("steps", "burn_in", "chains", "budget")
     settings: CustomMethodSettings
 
     @classmethod
@@ -70,16 +75,16 @@ class CustomMethod(Method[CustomState]):
             is_mcmc=settings.is_mcmc,
             execution="your own init and step",
             shorten_with="method.steps",
-            has_known_cost=False,
         )
 
     def init(self) -> CustomState:
+        seen = self.problem.rows_seen
         with self._calling("init", 0):
-            return CustomState(
-                0, self._init(self.problem, self.settings.chains, **self.settings.options)
-            )
+            users = self._init(self.problem, self.settings.chains, **self.settings.options)
+        return CustomState(0, users, self.problem.rows_seen - seen)
 
     def step(self, state: CustomState) -> tuple[CustomState, Step]:
+        seen = self.problem.rows_seen
         with self._calling("step", state.steps):
             result = self._step(self.problem, state.users, **self.settings.options)
         shape = (self.settings.chains, self.problem.size)
@@ -95,7 +100,25 @@ class CustomMethod(Method[CustomState]):
             theta.detach().to(self.problem.device, torch.float32),
         )
         draws = Draws.one_per_chain(theta, index) if index >= 0 else None
-        return CustomState(state.steps + 1, result[0]), Step(work=1, draws=draws)
+        rows = state.rows + self.problem.rows_seen - seen
+        self.problem.rows_seen += state.rows * (state.steps == 0)  # those of `init`
+        is_spent = rows >= (self.settings.budget or math.inf) * self.problem.rows
+        if is_spent and draws is None:
+            raise UsageError(
+                f"method.budget={self.settings.budget} was spent after {state.steps + 1} steps, "
+                f"before any draw. Use method.burn_in={(state.steps + 1) // 4}, or a larger budget."
+            )
+        work = self.settings.steps - state.steps if is_spent else 1
+        return CustomState(state.steps + 1, result[0], rows), Step(work=work, draws=draws)
+
+    def report(self, state: CustomState) -> Report:
+        text = (
+            "Your method's passes are unknown, since it calls neither the problem's densities and "
+            "gradients nor network.outputs."
+        )
+        if state.rows:
+            return Report()
+        return Report(metrics={"passes": math.nan}, notes=[Remark("unknown_cost", text)])
 
     @contextmanager
     def _calling(self, function: str, position: int) -> Iterator[None]:
@@ -113,4 +136,6 @@ class CustomMethod(Method[CustomState]):
                 torch.manual_seed(seed)
             else:
                 torch.default_generator.manual_seed(seed)
+            computed = self.problem.network.rows_computed
             yield
+            self.problem.rows_seen += self.problem.network.rows_computed - computed

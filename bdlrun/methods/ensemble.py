@@ -54,6 +54,9 @@ class Ensemble(Method[Training]):
             status={"train_nll": -log_likelihood},
         )
 
+    def snapshot(self, state: Training) -> Draws:
+        return Draws(state.best_theta, [0] * len(state.chains), state.chains)
+
     def report(self, state: Training) -> Report:
         return Report(metrics={"epochs": self.plan.work})
 

@@ -52,7 +52,7 @@ class Fitted(Method[FitState]):
         self, problem: Problem, settings: Any, seed: int, begin_passes: int = curvature.PASSES
     ) -> None:
         super().__init__(problem, settings, seed)
-        chains, search = settings.chains, len(warm_start.SHARES) * settings.search_lr
+        chains, search = settings.chains, warm_start.SEARCH_PASSES * settings.search_lr
         enough_budget(settings.budget, search + chains * (begin_passes + 2), "method.chains")
         epochs = (settings.budget - search) // chains - begin_passes
         self.map_epochs = max(1, int(self.map_share * epochs))

@@ -8,8 +8,9 @@ by leapfrog steps. Their end is accepted with probability min(1, exp(H(start) - 
 size and the diagonal M are tuned in the warm-up, for each chain on its own.
 """
 
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -29,6 +30,7 @@ _DIVERGENT_ENERGY_ERROR = 1000.0
 # Now and then a smaller step, so that a chain can leave a region that is stiffer than most.
 _STEP_JITTER = 0.2
 _STUCK_ACCEPTANCE = 0.2
+_FEWEST_ITERATIONS = 100
 
 
 @dataclass(kw_only=True)
@@ -90,6 +92,14 @@ class Hmc(Method[HmcState]):
     brief: ClassVar = {"iterations": 2, "leapfrog_steps": 2, "chains": 1, "warmup": 0}
     settings: HmcSettings
 
+    @classmethod
+    def keys_for_budget(cls, given: Mapping[str, Any], passes: int) -> dict[str, Any]:
+        """A small budget gets fewer chains, and then shorter trajectories, before fewer of them."""
+        steps = max(1, min(given["leapfrog_steps"], passes // _FEWEST_ITERATIONS))
+        chains = max(1, min(given["chains"], passes // (steps * _FEWEST_ITERATIONS)))
+        iterations = max(1, passes // (steps * chains))
+        return {"iterations": iterations, "warmup": None, "chains": chains, "leapfrog_steps": steps}
+
     def __init__(self, problem: Problem, settings: HmcSettings, seed: int) -> None:
         super().__init__(problem, settings, seed)
         self.warmup = settings.warmup or 0
@@ -150,12 +160,23 @@ class Hmc(Method[HmcState]):
             self._tune(state, probability)
         else:
             state.accepted += accepted
-            state.divergent += ~(error.abs() < _DIVERGENT_ENERGY_ERROR)
+            state.divergent += (diverging := ~(error.abs() < _DIVERGENT_ENERGY_ERROR))
             state.non_finite += ~error.isfinite()
             draws = Draws.one_per_chain(state.point.theta, state.iteration - self.warmup)
+            statistics = {
+                "lp": state.point.log_density,
+                "acceptance_rate": probability,
+                "diverging": diverging,
+                "step_size": step_size[:, 0],
+                "n_steps": torch.full((len(accepted),), steps),
+            }
+            draws = replace(draws, statistics=statistics)
         state.iteration += 1
         status = {"accept": probability.mean().item(), "step": state.step_size.mean().item()}
         return state, Step(work=1, draws=draws, status=status)
+
+    def snapshot(self, state: HmcState) -> Draws:
+        return Draws.one_per_chain(state.point.theta, 0)
 
     def report(self, state: HmcState) -> Report:
         draws = self.plan.draws_per_chain

@@ -42,7 +42,10 @@ class Laplace(Fitted):
         from bdlrun.bayes import gauss_newton
 
         if not problem.prior.is_gaussian:
-            raise UsageError("The Laplace approximation needs a Gaussian prior. Use method=vi.")
+            able = "gibbs" if problem.prior.is_bounded else "vi"
+            raise UsageError(
+                f"The Laplace approximation needs a Gaussian prior. Use method={able}."
+            )
         if obstacle := problem.network.obstacle_to_linearising():
             raise UsageError(
                 f"The network cannot be linearised, because {obstacle}. Use method=swag."

@@ -3,8 +3,9 @@
 log p(D | theta) + log p(theta).
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from bdlrun.methods.base import Problem
 from bdlrun.methods.ensemble import Ensemble
@@ -25,6 +26,10 @@ class MaximumAPosteriori(Ensemble):
     Settings = MapSettings
     title = "MAP estimate"
     brief: ClassVar = {"epochs": 2}
+
+    @classmethod
+    def keys_for_budget(cls, given: Mapping[str, Any], passes: int) -> dict[str, Any]:
+        return {"epochs": passes}
 
     def __init__(self, problem: Problem, settings: MapSettings, seed: int) -> None:
         super().__init__(problem, settings, seed, members=1)

@@ -88,7 +88,9 @@ class Mclmc(Method[MclmcState]):
         steps = settings.budget // chains - 1  # the start takes a gradient too
         self._warmup = min(math.ceil(settings.warmup * steps), steps - 1)
         thin = math.ceil((steps - self._warmup) * chains / (_MOST_DRAWS * max(1, chains / 2)))
-        self._rescalings = {int(share * self._warmup) for share in _RESCALINGS} - {0}
+        rescalings = (int(share * self._warmup) for share in _RESCALINGS)
+        # The step must have time to follow a new scale.
+        self._rescalings = {at for at in rescalings if 0 < at <= self._warmup - _QUICK_STEPS / 2}
         self._deviation = math.sqrt(settings.energy_variance * problem.size)
         self._limit = max(_BLOW_UP, _BLOW_UP_DEVIATIONS * self._deviation)
         self._variances = problem.prior.variances()

@@ -172,8 +172,8 @@ class MinibatchSampler(Method[SamplerState]):
         momentum.mul_(1 - self.friction).addcmul_(step, gradient).addcmul_(noise_std, noise)
         theta.add_(momentum)
 
-    def snapshot(self, state: SamplerState) -> Draws | None:
-        return Draws.one_per_chain(state.warm_start.theta, 0) if state.tuned else None
+    def snapshot(self, state: SamplerState) -> Draws:
+        return Draws.one_per_chain(state.warm_start.theta, 0)
 
     def report(self, state: SamplerState) -> Report:
         aim, notes, warnings = self.settings.temperature, [], []

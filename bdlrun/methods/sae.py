@@ -119,6 +119,9 @@ class SequentialAnchoredEnsemble(Method[SaeState]):
             members = Draws(training.best_theta, chains, [training.index] * len(chains))
         return state, Step(work=len(chains), draws=members, status={"train_nll": -log_likelihood})
 
+    def snapshot(self, state: SaeState) -> Draws:
+        return Draws.one_per_chain(state.training.best_theta, 0)
+
     def report(self, state: SaeState) -> Report:
         span, warnings = self._check_anchors(state.step_std)
         metrics = {"epochs": self.plan.work, "step_std": state.step_std, "anchor_span": span}

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from bdlrun.methods import step_tuning
 from bdlrun.methods.minibatch_sampler import MinibatchSampler
-from bdlrun.methods.warm_start import SHARES, WarmStartSettings
+from bdlrun.methods.warm_start import SEARCH_PASSES, WarmStartSettings
 from bdlrun.settings.checks import at_least, auto_or_positive, enough_budget, positive, setting
 
 
@@ -35,7 +35,7 @@ class SgldSettings(WarmStartSettings):
 
     @property
     def tuning_passes(self) -> int:
-        search = len(SHARES) * (self.search_lr and self.map_epochs > 0)
+        search = SEARCH_PASSES * (self.search_lr and self.map_epochs > 0)
         return search + self.chains * step_tuning.PASSES * (self.lr == "auto")
 
 

@@ -64,6 +64,8 @@ class Smc(Method[SmcState]):
         rows = min(problem.rows, problem.network.rows_at_once(settings.particles))
         self.gradients = problem.gradients(rows)
         self._stage_cost = settings.particles * (settings.moves * settings.leapfrog_steps + 1)
+        if settings.budget < settings.chains * (self._stage_cost + settings.particles):
+            raise self._out_of_budget([])
         self.plan = Plan(
             chains=settings.chains,
             draws_per_chain=settings.particles,
@@ -89,7 +91,7 @@ class Smc(Method[SmcState]):
         settings, particles, run = self.settings, state.particles, len(state.runs)
         cost = self._stage_cost + settings.particles * (not state.betas)
         if state.passes + cost > settings.budget * (run + 1) / settings.chains:
-            raise self._out_of_budget(state)
+            raise self._out_of_budget(state.betas)
         if not state.betas:
             particles.measure(self.gradients)
         rng = derive(self.seed, "stage", run, len(state.betas))
@@ -131,11 +133,11 @@ class Smc(Method[SmcState]):
         state.particles, state.betas = self._from_prior(run + 1), []
         return Draws(particles.theta, [run] * count, list(range(count)))
 
-    def _out_of_budget(self, state: SmcState) -> UsageError:
-        settings, betas = self.settings, state.betas
-        reached, stages = "not even begun", 200.0
+    def _out_of_budget(self, betas: list[float]) -> UsageError:
+        settings = self.settings
+        reached, stages = "is too small for one stage of SMC", 200.0
         if betas:
-            reached = f"the likelihood's power at {betas[-1]:.2g} and not yet 1"
+            reached = f"ran out with the likelihood's power at {betas[-1]:.2g}, and not yet at 1"
             later = betas[len(betas) // 2 :]
             if len(later) > 2:  # the power rises by about one factor at each stage
                 stages = len(betas) - math.log(later[-1]) * len(later) / math.log(
@@ -144,8 +146,8 @@ class Smc(Method[SmcState]):
         enough = max(2 * settings.budget, 2 * stages * self._stage_cost * settings.chains)
         rounded = int(float(f"{enough:.1e}"))
         return UsageError(
-            f"SMC has used up method.budget={settings.budget} with {reached}. That is no sample of "
-            f"the posterior, so there is no result. Try method.budget={rounded}, "
+            f"method.budget={settings.budget} {reached}. So there is no sample of the posterior, "
+            f"and no result. Try method.budget={rounded}, "
             "or fewer method.particles, or method=mclmc."
         )
 

@@ -10,28 +10,31 @@ from bdlrun.settings import checks
 from bdlrun.settings.checks import setting
 from bdlrun.settings.method import AdamSettings, MinibatchSettings
 
-# Shares of `optimizer.lr`. Each costs a pass.
-SHARES = (1.0, 0.2, 0.04, 0.008)
+# Shares of `optimizer.lr`, and the epochs that each is tried for. The first epoch alone would
+# favour a rate that kills the units, since that learns the classes' shares soonest.
+_SHARES, _EPOCHS = (1.0, 0.2, 0.04, 0.008), 2
+SEARCH_PASSES = len(_SHARES) * _EPOCHS
 
 
 @dataclass(kw_only=True)
 class WarmStartSettings(MinibatchSettings):
     # Passes over the training rows, summed over the chains, with all tuning included.
     budget: int = setting(1000, checks.positive)
-    # Whether lower rates than `optimizer.lr` are tried for the MAP fit, for an epoch each.
+    # Whether lower rates than `optimizer.lr` are tried for the MAP fit, for two epochs each.
     search_lr: bool = True
 
 
 def searched(trainer: Trainer, optimizer: AdamSettings) -> float:
-    """The rate whose first epoch fits the training rows best. A lower one must win clearly."""
-    best, best_score = optimizer.lr * SHARES[-1], -math.inf
+    """The rate is lowered for as long as that fits the training rows clearly better."""
+    best, best_score = optimizer.lr * _SHARES[-1], -math.inf
     start = trainer.problem.initial(trainer.seed, [0])
-    for share in SHARES:
+    for share in _SHARES:
+        trial, training = with_rate(optimizer, optimizer.lr * share), trainer.start([0], 0, start)
         with suppress(NonFiniteError):
-            trial = with_rate(optimizer, optimizer.lr * share)
-            score = trainer.run_epoch(trainer.start([0], 0, start), trial, 2)
-            if score > best_score + 0.01:
-                best, best_score = trial.lr, score
+            scores = [trainer.run_epoch(training, trial, 3 * _EPOCHS) for _ in range(_EPOCHS)]
+            if scores[-1] < best_score + 0.01:
+                break
+            best, best_score = trial.lr, scores[-1]
     return best
 
 

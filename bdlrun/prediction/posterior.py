@@ -1,10 +1,12 @@
 """Predicting from a stored posterior. It needs neither the training data nor the run's device."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,12 +19,14 @@ from bdlrun.data import load_dataset
 from bdlrun.data.dataset import Scaling
 from bdlrun.data.own.inputs import as_array
 from bdlrun.errors import NonFiniteError, UsageError
+from bdlrun.evaluation.assessment import rng_for_test_rows
 from bdlrun.evaluation.predictions import Predictions
-from bdlrun.evaluation.predictive import predict
+from bdlrun.evaluation.predictive import RunningPredictive, predict
 from bdlrun.evaluation.scorers import Scorer
 from bdlrun.methods.base import Draws
 from bdlrun.prediction.arrays import checked_rows
 from bdlrun.prediction.batch import Expected, ReadOptions
+from bdlrun.prediction.labelled import labelled_rows
 from bdlrun.prediction.rebuilding import another_network, rebuilt, stored_scorer
 from bdlrun.prediction.sources import value_batches
 from bdlrun.runs.files import read_json
@@ -152,8 +156,45 @@ class Posterior(StoredDraws):
 
         Regression is in standardised units, as its `unit` says: see its `in_target_units()`.
         """
-        rows = self._network_rows(inputs)
+        rows = self.network_rows(inputs)
         return predict(self.scorer, self._outputs(rows), len(rows), len(self))
+
+    @exact_arithmetic()
+    def score(self, path: str | Path, **options: Any) -> dict[str, float]:
+        """Every metric of the test rows, for a file or folder of other labelled rows.
+
+        `options` are the fields of `ReadOptions`.
+        """
+        run, scorer = Result.load(self._folder.parent), self.scorer
+        split = labelled_rows(path, self.description, self.likelihood, ReadOptions(**options))
+        rows, raw = self.network_rows(split.inputs), np.asarray(split.targets)
+        seen = (
+            raw if self.class_names else (raw - self.target_scaling.mean) / self.target_scaling.std
+        )
+        # Numbered afresh along each chain, so that any thinning leaves no gaps.
+        lengths, counts = Counter(c for draws in self.draws() for c in draws.chains), Counter[int]()
+        with TemporaryDirectory() as folder:
+            predictive = RunningPredictive.empty(
+                scorer,
+                len(rows),
+                True,
+                max(lengths) + 1,
+                max(lengths.values()),
+                [0],
+                Path(folder, "kept"),
+            )
+            for draws, outputs in self.draws_and_outputs(rows):
+                indices = []
+                for chain in draws.chains:
+                    indices.append(counts[chain])
+                    counts[chain] += 1
+                predictive.add(scorer, outputs, torch.from_numpy(seen), draws.chains, indices)
+            found = predictive.predictions(
+                scorer, rng_for_test_rows(run.seeds[0]), folder=Path(folder)
+            )
+            return scorer.against_targets(found, raw, run.config.evaluation) | scorer.uncertainties(
+                found
+            )
 
     def predict_frame(
         self, inputs: Any, interval: float | None = None, **options: Any
@@ -189,7 +230,7 @@ class Posterior(StoredDraws):
         columns = None
         for batch in value_batches(inputs, self._expected, options):
             with exact_arithmetic():
-                rows = self._network_rows(batch.inputs)
+                rows = self.network_rows(batch.inputs)
                 columns = self.scorer.columns(rows, self._outputs, len(self), interval)
             yield columns | {"input_" * (k in columns) + k: v for k, v in batch.labels.items()}
         if columns is None:
@@ -203,7 +244,7 @@ class Posterior(StoredDraws):
                 f"{self._folder} holds no draws. Run again with a higher posterior.max_bytes."
             )
 
-    def _network_rows(self, inputs: Any) -> Tensor:
+    def network_rows(self, inputs: Any) -> Tensor:
         self._require_draws()
         names = self.description.get("feature_names")
         if names and list(map(str, getattr(inputs, "columns", names))) != names:
@@ -220,6 +261,9 @@ class Posterior(StoredDraws):
             return self.network.features(rows, np.array if are_tokens else self.input_scaling.apply)
 
     def _outputs(self, rows: Tensor) -> Iterator[Tensor]:
+        return (outputs for _, outputs in self.draws_and_outputs(rows))
+
+    def draws_and_outputs(self, rows: Tensor) -> Iterator[tuple[Draws, Tensor]]:
         """`[draws, rows, outputs]`, some draws at a time."""
         at_once = max(1, _OUTPUTS_AT_ONCE // (len(rows) * self.likelihood.outputs))
         is_small = 4 * len(self) * self.network.size <= _CACHED_BYTES
@@ -231,7 +275,7 @@ class Posterior(StoredDraws):
                         "The network overflows on an input, so its prediction would mean nothing. "
                         "Look for values far outside the range of the training rows."
                     )
-                yield outputs
+                yield draws, outputs
 
     def _by_chain(self) -> Iterator[Draws]:
         # Chain by chain, or thinning could fall in step with the chains and skip some.

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bdlrun.reporting.titles import data_title
 from bdlrun.runs.result import Result
 from bdlrun.support.wording import NOT_VALID, is_valid_sampler
 
@@ -31,7 +32,23 @@ _DIAGNOSTICS = (
     "stages",
 )
 _COST = ("draws", "stored_draws", "epochs", "passes", "seconds")
-_PIPE_WIDTH = 10_000
+_ALSO_SHOWN = (
+    "ece",
+    "coverage",
+    "val_nll",
+    "val_accuracy",
+    "val_rmse",
+    "ood_auroc",
+    "log_evidence",
+)
+_CHECKS = (
+    "rhat_predictions",
+    "ess_predictions",
+    "acceptance_rate",
+    "configurational_temperature",
+    "anchor_span",
+)
+_PIPE_WIDTH, _MOST_NOTES, _MOST_ROWS = 10_000, 4, 6
 
 
 def console() -> Console:
@@ -50,10 +67,16 @@ def number(value: Any) -> str:
     return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
 
 
-def make_table(title: str, rows: Sequence[Mapping[str, Any]]) -> Table:
+def make_table(title: str, rows: Sequence[Mapping[str, Any]], is_tight: bool = False) -> Table:
     columns = list(dict.fromkeys(column for row in rows for column in row))
+    if "±" in columns:  # beside the value that it belongs to
+        columns.insert(2, columns.pop(columns.index("±")))
     table = Table(
-        title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title)
+        title=Text(title, "bold"),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        min_width=len(title),
+        show_edge=not is_tight,
     )
     for position, column in enumerate(columns):
         # A number has a digit near its start. Words read better from the left.
@@ -96,40 +119,64 @@ def score_rows(metrics: Mapping[str, float], reference: str | None) -> list[dict
 
 
 def print_result(result: Result) -> None:
+    """One screen, with the scores last. The run's folder and report have all the rest."""
     out, metrics, record = console(), result.metrics, result.record
-    settings, reference = record["identity"], record["reference"]
-    title = f"{settings['method.kind']} on {record['dataset']}, {settings['model.kind']}"
-    title += f" with {record['parameters']:,} parameters" + (
-        f", against {reference}" if reference else ""
-    )
     invalid = "" if is_valid_sampler(metrics) else f" ({NOT_VALID})"
-    out.print(make_table(title + invalid, score_rows(metrics, reference)))
+    # What was decided about a user's own data and network was said before the run.
+    remarks = [each for each in record["remarks"] if each["level"] == "note"]
+    notes = [
+        each["text"] for each in sorted(remarks, key=lambda r: r["source"] in ("data", "model"))
+    ]
+    if len(notes) > _MOST_NOTES + 1:
+        notes[_MOST_NOTES:] = [
+            f"{len(notes) - _MOST_NOTES} more notes are in the report and run.json."
+        ]
+    print_remarks(out, notes, record["warnings"])
+    for title, rows in _details(result).items():
+        if rows:
+            cut = f", {_MOST_ROWS} of {len(rows)}" * (len(rows) > _MOST_ROWS)
+            out.print(make_table(title + cut + invalid, rows[:_MOST_ROWS], is_tight=True))
+    for title, names in (("Diagnostics", _CHECKS), ("Cost", ("passes", "seconds", "draws"))):
+        if known := [f"{n.replace('_', ' ')} {number(metrics[n])}" for n in names if n in metrics]:
+            out.print(f"{title}: {', '.join(known)}")
+    settings, reference = record["identity"], record["reference"]
+    title = f"{settings['method.kind']} on {data_title(record)}, {settings['model.kind']}"
+    title += f" with {record['parameters']:,} parameters" + f", against {reference}" * bool(
+        reference
+    )
+    shown = {name.replace("_", " ") for name in (*_HEADLINE, *_ALSO_SHOWN)}
+    rows = score_rows(metrics, reference)
+    out.print(
+        make_table(
+            title + invalid, [r for r in rows if r["metric"] in shown] or rows, is_tight=True
+        )
+    )
+    out.print(f"Run folder: {result.folder}", soft_wrap=True)
 
-    if layers := result.table("acceptance"):
-        rows = [
+
+def _details(result: Result) -> dict[str, list[dict[str, Any]]]:
+    def headline(values: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+        names = [n for n in (*_HEADLINE, "ece", "coverage") if values.get(prefix + n, "") != ""]
+        return {name.replace("_", " "): float(values[prefix + name]) for name in names}
+
+    parts = (*result.shifts, *result.record.get("target_names", ()), "first_half", "second_half")
+    return {
+        "Acceptance after burn-in": [
             {
                 "layer": f"{row['layer']} {row['name']}",
                 "blocks": int(row["blocks"]),
                 "proposal variance": f"{float(row['proposal_variance']):.3g}",
                 "acceptance rate": float(row["acceptance_rate"]),
             }
-            for row in layers
-        ]
-        out.print(make_table("Acceptance after burn-in" + invalid, rows))
-    if lengths := result.table("chain_length"):
-        rows = [
-            {"last": int(row["chain_length"])}
-            | {name.replace("_", " "): float(row[name]) for name in _HEADLINE if row.get(name)}
-            for row in lengths
-        ]
-        out.print(make_table("By chain length" + invalid, rows))
-    about = [
-        name
-        for name in metrics
-        if name.startswith((*_DIAGNOSTICS, "reference_rhat", "reference_ess", "reference_error"))
-    ]
-    about += [name for name in _COST if name in metrics]
-    rows = [{"measure": name.replace("_", " "), "value": metrics[name]} for name in about]
-    out.print(make_table("Diagnostics and cost", rows))
-    print_remarks(out, record["notes"], record["warnings"])
-    out.print(f"Run folder: {result.folder}", soft_wrap=True)
+            for row in result.table("acceptance")
+        ],
+        "By chain length": [
+            {"last": int(row["chain_length"])} | headline(row)
+            for row in result.table("chain_length")
+        ],
+        "By target or set of rows": [
+            {"name": name} | scores
+            for name in parts
+            if (scores := headline(result.metrics, f"{name}_"))
+        ],
+    }

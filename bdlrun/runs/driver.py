@@ -1,13 +1,14 @@
 """The one loop: step, evaluate, store, checkpoint."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bdlrun.errors import NonFiniteError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluation, Evaluator
 from bdlrun.kernels.timing import compiling_times
@@ -22,6 +23,7 @@ from bdlrun.support.wording import duration
 
 log = logging.getLogger(__name__)
 
+_FIRST_SNAPSHOT = 0.02
 _LONG_RUN_SECONDS = 3600
 _SECONDS_TO_KNOW_THE_PACE = 5
 
@@ -110,7 +112,7 @@ class Driver:
                 if step.draws is not None:
                     self._evaluate(state, step.draws, assessment)
                     store.add(step.draws)
-                elif not progress.draws:
+                elif not progress.draws and assessment.is_quick:
                     self._score_snapshot(state, assessment)
                 show(step)
                 forecast.update()
@@ -132,8 +134,7 @@ class Driver:
             elapsed = time.perf_counter() - started
         state.progress.seconds += elapsed - sum(compiling)
         state.progress.work += step.work
-        passes = (self.problem.rows_seen - rows_before) / self.problem.rows
-        state.progress.passes += passes if self.plan.has_known_cost else math.nan
+        state.progress.passes += (self.problem.rows_seen - rows_before) / self.problem.rows
         return step
 
     def _evaluate(self, state: RunState, draws: Draws, assessment: Assessment) -> None:
@@ -150,15 +151,16 @@ class Driver:
 
     def _score_snapshot(self, state: RunState, assessment: Assessment) -> None:
         progress = state.progress
-        if (
-            progress.curve
-            and progress.passes < assessment.curve_growth * progress.curve[-1]["passes"]
-        ):
+        # Few points, since scoring them is extra work, and none in the first steps of a long run.
+        last = progress.curve[-1]["passes"] if progress.curve else 0
+        is_early = progress.work < _FIRST_SNAPSHOT * self.plan.work
+        if is_early or progress.passes < assessment.curve_growth**4 * last:
             return
         if draws := self.method.snapshot(state.method):
             apart = self.evaluator.init(max(draws.chains) + 1, max(draws.indices) + 1, False, [])
-            self.evaluator.add(apart, draws.theta, draws.chains, draws.indices, draws.centres)
-            progress.curve.append(progress.cost | assessment.running_metrics(apart))
+            with suppress(NonFiniteError):  # the method may yet recover
+                self.evaluator.add(apart, draws.theta, draws.chains, draws.indices, draws.centres)
+                progress.curve.append(progress.cost | assessment.running_metrics(apart))
 
 
 class _Forecast:

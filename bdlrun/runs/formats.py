@@ -57,7 +57,7 @@ _FIRST_KEYS = {
 # They say where and how a run is made, or name an input whose digest counts instead.
 _NEVER_COUNTED = {
     *("dataset.path", "dataset.test_path", "reference", "reference_hmc", "ood", "continue_from"),
-    *("dataset.layout", "model.weights", "reference_checked"),
+    *("dataset.layout", "model.weights", "reference_checked", "shifts"),
     *("report", "device", "spread_gpus", "threads", "checkpoint_seconds", "restart"),
     *("data_dir", "output_dir", "run_dir"),
 }
@@ -89,6 +89,13 @@ def array_digest(values: np.ndarray) -> str:
     for rows in row_blocks(len(values)):
         hasher.update(np.ascontiguousarray(values[rows]).data)
     return hasher.hexdigest()
+
+
+def rows_digest(rows: Any) -> str:
+    """Of a `Split` with targets."""
+    return hashlib.sha256(
+        (array_digest(rows.inputs) + array_digest(rows.targets)).encode()
+    ).hexdigest()
 
 
 def differences(theirs: Identity, ours: Identity) -> list[str]:

@@ -35,6 +35,7 @@ def write_outputs(
     metrics["stored_draws"] = state.store.draws
     chains = evaluation.predictives["test"].chains
     warnings, notes = reference_warnings(metrics, assessment.scorer.distance), []
+    warnings += assessment.coverage_warnings(metrics)
     tables = dict(report.tables)
 
     starts = {n: s for n, s in window_starts.items() if s in evaluation.predictives["test"].starts}
@@ -107,4 +108,5 @@ def _trace_table(evaluation: Evaluation) -> Table:
 
 def _prediction_arrays(predictions: Predictions, assessment: Assessment) -> dict[str, np.ndarray]:
     scorer, targets = assessment.scorer, assessment.dataset.test.targets
+    targets = None if assessment.settings.hide_test_scores else targets
     return ({} if targets is None else {"targets": targets}) | scorer.stored(predictions)

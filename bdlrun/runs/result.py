@@ -1,7 +1,7 @@
 """A finished run, read from its folder. Nothing heavy is imported, so that many load quickly."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile
@@ -25,6 +25,8 @@ class Result:
     folder: Path
     record: dict[str, Any]
     metrics: dict[str, float]
+    # The `module`, `likelihood` and `dataset` of a run that was just made from Python objects.
+    given: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def load(cls, folder: str | Path) -> "Result":
@@ -71,6 +73,17 @@ class Result:
     def seeds(self) -> list[int]:
         seed = self.record["identity"]["seed"]
         return seed if self.is_pool else [seed]
+
+    @property
+    def shifts(self) -> list[str]:
+        keys = self.record["identity"]
+        return [key.removeprefix("shifts.") for key in keys if key.startswith("shifts.")]
+
+    def to_arviz(self, **options: Any) -> Any:
+        """The stored draws as an `xarray.DataTree`. `options` are those of `bdlrun.load`."""
+        from bdlrun.prediction.export import to_arviz
+
+        return to_arviz(self, **self.given | options)
 
     @property
     def settings(self) -> dict[str, Any]:

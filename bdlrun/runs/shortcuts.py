@@ -50,6 +50,7 @@ def _has_shortcut(config: Config) -> bool:
         config.restart
         or config.continue_from
         or config.ood
+        or config.shifts
         or config.report.along is not None
         or config.reference not in ("auto", "none", "hmc", "checked", "published")
         or "custom" in (config.prior.kind, config.likelihood.kind)

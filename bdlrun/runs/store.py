@@ -66,6 +66,10 @@ class PosteriorWriter:
         }
         if centres := [draws.centres for draws in self._waiting if draws.centres is not None]:
             tensors["centre"] = torch.cat(centres)
+        for name in self._waiting[0].statistics:
+            if all(name in draws.statistics for draws in self._waiting):
+                parts = [draws.statistics[name].cpu() for draws in self._waiting]
+                tensors[f"statistic {name}"] = torch.cat(parts)
         content = safetensors.torch.save(tensors)
         sha256 = hashlib.sha256(content).hexdigest()
         # Named by content, so that a resumed run never overwrites a file that a checkpoint lists.

@@ -41,4 +41,5 @@ def read_shards(folder: Path, shards: list[dict[str, Any]]) -> Iterator[Draws]:
             tensors["chain"].tolist(),
             tensors["index"].tolist(),
             tensors.get("centre"),
+            {k.partition(" ")[2]: v for k, v in tensors.items() if k.startswith("statistic ")},
         )

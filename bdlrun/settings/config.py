@@ -1,6 +1,7 @@
 """The settings of a whole run."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from bdlrun.settings.checks import Checked, at_least, positive, proper_share, se
 from bdlrun.settings.dataset import DatasetSettings
 from bdlrun.settings.method import MethodSettings, method_class
 from bdlrun.settings.model import MlpSettings, ModelSettings
+
+# Metrics begin with these, as they do with a shifted set's name.
+_TAKEN_NAMES = ("test", "val", "reference", "floor", "ood", "confident", "data", "model", "energy")
 
 
 def data_folder(data_dir: str | None = None) -> Path:
@@ -26,6 +30,8 @@ class EvaluationSettings(Checked):
     confidence_level: float = setting(0.95, proper_share)
     interval: float = setting(0.9, proper_share)
     chain_lengths: list[int] = field(default_factory=list)
+    # Leave out all that is computed from the test labels, while settings are being chosen.
+    hide_test_scores: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,6 +86,8 @@ class Config(ProblemSettings):
     reference_hmc: Any = field(default_factory=lambda: method_class("hmc").Settings())
     reference_checked: CheckedReferenceSettings = field(default_factory=CheckedReferenceSettings)
     ood: str | None = None
+    # Further labelled test sets: a path for each name.
+    shifts: dict[str, str] = field(default_factory=dict)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
     posterior: PosteriorSettings = field(default_factory=PosteriorSettings)
     report: ReportSettings = field(default_factory=ReportSettings)
@@ -96,6 +104,10 @@ class Config(ProblemSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in self.shifts:
+            is_free = re.fullmatch(r"[^\W_]\w*", name) and name.split("_")[0] not in _TAKEN_NAMES
+            expected = f"under a name of letters and digits, but not {', '.join(_TAKEN_NAMES)}"
+            checks.require(bool(is_free), f"shifts.{name}", self.shifts[name], expected)
         if self.precision != "float32" and method_class(self.method.kind).needs_float32:
             raise UsageError(
                 f"precision={self.precision} is for methods that only follow gradients, and "

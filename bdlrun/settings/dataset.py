@@ -15,9 +15,24 @@ from bdlrun.settings.checks import (
     share,
 )
 
-UCI_SETS = ("boston", "concrete", "energy", "kin8nm", "naval", "power", "wine", "yacht")
+# With their numbers of features. There is one gap split for each.
+UCI_SETS = {
+    "boston": 13,
+    "concrete": 8,
+    "energy": 8,
+    "kin8nm": 8,
+    "naval": 16,
+    "power": 4,
+    "wine": 11,
+    "yacht": 6,
+}
+OWN_KINDS = ("table", "arrays", "images")
 DECIMAL_MARKS = ("auto", "point", "comma")
 HEADER_CHOICES = ("auto", "true", "false")
+
+
+def fold_count(name: str, split: str) -> int:
+    return UCI_SETS[name] if split == "gap" else 20
 
 
 @dataclass(kw_only=True)

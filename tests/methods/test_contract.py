@@ -32,6 +32,8 @@ SHORT = [
     GibbsSettings(sweeps=45, thin=2, batch_size=16, start="map", map_epochs=2),
     GibbsSettings(sweeps=6, batch_size=16, engine="torch", adapt_per="block"),
     HmcSettings(iterations=45, warmup=40, leapfrog_steps=2),
+    *(HmcSettings(iterations=4, warmup=2, leapfrog_steps=2, start=s) for s in ("smc", "optimised")),
+    method_class("smc").Settings(chains=2, particles=6, ess_share=0.5, leapfrog_steps=2),
     SghmcSettings(budget=12, map_epochs=1, burn_in=2, batch_size=16),
     SghmcSettings(budget=30, map_epochs=1, burn_in=5, batch_size=16, lr="auto"),
     method_class("sgld").Settings(budget=34, map_epochs=1, burn_in=5, batch_size=16),

@@ -13,33 +13,18 @@ from bdlrun.data.reading import decoding, expect
 from bdlrun.data.splitting import gap_of
 from bdlrun.errors import UsageError
 from bdlrun.settings import UciSettings, checks
+from bdlrun.settings.dataset import UCI_SETS, fold_count
 
 _REPOSITORY = (
     "https://raw.githubusercontent.com/cambridge-mlg/DUN/"
     "4fc85182f911d48c0de8b71f901866f42f7955e4/experiments/data/UCI_for_sharing/"
 )
-_STANDARD_FOLDS = 20
-# There is one gap split for each feature.
-_FEATURES = {
-    "boston": 13,
-    "concrete": 8,
-    "energy": 8,
-    "kin8nm": 8,
-    "naval": 16,
-    "power": 4,
-    "wine": 11,
-    "yacht": 6,
-}
-
-
-def fold_count(name: str, split: str) -> int:
-    return _FEATURES[name] if split == "gap" else _STANDARD_FOLDS
 
 
 def fetch(data_dir: Path) -> list[Path]:
     files = dict.fromkeys(
         file
-        for name in _FEATURES
+        for name in UCI_SETS
         for split in ("standard", "gap")
         for fold in range(fold_count(name, split))
         for file in _files(name, split, fold)

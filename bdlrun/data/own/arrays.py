@@ -27,7 +27,7 @@ _TRAIN, _TEST, _PLAIN = ("x_train", "y_train"), ("x_test", "y_test"), ("x", "y")
 
 
 @dataclass(frozen=True)
-class _Part:
+class Part:
     """A pair of arrays, with names by which messages can point at them."""
 
     inputs: np.ndarray
@@ -61,7 +61,7 @@ def dataset_from_arrays(
     settings = group_from("dataset", options | {"kind": "arrays", "path": "(in memory)"})
     given = {_TRAIN: (x_train, y_train)} | ({} if x_test is None else {_TEST: (x_test, y_test)})
     parts = [
-        _Part(as_array(x, x_name), as_array(y, y_name), x_name, y_name)
+        Part(as_array(x, x_name), as_array(y, y_name), x_name, y_name)
         for (x_name, y_name), (x, y) in given.items()
     ]
     columns = [tuple(map(str, getattr(x, "columns", ()))) for x, _ in given.values()]
@@ -75,7 +75,7 @@ def dataset_from_arrays(
 
 
 def _assemble(
-    parts: list[_Part], settings: ArraysSettings, vocabulary_size: int | None = None
+    parts: list[Part], settings: ArraysSettings, vocabulary_size: int | None = None
 ) -> Dataset:
     as_given = settings.layout == "given" and is_rearranged(parts[0].inputs.shape)
     inputs = [
@@ -106,7 +106,7 @@ def _assemble(
     )
 
 
-def _find_parts(path: Path, test_path: Path | None = None) -> list[_Part]:
+def _find_parts(path: Path, test_path: Path | None = None) -> list[Part]:
     """The training rows, and the test rows if any are given."""
     arrays = read_user_arrays(path, (*_TRAIN, *_TEST, *_PLAIN))
     train = _pick(arrays, (_TRAIN, _PLAIN), path)
@@ -118,19 +118,22 @@ def _find_parts(path: Path, test_path: Path | None = None) -> list[_Part]:
             f"{path} has test rows of its own, and dataset.test_path gives others. Remove "
             "x_test and y_test from the file, or leave dataset.test_path out."
         )
-    test_arrays = read_user_arrays(test_path, (*_TEST, *_PLAIN))
-    return [train, _pick(test_arrays, (_TEST, _PLAIN), test_path)]
+    return [train, read_test_rows(test_path)]
 
 
-def _pick(arrays: dict[str, np.ndarray], pairs: tuple[tuple[str, str], ...], path: Path) -> _Part:
+def read_test_rows(path: Path) -> Part:
+    return _pick(read_user_arrays(path, (*_TEST, *_PLAIN)), (_TEST, _PLAIN), path)
+
+
+def _pick(arrays: dict[str, np.ndarray], pairs: tuple[tuple[str, str], ...], path: Path) -> Part:
     for x, y in pairs:
         if x in arrays and y in arrays:
-            return _Part(arrays[x], arrays[y], f"{x} in {path}", f"{y} in {path}")
+            return Part(arrays[x], arrays[y], f"{x} in {path}", f"{y} in {path}")
     wanted = ", or ".join(" and ".join(pair) for pair in pairs)
     raise UsageError(f"{path} must hold {wanted}, but it has {array_names(path)}. Rename them.")
 
 
-def _check_sizes(parts: list[_Part], inputs: list[np.ndarray]) -> None:
+def _check_sizes(parts: list[Part], inputs: list[np.ndarray]) -> None:
     for part, rows in zip(parts, inputs, strict=True):
         if part.targets.shape[:1] != (len(rows),):
             raise UsageError(

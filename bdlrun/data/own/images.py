@@ -26,7 +26,7 @@ def read(settings: ImagesSettings, data_dir: Path) -> RawDataset:
     interpolation = settings.interpolation.replace("auto", "bilinear")
     framing = Framing(size, settings.resize or size, interpolation)
     folders = [Path(each).expanduser() for each in (settings.path, settings.test_path) if each]
-    listings = [_files_by_class(folder) for folder in folders]
+    listings = [files_by_class(folder) for folder in folders]
     names = tuple(listings[0])
     _check_classes(folders, names, listings[-1])
     files = [_labelled(listing, names) for listing in listings]
@@ -56,7 +56,7 @@ def read(settings: ImagesSettings, data_dir: Path) -> RawDataset:
     return RawDataset(dataset, standardize=settings.standardize)
 
 
-def _files_by_class(folder: Path) -> dict[str, list[Path]]:
+def files_by_class(folder: Path) -> dict[str, list[Path]]:
     if not folder.is_dir():
         raise UsageError(
             f"{folder.absolute()} is not a folder. Name one with a subfolder for each class."

@@ -32,7 +32,7 @@ def encode_targets(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Target
     if _are_several(first, task):
         return _several(parts, task)
     task = "classification" if task == "labels" else task
-    columns = [_one_per_row(array, part_name) for part_name, array in parts]
+    columns = [one_per_row(array, part_name) for part_name, array in parts]
     if len({(_is_wide(array), array.dtype.kind in "SU") for _, array in parts}) > 1:
         raise UsageError(f"{name} and {parts[-1][0]} are encoded differently. Save both alike.")
     notes: tuple[str, ...] = ()
@@ -103,7 +103,7 @@ def _is_wide(array: np.ndarray) -> bool:
     return array.size > len(array)
 
 
-def _one_per_row(array: np.ndarray, name: str) -> np.ndarray:
+def one_per_row(array: np.ndarray, name: str) -> np.ndarray:
     if array.dtype.kind not in "biufSU":
         raise UsageError(f"{name} holds {array.dtype}. Save the targets as real numbers or text.")
     require_finite(array, name)

@@ -6,6 +6,7 @@ On the full data this targets the exact posterior. On minibatches it is an appro
 unless `scale_likelihood` is set, one to a posterior that has seen only a batch's worth of data.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -94,6 +95,14 @@ class Gibbs(Method[GibbsState]):
     @classmethod
     def resolve(cls, settings: Any) -> tuple[MethodSettings, list[dict[str, str]]]:
         return replace(settings, proposal_variance=read_variances(settings.proposal_variance)), [{}]
+
+    @classmethod
+    def keys_for_budget(cls, given: Mapping[str, Any], passes: int) -> dict[str, Any]:
+        sweeps = passes // given["chains"] - given["map_epochs"] * (given["start"] == "map")
+        return {"sweeps": max(1, sweeps), "burn_in": None, "batch_size": None}
+
+    def snapshot(self, state: GibbsState) -> Draws:
+        return Draws.one_per_chain((state.map_fit or state).theta, 0)
 
     def __init__(self, problem: Problem, settings: GibbsSettings, seed: int) -> None:
         # These import torch.

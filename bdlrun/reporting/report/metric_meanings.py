@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from bdlrun.evaluation.diagnostics import RHAT_LIMIT
+from bdlrun.evaluation.diagnostics import CONVERGED_ESS, CONVERGED_RHAT, RHAT_LIMIT
 from bdlrun.settings import EvaluationSettings
 
 # In the order of the report's tables.
@@ -69,8 +69,24 @@ DIAGNOSTICS = {
     "ess_log_likelihood": ("ESS, log-likelihood", "The same for the fit to the training rows."),
     "reference_rhat": (
         "R-hat of the reference",
-        f"Above {RHAT_LIMIT}, the reference's own chains disagree.",
+        f"It must be under {CONVERGED_RHAT}. With many chains it is the nested one.",
     ),
+    "rhat_nested": ("Nested R-hat", "For four groups of chains, each of which may be short."),
+    "reference_ess": ("ESS of the reference", f"It must be over {CONVERGED_ESS}."),
+    "reference_error": ("Error of the reference", "The largest of the three checks below."),
+    "reference_error_chains": ("Chains against chains", "Halves of the reference's chains."),
+    "reference_error_starts": (
+        "Start against start",
+        "From the prior, and from optimised weights.",
+    ),
+    "reference_error_lengths": ("Length against length", "Against a round that was half as long."),
+    "reference_tolerance": ("Tolerance", "What the reference's error must be under."),
+    "reference_trusted": ("Reference trusted", "1 if it met the tolerance, R-hat and ESS, or 0."),
+    "reference_passes": ("Passes of the reference", "Over all its rounds."),
+    "log_evidence": ("Log-evidence", "Of the training targets, as the network sees them."),
+    "log_evidence_mcse": ("Log-evidence, error", "Its standard error, from SMC's runs."),
+    "ancestors": ("Ancestors", "About how many draws of the prior a run's particles descend from."),
+    "stages": ("Stages", "Of tempering, in a run."),
     "acceptance_rate": ("Acceptance rate", "Share of proposals accepted after burn-in or warm-up."),
     "divergences": ("Divergences", "HMC trajectories whose energy ran away. There should be none."),
     "non_finite_proposals": ("Non-finite proposals", "They overflowed, and were rejected."),
@@ -130,11 +146,14 @@ def meaning_of(name: str, settings: EvaluationSettings) -> Meaning:
         )
         level = f" of {percent(settings.interval)} intervals" if name == "coverage" else ""
         return Meaning(title_of(name) + level, text)
+    if name.removesuffix("_mcse") in DISTANCES:
+        text = "The standard error that comes from the reference's finite chains."
+        return Meaning(f"{title_of(name.removesuffix('_mcse'))}, error", text)
     prefix, _, rest = name.partition("_")
     if prefix == "val" and rest in SCORES:
         return Meaning(f"{title_of(rest)}, validation", "The same on the validation rows.")
     if prefix == "floor" and rest in DISTANCES:
-        text = "One half of this run's chains scored against the other half."
+        text = "Half of this run's chains scored against the others, as a mean over halvings."
         return Meaning(f"{title_of(rest)}, own floor", text)
     if distance := distance_in(name):
         group = name.removesuffix(f"_{distance}").replace("_", " ")

@@ -1,12 +1,14 @@
 """A finished run's figures, and one page that needs no other file."""
 
 import base64
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bdlrun.data.dataset import Dataset
 from bdlrun.reporting.report import tables as report_tables
 from bdlrun.reporting.report.band_input import band_input
+from bdlrun.reporting.titles import data_title
 from bdlrun.runs.result import Result
 from bdlrun.settings import ReportSettings, method_class
 from bdlrun.support.atomic import write_atomically
@@ -40,11 +42,15 @@ def write_report(
     from bdlrun.reporting.report.method_panels import cost_panels, method_panels
     from bdlrun.reporting.report.prediction_panels import prediction_panels
     from bdlrun.reporting.report.prior_panel import prior_panel
+    from bdlrun.reporting.report.shift_panel import shift_panels
 
     invalid = None if is_valid_sampler(result.metrics) else NOT_VALID
+    if result.config.evaluation.hide_test_scores:
+        dataset = replace(dataset, test=replace(dataset.test, targets=None))
     panels = [
         *cost_panels(result),
         *prediction_panels(result, dataset, settings.along, posterior),
+        *shift_panels(result),
         *([prior_panel(problem, posterior)] if problem else []),
         *method_panels(result, problem.prior if problem else None),
     ]
@@ -59,7 +65,7 @@ def write_report(
     return path
 
 
-def _page(result: Result, **parts: Any) -> str:
+def rendered(template: str, **parts: Any) -> str:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     templates = Environment(
@@ -71,25 +77,21 @@ def _page(result: Result, **parts: Any) -> str:
     )
     templates.filters["thousands"] = "{:,}".format
     templates.filters["without_own_folders"] = _without_own_folders
+    return templates.get_template(template).render(**parts)
+
+
+def _page(result: Result, **parts: Any) -> str:
     method = result.record["identity"]["method.kind"]
-    return templates.get_template("report.html").render(
+    return rendered(
+        "report.html",
         record=result.record,
-        title=f"{method_class(method).title} on {_data_title(result.record)}",
+        title=f"{method_class(method).title} on {data_title(result.record)}",
         headline=report_tables.headline(result),
         tables=report_tables.metric_tables(result),
         details=report_tables.detail_tables(result),
         settings=report_tables.setting_groups(result),
         **parts,
     )
-
-
-def _data_title(record: dict[str, Any]) -> str:
-    identity, files = record["identity"], record["data_files"]
-    if record["dataset"] == "uci":
-        name, split, fold = (identity[f"dataset.{key}"] for key in ("name", "split", "fold"))
-        return f"UCI {name}, {split} split {fold}"
-    is_own = record["dataset"] in ("table", "arrays", "images")
-    return Path(files[0]["name"]).name if is_own and files else record["dataset"]
 
 
 def _without_own_folders(name: str) -> str:

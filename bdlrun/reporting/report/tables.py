@@ -50,8 +50,14 @@ def metric_tables(result: Result) -> dict[str, MetricTable]:
     ordered = list(dict.fromkeys([*(name for name in known if name in metrics), *metrics]))
     ordered.sort(key=lambda name: name in meanings.COSTS)
     names = [name for name in ordered if name not in shown_beside and name != "valid_sampler"]
-    distances = [n for n in names if meanings.distance_in(n) and "floor_" not in n]
-    scores = [n for n in names if meanings.score_in(n, result.record.get("target_names", ()))]
+    distances = [
+        n for n in names if meanings.distance_in(n.removesuffix("_mcse")) and "floor_" not in n
+    ]
+    scores = [
+        n
+        for n in names
+        if meanings.score_in(n, [*result.record.get("target_names", ()), *result.shifts])
+    ]
     groups = {
         "distances": (f"Against {result.record['reference']}", distances),
         "scores": ("On the test rows", scores),

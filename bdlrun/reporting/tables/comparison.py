@@ -2,19 +2,22 @@
 
 import json
 import math
+import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
 from bdlrun.errors import UsageError
+from bdlrun.reporting.titles import data_title
 from bdlrun.runs.formats import problem_part, settings_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings.checks import flatten
+from bdlrun.settings.dataset import OWN_KINDS
 from bdlrun.settings.schemas import group_from
-from bdlrun.support.estimates import Estimate
+from bdlrun.support.estimates import Estimate, leaders
 from bdlrun.support.wording import is_valid_sampler
 
 Settings = dict[str, Any]
@@ -23,7 +26,7 @@ DISTANCES = ("total_variation", "w1")
 _HIGHER_IS_BETTER = ("val_accuracy", "accuracy", "agreement", "ood_auroc")
 _VALIDATION = ("val_nll", "val_accuracy", "val_rmse")
 _ON_REFERENCE = ("agreement", "total_variation", "w1", "w2")
-_ON_TEST_LABELS = ("accuracy", "rmse", "nll", "ece", "ood_auroc")
+_ON_TEST_LABELS = ("accuracy", "rmse", "nll", "ece", "coverage", "ood_auroc")
 _NAMING_KEYS = ("dataset.name", "dataset.split", "dataset.fold", "dataset.target")
 # Seeds are averaged. The others change no score in the table, or are shown in another form.
 _NOT_SETTINGS = (
@@ -72,8 +75,8 @@ class Comparison:
     setting_columns: list[str]
     metric_columns: list[str]
     ranked_by: str | None
-    # For each marked metric, the positions of its best rows.
-    best: dict[str, list[int]]
+    # For each marked metric, the position of its best row, and of any that tie with it.
+    leading: dict[str, list[int]]
     # Pairs of a run that is not counted and the run that it repeats.
     repeats: list[tuple[Result, Result]]
     # Whether its rows are different problems on the same data, which no one reference fits.
@@ -84,21 +87,36 @@ class Comparison:
         return [run for row in self.rows for run in row.runs]
 
     @property
+    def best(self) -> dict[str, list[int]]:
+        return {name: rows if len(rows) == 1 else [] for name, rows in self.leading.items()}
+
+    @property
+    def tied(self) -> dict[str, list[int]]:
+        return {name: rows if len(rows) > 1 else [] for name, rows in self.leading.items()}
+
+    @property
     def distance(self) -> str | None:
         return next((name for name in DISTANCES if name in self.metric_columns), None)
 
 
-def compare(results: Sequence[Result]) -> list[Comparison]:
-    """A table for each problem and reference, then the validation rankings across problems."""
-    results = sorted(results, key=lambda run: _order(_settings_of(run).values()))
-    groups = _grouped(
+def compare(results: Sequence[Result], at_one_budget: bool = False) -> list[Comparison]:
+    """A table for each problem and reference, then the validation rankings across problems.
+
+    Runs `at_one_budget` are ranked by their test NLL if there is nothing else, and the settings in
+    which only their methods differ get no column.
+    """
+    results = sorted(results, key=lambda run: _order(settings_of(run).values()))
+    groups = grouped(
         results, lambda run: (_problem_of(run), run.record["identity"].get("reference"))
     )
     titles = _titles([group[0] for group in groups])
-    comparisons = [_comparison(title, group) for title, group in zip(titles, groups, strict=True)]
+    comparisons = [
+        _comparison(title, group, at_one_budget=at_one_budget)
+        for title, group in zip(titles, groups, strict=True)
+    ]
     validated = [run for run in results if "val_nll" in run.metrics]
-    for group in _grouped(validated, lambda run: run.record["identity"]["data"]):
-        if len(_grouped(group, _problem_of)) > 1:
+    for group in grouped(validated, lambda run: run.record["identity"]["data"]):
+        if len(grouped(group, _problem_of)) > 1:
             title = f"{group[0].record['dataset']}: all models and priors on the same data"
             comparisons.append(_comparison(title, group, spans_problems=True))
     return comparisons
@@ -121,11 +139,15 @@ def setting_text(value: Any) -> str:
     return value[:8] if is_digest else value
 
 
-def _comparison(title: str, runs: list[Result], spans_problems: bool = False) -> Comparison:
+def _comparison(
+    title: str, runs: list[Result], spans_problems: bool = False, at_one_budget: bool = False
+) -> Comparison:
     rows, repeats = _rows(runs)
     names = (*_VALIDATION, *(() if spans_problems else _ON_REFERENCE), *_ON_TEST_LABELS)
     scores = [name for name in names if any(name in run.metrics for run in runs)]
-    ranked_by = next((name for name in ("val_nll", *DISTANCES) if name in scores), None)
+    ranked_by = next(
+        (name for name in ("val_nll", *DISTANCES, *["nll"] * at_one_budget) if name in scores), None
+    )
 
     def rank(row: Row) -> tuple[bool, float]:
         estimate = row.estimates.get(ranked_by or "")
@@ -137,10 +159,15 @@ def _comparison(title: str, runs: list[Result], spans_problems: bool = False) ->
     return Comparison(
         title=title,
         rows=rows,
-        setting_columns=_setting_columns(rows),
-        metric_columns=[*scores, "draws", "seconds"],
+        setting_columns=_setting_columns(rows, at_one_budget),
+        metric_columns=[
+            *scores,
+            *["draws"] * (not at_one_budget),
+            *["passes"] * any("passes" in r.metrics for r in runs),
+            "seconds",
+        ],
         ranked_by=ranked_by,
-        best={name: _best(rows, name) for name in marked},
+        leading={name: _leading_rows(rows, name) for name in marked if name != "coverage"},
         repeats=[] if spans_problems else repeats,
         spans_problems=spans_problems,
     )
@@ -148,14 +175,14 @@ def _comparison(title: str, runs: list[Result], spans_problems: bool = False) ->
 
 def _rows(runs: list[Result]) -> tuple[list[Row], list[tuple[Result, Result]]]:
     rows, repeats = [], []
-    for group in _grouped(runs, lambda run: (_settings_of(run), _members(run))):
-        by_seed = _grouped(sorted(group, key=lambda run: run.seeds), lambda run: run.seeds)
-        rows.append(Row(_settings_of(group[0]), [same[0] for same in by_seed]))
+    for group in grouped(runs, lambda run: (settings_of(run), _members(run))):
+        by_seed = grouped(sorted(group, key=lambda run: run.seeds), lambda run: run.seeds)
+        rows.append(Row(settings_of(group[0]), [same[0] for same in by_seed]))
         repeats += [(repeat, same[0]) for same in by_seed for repeat in same[1:]]
     return rows, repeats
 
 
-def _settings_of(run: Result) -> Settings:
+def settings_of(run: Result) -> Settings:
     settings = {k: v for k, v in run.record["identity"].items() if k not in _NOT_SETTINGS}
     if run.is_pool:
         settings["pool of seeds"] = run.seeds
@@ -178,11 +205,13 @@ def _titles(firsts: list[Result]) -> list[str]:
     titles = []
     for run, problem in zip(firsts, problems, strict=True):
         kin = [other for other in problems if other["dataset.kind"] == problem["dataset.kind"]]
-        keys = [k for k in problem if k in _NAMING_KEYS or _varies(kin, k)]
+        keys = [k for k in problem if k in _NAMING_KEYS or varies(kin, k)]
         keys = [key for key in keys if key not in ("data", "model.kind")]
         twins = [other for other in kin if other | {"data": ""} == problem | {"data": ""}]
-        keys += ["data"] if _varies(twins, "data") else []
+        keys += ["data"] if varies(twins, "data") else []
         words = [run.record["dataset"], problem["model.kind"]]
+        if run.record["dataset"] in OWN_KINDS and run.record.get("data_files"):
+            words[0] += f" {data_title(run.record)}"
         words += [f"{key}={setting_text(problem[key])}" for key in keys]
         reference = run.record.get("reference")
         titles.append(", ".join([*words, f"against {reference}" if reference else "no reference"]))
@@ -194,39 +223,55 @@ def _titles(firsts: list[Result]) -> list[str]:
     ]
 
 
-def _setting_columns(rows: list[Row]) -> list[str]:
+def _setting_columns(rows: list[Row], at_one_budget: bool) -> list[str]:
     """Not those in which methods differ merely by their defaults or by having other keys."""
     everyone = [row.settings for row in rows]
-    by_method = [[row.settings for row in same] for same in _grouped(rows, lambda row: row.method)]
-    unusual = {key for row in rows for key in unusual_settings(row)}
+    by_method = [[row.settings for row in same] for same in grouped(rows, lambda row: row.method)]
+    unusual = {key for row in rows for key in unusual_settings(row) if not at_one_budget}
 
     def is_shown(key: str) -> bool:
-        if any(_varies(same, key) for same in by_method):
+        if any(varies(same, key) for same in by_method):
             return True
         if key.startswith("method."):
-            return key in unusual and _varies([each for each in everyone if key in each], key)
-        return not key.startswith("method_") and _varies(everyone, key)
+            return key in unusual and varies([each for each in everyone if key in each], key)
+        return not key.startswith("method_") and varies(everyone, key)
 
     keys = dict.fromkeys(key for settings in everyone for key in settings)
     return ["method.kind", *(key for key in keys if key != "method.kind" and is_shown(key))]
 
 
-def _best(rows: list[Row], name: str) -> list[int]:
+def leading(estimates: Mapping[int, tuple[Estimate, Sequence[Result]]], name: str) -> list[int]:
+    """Those that are not clearly behind the best, given the errors of seeds and reference."""
     sign = -1 if name in _HIGHER_IS_BETTER else 1
-    losses = {
-        position: sign * row.estimates[name].mean
-        for position, row in enumerate(rows)
-        if row.is_valid and name in row.estimates
+    losses = {key: sign * estimate.mean for key, (estimate, _) in estimates.items()}
+    errors = {
+        key: math.hypot(estimate.standard_error or 0, _error_from_reference(runs, name))
+        for key, (estimate, runs) in estimates.items()
     }
-    lowest = min(losses.values(), default=None)
-    return [position for position, loss in losses.items() if loss == lowest and len(rows) > 1]
+    return leaders(losses, errors) if len(estimates) > 1 else []
 
 
-def _varies(group: list[Settings], key: str) -> bool:
+def _error_from_reference(runs: Sequence[Result], name: str) -> float:
+    """All seeds share it. A reference that failed its checks may be off by its whole error."""
+
+    def of(metrics: dict[str, float]) -> float:
+        is_doubted = name in DISTANCES and metrics.get("reference_trusted") == 0
+        return max(metrics.get(f"{name}_mcse", 0), metrics["reference_error"] if is_doubted else 0)
+
+    return statistics.fmean(of(run.metrics) for run in runs)
+
+
+def _leading_rows(rows: list[Row], name: str) -> list[int]:
+    valid = {i: row for i, row in enumerate(rows) if row.is_valid and name in row.estimates}
+    found = leading({i: (row.estimates[name], row.runs) for i, row in valid.items()}, name)
+    return found or list(valid) * (len(rows) > 1)
+
+
+def varies(group: list[Settings], key: str) -> bool:
     return any(settings.get(key) != group[0].get(key) for settings in group)
 
 
-def _grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:
+def grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:
     groups = defaultdict(list)
     for item in items:
         groups[json.dumps(key(item), sort_keys=True)].append(item)

@@ -10,40 +10,54 @@ from rich.text import Text
 
 from bdlrun.reporting.tables.comparison import Comparison, Estimate, setting_text
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
-from bdlrun.reporting.tables.notes import label, notes_under, warnings_under
+from bdlrun.reporting.tables.notes import BEST, label, notes_under, warnings_under
 from bdlrun.reporting.terminal import make_table, print_remarks
 from bdlrun.support.escaping import for_markdown
 from bdlrun.support.wording import NOT_VALID
 
-_COSTS = ("draws", "seconds")
+_COSTS = ("draws", "passes", "seconds")
 
 
 @dataclass(frozen=True)
 class Cell:
     text: str
     is_best: bool = False
+    is_tied: bool = False
+
+    def for_terminal(self) -> str:
+        return "*" * self.is_best + self._plain
+
+    def for_markdown(self) -> str:
+        return f"**{self.text}**" if self.is_best else for_markdown(self._plain)
+
+    def for_latex(self) -> str:
+        return rf"\textbf{{{latex_text(self.text)}}}" if self.is_best else latex_text(self._plain)
+
+    @property
+    def _plain(self) -> str:
+        return "=" * self.is_tied + self.text
 
 
-def print_comparison(out: Console, comparison: Comparison) -> None:
-    header, rows = _grid(comparison, lambda c: f"*{c.text}" if c.is_best else c.text)
+def print_grid(out: Console, title: str, header: list[str], rows: list[list[str]]) -> None:
     table = make_table("", [dict(zip(header, row, strict=True)) for row in rows])
     # Cells may wrap between words, but a number split over lines would be misread.
     for column, *cells in zip(table.columns, header, *rows, strict=True):
         column.min_width = max(len(word) for cell in cells for word in cell.split() or [""])
-    out.print(Text(comparison.title, "bold"), soft_wrap=True)
+    out.print(Text(title, "bold"), soft_wrap=True)
     out.print(table, crop=False)
-    legend = ["* marks the best mean in a column."] if any(comparison.best.values()) else []
+
+
+def print_comparison(out: Console, comparison: Comparison) -> None:
+    print_grid(out, comparison.title, *grid(comparison, Cell.for_terminal))
+    legend = [BEST] if any(comparison.best.values()) else []
     print_remarks(out, legend + notes_under(comparison), warnings_under(comparison))
     out.print()
 
 
 def as_markdown(comparisons: Sequence[Comparison], left_out: Sequence[str]) -> str:
-    def show(cell: Cell) -> str:
-        return f"**{cell.text}**" if cell.is_best else for_markdown(cell.text)
-
     lines = []
     for each in comparisons:
-        header, rows = _grid(each, show)
+        header, rows = grid(each, Cell.for_markdown)
         lines.append(markdown_table(each.title, [header, *rows], _alignment(each), _remarks(each)))
     if left_out:
         lines += ["## Not counted", "", *(f"- {for_markdown(text)}" for text in left_out), ""]
@@ -51,12 +65,9 @@ def as_markdown(comparisons: Sequence[Comparison], left_out: Sequence[str]) -> s
 
 
 def as_latex(comparisons: Sequence[Comparison]) -> str:
-    def show(cell: Cell) -> str:
-        return rf"\textbf{{{latex_text(cell.text)}}}" if cell.is_best else latex_text(cell.text)
-
     tables = []
     for each in comparisons:
-        header, rows = _grid(each, show)
+        header, rows = grid(each, Cell.for_latex)
         tables.append(latex_table(each.title, [header, *rows], _alignment(each), _remarks(each)))
     return LATEX_PREAMBLE + "\n".join(tables)
 
@@ -87,6 +98,7 @@ def as_csv_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
             remarks.append(
                 {
                     "best": " ".join(n for n, best in comparison.best.items() if position in best),
+                    "tied": " ".join(n for n, tied in comparison.tied.items() if position in tied),
                     "note": "" if row.is_valid else NOT_VALID,
                     "table_notes": notes,
                     "runs": "; ".join(str(run.folder) for run in row.runs),
@@ -104,7 +116,7 @@ def _heading(key: str) -> str:
     return key.removesuffix(".kind")
 
 
-def _grid(comparison: Comparison, show: Callable[[Cell], str]) -> tuple[list[str], list[list[str]]]:
+def grid(comparison: Comparison, show: Callable[[Cell], str]) -> tuple[list[str], list[list[str]]]:
     keys, names = comparison.setting_columns, comparison.metric_columns
     header = ["row", *map(_heading, keys), "seeds", *map(label, names)]
     header = [_short(heading, header) for heading in header]
@@ -115,7 +127,11 @@ def _grid(comparison: Comparison, show: Callable[[Cell], str]) -> tuple[list[str
         cells = [Cell(text) for text in (str(position + 1), method, *values[1:])]
         cells.append(Cell("pooled" if row.runs[0].is_pool else str(len(row.runs))))
         cells += [
-            Cell(_figures(name, row.estimates.get(name)), position in comparison.best.get(name, []))
+            Cell(
+                figures(name, row.estimates.get(name)),
+                position in comparison.best.get(name, []),
+                position in comparison.tied.get(name, []),
+            )
             for name in names
         ]
         rows.append([show(cell) for cell in cells])
@@ -127,16 +143,18 @@ def _short(heading: str, header: list[str]) -> str:
     return heading if short in header else short
 
 
-def _figures(name: str, estimate: Estimate | None) -> str:
+def figures(name: str, estimate: Estimate | None) -> str:
     if estimate is None:
         return "n/a"
     size = math.floor(math.log10(abs(estimate.mean))) if estimate.mean else 0
     if name in _COSTS:
-        decimals = 0 if name == "draws" else max(0, 2 - size)
+        decimals = 0 if name != "seconds" else max(0, 2 - size)
     else:
         decimals = min(8, max(4, 2 - size)) if size < 1 else max(0, 3 - size)
     text = f"{estimate.mean:,.{decimals}f}"
-    if estimate.standard_error is None or (name == "draws" and not estimate.standard_error):
+    if estimate.standard_error is None or (
+        name in _COSTS and not decimals and estimate.standard_error < 0.5
+    ):
         return text
     return f"{text} ± {estimate.standard_error:,.{decimals}f}"
 

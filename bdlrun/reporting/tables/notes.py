@@ -7,6 +7,9 @@ from bdlrun.reporting.tables.comparison import Comparison, setting_text, unusual
 from bdlrun.runs.result import Result
 from bdlrun.support.remarks import Remark
 
+BEST = "* marks a mean whose lead is over twice the error from seeds and reference together."
+TIED = "= marks a tie for the best: these differ by less than twice their error."
+
 
 def notes_under(comparison: Comparison) -> list[str]:
     notes = [*_how_to_read(comparison), *_settings_without_a_column(comparison)]
@@ -47,26 +50,35 @@ def label(metric: str) -> str:
 def _how_to_read(comparison: Comparison) -> Iterable[str]:
     if any(len(row.runs) > 1 for row in comparison.rows):
         yield "Mean ± standard error over seeds."
-    if comparison.ranked_by == "val_nll":
+    if any(comparison.tied.values()):
+        yield TIED
+    if any(comparison.best.values()) and any(len(row.runs) == 1 for row in comparison.rows):
+        yield "The error over seeds is unknown for a row with one seed, so a lead may be chance."
+    if comparison.ranked_by == "nll":
+        yield "Ranked by the NLL of the test rows. To choose settings, use dataset.validation."
+    elif comparison.ranked_by == "val_nll":
         yield "Ranked by the NLL of the validation rows. Scores on the test labels are not marked."
     elif comparison.ranked_by:
         yield f"Ranked by {label(comparison.ranked_by)} to the reference."
 
 
 def _settings_without_a_column(comparison: Comparison) -> Iterable[str]:
+    methods = defaultdict(list)
     for method, row in {row.method: row for row in comparison.rows}.items():
         settings = [
             f"{key.removeprefix('method.')}={setting_text(value)}"
             for key, value in unusual_settings(row).items()
             if key not in comparison.setting_columns
         ]
-        if settings:
-            yield f"Every {method} row has {', '.join(settings)}."
+        methods[", ".join(settings)].append(method)
+    return (f"Every {', '.join(names)} row has {text}." for text, names in methods.items() if text)
 
 
 def _own_notes(run: Result) -> list[Remark]:
-    """Each text is a kind of its own. How many draws were stored has no bearing on the scores."""
-    return [Remark(text, text) for code, text in run.remarks("note") if code != "thinned"]
+    """Each text is a kind of its own. What was stored or tuned stays in the run's folder."""
+    return [
+        Remark(text, text) for code, text in run.remarks("note") if code not in ("thinned", "tuned")
+    ]
 
 
 def _by_rows(comparison: Comparison, remarks_of: Callable[[Result], list[Remark]]) -> list[str]:

@@ -82,16 +82,24 @@ class TableEncoding:
     missing: tuple[str, ...] = ()
     # Where the training file had no header: the lists of its columns that new rows may have.
     layouts: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
+    # How the target columns are read, and the classes of each.
+    targets: tuple[Kind, ...] = field(default=(), repr=False)
+    target_classes: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "TableEncoding":
         """The inverse of `dataclasses.asdict`."""
-        inputs = (
-            CategoryInput(**entry) if "categories" in entry else NumberInput(**entry)
-            for entry in stored["inputs"]
+        inputs, targets = (
+            tuple(
+                CategoryInput(**entry) if "categories" in entry else NumberInput(**entry)
+                for entry in stored.get(name, ())
+            )
+            for name in ("inputs", "targets")
         )
-        layouts = tuple(map(tuple, stored.get("layouts", ())))
-        return cls(tuple(inputs), tuple(stored["missing"]), layouts)
+        layouts, classes = (
+            tuple(map(tuple, stored.get(n, ()))) for n in ("layouts", "target_classes")
+        )
+        return cls(inputs, tuple(stored["missing"]), layouts, targets, classes)
 
     @property
     def feature_names(self) -> tuple[str, ...]:

@@ -119,7 +119,14 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
         gap=gap,
         settings=settings,
     )
-    return RawDataset(dataset, encode=encode)
+
+    def encoded(rows: Dataset) -> Dataset:
+        rows, classes = encode(rows), tuple(own.class_names for own in each)
+        assert rows.encoding
+        named = tuple(kinds[: len(target_names)])
+        return replace(rows, encoding=replace(rows.encoding, targets=named, target_classes=classes))
+
+    return RawDataset(dataset, encode=encoded)
 
 
 def _read_part(

@@ -1,0 +1,63 @@
+"""A line for each method."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from bdlrun.reporting.figures import canvas
+from bdlrun.support.escaping import for_figure
+
+Lines = Mapping[str, tuple[np.ndarray, np.ndarray]]
+_MARKERS, _DASHES, _HEIGHT = "os^", ("-", "--", ":"), 4.4
+
+
+@canvas.styled()
+def cost_curves(
+    lines: Lines, cost: str, score: str, is_distance: bool, band: tuple[str, float] | None
+) -> Figure:
+    """A marker ends each line. `band` names a distance that is shaded from below."""
+    figure, axes = canvas.with_axes(cost, score, _HEIGHT)
+    _draw(axes, lines, [-1])
+    canvas.logarithmic_x(axes)
+    if is_distance:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:  # untrained networks would squeeze the differences that matter
+        ends = [values[-1] for _, values in lines.values()]
+        axes.set_ylim(top=min(axes.get_ylim()[1], max(ends) + max(np.ptp(ends), 0.2)))
+        axes.set_ylim(bottom=min(values.min() for _, values in lines.values()) - 0.05)
+    if band and band[1] > 0:
+        lowest = min(axes.get_ylim()[0], band[1] / 1.6)
+        axes.axhspan(lowest, band[1], color=canvas.GREY, alpha=0.25, linewidth=0, label=band[0])
+        axes.set_ylim(bottom=lowest)
+    canvas.legend_below(figure, 3)
+    return figure
+
+
+@canvas.styled()
+def calibration_curves(lines: Lines, claimed: str, found: str) -> Figure:
+    figure, axes = canvas.with_axes(claimed, found, _HEIGHT)
+    axes.plot([0, 1], [0, 1], color=canvas.GREY, linewidth=1)
+    _draw(axes, lines, None)
+    canvas.legend_below(figure, 3)
+    return figure
+
+
+def _draw(axes: Axes, lines: Lines, marked: list[int] | None) -> None:
+    for position, (name, points) in enumerate(lines.items()):
+        turn, colour = divmod(position, len(canvas.PALETTE))
+        axes.plot(
+            *points,
+            color=canvas.PALETTE[colour],
+            linestyle=_DASHES[turn % 3],
+            linewidth=1.3,
+            marker=_MARKERS[turn % 3],
+            markersize=4,
+            markevery=marked,
+            label=for_figure(name),
+        )

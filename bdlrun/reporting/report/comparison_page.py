@@ -1,0 +1,152 @@
+"""The cost curves of several methods, as a table and as one page that needs no other file."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bdlrun.evaluation import classification, regression
+from bdlrun.reporting.figures import methods
+from bdlrun.reporting.figures.canvas import to_svg
+from bdlrun.reporting.report.metric_meanings import inline_title
+from bdlrun.reporting.report.page import rendered
+from bdlrun.reporting.report.panel import Panel
+from bdlrun.reporting.tables.comparison import Comparison, Row
+from bdlrun.reporting.tables.formats import Cell, grid
+from bdlrun.reporting.tables.notes import BEST, label, notes_under, warnings_under
+from bdlrun.reporting.tables.summary import Summary
+from bdlrun.reporting.tables.summary_formats import summary_grid, summary_notes
+from bdlrun.reporting.tables.verdict import row_names
+from bdlrun.runs.files import write_csv
+from bdlrun.support.atomic import write_atomically
+
+_MOST_PROBLEMS_DRAWN, _POINTS, _BINS, _FEWEST_IN_A_BIN = 6, 40, 10, 10
+
+
+def write_comparison(
+    comparisons: list[Comparison],
+    summary: Summary,
+    verdict: str,
+    failures: Sequence[str],
+    folder: Path,
+) -> None:
+    comparisons = [each for each in comparisons if not each.spans_problems]
+    write_csv(folder / "curves.csv", (point for each in comparisons for point in _points(each)))
+    # Of a dataset with folds, the first stands for all.
+    firsts = {entries[0].runs[0].folder for entries in summary.by_dataset}
+    drawn = [each for each in comparisons if firsts & {run.folder for run in each.runs}]
+    sections = [_section(each, folder, n) for n, each in enumerate(drawn[:_MOST_PROBLEMS_DRAWN], 1)]
+    tables = {label(n): summary_grid(summary, n, Cell.for_terminal) for n in summary.metrics}
+    page = rendered(
+        "comparison.html",
+        verdict=verdict,
+        failures=failures,
+        summary=tables if len(comparisons) > 1 else {},
+        summary_notes=summary_notes(summary),
+        sections=sections,
+        not_drawn=len(comparisons) - len(sections),
+    )
+    write_atomically(folder / "report.html", page)
+
+
+def _points(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    for name, row in zip(row_names(comparison), comparison.rows, strict=True):
+        for run in row.runs:
+            own = {"method": name, "seed": run.seeds[0], "problem": comparison.title}
+            unknown = {} if "passes" in run.metrics else {"passes": ""}
+            yield from (own | point | unknown for point in run.table("curve"))
+
+
+def _section(comparison: Comparison, folder: Path, number: int) -> dict[str, Any]:
+    header, rows = grid(comparison, Cell.for_terminal)
+    rows_by_name = dict(zip(row_names(comparison), comparison.rows, strict=True))
+    panels = []
+    for panel in (*_cost_panels(comparison, rows_by_name), *_calibration(rows_by_name)):
+        assert panel.figure is not None
+        content = to_svg(panel.figure)
+        write_atomically(
+            folder / "figures" / f"{panel.name}{f'-{number}' * (number > 1)}.svg", content
+        )
+        panels.append((panel, base64.b64encode(content).decode()))
+    return {
+        "title": comparison.title,
+        "grid": [header, *rows],
+        "notes": [BEST] * any(comparison.best.values()) + notes_under(comparison),
+        "warnings": warnings_under(comparison),
+        "panels": panels,
+    }
+
+
+def _cost_panels(comparison: Comparison, rows: dict[str, Row]) -> Iterator[Panel]:
+    score, metrics = comparison.distance or comparison.ranked_by, comparison.runs[0].metrics
+    if score is None:
+        return
+    known = {
+        "reference's error": "reference_error",
+        "reference's floor": f"reference_floor_{score}",
+    }
+    band = next(((text, metrics[key]) for text, key in known.items() if key in metrics), None)
+    caption = "Each method's answer so far, as a mean over its seeds. Lower is better."
+    if comparison.distance:
+        caption += (
+            " Within the band, the reference cannot rank."
+            if band
+            else " The reference's own error is unknown."
+        )
+    for cost in ("passes", "seconds"):
+        curves = {name: _mean_curve(row, cost, score) for name, row in rows.items()}
+        if lines := {name: curve for name, curve in curves.items() if curve}:
+            figure = methods.cost_curves(
+                lines, cost, inline_title(score), bool(comparison.distance), band
+            )
+            subject = "Distance" if comparison.distance else "NLL"
+            yield Panel(cost, f"{subject} against {cost}", caption, figure)
+
+
+def _mean_curve(row: Row, cost: str, score: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """Seeds are lined up by the share of their own whole cost."""
+    curves = [
+        np.array([(p[cost], p[score]) for p in run.table("curve") if p.get(score)], float).reshape(
+            -1, 2
+        )
+        for run in row.runs
+        if cost in run.metrics
+    ]
+    curves = [curve[curve[:, 0] > 0] for curve in curves]
+    if not curves or not all(map(len, curves)):
+        return None
+    shares = np.geomspace(max(curve[0, 0] / curve[-1, 0] for curve in curves), 1, _POINTS)
+    scores = [np.interp(np.log(shares * c[-1, 0]), np.log(c[:, 0]), c[:, 1]) for c in curves]
+    return shares * np.mean([curve[-1, 0] for curve in curves]), np.mean(scores, 0)
+
+
+def _calibration(rows: dict[str, Row]) -> Iterator[Panel]:
+    lines, levels = {}, np.linspace(0.1, 0.99, 10)
+    for name, row in rows.items():
+        stored = [run.stored_predictions() for run in row.runs]
+        if "targets" not in stored[0]:
+            return
+        targets = np.concatenate([np.ravel(each["targets"]) for each in stored])
+        if has_classes := "probs" in stored[0]:
+            probs = np.concatenate([each["probs"] for each in stored]).reshape(len(targets), -1)
+            counts, claimed, found = classification.reliability(probs, targets, _BINS)
+            is_known = counts >= min(_FEWEST_IN_A_BIN * len(stored), counts.max())
+            lines[name] = claimed[is_known], found[is_known]
+        else:
+            cdf = np.concatenate([_ranks(each) for each in stored])
+            lines[name] = levels, np.array([regression.coverage(cdf, level) for level in levels])
+    words = (
+        ("top probability", "accuracy") if has_classes else ("interval's size", "targets inside")
+    )
+    caption = (
+        "On the test rows. Below the diagonal a method is too sure, and above it not sure enough."
+    )
+    yield Panel("calibration", "Calibration", caption, methods.calibration_curves(lines, *words))
+
+
+def _ranks(stored: dict[str, Any]) -> np.ndarray:
+    some = slice(None, None, len(stored["targets"]) // 5000 + 1)
+    samples, targets = stored["samples"][some], np.ravel(stored["targets"][some])
+    return np.clip(0.5, *regression.ranks(samples.reshape(len(targets), -1), targets).T)

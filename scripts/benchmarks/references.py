@@ -1,0 +1,51 @@
+"""Whether a checked reference's stated error covers its true one, where the truth is known."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from harness import show, show_hardware
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from tests.references.known_answers import PROBLEMS
+
+# The seeds take turns. The first two budgets are too small on purpose.
+BUDGETS = (10_000, 25_000, 50_000, 250_000)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20)
+    seeds, rows = parser.parse_args().seeds, []
+    torch.set_num_threads(1)
+    show_hardware()
+    for name, make in PROBLEMS.items():
+        found = []
+        for seed in range(seeds):
+            with tempfile.TemporaryDirectory() as folder:
+                budget = f"reference_checked.budget={BUDGETS[seed % len(BUDGETS)]}"
+                reference, error = make(seed).checked(folder, budget)
+            keys = ("error", "tolerance", "trusted")
+            found.append((error, *(reference.quality[f"reference_{key}"] for key in keys)))
+        true, stated, tolerance, trusted = np.transpose(found)
+        rows.append(
+            {
+                "problem": name,
+                "seeds": seeds,
+                "within twice the stated error": int((true <= 2 * stated).sum()),
+                "true over stated, median": np.median(true / stated),
+                "largest": np.max(true / stated),
+                "beyond the tolerance": int((true > tolerance).sum()),
+                "trusted": int(trusted.sum()),
+                "trusted and beyond it": int((trusted * (true > tolerance)).sum()),
+            }
+        )
+    show("Checked references against known answers", rows)
+
+
+if __name__ == "__main__":
+    main()

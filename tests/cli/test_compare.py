@@ -1,0 +1,170 @@
+"""From a problem to a paper's table: compare, folds, ties and honest scores."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import load_diabetes
+from torch import nn
+
+import bdlrun as api
+from bdlrun.cli.composition import compose_config
+from bdlrun.support.estimates import leaders
+from tests.commands import QUICK, SHORT_HMC
+from tests.problems import BRIEF
+
+SMALL = ("dataset.train_size=60", "model.hidden=[4]", *SHORT_HMC)
+LANGEVIN = """
+import torch
+
+def init(problem, chains):
+    problem.network.outputs(problem.initial(0, range(chains)), problem.inputs)
+    return problem.initial(0, range(chains))
+
+def step(problem, theta):
+    theta = theta.detach().requires_grad_()
+    half = problem.rows // 2
+    fit = problem.log_likelihood(theta, problem.inputs[:half], problem.targets[:half])
+    theta = theta.detach() + 1e-3 * torch.autograd.grad(fit.sum(), theta)[0]
+    return theta, theta + 0.01 * torch.randn_like(theta)
+"""
+
+
+def test_methods_are_ranked_at_one_budget_and_a_failure_is_listed(bdlrun):
+    Path("mine.py").write_text(LANGEVIN)
+    command = ["compare", *SMALL, "--methods", "mclmc,map,smc,mine.py", "method.batch_size=20"]
+    command += ["--budget", "40", "--seeds", "2", "--out", "out"]
+    outcome = bdlrun(*command)
+    assert outcome.status == 0, outcome.err
+    summary, curves = pd.read_csv("out/summary.csv"), pd.read_csv("out/curves.csv")
+    assert set(summary.method) == set(curves.method) == {"mclmc", "map", "custom"}
+    assert summary.set_index("method").passes.round().to_dict() == {"mclmc": 40, "map": 36, "custom": 40}
+    assert summary.total_variation.is_monotonic_increasing
+    last = outcome.out.splitlines()[-1]
+    assert last.startswith(f"At a budget of 40 passes, {summary.method[0]} has the least")
+    assert "smc: method.budget=40 is too small" in outcome.out
+    for _, curve in curves.groupby(["method", "seed"]):
+        assert len(curve) > 2
+        assert curve.passes.is_monotonic_increasing
+    ends = curves.groupby(["method", "seed"]).total_variation.last().groupby("method")
+    np.testing.assert_allclose(ends.mean()[summary.method], summary.total_variation)
+    np.testing.assert_allclose(ends.sem()[summary.method], summary.total_variation_se)
+    page = Path("out/report.html").read_text()
+    assert (page.count("data:image/svg+xml"), "smc: method.budget" in page) == (3, True)
+    assert " on cpu " not in bdlrun(*command).err  # all is reused, by a single run too
+    assert " on cpu " not in bdlrun(*SMALL, "method=mclmc", "method.budget=40", QUICK[-1]).err
+
+
+@pytest.mark.parametrize("kind", [kind for kind in BRIEF if kind != "smc"])
+def test_every_method_takes_most_of_its_budget_and_little_more(bdlrun, kind):
+    keys = [*SMALL, "reference=none", QUICK[-1], f"method={kind}", "+every_method.budget=200"]
+    assert 170 <= bdlrun(*keys).metrics["passes"] <= 215  # HMC's lengths are random
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("method=sae", "Use --methods"),
+        ("method.budget=5", "Use --budget"),
+        ("--methods sea", "no method 'sea'"),
+        ("--methods map method.friction=0.1", "None of these methods has"),
+        ("--methods a.py,b.py", "one method of your own"),
+        ("--budget 0", "--budget=0"),
+        ("--methods map dataset.train_size=1", "dataset.train_size=1"),
+    ],
+)
+def test_a_mistake_is_explained(bdlrun, arguments, message):
+    outcome = bdlrun("compare", *arguments.split())
+    assert (outcome.status, message in outcome.err) == (2, True)
+
+
+@pytest.mark.usefixtures("bdlrun")
+def test_in_python_it_takes_a_module_and_ranks_without_a_reference():
+    inputs = np.random.default_rng(0).normal(size=(80, 2))
+    given = {"module": nn.Linear(2, 2), "inputs": inputs, "targets": inputs @ [1.0, -2.0]}
+    found = api.compare(
+        "reference=none", methods=["map", "mclmc", "smc"], budget=60, seeds=2, **given
+    )
+    assert "the lowest test NLL" in found.verdict
+    assert [row["nll"] for row in found.summary] == sorted(row["nll"] for row in found.summary)
+    assert (len(found.results), list(found.failures)) == (4, ["smc"])
+    assert (found.folder / "report.html").exists()
+
+
+def test_folds_are_averaged_and_missing_ones_are_told(bdlrun, real_data):
+    keys = ["experiment=uci_benchmark", f"data_dir={real_data('uci')}", QUICK[-1], "-m"]
+    keys += ["+every_method.budget=24"]
+    bdlrun(*keys, "dataset.name=yacht,boston", "dataset.fold=0,1,2", "seed=0,1")
+    bdlrun(*keys, "dataset.name=yacht", "dataset.fold=0,1", "method=map")
+    out = bdlrun("table", "outputs", "--out", "out").out
+    summary = pd.read_csv("out/summary.csv").set_index(["dataset", "method"])
+    row = summary.loc["UCI yacht, standard split", "mclmc"]
+    table = pd.read_csv("out/table.csv").query("method == 'mclmc' and `dataset.name` == 'yacht'")
+    assert (len(summary), row.runs, row.folds, row.missing_folds) == (3, 6, 3, 17)
+    assert (row.rmse, row.rmse_se) == pytest.approx((table.rmse.mean(), table.rmse.sem()))
+    for text in (out, Path("out/summary.md").read_text(), Path("out/summary.tex").read_text()):
+        assert "(2 of 20 folds)" in text
+    assert "*" not in out  # means over different folds are not ranked
+    config = compose_config(["experiment=uci_benchmark", "dataset.name=concrete"])
+    assert (config.dataset.split, config.model.hidden) == ("standard", [32, 32])
+
+
+def test_two_files_are_never_averaged_as_folds(bdlrun):
+    for name, seed in (("a", 0), ("b", 1)):
+        values = np.random.default_rng(seed).normal(size=(40, 3))
+        np.savez(name, x=values[:, :2], y=values[:, 2])
+        keys = [f"dataset.path={name}.npz", f"dataset.seed={seed},7", "reference=none", QUICK[-1]]
+        bdlrun("-m", "dataset=arrays", *keys, "method=map", "method.epochs=1")
+    bdlrun("table", "outputs", "--out", "out")
+    summary = pd.read_csv("out/summary.csv")
+    assert (sorted(summary.dataset), list(summary.folds)) == (["a.npz", "b.npz"], [2, 2])
+
+
+def test_a_lead_must_exceed_the_errors():
+    assert leaders({"a": 1.0, "b": 1.2, "c": 2.0}, {"a": 0.1, "b": 0.1, "c": 0.1}) == ["a", "b"]
+    assert leaders({"b": 1.2, "a": 1.0}, {"a": 0.01, "b": 0.01}) == ["a"]
+
+
+@pytest.mark.parametrize(("mcse", "best", "tied"), [(1e-6, 1, 0), (1.0, 0, 2)])
+def test_the_references_error_turns_a_lead_into_a_tie(bdlrun, mcse, best, tied):
+    for epochs in (1, 30):
+        path = (
+            bdlrun(*SMALL, QUICK[-1], "method=map", f"method.epochs={epochs}").folder
+            / "metrics.json"
+        )
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"total_variation_mcse": mcse}))
+    bdlrun("table", "outputs", "--out", "out")
+    table = pd.read_csv("out/table.csv", keep_default_na=False)
+    assert [table[c].str.contains("total_variation").sum() for c in ("best", "tied")] == [
+        best,
+        tied,
+    ]
+
+
+def test_hidden_test_scores_are_nowhere(bdlrun):
+    keys = [*SMALL, "method=mclmc", "method.budget=40", "dataset.validation=0.2"]
+    hidden, shown = bdlrun(*keys, "evaluation.hide_test_scores=true"), bdlrun(*keys, QUICK[-1])
+    gone = shown.metrics.keys() - hidden.metrics.keys()
+    assert {"accuracy", "nll", "ece", "reference_accuracy", "reference_nll"} <= gone
+    assert all(hidden.metrics[name] == shown.metrics[name] for name in ("val_nll", "agreement"))
+    assert "targets" not in np.load(hidden.folder / "predictions.npz")
+    assert not gone & set(pd.read_csv(hidden.folder / "curve.csv"))
+    assert not (hidden.folder / "figures" / "reliability.svg").exists()
+
+
+@pytest.mark.parametrize(("noise", "is_warned"), [(0.3, True), (0.8, False)])
+def test_intervals_that_cover_too_little_are_warned_of(bdlrun, noise, is_warned):
+    np.savez("diabetes", **dict(zip("xy", load_diabetes(return_X_y=True), strict=True)))
+    keys = ["dataset=arrays", "dataset.path=diabetes.npz", "model.hidden=[]", "reference=none"]
+    outcome = bdlrun(
+        *keys, "method=map", "method.epochs=30", f"likelihood.noise_std={noise}", QUICK[-1]
+    )
+    assert ("intervals cover only" in outcome.out) == is_warned
+
+
+def test_a_run_fits_one_screen_with_its_scores_last(bdlrun):
+    lines = bdlrun(*SMALL, "method=gibbs", "method.sweeps=20", QUICK[-1]).out.splitlines()
+    assert len(lines) <= 24
+    assert any(line.split()[:2] == ["total", "variation"] for line in lines[-5:])

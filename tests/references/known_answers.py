@@ -1,0 +1,122 @@
+"""Problems whose predictive is known, and how far a checked reference is from it.
+
+`scripts/benchmark references` runs many of them.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import special, stats
+from torch import nn
+
+from bdlrun.cli.composition import compose_config
+from bdlrun.data import Dataset, Split
+from bdlrun.experiment import computing
+from bdlrun.experiment.assembly import assemble
+from bdlrun.experiment.references import choose_reference
+
+NOISE = 0.5
+
+
+@dataclass
+class Known:
+    dataset: Dataset
+    module: nn.Module
+    keys: list
+    # The exact predictive, as a scorer's `values`.
+    truth: np.ndarray
+    log_evidence: float
+
+    def assembled(self, *overrides):
+        own = ["dataset=arrays", "dataset.path=memory", "model=custom", "prior.variance=1"]
+        own += ["report.enabled=false", "device=cpu", *self.keys]
+        config = compose_config([*own, *overrides])
+        return config, assemble(config, self.dataset, self.module)
+
+    def error_of(self, values, scorer):
+        return scorer.distances(self.truth, values)[scorer.distance]
+
+    def checked(self, data_dir, *overrides):
+        """The reference, and its true error."""
+        keys = ["reference=checked", "reference_hmc.leapfrog_steps=8", f"data_dir={data_dir}"]
+        config, setup = self.assembled(*keys, *overrides)
+        with computing(config):
+            reference = choose_reference(config, setup).get()
+        return reference, self.error_of(reference.values, setup.scorer)
+
+
+def linear(seed, scales=(1, 1, 1, 1), correlation=0.5):
+    rng = np.random.default_rng(seed)
+    own, shared = rng.standard_normal((60, len(scales))), rng.standard_normal((60, 1))
+    inputs = np.sqrt(1 - correlation) * own + np.sqrt(correlation) * shared
+    inputs[30:] = own[30:]  # the test rows probe what the training rows leave open
+    inputs = (inputs * scales).astype(np.float32)
+    design = np.c_[inputs, np.ones(60)]
+    targets = design @ (rng.standard_normal(len(scales) + 1) / np.r_[np.maximum(scales, 1), 1])
+    targets += NOISE * rng.standard_normal(60)
+    train, test = design[:30], design[30:]
+    covariance = np.linalg.inv(train.T @ train / NOISE**2 + np.eye(len(scales) + 1))
+    means = test @ covariance @ train.T @ targets[:30] / NOISE**2
+    stds = np.sqrt(np.einsum("ri,ij,rj->r", test, covariance, test) + NOISE**2)
+    marginal = stats.multivariate_normal(np.zeros(30), train @ train.T + NOISE**2 * np.eye(30))
+    return Known(
+        Dataset(
+            name="arrays",
+            task="regression",
+            train=Split(inputs[:30], targets[:30]),
+            test=Split(inputs[30:], targets[30:]),
+        ),
+        nn.Sequential(nn.Linear(len(scales), 1)),
+        [f"likelihood.noise_std={NOISE}"],
+        stats.norm.ppf((np.arange(1000) + 0.5) / 1000, means[:, None], stds[:, None]),
+        marginal.logpdf(targets[:30]),
+    )
+
+
+def badly_scaled(seed):
+    return linear(seed, (0.01, 1, 30, 100), correlation=0.999)
+
+
+class Square(nn.Module):
+    """Its weight's sign matters only where the second input is large, as in the test rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(1, 1)
+
+    def forward(self, inputs):
+        weight = self.layer.weight[0]
+        return weight**2 * inputs[:, :1] + weight * inputs[:, 1:] + self.layer.bias
+
+
+def two_modes(seed):
+    rng = np.random.default_rng(seed)
+    inputs = np.r_[rng.normal(0, [2, 0.25], (80, 2)), rng.normal(0, [0.3, 1.5], (30, 2))]
+    labels = (rng.random(110) < special.expit(inputs @ [1.69, 1.3])).astype(np.int64)
+    line = np.linspace(-5, 5, 401)
+    weight, bias = (each.reshape(-1, 1) for each in np.meshgrid(line, line))
+    logits = weight**2 * inputs[:, 0] + weight * inputs[:, 1] + bias
+    log_joint = special.log_expit((2 * labels - 1) * logits)[:, :80].sum(1)
+    log_joint += stats.norm.logpdf(np.c_[weight, bias]).sum(1)
+    probs = special.softmax(log_joint) @ special.expit(logits[:, 80:])
+    inputs = inputs.astype(np.float32)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = Square()
+    return Known(
+        Dataset(
+            name="arrays",
+            task="classification",
+            train=Split(inputs[:80], labels[:80]),
+            test=Split(inputs[80:], labels[80:]),
+            class_names=("0", "1"),
+        ),
+        module,
+        [],
+        np.c_[1 - probs, probs],
+        special.logsumexp(log_joint) + 2 * np.log(line[1] - line[0]),
+    )
+
+
+PROBLEMS = {"Gaussian": linear, "badly scaled": badly_scaled, "two unequal modes": two_modes}

@@ -1,0 +1,131 @@
+"""The checked reference, and the errors that a reference gives to distances."""
+
+import numpy as np
+import pytest
+from filelock import FileLock
+
+from bdlrun.data.references.reference import ChainValues
+from bdlrun.errors import UsageError
+from bdlrun.evaluation import chain_errors
+from bdlrun.evaluation.diagnostics import as_reference, chain_diagnostics
+from bdlrun.evaluation.verdict import reference_warnings
+from bdlrun.experiment import checked_reference, own_reference
+from tests.commands import QUICK, SHORT_HMC
+from tests.references.known_answers import badly_scaled, linear, two_modes
+
+SMALL = "reference_checked.budget=10000"
+
+
+def test_an_easy_problem_is_trusted_and_as_close_as_it_says(tmp_path):
+    reference, error = linear(0).checked(tmp_path, "reference_checked.budget=250000")
+    quality = reference.quality
+    assert quality["reference_trusted"] == 1
+    assert error < 2 * quality["reference_error"] <= 2 * quality["reference_tolerance"]
+    assert quality["reference_passes"] < 150_000  # it stopped before the budget was spent
+
+
+@pytest.mark.parametrize("make", [badly_scaled, two_modes])
+def test_a_poor_one_owns_up(make, tmp_path):
+    reference, error = make(0).checked(tmp_path, SMALL)
+    assert reference.quality["reference_trusted"] == 0
+    assert (
+        reference.quality["reference_tolerance"] < error < 2 * reference.quality["reference_error"]
+    )
+
+
+def test_a_larger_budget_goes_on_from_the_rounds_that_exist(tmp_path):
+    def runs():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/metrics.json")}
+
+    known = badly_scaled(0)
+    first = known.checked(tmp_path, SMALL)[0]
+    before = runs()
+    np.testing.assert_array_equal(known.checked(tmp_path, SMALL)[0].values, first.values)
+    assert runs() == before
+    longer = known.checked(tmp_path, "reference_checked.budget=25000")[0]
+    assert before.items() < runs().items()
+    assert len(runs()) == len(before) + 4
+    assert longer.identity != first.identity
+
+
+def test_a_job_takes_other_runs_while_one_is_busy(tmp_path, monkeypatch):
+    config, setup = linear(0).assembled("reference=checked", f"data_dir={tmp_path}")
+    runs = checked_reference._plan(config, setup)[0]
+    (busy := runs[0].folders[0].path).mkdir(parents=True)
+    (lock := FileLock(busy / ".lock")).acquire()
+    make, waited_after = own_reference.CachedRun.make, []
+
+    def release_when_waited_for(run, folder, label, wait=True):
+        if wait and lock.is_locked:
+            waited_after.append(len(list(tmp_path.glob("*/*/metrics.json"))))
+            lock.release()
+        return make(run, folder, label, wait)
+
+    monkeypatch.setattr(own_reference.CachedRun, "make", release_when_waited_for)
+    assert len(checked_reference._complete(runs, setup.scorer).runs) == 4
+    assert waited_after == [3]
+
+
+def test_too_small_a_budget_names_one_that_works(tmp_path):
+    with pytest.raises(UsageError, match="two rounds") as refusal:
+        linear(0).checked(tmp_path, "reference_checked.budget=10")
+    remedy = str(refusal.value).split()[-3]
+    assert linear(0).checked(tmp_path, remedy)[0].quality["reference_trusted"] == 0
+
+
+def test_a_run_says_what_is_known_of_its_reference_and_a_pool_keeps_it(bdlrun):
+    keys = (*QUICK, "reference=checked", "reference_hmc.leapfrog_steps=3", SMALL)
+    first, second = (bdlrun(*keys, f"seed={seed}") for seed in (0, 1))
+    names = ("total_variation_mcse", "agreement_mcse", "reference_nll", "reference_ece")
+    assert all(first.metrics[name] > 0 for name in (*names, "reference_error"))
+    assert first.out.count("The reference is") == 1
+    assert "Raise reference_checked.budget" in first.out
+    pool = bdlrun("pool", first.folder, second.folder, "--out", "pool").metrics
+    assert pool["reference_error"] == first.metrics["reference_error"]
+    assert pool["total_variation_mcse"] > 0
+
+
+def test_the_cost_is_told_before_a_long_wait_and_when_declining(bdlrun, monkeypatch):
+    assert "will take about" not in bdlrun(*QUICK, *SHORT_HMC).err
+    monkeypatch.setattr(own_reference, "LONG_WAIT_SECONDS", 0)
+    said = bdlrun(*QUICK, *SHORT_HMC, "prior.variance=0.3").err
+    assert -1 < said.find("will take about") < said.find("HMC reference on")
+    declined = bdlrun(*QUICK, "reference_hmc.iterations=100000000").out
+    assert "days on one CPU core. Use reference=hmc" in declined
+
+
+def test_a_file_of_predictions_has_an_unknown_error(bdlrun):
+    file = bdlrun(*QUICK, "reference=none").folder / "predictions.npz"
+    outcome = bdlrun(*QUICK, "seed=1", f"reference={file}")
+    assert "own error is unknown" in outcome.out
+    assert "total_variation_mcse" not in outcome.metrics
+
+
+def test_the_monte_carlo_error_is_the_spread_over_fresh_references():
+    scorer, rng = two_modes(0).assembled()[1].scorer, np.random.default_rng(0)
+    truth = rng.uniform(0.3, 0.7, 50)
+    ours, distances, errors = np.c_[truth + 0.1, 0.9 - truth], [], []
+    for _ in range(300):
+        probs = truth + rng.normal(0, 0.02, (8, 1)) + rng.normal(0, 0.02, (8, 50))
+        chains = ChainValues(np.stack([probs, 1 - probs], -1), 1)
+        distances.append(scorer.distances(ours, chains.values.mean(0))["total_variation"])
+        errors.append(chain_errors.monte_carlo_errors(scorer, ours, chains)["total_variation_mcse"])
+    assert np.sqrt(np.mean(np.square(errors))) == pytest.approx(np.std(distances), rel=0.15)
+
+
+@pytest.mark.parametrize(("chains", "count"), [(2, 1), (3, 3), (4, 3), (6, 10), (16, 20)])
+def test_the_halvings_differ_and_each_holds_every_chain(chains, count):
+    found = list(chain_errors.halvings(chains))
+    assert len({frozenset(map(tuple, pair)) for pair in found}) == count
+    assert all(sorted(first + second) == list(range(chains)) for first, second in found)
+
+
+@pytest.mark.parametrize(("chains", "draws"), [(4, 1000), (64, 30)])
+@pytest.mark.parametrize("offset", [0, 0.8])
+def test_a_quarter_of_the_chains_off_by_under_a_deviation_is_noticed(chains, draws, offset):
+    traces = np.random.default_rng(0).standard_normal((3, chains, draws))
+    traces[1, : chains // 4] += offset
+    metrics = chain_diagnostics(traces[0], traces)
+    assert ("rhat_nested" in metrics) == (chains > 4)
+    warnings = reference_warnings(as_reference(metrics) | {"w1": 1.0}, "w1")
+    assert len(warnings) == bool(offset)
