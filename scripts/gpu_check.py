@@ -25,7 +25,14 @@ from bdlrun.bayes.problem import Problem
 from bdlrun.errors import UsageError
 from bdlrun.methods import build_method
 from bdlrun.runs.record import describe_attempt
-from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings, MlpSettings, ModelSettings
+from bdlrun.settings import (
+    AeSettings,
+    GibbsSettings,
+    HmcSettings,
+    MlpSettings,
+    ModelSettings,
+    method_class,
+)
 from bdlrun.support.devices import exact_arithmetic, repeatable, resolve_device, wait_for
 from tests.gpu import comparisons, sweeps
 from tests.problems import BRIEF, CPU, all_draws, make_problem, random_dataset
@@ -90,7 +97,8 @@ class Checks:
                     partial(self.lower, model, precision, limit),
                 )
         if self.device.type == "cuda":
-            yield "HMC's steps as a CUDA graph", self.replays
+            for method in ("hmc", "smc", "mclmc", "sghmc", "sgld"):
+                yield f"{method}, steps as a CUDA graph", partial(self.replays, method)
 
     def job(self, limit: float, measure: Callable[..., float]) -> str:
         with tempfile.TemporaryDirectory() as folder:
@@ -100,9 +108,9 @@ class Checks:
         problem = comparisons.problem_on(model, self.device)
         return below(limit, comparisons.precision_error, problem, precision)
 
-    def replays(self) -> str:
+    def replays(self, method: str) -> str:
         problem = comparisons.problem_on("mlp", self.device)
-        all_draws(build_method(problem, comparisons.SHORT_RUNS["hmc"], 0))
+        all_draws(build_method(problem, method_class(method).Settings(**BRIEF[method]), 0))
         if problem.network.declined:
             raise CheckError(str(problem.network.declined))
         return "the results of the plain steps"

@@ -55,7 +55,7 @@ class Smc(Method[SmcState]):
         "particles": 2,
         "ess_share": 0.01,
         "moves": 1,
-        "leapfrog_steps": 1,
+        "leapfrog_steps": 2,
     }
     settings: SmcSettings
 

@@ -40,7 +40,11 @@ def test_methods_are_ranked_at_one_budget_and_a_failure_is_listed(bdlrun):
     assert outcome.status == 0, outcome.err
     summary, curves = pd.read_csv("out/summary.csv"), pd.read_csv("out/curves.csv")
     assert set(summary.method) == set(curves.method) == {"mclmc", "map", "custom"}
-    assert summary.set_index("method").passes.round().to_dict() == {"mclmc": 40, "map": 36, "custom": 40}
+    assert summary.set_index("method").passes.round().to_dict() == {
+        "mclmc": 40,
+        "map": 36,
+        "custom": 40,
+    }
     assert summary.total_variation.is_monotonic_increasing
     last = outcome.out.splitlines()[-1]
     assert last.startswith(f"At a budget of 40 passes, {summary.method[0]} has the least")
