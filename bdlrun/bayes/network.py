@@ -211,11 +211,7 @@ class FlatNetwork:
             )
         assign(self._parameters, self.given)
         self.declined.pop(name, None)
-        # By `outputs`, summed over members.
-        self.rows_computed = 0
         self.declined |= {name: reason} if reason else {}
-        # By `outputs`, summed over members.
-        self.rows_computed = 0
         return reason is None
 
     @cached_property

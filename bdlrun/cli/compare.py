@@ -22,7 +22,6 @@ BUDGET, SEEDS = 1000, 3
 _SET_OTHERWISE = {
     "method": "Use --methods.",
     "seed": "Use --seeds.",
-    "method.budget": "Use --budget.",
     "run_dir": "Each run has a folder of its own. Use output_dir.",
     "continue_from": "Leave it out.",
 }
@@ -77,6 +76,12 @@ def compare(
     run_here: Callable[..., Result] | None = None,
 ) -> Compared:
     """As a Hydra sweep, or with `run_here` one run after another in this process."""
+    # Methods that cannot fit the budget ask for another by this key.
+    for each in (given := [each for each in overrides if each.startswith("method.budget=")]):
+        value = each.partition("=")[2]
+        checks.require(value.isdecimal(), "method.budget", value, "one whole number")
+        budget = int(value)
+    overrides = [each for each in overrides if each not in given]
     checks.positive("--budget", budget)
     checks.positive("--seeds", seeds)
     check_overrides(overrides)

@@ -5,7 +5,7 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
@@ -60,6 +60,9 @@ def to_config(composed: DictConfig) -> Config:
     composed = copy.deepcopy(composed)
     shared = dict(flatten(_plain(composed.every_method)))
     budget = shared.pop("budget", None)
+    known = sorted({each.name for schema in GROUPS["method"] for each in fields(schema)})
+    if unknown := [key for key in shared if key.partition(".")[0] not in known]:
+        raise unknown_key(f"every_method.{unknown[0]}", known)
     with read_write(composed):
         for key, value in shared.items():
             if key.partition(".")[0] in composed.method:

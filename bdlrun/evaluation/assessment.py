@@ -132,7 +132,7 @@ class Assessment:
         is_near = covered > claimed - _NOTABLE_SHORTFALL
         if is_near or bdtr(round(covered * rows), rows, claimed) > _BY_CHANCE:
             return []
-        remedy = "Try method=mclmc, then a larger prior.variance or likelihood=student_t"
+        remedy = "Try a long run of method=mclmc, a larger prior.variance or likelihood=student_t"
         if (
             name == "coverage"
             and metrics.get("reference_coverage", 1) <= covered + _NOTABLE_SHORTFALL
@@ -143,7 +143,7 @@ class Assessment:
         text = (
             f"The {claimed:.0%} intervals cover only {covered:.0%} of the "
             f"{'test' if name == 'coverage' else 'validation'} targets. {remedy}, and choose "
-            "among them with dataset.validation=0.1."
+            "among them on the rows of dataset.validation."
         )
         return [Remark("low_coverage", text)]
 

@@ -1,5 +1,7 @@
 """One plain verdict on whether a reference can bear the distances that are measured from it."""
 
+import math
+
 from bdlrun.evaluation.diagnostics import CONVERGED_ESS, CONVERGED_RHAT
 from bdlrun.evaluation.scorers import Metrics
 from bdlrun.support.remarks import Remark
@@ -21,11 +23,11 @@ def reference_warnings(metrics: Metrics, distance: str) -> list[Remark]:
     if error is None:
         error = metrics.get(f"reference_floor_{distance}")
     else:
-        word, remedy = "error", "Raise reference_checked.budget, which goes on from here."
+        word, remedy = "error", "Raise reference_checked.budget."
     said = f"its own {word}, {error or 0:.4f} in {distance.replace('_', ' ')},"
     if error is not None and error > metrics.get("reference_tolerance", error):
         faults.insert(0, f"{said} is over the tolerance, {metrics['reference_tolerance']:g}")
-    elif error is not None and error > metrics[distance] / 2:
+    elif error is not None and error > metrics.get(distance, math.inf) / 2:
         faults.insert(0, f"{said} is over half of this run's distance, {metrics[distance]:.4f}")
         if metrics.get("reference_trusted"):
             text = f"The reference is trusted, but {faults[0]}. Lower reference_checked.tolerance."

@@ -207,11 +207,16 @@ def _report(runs: Sequence[Result], kind: str) -> Report:
         [each for run in runs for each in run.remarks(level, "method")]
         for level in ("note", "warning")
     )
+    rows = [row for run in runs for row in run.table("chains")]
+    tables, chains = {}, [row | {"chain": chain} for chain, row in enumerate(rows)]
+    if own := method_class(kind).report_of_chains(chains):
+        metrics, tables, notes, warnings = own.metrics, own.tables, [*own.notes], [*own.warnings]
     versions = (run.record["identity"]["method_version"] for run in runs)
     is_mixed = len({is_released(run.record["identity"]) for run in runs}) > 1
     about = "This is a pool of runs. Every draw weighs the same, and the cost is their sum."
     return Report(
         metrics=metrics,
+        tables=tables,
         notes=[Remark("pool", about), *notes],
         warnings=warnings + version_warnings(kind, versions) + [UNVERIFIED] * is_mixed,
     )

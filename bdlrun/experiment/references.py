@@ -53,7 +53,8 @@ def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
             )
         return ReferenceChoice.of(_published(published, config, dataset))
     if config.reference != "auto":
-        return ReferenceChoice.of(reference_at(Path(config.reference).expanduser(), setup))
+        path, is_hidden = Path(config.reference).expanduser(), config.evaluation.hide_test_scores
+        return ReferenceChoice.of(reference_at(path, setup, is_hidden))
 
     mismatches = published.mismatches(config) if published else []
     if published and not mismatches:
@@ -78,7 +79,7 @@ def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
     return ReferenceChoice(notes=(Remark("no_reference", text),))
 
 
-def reference_at(path: Path, setup: Setup) -> Reference:
+def reference_at(path: Path, setup: Setup, hide_test_scores: bool = False) -> Reference:
     dataset = setup.problem.dataset
     if not path.exists():
         raise UsageError(
@@ -90,7 +91,7 @@ def reference_at(path: Path, setup: Setup) -> Reference:
     values = read_predictions(path, dataset)
     quality: dict[str, float] = {}
     notes = few_samples_note(values, dataset, path)
-    if dataset.test.targets is not None:
+    if dataset.test.targets is not None and not hide_test_scores:
         # A file's own score is all that can show rows out of order, or other units.
         quality, is_useful = setup.scorer.quality(values, dataset.test.targets[: len(values)])
         notes = notes if is_useful else (_NO_BETTER_THAN_A_CONSTANT, *notes)

@@ -15,7 +15,8 @@ from bdlrun.runs.result import Result
 
 # Scores that no setting of the evaluation changes.
 OWN_SCORES = ("accuracy", "rmse", "nll")
-_IN_THE_VERDICT = ("no_rhat", "high_rhat", "low_ess")
+# The verdict on the reference, and its own scores, say these.
+_NOT_PASSED_ON = ("no_rhat", "high_rhat", "low_ess", "low_coverage")
 _PARTLY_KNOWN = (
     "The reference's own error is not fully known: that takes two longer chains or more."
 )
@@ -42,15 +43,16 @@ def from_run(run: Result, setup: Setup, label: str) -> Reference:
         with suppress(UsageError):  # a run still serves without its checkpoints
             predictive = evaluation_of(run).predictives["test"]
             chains = chain_values(setup.scorer, predictive, run.seeds[0])
-            if run.record["format_version"] == 1 and f"floor_{setup.scorer.distance}" in metrics:
-                metrics = metrics | floor(setup.scorer, predictive)  # it took one halving
+            # Format 1 took one halving, and only a Markov chain has a floor of its own.
+            if run.record["format_version"] == 1 or f"floor_{setup.scorer.distance}" not in metrics:
+                metrics = metrics | floor(setup.scorer, predictive)
     kept = [name for name in metrics if name in OWN_SCORES or name.startswith("floor_")]
     quality = {f"reference_{name}": metrics[name] for name in kept} | as_reference(metrics)
     if (method := run.record["identity"]["method.kind"]) != "hmc":
         notes += (f"The reference was made by {method}, not by HMC.",)
-    if chains is None or "reference_rhat" not in quality:
+    if chains is None or ("trace" in run.record["tables"] and "reference_rhat" not in quality):
         notes += (_PARTLY_KNOWN,)
-    warnings = (text for code, text in run.remarks("warning") if code not in _IN_THE_VERDICT)
+    warnings = (text for code, text in run.remarks("warning") if code not in _NOT_PASSED_ON)
     return Reference(
         label=label,
         identity=f"run:{array_digest(values)}",

@@ -147,6 +147,11 @@ class Method(ABC, Generic[State]):
     def report(self, state: State) -> Report:
         return Report()
 
+    @classmethod
+    def report_of_chains(cls, chains: Table) -> Report | None:
+        """The report of a pool, if it follows from the rows of its members' `chains` tables."""
+        return None
+
     def snapshot(self, state: State) -> Draws | None:
         """Its answer so far, for the cost curve, while it has not yet made any draw."""
         return None

@@ -7,7 +7,7 @@
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,12 @@ from bdlrun.settings.checks import at_least, given, positive, setting
 from bdlrun.settings.method import MethodSettings
 from bdlrun.support import user_code
 from bdlrun.support.randomness import derive
+
+_ANY_NUMBER_OF_STEPS = 10**9
+_UNKNOWN_COST = (
+    "Your method's passes are unknown, since it calls neither the problem's densities and "
+    "gradients nor network.outputs."
+)
 
 
 @dataclass(kw_only=True)
@@ -67,14 +73,40 @@ class CustomMethod(Method[CustomState]):
         super().__init__(problem, settings, seed)
         module = user_code.load_module(settings.module or "")
         self._init, self._step = (user_code.function_in(module, name) for name in ("init", "step"))
+        self._steps = settings.steps
+        if settings.budget:
+            self._steps = min(settings.steps, self._steps_within(settings.budget))
         self.plan = Plan(
             chains=settings.chains,
-            draws_per_chain=settings.steps - settings.burn_in,
-            work=settings.steps,
+            draws_per_chain=self._steps - settings.burn_in,
+            work=self._steps,
             unit="step",
             is_mcmc=settings.is_mcmc,
             execution="your own init and step",
             shorten_with="method.steps",
+        )
+
+    @classmethod
+    def keys_for_budget(cls, given: Mapping[str, Any], passes: int) -> dict[str, Any]:
+        is_unset = given["steps"] == CustomMethodSettings.steps
+        return {"budget": passes} | ({"steps": _ANY_NUMBER_OF_STEPS} if is_unset else {})
+
+    def _steps_within(self, budget: int) -> int:
+        """By the cost of a trial step. What is kept of the draws is spaced by their number."""
+        seen, start = self.problem.rows_seen, self.init()
+        cost = self._advance(start)[0].rows - start.rows
+        self.problem.rows_seen = seen
+        if not cost:
+            raise UsageError(f"{_UNKNOWN_COST} So it cannot keep to a budget. Use those calls.")
+        steps = math.ceil((budget * self.problem.rows - start.rows) / cost)
+        if steps <= self.settings.burn_in:
+            raise self._spent_too_soon(max(0, steps))
+        return steps
+
+    def _spent_too_soon(self, steps: int) -> UsageError:
+        return UsageError(
+            f"method.budget={self.settings.budget} is spent after {steps} steps, before any draw. "
+            f"Use method.burn_in={steps // 4}, or a larger budget."
         )
 
     def init(self) -> CustomState:
@@ -84,6 +116,14 @@ class CustomMethod(Method[CustomState]):
         return CustomState(0, users, self.problem.rows_seen - seen)
 
     def step(self, state: CustomState) -> tuple[CustomState, Step]:
+        self.problem.rows_seen += state.rows * (state.steps == 0)  # those of `init`
+        after, draws = self._advance(state)
+        is_spent = after.rows >= (self.settings.budget or math.inf) * self.problem.rows
+        if is_spent and draws is None:
+            raise self._spent_too_soon(after.steps)
+        return after, Step(work=self._steps - state.steps if is_spent else 1, draws=draws)
+
+    def _advance(self, state: CustomState) -> tuple[CustomState, Draws | None]:
         seen = self.problem.rows_seen
         with self._calling("step", state.steps):
             result = self._step(self.problem, state.users, **self.settings.options)
@@ -101,24 +141,12 @@ class CustomMethod(Method[CustomState]):
         )
         draws = Draws.one_per_chain(theta, index) if index >= 0 else None
         rows = state.rows + self.problem.rows_seen - seen
-        self.problem.rows_seen += state.rows * (state.steps == 0)  # those of `init`
-        is_spent = rows >= (self.settings.budget or math.inf) * self.problem.rows
-        if is_spent and draws is None:
-            raise UsageError(
-                f"method.budget={self.settings.budget} was spent after {state.steps + 1} steps, "
-                f"before any draw. Use method.burn_in={(state.steps + 1) // 4}, or a larger budget."
-            )
-        work = self.settings.steps - state.steps if is_spent else 1
-        return CustomState(state.steps + 1, result[0], rows), Step(work=work, draws=draws)
+        return CustomState(state.steps + 1, result[0], rows), draws
 
     def report(self, state: CustomState) -> Report:
-        text = (
-            "Your method's passes are unknown, since it calls neither the problem's densities and "
-            "gradients nor network.outputs."
-        )
         if state.rows:
             return Report()
-        return Report(metrics={"passes": math.nan}, notes=[Remark("unknown_cost", text)])
+        return Report(metrics={"passes": math.nan}, notes=[Remark("unknown_cost", _UNKNOWN_COST)])
 
     @contextmanager
     def _calling(self, function: str, position: int) -> Iterator[None]:

@@ -67,6 +67,9 @@ class Laplace(Fitted):
                 f"The full curvature of {len(self._places):,} weights would not fit in memory. Use "
                 "method.curvature=kronecker."
             )
+        # The first use of torch's transforms takes a second, which is no cost of the method.
+        few = replace(problem, inputs=problem.inputs[:2], targets=problem.targets[:2])
+        next(self._rows_of(few, problem.initial(seed, [0])[0], self.slots))
 
     def begin(self, state: FitState) -> None:
         factorise = self._full if self.form == "full" else self._by_tensor

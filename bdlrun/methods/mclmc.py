@@ -26,7 +26,7 @@ _STEPS_AT_ONCE, _NOISE_AT_ONCE = 100, 20_000_000
 # Steps between two tunings: at first after a new scale, for how many steps, and later.
 _QUICK_BLOCK, _QUICK_STEPS, _BLOCK = 4, 40, 20
 _GRADIENTS_FOR_A_CHAIN, _MOST_CHAINS, _MOST_DRAWS = 10_000, 8, 1000
-_MOST_STEPS_TO_FORGET = 1000
+_MOST_STEPS_TO_FORGET, _READINGS = 1000, 20
 # An energy error over so many, and over so many of its target deviations, is a blow-up.
 _BLOW_UP, _BLOW_UP_DEVIATIONS, _MANY_BLOW_UPS = 8.0, 6.0, 0.05
 # What a squared error counts for at most, in its target's units.
@@ -203,7 +203,9 @@ class Mclmc(Method[MclmcState]):
     def _record(self, state: MclmcState, trail: Tensor, readings: Tensor) -> Draws | None:
         errors, thin, chains = readings[..., 0], self.plan.thin, range(len(trail))
         state.sums += torch.stack([errors.isnan().sum(1), errors.square().nansum(1)], 1)
-        state.temperatures.add(readings[..., 1].mean(1).tolist())
+        stretch = max(1, (self.plan.work - self._warmup) // _READINGS)
+        for some in readings[..., 1].split(stretch, 1):
+            state.temperatures.add(some.mean(1).tolist())
         before = state.steps - self._warmup - trail.shape[1]
         kept = trail[:, thin - 1 - before % thin :: thin]
         indices = list(range(before // thin, before // thin + kept.shape[1]))

@@ -152,10 +152,14 @@ class Smc(Method[SmcState]):
         )
 
     def report(self, state: SmcState) -> Report:
+        return self.report_of_chains(state.runs)
+
+    @classmethod
+    def report_of_chains(cls, chains: Table) -> Report:
         from scipy.special import logsumexp
 
         evidences, least, ancestors, stages = (
-            np.array([run[name] for run in state.runs])
+            np.array([run[name] for run in chains], float)
             for name in ("log_evidence", "least_std", "ancestors", "stages")
         )
         spread = evidences.std(ddof=1) if len(evidences) > 1 else 0.0
@@ -181,6 +185,4 @@ class Smc(Method[SmcState]):
             warnings.append(Remark("few_ancestors", text))
         text = "From one run, the error of the evidence is a lower bound. Raise method.chains."
         notes = [Remark("one_run", text)] * (len(evidences) == 1)
-        return Report(
-            metrics=metrics, tables={"chains": state.runs}, notes=notes, warnings=warnings
-        )
+        return Report(metrics=metrics, tables={"chains": chains}, notes=notes, warnings=warnings)

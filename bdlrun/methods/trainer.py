@@ -13,6 +13,7 @@ from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.base import Problem, Tensor, torch
 from bdlrun.methods.batches import Batches
 from bdlrun.settings.method import AdamSettings, MinibatchSettings
+from bdlrun.support import subnormals
 from bdlrun.support.devices import precise, sharing_cores
 from bdlrun.support.randomness import derive
 
@@ -84,7 +85,9 @@ class Trainer:
 
     def run_epoch(self, training: Training, optimizer: AdamSettings, epochs: int) -> float:
         """The next of `epochs` epochs. Returns the mean log-likelihood of a training row."""
-        with sharing_cores(self.gradients.route.has_own_threads):
+        # Torch's own threads cannot be switched, so only the kernels flush.
+        on_kernels = self.gradients.route.has_own_threads
+        with sharing_cores(on_kernels), subnormals.flushed(on_kernels):
             log_likelihood = self.take_steps(training, optimizer, epochs)
         self._require_finite(training, log_likelihood)
         self.keep_best(training)

@@ -53,6 +53,7 @@ def test_methods_are_ranked_at_one_budget_and_a_failure_is_listed(bdlrun):
         assert len(curve) > 2
         assert curve.passes.is_monotonic_increasing
     ends = curves.groupby(["method", "seed"]).total_variation.last().groupby("method")
+    assert curves.query("method == 'custom'").draws.max() == 78  # after a pass in init
     np.testing.assert_allclose(ends.mean()[summary.method], summary.total_variation)
     np.testing.assert_allclose(ends.sem()[summary.method], summary.total_variation_se)
     page = Path("out/report.html").read_text()
@@ -71,7 +72,7 @@ def test_every_method_takes_most_of_its_budget_and_little_more(bdlrun, kind):
     ("arguments", "message"),
     [
         ("method=sae", "Use --methods"),
-        ("method.budget=5", "Use --budget"),
+        ("--methods smc method.budget=5", "method.budget=5 is too small"),
         ("--methods sea", "no method 'sea'"),
         ("--methods map method.friction=0.1", "None of these methods has"),
         ("--methods a.py,b.py", "one method of your own"),
@@ -113,6 +114,17 @@ def test_folds_are_averaged_and_missing_ones_are_told(bdlrun, real_data):
     assert "*" not in out  # means over different folds are not ranked
     config = compose_config(["experiment=uci_benchmark", "dataset.name=concrete"])
     assert (config.dataset.split, config.model.hidden) == ("standard", [32, 32])
+
+
+def test_a_budget_gives_a_custom_method_the_draws_that_as_many_steps_give(bdlrun):
+    Path("mine.py").write_text(LANGEVIN)
+    values = np.random.default_rng(0).normal(size=(40, 3))
+    np.savez("rows", x=values[:, :2], y=values[:, 2])
+    keys = ["dataset=arrays", "dataset.path=rows.npz", "reference=none", QUICK[-1]]
+    keys += ["method=custom", "method.module=mine.py"]
+    counted, limited = bdlrun(*keys, "method.steps=38"), bdlrun(*keys, "+every_method.budget=20")
+    assert limited.metrics | {"seconds": 0} == counted.metrics | {"seconds": 0}
+    assert "Did you mean every_method.chains" in bdlrun("+every_method.chanis=2").err
 
 
 def test_two_files_are_never_averaged_as_folds(bdlrun):

@@ -116,3 +116,17 @@ def test_a_training_that_overflows_says_where():
 def test_perturbed_targets_need_a_known_noise():
     with pytest.raises(UsageError, match=r"likelihood\.noise_std"):
         build_method(make_problem(random_dataset(classes=0)), AeSettings(perturb_targets=True), 0)
+
+
+def test_subnormal_weights_are_flushed_in_training_and_nowhere_else():
+    from bdlrun.methods.trainer import Trainer
+    from bdlrun.settings import MapSettings
+    from bdlrun.support import subnormals
+
+    problem, settings = make_problem(random_dataset()), MapSettings()
+    trainer = Trainer(problem, settings, 0, 1)
+    # With all weights near 0, the first layer has no gradient but the prior's.
+    training = trainer.start([0], 0, torch.full((1, problem.size), 1e-41))
+    trainer.run_epoch(training, settings.optimizer, 1)
+    assert not training.theta[0, :24].any()
+    assert not subnormals.are_flushed()

@@ -45,3 +45,14 @@ def test_few_ancestors_and_disagreeing_runs_are_warned_of(tmp_path):
     keys = ["method.particles=4", "method.ess_share=0.3", "method.leapfrog_steps=1"]
     result, _ = run(linear(0), tmp_path, *keys, "method.chains=8")
     assert {"few_ancestors", "runs_disagree"} <= set(dict(result.remarks("warning")))
+
+
+def test_a_pool_has_the_evidence_of_all_its_runs(bdlrun):
+    keys = ["dataset.train_size=12", "model.hidden=[]", "reference=none", "report.enabled=false"]
+    keys += ["method=smc", "method.particles=8", "method.chains=1", "method.ess_share=0.5"]
+    runs = [bdlrun(*keys, f"seed={seed}") for seed in (0, 1)]
+    pool = bdlrun("pool", *(run.folder for run in runs), "--out", "pool")
+    expected = np.logaddexp(*(run.metrics["log_evidence"] for run in runs)) - np.log(2)
+    assert pool.metrics["log_evidence"] == pytest.approx(expected)
+    judged = bdlrun(*keys, "seed=2", f"reference={pool.folder}").metrics
+    assert min(judged["reference_floor_total_variation"], judged["total_variation_mcse"]) > 0

@@ -8,6 +8,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import DTypeLike
 
+from bdlrun.support import subnormals
+
 _CACHE_LINE = 64
 
 
@@ -28,7 +30,13 @@ def share_out(items: int, workers: int, work: Callable[[int, slice], None]) -> N
     """Call `work(worker, its slice of the items)` on each worker. This thread is worker 0."""
     workers = min(workers, items)
     shares = [slice(w * items // workers, (w + 1) * items // workers) for w in range(workers)]
-    others = [_pool(workers - 1).submit(work, w, shares[w]) for w in range(1, workers)]
+    is_flushing = subnormals.are_flushed()
+
+    def alike(worker: int) -> None:
+        with subnormals.flushed(is_flushing):
+            work(worker, shares[worker])
+
+    others = [_pool(workers - 1).submit(alike, worker) for worker in range(1, workers)]
     work(0, shares[0])
     for other in others:
         other.result()

@@ -8,6 +8,7 @@ from bdlrun.runs.result import Result
 from bdlrun.support.remarks import Remark
 
 BEST = "* marks a mean whose lead is over twice the error from seeds and reference together."
+ONE_SEED = "The error over seeds is unknown where there is one seed, so a lead may be chance."
 TIED = "= marks a tie for the best: these differ by less than twice their error."
 
 
@@ -53,7 +54,7 @@ def _how_to_read(comparison: Comparison) -> Iterable[str]:
     if any(comparison.tied.values()):
         yield TIED
     if any(comparison.best.values()) and any(len(row.runs) == 1 for row in comparison.rows):
-        yield "The error over seeds is unknown for a row with one seed, so a lead may be chance."
+        yield ONE_SEED
     if comparison.ranked_by == "nll":
         yield "Ranked by the NLL of the test rows. To choose settings, use dataset.validation."
     elif comparison.ranked_by == "val_nll":

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from bdlrun.reporting.tables.formats import Cell, figures, print_grid
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, markdown_table
-from bdlrun.reporting.tables.notes import TIED, label
+from bdlrun.reporting.tables.notes import ONE_SEED, TIED, label
 from bdlrun.reporting.tables.summary import Entry, Summary, leading_entries
 from bdlrun.reporting.terminal import print_remarks
 from bdlrun.runs.files import write_csv
@@ -36,6 +36,8 @@ def summary_notes(summary: Summary) -> list[str]:
     ]
     notes += [f"A clear lead is marked. {TIED}"] * (len(summary.methods) > 1)
     runs = [run for entry in summary.entries for run in entry.runs]
+    if len(summary.methods) > 1 and any(len(entry.runs) == 1 for entry in summary.entries):
+        notes.append(ONE_SEED)
     caveats = (
         text
         for run in runs

@@ -4,6 +4,7 @@ from bdlrun.reporting.tables.comparison import Comparison, Row
 from bdlrun.reporting.tables.formats import figures
 from bdlrun.reporting.tables.notes import label
 from bdlrun.reporting.tables.summary import Summary, leading_entries
+from bdlrun.runs.result import Result
 
 _RANKED_BY = ("val_nll", "total_variation", "w1", "nll")
 _SCORES = {"val_nll": "the lowest validation NLL", "nll": "the lowest test NLL"}
@@ -30,7 +31,7 @@ def row_names(comparison: Comparison) -> list[str]:
 def _on_one_problem(comparison: Comparison) -> str:
     name, names, first = comparison.ranked_by, row_names(comparison), comparison.runs[0]
     if name is None:
-        return "there is no reference and no labelled row to rank the methods by"
+        return "nothing ranks the methods: add a reference, or dataset.validation=0.1"
     ahead = comparison.leading[name] or [0]
     score = figures(name, comparison.rows[ahead[0]].estimates.get(name))
     claim = (
@@ -43,26 +44,30 @@ def _on_one_problem(comparison: Comparison) -> str:
     said = f"{names[ahead[0]]} has {claim}"
     if ahead[1:]:
         said += f", but ties with {_and([names[position] for position in ahead[1:]])}"
-    elif any(len(row.runs) == 1 for row in comparison.rows):
-        said += ", going by one seed"
     else:
-        said += f", clearly ahead of {names[1]}"
-    is_doubted = any(code == "poor_reference" for code, _ in first.remarks("warning"))
-    return said + ", and the reference is too rough to be sure of that" * (
-        is_doubted and name not in _SCORES
-    )
+        said += f", ahead of {names[1]}"
+    return said + _caveats([comparison.rows[position].runs for position in ahead], name)
+
+
+def _caveats(leaders: list[list[Result]], name: str) -> str:
+    """From the runs of each method that leads or ties."""
+    warnings = [code for runs in leaders for run in runs for code, _ in run.remarks("warning")]
+    is_doubted = name not in _SCORES and "poor_reference" in warnings
+    is_single = any(len(runs) == 1 for runs in leaders)
+    return ", going by one seed" * is_single + ", but the reference is rough" * is_doubted
 
 
 def _on_several(summary: Summary) -> str:
     name = next((name for name in _RANKED_BY if name in summary.metrics), None)
     if name is None or len(summary.methods) == 1:
         return "there is nothing to rank"
-    parts = []
+    parts, leaders = [], []
     for entries in summary.by_dataset:
-        ahead = [entries[position].method for position in leading_entries(entries, name)]
+        found = [entries[position] for position in leading_entries(entries, name)]
+        ahead, leaders = [each.method for each in found], leaders + [each.runs for each in found]
         who = f"{_and(ahead)} {'tie' if ahead[1:] else 'leads'}" if ahead else "none can be ranked"
         parts.append(f"{who} on {entries[0].dataset}")
-    return f"by {label(name)}, {'; '.join(parts)}"
+    return f"by {label(name)}, {'; '.join(parts)}{_caveats(leaders, name)}"
 
 
 def _and(names: list[str]) -> str:
