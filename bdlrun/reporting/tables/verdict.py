@@ -61,7 +61,7 @@ def _on_several(summary: Summary) -> str:
     name = next((name for name in _RANKED_BY if name in summary.metrics), None)
     if name is None or len(summary.methods) == 1:
         return "there is nothing to rank"
-    parts, leaders = [], []
+    parts, leaders = [], list[list[Result]]()
     for entries in summary.by_dataset:
         found = [entries[position] for position in leading_entries(entries, name)]
         ahead, leaders = [each.method for each in found], leaders + [each.runs for each in found]
