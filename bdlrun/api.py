@@ -24,8 +24,16 @@ if TYPE_CHECKING:
 def run(*overrides: str, prior: Any = None, likelihood: Any = None) -> Result:
     """`run("method=gibbs", "dataset=mnist")` is `bdlrun method=gibbs dataset=mnist`.
 
-    `prior` is the `torch.distributions` object of one weight. `likelihood` is a function from the
-    network's outputs to such an object for the target.
+    Args:
+        *overrides: Settings as on the command line, such as `"prior.variance=1"`.
+        prior: The `torch.distributions` object of one weight, in place of a built-in prior.
+        likelihood: A function from the network's outputs to such an object for the target.
+
+    Returns:
+        The finished run. One that exists is reused, and one that was stopped resumes.
+
+    Raises:
+        UsageError: For a mistake in the settings or the data. The message has the remedy.
     """
     config = _compose(overrides, prior=prior, likelihood=likelihood)
     with experiment.computing(config):
@@ -45,9 +53,19 @@ def fit(
 ) -> Result:
     """Run a method on your own module, and arrays or tensors, as `dataset=arrays` would.
 
-    Without `test`, `dataset.test_share` of the rows are held out to score on. The module is
-    copied and left as it is. With a `vocabulary_size`, the inputs are token ids.
-    `prior` and `likelihood` are as for `run`.
+    Args:
+        module: Any PyTorch network. It is copied, and left as it is.
+        inputs: The rows, as an array, a tensor or a data frame.
+        targets: A class or a value for each row, or a matrix for several targets.
+        *overrides: Settings as on the command line.
+        test: The inputs and targets to score on. Without them, `dataset.test_share` of the rows
+            are held out.
+        vocabulary_size: Given if the inputs are token ids, which are never scaled.
+        prior: As for `run`.
+        likelihood: As for `run`.
+
+    Returns:
+        The finished run.
     """
     config = _compose(
         ("dataset=arrays", "dataset.path=memory", "model=custom", *overrides),
@@ -77,10 +95,18 @@ def compare(
     out: str | Path | None = None,
     **objects: Any,
 ) -> "Compared":
-    """`bdlrun compare`: the `methods`, or all, at a `budget` in passes, with so many `seeds`.
+    """Rank methods at one budget against one reference, as `bdlrun compare` does.
 
-    `objects` are the arguments of `run`, or those of `fit`, such as `module`, `inputs`, `targets`.
-    The tables and the report are written to `out`.
+    Args:
+        *overrides: Settings as on the command line. Each method takes the `method.KEY`s it has.
+        methods: Their names, of which one may be your own `FILE.py`. None is all built-in ones.
+        budget: The passes over the training rows that each run may take.
+        seeds: The number of runs of each method.
+        out: The folder for the tables and the report. None is a new one under `outputs/sweeps`.
+        **objects: The arguments of `run` or `fit` by name, such as `module`, `inputs`, `targets`.
+
+    Returns:
+        The verdict, the summary's rows, the runs, and why any method failed.
     """
     from bdlrun.cli import compare as command
 
@@ -104,7 +130,19 @@ def load(
     weights: str | Path | None = None,
     likelihood: Any = None,
 ) -> Posterior:
-    """A run's stored posterior. Your own model needs `module`, or `trust_code` to import it."""
+    """Open a run's stored posterior, to predict or score with it.
+
+    Args:
+        run: A result, or the folder of a finished run.
+        device: Where to compute. It need not be the run's device.
+        module: The network of a run that had its own. It must compute what the run's did.
+        trust_code: Whether to import the model's or the likelihood's code that the run names.
+        weights: Where the file of a torchvision network's weights is now, if it has moved.
+        likelihood: The function of a run whose likelihood was given in Python.
+
+    Returns:
+        The posterior.
+    """
     folder = run.folder if isinstance(run, Result) else run
     return Posterior(
         folder, device, module=module, trust_code=trust_code, weights=weights, likelihood=likelihood

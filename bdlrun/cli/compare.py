@@ -29,11 +29,19 @@ _SET_OTHERWISE = {
 
 @dataclass(frozen=True)
 class Compared:
+    """The outcome of a comparison.
+
+    Attributes:
+        verdict: One sentence on which method did best.
+        summary: The rows of `summary.csv`.
+        results: All the runs.
+        failures: For each method that lacks some or all of its runs, the reason.
+        folder: Where the tables and `report.html` are.
+    """
+
     verdict: str
-    # The rows of summary.csv.
     summary: list[dict[str, Any]]
     results: list[Result]
-    # Why each of these methods has no result, or lacks some.
     failures: dict[str, str]
     folder: Path
 

@@ -7,10 +7,11 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bdlrun.data.provenance import upstream_checksum
+from bdlrun.data.provenance import digest, upstream_checksum
 from bdlrun.errors import UsageError
 
 CONNECT_SECONDS = 5.0
@@ -61,17 +62,16 @@ class RemoteFile:
         import pooch
 
         pooch.get_logger().setLevel(logging.WARNING)
-        failures, registry = [], {path.name: upstream_checksum(self.name)}
+        # We check the bytes ourselves, since pooch does not know git's hash.
+        failures, download = [], partial(_transfer, name=self.name)
         for url in self.mirrors:
             _log.info("Downloading %s", url)
-            source = pooch.Pooch(path.parent, "", registry, {path.name: url}, ATTEMPTS - 1)
+            source = pooch.Pooch(path.parent, "", {path.name: None}, {path.name: url}, ATTEMPTS - 1)
             try:
-                source.fetch(path.name, downloader=_transfer)
+                source.fetch(path.name, downloader=download)
                 return
             except (_LastingError, _PassingError) as failure:
                 failures.append(str(failure))
-            except ValueError:
-                failures.append("what arrived has the wrong checksum")
         raise self._missing(path, f"the download failed ({'; '.join(dict.fromkeys(failures))})")
 
     def _missing(self, path: Path, cause: str) -> MissingDataError:
@@ -92,16 +92,18 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _transfer(url: str, destination: str, source: Any) -> None:
+def _transfer(url: str, destination: str, source: Any, name: str) -> None:
     import pooch
     import requests
     from tqdm import tqdm
     from urllib3.exceptions import MaxRetryError
 
-    ((name, checksum),), path = source.registry.items(), Path(destination)
+    path = Path(destination)
     path.unlink()  # made anew, it is as readable to others as the user's files are
     hidden = not sys.stderr.isatty()
-    with tqdm(total=1, desc=name, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
+    with tqdm(
+        total=1, desc=Path(name).name, unit="B", unit_scale=True, leave=False, disable=hidden
+    ) as bar:
         download = pooch.HTTPDownloader(
             progressbar=False if hidden else bar,
             chunk_size=1 << 16,
@@ -118,8 +120,15 @@ def _transfer(url: str, destination: str, source: Any) -> None:
             if error.args and isinstance(error.args[0], MaxRetryError):
                 raise _LastingError("no connection") from error
             raise _PassingError("the transfer stalled or broke off") from error
-    # With no checksum, at least keep a proxy's error page from taking the file's name.
-    if checksum is None:
+    _check(path, name)
+
+
+def _check(path: Path, name: str) -> None:
+    if checksum := upstream_checksum(name):
+        algorithm, expected = checksum.split(":")
+        if digest(path, algorithm) != expected:
+            raise _PassingError("what arrived has the wrong checksum")
+    else:  # at least keep a proxy's error page from taking the file's name
         with path.open("rb") as stream:
             is_page_or_empty = stream.read(512).lstrip()[:1] in (b"<", b"")
         if is_page_or_empty or (name.endswith(".npz") and not zipfile.is_zipfile(path)):

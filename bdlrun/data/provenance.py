@@ -22,8 +22,13 @@ def upstream_checksum(name: str) -> str | None:
 
 
 def digest(content: Path | bytes, algorithm: str) -> str:
+    """`algorithm` is one of hashlib's, or `git` for the hash that git gives a file."""
+    size = len(content) if isinstance(content, bytes) else content.stat().st_size
+    name, start = ("sha1", b"blob %d\0" % size) if algorithm == "git" else (algorithm, b"")
     with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
-        hasher = hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False))
+        hasher = hashlib.file_digest(
+            stream, lambda: hashlib.new(name, start, usedforsecurity=False)
+        )
     return hasher.hexdigest()
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bdlrun.errors import UsageError
-from bdlrun.papers import gibbs, sae
+from bdlrun.papers import competition, gibbs, sae
 from bdlrun.papers.exhibit import Exhibit, Job
 
-EXHIBITS = gibbs.EXHIBITS | sae.EXHIBITS
+EXHIBITS = gibbs.EXHIBITS | sae.EXHIBITS | competition.EXHIBITS
 _SMOKE_SEEDS = 2
 
 

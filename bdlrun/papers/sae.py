@@ -29,7 +29,7 @@ _FIDELITY = {
     "uci_gap": {"minus_w1": _W2},
     "uci": {"minus_w1": _W2},
 }
-_SECONDS_AN_EPOCH = {
+SECONDS_AN_EPOCH = {
     "cifar10": 150,
     "cifar10_c": 100,
     "imdb": 12,
@@ -55,13 +55,13 @@ def _ensemble(dataset: str, method: str, budget: int) -> Job:
     smoke += ["method.short_epochs=1", "method.chains=1"] if method == "sae" else []
     overrides = [f"method={method}", f"dataset={dataset}", f"method.budget={budget}"]
     if dataset == "uci":
-        overrides += ["experiment=uci_long_reference"]
-        short = ("chains=4", "iterations=100", "warmup=50", "leapfrog_steps=100")
-        smoke += [f"reference_hmc.{setting}" for setting in short]
+        overrides += ["dataset.standardize_on=all", "reference=checked"]
+        overrides += ["reference_checked.budget=110000000"]
+        smoke += ["reference_hmc.leapfrog_steps=20", "reference_checked.budget=20000"]
     else:
         overrides += ["reference=published"]
     seeds = 5 if dataset.startswith("uci") else 1
-    return Job(tuple(overrides), tuple(smoke), budget * _SECONDS_AN_EPOCH[dataset], seeds)
+    return Job(tuple(overrides), tuple(smoke), budget * SECONDS_AN_EPOCH[dataset], seeds)
 
 
 def _ensemble_size(budget: int, position: int) -> int:
@@ -92,7 +92,8 @@ EXHIBITS = {
         ],
         notes=(
             'The published "W2" is the negated W1, and is for uci_gap, the competition\'s energy '
-            "set. The row uci is energy's gap split 0, which resembles it.",
+            "set. The row uci is energy's gap split 0, standardised over all rows, as that set "
+            "appears to be. The scale is inferred, and not stated by its makers.",
         ),
     ),
     "sae_anchors": Exhibit(

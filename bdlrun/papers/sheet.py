@@ -12,9 +12,17 @@ from bdlrun.support.wording import NOT_VALID, is_valid_sampler
 # Where, and how wordily, a run is made, and what it is judged by. None changes its draws.
 _HARMLESS = (
     *("device", "threads", "data_dir", "output_dir", "checkpoint_seconds", "restart"),
-    *("report.", "posterior.", "reference_hmc.", "method.group_size", "method.compile"),
+    *(
+        "report.",
+        "posterior.",
+        "reference_hmc.",
+        "reference_checked.",
+        "method.group_size",
+        "method.compile",
+    ),
 )
 _REFERENCE_ERRORS = {
+    "reference_error": "an error of",
     "reference_floor_w1": "a noise floor in W1 of",
     "reference_floor_total_variation": "a noise floor in total variation of",
     "reference_rhat": "an R-hat of",
@@ -170,9 +178,9 @@ class Sheet:
         applies = {
             "s": bool(self._changes),
             "d": any(file["upstream"] is False for file in record["data_files"]),
-            "h": source.startswith("hmc:"),
+            "h": source.startswith(("hmc:", "checked:")),
             "p": "poor_reference" in dict(run.remarks("warning")),
-            "o": not source.startswith(("hmc:", "published")),
+            "o": not source.startswith(("hmc:", "checked:", "published")),
             "x": not is_valid_sampler(run.metrics),
         }
         return [mark for mark, holds in applies.items() if holds]

@@ -53,6 +53,8 @@ _CACHED_BYTES = 512_000_000
 
 
 class Posterior(StoredDraws):
+    """The stored draws of a run, with its network and its preparation of inputs."""
+
     def __init__(
         self,
         run_folder: str | Path,
@@ -63,10 +65,7 @@ class Posterior(StoredDraws):
         weights: str | Path | None = None,
         likelihood: Any = None,
     ) -> None:
-        """To predict, a run with `model=custom` needs its `module`, or leave to import its code.
-
-        `weights` is where the file of a torchvision network's weights is now, if it has moved.
-        """
+        """The arguments are those of `bdlrun.load`."""
         super().__init__(run_folder)
         about = self.description
         if weights is not None:
@@ -152,18 +151,28 @@ class Posterior(StoredDraws):
 
     @exact_arithmetic()
     def predict(self, inputs: Any) -> Predictions:
-        """For raw rows like the dataset's own.
+        """The predictive distribution of each row.
 
-        Regression is in standardised units, as its `unit` says: see its `in_target_units()`.
+        Args:
+            inputs: Raw rows like the dataset's own, as an array or a tensor.
+
+        Returns:
+            `probs` for classes, or `mean` and `samples` for values, and the two parts of the
+                uncertainty. Values are standardised until you call its `in_target_units()`.
         """
         rows = self.network_rows(inputs)
         return predict(self.scorer, self._outputs(rows), len(rows), len(self))
 
     @exact_arithmetic()
     def score(self, path: str | Path, **options: Any) -> dict[str, float]:
-        """Every metric of the test rows, for a file or folder of other labelled rows.
+        """Every metric of the test rows, for other labelled rows.
 
-        `options` are the fields of `ReadOptions`.
+        Args:
+            path: A table, an `.npz` with `x` and `y`, or a folder with a subfolder for each class.
+            **options: How to read a table: `sheet`, `decimal`, `header` and `encoding`.
+
+        Returns:
+            The metrics by name.
         """
         run, scorer = Result.load(self._folder.parent), self.scorer
         split = labelled_rows(path, self.description, self.likelihood, ReadOptions(**options))
@@ -199,10 +208,17 @@ class Posterior(StoredDraws):
     def predict_frame(
         self, inputs: Any, interval: float | None = None, **options: Any
     ) -> "pd.DataFrame":
-        """What `bdlrun predict` writes, for a data frame, an array, a tensor or a path.
+        """What `bdlrun predict` writes.
 
-        `options` are the fields of `ReadOptions`. The result keeps the index of a data frame,
-        and its `attrs["units"]` names the unit of each column.
+        Args:
+            inputs: A data frame, an array, a tensor, or the path of a file or folder.
+            interval: The probability between `lower` and `upper`. None is the run's.
+            **options: Those of `bdlrun predict`: `keep`, `sheet`, `decimal`, `header`, `encoding`,
+                `name` and `data_dir`.
+
+        Returns:
+            A row for each input, with the index of a data frame. Its `attrs["units"]` names the
+                unit of each column.
         """
         import pandas as pd
 

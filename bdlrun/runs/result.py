@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Result:
+    """A finished run.
+
+    Attributes:
+        folder: Where its files are.
+        record: The content of `run.json`, with `notes` and `warnings`.
+        metrics: Its scores, diagnostics and cost, by name.
+    """
+
     folder: Path
     record: dict[str, Any]
     metrics: dict[str, float]
@@ -30,6 +38,7 @@ class Result:
 
     @classmethod
     def load(cls, folder: str | Path) -> "Result":
+        """Read the run in `folder`."""
         folder = Path(folder).expanduser()
         if not (folder / "run.json").exists():
             raise UsageError(f"{folder} is not a run: it has no run.json. Name a run's folder.")
@@ -109,6 +118,7 @@ class Result:
         return read_csv(path) if path.exists() else []
 
     def predictions(self) -> dict[str, np.ndarray]:
+        """The arrays of `predictions.npz`, for the test rows."""
         return {name: np.asarray(array) for name, array in self.stored_predictions().items()}
 
     def stored_predictions(self) -> dict[str, Any]:

@@ -47,9 +47,9 @@ def server(monkeypatch, offline):
     httpd.url = f"http://127.0.0.1:{httpd.server_port}"
     transfer = downloads._transfer
 
-    def transfer_from_loopback(url, *arguments):
+    def transfer_from_loopback(url, *arguments, **named):
         is_local = url.startswith("http://127.0.0.1:")
-        transfer(url if is_local else re.sub(r"^.*/", httpd.url + "/", url), *arguments)
+        transfer(url if is_local else re.sub(r"^.*/", httpd.url + "/", url), *arguments, **named)
 
     # Every built-in address leads to the same file name on this server.
     monkeypatch.setattr(downloads, "_transfer", transfer_from_loopback)

@@ -85,6 +85,17 @@ def test_a_file_with_no_checksum_is_still_checked(server, tmp_path, fault):
     assert path.read_bytes() == server.files["/rows.csv"]
 
 
+def test_a_file_is_checked_by_the_hash_that_git_gives_it(server, tmp_path, monkeypatch):
+    # From `echo hello | git hash-object --stdin`.
+    monkeypatch.setitem(
+        provenance._checksums(), "a", "git:ce013625030ba8dba906f756967f9e9ca394464a"
+    )
+    server.files["/a"], remote = b"hello\n", RemoteFile("a", (f"{server.url}/a",))
+    server.faults.append("wrong")
+    assert provenance.identify("a", remote.path(tmp_path)).upstream
+    assert (server.requests["/a"], provenance.identify("a", b"hullo\n").upstream) == (2, False)
+
+
 def test_jobs_that_want_one_file_share_one_download(server, remote, tmp_path):
     server.faults.append("slow")
     with ThreadPoolExecutor(4) as pool:

@@ -19,7 +19,7 @@ def written(name):
 
 def test_the_list_names_every_exhibit_with_its_cost(bdlrun):
     listing = bdlrun("paper").out
-    assert len(EXHIBITS) == 8
+    assert len(EXHIBITS) == 9
     assert all(name in listing for name in EXHIBITS)
     assert re.search(r"gibbs_accuracy +2 runs, \d+ minutes", listing)
 
@@ -104,7 +104,7 @@ def test_other_data_our_own_hmc_and_missing_data_are_marked(bdlrun, real_data):
     upstream = Result.load(agreement["runs"]).record["data_files"][0]["upstream"]
     assert ("not upstream's" in agreement["note"]) != upstream
     assert "our own HMC" in distance["note"]
-    assert "uci: The reference has a noise floor" in Path("out/sae_fidelity.md").read_text()
+    assert "uci: The reference has an error of" in Path("out/sae_fidelity.md").read_text()
     assert float(distance["ours"]) == -Result.load(distance["runs"]).metrics["w1"]
 
 

@@ -20,7 +20,10 @@ from bdlrun.data.references.reference import UNKNOWN_ERROR, Reference
 from bdlrun.errors import UsageError
 from bdlrun.settings import MlpSettings, ModelSettings, PriorSettings, ProblemSettings
 
-_REPOSITORY = "https://raw.githubusercontent.com/izmailovpavel/neurips_bdl_starter_kit/main/"
+_REPOSITORY = (
+    "https://raw.githubusercontent.com/izmailovpavel/neurips_bdl_starter_kit/"
+    "af4286911f3072a8c337ac52c44b0546bfe5876d/"
+)
 # Lets 0.0333 stand for 1/30.
 _VARIANCE_TOLERANCE = 2e-3
 # The accuracy is exact when the rows line up. This leaves room for a file with rounded values.
@@ -78,8 +81,6 @@ class PublishedReference:
         values = self._read(path, dataset)
         source = identify(self.file.name, path)
         notes = (*self.notes, *provenance_notes([source]), UNKNOWN_ERROR)
-        if source.upstream is None:
-            notes += (f"No checksum is published for {source.name}, so it is unverified.",)
         if len(values) < len(dataset.test):
             notes += (f"The reference covers the first {len(values):,} test rows only.",)
         return Reference(

@@ -42,8 +42,8 @@ def cost_curves(
 @canvas.styled()
 def calibration_curves(lines: Lines, claimed: str, found: str) -> Figure:
     figure, axes = canvas.with_axes(claimed, found, _HEIGHT)
-    axes.plot([0, 1], [0, 1], color=canvas.GREY, linewidth=1)
     _draw(axes, lines, None)
+    axes.axline((1, 1), slope=1, color=canvas.GREY, linewidth=1, zorder=1)
     canvas.legend_below(figure, 3)
     return figure
 

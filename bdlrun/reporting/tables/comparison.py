@@ -154,6 +154,7 @@ def _comparison(
         return not row.is_valid, estimate.mean if estimate else math.inf
 
     rows.sort(key=rank)
+    scores.sort(key=lambda name: at_one_budget and name != ranked_by)
     # Marking test scores beside validation scores would invite choosing by them.
     marked = [name for name in scores if ranked_by != "val_nll" or name not in _ON_TEST_LABELS]
     return Comparison(

@@ -1,0 +1,67 @@
+"""The tutorial and the worked examples, as they are written."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def follow(bdlrun, text):
+    """Write and run its code, and give what each command printed."""
+    printed = []
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            (path := Path(re.match(r"# file: (\S+)", code)[1])).write_text(code)
+            runpy.run_path(str(path))
+            continue
+        for command in code.splitlines():
+            outcome = bdlrun(
+                *shlex.split(command)[1:], *["report.enabled=false"] * (" -m " in command)
+            )
+            assert outcome.status == 0, outcome.err
+            printed.append(outcome.out)
+    return printed
+
+
+def example(title):
+    return (DOCS / "examples.md").read_text().partition(f"## {title}")[2].partition("\n## ")[0]
+
+
+def test_the_tutorial_ends_in_a_latex_table(bdlrun):
+    _, priors, _ = follow(bdlrun, (DOCS / "tutorial.md").read_text())
+    ranked = [line.split() for line in priors.splitlines() if re.match(r" +\d +mclmc", line)]
+    assert ["3" in row[1:] for row in ranked] == [True, True, False, False]
+    assert len(pd.read_csv("results/summary.csv")) == 4
+    assert r"\toprule" in Path("results/table.tex").read_text()
+
+
+def test_the_spreadsheet_gives_a_wider_interval_far_from_its_rows(bdlrun):
+    follow(bdlrun, example("A spreadsheet"))
+    near, far = pd.read_csv("prices.csv").itertuples()
+    assert near.prediction == pytest.approx(400, abs=20)
+    assert far.std > 3 * near.std
+
+
+def test_the_image_model_tells_dark_pictures_from_bright_ones(bdlrun):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(100, size=(16, 20, 20, 3))):
+        (folder := Path("pets", ("dark", "light")[number % 2])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((pixels + 150 * (number % 2)).astype(np.uint8)).save(
+            folder / f"{number}.png"
+        )
+    # Nothing may be downloaded here, so the body is a random one.
+    follow(bdlrun, example("A pretrained").replace("=DEFAULT", "=null model.size=32"))
+    found = pd.read_csv("classes.csv")
+    assert (found.prediction == found.file.str.partition("/")[0]).all()
+
+
+def test_a_method_of_ones_own_is_compared(bdlrun):
+    follow(bdlrun, example("Adding a method"))
+    own = pd.read_csv("mala/summary.csv").set_index("method").loc["custom"]
+    assert (own.passes, own.total_variation < 0.25) == (500, True)
