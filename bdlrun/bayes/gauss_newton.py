@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.func import functional_call, grad, jacrev, vmap
 
 from bdlrun.bayes import shared_noise
+from bdlrun.bayes.linearised import plain_kernels
 from bdlrun.bayes.network import Slot
 from bdlrun.bayes.problem import Problem
 from bdlrun.models.weights import last_layer
-from bdlrun.support.devices import plain_kernels
 
 _VALUES_AT_ONCE = 8_000_000
 

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, jvp, vmap
+from torch.func import functional_call, vmap
 
 from bdlrun.bayes.cost import row_cost
 from bdlrun.bayes.frozen_body import cut_between_layers, cut_in_the_graph
+from bdlrun.bayes.linearised import linearised_outputs
 from bdlrun.bayes.shared_noise import NAME, PRIOR_MEAN, SharedNoise
 from bdlrun.bayes.truth import Computation, OwnPass, difference, with_gradient
 from bdlrun.models.adoption import is_altered
 from bdlrun.models.weights import assign, inferred, trial_weights
 from bdlrun.support.clock import uncounted
-from bdlrun.support.devices import plain_kernels
 from bdlrun.support.precision import ROUNDING
 from bdlrun.support.randomness import derive
 
@@ -319,30 +319,13 @@ class FlatNetwork:
         hidden = self.row_cost.values - math.prod(self.input_shape)
         return max(min(32, 8 * budget // max(hidden, 1) + 1), budget // (members * max(hidden, 1)))
 
-    def obstacle_to_linearising(self) -> str | None:
-        centres = self.trial_draws()[:1]
-        try:
-            self.outputs(1.1 * centres, self.example[:2], centres)
-        except (RuntimeError, NotImplementedError) as error:
-            return (
-                f"torch has no forward derivative for it ({str(error).partition(chr(10))[0][:120]})"
-            )
-        return None
-
     def outputs(self, theta: Tensor, inputs: Tensor, centres: Tensor | None = None) -> Tensor:
         """`[members, rows, outputs]` for shared inputs, in pieces that fit in memory.
 
         With `centres`, they are those of the network linearised at these.
         """
         if centres is not None:
-            _ = self.batches_well and self.stages  # checked now, and not under the derivative
-            with warnings.catch_warnings(), plain_kernels():
-                # Torch's forward mode loads its rules by TorchScript.
-                warnings.filterwarnings("ignore", ".*torch.jit.script")
-                at_centres, change = jvp(
-                    lambda at: self.outputs(at, inputs), (centres,), (theta - centres,)
-                )[:2]
-            return at_centres + change
+            return linearised_outputs(self, theta, inputs, centres)
         self.rows_computed += len(theta) * len(inputs)
         groups = []
         for group in theta.split(64 if self.batches_well else 1):

@@ -39,14 +39,14 @@ class Laplace(Fitted):
     is_linearised = True
 
     def __init__(self, problem: Problem, settings: LaplaceSettings, seed: int) -> None:
-        from bdlrun.bayes import gauss_newton
+        from bdlrun.bayes import gauss_newton, linearised
 
         if not problem.prior.is_gaussian:
             able = "gibbs" if problem.prior.is_bounded else "vi"
             raise UsageError(
                 f"The Laplace approximation needs a Gaussian prior. Use method={able}."
             )
-        if obstacle := problem.network.obstacle_to_linearising():
+        if obstacle := linearised.obstacle_to_linearising(problem.network):
             raise UsageError(
                 f"The network cannot be linearised, because {obstacle}. Use method=swag."
             )

@@ -177,20 +177,3 @@ def explained_memory_errors(method: object) -> Iterator[None]:
         keys = [f"method.{k}" for k in ("group_size", "batch_size", "chains") if hasattr(method, k)]
         remedy = " or ".join([*keys, "dataset.train_size"])
         raise BdlrunError(f"The device ran out of memory. Lower {remedy}.") from error
-
-
-@contextmanager
-def plain_kernels() -> Iterator[None]:
-    """The libraries' fused recurrent and attention kernels have no forward derivative."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    libraries: Any = torch.backends.mkldnn, torch.backends.cudnn
-    before = [library.enabled for library in libraries]
-    try:
-        for library in libraries:
-            library.enabled = False
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        for library, was in zip(libraries, before, strict=True):
-            library.enabled = was
