@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
+    checks.positive("--seeds", options.seeds)
     if options.name is None:
-        _list_exhibits()
+        _list_exhibits(options.overrides, options.seeds)
         return 0
     checks.one_of("NAME", options.name, [*EXHIBITS, "all"])
-    checks.positive("--seeds", options.seeds)
     if options.name == "all" and (options.rows or options.columns):
         raise UsageError("--rows and --columns belong to one exhibit. Name it in place of all.")
     names = list(EXHIBITS) if options.name == "all" else [options.name]
@@ -74,22 +74,18 @@ def _show(sheet: Sheet, folder: Path, name: str) -> None:
     out.print(f"Written: {', '.join(map(str, write_sheet(sheet, folder, name)))}\n", soft_wrap=True)
 
 
-def _list_exhibits() -> None:
-    def cost(exhibit: Exhibit) -> str:
-        seconds = sum(job.seconds * job.seeds for job in exhibit.jobs)
-        return (
-            f"{sum(job.seeds for job in exhibit.jobs)} runs, {duration(seconds)}"
-            if seconds
-            else "no runs"
-        )
+def _list_exhibits(overrides: list[str], seeds: int | None) -> None:
+    from bdlrun.papers.costs import Costs
 
-    rows = [
-        {"name": name, "rough cost": cost(each), "shows": each.title}
-        for name, each in EXHIBITS.items()
-    ]
-    console().print(
-        make_table("bdlrun paper NAME. Costs are for the full scale on two CPU cores.", rows)
-    )
+    log.info("Timing a few steps of each run. The first time, its kernels are compiled too.")
+    costs, rows = Costs(), []
+    for name, exhibit in EXHIBITS.items():
+        jobs = [commands_of(job, False, seeds, overrides) for job in exhibit.jobs]
+        seconds = sum(len(runs) * costs.seconds(compose_config(runs[0])) for runs in jobs)
+        cost = f"{sum(map(len, jobs))} runs, {duration(seconds)}" if jobs else "no runs"
+        rows.append({"name": name, "rough cost": cost, "shows": exhibit.title})
+    title = "bdlrun paper NAME. Costs are for the full scale here, without scoring or references."
+    console().print(make_table(title, rows))
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -112,6 +108,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     only.add_argument("--commands", action="store_true", help="print the missing runs, one a line")
     only.add_argument("--collect", action="store_true", help="use the finished runs, and make none")
     options = parser.parse_intermixed_args(arguments)
+    if "=" in (options.name or ""):
+        options.name, options.overrides = None, [options.name, *options.overrides]
     if options.name is None and options.scale == "smoke":
         options.name = "all"
     return options

@@ -108,11 +108,11 @@ def _tell_the_cost(rounds: list[list[CachedRun]], certain: int) -> bool:
     pace = rounds[0][0].seconds_for_a_pass()
     least, most = pace * _passes(*rounds[:certain]), pace * _passes(*rounds)
     if most > LONG_WAIT_SECONDS:
+        span = f"from {duration(least)} to {duration(most)} more, as its error demands"
         log.warning(
-            "The checked reference will take from %s to %s more, as its error demands. It resumes "
-            "if stopped, and reference_checked.budget limits it.",
-            duration(least),
-            duration(most),
+            "The checked reference will take %s. It resumes if stopped, and "
+            "reference_checked.budget limits it.",
+            span if least < most else f"about {duration(most)} more",
         )
     return True
 

@@ -1,7 +1,6 @@
 """The NeurIPS 2021 competition on approximate inference (Wilson et al. 2022, tables 2 and 3)."""
 
 from bdlrun.papers.exhibit import Cell, Exhibit, Job, metric
-from bdlrun.papers.sae import SECONDS_AN_EPOCH
 
 _BUDGET = 1000
 # Our counterpart of each entry, and its settings at the smoke scale. SGHMC was no entry.
@@ -32,11 +31,7 @@ _ENTRIES = {
 def _job(dataset: str, method: str) -> Job:
     own, smoke = _METHODS[method]
     overrides = (f"method={method}", f"dataset={dataset}", f"method.budget={_BUDGET}", *own)
-    return Job(
-        (*overrides, "reference=published"),
-        (*smoke, "dataset.train_size=200"),
-        _BUDGET * SECONDS_AN_EPOCH[dataset],
-    )
+    return Job((*overrides, "reference=published"), (*smoke, "dataset.train_size=200"))
 
 
 EXHIBITS = {

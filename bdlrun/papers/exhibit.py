@@ -15,8 +15,6 @@ class Job:
     overrides: tuple[str, ...]
     # Added at the smoke scale.
     smoke: tuple[str, ...]
-    # Roughly, at full scale on two cores.
-    seconds: float
     seeds: int = 1
 
 

@@ -20,13 +20,13 @@ _SMOKE = ("method.sweeps=400", "method.burn_in=100", "evaluation.chain_lengths=[
 _UNSCORED = ("method.thin=100", "evaluation.chain_lengths=[]")
 
 
-def _chain(dataset: str, *changes: str, seconds: float) -> Job:
-    return Job(("experiment=gibbs_paper", f"dataset={dataset}", *changes), _SMOKE, seconds)
+def _chain(dataset: str, *changes: str) -> Job:
+    return Job(("experiment=gibbs_paper", f"dataset={dataset}", *changes), _SMOKE)
 
 
 def _scored_chain(dataset: str) -> Job:
     # Nothing adapts, so the burn-in leaves the chain as it is. It saves scoring unused draws.
-    return _chain(dataset, f"method.burn_in={110_000 - max(_LENGTHS)}", seconds=1700)
+    return _chain(dataset, f"method.burn_in={110_000 - max(_LENGTHS)}")
 
 
 def _accuracy_of_last(position: int, run: Result) -> float | None:
@@ -58,7 +58,7 @@ def _layers(row: str, job: Job, published: tuple[float, ...] | None = None) -> l
 def _batch_job(batch: int, keep_rejected: bool) -> Job:
     changes = [f"method.batch_size={batch}", f"method.proposal_variance={_VARIANCES[batch]}"]
     changes += ["method.keep_rejected=true"] if keep_rejected else []
-    return _chain("mnist", *changes, *_UNSCORED, seconds=170 + 0.4 * batch)
+    return _chain("mnist", *changes, *_UNSCORED)
 
 
 def _xor_job(depth: int, exact: bool) -> Job:
@@ -72,7 +72,7 @@ def _xor_job(depth: int, exact: bool) -> Job:
         *("method.sweeps=110000", "method.burn_in=10000", "method.chains=1", "method.thin=10"),
         *("method.blocking=nodes", "method.adapt=false", "reference=none", *sweep),
     )
-    return Job(overrides, _SMOKE[:2], seconds=30 + 25 * depth * exact, seeds=10)
+    return Job(overrides, _SMOKE[:2], seeds=10)
 
 
 EXHIBITS = {
@@ -133,7 +133,7 @@ EXHIBITS = {
                 "blocks_of_10": (),
                 "one_variance": ("method.proposal_variance=1e-2",),
             }.items()
-            for cell in _layers(row, _chain("mnist", *changes, *_UNSCORED, seconds=900))
+            for cell in _layers(row, _chain("mnist", *changes, *_UNSCORED))
         ],
         notes=(
             "The rows all and one_variance use the first layer's variance, 0.01, throughout. "

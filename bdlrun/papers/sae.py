@@ -29,14 +29,6 @@ _FIDELITY = {
     "uci_gap": {"minus_w1": _W2},
     "uci": {"minus_w1": _W2},
 }
-SECONDS_AN_EPOCH = {
-    "cifar10": 150,
-    "cifar10_c": 100,
-    "imdb": 12,
-    "dermamnist": 0.4,
-    "uci_gap": 0.001,
-    "uci": 0.001,
-}
 # Budget: AE's members, SAE's chains, and its members a chain in general and on UCI.
 _MEMBERS = {
     200: (2, 1, 50, 21),
@@ -61,7 +53,7 @@ def _ensemble(dataset: str, method: str, budget: int) -> Job:
     else:
         overrides += ["reference=published"]
     seeds = 5 if dataset.startswith("uci") else 1
-    return Job(tuple(overrides), tuple(smoke), budget * SECONDS_AN_EPOCH[dataset], seeds)
+    return Job(tuple(overrides), tuple(smoke), seeds)
 
 
 def _ensemble_size(budget: int, position: int) -> int:

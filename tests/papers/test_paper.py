@@ -1,15 +1,20 @@
 import csv
+import itertools
 import re
 import shlex
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from bdlrun.cli.composition import compose_config
+from bdlrun.data import load_dataset
+from bdlrun.papers import costs
 from bdlrun.papers.catalogue import EXHIBITS, commands_of
 from bdlrun.runs.result import Result
 
 XOR = ("paper", "gibbs_batches", "--scale", "smoke", "--rows", "one_hidden_layer", "--out", "out")
+XOR_JOB, UCI_JOB = EXHIBITS["gibbs_batches"].jobs[1], EXHIBITS["sae_fidelity"].jobs[-1]
 BRIEF = ("method.sweeps=30", "method.burn_in=0", "report.enabled=false")
 
 
@@ -21,7 +26,28 @@ def test_the_list_names_every_exhibit_with_its_cost(bdlrun):
     listing = bdlrun("paper").out
     assert len(EXHIBITS) == 9
     assert all(name in listing for name in EXHIBITS)
-    assert re.search(r"gibbs_accuracy +2 runs, \d+ minutes", listing)
+    assert re.search(r"gibbs_accuracy +2 runs, [\d.]+ (minutes|hours)", listing)
+
+
+@pytest.mark.parametrize(("job", "length"), [(XOR_JOB, "sweeps"), (UCI_JOB, "budget")])
+def test_a_cost_is_the_measured_pace_times_the_length(monkeypatch, job, length):
+    def seconds(tick, count):
+        monkeypatch.setattr(costs, "time", Mock(perf_counter=itertools.count(0, tick).__next__))
+        overrides = [f"method.{length}={count}", "method.chains=1"]
+        return costs.Costs().seconds(compose_config(commands_of(job, False, 1, overrides)[0]))
+
+    usual = seconds(0.06, 20_000)
+    assert usual > 0
+    assert seconds(0.09, 20_000) == pytest.approx(1.5 * usual)
+    assert seconds(0.06, 40_000) == pytest.approx(2 * usual)
+
+
+def test_the_stand_in_for_a_dataset_has_its_shape():
+    config = compose_config(["dataset=noisy_xor"])
+    real, shape = load_dataset(config.dataset, Path()), costs.SHAPES["noisy_xor"]
+    stand_in = shape.random("noisy_xor", shape.rows)
+    assert stand_in.train.inputs.shape == real.train.inputs.shape
+    assert stand_in.class_names == real.class_names
 
 
 @pytest.mark.parametrize("name", [name for name, exhibit in EXHIBITS.items() if exhibit.jobs])
