@@ -102,7 +102,7 @@ def test_a_custom_method_continues_as_if_unbroken(bdlrun):
     np.testing.assert_allclose(
         *(Result.load(f).predictions()["probs"] for f in (whole, longer)), rtol=1e-12
     )
-    assert "passes" not in Result.load(whole).metrics
+    assert [Result.load(f).metrics["passes"] for f in (whole, longer)] == [20, 20]
 
 
 @pytest.mark.parametrize(

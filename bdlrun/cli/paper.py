@@ -8,7 +8,7 @@ from pathlib import Path
 from bdlrun.cli.composition import compose_config
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.papers.catalogue import EXHIBITS, commands_of, part_of
-from bdlrun.papers.exhibit import Exhibit, Job
+from bdlrun.papers.exhibit import Job
 from bdlrun.papers.sheet import JobRuns, Sheet
 from bdlrun.papers.writing import write_sheet
 from bdlrun.reporting.terminal import console, make_table, print_remarks

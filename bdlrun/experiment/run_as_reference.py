@@ -50,7 +50,7 @@ def from_run(run: Result, setup: Setup, label: str) -> Reference:
     quality = {f"reference_{name}": metrics[name] for name in kept} | as_reference(metrics)
     if (method := run.record["identity"]["method.kind"]) != "hmc":
         notes += (f"The reference was made by {method}, not by HMC.",)
-    if chains is None or ("trace" in run.record["tables"] and "reference_rhat" not in quality):
+    if chains is None or (run.table("trace") and "reference_rhat" not in quality):
         notes += (_PARTLY_KNOWN,)
     warnings = (text for code, text in run.remarks("warning") if code not in _NOT_PASSED_ON)
     return Reference(

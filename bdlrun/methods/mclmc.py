@@ -77,7 +77,7 @@ class Mclmc(Method[MclmcState]):
     title = "MCLMC"
     amount_keys = ("budget", "chains", "warmup")
     summed_metrics = ("blow_ups",)
-    brief: ClassVar = {"budget": 5}
+    brief: ClassVar = {"budget": 5, "chains": 1}
     settings: MclmcSettings
 
     def __init__(self, problem: Problem, settings: MclmcSettings, seed: int) -> None:

@@ -54,8 +54,8 @@ class Smc(Method[SmcState]):
         "chains": 1,
         "particles": 2,
         "ess_share": 0.01,
-        "moves": 1,
-        "leapfrog_steps": 2,
+        "moves": 4,
+        "leapfrog_steps": 1,
     }
     settings: SmcSettings
 

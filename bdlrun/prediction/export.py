@@ -132,7 +132,7 @@ def _about_the_draws(
     run: Result, posterior: Posterior, grid: np.ndarray, is_linearised: bool
 ) -> list[str]:
     notes, made = [], posterior.description["draws_made"]
-    if "trace" not in run.record["tables"]:
+    if not run.table("trace"):
         notes.append(
             "These draws are not a Markov chain, so R-hat, ESS and traces say nothing of them."
         )

@@ -53,13 +53,12 @@ def test_every_method_uses_or_refuses_every_prior_and_likelihood(likelihood):
     for prior in PRIORS.values():
         problem = assemble(compose_config(on(f"{LIKELIHOODS[likelihood]} {prior}"))).problem
         for kind, brief in BRIEF.items():
-            # Gibbs needs some decisions, of which one may turn.
-            more = (
-                {"sweeps": 6, "blocking": "nodes", "proposal_variance": 0.05}
-                if kind == "gibbs"
-                else {}
-            )
-            settings = method_class(kind).Settings(**brief | more)
+            # These need several decisions, of which one may turn.
+            more = {
+                "gibbs": {"sweeps": 6, "blocking": "nodes", "proposal_variance": 0.05},
+                "smc": {"moves": 16},
+            }
+            settings = method_class(kind).Settings(**brief | more.get(kind, {}))
             try:
                 method = build_method(problem, settings, 0)
             except UsageError as error:

@@ -26,7 +26,7 @@ def test_scoring_afterwards_gives_what_the_run_would_have(bdlrun, task):
     before = (folder / "metrics.json").read_bytes()
     found = scored(bdlrun, folder)
     # The two runs drew their samples with other noise.
-    noisy = {name: found[name] for name in ("seconds", "crps", "w1", "w2") if name in found}
+    noisy = {n: found[n] for n in ("seconds", "crps", "w1", "w2", "w1_mcse") if n in found}
     assert found == pytest.approx(expected | noisy, rel=1e-5)
     for name in noisy.keys() - {"seconds"}:
         assert 0 < abs(found[name] / expected[name] - 1) < 0.1

@@ -78,7 +78,7 @@ def test_a_narrow_terminal_splits_no_number(runs, capsys):
     out = console()
     out.width = 40
     print_comparison(out, compare(find_runs([runs]).results)[0])
-    assert {"*0.1500", "0.3500", "0.0500", "*0.5000"} <= set(capsys.readouterr().out.split())
+    assert {"*0.1500", "0.3500", "0.0500", "=0.5000"} <= set(capsys.readouterr().out.split())
 
 
 def test_torch_is_not_imported(runs):

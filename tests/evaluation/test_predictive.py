@@ -15,6 +15,7 @@ from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.evaluation.predictions import ClassPredictions, ValuePredictions
 from bdlrun.evaluation.predictive import RunningPredictive
 from bdlrun.evaluation.scorers import scorer_for
+from bdlrun.evaluation.verdict import reference_warnings
 from bdlrun.runs.serialise import to_bytes
 from bdlrun.settings import EvaluationSettings
 from tests.problems import make_problem, random_dataset
@@ -57,7 +58,7 @@ def test_probabilities_are_averaged_by_chain_and_by_window(rng):
     np.testing.assert_allclose(whole.model_uncertainty, divergences.mean((0, 1)))
     np.testing.assert_allclose(whole.uncertainty, stats.entropy(whole.probs, axis=1))
     np.testing.assert_allclose(predict(rng, start=5).probs, probs[:, 5:].mean((0, 1)))
-    np.testing.assert_allclose(predict(rng, slice(2, None)).probs, probs[2:].mean((0, 1)))
+    np.testing.assert_allclose(predict(rng, [2, 3]).probs, probs[2:].mean((0, 1)))
 
 
 def test_regression_scores_are_those_of_the_mixture_in_the_targets_units(rng):
@@ -120,7 +121,7 @@ def test_groups_of_rows_are_scored_apart_and_a_short_reference_covers_the_first_
     assert (found["agreement"], found["a_agreement"], found["b_agreement"]) == (0.5, 1, 0)
 
 
-def test_the_floor_is_one_half_of_the_chains_against_the_other(rng):
+def test_the_floor_is_the_mean_distance_between_halves_of_the_chains(rng):
     problem = make_problem(random_dataset())
     assessment = assessing(problem.dataset)
     evaluator = Evaluator(problem, assessment.scorer)
@@ -128,7 +129,9 @@ def test_the_floor_is_one_half_of_the_chains_against_the_other(rng):
     state = evaluator.init(4, 1, True, [])
     evaluator.add(state, theta, [0, 1, 2, 3], [0] * 4)
     probs = problem.network.outputs(theta, torch.tensor(problem.dataset.test.inputs)).softmax(-1)
-    expected = (probs[:2].mean(0) - probs[2:].mean(0)).abs().sum(1).mean().item() / 2
+    halvings = (([0, 1], [2, 3]), ([0, 2], [1, 3]), ([0, 3], [1, 2]))
+    gaps = torch.stack([probs[first].mean(0) - probs[second].mean(0) for first, second in halvings])
+    expected = gaps.abs().sum(2).mean().item() / 2
     assert assessment.final_metrics(state)["floor_total_variation"] == pytest.approx(
         expected, rel=1e-5
     )
@@ -143,5 +146,5 @@ def test_a_poor_reference_is_called_so(floor, rhat, fault):
         "reference_floor_total_variation": floor,
         "reference_rhat": rhat,
     }
-    warnings = assessing(random_dataset()).reference_warnings(metrics)
+    warnings = reference_warnings(metrics, "total_variation")
     assert [fault in warning.text for warning in warnings] == ([True] if fault else [])

@@ -86,7 +86,7 @@ def test_it_runs_resumes_sweeps_and_reports(tmp_path):
     stopped, unbroken = (np.load(tmp_path / n / "predictions.npz") for n in ("stopped", "unbroken"))
     np.testing.assert_array_equal(stopped["probs"], unbroken["probs"])
     curve = read_csv(tmp_path / "stopped/curve.csv")
-    assert [float(point["passes"]) for point in curve] == [1, 2, 3, 4, 5, 6]
+    assert [float(point["passes"]) for point in curve] == [1, 2, 4, 6]
     page = (tmp_path / "stopped/report.html").read_text()
     assert "Hill climbing on noisy_xor" in page
     assert "It is a mode." in page

@@ -182,7 +182,7 @@ def test_swag_has_the_moments_of_its_iterates(linear, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["sgld", "mclmc", "vi", "ivon", "swag", "laplace"])
 def test_tuning_never_sees_the_test_rows(kind):
-    dataset, settings = random_dataset(), method_class(kind).Settings(budget=100)
+    dataset, settings = random_dataset(), method_class(kind).Settings(budget=110)
     other = replace(dataset, test=random_dataset(seed=1).test)
     ours, theirs = (
         all_draws(build_method(make_problem(each, MlpSettings(hidden=[3])), settings, 0))[0]

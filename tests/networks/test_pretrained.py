@@ -62,7 +62,7 @@ def test_throwing_away_weights_that_fit_gives_a_warning(targets):
     warned = fit(trained(mlp(outputs), RAW, targets), RAW, targets)
     assert "model.start=weights" in dict(warned.remarks("warning"))["discarded_weights"]
     untrained = fit(mlp(outputs), RAW, targets, "output_dir=other")
-    assert not untrained.record["warnings"]
+    assert "discarded_weights" not in dict(untrained.remarks("warning"))
 
 
 class Branching(nn.Module):

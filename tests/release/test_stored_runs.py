@@ -34,9 +34,15 @@ def assert_as_released(result, expected):
     assert means == pytest.approx(np.array(expected["means"]), **ROUNDING)
     # Statistics of ranks jump when rounding swaps two draws.
     names = [n for n in expected["metrics"] if not ("rhat" in n or "ess_" in n or n == "seconds")]
-    assert {n: result.metrics[n] for n in names} == pytest.approx(
-        {n: expected["metrics"][n] for n in names}, **ROUNDING
-    )
+    for name in without_the_references_floor(names):
+        # Two chains have one halving, but its samples now have other noise.
+        tolerance = {"rel": 0.05} if name in ("floor_w1", "floor_w2") else ROUNDING
+        assert result.metrics[name] == pytest.approx(expected["metrics"][name], **tolerance), name
+
+
+def without_the_references_floor(names):
+    """It was corrected, from one halving of four chains to the mean over all three."""
+    return [name for name in names if not name.startswith("reference_floor_")]
 
 
 def posterior_of(name, released):
@@ -113,9 +119,18 @@ def test_a_run_can_be_scored(bdlrun, released, name, distance):
     assert scores[distance] > 0
 
 
+@pytest.mark.parametrize(("name", "is_a_chain"), [("first_chains", True), ("regression", False)])
+def test_a_run_can_be_exported(bdlrun, released, name, is_a_chain):
+    outcome = bdlrun("export", released[name]["folder"], "--out", "draws.nc")
+    assert outcome.status == 0, outcome.err
+    assert ("not a Markov chain" in " ".join((outcome.out + outcome.err).split())) != is_a_chain
+
+
 def test_a_pool_can_be_scored(bdlrun, released):
     assert bdlrun("score", "outputs/pool", "--out", "s.json").status == 0
-    assert json.loads(Path("s.json").read_text()) == Result.load("outputs/pool").metrics
+    scores, stored = json.loads(Path("s.json").read_text()), Result.load("outputs/pool").metrics
+    names = without_the_references_floor(stored)
+    assert {name: scores[name] for name in names} == {name: stored[name] for name in names}
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,8 @@ def test_results_are_the_same_from_disk_and_in_blocks(bdlrun, after_step, tmp_pa
         all_results(bdlrun, after_step, tmp_path / "disk"), in_memory, strict=True
     ):
         np.testing.assert_equal(ours.predictions(), theirs.predictions())
+        # These two need all the reference's samples in memory.
+        del theirs.metrics["reference_crps"], theirs.metrics["reference_coverage"]
         assert ours.metrics | {"seconds": 0} == pytest.approx(theirs.metrics | {"seconds": 0})
         assert isinstance(ours.stored_predictions()["samples"], large_arrays.OnDisk)
         assert (ours.folder / "checkpoint/components-test.float32").exists()
