@@ -1,3 +1,3 @@
-# Microcanonical Langevin Monte Carlo.
+# Sequential Monte Carlo with adaptive tempering.
 defaults:
   - /schema/method@_here_: bdlrun.methods.smc.Smc

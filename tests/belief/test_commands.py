@@ -56,7 +56,7 @@ def test_every_method_uses_or_refuses_every_prior_and_likelihood(likelihood):
             # These need several decisions, of which one may turn.
             more = {
                 "gibbs": {"sweeps": 6, "blocking": "nodes", "proposal_variance": 0.05},
-                "smc": {"moves": 16},
+                "smc": {"particles": 16},
             }
             settings = method_class(kind).Settings(**brief | more.get(kind, {}))
             try:
