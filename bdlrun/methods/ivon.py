@@ -18,7 +18,7 @@ from bdlrun.methods.base import Report, Tensor, torch
 from bdlrun.methods.fitted import FitState, Fitted, FittedSettings
 from bdlrun.settings.checks import auto_or_positive, positive, setting
 
-_MOMENTUM, _STIFFEST, _HIGHEST_RATE = 0.9, 1.0, 0.1
+_MOMENTUM, _STIFFEST, _HIGHEST_RATE = 0.9, 2.0, 0.1
 
 
 @dataclass(kw_only=True)
