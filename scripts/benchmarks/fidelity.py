@@ -1,6 +1,7 @@
 """Distance to the reference against cost: our methods and other libraries', on one core."""
 
 import argparse
+import logging
 import os
 import tempfile
 import warnings
@@ -74,7 +75,7 @@ def rows_for(overrides: list[str], seeds: int, with_peers: bool) -> Iterator[Row
         return scorer.distances(values, scorer.standardised(reference))[scorer.distance]
 
     def of_draws(theta: Any) -> float:
-        theta = torch.as_tensor(np.array(theta))
+        theta = torch.tensor(np.asarray(theta))
         return of_outputs(problem.network.outputs(theta[:: len(theta) // 1000 + 1], test))
 
     # A peer's settings are chosen by the reference, which ours never see.
@@ -107,6 +108,7 @@ def main() -> None:
     parser.add_argument("--without-peers", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    logging.disable(logging.INFO)  # a peer turns every logger on
     show_hardware()
     with tempfile.TemporaryDirectory() as folder:
         wine = load_wine()
