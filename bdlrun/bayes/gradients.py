@@ -1,6 +1,6 @@
 """The log-posterior's gradient: the likelihood, its factor N / n and the prior, in one place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -72,6 +72,12 @@ class PosteriorGradients:
             return
         inputs = [step_size, position_step, theta.new_full((), beta)]
         self._leapfrog_steps([theta, momentum], inputs, steps)
+
+    def microcanonical(self, chains: Sequence[Tensor], steps: int, limit: float) -> None:
+        """Whole steps of MCLMC, where there are `kernels`."""
+        assert self.kernels
+        self.problem.rows_seen += steps * len(chains[0]) * self.problem.rows
+        self.kernels.microcanonical(chains, limit)
 
     def _leapfrog_step(
         self,

@@ -113,3 +113,7 @@ class Problem:
 
         route = choose_route(self, batch_size, group_size, compiled)
         return PosteriorGradients(self, route, population or self.rows)
+
+    def full_gradients(self, members: int) -> "PosteriorGradients":
+        """For so many members at once, on all the training rows."""
+        return self.gradients(min(self.rows, self.network.rows_at_once(members)))

@@ -5,9 +5,10 @@ import argparse
 from bdlrun.data.catalogue import DATASET_KINDS, fetch_dataset
 from bdlrun.errors import UsageError
 from bdlrun.settings import checks, data_folder
+from bdlrun.settings.dataset import OWN_KINDS
 
 _FOLDER_KEY = "data_dir="
-_KINDS = [kind for kind in DATASET_KINDS if kind not in ("arrays", "table", "images")]
+_KINDS = [kind for kind in DATASET_KINDS if kind not in OWN_KINDS]
 
 
 def main(arguments: list[str]) -> int:

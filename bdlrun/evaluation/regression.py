@@ -27,6 +27,11 @@ def ranks(samples: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return by_rows(len(samples), of)
 
 
+def random_ranks(samples: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Uniform if calibrated: a target that ties with samples takes a random place among them."""
+    return np.random.default_rng(0).uniform(*ranks(samples, targets).T)
+
+
 def coverage(cdf_at_targets: np.ndarray, interval: float) -> float:
     """The share of targets inside the central interval of this probability."""
     return float(np.mean(np.abs(cdf_at_targets - 0.5) <= interval / 2))

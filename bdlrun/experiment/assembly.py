@@ -1,7 +1,7 @@
 """From settings to the objects that they describe."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -35,6 +35,7 @@ from bdlrun.settings import (
     TorchvisionSettings,
     data_folder,
 )
+from bdlrun.settings.config import TAKEN_NAMES
 from bdlrun.support.devices import exact_arithmetic, resolve_device
 from bdlrun.support.randomness import derive
 from bdlrun.support.remarks import Filed, Remark, filed
@@ -92,6 +93,7 @@ def assemble(
     )
     likelihood = pairing.likelihood
     dataset = suited(pairing.dataset, likelihood, config.likelihood.kind)
+    _require_free_names(dataset.target_names, config)
     # What was decided about a user's own data and network is worth checking before a long run.
     decided = dataset.notes if isinstance(config.dataset, OwnDataSettings) else ()
     for text in (*decided, *(note.text for note in pairing.notes)):
@@ -136,6 +138,16 @@ def assemble(
         model_code=model_code,
         again=again,
     )
+
+
+def _require_free_names(targets: Sequence[str], config: Config) -> None:
+    """With several targets, each one's name begins the names of its scores."""
+    for name in targets if len(targets) > 1 else ():
+        if name in (*TAKEN_NAMES, *config.shifts):
+            raise UsageError(
+                f"The scores of the target {name!r} would be mistaken for others whose names begin "
+                f"with {name}_. Rename its column, to {name}1 for example."
+            )
 
 
 def _digests_of_own_code(config: Config, problem: Problem) -> Identity:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,18 @@ from torch import Tensor, nn
 from bdlrun.bayes.likelihoods import Likelihood
 from bdlrun.data import Dataset, Scaling
 from bdlrun.errors import UsageError
+from bdlrun.experiment import for_torchvision
 from bdlrun.experiment import given_weights as evidence
 from bdlrun.models import adoption, build_model, weights
 from bdlrun.models.definition import holds_constants
-from bdlrun.models.torchvision import preprocessing_of
 from bdlrun.settings import (
     ArraysSettings,
     DatasetSettings,
     GivenModelSettings,
-    ImagesSettings,
     LikelihoodSettings,
     OwnDataSettings,
     ProblemSettings,
     TorchvisionSettings,
-    checks,
 )
 from bdlrun.support.remarks import Remark
 from bdlrun.support.wording import listed
@@ -120,7 +117,7 @@ def _are_pictures(given: Pairing) -> bool:
 def _pair(
     config: ProblemSettings, load: Load, given: nn.Module | None, likelihood_of: LikelihoodOf
 ) -> Pairing:
-    model, settings = config.model, _for_torchvision(config)
+    model, settings = config.model, for_torchvision.dataset_settings(config)
     assert isinstance(model, GivenModelSettings)
     dataset = load(as_built_in(settings))
     classes = len(dataset.class_names)
@@ -163,8 +160,10 @@ def _pair(
             notes.append(_unscaled_note(which))
     fingerprint = dataset.fingerprint
     if isinstance(model, TorchvisionSettings):
-        dataset = replace(dataset, input_scaling=Scaling(std=np.array(_white(dataset))))
-        notes.insert(0, _torchvision_note(model, module))
+        dataset = replace(
+            dataset, input_scaling=Scaling(std=np.array(for_torchvision.white(dataset)))
+        )
+        notes.insert(0, for_torchvision.note(model, module))
         warnings += [_RANDOM_BODY] * (not model.weights and model.infer != "all")
     elif keeps and not isinstance(settings, OwnDataSettings):
         notes.append(_BUILT_IN_SCALE)
@@ -235,9 +234,9 @@ def _expects_raw_inputs(
     return presumably, [_MAY_EXPECT_RAW] * bool(is_far and not presumably)
 
 
-def _some_rows(dataset: Dataset, count: int = 3) -> Tensor:
-    """Spread over the training rows, which may be sorted."""
-    inputs = dataset.train.inputs[:: max(1, len(dataset.train) // count)][:count]
+def _some_rows(dataset: Dataset) -> Tensor:
+    """Three, spread over the training rows, which may be sorted."""
+    inputs = dataset.train.inputs[:: max(1, len(dataset.train) // 3)][:3]
     return torch.from_numpy(dataset.network_inputs(inputs))
 
 
@@ -267,40 +266,3 @@ def _check_range(module: nn.Module, trials: Tensor, dataset: Dataset) -> None:
             "sigmoid or softmax at its end. If the targets are shares, use "
             "dataset.standardize=inputs."
         )
-
-
-def _for_torchvision(config: ProblemSettings) -> DatasetSettings:
-    """The network does its own preprocessing, but a folder's pictures are cut as they are read."""
-    model, settings = config.model, config.dataset
-    if not isinstance(model, TorchvisionSettings) or not isinstance(settings, OwnDataSettings):
-        return settings
-    if settings.standardize in (True, "inputs"):
-        raise UsageError(
-            "model=torchvision normalises pictures as its weights expect. Leave "
-            "dataset.standardize out."
-        )
-    if isinstance(settings, ImagesSettings):
-        size, resize, interpolation = preprocessing_of(model).framing
-        checks.require(
-            settings.size in (None, size), "dataset.size", settings.size, "left out: set model.size"
-        )
-        interpolation = settings.interpolation.replace("auto", interpolation)
-        resize = settings.resize or resize
-        settings = replace(settings, size=size, resize=resize, interpolation=interpolation)
-    return replace(settings, standardize="targets") if settings.standardize == "auto" else settings
-
-
-def _white(dataset: Dataset) -> float:
-    low, high = float(dataset.train.inputs.min()), float(dataset.train.inputs.max())
-    if low < 0 or high > 255:
-        raise UsageError(
-            f"model=torchvision takes plain pixels, and those of {dataset.name} run from {low:.3g} "
-            f"to {high:.3g}. Give them from 0 to 1 or to 255, before any normalisation."
-        )
-    return 16.0 if dataset.name == "digits" else 1.0 if high <= 1 else 255.0
-
-
-def _torchvision_note(model: TorchvisionSettings, module: nn.Module) -> Remark:
-    source = f"the weights {Path(model.weights).name}" if model.weights else "no trained weights"
-    head = f", and its layer {module.fresh_layer} is new" if hasattr(module, "fresh_layer") else ""
-    return Remark("torchvision", f"The network is torchvision's {model.name} with {source}{head}.")

@@ -81,7 +81,7 @@ class CachedRun:
     def seconds_for_a_pass(self) -> float:
         """From a short timing of its own leapfrog steps."""
         problem, chains = self.on_its_device().setup.problem, self.hmc.chains
-        gradients = problem.gradients(min(problem.rows, problem.network.rows_at_once(chains)))
+        gradients = problem.full_gradients(chains)
         theta = problem.initial(SEED, range(chains))
         still, steps, seconds = (theta, 0 * theta, 0 * theta[:, :1], 0 * theta), 1, 0.0
         with sharing_cores(gradients.route.has_own_threads):

@@ -8,6 +8,7 @@ by leapfrog steps. Their end is accepted with probability min(1, exp(H(start) - 
 size and the diagonal M are tuned in the warm-up, for each chain on its own.
 """
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -97,15 +98,18 @@ class Hmc(Method[HmcState]):
         """A small budget gets fewer chains, and then shorter trajectories, before fewer of them."""
         steps = max(1, min(given["leapfrog_steps"], passes // _FEWEST_ITERATIONS))
         chains = max(1, min(given["chains"], passes // (steps * _FEWEST_ITERATIONS)))
-        iterations = max(1, passes // (steps * chains))
-        return {"iterations": iterations, "warmup": None, "chains": chains, "leapfrog_steps": steps}
+        keys: dict[str, Any] = {"warmup": None, "chains": chains, "leapfrog_steps": steps}
+
+        def cost(iterations: int) -> int:
+            return HmcSettings(iterations=iterations, start=given["start"], **keys).passes
+
+        return keys | {"iterations": max(1, bisect_right(range(1, passes + 1), passes, key=cost))}
 
     def __init__(self, problem: Problem, settings: HmcSettings, seed: int) -> None:
         super().__init__(problem, settings, seed)
         self.warmup = settings.warmup or 0
         self._windows = mass_windows(self.warmup) if settings.adapt_mass else []
-        rows_at_once = min(problem.rows, problem.network.rows_at_once(settings.chains))
-        self.gradients = problem.gradients(rows_at_once)
+        self.gradients = problem.full_gradients(settings.chains)
         steps = {"init": 0, "optimised": 1, "smc": hmc_starts.stages(self.warmup)}
         self._start_steps = steps[settings.start]
         self.plan = Plan(

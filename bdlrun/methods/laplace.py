@@ -17,6 +17,7 @@ from bdlrun.errors import UsageError
 from bdlrun.methods.base import Draws, Problem, Report, Tensor, torch
 from bdlrun.methods.fitted import FitState, Fitted, FittedSettings
 from bdlrun.settings.checks import one_of, setting
+from bdlrun.support.wording import listed
 
 # Numbers of parameters, and the longest side of a matrix in the Kronecker form.
 _FULL_UP_TO, _ALL_WEIGHTS_UP_TO, _FULL_AT_MOST, _LONGEST_SIDE = 3000, 30_000, 20_000, 5000
@@ -72,11 +73,14 @@ class Laplace(Fitted):
         next(self._rows_of(few, problem.initial(seed, [0])[0], self.slots))
 
     def begin(self, state: FitState) -> None:
-        factorise = self._full if self.form == "full" else self._by_tensor
-        state.own = {"factors": [factorise(theta) for theta in state.training.theta]}
+        if self.form == "full":
+            roots, dampings = zip(*map(self._full, state.training.theta), strict=True)
+            state.own = {"factors": list(roots), "damping": max(dampings)}
+        else:
+            state.own = {"factors": [self._by_tensor(theta) for theta in state.training.theta]}
 
-    def _full(self, theta: Tensor) -> Any:
-        """A triangular root of the precision."""
+    def _full(self, theta: Tensor) -> tuple[Tensor, float]:
+        """A triangular root of the precision, and the share that was added to its diagonal."""
         precision = (1 / self.problem.prior.variances()[self._places]).cpu().double().diag()
         for parts in self._rows_of(self.problem, theta, self.slots):
             rows = torch.cat([part.reshape(len(part), -1) for part in parts], 1)
@@ -87,7 +91,7 @@ class Laplace(Fitted):
                 precision + (damping * precision.diagonal()).diag()
             )
             if not failed:
-                return root.to(theta).contiguous()
+                return root.to(theta).contiguous(), damping
         raise UsageError("The curvature is not finite. Standardise the data, or use method=swag.")
 
     def _by_tensor(self, theta: Tensor) -> Any:
@@ -145,4 +149,9 @@ class Laplace(Fitted):
         which = "the last layer's" if self._is_last else "all"
         form = self.form.replace("kronecker", "Kronecker")
         more = f"The curvature is {form}, over {which} {len(self._places):,} weights."
+        matrices = [slot for slot in self.slots if self.form == "kronecker" and len(slot.shape) > 1]
+        if too_large := [slot.name for slot in matrices if not self._is_factorised(slot.shape)]:
+            more += f" It is diagonal for {listed(too_large)}, with a side over {_LONGEST_SIDE:,}."
+        if damping := state.own.get("damping"):
+            more += f" Its diagonal was raised by the share {damping:g}, to outweigh rounding."
         return Report(notes=self.chosen(state, more))

@@ -94,7 +94,7 @@ class Mclmc(Method[MclmcState]):
         self._deviation = math.sqrt(settings.energy_variance * problem.size)
         self._limit = max(_BLOW_UP, _BLOW_UP_DEVIATIONS * self._deviation)
         self._variances = problem.prior.variances()
-        self.gradients = problem.gradients(min(problem.rows, problem.network.rows_at_once(chains)))
+        self.gradients = problem.full_gradients(chains)
         self._replayed = self.gradients.replayed(self._move)
         self.plan = Plan(
             chains=chains,
@@ -171,9 +171,8 @@ class Mclmc(Method[MclmcState]):
         readings = state.log_likelihood.new_empty(len(trail), count, 2)
         moving = [state.theta, state.velocity, state.log_likelihood, state.gradient, state.squares]
         fixed = [state.scale, state.step_size]
-        if kernels := self.gradients.kernels:
-            kernels.microcanonical([*moving, *fixed, trail, readings], self._limit)
-            self.problem.rows_seen += count * len(trail) * self.problem.rows
+        if self.gradients.kernels:
+            self.gradients.microcanonical([*moving, *fixed, trail, readings], count, self._limit)
         else:
             for n in range(count):
                 self._replayed([*moving, trail[:, n], readings[:, n]], fixed)

@@ -18,6 +18,9 @@ from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.support.devices import precise, sharing_cores
 from bdlrun.support.randomness import derive, derive_on
 
+# In lifetimes of the momentum. A step that swings faster pumps energy into the chain.
+_SHORTEST_CYCLE = 20
+
 
 @dataclass
 class SamplerState:
@@ -47,6 +50,9 @@ class MinibatchSampler(Method[SamplerState]):
         self._first_draw = settings.map_epochs + settings.burn_in
         epochs = (settings.budget - settings.tuning_passes) // settings.chains
         self._tunings = TunedStep.epochs(settings.map_epochs, self._first_draw)
+        self._cycle_steps = settings.cycle_epochs * self.trainer.batches.per_epoch
+        if self._cycle_steps and settings.lr == "auto":
+            self._cycle_steps = max(self._cycle_steps, round(_SHORTEST_CYCLE / self.friction))
         self._update = self.trainer.gradients.replayed(self._move)
         self.plan = Plan(
             chains=settings.chains,
@@ -102,7 +108,9 @@ class MinibatchSampler(Method[SamplerState]):
             if tuned and state.epoch in self._tunings:
                 # The variance of a batch's gradient, over the Fisher information.
                 noise = self.problem.rows / self.trainer.batches.size - 1
-                noise /= 2 if self.settings.cycle_epochs else 1  # a cycle's mean step is half
+                # The batches heat a chain as h^2 and the injected noise as h. Over a cosine cycle
+                # those have 3/8 and 1/2 of their peaks.
+                noise *= 3 / 4 if self.settings.cycle_epochs else 1
                 rng = derive(self.seed, "curvature", state.epoch)
                 tuned.tune(gradients, theta, noise / (2 * self.friction), rng)
                 state.momentum.zero_()
@@ -193,7 +201,7 @@ class MinibatchSampler(Method[SamplerState]):
         return Report(metrics=metrics, notes=notes, warnings=warnings[:1])
 
     def _cycle(self, step: int) -> float:
-        length = self.settings.cycle_epochs * self.trainer.batches.per_epoch
+        length = self._cycle_steps
         return (1 + math.cos(math.pi * (step % length) / length)) / 2 if length else 1.0
 
     def _require_finite(self, state: SamplerState, log_likelihoods: Tensor) -> None:

@@ -40,7 +40,7 @@ class Populations:
 
     @classmethod
     def at(cls, problem: Problem, theta: Tensor, count: int) -> "Populations":
-        """From draws of the prior, whose likelihoods are still to be `measured`."""
+        """From draws of the prior, whose likelihoods are still to be measured."""
         zeros = precise(theta.new_zeros(count, len(theta) // count))
         return cls(
             beta=0.0,

@@ -61,8 +61,7 @@ class Smc(Method[SmcState]):
 
     def __init__(self, problem: Problem, settings: SmcSettings, seed: int) -> None:
         super().__init__(problem, settings, seed)
-        rows = min(problem.rows, problem.network.rows_at_once(settings.particles))
-        self.gradients = problem.gradients(rows)
+        self.gradients = problem.full_gradients(settings.particles)
         self._stage_cost = settings.particles * (settings.moves * settings.leapfrog_steps + 1)
         if settings.budget < settings.chains * (self._stage_cost + settings.particles):
             raise self._out_of_budget([])

@@ -1,4 +1,4 @@
-"""The one trainer behind MAP, deep ensembles, AE and SAE.
+"""The one trainer behind the ensembles, and behind the MAP fit that other methods start from.
 
 Each member maximises  log p(D | theta) + log p(theta - anchor + prior mean).
 With the anchor at the prior's mean, that is the log-posterior.

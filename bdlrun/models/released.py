@@ -1,4 +1,4 @@
-"""What release 0.1.0 knew a user's network by. It misses many edits, so it only finds old runs."""
+"""What release 0.1.0 knew a user's network by. It misses many edits, so no new id has it."""
 
 import hashlib
 

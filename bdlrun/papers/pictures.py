@@ -1,4 +1,4 @@
-"""The papers' figures. Heavy imports wait, so that listing the exhibits is quick."""
+"""The papers' figures. Heavy imports wait, so that a mistake in the command shows at once."""
 
 from typing import TYPE_CHECKING
 

@@ -108,7 +108,11 @@ def score_rows(metrics: Mapping[str, float], reference: str | None) -> list[dict
     beside = {"reference_": reference or "reference", "reference_floor_": "its noise floor"}
     return [
         {"metric": name.replace("_", " "), "value": metrics[name]}
-        | ({"±": metrics[f"{name}_mcse"]} if f"{name}_mcse" in metrics else {})
+        | (
+            {"±": _error(metrics[f"{name}_mcse"], metrics[name])}
+            if f"{name}_mcse" in metrics
+            else {}
+        )
         | {
             column: metrics[prefix + name]
             for prefix, column in beside.items()
@@ -116,6 +120,11 @@ def score_rows(metrics: Mapping[str, float], reference: str | None) -> list[dict
         }
         for name in names
     ]
+
+
+def _error(error: float, value: float) -> str:
+    """With the decimals of the value beside it."""
+    return f"{error:.4f}" if 0.001 <= abs(value) < 10 else number(error)
 
 
 def print_result(result: Result) -> None:

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -76,8 +76,10 @@ class Driver:
         plan = self.plan
         shape = (plan.chains, plan.draws_per_chain)
         starts = window_starts(plan, self.chain_lengths).values()
+        with self._timed(progress := Progress()):
+            start = self.method.init()
         return RunState(
-            method=self.method.init(),
+            method=start,
             evaluation=self.evaluator.init(
                 *shape,
                 plan.is_mcmc,
@@ -90,7 +92,7 @@ class Driver:
                 *shape,
                 stride_before,
             ),
-            progress=Progress(),
+            progress=progress,
         )
 
     def resumed_state(self) -> RunState | None:
@@ -125,14 +127,20 @@ class Driver:
             store.flush()
             self._checkpoints.save(state)
 
-    def _timed_step(self, state: RunState) -> Step:
+    @contextmanager
+    def _timed(self, progress: Progress) -> Iterator[None]:
         # Whichever run of a sweep came first would otherwise be charged for building the kernels.
         with compiling_times() as compiling, collecting_uncounted(compiling):
-            started, rows_before = time.perf_counter(), self.problem.rows_seen
-            state.method, step = self.method.step(state.method)
+            started = time.perf_counter()
+            yield
             wait_for(self.problem.device)
             elapsed = time.perf_counter() - started
-        state.progress.seconds += elapsed - sum(compiling)
+        progress.seconds += elapsed - sum(compiling)
+
+    def _timed_step(self, state: RunState) -> Step:
+        rows_before = self.problem.rows_seen
+        with self._timed(state.progress):
+            state.method, step = self.method.step(state.method)
         state.progress.work += step.work
         state.progress.passes += (self.problem.rows_seen - rows_before) / self.problem.rows
         return step

@@ -57,7 +57,7 @@ def _noise(key: str, value: Any) -> None:
 @dataclass(kw_only=True)
 class LikelihoodSettings(Checked):
     prefix = "likelihood."
-    # `auto` is categorical for classes, and Gaussian for quantities.
+    # `auto` is categorical for classes, Bernoulli for one logit, and Gaussian for quantities.
     kind: str = "auto"
     # The true deviation, for the targets as the network sees them. None lets the network predict
     # it for each row, and `shared` infers one value for all rows.

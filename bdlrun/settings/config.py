@@ -14,8 +14,8 @@ from bdlrun.settings.dataset import DatasetSettings
 from bdlrun.settings.method import MethodSettings, method_class
 from bdlrun.settings.model import MlpSettings, ModelSettings
 
-# Metrics begin with these, as they do with a shifted set's name.
-_TAKEN_NAMES = ("test", "val", "reference", "floor", "ood", "confident", "data", "model", "energy")
+# Metrics begin with these, as they do with the name of a shifted set or of a target.
+TAKEN_NAMES = ("test", "val", "reference", "floor", "ood", "confident", "data", "model", "energy")
 
 
 def data_folder(data_dir: str | None = None) -> Path:
@@ -105,8 +105,8 @@ class Config(ProblemSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in self.shifts:
-            is_free = re.fullmatch(r"[^\W_]\w*", name) and name.split("_")[0] not in _TAKEN_NAMES
-            expected = f"under a name of letters and digits, but not {', '.join(_TAKEN_NAMES)}"
+            is_free = re.fullmatch(r"[^\W_]\w*", name) and name.split("_")[0] not in TAKEN_NAMES
+            expected = f"under a name of letters and digits, but not {', '.join(TAKEN_NAMES)}"
             checks.require(bool(is_free), f"shifts.{name}", self.shifts[name], expected)
         if self.precision != "float32" and method_class(self.method.kind).needs_float32:
             raise UsageError(

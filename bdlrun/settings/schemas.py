@@ -1,4 +1,4 @@
-"""Which settings belong to which choice, and settings to and from plain dictionaries."""
+"""Which settings belong to which choice, and settings from plain dictionaries."""
 
 import difflib
 from collections.abc import Mapping

@@ -349,3 +349,15 @@ def test_a_table_has_several_targets_in_the_order_named(bdlrun):
     assert min(labels["ill_accuracy"], labels["old_accuracy"]) > 0.8
     assert "must all be quantities" in bdlrun(*command, "dataset.target=[ill,large]").err
     assert "in row 2." in bdlrun(*command, "dataset.target=large", "likelihood=poisson").err
+    frame.rename(columns={"small": "val"}).to_csv("t.csv", index=False)
+    assert "Rename its column" in bdlrun(*command, "dataset.target=[large,val]").err
+
+
+@pytest.mark.parametrize("method", ["map", "ae", "sae"])
+@pytest.mark.parametrize("family", [torch.distributions.Normal, torch.distributions.Gumbel])
+def test_a_prior_off_zero_holds_the_members_where_it_lies(method, family):
+    keys = [f"method={method}", "method.epochs=150", "method.holdout=0", "method.optimizer.lr=0.1"]
+    keys += ["method.budget=300"] * (method != "map") + ["prior.scaling=fan_in"]
+    result = api.run(*on("values likelihood.noise_std=1000"), *keys, prior=family(1.0, 0.05))
+    theta = torch.cat([draws.theta for draws in api.load(result).draws()])
+    assert theta.mean().item() == pytest.approx(1, abs=0.05)

@@ -68,6 +68,31 @@ def test_every_method_takes_most_of_its_budget_and_little_more(bdlrun, kind):
     assert 170 <= bdlrun(*keys).metrics["passes"] <= 215  # HMC's lengths are random
 
 
+@pytest.mark.parametrize("start", ["optimised", "smc"])
+def test_the_start_of_hmc_is_within_its_budget(bdlrun, start):
+    keys = ["dataset.train_size=60", "reference=none", QUICK[-1], "method=hmc"]
+    outcome = bdlrun(*keys, f"method.start={start}", "+every_method.budget=1000")
+    assert 850 <= outcome.metrics["passes"] <= 1075
+
+
+def test_the_seconds_include_those_of_a_methods_start(bdlrun):
+    slow = LANGEVIN.replace("chains):", "chains):\n    time.sleep(0.3)")
+    Path("slow.py").write_text(f"import time{slow}")
+    keys = ["method=custom", "method.module=slow.py", "method.steps=2", "reference=none"]
+    assert bdlrun(*SMALL, *keys, QUICK[-1]).metrics["seconds"] >= 0.3
+
+
+def test_each_dataset_is_ranked_by_its_own_distance(bdlrun):
+    inputs = np.random.default_rng(0).normal(size=(40, 2))
+    np.savez("values", x=inputs, y=inputs @ [1.0, -2.0])
+    np.savez("classes", x=inputs, y=inputs[:, 0] > 0)
+    keys = ["dataset=arrays", "dataset.path=values.npz,classes.npz", *SMALL[1:], "--seeds", "1"]
+    verdict = bdlrun("compare", *keys, "--methods", "map,mclmc", "--budget", "30").out
+    assert "by total variation, " in verdict
+    assert "by W1, " in verdict
+    assert "none can be ranked" not in verdict
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

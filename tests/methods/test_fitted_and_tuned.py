@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bdlrun.bayes import gauss_newton
-from bdlrun.methods import build_method, mclmc, step_tuning
+from bdlrun.methods import build_method, laplace, mclmc, minibatch_sampler, step_tuning
 from bdlrun.settings import AdamSettings, MlpSettings, method_class
 from tests.problems import LinearRegression, all_draws, make_problem, random_dataset
 
@@ -54,6 +54,14 @@ def test_tuned_sghmc_matches_the_posterior(linear, monkeypatch):
     draws, report = run(linear.problem, "sghmc", **SGLD, lr="auto", cycle_epochs=0)
     assert linear.worst_error(draws) < SOUND
     assert report.metrics["kinetic_temperature"] == pytest.approx(1, abs=0.1)
+
+
+def test_a_tuned_cycle_is_slow_enough_not_to_heat_the_chain(linear, monkeypatch):
+    keys = SGLD | {"lr": "auto", "batch_size": None, "cycle_epochs": 10}
+    metrics = run(linear.problem, "sghmc", **keys)[1].metrics
+    assert (metrics["kinetic_temperature"], metrics["blow_ups"]) == (pytest.approx(1, abs=0.15), 0)
+    monkeypatch.setattr(minibatch_sampler, "_SHORTEST_CYCLE", 0)
+    assert run(linear.problem, "sghmc", **keys)[1].metrics["blow_ups"] > 10
 
 
 def test_a_tuned_chain_that_blows_up_goes_back_with_a_shorter_step(linear, monkeypatch):
@@ -137,6 +145,19 @@ def test_laplace_has_the_closed_form_of_its_curvature(linear, curvature, monkeyp
     root = gauss_newton._root_of_curvature
     monkeypatch.setattr(gauss_newton, "_root_of_curvature", lambda *given: root(*given) / 1.5)
     assert errors(run(linear.problem, "laplace", **keys)[0], linear.mean, expected) > 0.25
+
+
+def test_laplace_says_where_it_departs_from_the_form_that_was_asked_for(linear, monkeypatch):
+    def notes(curvature):
+        keys = FIT | {"budget": 20, "draws": 2, "curvature": curvature}
+        return " ".join(note.text for note in run(linear.problem, "laplace", **keys)[1].notes)
+
+    assert "diagonal" not in notes("kronecker") + notes("full")
+    monkeypatch.setattr(laplace, "_LONGEST_SIDE", 2)
+    assert "It is diagonal for" in notes("kronecker")
+    failures, factorise = iter([1, 0]), torch.linalg.cholesky_ex
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda m: (factorise(m)[0], next(failures)))
+    assert "raised by the share 1e-06" in notes("full")
 
 
 def test_laplace_predicts_through_the_linearised_network(tmp_path):

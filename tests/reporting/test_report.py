@@ -17,11 +17,11 @@ from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.experiment import run
 from bdlrun.experiment.assembly import assemble
+from bdlrun.methods.anchor_replay import replayed_anchors
 from bdlrun.methods.sae import SequentialAnchoredEnsemble
 from bdlrun.prediction.posterior import Posterior
 from bdlrun.reporting.report import method_panels
 from bdlrun.reporting.report import tables as report_tables
-from bdlrun.reporting.report.anchor_replay import replayed_anchors
 from bdlrun.reporting.report.band_input import band_input
 from bdlrun.reporting.report.page import check_report_settings, write_report
 from bdlrun.reporting.report.prediction_panels import prediction_panels

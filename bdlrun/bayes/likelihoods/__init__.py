@@ -3,7 +3,6 @@
 from typing import Any
 
 from bdlrun.bayes.likelihoods.base import Likelihood
-from bdlrun.bayes.likelihoods.bernoulli import Bernoulli
 from bdlrun.bayes.likelihoods.categorical import Categorical
 from bdlrun.bayes.likelihoods.gaussian import Gaussian
 from bdlrun.bayes.likelihoods.noise import MeanAndNoise
@@ -12,7 +11,7 @@ from bdlrun.errors import UsageError
 from bdlrun.settings import LikelihoodSettings
 from bdlrun.settings.conf_folder import named_class
 
-__all__ = ["Bernoulli", "Categorical", "Gaussian", "Likelihood", "Several", "build_likelihood"]
+__all__ = ["Categorical", "Gaussian", "Likelihood", "Several", "build_likelihood"]
 
 
 def build_likelihood(

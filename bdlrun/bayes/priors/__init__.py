@@ -27,7 +27,7 @@ def build_prior(settings: PriorSettings, network: FlatNetwork, given: Any = None
     mean = torch.zeros(size)
     for slot in slots if settings.mean == "weights" else ():
         mean[slot.span] = 0 if slot.name.startswith(fresh_layer) else network.given[slot.span]
-    prior = named_class("prior", settings.kind).of(settings, mean.to(network.device), None, given)
+    prior = named_class("prior", settings.kind).of(settings, mean.to(network.device), given)
     if settings.layers or settings.scaling != "none":
         variances = _variances(settings, prior.variance, slots, network.module)
         prior = replace(prior, spread=(variances / prior.variance).sqrt().to(network.device))

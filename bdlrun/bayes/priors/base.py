@@ -78,14 +78,14 @@ class Prior(ABC):
 
 @dataclass(frozen=True)
 class Family(Prior):
-    """Each coordinate is its mean, plus its deviation times a draw of variance 1."""
+    """What `prior=` names. A coordinate is its mean, plus its deviation times a standard draw."""
 
     # Each coordinate's deviation over `std`. None is 1 for all.
     spread: Tensor | None = None
 
     @classmethod
-    def of(cls, settings: Any, mean: Tensor, spread: Tensor | None, given: Any = None) -> "Family":
-        return cls(settings.variance, mean, spread)
+    def of(cls, settings: Any, mean: Tensor, given: Any = None) -> "Family":
+        return cls(settings.variance, mean)
 
     @abstractmethod
     def standard_log_prob(self, values: Tensor) -> Tensor: ...

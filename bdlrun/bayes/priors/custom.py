@@ -25,9 +25,11 @@ class CustomPrior(Family):
     """`variance` is the distribution's own, or where it has none that of a like normal."""
 
     distribution: Any = None
+    # The part of `mean` that is the distribution's own. An anchor takes the place of all of it.
+    centre: float = 0.0
 
     @classmethod
-    def of(cls, settings: Any, mean: Tensor, spread: Tensor | None, given: Any = None) -> Family:
+    def of(cls, settings: Any, mean: Tensor, given: Any = None) -> Family:
         own = copy.copy(checked_distribution(given or _from_factory(settings), "A custom prior"))
         if own.batch_shape.numel() * own.event_shape.numel() != 1 or own.event_shape:
             raise UsageError(
@@ -37,14 +39,16 @@ class CustomPrior(Family):
         if getattr(own.support, "is_discrete", False):
             raise UsageError("A custom prior must be continuous. Give one with a density.")
         own._validate_args = False
-        return cls(_variance_of(own), mean, spread, own)
+        # A bounded one is widened about 0, so that positive weights stay positive.
+        centre = _centre_of(own) if is_unbounded(own) else 0.0
+        return cls(_variance_of(own), mean + centre, distribution=own, centre=centre)
 
     @property
     def is_bounded(self) -> bool:
         return not is_unbounded(self.distribution)
 
     def standard_log_prob(self, values: Tensor) -> Tensor:
-        own = values * self.std
+        own = values * self.std + self.centre
         log_probs = self.distribution.log_prob(own) + np.log(self.std)
         return (
             log_probs.where(self.distribution.support.check(own), -torch.inf)
@@ -53,7 +57,8 @@ class CustomPrior(Family):
         )
 
     def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        return sample_with(self.distribution, rng, size).flatten().cpu().numpy() / self.std
+        draws = sample_with(self.distribution, rng, size).flatten().cpu().numpy()
+        return (draws - self.centre) / self.std
 
 
 def _from_factory(settings: Any) -> Any:
@@ -73,9 +78,22 @@ def _from_factory(settings: Any) -> Any:
         return factory(**asked | settings.options)
 
 
+def _centre_of(distribution: Any) -> float:
+    """Its mean, or where it has none its mode, or else its median."""
+    for name in ("mean", "mode"):
+        with contextlib.suppress(NotImplementedError):
+            if np.isfinite(centre := float(getattr(distribution, name))):
+                return centre
+    return float(np.median(_many_draws(distribution)))
+
+
 def _variance_of(distribution: Any) -> float:
     with contextlib.suppress(NotImplementedError):
         if 0 < (variance := float(distribution.variance)) < np.inf:
             return variance
-    draws = sample_with(distribution, np.random.default_rng(0), _DRAWS_FOR_A_SCALE).cpu().numpy()
-    return float(np.ptp(np.quantile(draws, (0.25, 0.75))) / _QUARTILES_OF_A_NORMAL) ** 2
+    quartiles = np.quantile(_many_draws(distribution), (0.25, 0.75))
+    return float(np.ptp(quartiles) / _QUARTILES_OF_A_NORMAL) ** 2
+
+
+def _many_draws(distribution: Any) -> np.ndarray:
+    return sample_with(distribution, np.random.default_rng(0), _DRAWS_FOR_A_SCALE).cpu().numpy()

@@ -17,8 +17,8 @@ class StudentTPrior(Family):
     df: float = 4.0
 
     @classmethod
-    def of(cls, settings: Any, mean: Tensor, spread: Tensor | None, given: Any = None) -> Family:
-        return cls(settings.variance, mean, spread, settings.df)
+    def of(cls, settings: Any, mean: Tensor, given: Any = None) -> Family:
+        return cls(settings.variance, mean, df=settings.df)
 
     def standard_log_prob(self, values: Tensor) -> Tensor:
         df = self.df

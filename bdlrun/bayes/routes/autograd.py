@@ -21,8 +21,6 @@ class Autograd(Route):
     def __init__(self, problem: Problem, group_size: int, compiled: bool = False) -> None:
         self.problem, self.group_size, self.is_compiled = problem, group_size, compiled
         self._precision = problem.precision
-        self.description = "torch.compile" if compiled else "autograd"
-        self.description += "" if self._precision == "float32" else f" in {self._precision}"
         self._on_a_batch = self._compile() if compiled else self._by_row
         self._verified: dict[torch.Size, bool] = {}
         rows = torch.arange(len(problem.network.example), device=problem.device).expand(3, -1)
@@ -30,6 +28,8 @@ class Autograd(Route):
             f"precision={self._precision}", self._by_row, rows
         ):
             self._precision = "float32"
+        self.description = "torch.compile" if compiled else "autograd"
+        self.description += "" if self._precision == "float32" else f" in {self._precision}"
 
     def _by_row(self, theta: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         network = self.problem.network

@@ -22,7 +22,9 @@ class StepKernels(ABC):
 
     @abstractmethod
     def microcanonical(self, chains: Sequence[Tensor], limit: float) -> None:
-        """For the tensors of `Mclmc._advance`."""
+        """For theta, the velocity, the log-likelihood, its gradient and that one's squares; the
+        scale and the step; each step's noise, which its position replaces; and its two readings.
+        """
 
 
 class Route(ABC):

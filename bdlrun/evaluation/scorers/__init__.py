@@ -1,4 +1,4 @@
-"""One scorer for each kind of task. No other part of scoring asks which task it is."""
+"""One scorer for each kind of task."""
 
 from bdlrun.bayes.likelihoods import Likelihood, Several
 from bdlrun.data.dataset import Scaling

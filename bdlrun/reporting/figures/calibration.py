@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from bdlrun.evaluation.classification import accuracy_lower_bound, reliability
-from bdlrun.evaluation.regression import coverage, ranks
+from bdlrun.evaluation.regression import coverage, random_ranks
 from bdlrun.reporting.figures import canvas
 
 _ONE_SIDED_LEVEL = 0.975
@@ -38,11 +38,7 @@ def reliability_diagram(probs: np.ndarray, labels: np.ndarray, bins: int) -> Fig
 @canvas.styled()
 def coverage_diagram(samples: np.ndarray, targets: np.ndarray) -> Figure:
     """The reliability diagram of a regression, from samples `[rows, samples]`."""
-    # A target that ties with samples, as a count does, takes a random place among them.
-    cdf, intervals = (
-        np.random.default_rng(0).uniform(*ranks(samples, targets).T),
-        np.arange(1, 20) / 20,
-    )
+    cdf, intervals = random_ranks(samples, targets), np.arange(1, 20) / 20
     covered = [coverage(cdf, interval) for interval in intervals]
     figure, axes = canvas.with_axes(
         "probability of the central interval", "share of targets inside"

@@ -149,4 +149,4 @@ def _calibration(rows: dict[str, Row]) -> Iterator[Panel]:
 def _ranks(stored: dict[str, Any]) -> np.ndarray:
     some = slice(None, None, len(stored["targets"]) // 5000 + 1)
     samples, targets = stored["samples"][some], np.ravel(stored["targets"][some])
-    return np.clip(0.5, *regression.ranks(samples.reshape(len(targets), -1), targets).T)
+    return regression.random_ranks(samples.reshape(len(targets), -1), targets)

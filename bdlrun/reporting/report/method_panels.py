@@ -9,9 +9,9 @@ import torch
 from bdlrun.bayes.priors import Prior
 from bdlrun.bayes.priors.with_noise import WithNoise
 from bdlrun.methods import guided_walk
+from bdlrun.methods.anchor_replay import replayed_anchors
 from bdlrun.methods.sae import SaeSettings
 from bdlrun.reporting.figures import anchors, chains, curves
-from bdlrun.reporting.report.anchor_replay import replayed_anchors
 from bdlrun.reporting.report.metric_meanings import inline_title, title_of
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.runs.result import Result
@@ -71,7 +71,7 @@ def _traces(rows: Rows, task: str) -> Panel:
     lines = {
         c: (_column(own, "draw"), _column(own, "log_likelihood")) for c, own in by_chain.items()
     }
-    units = ", in standardised units" if task == "regression" else ""
+    units = ", in the unit that the network sees" if task == "regression" else ""
     which = "the chain" if len(lines) == 1 else f"each of the {len(lines)} chains"
     return Panel(
         "traces",

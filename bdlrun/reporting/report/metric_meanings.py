@@ -15,7 +15,8 @@ DISTANCES = {
     "agreement": ("Agreement", "Share of rows with the reference's top class. 1 is equal."),
     "w1": (
         "W1",
-        "Wasserstein distance to the reference's predictive, in standardised units. 0 is equal.",
+        "Wasserstein distance to the reference's predictive, in the unit that the network sees, "
+        "which is usually standardised. 0 is equal.",
     ),
     "w2": ("W2", "The same with squared distances, so that the tails weigh more."),
 }
@@ -136,7 +137,7 @@ def inline_title(name: str) -> str:
 
 
 def meaning_of(name: str, settings: EvaluationSettings) -> Meaning:
-    """A metric that a user's own method reports keeps its name, and gets no explanation."""
+    """A metric that is not known here keeps its name, and gets no explanation."""
     if name in _KNOWN:
         text = _KNOWN[name][1].format(
             confidence_level=percent(settings.confidence_level),

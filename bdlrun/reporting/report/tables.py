@@ -111,8 +111,13 @@ def _cell(column: str, text: str) -> str:
 def setting_groups(result: Result) -> dict[str, dict[str, str]]:
     """What decides the result. Folders do not, and a page that is passed on should name none."""
     values = settings_identity(result.config, with_defaults=True) | result.record["identity"]
-    if str(values.get("reference")).startswith(("hmc:", "checked:")):
+    kind = str(values.get("reference")).partition(":")[0]
+    if kind in ("hmc", "checked"):
         values |= dict(flatten(result.settings["reference_hmc"], "reference_hmc."))
+    if kind == "checked":
+        values |= dict(flatten(result.settings["reference_checked"], "reference_checked."))
+        for key in ("iterations", "warmup", "chains", "start"):  # its rounds set these
+            del values[f"reference_hmc.{key}"]
     groups: dict[str, dict[str, str]] = {}
     for key, value in values.items():
         group, dot, rest = key.partition(".")

@@ -23,6 +23,8 @@ from bdlrun.support.wording import is_valid_sampler
 Settings = dict[str, Any]
 
 DISTANCES = ("total_variation", "w1")
+# The first that the runs have. The last is a score on test labels, so only `compare` ranks by it.
+RANKED_BY = ("val_nll", *DISTANCES, "nll")
 _HIGHER_IS_BETTER = ("val_accuracy", "accuracy", "agreement", "ood_auroc")
 _VALIDATION = ("val_nll", "val_accuracy", "val_rmse")
 _ON_REFERENCE = ("agreement", "total_variation", "w1", "w2")
@@ -146,7 +148,7 @@ def _comparison(
     names = (*_VALIDATION, *(() if spans_problems else _ON_REFERENCE), *_ON_TEST_LABELS)
     scores = [name for name in names if any(name in run.metrics for run in runs)]
     ranked_by = next(
-        (name for name in ("val_nll", *DISTANCES, *["nll"] * at_one_budget) if name in scores), None
+        (name for name in RANKED_BY[: None if at_one_budget else -1] if name in scores), None
     )
 
     def rank(row: Row) -> tuple[bool, float]:

@@ -1,12 +1,11 @@
 """One plain sentence on which method did best."""
 
-from bdlrun.reporting.tables.comparison import Comparison, Row
+from bdlrun.reporting.tables.comparison import RANKED_BY, Comparison, Row
 from bdlrun.reporting.tables.formats import figures
 from bdlrun.reporting.tables.notes import label
-from bdlrun.reporting.tables.summary import Summary, leading_entries
+from bdlrun.reporting.tables.summary import Entry, Summary, leading_entries
 from bdlrun.runs.result import Result
 
-_RANKED_BY = ("val_nll", "total_variation", "w1", "nll")
 _SCORES = {"val_nll": "the lowest validation NLL", "nll": "the lowest test NLL"}
 
 
@@ -58,11 +57,18 @@ def _caveats(leaders: list[list[Result]], name: str) -> str:
 
 
 def _on_several(summary: Summary) -> str:
-    name = next((name for name in _RANKED_BY if name in summary.metrics), None)
-    if name is None or len(summary.methods) == 1:
-        return "there is nothing to rank"
-    parts, leaders = [], list[list[Result]]()
+    by_score: dict[str, list[list[Entry]]] = {}
     for entries in summary.by_dataset:
+        if known := [name for name in RANKED_BY if any(name in e.estimates for e in entries)]:
+            by_score.setdefault(known[0], []).append(entries)
+    if not by_score or len(summary.methods) == 1:
+        return "there is nothing to rank"
+    return "; ".join(_by_one_score(name, datasets) for name, datasets in by_score.items())
+
+
+def _by_one_score(name: str, datasets: list[list[Entry]]) -> str:
+    parts, leaders = [], list[list[Result]]()
+    for entries in datasets:
         found = [entries[position] for position in leading_entries(entries, name)]
         ahead, leaders = [each.method for each in found], leaders + [each.runs for each in found]
         who = f"{_and(ahead)} {'tie' if ahead[1:] else 'leads'}" if ahead else "none can be ranked"
