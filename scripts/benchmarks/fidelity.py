@@ -92,7 +92,7 @@ def rows_for(overrides: list[str], seeds: int, with_peers: bool) -> Iterator[Row
             for scaled in (False, True)
         },
         "NumPyro NUTS": {
-            f"warm-up {warmup}": jax_peers.nuts(problem, warmup, 20_000, seeds, of_draws)
+            f"warm-up {warmup}": jax_peers.nuts(problem, warmup, 40_000, seeds, of_draws)
             for warmup in (20, 50)
         },
     }

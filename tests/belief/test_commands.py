@@ -354,7 +354,7 @@ def test_a_table_has_several_targets_in_the_order_named(bdlrun):
 
 
 @pytest.mark.parametrize("method", ["map", "ae", "sae"])
-@pytest.mark.parametrize("family", [torch.distributions.Normal, torch.distributions.Gumbel])
+@pytest.mark.parametrize("family", [torch.distributions.Normal, torch.distributions.Laplace])
 def test_a_prior_off_zero_holds_the_members_where_it_lies(method, family):
     keys = [f"method={method}", "method.epochs=150", "method.holdout=0", "method.optimizer.lr=0.1"]
     keys += ["method.budget=300"] * (method != "map") + ["prior.scaling=fan_in"]

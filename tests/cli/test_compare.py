@@ -89,7 +89,7 @@ def test_each_dataset_is_ranked_by_its_own_distance(bdlrun):
     keys = ["dataset=arrays", "dataset.path=values.npz,classes.npz", *SMALL[1:], "--seeds", "1"]
     verdict = bdlrun("compare", *keys, "--methods", "map,mclmc", "--budget", "30").out
     assert "by total variation, " in verdict
-    assert "by W1, " in verdict
+    assert "by w1, " in verdict
     assert "none can be ranked" not in verdict
 
 
