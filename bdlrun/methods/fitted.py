@@ -18,6 +18,8 @@ from bdlrun.support.randomness import derive, derive_on
 
 _VALUES_AT_ONCE = 20_000_000
 _DRAWS_OF_A_SNAPSHOT = 16
+# In nats for each row.
+_FAR_WORSE = 0.5
 
 
 @dataclass(kw_only=True)
@@ -39,6 +41,9 @@ class FitState:
     tuned: TunedStep | None = None
     # What the method keeps besides, by name.
     own: dict[str, Any] = field(default_factory=dict)
+    # A training row's mean NLL in the last epoch of the MAP fit, and in the last of `update`.
+    map_nll: float = 0.0
+    last_nll: float = 0.0
 
 
 class Fitted(Method[FitState]):
@@ -75,8 +80,12 @@ class Fitted(Method[FitState]):
     def begin(self, state: FitState) -> None:
         """Fill in `state.own`, at the MAP."""
 
-    def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> None:
-        """One step on a batch. `noise` is standard normal, and like the means in shape."""
+    def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> Tensor:
+        """One step on a batch, which returns the batch's log-likelihood for each component.
+
+        `noise` is standard normal, and like the means in shape.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def deviations(
@@ -102,9 +111,8 @@ class Fitted(Method[FitState]):
                     warm_start.searched(self.trainer, optimizer) if is_searched else optimizer.lr
                 )
             optimizer = warm_start.with_rate(optimizer, state.map_lr)
-            status["train_nll"] = -self.trainer.run_epoch(
-                state.training, optimizer, self.map_epochs
-            )
+            state.map_nll = -self.trainer.run_epoch(state.training, optimizer, self.map_epochs)
+            status["train_nll"] = state.map_nll
         elif state.steps == self.map_epochs:
             self.begin(state)
         elif state.steps < self._fitted_at:
@@ -122,10 +130,12 @@ class Fitted(Method[FitState]):
         chains, noise = state.training.chains, torch.empty_like(state.training.theta)
         rows = self.batches.epoch([(chain, 1, epoch) for chain in chains])
         generators = [derive_on(noise.device, self.seed, "fit", chain, epoch) for chain in chains]
+        found = []
         for batch, own_rows in enumerate(rows):
             for chain_noise, generator in zip(noise, generators, strict=True):
                 chain_noise.normal_(generator=generator)
-            self.update(state, own_rows, noise, epoch * len(rows) + batch)
+            found.append(self.update(state, own_rows, noise, epoch * len(rows) + batch))
+        state.last_nll = -torch.stack(found).mean().item() / self.batches.size
 
     def draws(self, state: FitState, first: int, count: int) -> Draws:
         chains, means = state.training.chains, self.means(state)
@@ -155,6 +165,14 @@ class Fitted(Method[FitState]):
 
     def chosen(self, state: FitState, more: str) -> list[Remark]:
         return [Remark("tuned", f"The MAP fit had the learning rate {state.map_lr:.2g}. {more}")]
+
+    def underfit(self, state: FitState) -> list[Remark]:
+        text = (
+            f"The draws fit the training rows far worse than the MAP fit did (NLL "
+            f"{state.last_nll:.2f} against {state.map_nll:.2f}), as diagonal Gaussians often do. "
+            "Try method=swag, or method=sghmc method.lr=auto."
+        )
+        return [Remark("underfit", text)] * (state.last_nll - state.map_nll > _FAR_WORSE)
 
     def spread(self, stds: Tensor) -> dict[str, float]:
         return {"std_over_prior": (stds / self.problem.prior.variances().sqrt()).median().item()}

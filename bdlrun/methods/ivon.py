@@ -7,6 +7,7 @@ the log-posterior's gradient g there, and estimates the curvature as C = -g (the
 
 The paper keeps a Gaussian prior's precision apart from the likelihood's. Here H holds both, so any
 prior serves. H starts from the measured curvature. Its fixed point is that of mean-field VI.
+The step of m is clipped at a share of each parameter's deviation.
 """
 
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from bdlrun.methods.fitted import FitState, Fitted, FittedSettings
 from bdlrun.settings.checks import auto_or_positive, positive, setting
 
 _MOMENTUM, _STIFFEST, _HIGHEST_RATE = 0.9, 2.0, 0.1
+# In deviations. A deep network's first draws can fit so badly that their steps would blow it up.
+_LONGEST_STEP = 0.1
 
 
 @dataclass(kw_only=True)
@@ -45,21 +48,23 @@ class Ivon(Fitted):
             "lr": rate if lr == "auto" else torch.full_like(rate, lr),
         }
 
-    def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> None:
+    def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> Tensor:
         mean, precision, momentum = (
             state.training.theta,
             state.own["precision"],
             state.own["momentum"],
         )
         root = precision.sqrt()
-        gradient = self.gradients.ascent(mean.addcdiv(noise, root), rows)[1]
+        log_likelihood, gradient = self.gradients.ascent(mean.addcdiv(noise, root), rows)
         change = min(0.01, self.settings.renewals / self.total_steps) * (
             -gradient * noise / root - 1
         )
         precision.mul_(1 + change + change.square() / 2)
         momentum.lerp_(gradient, 1 - _MOMENTUM)
         rate = state.own["lr"] * (self.fading(step) / (1 - _MOMENTUM ** (step + 1)))
-        mean.addcdiv_(rate * momentum, precision)
+        root = precision.sqrt()
+        mean.addcdiv_((rate * momentum / root).clamp_(-_LONGEST_STEP, _LONGEST_STEP), root)
+        return log_likelihood
 
     def deviations(
         self, state: FitState, chain: int, count: int, rng: np.random.Generator
@@ -68,4 +73,5 @@ class Ivon(Fitted):
 
     def report(self, state: FitState) -> Report:
         notes = self.chosen(state, f"The means had {state.own['lr'].mean():.2g}.")
-        return Report(metrics=self.spread(state.own["precision"].rsqrt()), notes=notes)
+        metrics = self.spread(state.own["precision"].rsqrt())
+        return Report(metrics=metrics, notes=notes, warnings=self.underfit(state))

@@ -40,10 +40,10 @@ class MeanField(Fitted):
         moments = torch.zeros(2, 2, *log_std.shape, device=log_std.device)
         state.own = {"log_std": log_std, "moments": moments}
 
-    def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> None:
+    def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> Tensor:
         mean, log_std = state.training.theta, state.own["log_std"]
         offset = log_std.exp() * noise
-        gradient = self.gradients.ascent(mean + offset, rows)[1]
+        log_likelihood, gradient = self.gradients.ascent(mean + offset, rows)
         both, (first, second) = torch.stack([gradient, gradient * offset + 1]), state.own["moments"]
         first.lerp_(both, 0.1)
         second.lerp_(both.square(), 0.001)
@@ -51,6 +51,7 @@ class MeanField(Fitted):
         moves = first / (second.sqrt() + 1e-8) * (correction * self.fading(step))
         mean.add_(moves[0], alpha=self._rate(state))
         log_std.add_(moves[1], alpha=_RATE_OF_LOG_STD)
+        return log_likelihood
 
     def _rate(self, state: FitState) -> float:
         return state.map_lr if self.settings.lr == "auto" else self.settings.lr
@@ -62,4 +63,5 @@ class MeanField(Fitted):
 
     def report(self, state: FitState) -> Report:
         notes = self.chosen(state, f"The means had {self._rate(state):.2g}.")
-        return Report(metrics=self.spread(state.own["log_std"].exp()), notes=notes)
+        metrics = self.spread(state.own["log_std"].exp())
+        return Report(metrics=metrics, notes=notes, warnings=self.underfit(state))

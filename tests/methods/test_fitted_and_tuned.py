@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bdlrun.bayes import gauss_newton
-from bdlrun.methods import build_method, laplace, mclmc, minibatch_sampler, step_tuning
+from bdlrun.methods import build_method, ivon, laplace, mclmc, minibatch_sampler, step_tuning
 from bdlrun.settings import AdamSettings, MlpSettings, method_class
 from tests.problems import LinearRegression, all_draws, make_problem, random_dataset
 
@@ -132,6 +132,23 @@ def test_mean_field_methods_find_the_conditional_variances(linear, kind, monkeyp
     assert errors(draws, linear.mean, linear.covariance) > 0.25
     drop_the_prior(monkeypatch, linear)
     assert errors(run(linear.problem, kind, **keys)[0], linear.mean, mean_field(linear)) > 0.25
+
+
+def test_ivon_survives_the_first_draws_of_a_deep_network(monkeypatch):
+    problem = make_problem(random_dataset(), MlpSettings(hidden=[16] * 4, activation="relu"))
+    keys = {"budget": 400, "chains": 2, "draws": 20}
+    # The prior's deviation is 1.
+    assert np.abs(run(problem, "ivon", **keys)[0]).max() < 10
+    monkeypatch.setattr(ivon, "_LONGEST_STEP", np.inf)
+    assert np.abs(run(problem, "ivon", **keys)[0]).max() > 30
+
+
+@pytest.mark.parametrize("kind", ["vi", "ivon"])
+def test_mean_field_methods_warn_when_their_draws_lose_the_fit(linear, kind):
+    keys = FIT | {"budget": 300, "draws": 2}
+    wide = make_problem(random_dataset(rows=20), MlpSettings(hidden=[32], activation="tanh"))
+    assert [code for code, _ in run(wide, kind, **keys)[1].warnings] == ["underfit"]
+    assert not run(linear.problem, kind, **keys)[1].warnings
 
 
 @pytest.mark.parametrize("curvature", ["full", "diagonal", "kronecker"])
