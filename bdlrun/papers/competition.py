@@ -10,7 +10,8 @@ _METHODS = {
     "swag": ((), _FITTED),
     "sae": ((), ("method.budget=2", "method.epochs=2", "method.chains=1")),
     "sghmc": (
-        ("method.lr=auto", "method.chains=4", "method.map_epochs=100"),
+        # Chosen on DermaMNIST's first 1,000 rows. A longer fit starts the chains overfitted.
+        ("method.lr=auto", "method.chains=4", "method.map_epochs=50"),
         ("method.budget=9", "method.chains=1", "method.map_epochs=1", "method.burn_in=1"),
     ),
 }
