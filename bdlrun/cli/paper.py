@@ -70,7 +70,7 @@ def _show(sheet: Sheet, folder: Path, name: str) -> None:
     out.print(
         make_table(sheet.exhibit.title, [dict(zip(header, row, strict=True)) for row in rows])
     )
-    print_remarks(out, sheet.remarks(), [])
+    print_remarks(out, sheet.remarks(), sheet.warnings())
     out.print(f"Written: {', '.join(map(str, write_sheet(sheet, folder, name)))}\n", soft_wrap=True)
 
 

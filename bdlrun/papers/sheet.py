@@ -1,6 +1,6 @@
 """An exhibit filled in from its runs: ours, the published value, the difference, and caveats."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,14 +133,27 @@ class Sheet:
         reasons = (entry.runs.reason for entry in self.entries if entry.runs)
         return remarks + [f"Not run: {reason}" for reason in dict.fromkeys(reasons) if reason]
 
+    def warnings(self) -> list[str]:
+        """The first of each kind for each row and method. A poor reference has a mark instead."""
+        found: dict[tuple[str, str], str] = {}
+        for row, run in self._runs():
+            subject = f"{row}, {run.record['identity']['method.kind']}"
+            for code, text in run.remarks("warning"):
+                if code != "poor_reference":
+                    found.setdefault((subject, code), f"{subject}: {text}")
+        return list(found.values())
+
+    def _runs(self) -> Iterator[tuple[str, Result]]:
+        for entry in self.entries:
+            for run in entry.runs.finished if entry.runs else []:
+                yield entry.cell.row.split()[0], run
+
     def _remarks_of_runs(self) -> list[str]:
         """What the chains aimed at, and what is known of each reference, by row."""
         rows_by_remark: dict[str, dict[str, None]] = {}
-        for entry in self.entries:
-            for run in entry.runs.finished if entry.runs else []:
-                notes = [*run.target_notes, *run.reference_notes]
-                for remark in notes + _reference_error(run):
-                    rows_by_remark.setdefault(remark, {})[entry.cell.row.split()[0]] = None
+        for row, run in self._runs():
+            for remark in (*run.target_notes, *run.reference_notes, *_reference_error(run)):
+                rows_by_remark.setdefault(remark, {})[row] = None
         return [f"{', '.join(rows)}: {remark}" for remark, rows in rows_by_remark.items()]
 
     def csv_rows(self) -> list[dict[str, Any]]:

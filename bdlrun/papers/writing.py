@@ -12,7 +12,8 @@ from bdlrun.support.wording import NOT_VALID
 
 def write_sheet(sheet: Sheet, folder: Path, name: str) -> list[Path]:
     header, rows = sheet.grid()
-    title, remarks, alignment = sheet.exhibit.title, sheet.remarks(), "ll" + "r" * (len(header) - 2)
+    title, alignment = sheet.exhibit.title, "ll" + "r" * (len(header) - 2)
+    remarks = [*sheet.remarks(), *(f"Warning: {text}" for text in sheet.warnings())]
     as_markdown, as_latex = (
         [[escape(text) for text in line] for line in (header, *rows)]
         for escape in (for_markdown, latex_text)
