@@ -15,6 +15,7 @@ from torch.func import functional_call, vmap
 
 from bdlrun.bayes.cost import row_cost
 from bdlrun.bayes.frozen_body import cut_between_layers, cut_in_the_graph
+from bdlrun.bayes.initial_weights import initial_weights
 from bdlrun.bayes.linearised import linearised_outputs
 from bdlrun.bayes.shared_noise import NAME, PRIOR_MEAN, SharedNoise
 from bdlrun.bayes.truth import Computation, OwnPass, difference, with_gradient
@@ -340,23 +341,7 @@ class FlatNetwork:
         return values
 
     def initial(self, rng: np.random.Generator) -> Tensor:
-        """What is not kept gets truncated normal weights by fan-in, and zero biases."""
-        gain = getattr(self.module, "init_gain", 1.0)
-        pieces = []
-        for slot in self.slots:
-            # The map from an orthogonal weight's free values holds only for its own diagonal.
-            maps = self.module.get_submodule(slot.owner).children() if len(slot.shape) > 1 else ()
-            if slot.name in self.kept or any(type(m).__name__ == "_Orthogonal" for m in maps):
-                pieces.append(self.given[slot.span])
-            elif len(slot.shape) > 1:
-                is_embedding = isinstance(self.module.get_submodule(slot.owner), nn.Embedding)
-                std = 1.0 if is_embedding else gain / math.sqrt(slot.shape[1:].numel())
-                pieces.append(torch.from_numpy(_truncated_normal(slot.shape.numel(), rng)) * std)
-            elif slot.name.rpartition(".")[2].startswith("bias"):
-                pieces.append(torch.zeros(slot.shape.numel(), device="cpu"))
-            else:
-                pieces.append(self.given[slot.span])
-        return torch.cat(pieces)
+        return initial_weights(self, rng)
 
 
 def _is_plain_linear(stage: Stage) -> bool:
@@ -366,10 +351,3 @@ def _is_plain_linear(stage: Stage) -> bool:
         and list(stage.slots) == ["weight", "bias"]
         and not is_altered(layer)
     )
-
-
-def _truncated_normal(size: int, rng: np.random.Generator) -> np.ndarray:
-    values = rng.standard_normal(size, np.float32)
-    while len(outside := np.flatnonzero(np.abs(values) > 2)):
-        values[outside] = rng.standard_normal(len(outside), np.float32)
-    return values

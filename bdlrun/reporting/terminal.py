@@ -62,9 +62,13 @@ def number(value: Any) -> str:
         return value
     if isinstance(value, int):
         return f"{value:,}"
-    if value == 0 or 0.001 <= abs(value) < 10:
+    if value == 0 or _suits_four_decimals(value):
         return f"{value:.4f}"
     return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
+
+
+def _suits_four_decimals(value: float) -> bool:
+    return 0.001 <= abs(value) < 10
 
 
 def make_table(title: str, rows: Sequence[Mapping[str, Any]], is_tight: bool = False) -> Table:
@@ -124,7 +128,7 @@ def score_rows(metrics: Mapping[str, float], reference: str | None) -> list[dict
 
 def _error(error: float, value: float) -> str:
     """With the decimals of the value beside it."""
-    return f"{error:.4f}" if 0.001 <= abs(value) < 10 else number(error)
+    return f"{error:.4f}" if _suits_four_decimals(value) else number(error)
 
 
 def print_result(result: Result) -> None:
