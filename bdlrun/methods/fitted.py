@@ -14,12 +14,10 @@ from bdlrun.methods.step_tuning import TunedStep
 from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.settings.checks import enough_budget, positive, setting
 from bdlrun.support.devices import sharing_cores
-from bdlrun.support.randomness import derive, derive_on
+from bdlrun.support.randomness import derive
 
 _VALUES_AT_ONCE = 20_000_000
 _DRAWS_OF_A_SNAPSHOT = 16
-# In nats for each row.
-_FAR_WORSE = 0.5
 
 
 @dataclass(kw_only=True)
@@ -41,13 +39,13 @@ class FitState:
     tuned: TunedStep | None = None
     # What the method keeps besides, by name.
     own: dict[str, Any] = field(default_factory=dict)
-    # A training row's mean NLL in the last epoch of the MAP fit, and in the last of `update`.
+    # A training row's mean NLL in the last epoch of the MAP fit, and in the last after it.
     map_nll: float = 0.0
     last_nll: float = 0.0
 
 
 class Fitted(Method[FitState]):
-    """A MAP fit, then `begin`, then epochs of `update`, and then the draws."""
+    """A MAP fit, then `begin`, then `run_epoch` again and again, and then the draws."""
 
     amount_keys = ("chains", "draws", "group_size", "compile")
     # The share of the epochs that go to the MAP fit.
@@ -64,7 +62,6 @@ class Fitted(Method[FitState]):
         self.epochs = epochs - self.map_epochs
         self.trainer = Trainer(problem, settings, seed, chains * epochs, members=chains)
         self.batches, self.gradients = self.trainer.batches, self.trainer.gradients
-        self.total_steps = self.epochs * self.batches.per_epoch
         self._at_once = max(1, _VALUES_AT_ONCE // (chains * problem.size))
         self._fitted_at = epochs + 1
         self.plan = Plan(
@@ -80,11 +77,8 @@ class Fitted(Method[FitState]):
     def begin(self, state: FitState) -> None:
         """Fill in `state.own`, at the MAP."""
 
-    def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> Tensor:
-        """One step on a batch, which returns the batch's log-likelihood for each component.
-
-        `noise` is standard normal, and like the means in shape.
-        """
+    def run_epoch(self, state: FitState, epoch: int) -> None:
+        """Needed unless `map_share` is 1."""
         raise NotImplementedError
 
     @abstractmethod
@@ -126,17 +120,6 @@ class Fitted(Method[FitState]):
         state.steps += 1
         return state, Step(work=1, draws=draws, status=status)
 
-    def run_epoch(self, state: FitState, epoch: int) -> None:
-        chains, noise = state.training.chains, torch.empty_like(state.training.theta)
-        rows = self.batches.epoch([(chain, 1, epoch) for chain in chains])
-        generators = [derive_on(noise.device, self.seed, "fit", chain, epoch) for chain in chains]
-        found = []
-        for batch, own_rows in enumerate(rows):
-            for chain_noise, generator in zip(noise, generators, strict=True):
-                chain_noise.normal_(generator=generator)
-            found.append(self.update(state, own_rows, noise, epoch * len(rows) + batch))
-        state.last_nll = -torch.stack(found).mean().item() / self.batches.size
-
     def draws(self, state: FitState, first: int, count: int) -> Draws:
         chains, means = state.training.chains, self.means(state)
         theta = [
@@ -159,20 +142,8 @@ class Fitted(Method[FitState]):
     def normal(self, rng: np.random.Generator, *shape: int) -> Tensor:
         return torch.from_numpy(rng.standard_normal(shape, np.float32)).to(self.problem.device)
 
-    def fading(self, step: int) -> float:
-        """A cosine schedule from 1 to 0."""
-        return (1 + math.cos(math.pi * step / self.total_steps)) / 2
-
     def chosen(self, state: FitState, more: str) -> list[Remark]:
         return [Remark("tuned", f"The MAP fit had the learning rate {state.map_lr:.2g}. {more}")]
-
-    def underfit(self, state: FitState) -> list[Remark]:
-        text = (
-            f"The draws fit the training rows far worse than the MAP fit did (NLL "
-            f"{state.last_nll:.2f} against {state.map_nll:.2f}), as diagonal Gaussians often do. "
-            "Try method=swag, or method=sghmc method.lr=auto."
-        )
-        return [Remark("underfit", text)] * (state.last_nll - state.map_nll > _FAR_WORSE)
 
     def spread(self, stds: Tensor) -> dict[str, float]:
         return {"std_over_prior": (stds / self.problem.prior.variances().sqrt()).median().item()}

@@ -16,7 +16,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bdlrun.methods.base import Report, Tensor, torch
-from bdlrun.methods.fitted import FitState, Fitted, FittedSettings
+from bdlrun.methods.fitted import FitState, FittedSettings
+from bdlrun.methods.variational import Variational
 from bdlrun.settings.checks import auto_or_positive, positive, setting
 
 _MOMENTUM, _STIFFEST, _HIGHEST_RATE = 0.9, 2.0, 0.1
@@ -33,7 +34,7 @@ class IvonSettings(FittedSettings):
     renewals: float = setting(5.0, positive)
 
 
-class Ivon(Fitted):
+class Ivon(Variational):
     Settings = IvonSettings
     title = "IVON mixture"
     brief: ClassVar = {"budget": 4, "chains": 1, "draws": 2, "search_lr": False}

@@ -14,7 +14,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bdlrun.methods.base import Report, Tensor, torch
-from bdlrun.methods.fitted import FitState, Fitted, FittedSettings
+from bdlrun.methods.fitted import FitState, FittedSettings
+from bdlrun.methods.variational import Variational
 from bdlrun.settings.checks import auto_or_positive, positive, setting
 
 _FIRST_SHARE_OF_A_STD, _RATE_OF_LOG_STD = 0.3, 0.02
@@ -29,7 +30,7 @@ class ViSettings(FittedSettings):
     lr: Any = setting("auto", auto_or_positive)
 
 
-class MeanField(Fitted):
+class MeanField(Variational):
     Settings = ViSettings
     title = "Mean-field variational inference"
     brief: ClassVar = {"budget": 4, "draws": 2, "search_lr": False}
