@@ -18,7 +18,7 @@ from bdlrun.runs.result import Result
 from bdlrun.settings import Config, DatasetSettings
 
 if TYPE_CHECKING:
-    from bdlrun.cli.compare import Compared
+    from bdlrun.cli.comparison import Compared
 
 
 def run(*overrides: str, prior: Any = None, likelihood: Any = None) -> Result:
@@ -108,7 +108,7 @@ def compare(
     Returns:
         The verdict, the summary's rows, the runs, and why any method failed.
     """
-    from bdlrun.cli import compare as command
+    from bdlrun.cli import comparison
 
     is_launched = any(each.startswith("launcher=") for each in overrides)
     if objects and is_launched:
@@ -118,7 +118,7 @@ def compare(
         raise UsageError("Give module, inputs and targets together, or none of them.")
     here = partial(fit, *own, **objects) if own else partial(run, **objects) if objects else None
     names = methods.split(",") if isinstance(methods, str) else methods
-    return command.compare(overrides, names, budget, seeds, out, here)
+    return comparison.compare(overrides, names, budget, seeds, out, here)
 
 
 def load(
