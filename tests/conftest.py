@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -10,6 +11,12 @@ pytest_plugins = ["tests.commands"]
 REAL_DATA = data_folder()
 # No test may reach a real address. The download tests lift this for their own local server.
 os.environ["BDLRUN_OFFLINE"] = "1"
+
+
+def pytest_collection_finish():
+    """The garbage collector would spend much of the run on torch's and pytest's own objects."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
+from functools import cache
 from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
@@ -32,6 +33,7 @@ class _Command(Config):
     every_method: dict[str, Any] = field(default_factory=dict)
 
 
+@cache
 def register_schemas() -> None:
     store = ConfigStore.instance()
     root = OmegaConf.structured(_Command)
