@@ -3,6 +3,7 @@ import logging
 import os
 
 import pytest
+from hydra.core.config_store import ConfigStore
 
 from bdlrun.settings import data_folder
 
@@ -11,12 +12,14 @@ pytest_plugins = ["tests.commands"]
 REAL_DATA = data_folder()
 # No test may reach a real address. The download tests lift this for their own local server.
 os.environ["BDLRUN_OFFLINE"] = "1"
+# Hydra copies all schemas for every composition, and then again each one that it takes.
+ConfigStore.__deepcopy__ = lambda store, _: store
 
 
 def pytest_collection_finish():
     """The garbage collector would spend much of the run on torch's and pytest's own objects."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(200_000)
 
 
 @pytest.fixture(scope="session")

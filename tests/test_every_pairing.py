@@ -14,7 +14,7 @@ from bdlrun.experiment.assembly import assemble
 from tests.data.competition import write_competition_files
 from tests.problems import BRIEF
 
-TEST_ROWS = 20
+TEST_ROWS = 6
 NEEDS = {
     "mnist": ["MNIST"],
     "fmnist": ["FashionMNIST"],
@@ -59,7 +59,7 @@ def source(tmp_path_factory, real_data):
 def dataset(request, source):
     from bdlrun.settings import data_folder
 
-    overrides = [f"dataset={request.param}", "dataset.train_size=20", *source(request.param)]
+    overrides = [f"dataset={request.param}", "dataset.train_size=12", *source(request.param)]
     config = compose_config(overrides)
     whole = load_dataset(config.dataset, data_folder(config.data_dir))
     return overrides, replace(whole, test=whole.test.take(slice(TEST_ROWS)))

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 
@@ -18,6 +19,7 @@ REQUIRED = {
 }
 
 
+@cache
 def composed(*overrides):
     return compose_config([*overrides, *(more for o in overrides for more in REQUIRED.get(o, []))])
 

@@ -60,7 +60,8 @@ USE = """
 import json, os
 from bdlrun.cli.main import main
 given = "method=climb dataset=noisy_xor dataset.train_size=60 reference=none checkpoint_seconds=0"
-given, quiet = given.split(), "report.enabled=false"
+# Too wide for the MLP kernel, which would be compiled anew for this copy.
+given, quiet = [*given.split(), "model.hidden=[500,500]"], "report.enabled=false"
 os.environ["STOP"] = "1"
 statuses = [main([*given, "run_dir=stopped"]) for _ in range(2)]
 statuses += [main([*given, quiet, "run_dir=unbroken"])]
