@@ -19,7 +19,7 @@ ConfigStore.__deepcopy__ = lambda store, _: store
 def pytest_collection_finish():
     """The garbage collector would spend much of the run on torch's and pytest's own objects."""
     gc.freeze()
-    gc.set_threshold(200_000)
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
