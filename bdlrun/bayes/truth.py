@@ -36,11 +36,10 @@ class OwnPass(torch.autograd.Function):
         theta, rows = context.saved_tensors
         assign(context.parameters, theta)  # another member may have been there since
         with torch.enable_grad():
-            outputs = context.module(rows)
+            # Given the errors as `grad_outputs`, torch would spend a second importing SymPy.
+            total = (context.module(rows) * errors).sum()
         with blamed_on("The model's backward pass"):
-            pieces = torch.autograd.grad(
-                outputs, context.parameters, errors, materialize_grads=True
-            )
+            pieces = torch.autograd.grad(total, context.parameters, materialize_grads=True)
         return torch.cat([piece.to_dense().flatten() for piece in pieces]), None, None, None
 
 
