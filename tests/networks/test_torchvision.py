@@ -34,7 +34,8 @@ def pictures(in_an_empty_folder):
             Path(part, name).mkdir(parents=True)
             for number in range(count):
                 image = Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype=np.uint8))
-                image.resize(rng.integers(40, 400, 2).tolist()).save(f"{part}/{name}/{number}.png")
+                image = image.resize(rng.integers(40, 400, 2).tolist())
+                image.save(f"{part}/{name}/{number}.png", compress_level=0)
 
 
 def network(classes):
