@@ -1,7 +1,8 @@
 """An exhibit filled in from its runs: ours, the published value, the difference, and caveats."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from bdlrun.papers.exhibit import Cell, Exhibit, Job
@@ -97,6 +98,22 @@ def _reference_error(run: Result) -> list[str]:
     return [text] if known else []
 
 
+def _notes(runs: list[Result]) -> Iterator[str]:
+    """What the chains aimed at, and what is known of their reference."""
+    for run in runs:
+        yield from (*run.target_notes, *run.reference_notes, *_reference_error(run))
+
+
+def _warnings(runs: list[Result]) -> Iterable[str]:
+    """The first of each kind. A poor reference has a mark instead."""
+    first: dict[str, str] = {}
+    for run in runs:
+        for code, text in run.remarks("warning"):
+            if code != "poor_reference":
+                first.setdefault(code, text)
+    return first.values()
+
+
 class Sheet:
     def __init__(
         self, exhibit: Exhibit, runs: Mapping[Job, JobRuns], smoke: bool, overrides: Sequence[str]
@@ -127,34 +144,31 @@ class Sheet:
             *self.exhibit.notes,
             *(f"[{m}] {self._meaning(m)}." for m in _MARKS if m in used),
         ]
-        remarks += self._remarks_of_runs()
+        remarks += self._placed(_notes)
         if any(entry.standard_error is not None for entry in self.entries):
             remarks.append("Means over seeds, ± their standard error.")
         reasons = (entry.runs.reason for entry in self.entries if entry.runs)
         return remarks + [f"Not run: {reason}" for reason in dict.fromkeys(reasons) if reason]
 
     def warnings(self) -> list[str]:
-        """The first of each kind for each row and method. A poor reference has a mark instead."""
-        found: dict[tuple[str, str], str] = {}
-        for row, run in self._runs():
-            subject = f"{row}, {run.record['identity']['method.kind']}"
-            for code, text in run.remarks("warning"):
-                if code != "poor_reference":
-                    found.setdefault((subject, code), f"{subject}: {text}")
-        return list(found.values())
+        return self._placed(_warnings)
 
-    def _runs(self) -> Iterator[tuple[str, Result]]:
+    def _placed(self, remarks_of: Callable[[list[Result]], Iterable[str]]) -> list[str]:
+        """Each remark once, after its rows, and their columns unless it holds for all that ran."""
+        ran: dict[str, dict[str, list[Result]]] = {}
         for entry in self.entries:
-            for run in entry.runs.finished if entry.runs else []:
-                yield entry.cell.row.split()[0], run
-
-    def _remarks_of_runs(self) -> list[str]:
-        """What the chains aimed at, and what is known of each reference, by row."""
-        rows_by_remark: dict[str, dict[str, None]] = {}
-        for row, run in self._runs():
-            for remark in (*run.target_notes, *run.reference_notes, *_reference_error(run)):
-                rows_by_remark.setdefault(remark, {})[row] = None
-        return [f"{', '.join(rows)}: {remark}" for remark, rows in rows_by_remark.items()]
+            if entry.runs and entry.runs.finished:
+                # A dataset has a row for each measure, and they share their runs.
+                row = entry.cell.row.split()[0]
+                ran.setdefault(row, {})[entry.cell.column] = entry.runs.finished
+        places: dict[str, list[str]] = {}
+        for row, columns in ran.items():
+            said = {column: list(remarks_of(runs)) for column, runs in columns.items()}
+            for remark in dict.fromkeys(chain(*said.values())):
+                some = [column for column in said if remark in said[column]]
+                place = row if len(some) == len(said) else f"{row} ({', '.join(some)})"
+                places.setdefault(remark, []).append(place)
+        return [f"{', '.join(where)}: {remark}" for remark, where in places.items()]
 
     def csv_rows(self) -> list[dict[str, Any]]:
         return [

@@ -134,11 +134,13 @@ def test_other_data_our_own_hmc_and_missing_data_are_marked(bdlrun, real_data):
     assert float(distance["ours"]) == -Result.load(distance["runs"]).metrics["w1"]
 
 
-def test_the_runs_warnings_stand_under_the_table_once(bdlrun, real_data):
-    command = "paper sae_fidelity --scale smoke --rows uci --columns sae_1000 --out out"
+def test_the_runs_warnings_stand_under_the_table_once_and_name_their_cells(bdlrun, real_data):
+    command = "paper sae_fidelity --scale smoke --rows uci --columns ae_1000,sae_1000 --out out"
     outcome = bdlrun(*command.split(), f"data_dir={real_data('uci')}", "report.enabled=false")
     for text in (outcome.out, Path("out/sae_fidelity.md").read_text()):
-        assert text.count("Warning: uci, sae: A chain's anchors span") == 1
+        assert text.count("A chain's anchors span") == 1
+        assert re.search(r"Warning: uci \(sae\\?_1000\): A chain's anchors span", text)
+        assert text.count("uci: The reference has") == 1  # both columns share it
 
 
 @pytest.mark.parametrize(
