@@ -12,8 +12,7 @@ from bdlrun.evaluation.predictive import RunningPredictive
 from bdlrun.evaluation.scorers import Metrics, Scorer
 from bdlrun.support.randomness import derive
 
-_HALVINGS, _MOST_GROUPS, _QUANTILES = 20, 16, 250
-WITH_AN_ERROR = ("total_variation", "agreement", "w1")
+_HALVINGS, _MOST_GROUPS, _QUANTILES, _RESAMPLES = 20, 16, 250, 200
 
 
 def halvings(count: int) -> Iterator[tuple[list[int], list[int]]]:
@@ -55,15 +54,27 @@ def distance(scorer: Scorer, first: np.ndarray, second: np.ndarray) -> float:
 
 
 def monte_carlo_errors(scorer: Scorer, ours: np.ndarray, chains: ChainValues) -> Metrics:
-    """Of our distances to a reference, by the jackknife: each of its chains is left out in turn."""
+    """Of our distances to a reference. The jackknife leaves out each of its chains in turn."""
     count, ours = len(chains.values), scorer.pooled([ours[:: chains.stride]], _QUANTILES)
     rests = (np.delete(chains.values, chain, 0)[:, : len(ours)] for chain in range(count))
     found = [scorer.distances(ours, scorer.pooled(list(rest), _QUANTILES)) for rest in rests]
-    return {
+    errors = {
         f"{name}_mcse": float(np.std([own[name] for own in found]) * math.sqrt(count - 1))
-        for name in WITH_AN_ERROR
+        for name in ("total_variation", "w1")
         if name in found[0]
     }
+    if "agreement" in found[0]:
+        errors["agreement_mcse"] = _agreement_error(scorer, ours, chains.values[:, : len(ours)])
+    return errors
+
+
+def _agreement_error(scorer: Scorer, ours: np.ndarray, chains: np.ndarray) -> float:
+    """By the multiplier bootstrap, since the jackknife often misses every step of an argmax."""
+    count, mean = len(chains), chains.mean(0)
+    deviations = (chains - mean) / math.sqrt(count * (count - 1))
+    weights = derive(0, "agreement").standard_normal((_RESAMPLES, count), np.float32)
+    resampled = (mean + np.tensordot(each, deviations, 1) for each in weights)
+    return float(np.std([scorer.distances(ours, each)["agreement"] for each in resampled], ddof=1))
 
 
 def _stride(scorer: Scorer, predictive: RunningPredictive) -> int:

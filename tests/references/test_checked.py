@@ -113,6 +113,21 @@ def test_the_monte_carlo_error_is_the_spread_over_fresh_references():
     assert np.sqrt(np.mean(np.square(errors))) == pytest.approx(np.std(distances), rel=0.15)
 
 
+@pytest.mark.parametrize("count", [4, 16])
+def test_the_error_of_agreement_holds_where_few_rows_are_near_a_tie(count):
+    scorer, rng = two_modes(0).assembled()[1].scorer, np.random.default_rng(0)
+    truth = np.linspace(0.1, 0.9, 80)
+    ours, agreements, errors = np.c_[truth + 0.1, 0.9 - truth], [], []
+    for _ in range(150):
+        probs = truth + rng.normal(0, 0.01 * count**0.5, (count, 80))
+        chains = ChainValues(np.stack([probs, 1 - probs], -1), 1)
+        agreements.append(scorer.distances(ours, chains.values.mean(0))["agreement"])
+        errors.append(chain_errors.monte_carlo_errors(scorer, ours, chains)["agreement_mcse"])
+    assert min(errors) > 0
+    assert np.sqrt(np.mean(np.square(errors))) == pytest.approx(np.std(agreements), rel=0.2)
+    assert np.mean(np.abs(agreements - np.mean(agreements)) <= 2 * np.array(errors)) > 0.85
+
+
 @pytest.mark.parametrize(("chains", "count"), [(2, 1), (3, 3), (4, 3), (6, 10), (16, 20)])
 def test_the_halvings_differ_and_each_holds_every_chain(chains, count):
     found = list(chain_errors.halvings(chains))
