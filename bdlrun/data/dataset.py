@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from bdlrun.data.related_rows import leaving_rows
+
 if TYPE_CHECKING:
     from bdlrun.data.own.table.encoding import TableEncoding
     from bdlrun.data.pictures import Framing
@@ -29,13 +31,21 @@ class Split:
     targets: np.ndarray | None
     # Where the rows stand in the user's own file or array, for messages.
     places: np.ndarray | None = None
+    # Rows of one group are never parted, and the latest times are the first to be set aside.
+    groups: np.ndarray | None = None
+    times: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
 
+    @property
+    def are_related(self) -> bool:
+        """Whether a choice of single rows at random would leak."""
+        return self.groups is not None or self.times is not None
+
     def take(self, rows: np.ndarray | slice) -> "Split":
-        others = (None if each is None else each[rows] for each in (self.targets, self.places))
-        return Split(self.inputs[rows], *others)
+        others = self.targets, self.places, self.groups, self.times
+        return Split(self.inputs[rows], *(None if each is None else each[rows] for each in others))
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,8 @@ class Dataset:
     target_name: str | None = None
     # Set where there are several targets: quantities, or labels that are 0 or 1.
     target_names: tuple[str, ...] = ()
+    # For each of several labels: what the user calls its 0 and its 1.
+    target_classes: tuple[tuple[str, ...], ...] = ()
     # For a gap split: the feature's index, and the lowest and highest test value in raw units.
     gap: tuple[int, float, float] | None = None
     # For a table: how its columns became the features.
@@ -114,10 +126,31 @@ class Dataset:
         splits: dict[str, Any] = {
             name: replace(split, targets=split.targets[:, index])
             for name in ("train", "test", "validation")
-            if (split := getattr(self, name)) is not None
+            if (split := getattr(self, name)) is not None and split.targets is not None
         }
-        scaling, name = self.target_scaling.of_column(index), self.target_names[index]
-        return replace(self, **splits, target_scaling=scaling, target_name=name, target_names=())
+        return replace(
+            self,
+            **splits,
+            class_names=self.target_classes[index] if self.target_classes else self.class_names,
+            target_scaling=self.target_scaling.of_column(index),
+            target_name=self.target_names[index],
+            target_names=(),
+            target_classes=(),
+        )
+
+    def held_out_rows(
+        self, count: int, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of about `count` training rows to hold out, and of the others, both sorted.
+
+        They are chosen as the test rows were, unless all training rows belong together.
+        """
+        train, leaves = self.train, np.zeros(len(self.train), bool)
+        if count and train.are_related:
+            leaves = leaving_rows(train.groups, train.times, count, random)
+        if not leaves.any():
+            leaves[random.permutation(len(train))[:count]] = True
+        return np.flatnonzero(leaves), np.flatnonzero(~leaves)
 
     @property
     def are_images(self) -> bool:
@@ -148,6 +181,7 @@ class Dataset:
         arrays: list[np.ndarray | None] = []
         for split in (self.train, self.test, self.validation):
             arrays += [split.inputs, split.targets] if split is not None else []
+        arrays += [self.train.groups, self.train.times]
         for scaling in (self.input_scaling, self.target_scaling):
             # Rounded, because the last bits of a float64 sum differ between machines.
             arrays += [np.asarray(scaling.mean, np.float32), np.asarray(scaling.std, np.float32)]

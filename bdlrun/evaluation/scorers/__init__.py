@@ -1,5 +1,7 @@
 """One scorer for each kind of task."""
 
+from collections.abc import Sequence
+
 from bdlrun.bayes.likelihoods import Likelihood, Several
 from bdlrun.data.dataset import Scaling
 from bdlrun.evaluation.scorers.base import Metrics, Scorer
@@ -17,11 +19,14 @@ def scorer_for(
     scaling: Scaling,
     class_names: tuple[str, ...],
     target_names: tuple[str, ...] = (),
+    target_classes: Sequence[Sequence[str]] = (),
 ) -> Scorer:
+    """`target_classes` are the user's own names for the classes of each of several labels."""
     if not isinstance(likelihood, Several):
         return _SCORERS[likelihood.task](likelihood, scaling, class_names)
+    classes = target_classes or [class_names] * len(target_names)
     by_target = {
-        name: scorer_for(likelihood.each, scaling.of_column(index), class_names)
+        name: scorer_for(likelihood.each, scaling.of_column(index), tuple(classes[index]))
         for index, name in enumerate(target_names)
     }
     return SeveralScorer(likelihood, scaling, class_names, by_target)

@@ -1,0 +1,52 @@
+"""Setting rows aside without parting those of one group, or of one time."""
+
+import numpy as np
+
+
+def leaving_rows(
+    groups: np.ndarray | None,
+    times: np.ndarray | None,
+    count: int,
+    random: np.random.Generator,
+    classes: np.ndarray | None = None,
+) -> np.ndarray:
+    """Marks about `count` rows: whole groups, the latest times, or the groups that began latest.
+
+    It marks none where all rows belong together.
+    """
+    units, order = units_in_order(groups, times, random, classes)
+    sizes = np.bincount(units)
+    if times is not None:
+        misses = np.abs(np.cumsum(sizes[order[:-1]]) - count)
+        return np.isin(units, order[: misses.argmin() + 1] if len(misses) else [])
+    taken, left = [], count
+    for unit in order.tolist():
+        # A group that overshoots by more than is still lacking is passed over.
+        if sizes[unit] < 2 * left:
+            taken.append(unit)
+            left -= sizes[unit]
+    return np.isin(units, (taken or [sizes.argmin()])[: len(order) - 1])
+
+
+def units_in_order(
+    groups: np.ndarray | None,
+    times: np.ndarray | None,
+    random: np.random.Generator,
+    classes: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's unit, which is its group or else its time, and the order in which units leave."""
+    labels = np.asarray(times if groups is None else groups)
+    _, first_rows, units = np.unique(labels, return_index=True, return_inverse=True)
+    order = random.permutation(len(first_rows))
+    if classes is not None:
+        # Spread evenly along the order, each class keeps its share wherever the order is cut.
+        strata, places = classes[first_rows[order]], np.empty(len(order))
+        for stratum in np.unique(strata):
+            own = strata == stratum
+            places[own] = (np.arange(own.sum()) + 0.5) / own.sum()
+        order = order[np.argsort(places, kind="stable")]
+    if times is not None:
+        starts = np.full(len(order), np.inf)
+        np.minimum.at(starts, units, times)
+        order = order[np.argsort(-starts[order], kind="stable")]
+    return units, order
