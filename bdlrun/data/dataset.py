@@ -105,6 +105,8 @@ class Dataset:
     framing: "Framing | None" = None
     input_scaling: Scaling = field(default_factory=Scaling)
     target_scaling: Scaling = field(default_factory=Scaling)
+    # Whether a heavy-tailed likelihood is to replace that scaling by a robust one.
+    may_rescale_targets: bool = False
     # Set where the inputs are token ids, which are never scaled.
     vocabulary_size: int | None = None
     # Named stretches of the test rows that are also scored on their own.

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
 
@@ -10,10 +11,13 @@ from bdlrun.data.dataset import Dataset, RawDataset, Scaling
 from bdlrun.data.provenance import provenance_notes
 from bdlrun.data.splitting import Purpose, generator, hold_out, rows_in_share
 from bdlrun.errors import UsageError
-from bdlrun.settings import DatasetSettings
+from bdlrun.settings import ArraysSettings, DatasetSettings
 
 _ROWS_TO_JUDGE_UNITS = 500
 _PLAINLY_MORE_EVEN = 3
+# The median deviation would bear more outliers, but it shrinks to nothing where half the targets
+# lie close together.
+_SHARE_OF_THE_BULK = 0.8
 
 
 def prepare(raw: RawDataset, settings: DatasetSettings) -> Dataset:
@@ -25,6 +29,12 @@ def prepare(raw: RawDataset, settings: DatasetSettings) -> Dataset:
         dataset = raw.encode(dataset)
     if raw.standardize:
         dataset = standardize(dataset, raw.standardize)
+    # A built-in set keeps the scale on which its published results were made.
+    if isinstance(settings, ArraysSettings) and settings.standardize not in (False, "inputs"):
+        is_open = dataset.task == "regression" and settings.target_scale != "deviation"
+        dataset = replace(dataset, may_rescale_targets=is_open)
+        if settings.target_scale == "robust":
+            dataset = with_robust_targets(dataset)
     return replace(dataset, notes=dataset.notes + provenance_notes(dataset.files))
 
 
@@ -39,6 +49,32 @@ def fit_scaling(values: np.ndarray, axis: int = 1) -> Scaling:
     means, stds = np.transpose([_moments(feature) for feature in np.moveaxis(values, axis, 0)])
     shape = (-1,) + (1,) * (values.ndim - 1 - axis)
     return Scaling(means.reshape(shape), stds.reshape(shape))
+
+
+def with_robust_targets(dataset: Dataset) -> Dataset:
+    """Scaled so that outliers do not squeeze all other targets into a point."""
+    targets = dataset.train.targets
+    if not dataset.may_rescale_targets or targets is None:
+        return dataset
+    median, spread = np.apply_along_axis(_median_and_spread, 0, targets)
+    note = "Targets are scaled by their median and a spread that ignores outliers."
+    return replace(
+        dataset,
+        target_scaling=Scaling(np.asarray(median), np.asarray(spread)),
+        may_rescale_targets=False,
+        notes=(*dataset.notes, note),
+    )
+
+
+def _median_and_spread(values: np.ndarray) -> tuple[float, float]:
+    """For Gaussian values, they estimate the mean and the deviation."""
+    median = float(np.median(values))
+    if is_constant(values):
+        return median, 1.0
+    distances = np.abs(values - median)
+    bulk = np.quantile(distances, _SHARE_OF_THE_BULK, method="lower")
+    spread = bulk or np.median(distances[distances > 0])
+    return median, float(spread) / NormalDist().inv_cdf((1 + _SHARE_OF_THE_BULK) / 2)
 
 
 def _feature_axis(values: np.ndarray) -> int:

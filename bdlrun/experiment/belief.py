@@ -1,6 +1,6 @@
 """What a likelihood asks of the data: its task, its scale, and targets that it can explain."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +9,13 @@ import torch
 
 from bdlrun.bayes.likelihoods import Likelihood, build_likelihood
 from bdlrun.data import Dataset, Scaling
+from bdlrun.data.preparation import with_robust_targets
 from bdlrun.errors import UsageError
 from bdlrun.settings import ArraysSettings, DatasetSettings, LikelihoodSettings
 from bdlrun.settings.conf_folder import named_class
+from bdlrun.settings.config import TAKEN_NAMES
+
+_DEVIATIONS_TO_THE_TAIL = 100.0
 
 
 def with_task(settings: DatasetSettings, likelihood: LikelihoodSettings) -> DatasetSettings:
@@ -47,9 +51,11 @@ def blaming_likelihood(
 
 
 def suited(dataset: Dataset, likelihood: Likelihood, kind: str) -> Dataset:
-    """Counts and other bounded targets stay as they are, and all must lie within the support."""
-    if dataset.class_names or likelihood.is_unbounded:
+    """Heavy tails get a robust scale. Counts and other bounded targets stay as they are."""
+    if dataset.class_names:
         return dataset
+    if likelihood.is_unbounded:
+        return with_robust_targets(dataset) if _has_heavy_tails(likelihood) else dataset
     for part in ("train", "validation", "test"):
         if (split := getattr(dataset, part)) is None or split.targets is None:
             continue
@@ -69,3 +75,26 @@ def suited(dataset: Dataset, likelihood: Likelihood, kind: str) -> Dataset:
                 f"{place}. Correct the targets, or use likelihood=gaussian."
             )
     return replace(dataset, target_scaling=Scaling())
+
+
+def _has_heavy_tails(likelihood: Likelihood) -> bool:
+    """Whether its log-density falls, far from the mean, at under a fifth of a Gaussian's rate."""
+    each = getattr(likelihood, "each", likelihood)
+    noise = each.distribution(torch.zeros(1, each.outputs))
+    far = noise.mean + noise.stddev * _DEVIATIONS_TO_THE_TAIL * torch.tensor([[-1.0], [1.0]])
+    falls = noise.log_prob(noise.mean) - noise.log_prob(far)
+    return bool((falls < _DEVIATIONS_TO_THE_TAIL**2 / 10).any())
+
+
+def require_free_names(targets: Sequence[str], shifts: Collection[str]) -> None:
+    """With several targets, each one's name begins the names of its scores."""
+    if len(targets) < 2:
+        return
+    # The scores of a target `a` include a_data_variance, which is also the variance of `a_data`.
+    longer = {f"{name}_{word}" for name in targets for word in ("data", "model", "confident")}
+    for name in targets:
+        if name in (*TAKEN_NAMES, *shifts, *longer):
+            raise UsageError(
+                f"The scores of the target {name!r} would be mistaken for others whose names begin "
+                f"with {name}_. Rename its column, to {name}1 for example."
+            )

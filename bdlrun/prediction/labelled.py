@@ -107,7 +107,10 @@ def _from_arrays(path: Path, about: About, expected: Expected) -> Split:
         return Split(inputs, targets.astype(float))
     if targets.dtype.kind != "U" and about["dataset"] not in OWN_KINDS:
         classes = list(map(str, range(len(classes))))  # a built-in set numbers its classes
-    return Split(inputs, _class_indices(targets.ravel().tolist(), classes, path).reshape(shape))
+    if not count:
+        return Split(inputs, _class_indices(targets.tolist(), classes, path))
+    pairs = zip(targets.T.tolist(), about.get("target_classes") or [classes] * count, strict=True)
+    return Split(inputs, np.stack([_class_indices(*pair, path) for pair in pairs], 1))
 
 
 def _from_table(path: Path, about: About, expected: Expected, options: ReadOptions) -> Split:
@@ -166,6 +169,8 @@ def _class_indices(labels: Sequence[Any], classes: Sequence[str], source: Path) 
         str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in labels
     ]
     places = {name: place for place, name in enumerate(classes)}
+    if tuple(classes) in (("0", "1"), ("False", "True")):
+        places |= {"0": 0, "False": 0, "1": 1, "True": 1}
     if unseen := sorted(set(names) - set(places)):
         raise UsageError(
             f"{source} has classes that the run lacks: {listed(unseen)}. The run's are "

@@ -77,11 +77,14 @@ class OwnDataSettings(DatasetSettings):
 @dataclass(kw_only=True)
 class ArraysSettings(OwnDataSettings):
     kind: str = "arrays"
-    # With `labels`, each column of the targets is a label of its own, 0 or 1.
+    # With `labels`, each column of the targets is a label of its own, with two classes.
     task: str = setting("auto", one_of, ("auto", "classification", "regression", "labels"))
     # Rows of several dimensions become `images` with channels first, or stay as `given`.
     # `auto` leaves them as given for a module that takes them so.
     layout: str = setting("auto", one_of, ("auto", "images", "given"))
+    # Targets are standardised by mean and `deviation`, or by median and a `robust` spread.
+    # `auto` is robust under a heavy-tailed likelihood.
+    target_scale: str = setting("auto", one_of, ("auto", "deviation", "robust"))
 
 
 @dataclass(kw_only=True)

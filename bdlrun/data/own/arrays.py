@@ -100,6 +100,7 @@ def _assemble(
         test=test,
         class_names=targets.class_names,
         target_names=targets.names,
+        target_classes=targets.classes,
         vocabulary_size=vocabulary_size,
         notes=targets.notes + layout_notes(parts[0].inputs.shape, as_given),
         as_given=as_given,

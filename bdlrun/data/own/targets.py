@@ -1,7 +1,7 @@
 """From a user's targets to class indices or real values, and which of the two they are."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +24,8 @@ class Targets:
     notes: tuple[str, ...]
     # Of several targets.
     names: tuple[str, ...] = ()
+    # For each of several labels: what the user calls its 0 and its 1.
+    classes: tuple[tuple[str, ...], ...] = ()
 
 
 def encode_targets(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Targets:
@@ -66,9 +68,11 @@ def side_by_side(columns: dict[str, Targets]) -> Targets:
         np.stack(part, 1) for part in zip(*(each.values for each in columns.values()), strict=True)
     ]
     notes = [note for each in columns.values() for note in each.notes]
-    notes += ["Each target's first class is called 0, and its second 1."] * (counts == {2})
-    classes = ("0", "1") if first.class_names else ()
-    return Targets(first.task, values, classes, tuple(dict.fromkeys(notes)), tuple(columns))
+    joined = Targets(first.task, values, (), tuple(dict.fromkeys(notes)), tuple(columns))
+    if not first.class_names:
+        return joined
+    classes = tuple(each.class_names for each in columns.values())
+    return replace(joined, class_names=("0", "1"), classes=classes)
 
 
 def _are_several(array: np.ndarray, task: str) -> bool:
@@ -85,18 +89,31 @@ def _several(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Targets:
         if array.shape[1:] != first.shape[1:] or array.dtype.kind not in "biuf":
             raise UsageError(f"{name} and {own_name} are encoded differently. Save both alike.")
         require_finite(array, own_name)
-        if are_labels and (bad := np.argwhere(~np.isin(array, (0, 1)))).size:
+    names = tuple(f"y{number}" for number in range(1, first.shape[1] + 1))
+    if not are_labels:
+        values = [array.astype(np.float64) for _, array in parts]
+        return Targets("regression", values, (), (f"Treated as {len(names)} quantities.",), names)
+    pairs = np.array([_two_classes(column, first) for column in first.T])
+    for own_name, array in parts:
+        if (bad := np.argwhere((array != pairs[:, 0]) & (array != pairs[:, 1]))).size:
+            low, high = pairs[bad[0, 1]]
             raise UsageError(
                 f"{own_name} has {array[tuple(bad[0])]} in row {bad[0, 0]} (counting from 0), and "
-                "each of several labels must be 0 or 1. For quantities, use "
-                "likelihood=auto dataset.task=regression."
+                f"each of several labels must be {low} or {high}, or one of two other whole "
+                "numbers. For quantities, use likelihood=auto dataset.task=regression."
             )
-    names = tuple(f"y{number}" for number in range(1, first.shape[1] + 1))
-    values = [array.astype(np.int64 if are_labels else np.float64) for _, array in parts]
-    note = f"Treated as {len(names)} {'labels, each 0 or 1' if are_labels else 'quantities'}."
-    if are_labels:
-        return Targets("classification", values, ("0", "1"), (note,), names)
-    return Targets("regression", values, (), (note,), names)
+    values = [(array == pairs[:, 1]).astype(np.int64) for _, array in parts]
+    classes = tuple((str(low), str(high)) for low, high in pairs)
+    note = f"Treated as {len(names)} labels, each with two classes."
+    return Targets("classification", values, ("0", "1"), (note,), names, classes)
+
+
+def _two_classes(column: np.ndarray, matrix: np.ndarray) -> tuple[int, int]:
+    """The column's own two values, or the matrix's where the column has only one of them."""
+    for values in map(np.unique, (column, matrix)):
+        if len(values) == 2 and _is_whole(values):
+            return int(values[0]), int(values[1])
+    return 0, 1
 
 
 def _is_wide(array: np.ndarray) -> bool:

@@ -106,6 +106,7 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
         class_names=targets.class_names,
         target_name=None if targets.names else target_names[0],
         target_names=targets.names,
+        target_classes=targets.classes,
         files=tuple(identify(str(path.absolute()), path) for path in paths),
         notes=(*dict.fromkeys(notes), *targets.notes, *left_out),
     )
