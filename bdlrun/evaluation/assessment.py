@@ -118,7 +118,7 @@ class Assessment:
             metrics = {f"reference_{n}": scores[n] for n in _BESIDE_THE_REFERENCE if n in scores}
         if reference.chains and predictions.samples_suffice:
             metrics |= monte_carlo_errors(self.scorer, predictions.values, reference.chains)
-        hidden = _OF_THE_REFERENCE * self.settings.hide_test_scores
+        hidden = _OF_THE_REFERENCE if self.settings.hide_test_scores else ()
         return metrics | {n: v for n, v in reference.quality.items() if n not in hidden}
 
     def coverage_warnings(self, metrics: Metrics) -> list[Remark]:

@@ -11,13 +11,15 @@ CONVERGED_RHAT, CONVERGED_ESS = 1.01, 400
 # Any other run is warned at these.
 RHAT_LIMIT, _FEW_EFFECTIVE_DRAWS = 1.05, 50
 _FEWEST_DRAWS, _MANY_CHAINS, _SUPERCHAINS = 8, 8, 4
+# Both must pass. The nested one is blind to spread, and to chains that differ within a group.
+_RHATS_OF_PREDICTIONS = ("rhat_predictions", "rhat_nested")
 
 
 def chain_diagnostics(log_likelihood: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
     """Rank-normalised split R-hat and bulk ESS (Vehtari et al. 2021), the worst over rows.
 
     The traces are `[chains, draws]` and `[rows, chains, draws]`. Many chains also get the nested
-    R-hat (Margossian et al. 2024) of four groups of them, which does not need each to be long.
+    R-hat (Margossian et al. 2024) of four groups of them, which compares their kinds of start.
     """
     if log_likelihood.shape[1] < _FEWEST_DRAWS:
         return {}
@@ -44,8 +46,11 @@ def chain_diagnostics(log_likelihood: np.ndarray, predictions: np.ndarray) -> di
 
 def as_reference(metrics: dict[str, float]) -> dict[str, float]:
     """Those diagnostics of a run that a reference is judged by."""
-    names = {"rhat_predictions": "rhat", "rhat_nested": "rhat", "ess_predictions": "ess"}
-    return {f"reference_{new}": metrics[old] for old, new in names.items() if old in metrics}
+    names = {"ess_predictions": "reference_ess", "arrived": "reference_arrived"}
+    quality = {new: metrics[old] for old, new in names.items() if old in metrics}
+    if rhats := [metrics[name] for name in _RHATS_OF_PREDICTIONS if name in metrics]:
+        quality["reference_rhat"] = max(rhats)
+    return quality
 
 
 def _worst(rhats: np.ndarray) -> float:
@@ -62,7 +67,7 @@ def _at_least_two_chains(traces: np.ndarray) -> np.ndarray:
 def convergence_warnings(metrics: dict[str, float], chains: int) -> list[Remark]:
     if "rhat_log_likelihood" not in metrics:
         return [Remark("no_rhat", "The chains are too short, or too still, for R-hat and ESS.")]
-    rhat = max(metrics["rhat_log_likelihood"], metrics.get("rhat_predictions", 0))
+    rhat = max(metrics.get(name, 0) for name in ("rhat_log_likelihood", *_RHATS_OF_PREDICTIONS))
     ess = min(metrics["ess_log_likelihood"], metrics.get("ess_predictions", np.inf))
     if rhat > RHAT_LIMIT:
         who = "The chains disagree" if chains > 1 else "The parts of the chain disagree"

@@ -9,6 +9,8 @@ from bdlrun.support.remarks import Remark
 
 def convergence_faults(quality: Metrics) -> list[str]:
     rhat, ess = quality.get("reference_rhat"), quality.get("reference_ess")
+    if quality.get("reference_arrived") == 0:
+        return ["it did not arrive at the posterior within its budget"]
     if rhat is not None and rhat >= CONVERGED_RHAT:
         return [f"its chains disagree (R-hat {rhat:.3f}, where under {CONVERGED_RHAT} is needed)"]
     if ess is not None and ess <= CONVERGED_ESS:
@@ -35,4 +37,4 @@ def reference_warnings(metrics: Metrics, distance: str) -> list[Remark]:
     if not faults and metrics.get("reference_trusted") == 0:
         faults = ["its chains are too short for R-hat"]
     text = f"The reference is too poor to judge by: {' and '.join(faults)}. {remedy}"
-    return [Remark("poor_reference", text)] * bool(faults)
+    return [Remark("poor_reference", text)] if faults else []

@@ -34,7 +34,7 @@ from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 from bdlrun.support.large_arrays import by_rows
 from bdlrun.support.randomness import derive
-from bdlrun.support.wording import duration
+from bdlrun.support.wording import duration, has_arrived
 
 log = logging.getLogger(__name__)
 
@@ -146,6 +146,8 @@ def _judge(scorer: Scorer, rounds: list[Round], tolerance: float) -> Metrics:
         "reference_error_lengths": distance(scorer, earlier.chains.values, chains),
     }
     error, mixing = max(checks.values()), as_reference(diagnose(scorer, last.evaluation))
+    if not all(has_arrived(run.metrics) for run in last.runs):
+        mixing["reference_arrived"] = 0
     is_trusted = error <= tolerance and bool(mixing) and not convergence_faults(mixing)
     verdict = {"reference_error": error, "reference_tolerance": tolerance}
     return verdict | {"reference_trusted": int(is_trusted)} | checks | mixing

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 NOT_VALID = "not a valid sampler"
+NOT_ARRIVED = "did not arrive"
 
 _SPANS = (("years", 365.25 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
 
@@ -28,3 +29,19 @@ def counted(count: int, noun: str) -> str:
 def is_valid_sampler(metrics: Mapping[str, float]) -> bool:
     """Whether results may go without the label `NOT_VALID`."""
     return bool(metrics.get("valid_sampler", 1))
+
+
+def has_arrived(metrics: Mapping[str, float]) -> bool:
+    """False only if the run is known to have ended short of the posterior's bulk."""
+    return bool(metrics.get("arrived", 1))
+
+
+def flaw_of(metrics: Mapping[str, float]) -> str | None:
+    """The label that goes with every score of a run whose draws are not from the posterior."""
+    if not is_valid_sampler(metrics):
+        return NOT_VALID
+    return None if has_arrived(metrics) else NOT_ARRIVED
+
+
+def labelled(text: str, label: str | None) -> str:
+    return f"{text} ({label})" if label else text

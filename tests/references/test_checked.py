@@ -17,11 +17,13 @@ SMALL = "reference_checked.budget=10000"
 
 
 def test_an_easy_problem_is_trusted_and_as_close_as_it_says(tmp_path):
-    reference, error = linear(0).checked(tmp_path, "reference_checked.budget=250000")
+    keys = ["reference_checked.runs=1", "reference_checked.chains=3"]
+    keys += ["reference_hmc.leapfrog_steps=5", "reference_checked.budget=1200000"]
+    reference, error = linear(0).checked(tmp_path, *keys)
     quality = reference.quality
     assert quality["reference_trusted"] == 1
     assert error < 2 * quality["reference_error"] <= 2 * quality["reference_tolerance"]
-    assert quality["reference_passes"] < 150_000  # it stopped before the budget was spent
+    assert quality["reference_passes"] < 600_000  # it stopped before the budget was spent
 
 
 @pytest.mark.parametrize("make", [badly_scaled, two_modes])
@@ -144,3 +146,24 @@ def test_a_quarter_of_the_chains_off_by_under_a_deviation_is_noticed(chains, dra
     assert ("rhat_nested" in metrics) == (chains > 4)
     warnings = reference_warnings(as_reference(metrics) | {"w1": 1.0}, "w1")
     assert len(warnings) == bool(offset)
+
+
+@pytest.mark.parametrize("fault", ["unequal spreads", "chains apart within each group"])
+def test_what_the_nested_rhat_cannot_see_still_faults_a_reference(fault):
+    rng = np.random.default_rng(1)
+    traces = rng.standard_normal((2, 24, 300))
+    if fault == "unequal spreads":
+        traces[:, 12:] *= 3
+    else:
+        traces += np.tile([-0.3, 0.3], 12)[:, None]
+    metrics = chain_diagnostics(traces[0], traces)
+    assert metrics["rhat_nested"] < 1.01 < metrics["rhat_predictions"]
+    (warning,) = reference_warnings(as_reference(metrics), "w1")
+    assert f"R-hat {metrics['rhat_predictions']:.3f}" in warning.text
+
+
+def test_the_nested_rhat_or_a_run_that_did_not_arrive_faults_a_reference_too():
+    sound = {"rhat_predictions": 1.002, "rhat_nested": 1.001, "ess_predictions": 900, "arrived": 1}
+    assert not reference_warnings(as_reference(sound), "w1")
+    for change, words in (({"rhat_nested": 1.02}, "1.020"), ({"arrived": 0}, "did not arrive")):
+        assert words in reference_warnings(as_reference(sound | change), "w1")[0].text
