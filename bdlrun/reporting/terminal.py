@@ -11,7 +11,7 @@ from rich.text import Text
 
 from bdlrun.reporting.titles import data_title
 from bdlrun.runs.result import Result
-from bdlrun.support.wording import NOT_VALID, is_valid_sampler
+from bdlrun.support.wording import flaw_of, labelled
 
 _HEADLINE = ("accuracy", "rmse", "agreement", "total_variation", "w1", "w2", "nll")
 _DIAGNOSTICS = (
@@ -30,8 +30,9 @@ _DIAGNOSTICS = (
     "anchor_",
     "ancestors",
     "stages",
+    "arrived",
 )
-_COST = ("draws", "stored_draws", "epochs", "passes", "seconds")
+_COST = ("draws", "stored_draws", "epochs", "passes", "arrival_passes", "seconds")
 _ALSO_SHOWN = (
     "ece",
     "coverage",
@@ -48,6 +49,7 @@ _CHECKS = (
     "configurational_temperature",
     "anchor_span",
 )
+_COST_SHOWN = ("passes", "arrival_passes", "seconds", "draws")
 _PIPE_WIDTH, _MOST_NOTES, _MOST_ROWS = 10_000, 4, 6
 
 
@@ -100,6 +102,15 @@ def print_remarks(out: Console, notes: Sequence[str], warnings: Sequence[str]) -
         out.print(Text(f"Warning: {warning}", "yellow"), soft_wrap=True)
 
 
+def arrival_warnings(result: Result) -> list[str]:
+    """They come before all else, since no score of such a run is the method's."""
+    return [text for code, text in result.remarks("warning") if code == "not_arrived"]
+
+
+def other_warnings(result: Result) -> list[str]:
+    return [text for text in result.record["warnings"] if text not in arrival_warnings(result)]
+
+
 def score_rows(metrics: Mapping[str, float], reference: str | None) -> list[dict[str, Any]]:
     """Each score, beside the reference's own value or its floor where there is one."""
     names = [
@@ -134,7 +145,8 @@ def _error(error: float, value: float) -> str:
 def print_result(result: Result) -> None:
     """One screen, with the scores last. The run's folder and report have all the rest."""
     out, metrics, record = console(), result.metrics, result.record
-    invalid = "" if is_valid_sampler(metrics) else f" ({NOT_VALID})"
+    flaw = flaw_of(metrics)
+    print_remarks(out, [], arrival_warnings(result))
     # What was decided about a user's own data and network was said before the run.
     remarks = [each for each in record["remarks"] if each["level"] == "note"]
     notes = [
@@ -144,26 +156,22 @@ def print_result(result: Result) -> None:
         notes[_MOST_NOTES:] = [
             f"{len(notes) - _MOST_NOTES} more notes are in the report and run.json."
         ]
-    print_remarks(out, notes, record["warnings"])
+    print_remarks(out, notes, other_warnings(result))
     for title, rows in _details(result).items():
         if rows:
-            cut = f", {_MOST_ROWS} of {len(rows)}" * (len(rows) > _MOST_ROWS)
-            out.print(make_table(title + cut + invalid, rows[:_MOST_ROWS], is_tight=True))
-    for title, names in (("Diagnostics", _CHECKS), ("Cost", ("passes", "seconds", "draws"))):
+            cut = f", {_MOST_ROWS} of {len(rows)}" if len(rows) > _MOST_ROWS else ""
+            out.print(make_table(labelled(title + cut, flaw), rows[:_MOST_ROWS], is_tight=True))
+    for title, names in (("Diagnostics", _CHECKS), ("Cost", _COST_SHOWN)):
         if known := [f"{n.replace('_', ' ')} {number(metrics[n])}" for n in names if n in metrics]:
             out.print(f"{title}: {', '.join(known)}")
     settings, reference = record["identity"], record["reference"]
     title = f"{settings['method.kind']} on {data_title(record)}, {settings['model.kind']}"
-    title += f" with {record['parameters']:,} parameters" + f", against {reference}" * bool(
-        reference
-    )
+    title += f" with {record['parameters']:,} parameters"
+    title += f", against {reference}" if reference else ""
     shown = {name.replace("_", " ") for name in (*_HEADLINE, *_ALSO_SHOWN)}
     rows = score_rows(metrics, reference)
-    out.print(
-        make_table(
-            title + invalid, [r for r in rows if r["metric"] in shown] or rows, is_tight=True
-        )
-    )
+    rows = [row for row in rows if row["metric"] in shown] or rows
+    out.print(make_table(labelled(title, flaw), rows, is_tight=True))
     out.print(f"Run folder: {result.folder}", soft_wrap=True)
 
 

@@ -26,10 +26,12 @@ from bdlrun.reporting.report.band_input import band_input
 from bdlrun.reporting.report.page import check_report_settings, write_report
 from bdlrun.reporting.report.prediction_panels import prediction_panels
 from bdlrun.reporting.report.predictive_slice import predictive_slice, typical_row
+from bdlrun.reporting.terminal import print_result
 from bdlrun.runs.files import write_csv
 from bdlrun.runs.result import Result
 from bdlrun.settings import ArraysSettings, Config, MlpSettings, SaeSettings
 from bdlrun.settings.config import ReportSettings
+from bdlrun.support.remarks import Remark, filed
 from tests.problems import all_draws, make_problem, random_dataset
 
 SAE = SaeSettings(budget=12, epochs=2, short_epochs=1, chains=2, compile=False)
@@ -144,6 +146,24 @@ def test_an_invalid_sampler_is_labelled_everywhere_and_metrics_stand_by_the_refe
     assert rows["Total variation"][:2] == ["0.2500", "0.1250"]
     assert rows["Accuracy"][:2] == ["0.5000", "0.7500"]
     assert rows["1"] == ["007", "0.3000"]
+
+
+def test_a_run_that_did_not_arrive_leads_with_that(value_run, tmp_path, capsys):
+    said = {"low_coverage": "Too narrow.", "not_arrived": "Raise method.budget."}
+    remarks = filed("note", "data", [Remark("description", "A note.")])
+    remarks += filed("warning", "method", map(Remark._make, said.items()))
+    record = {"remarks": remarks, "notes": ["A note."], "warnings": [*said.values()]}
+    result = copy_of(value_run[0], tmp_path, {"arrived": 0, "arrival_passes": 7}, **record)
+    page = report_of(result, value_run[1])
+    assert "did not arrive" in re.search("<h1>.*</h1>", page)[0]
+    assert page.index("Raise method.budget.") < page.index("Too narrow.")
+    assert all("did not arrive" in texts for texts in figure_texts(result).values())
+    assert table_rows(page)["Passes to arrive"][0] == "7"
+
+    print_result(result)
+    out = capsys.readouterr().out
+    assert out.startswith("Warning: Raise method.budget.")
+    assert [out.count(text) for text in (*said.values(), "(did not arrive)")] == [1, 1, 1]
 
 
 def test_a_run_without_tables_or_draws_still_gets_a_page(value_run, tmp_path):

@@ -58,6 +58,7 @@ SCORES = {
     "model_variance": ("Model variance", "The part that comes from draws disagreeing."),
 }
 DIAGNOSTICS = {
+    "arrived": ("Arrived", "1 if the run reached the posterior's bulk within its budget, or 0."),
     "rhat_predictions": (
         "R-hat, predictions",
         f"The worst over fixed test rows. Above {RHAT_LIMIT}, the chains disagree.",
@@ -70,9 +71,10 @@ DIAGNOSTICS = {
     "ess_log_likelihood": ("ESS, log-likelihood", "The same for the fit to the training rows."),
     "reference_rhat": (
         "R-hat of the reference",
-        f"It must be under {CONVERGED_RHAT}. With many chains it is the nested one.",
+        f"It must be under {CONVERGED_RHAT}. It is the larger of the plain and the nested one.",
     ),
-    "rhat_nested": ("Nested R-hat", "For four groups of chains, each of which may be short."),
+    "rhat_nested": ("Nested R-hat", "The same between four groups of chains."),
+    "reference_arrived": ("Reference arrived", "1 if it reached the posterior's bulk, or 0."),
     "reference_ess": ("ESS of the reference", f"It must be over {CONVERGED_ESS}."),
     "reference_error": ("Error of the reference", "The largest of the three checks below."),
     "reference_error_chains": ("Chains against chains", "Halves of the reference's chains."),
@@ -111,6 +113,7 @@ COSTS = {
     "stored_draws": ("Stored draws", "Those kept for predicting on new inputs."),
     "epochs": ("Epochs", "Summed over members or chains."),
     "passes": ("Passes", "Times through the training rows, summed over members or chains."),
+    "arrival_passes": ("Passes to arrive", "Those of the passes that went on reaching the bulk."),
     "seconds": ("Seconds", "Of inference alone, without evaluation or the reference."),
 }
 _KNOWN = DISTANCES | SCORES | DIAGNOSTICS | COSTS

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 from bdlrun.data.dataset import Dataset
 from bdlrun.reporting.report import tables as report_tables
 from bdlrun.reporting.report.band_input import band_input
+from bdlrun.reporting.terminal import arrival_warnings, other_warnings
 from bdlrun.reporting.titles import data_title
 from bdlrun.runs.result import Result
 from bdlrun.settings import ReportSettings, method_class
 from bdlrun.support.atomic import write_atomically
-from bdlrun.support.wording import NOT_VALID, is_valid_sampler
+from bdlrun.support.wording import flaw_of
 
 if TYPE_CHECKING:
     from bdlrun.bayes.problem import Problem
@@ -44,7 +45,7 @@ def write_report(
     from bdlrun.reporting.report.prior_panel import prior_panel
     from bdlrun.reporting.report.shift_panel import shift_panels
 
-    invalid = None if is_valid_sampler(result.metrics) else NOT_VALID
+    flaw = flaw_of(result.metrics)
     if result.config.evaluation.hide_test_scores:
         dataset = replace(dataset, test=replace(dataset.test, targets=None))
     panels = [
@@ -57,11 +58,11 @@ def write_report(
     pictures = {}
     for panel in panels:
         if panel.figure is not None:
-            content = to_svg(panel.figure, invalid)
+            content = to_svg(panel.figure, flaw)
             write_atomically(result.folder / "figures" / f"{panel.name}.svg", content)
             pictures[panel.name] = base64.b64encode(content).decode()
     path = result.folder / "report.html"
-    write_atomically(path, _page(result, panels=panels, pictures=pictures, invalid=invalid))
+    write_atomically(path, _page(result, panels=panels, pictures=pictures, flaw=flaw))
     return path
 
 
@@ -85,6 +86,7 @@ def _page(result: Result, **parts: Any) -> str:
     return rendered(
         "report.html",
         record=result.record,
+        warnings=[*arrival_warnings(result), *other_warnings(result)],
         title=f"{method_class(method).title} on {data_title(result.record)}",
         headline=report_tables.headline(result),
         tables=report_tables.metric_tables(result),
