@@ -99,6 +99,8 @@ class Dataset:
     gap: tuple[int, float, float] | None = None
     # For a table: how its columns became the features.
     encoding: "TableEncoding | None" = None
+    # For a table: the part of each row in use, by its number from 0 below the header.
+    row_parts: dict[int, str] = field(default_factory=dict)
     # Whether rows of several dimensions are as the user gave them, and so are not known as images.
     as_given: bool = False
     # For a folder of pictures: how each was scaled and cut.
@@ -112,6 +114,8 @@ class Dataset:
     # Named stretches of the test rows that are also scored on their own.
     test_groups: dict[str, slice] = field(default_factory=dict)
     files: tuple[SourceFile, ...] = ()
+    # For arrays in memory, which have no file's checksum: a digest of them before any split.
+    source_digest: str | None = None
     # Sentences that belong under any table made from this data.
     notes: tuple[str, ...] = ()
 

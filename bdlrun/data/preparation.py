@@ -9,7 +9,7 @@ import numpy as np
 from bdlrun.data.augmentation import augment, value_range
 from bdlrun.data.dataset import Dataset, RawDataset, Scaling
 from bdlrun.data.provenance import provenance_notes
-from bdlrun.data.splitting import Purpose, generator, hold_out, rows_in_share
+from bdlrun.data.splitting import Purpose, generator, hold_out, rows_in_share, subset
 from bdlrun.errors import UsageError
 from bdlrun.settings import ArraysSettings, DatasetSettings
 
@@ -118,8 +118,7 @@ def _take_subset(dataset: Dataset, settings: DatasetSettings) -> Dataset:
             "Lower it, or set it to null to use them all."
         )
     random = generator(settings.seed, Purpose.SUBSET)
-    subset, _ = hold_out(dataset.train, rows - size, dataset.task, random)
-    return replace(dataset, train=subset)
+    return replace(dataset, train=subset(dataset.train, size, dataset.task, random))
 
 
 def _set_validation_aside(dataset: Dataset, settings: DatasetSettings) -> Dataset:

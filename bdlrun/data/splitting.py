@@ -1,10 +1,11 @@
-"""Seeded, stratified choices of rows."""
+"""Seeded choices of rows: stratified, by whole groups, or by time."""
 
 from enum import IntEnum
 
 import numpy as np
 
 from bdlrun.data.dataset import Split, Task
+from bdlrun.data.related_rows import leaving_rows, units_in_order
 from bdlrun.errors import UsageError
 
 
@@ -38,16 +39,38 @@ def hold_out(
     """The rows that stay and the `count` that leave, each in their original order.
 
     Classes keep their proportions to within a row. scikit-learn's splitter is not used because
-    it refuses a class with a single row.
+    it refuses a class with a single row. Rows of one group or time stay together, so their count
+    is only near `count`.
     """
-    strata = np.zeros(len(split), np.int64)
-    if task == "classification" and split.targets is not None and split.targets.ndim == 1:
-        strata = split.targets
-    shuffled = random.permutation(len(split))
-    leaves = np.zeros(len(split), bool)
-    for stratum, quota in enumerate(_quotas(np.bincount(strata), count)):
-        leaves[shuffled[strata[shuffled] == stratum][:quota]] = True
+    strata = _strata(split, task)
+    if split.are_related:
+        leaves = leaving_rows(split.groups, split.times, count, random, strata)
+        if not leaves.any() or (~leaves).sum() < 2:
+            raise UsageError(
+                f"No rows can be set aside from these {len(split):,}, since nearly all are of one "
+                f"{'time' if split.groups is None else 'group'}. Use more rows, or "
+                "dataset.split=random for scores that hold only within it."
+            )
+    else:
+        shuffled, leaves = random.permutation(len(split)), np.zeros(len(split), bool)
+        for stratum, quota in enumerate(_quotas(np.bincount(strata), count)):
+            leaves[shuffled[strata[shuffled] == stratum][:quota]] = True
     return split.take(np.flatnonzero(~leaves)), split.take(np.flatnonzero(leaves))
+
+
+def subset(split: Split, size: int, task: Task, random: np.random.Generator) -> Split:
+    """Exactly `size` rows. Of related ones: whole groups or the latest times, but for the last."""
+    if not split.are_related:
+        return hold_out(split, len(split) - size, task, random)[0]
+    units, order = units_in_order(split.groups, split.times, random, _strata(split, task))
+    turns = np.argsort(order)[units]
+    return split.take(np.sort(np.argsort(turns, kind="stable")[:size]))
+
+
+def _strata(split: Split, task: Task) -> np.ndarray:
+    if task == "classification" and split.targets is not None and split.targets.ndim == 1:
+        return split.targets
+    return np.zeros(len(split), np.int64)
 
 
 def middle_rows(values: np.ndarray, count: int) -> np.ndarray:

@@ -26,6 +26,8 @@ class Expected:
     encoding: TableEncoding | None
     as_given: bool = False
     framing: Framing | None = None
+    # Of the raw training rows.
+    dtype: str = "uint8"
 
     @classmethod
     def of(cls, about: Mapping[str, Any]) -> "Expected":
@@ -43,6 +45,7 @@ class Expected:
             encoding=encoding,
             as_given=about.get("as_given", False),
             framing=Framing(*about["framing"]) if about.get("framing") else None,
+            dtype=about.get("input_dtype", "uint8"),
         )
 
     @property

@@ -130,7 +130,7 @@ def _from_table(path: Path, about: About, expected: Expected, options: ReadOptio
     columns = limits.whole_columns(table)
     totals.refuse_labelled_totals(columns)
     read, _ = value_reader(
-        table, [columns], [*kinds, *encoding.inputs], encoding.missing, options.decimal
+        table, lambda: [columns], [*kinds, *encoding.inputs], encoding.missing, options.decimal
     )
     values = read(columns)
     totals.refuse_sums(values, columns)

@@ -11,7 +11,7 @@ import numpy as np
 from bdlrun.data.own.table.cells import Column, as_text, quoted
 from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput
 from bdlrun.data.own.table.files import open_like
-from bdlrun.data.own.table.fitting import listed_labels
+from bdlrun.data.own.table.fitting import listed_labels, shown
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import value_reader
@@ -46,13 +46,13 @@ def file_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterat
 
 
 def table_batches(table: Table, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
-    """Reads the table twice, so that its decimal marks do not depend on where a batch ends."""
+    """Reads the table twice, so that how it is read does not depend on where a batch ends."""
     encoding, size = expected.encoding, expected.batch_rows
     assert encoding is not None
     table = table.in_order(encoding.layouts)
     kinds, kept = encoding.inputs, kept_positions(table, options)
     read, positions = value_reader(
-        table, table.blocks(size), kinds, encoding.missing, options.decimal
+        table, lambda: table.blocks(size), kinds, encoding.missing, options.decimal
     )
     used = {*positions.values(), *kept}
     unused = [quoted(name) for i, name in enumerate(table.names) if name and i not in used]
@@ -98,7 +98,7 @@ def row_labels(block: list[Column], kept: Sequence[int]) -> dict[str, Sequence[A
 def _warn_of_stand_ins(column: Kind, count: int, labels: list[str]) -> None:
     name, rows = quoted(column.name), counted(count, "row")
     if isinstance(column, NumberInput):
-        log.warning("%s is missing in %s, filled with %.6g.", name, rows, column.fill)
+        log.warning("%s is missing in %s, filled with %s.", name, rows, shown(column, column.fill))
     else:
         log.warning(
             "%s has categories unseen in training in %s, such as %s. An average category stands "

@@ -15,6 +15,10 @@ from bdlrun.support.atomic import atomic_file
 from bdlrun.support.escaping import for_csv
 
 _OUTPUT_START = b"prediction"
+_OTHER_FORMATS = (
+    *(".xlsx", ".xls", ".npy", ".npz", ".parquet", ".dta"),
+    *(".gz", ".bz2", ".xz", ".zip"),
+)
 
 
 def write_rows(batches: Iterable[Mapping[str, Sequence[Any] | np.ndarray]], stream: TextIO) -> int:
@@ -40,7 +44,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
 
 def check_destination(out: Path, source: Path, run: Path) -> None:
     """Refuses to replace the input, the data that the run was fitted to, or a file of the run."""
-    if out.suffix.lower() in (".xlsx", ".xls", ".npy", ".npz"):
+    if out.suffix.lower() in _OTHER_FORMATS:
         raise UsageError(f"--out {out} would hold CSV text. Give a name that ends in .csv.")
     if not out.exists():
         return

@@ -63,6 +63,8 @@ def write_outputs(
 
     for name, rows in tables.items():
         write_csv(folder.path / f"{name}.csv", rows)
+    if parts := assessment.dataset.row_parts:
+        write_csv(folder.path / "split.csv", ({"row": r, "part": p} for r, p in parts.items()))
     write_npz(folder.path / "predictions.npz", _prediction_arrays(test, assessment))
     if reference:
         # A pool is scored against this copy, on a machine that may never have had the original.

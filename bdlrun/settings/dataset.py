@@ -28,6 +28,7 @@ UCI_SETS = {
 }
 OWN_KINDS = ("table", "arrays", "images")
 DECIMAL_MARKS = ("auto", "point", "comma")
+DATE_CHOICES = ("auto", "day_first", "month_first", "year_first", "ignore")
 HEADER_CHOICES = ("auto", "true", "false")
 
 
@@ -95,6 +96,8 @@ class ImagesSettings(OwnDataSettings):
     size: int | None = setting(None, positive)
     resize: int | None = setting(None, positive)
     interpolation: str = setting("auto", one_of, ("auto", "bilinear", "bicubic"))
+    # Reduces 16-bit pictures to their upper 8 bits, which take a quarter of the memory.
+    eight_bits: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,14 +109,21 @@ class TableSettings(ArraysSettings):
     kind: str = "table"
     # One column, or a list of several.
     target: Any = None
-    # These five take one name or a list of names.
+    # These six take one name or a list of names.
     ignore: Any = field(default_factory=list)
     categories: Any = field(default_factory=list)
     numbers: Any = field(default_factory=list)
     exact_labels: Any = field(default_factory=list)
     missing: Any = field(default_factory=list)
-    split: str = setting("random", one_of, ("random", "stratified", "gap"))
+    # Values that look like codes for a missing value and are not; or `all`.
+    measured: Any = field(default_factory=list)
+    split: str = setting("auto", one_of, ("auto", "random", "stratified", "group", "time", "gap"))
+    # The column that says which rows belong together, and the one that says which are the latest.
+    group: str | None = None
+    time: str | None = None
     gap_column: str | None = None
+    # How 01/02/24 is read, where its column does not show it. `ignore` leaves all dates out.
+    dates: str = setting("auto", one_of, DATE_CHOICES)
     sheet: str | None = None
     test_sheet: str | None = None
     decimal: str = setting("auto", one_of, DECIMAL_MARKS)
@@ -128,7 +138,7 @@ class TableSettings(ArraysSettings):
         own = self.targets
         checks.require(len(set(own)) == len(own), "dataset.target", own, "different columns")
         self.target = own if len(own) > 1 else own[0]
-        for key in ("ignore", "categories", "numbers", "exact_labels", "missing"):
+        for key in ("ignore", "categories", "numbers", "exact_labels", "missing", "measured"):
             value = getattr(self, key)
             names = value if isinstance(value, list | tuple) else [] if value is None else [value]
             are_plain = all(isinstance(name, str | int | float) for name in names)
@@ -146,9 +156,16 @@ class TableSettings(ArraysSettings):
             expected = "null with dataset.split=gap"
             checks.require(not self.test_path, "dataset.test_path", self.test_path, expected)
         else:
-            # Two names for one split, which is stratified wherever there are classes.
-            self.split, expected = "random", "null unless dataset.split=gap"
+            expected = "null unless dataset.split=gap"
             checks.require(not self.gap_column, "dataset.gap_column", self.gap_column, expected)
+        if self.split == "stratified":  # as a random split is wherever there are classes
+            self.split = "random"
+        for key in ("group", "time"):
+            name, fits = getattr(self, key), self.split in ("auto", "group", "time")
+            expected = f"null with dataset.split={self.split}"
+            checks.require(fits or name is None, f"dataset.{key}", name, expected)
+            expected = "a column other than the target"
+            checks.require(name not in own, f"dataset.{key}", name, expected)
 
     @property
     def targets(self) -> list[str]:

@@ -1,5 +1,6 @@
 """A user's own vectors or images, from .npz files or from memory."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -68,10 +69,18 @@ def dataset_from_arrays(
     if all(columns) and columns[0] != columns[-1]:
         raise UsageError("x_train and x_test have different columns. Give both the same, in order.")
     dataset = _assemble(parts, settings, vocabulary_size)
-    dataset = replace(dataset, feature_names=columns[0])
+    dataset = replace(dataset, feature_names=columns[0], source_digest=_digest(parts))
     if dataset.target_names and hasattr(y_train, "columns"):
         dataset = replace(dataset, target_names=tuple(map(str, y_train.columns)))
     return prepare(RawDataset(dataset, standardize=settings.standardize), settings)
+
+
+def _digest(parts: list[Part]) -> str:
+    digest = hashlib.sha256()
+    for array in (each for part in parts for each in (part.inputs, part.targets)):
+        digest.update(repr((array.dtype.str, array.shape)).encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
 
 
 def _assemble(

@@ -11,6 +11,7 @@ from bdlrun.data.own.table.cells import key, tidy
 
 # By column: float64 numbers, NaN if missing, or labels, empty if missing.
 Values = dict[str, np.ndarray]
+_DAYS_IN = {"day": 1.0, "week": 7.0, "year": 365.2425}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,34 @@ class NumberInput:
         """The features, and which rows were filled in."""
         missing = np.isnan(values)
         return np.where(missing, np.nan if self.fill is None else self.fill, values), missing
+
+
+@dataclass(frozen=True)
+class DateInput(NumberInput):
+    """Its values are days since 1970. Each cycle adds the sine and cosine of the place in it."""
+
+    # How the training file writes 01/02/2024, where that is known.
+    order: str = ""
+    cycles: list[str] = field(default_factory=lambda: list(_DAYS_IN))
+
+    @property
+    def feature_names(self) -> list[str]:
+        waves = (f"{wave} of {cycle}" for cycle in self.cycles for wave in ("sine", "cosine"))
+        return [self.name, *(f"{self.name} ({wave})" for wave in waves)]
+
+    def fit(self, values: np.ndarray) -> "DateInput":
+        """It keeps the cycles that the training rows go through twice, in steps that show them."""
+        days = np.unique(values[~np.isnan(values)])
+        step = np.median(np.diff(days)) if len(days) > 1 else np.inf
+        cycles = [name for name in self.cycles if 3 * step < _DAYS_IN[name] <= np.ptp(days) / 2]
+        return replace(self, fill=float(np.nanmedian(values)), cycles=cycles)
+
+    def encode(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        days, missing = super().encode(values)
+        angles = [2 * np.pi * (values / _DAYS_IN[name] % 1) for name in self.cycles]
+        # Rounded, because the last bits of a sine differ between machines.
+        waves = [wave(angle).round(6) + 0.0 for angle in angles for wave in (np.sin, np.cos)]
+        return np.column_stack([days, *map(np.nan_to_num, waves)]), missing
 
 
 @dataclass(frozen=True)
@@ -75,6 +104,12 @@ class CategoryInput:
 Kind = NumberInput | CategoryInput
 
 
+def _stored_kind(entry: Mapping[str, Any]) -> Kind:
+    if "categories" in entry:
+        return CategoryInput(**entry)
+    return DateInput(**entry) if "cycles" in entry else NumberInput(**entry)
+
+
 @dataclass(frozen=True)
 class TableEncoding:
     inputs: tuple[Kind, ...]
@@ -90,11 +125,7 @@ class TableEncoding:
     def from_dict(cls, stored: Mapping[str, Any]) -> "TableEncoding":
         """The inverse of `dataclasses.asdict`."""
         inputs, targets = (
-            tuple(
-                CategoryInput(**entry) if "categories" in entry else NumberInput(**entry)
-                for entry in stored.get(name, ())
-            )
-            for name in ("inputs", "targets")
+            tuple(map(_stored_kind, stored.get(name, ()))) for name in ("inputs", "targets")
         )
         layouts, classes = (
             tuple(map(tuple, stored.get(n, ()))) for n in ("layouts", "target_classes")

@@ -7,8 +7,16 @@ import numpy as np
 
 from bdlrun.data.dataset import Dataset, Scaling, Split
 from bdlrun.data.own.table.cells import key, quoted
+from bdlrun.data.own.table.dates import date_text
 from bdlrun.data.own.table.decisions import override
-from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput, TableEncoding, Values
+from bdlrun.data.own.table.encoding import (
+    CategoryInput,
+    DateInput,
+    Kind,
+    NumberInput,
+    TableEncoding,
+    Values,
+)
 from bdlrun.data.own.table.limits import check_encoded_size
 from bdlrun.data.own.table.values import is_missing
 from bdlrun.data.preparation import is_constant, standardize
@@ -24,6 +32,7 @@ def encode_rows(
     kinds: Sequence[Kind],
     layouts: tuple[tuple[str, ...], ...],
     gap: str | None,
+    time: Kind | None,
     settings: TableSettings,
 ) -> Dataset:
     """The inputs of `dataset` are still indices into `values`."""
@@ -62,18 +71,18 @@ def encode_rows(
         # Divided by its deviation, a rare category would outweigh every other input.
         std = np.where(is_number, dataset.input_scaling.std, 1.0)
         dataset = replace(dataset, input_scaling=Scaling(dataset.input_scaling.mean, std))
-    return replace(dataset, notes=(*dataset.notes, *notes, _sizes(dataset, settings)))
+    return replace(dataset, notes=(*dataset.notes, *notes, _sizes(dataset, time, settings)))
 
 
 def _describe(
     encoding: TableEncoding, values: Values, train: Values, filled: dict[str, np.ndarray]
 ) -> Iterator[str]:
     numbers = [column for column in encoding.inputs if isinstance(column, NumberInput)]
-    if numbers:
-        names = (quoted(c.name) + (f" (in {c.unit})" if c.unit else "") for c in numbers)
+    if plain := [column for column in numbers if not isinstance(column, DateInput)]:
+        names = (quoted(c.name) + (f" (in {c.unit})" if c.unit else "") for c in plain)
         yield f"Numbers: {listed(names, 30)}."
     fills = [
-        f"{filled[c.name].sum():,} in {quoted(c.name)} with {c.fill:.6g}"
+        f"{filled[c.name].sum():,} in {quoted(c.name)} with {shown(c, c.fill)}"
         for c in numbers
         if filled[c.name].any()
     ]
@@ -82,10 +91,26 @@ def _describe(
     for column in encoding.inputs:
         if isinstance(column, CategoryInput):
             yield _describe_categories(column, values[column.name], filled[column.name])
+        elif isinstance(column, DateInput):
+            yield _describe_dates(column, values[column.name])
         elif is_constant(column.encode(train[column.name])[0]):
             yield f"{quoted(column.name)} is the same in all training rows."
         elif len(values[column.name]) >= 10 and (np.diff(values[column.name]) == 1).all():
             yield f"{quoted(column.name)} counts up like a row number: see dataset.ignore."
+
+
+def shown(kind: Kind | None, value: float | None) -> str:
+    assert value is not None
+    return date_text(value) if isinstance(kind, DateInput) else f"{value:.6g}"
+
+
+def _describe_dates(column: DateInput, days: np.ndarray) -> str:
+    order = f" (read {column.order.replace('_', ' ')})" if column.order else ""
+    cycles = f", and the place in the {' and '.join(column.cycles)}" if column.cycles else ""
+    return (
+        f"Dates of {quoted(column.name)}: from {date_text(np.nanmin(days))} to "
+        f"{date_text(np.nanmax(days))}{order}. The inputs are the days since 1970{cycles}."
+    )
 
 
 def _describe_categories(column: CategoryInput, labels: np.ndarray, unseen: np.ndarray) -> str:
@@ -114,12 +139,17 @@ def spelling_note(kind: CategoryInput, labels: np.ndarray) -> str:
     return f" Taken as one: {alike}. {override('exact_labels', [kind.name])} keeps them apart."
 
 
-def _sizes(dataset: Dataset, settings: TableSettings) -> str:
+def _sizes(dataset: Dataset, time: Kind | None, settings: TableSettings) -> str:
     if settings.test_path:
         how = "from dataset.test_path"
-    elif dataset.gap:
+    elif dataset.gap and dataset.encoding:
         feature, low, high = dataset.gap
-        how = f"where {quoted(dataset.feature_names[feature])} is from {low:.6g} to {high:.6g}"
+        kind = [c for c in dataset.encoding.inputs for _ in c.feature_names][feature]
+        how = f"where {quoted(kind.name)} is from {shown(kind, low)} to {shown(kind, high)}"
+    elif (groups := dataset.test.groups) is not None:
+        how = f"all rows of {counted(len(np.unique(groups)), 'group')}"
+    elif (times := dataset.test.times) is not None:
+        how = f"the latest, from {shown(time, times.min())} on"
     else:
         how = "at random" + (", stratified by class" if dataset.class_names else "")
     validation = f", {len(dataset.validation):,} for validation" if dataset.validation else ""

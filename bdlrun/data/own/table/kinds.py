@@ -1,12 +1,14 @@
-"""Whether a column holds numbers, categories, or something that a network cannot use."""
+"""Whether a column holds numbers, dates, categories, or something that a network cannot use."""
 
 import re
 from collections import Counter
 
 from bdlrun.data.own.table.cells import Cell, Column, is_date, key, missing_keys, quoted, tidy
+from bdlrun.data.own.table.dates import date_order, date_readings
 from bdlrun.data.own.table.decisions import Choice, UndecidedError
-from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput
+from bdlrun.data.own.table.encoding import CategoryInput, DateInput, Kind, NumberInput
 from bdlrun.data.own.table.numbers import is_plain_number, readings
+from bdlrun.data.own.table.values import missing_in
 from bdlrun.settings import TableSettings
 from bdlrun.support.wording import listed
 
@@ -25,6 +27,7 @@ _FEW_WORDS = 3
 # Up to this many labels such as 1st and 2nd are categories rather than badly written numbers.
 _FEW_LABELS = 20
 _DISTINCT_SHARE_OF_IDENTIFIERS = 0.9
+_CELLS_TO_JUDGE_DATES = 200
 _LISTS = "dataset.categories or dataset.ignore"
 
 
@@ -49,9 +52,29 @@ def label_kind(column: Column) -> Kind:
     return CategoryInput(column.name, is_exact=is_exact)
 
 
+def date_kind(column: Column, settings: TableSettings) -> DateInput | None:
+    """If most of its cells are dates. A number such as 20240131 is one only under a date's name."""
+    missing = missing_keys(missing_in(column.name, settings.missing), among_numbers=True)
+    spread = column.cells[:: max(1, len(column.cells) // _CELLS_TO_JUDGE_DATES)]
+    some = [cell for cell in spread if key(cell) not in missing]
+    if not some:  # a column that is nearly empty
+        some = [cell for cell in column.cells if key(cell) not in missing]
+    takes_numbers = not {"date", "day", "datetime", "dt"}.isdisjoint(name_words(column.name))
+    dates = [cell for cell in some if takes_numbers or not is_plain_number(cell)]
+    if 2 * sum(bool(date_readings(cell)) for cell in dates) <= len(some):
+        return None
+    preferred = "" if settings.dates in ("auto", "ignore") else settings.dates
+    return DateInput(column.name, order=date_order([column], preferred, "Add {}."))
+
+
+def name_words(name: str) -> list[str]:
+    """In lower case: PatientID, patient_id and "Patient ID" have the same."""
+    return re.findall(r"[^\W\d_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def detect_kind(column: Column, settings: TableSettings, is_target: bool) -> Kind | str:
     """Numbers if every cell is one. A few stray words among numbers are an error, never labels."""
-    missing = missing_keys(settings.missing, among_numbers=True)
+    missing = missing_keys(missing_in(column.name, settings.missing), among_numbers=True)
     cells = {
         cell: count for cell, count in Counter(column.cells).items() if key(cell) not in missing
     }
@@ -90,7 +113,9 @@ def detect_kind(column: Column, settings: TableSettings, is_target: bool) -> Kin
 
 def input_kind(column: Column, settings: TableSettings) -> Kind | str:
     """The kind, or why the column is left out."""
-    missing = missing_keys(settings.missing, among_numbers=False)
+    if settings.dates != "ignore" and (dates := date_kind(column, settings)):
+        return dates
+    missing = missing_keys(missing_in(column.name, settings.missing), among_numbers=False)
     others = [cell for cell in column.cells if not is_plain_number(cell)]
     is_plain = len(others) < len(column.cells) and all(key(cell) in missing for cell in others)
     if is_plain and not _IDENTIFIER_NAME.fullmatch(column.name):
@@ -101,7 +126,9 @@ def input_kind(column: Column, settings: TableSettings) -> Kind | str:
     distinct = len(set(map(key, present)))
     are_unique = distinct >= _DISTINCT_SHARE_OF_IDENTIFIERS * len(present) and distinct > 1
     if 2 * sum(count for cell, count in Counter(present).items() if is_date(cell)) > len(present):
-        return "it holds dates or times"
+        return (
+            "it holds dates or times" if settings.dates == "ignore" else "it holds no whole dates"
+        )
     if (
         are_unique
         and _IDENTIFIER_NAME.fullmatch(column.name)

@@ -1,12 +1,14 @@
 """Which columns of a table are the target and the inputs, and how each is read."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from bdlrun.data.own.table.cells import Column, key, missing_keys, quoted
 from bdlrun.data.own.table.decisions import for_all
 from bdlrun.data.own.table.encoding import CategoryInput, Kind
 from bdlrun.data.own.table.kinds import (
     check_label_count,
+    date_kind,
     detect_kind,
     input_kind,
     label_kind,
@@ -21,7 +23,7 @@ _IGNORED = "named in dataset.ignore"
 
 
 def select_columns(
-    table: Table, columns: list[Column], settings: TableSettings
+    table: Table, columns: list[Column], settings: TableSettings, group: Column | None = None
 ) -> tuple[list[Kind], list[str]]:
     """The kinds of the targets and then the inputs, and notes on the other columns.
 
@@ -31,6 +33,8 @@ def select_columns(
     exact = {table.position(name, "dataset.exact_labels names") for name in settings.exact_labels}
 
     def judge(position: int) -> Kind | str:
+        if columns[position] is group and position not in roles:
+            return "it names the groups, which are new in the rows that are set aside"
         return _kind_for(columns[position], roles.get(position), position in exact, settings)
 
     named = [position for position, name in enumerate(table.names) if name]
@@ -75,6 +79,8 @@ def _kind_for(
     task = settings.task if role == "target" else None
     if role == "ignore":
         return _IGNORED
+    if role == "numbers" and settings.dates != "ignore" and (dates := date_kind(column, settings)):
+        return replace(dates, cycles=[])
     if role == "numbers" or task == "regression":
         return number_kind(column)
     if not (is_exact or role == "categories" or task in ("classification", "labels")):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bdlrun.data.dataset import Dataset, RawDataset, Split
+from bdlrun.data.dataset import Dataset, RawDataset, Split, Task
 from bdlrun.data.own.table import limits, totals
 from bdlrun.data.own.table.cells import Column, as_text, quoted
 from bdlrun.data.own.table.decisions import UndecidedError, decided
@@ -15,7 +15,9 @@ from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput, Val
 from bdlrun.data.own.table.files import open_like, open_table
 from bdlrun.data.own.table.fitting import encode_rows, spelling_note
 from bdlrun.data.own.table.kinds import check_label_count
+from bdlrun.data.own.table.missing_codes import ask_about_codes
 from bdlrun.data.own.table.options import FileOptions
+from bdlrun.data.own.table.relations import find_relations
 from bdlrun.data.own.table.selection import select_columns
 from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import is_missing, value_reader
@@ -34,6 +36,8 @@ class _Part:
 
     values: Values
     targets: dict[str, Column]
+    # Which of the file's rows they are, counted from 0 below the header.
+    in_file: np.ndarray
 
     @property
     def rows(self) -> Sequence[int]:
@@ -69,7 +73,8 @@ def _load(table: Table, settings: TableSettings) -> tuple[Table, list[Column]]:
 
 def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -> RawDataset:
     table, columns = files[0]
-    kinds, left_out = select_columns(table, columns, settings)
+    relations = find_relations(table, columns, settings)
+    kinds, left_out = select_columns(table, columns, settings, relations.group)
     target_names = tuple(kind.name for kind in kinds[: len(settings.targets)])
     inputs = kinds[len(target_names) :]
     parts = [_read_part(*file, kinds, settings) for file in files]
@@ -79,6 +84,7 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
             "dataset.test_path has the very rows of dataset.path, so the scores would be those of "
             "the training rows. Name another file or dataset.test_sheet, or leave the key out."
         )
+    ask_about_codes(values, kinds, settings)
 
     each = [_encode_targets(parts, kind, settings) for kind in kinds[: len(target_names)]]
     targets = side_by_side(dict(zip(target_names, each, strict=True)))
@@ -86,17 +92,13 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
     rows = Split(np.arange(len(places)), np.concatenate(targets.values), places)
     gap = _gap_column(table, inputs, parts[0], settings) if settings.split == "gap" else None
     count = len(targets.values[0])
+    train = relations.of(rows.take(slice(count)), parts[0].in_file)
     if len(parts) == 2:
-        train, test = rows.take(slice(count)), rows.take(slice(count, None))
+        test = rows.take(slice(count, None))
     else:
-        test_rows = rows_in_share("dataset.test_share", settings.test_share, count)
-        if gap is None:
-            random = generator(settings.seed, Purpose.TEST)
-            train, test = hold_out(rows, test_rows, targets.task, random)
-        else:
-            inside = middle_rows(values[gap], test_rows)
-            train, test = rows.take(np.flatnonzero(~inside)), rows.take(np.flatnonzero(inside))
+        train, test = _split(train, targets.task, None if gap is None else values[gap], settings)
     notes = [note for each, _ in files for note in each.notes]
+    about_split = relations.notes(files[1][1] if len(files) == 2 else None, settings)
     paths = [Path(each.source) for each, _ in files]
     dataset = Dataset(
         name="table",
@@ -108,7 +110,7 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
         target_names=targets.names,
         target_classes=targets.classes,
         files=tuple(identify(str(path.absolute()), path) for path in paths),
-        notes=(*dict.fromkeys(notes), *targets.notes, *left_out),
+        notes=(*dict.fromkeys(notes), *targets.notes, *left_out, *about_split),
     )
     unlabelled = tuple(name for name in table.names if name not in target_names)
     layouts = (tuple(table.names), unlabelled, tuple(kind.name for kind in inputs))
@@ -118,11 +120,13 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
         kinds=inputs,
         layouts=layouts if table.is_numbered else (),
         gap=gap,
+        time=relations.time,
         settings=settings,
     )
 
     def encoded(rows: Dataset) -> Dataset:
-        rows, classes = encode(rows), tuple(own.class_names for own in each)
+        rows = encode(replace(rows, row_parts=_row_parts(rows, parts[0].in_file)))
+        classes = tuple(own.class_names for own in each)
         assert rows.encoding
         named = tuple(kinds[: len(target_names)])
         return replace(rows, encoding=replace(rows.encoding, targets=named, target_classes=classes))
@@ -130,11 +134,32 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
     return RawDataset(dataset, encode=encoded)
 
 
+def _split(
+    rows: Split, task: Task, gap: np.ndarray | None, settings: TableSettings
+) -> tuple[Split, Split]:
+    count = rows_in_share("dataset.test_share", settings.test_share, len(rows))
+    if gap is None:
+        return hold_out(rows, count, task, generator(settings.seed, Purpose.TEST))
+    inside = middle_rows(gap, count)
+    return rows.take(np.flatnonzero(~inside)), rows.take(np.flatnonzero(inside))
+
+
+def _row_parts(dataset: Dataset, in_file: np.ndarray) -> dict[int, str]:
+    """The inputs of `dataset` are still indices, of which those of a test file come last."""
+    parts = {
+        int(in_file[index]): part
+        for part in ("train", "validation", "test")
+        if (split := getattr(dataset, part)) is not None
+        for index in split.inputs[split.inputs < len(in_file)]
+    }
+    return dict(sorted(parts.items()))
+
+
 def _read_part(
     table: Table, columns: list[Column], kinds: list[Kind], settings: TableSettings
 ) -> _Part:
     read_block, positions = value_reader(
-        table, [columns], kinds, settings.missing, settings.decimal
+        table, lambda: [columns], kinds, settings.missing, settings.decimal
     )
     values, target = read_block(columns), columns[positions[kinds[0].name]]
     totals.refuse_sums(values, columns)
@@ -162,7 +187,7 @@ def _read_part(
     targets = {
         k.name: columns[positions[k.name]].take(kept.tolist()) for k in kinds[: len(missing)]
     }
-    return _Part({n: v[kept] for n, v in values.items()}, targets)
+    return _Part({n: v[kept] for n, v in values.items()}, targets, kept)
 
 
 def _are_alike(first: _Part, second: _Part) -> bool:
@@ -209,7 +234,7 @@ def _gap_column(table: Table, inputs: list[Kind], part: _Part, settings: TableSe
     numbers = [kind.name for kind in inputs if isinstance(kind, NumberInput)]
     if name not in numbers:
         raise UsageError(
-            f"dataset.gap_column={name} is not an input of numbers. Choose from: "
+            f"dataset.gap_column={name} is not an input of numbers or dates. Choose from: "
             f"{listed(map(quoted, numbers), 30) or 'none'}."
         )
     missing = np.flatnonzero(is_missing(part.values[name])).tolist()
