@@ -37,7 +37,8 @@ def test_every_decision_is_logged_and_kept(tmp_path, caplog, monkeypatch):
         "Skipped 1 row of t.csv with a missing target ('n/a'): row 4",
         "Treated as regression",
         "'id': it is an identifier",
-        "'sold': it holds dates",
+        "Dates of 'sold': from 2024-01-01 to 2024-12-24",
+        "Split: random, since no identifier repeats",
         "'rooms': named in dataset.ignore",
         "2 in 'area' with",
         "'BERN' = 'Bern'",
@@ -47,7 +48,7 @@ def test_every_decision_is_logged_and_kept(tmp_path, caplog, monkeypatch):
 
 
 def test_nothing_fitted_sees_validation_or_test_rows(tmp_path, houses):
-    keys = {"validation": 0.25, "train_size": 16}
+    keys = {"validation": 0.25, "train_size": 16, "ignore": "sold", "measured": "all"}
     first = load(houses, **keys)
     spoilt = [
         row if row[5] in first.train.targets else [*row[:2], 1e9, 1e9, "Oslo", -row[5]]
@@ -66,7 +67,7 @@ def test_nothing_fitted_sees_validation_or_test_rows(tmp_path, houses):
 
 
 def test_numbers_are_standardised_and_categories_only_centred(houses):
-    dataset = load(houses)
+    dataset = load(houses, ignore="sold")
     inputs = dataset.network_inputs(dataset.train.inputs)
     np.testing.assert_allclose(inputs.mean(0), 0, atol=1e-6)
     np.testing.assert_allclose(inputs[:, :2].std(0), 1, rtol=1e-5)
@@ -94,8 +95,8 @@ def test_whole_number_targets_can_be_either_task(houses):
 
 def test_a_gap_takes_the_middle_and_never_parts_equal_values(houses):
     dataset = load(houses, split="gap", gap_column="Rooms")
-    assert dataset.gap == (1, 0, 1)
-    assert set(dataset.train.inputs[:, 1]) == {-1, 2, 3}
+    assert dataset.gap == (2, 0, 1)
+    assert set(dataset.train.inputs[:, 2]) == {-1, 2, 3}
     with pytest.raises(UsageError, match=r"'area'.*row 5, 11"):
         load(houses, split="gap", gap_column="area")
     with pytest.raises(UsageError, match="not an input of numbers"):
@@ -103,10 +104,11 @@ def test_a_gap_takes_the_middle_and_never_parts_equal_values(houses):
 
 
 def test_a_test_file_is_matched_by_name(tmp_path, houses):
-    rows = [["PRICE", "town", "rooms", "area", "extra"], ["5,5", "bern", 2, "1.000", "x"]]
+    rows = [["PRICE", "town", "rooms", "area", "extra", "sold"]]
+    rows += [["5,5", "bern", 2, "1.000", "x", "1970-01-03"]]
     dataset = load(houses, test_path=str(save(tmp_path / "test.csv", rows)))
     assert (len(dataset.train), dataset.test.targets.tolist()) == (24, [5.5])
-    assert dataset.test.inputs.tolist() == [[1000, 2, 1, 0, 0]]
+    assert dataset.test.inputs.tolist() == [[2, 1000, 2, 1, 0, 0]]
     with pytest.raises(UsageError, match="very rows"):
         load(houses, test_path=str(houses))
     rows[1][1] = "Oslo"

@@ -66,12 +66,13 @@ def assert_alike(dataset, clean):
 
 
 def test_the_clean_file_has_its_values(clean):
-    assert clean.feature_names == ("area", "rooms", "town=Bern", "town=New York", "town=Zürich")
+    towns = ("town=Bern", "town=New York", "town=Zürich")
+    assert clean.feature_names == ("sold", "area", "rooms", *towns)
     inputs = np.vstack([clean.train.inputs, clean.test.inputs])
     by_price = dict(zip([*clean.train.targets, *clean.test.targets], inputs.tolist(), strict=True))
     assert sorted(by_price) == sorted(row[5] for row in ROWS)
-    assert by_price[1000.5] == [900.25, -1, 0, 0, 1]
-    assert by_price[8777.5] == [937.25, 0, 1, 0, 0]
+    assert by_price[1000.5] == [19723, 900.25, -1, 0, 0, 1]
+    assert by_price[8777.5] == [19755, 937.25, 0, 1, 0, 0]
 
 
 @pytest.mark.parametrize("name", [*LAYOUTS, *TEXTS])
@@ -191,8 +192,8 @@ def test_the_user_chooses_between_sheets(tmp_path):
     [
         ("MOST_BYTES", 500, "the limit for a table"),
         ("MOST_CELLS", 143, "more than 143 cells"),
-        ("MOST_FEATURES", 4, "5 inputs"),
-        ("MOST_ENCODED_VALUES", 119, "24 rows of 5"),
+        ("MOST_FEATURES", 5, "6 inputs"),
+        ("MOST_ENCODED_VALUES", 143, "24 rows of 6"),
     ],
 )
 def test_limits(limit, value, message, monkeypatch, tmp_path):

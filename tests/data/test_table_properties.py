@@ -104,6 +104,7 @@ def test_numbers_come_back_from_any_locale(folder, thousandths, marks, separator
     values = [count / 1000 for count in thousandths]
     spelt = (f"{value:,.3f}".translate({46: marks[0], 44: marks[1]}) for value in values)
     rows = [["x", "price"], *([text, f"{i}{marks[0]}5"] for i, text in enumerate(spelt))]
-    dataset = load(save(folder / "t.csv", as_csv(rows, separator, end).encode(encoding)))
+    path = save(folder / "t.csv", as_csv(rows, separator, end).encode(encoding))
+    dataset = load(path, measured="all")
     for split in (dataset.train, dataset.test):
         assert split.inputs[:, 0].tolist() == [values[int(target)] for target in split.targets]

@@ -126,9 +126,7 @@ def input_kind(column: Column, settings: TableSettings) -> Kind | str:
     distinct = len(set(map(key, present)))
     are_unique = distinct >= _DISTINCT_SHARE_OF_IDENTIFIERS * len(present) and distinct > 1
     if 2 * sum(count for cell, count in Counter(present).items() if is_date(cell)) > len(present):
-        return (
-            "it holds dates or times" if settings.dates == "ignore" else "it holds no whole dates"
-        )
+        return "it holds dates or times" if settings.dates == "ignore" else "it holds times only"
     if (
         are_unique
         and _IDENTIFIER_NAME.fullmatch(column.name)

@@ -109,8 +109,8 @@ def _group(
     found = repeated_identifiers(others, columns, settings.missing)
     if settings.split == "group" and not found:
         raise UsageError(
-            f"No column of {table.source} is plainly a repeated identifier. Add dataset.group=NAME, "
-            "the column that says which rows belong together."
+            f"No column of {table.source} is plainly a repeated identifier. Add "
+            "dataset.group=NAME, the column that says which rows belong together."
         )
     # What the user calls a category or a quantity is no identifier.
     declared = [

@@ -1,0 +1,221 @@
+"""Which rows of a table are set aside: by group, by time or at random."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bdlrun
+from bdlrun.errors import UsageError
+from tests.data.tables import load
+
+DAYS = pd.date_range("2021-03-01", periods=120).strftime("%Y-%m-%d").to_numpy()
+PEOPLE = np.repeat(np.arange(1, 21), 6)
+AGES = np.random.default_rng(0).integers(20, 80, 21)[PEOPLE]
+SHUFFLE = np.random.default_rng(1).permutation(120)
+
+
+@pytest.fixture
+def split(tmp_path):
+    """The dataset, and its table with the `part` of each row."""
+
+    def made(columns, **keys):
+        rng = np.random.default_rng(2)
+        table = pd.DataFrame(columns)
+        table = table.assign(x=rng.normal(size=len(table)))
+        if "y" not in table:
+            table["y"] = rng.normal(size=len(table)).round(6)
+        table.to_csv(tmp_path / "t.csv", index=False)
+        dataset = load(tmp_path / "t.csv", "y", **keys)
+        return dataset, table.assign(part=pd.Series(dataset.row_parts))
+
+    return made
+
+
+def stays_together(table, column):
+    return table.groupby(column).part.nunique().max() == 1
+
+
+def is_in_time(table, column):
+    ends = table.groupby("part")[column].agg(["min", "max"]).loc[["train", "validation", "test"]]
+    return (ends["max"].to_numpy()[:-1] < ends["min"].to_numpy()[1:]).all()
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"patient_id": PEOPLE[SHUFFLE]},
+        {"PatientID": [f"{n:03}" for n in PEOPLE]},
+        {"subject#": PEOPLE},
+        {"store_id": PEOPLE[SHUFFLE]},
+        {"speaker": np.array(list("abcdef"))[PEOPLE % 6], "pitch": 100 + 10 * (PEOPLE % 6 // 2)},
+        {"Chick": PEOPLE, "age": AGES},
+        {"specimen": [f"K-{n}" for n in PEOPLE]},
+        {"participant": PEOPLE, "visit_id": np.arange(120) % 12},
+        {"id": np.arange(120) * 14 // 15},
+    ],
+    ids=lambda columns: next(iter(columns)),
+)
+def test_a_repeated_identifier_keeps_its_rows_together(split, columns):
+    name = next(iter(columns))
+    dataset, table = split(columns, validation=0.2)
+    assert stays_together(table, name)
+    assert 20 <= len(dataset.test) <= 40
+    assert not any(feature.startswith(name) for feature in dataset.feature_names)
+    assert f"Split: by group, since the identifier {name!r} repeats" in "\n".join(dataset.notes)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"rooms": PEOPLE},
+        {"patients": PEOPLE[SHUFFLE]},
+        {"hour": PEOPLE, "is_night": PEOPLE < 7},
+        {"admission_type_id": PEOPLE},
+        {"site_id": np.arange(120) % 3},
+        {"lipid": PEOPLE},
+        {"key": np.arange(120) % 12},
+        {"subject": np.array(["Maths", "Art", "Music", "Latin", "Sport"])[PEOPLE % 5]},
+        {"town": [f"T{n}" for n in PEOPLE], "height": AGES},
+        {"model": [f"m{n}" for n in PEOPLE[SHUFFLE]]},
+        {"patient_id": np.arange(120)},
+        {"day": DAYS[SHUFFLE]},
+        {"date_of_birth": DAYS},
+        {"time": np.arange(120) / 2},
+    ],
+    ids=lambda columns: next(iter(columns)),
+)
+def test_categories_counts_and_unordered_dates_are_split_at_random(split, columns):
+    dataset, _ = split(columns)
+    assert dataset.fingerprint == split(columns, split="random")[0].fingerprint
+    assert any(note.startswith("Split: random, since") for note in dataset.notes)
+
+
+def test_of_nested_identifiers_the_outer_one_is_kept_together(split):
+    _, table = split({"scan_id": np.arange(120) // 2, "lesion_id": PEOPLE})
+    assert stays_together(table, "lesion_id")
+
+
+def test_an_ignored_identifier_still_groups_and_a_declared_category_does_not(split):
+    assert stays_together(split({"user": PEOPLE}, ignore="user")[1], "user")
+    assert not stays_together(split({"user": PEOPLE}, categories="user")[1], "user")
+    dataset, table = split({"rooms": PEOPLE}, group="rooms", numbers="rooms")
+    assert stays_together(table, "rooms")
+    assert "rooms" in dataset.feature_names
+
+
+def test_seeds_give_other_groups_with_the_same_shares_of_classes(split):
+    columns = {"patient": PEOPLE, "y": np.where(PEOPLE <= 4, "ill", "well")}
+    tables = [split(columns, seed=seed)[1] for seed in range(4)]
+    tested = [table[table.part == "test"] for table in tables]
+    assert len({frozenset(each.patient) for each in tested}) == 4
+    assert {(len(each), (each.y == "ill").sum()) for each in tested} == {(30, 6)}
+
+
+def test_a_group_with_most_rows_stays_in_training(split):
+    for seed in range(4):
+        dataset, _ = split({"user_id": np.maximum(PEOPLE, 12)}, seed=seed)
+        assert len(dataset.test) == 30
+
+
+@pytest.mark.parametrize(
+    "days",
+    [
+        DAYS,
+        DAYS[::-1],
+        DAYS[np.arange(120) // 7],
+        DAYS[np.r_[0:87, 93:86:-1, 94:120]],
+        np.tile(DAYS[:40], 3),
+    ],
+    ids=["rising", "falling", "tied", "nearly ordered", "stacked"],
+)
+def test_a_file_ordered_by_date_is_tested_on_its_latest_rows(split, days):
+    columns = {"day": days, "shop": np.repeat(["a", "b", "c"], 40)}
+    dataset, table = split(columns, validation=0.2, seed=3)
+    assert is_in_time(table, "day")
+    assert abs(len(dataset.test) - 30) <= 3
+    assert "Split: by time" in "\n".join(dataset.notes)
+
+
+@pytest.mark.parametrize(
+    ("columns", "keys"),
+    [
+        ({"year": 1990 + PEOPLE}, {}),
+        ({"day": DAYS}, {"ignore": "day"}),
+        ({"day": DAYS[SHUFFLE]}, {"split": "time"}),
+        ({"step": SHUFFLE, "user": PEOPLE}, {"time": "step"}),
+    ],
+)
+def test_other_ways_to_a_split_by_time(split, columns, keys):
+    assert is_in_time(split(columns, validation=0.2, **keys)[1], next(iter(columns)))
+
+
+def test_a_panel_keeps_groups_together_and_tests_on_those_that_began_latest(split):
+    staggered = {"customer": PEOPLE[np.argsort(np.arange(120) + 9 * (SHUFFLE % 2))], "day": DAYS}
+    _, table = split(staggered, validation=0.2)
+    assert stays_together(table, "customer")
+    assert is_in_time(table.drop_duplicates("customer"), "day")
+    balanced = {"store_id": np.arange(120) % 12, "day": DAYS[np.arange(120) // 12]}
+    assert stays_together(split(balanced)[1], "store_id")
+    assert is_in_time(split(balanced, split="time", validation=0.2)[1], "day")
+
+
+def test_subsets_and_held_out_rows_follow_the_split(split):
+    dataset, table = split({"patient": PEOPLE}, train_size=40)
+    assert sorted(table[table.part == "train"].patient.value_counts()) == [4] + [6] * 6
+    held_out, fitted = (
+        set(table[table.part == "train"].patient.iloc[rows])
+        for rows in dataset.held_out_rows(11, np.random.default_rng(0))
+    )
+    assert (len(held_out), len(fitted), held_out & fitted) == (2, 5, set())
+
+    dataset, table = split({"day": DAYS[::-1]}, train_size=40)
+    assert table[table.part == "train"].day.tolist() == DAYS[89:49:-1].tolist()
+    assert dataset.held_out_rows(4, np.random.default_rng(0))[0].tolist() == [0, 1, 2, 3]
+
+    dataset, _ = split({"day": DAYS}, split="random")
+    held_out, _ = dataset.held_out_rows(9, np.random.default_rng(5))
+    assert held_out.tolist() == sorted(np.random.default_rng(5).permutation(90)[:9])
+
+
+def test_with_a_test_file_validation_rows_are_still_whole_groups(split, tmp_path):
+    (tmp_path / "new.csv").write_text("patient,x,y\n3,0.5,0.5\n77,0.1,0.2\n")
+    dataset, table = split({"patient": PEOPLE}, test_path=str(tmp_path / "new.csv"), validation=0.2)
+    assert stays_together(table, "patient")
+    assert table.part.value_counts().to_dict() == {"train": 96, "validation": 24}
+    assert "In 1 row of dataset.test_path, 'patient' is a group" in "\n".join(dataset.notes)
+
+
+@pytest.mark.parametrize(
+    ("columns", "keys", "message"),
+    [
+        ({"rooms": PEOPLE}, {"split": "group"}, "dataset.group=NAME"),
+        ({"rooms": PEOPLE}, {"split": "time"}, "dataset.time=NAME"),
+        ({"rooms": PEOPLE}, {"group": "room"}, "Did you mean 'rooms'"),
+        ({"rooms": PEOPLE}, {"group": "rooms", "split": "random"}, "null with"),
+        ({"rooms": PEOPLE * 0}, {"group": "rooms"}, "one group"),
+        ({"day": ["", *DAYS[SHUFFLE]]}, {"time": "day"}, "no time in row 2"),
+    ],
+)
+def test_a_split_that_cannot_be_made(split, columns, keys, message):
+    with pytest.raises(UsageError, match=message):
+        split(columns, **keys)
+
+
+def test_a_run_writes_its_split_and_predicts_for_dates(split, tmp_path):
+    sales = np.where(np.arange(120) == 5, np.nan, np.arange(120) / 8)
+    _, table = split({"day": DAYS, "y": sales})
+    keys = ["dataset=table", f"dataset.path={tmp_path / 't.csv'}", "dataset.target=y"]
+    keys += ["dataset.validation=0.1", "method=map", "method.epochs=2", f"output_dir={tmp_path}"]
+    result = bdlrun.run(*keys, "reference=none", "report.enabled=false")
+    written = pd.read_csv(result.folder / "split.csv")
+    assert list(written) == ["row", "part"]
+    assert written.row.tolist() == [*range(5), *range(6, 120)]
+    assert written.part.tolist() == ["train"] * 80 + ["validation"] * 9 + ["test"] * 30
+
+    latest, posterior = table[90:], bdlrun.load(result.folder)
+    stamps = pd.to_datetime(latest.day)
+    for days in (latest.day, stamps, stamps.dt.strftime("%m/%d/%Y")):
+        found = posterior.predict_frame(latest.assign(day=days)).prediction
+        np.testing.assert_allclose(found, result.predictions()["mean"], rtol=1e-4)
+    with pytest.raises(UsageError, match="could be 2021-07-01 or 2021-01-07"):
+        posterior.predict_frame(latest[:1].assign(day="01/07/2021"))
