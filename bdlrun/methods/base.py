@@ -169,9 +169,6 @@ class Method(ABC, Generic[State]):
         return {"method.chains": 4 * 3 * parameters * getattr(settings, "chains", 1)}
 
     @classmethod
-    def resolve(cls, settings: Any) -> tuple[MethodSettings, list[dict[str, str]]]:
-        """The settings with any file read, and digests of what else the results depend on.
-
-        Today's digests come first, and then any that an earlier release took in another way.
-        """
-        return settings, [{}]
+    def resolve(cls, settings: Any) -> tuple[MethodSettings, dict[str, str]]:
+        """The settings with any file read, and digests of what else the results depend on."""
+        return settings, {}

@@ -65,9 +65,8 @@ class CustomMethod(Method[CustomState]):
     settings: CustomMethodSettings
 
     @classmethod
-    def resolve(cls, settings: Any) -> tuple[MethodSettings, list[dict[str, str]]]:
-        digests = (user_code.source_digest(settings.module, each) for each in (True, False))
-        return settings, [{"method_code": digest} for digest in dict.fromkeys(digests)]
+    def resolve(cls, settings: Any) -> tuple[MethodSettings, dict[str, str]]:
+        return settings, {"method_code": user_code.source_digest(settings.module, True)}
 
     def __init__(self, problem: Problem, settings: CustomMethodSettings, seed: int) -> None:
         super().__init__(problem, settings, seed)

@@ -93,8 +93,8 @@ class Gibbs(Method[GibbsState]):
     settings: GibbsSettings
 
     @classmethod
-    def resolve(cls, settings: Any) -> tuple[MethodSettings, list[dict[str, str]]]:
-        return replace(settings, proposal_variance=read_variances(settings.proposal_variance)), [{}]
+    def resolve(cls, settings: Any) -> tuple[MethodSettings, dict[str, str]]:
+        return replace(settings, proposal_variance=read_variances(settings.proposal_variance)), {}
 
     @classmethod
     def keys_for_budget(cls, given: Mapping[str, Any], passes: int) -> dict[str, Any]:
