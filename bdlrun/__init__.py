@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from bdlrun.version import __version__
 
 if TYPE_CHECKING:
-    from bdlrun.api import compare, fit, load, run
+    from bdlrun.api import compare, fit, load, resume, run
 
-__all__ = ["__version__", "compare", "fit", "load", "run"]
+__all__ = ["__version__", "compare", "fit", "load", "resume", "run"]
 
 
 def __getattr__(name: str) -> Any:

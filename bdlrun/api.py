@@ -12,10 +12,12 @@ from torch import nn
 from bdlrun import experiment
 from bdlrun.data import Dataset, dataset_from_arrays
 from bdlrun.errors import UsageError
+from bdlrun.experiment import resumption
 from bdlrun.experiment.assembly import assemble
 from bdlrun.prediction.posterior import Posterior
-from bdlrun.runs.result import Result
+from bdlrun.runs.result import Result, has_finished
 from bdlrun.settings import Config, DatasetSettings
+from bdlrun.settings.config import IN_MEMORY
 
 if TYPE_CHECKING:
     from bdlrun.cli.comparison import Compared
@@ -68,7 +70,7 @@ def fit(
         The finished run.
     """
     config = _compose(
-        ("dataset=arrays", "dataset.path=memory", "model=custom", *overrides),
+        ("dataset=arrays", f"dataset.path={IN_MEMORY}", "model=custom", *overrides),
         prior=prior,
         likelihood=likelihood,
     )
@@ -76,15 +78,64 @@ def fit(
         raise UsageError(
             "fit takes its data and model as arguments. Leave out dataset= and model=."
         )
-
-    def dataset(settings: DatasetSettings) -> Dataset:
-        arrays = inputs, targets, *(test or ())
-        return dataset_from_arrays(*arrays, vocabulary_size=vocabulary_size, **asdict(settings))
-
+    load = partial(_from_arrays, (inputs, targets, *(test or ())), vocabulary_size)
     with experiment.computing(config):
-        setup = assemble(config, dataset, module, prior, likelihood)
+        setup = assemble(config, load, module, prior, likelihood)
         given = {"module": module, "likelihood": likelihood, "dataset": setup.problem.dataset}
         return replace(experiment.run(config, setup), given=given | {"trust_code": True})
+
+
+def resume(
+    run: str | Path,
+    *overrides: str,
+    module: nn.Module | None = None,
+    inputs: Any = None,
+    targets: Any = None,
+    test: tuple[Any, Any] | None = None,
+    vocabulary_size: int | None = None,
+    prior: Any = None,
+    likelihood: Any = None,
+    trust_code: bool = False,
+    same_code: bool = False,
+) -> Result:
+    """Go on with a stopped run of any release, in its folder, as `bdlrun resume` does.
+
+    A run that was made from Python objects needs them again, under the names that `fit` has.
+
+    Args:
+        run: The run's folder.
+        *overrides: The device, or where its files are now. Its other settings are the stored ones.
+        module: As for `fit`, with the weights that it had then.
+        inputs: As for `fit`.
+        targets: As for `fit`.
+        test: As for `fit`.
+        vocabulary_size: As for `fit`.
+        prior: As for `run`.
+        likelihood: As for `run`.
+        trust_code: Whether to import and run the code that the run names.
+        same_code: Vouches that code whose digest has changed still computes the same.
+
+    Returns:
+        The finished run.
+
+    Raises:
+        UsageError: If the data, the network or the reference is not what the run began with.
+    """
+    from bdlrun.cli.resume import values_of
+
+    folder = Path(run).expanduser()
+    given: dict[str, Any] = {"module": module, "likelihood": likelihood, "trust_code": trust_code}
+    if has_finished(folder):
+        return replace(Result.load(folder), given=given)
+    objects = {"module": module, "inputs": inputs, "targets": targets}
+    objects |= {"prior": prior, "likelihood": likelihood}
+    names = [name for name, value in objects.items() if value is not None]
+    config = resumption.stored_config(folder, values_of(overrides), trust_code, names)
+    load = partial(_from_arrays, (inputs, targets, *(test or ())), vocabulary_size)
+    with experiment.computing(config):
+        setup = assemble(config, None if inputs is None else load, module, prior, likelihood)
+        result = resumption.resume(folder, config, same_code, setup)
+    return replace(result, given=given | {"dataset": setup.problem.dataset})
 
 
 def compare(
@@ -147,6 +198,12 @@ def load(
     return Posterior(
         folder, device, module=module, trust_code=trust_code, weights=weights, likelihood=likelihood
     )
+
+
+def _from_arrays(
+    arrays: tuple[Any, ...], vocabulary_size: int | None, settings: DatasetSettings
+) -> Dataset:
+    return dataset_from_arrays(*arrays, vocabulary_size=vocabulary_size, **asdict(settings))
 
 
 def _compose(overrides: tuple[str, ...], **given: Any) -> Config:

@@ -17,6 +17,10 @@ class BusyError(UsageError):
     """Another process holds a run's folder."""
 
 
+class DamagedError(UsageError):
+    """A file that a run stored is missing or cannot be read."""
+
+
 class NonFiniteError(BdlrunError):
     """A computation overflowed, so that anything derived from it would be wrong."""
 

@@ -10,6 +10,7 @@ bdlrun: how close does an affordable method get to a network's true posterior, a
 Usage
   bdlrun [KEY=VALUE ...]          make a run, resume it, or show it again
   bdlrun -m KEY=A,B ...           a sweep: a run for each combination, then one table
+  bdlrun resume RUN               go on with a stopped run of any release, in its folder
   bdlrun compare [KEY=VALUE ...]  all methods at one budget: a ranked table and cost curves
   bdlrun predict RUN INPUT        a stored posterior on new inputs
   bdlrun score FILE [KEY=VALUE]   a run, or another tool's predictions, against a reference

@@ -9,7 +9,7 @@ from bdlrun.errors import BdlrunError
 from bdlrun.version import __version__
 
 # Each is a module beside this one with a function `main(arguments) -> exit status`.
-COMMANDS = ("fetch", "table", "pool", "predict", "score", "paper", "compare", "export")
+COMMANDS = ("fetch", "resume", "table", "pool", "predict", "score", "paper", "compare", "export")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -20,12 +20,11 @@ def main(arguments: list[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except BdlrunError as error:
-        print(f"bdlrun: {error}", file=sys.stderr)
+        print(f"bdlrun: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
         return error.exit_status
-    except KeyboardInterrupt:
-        print(
-            "bdlrun: stopped. The same command resumes from the last checkpoint.", file=sys.stderr
-        )
+    except KeyboardInterrupt as stop:
+        notes = getattr(stop, "__notes__", ["The same command does what is missing."])
+        print("bdlrun: stopped.", *notes, file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.

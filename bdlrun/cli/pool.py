@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--data-dir", metavar="DIR", help="data_dir, if the data has moved")
     add("--path", metavar="FILE", help="dataset.path, if the file has moved")
     add("--test-path", metavar="FILE", help="dataset.test_path, if the file has moved")
-    add("--trust-code", action="store_true", help="import the code of a custom likelihood")
+    add("--trust-code", action="store_true", help="import the code that the runs name")
     return parser
 
 

@@ -1,5 +1,6 @@
 """From settings to the objects that they describe."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,19 +24,20 @@ from bdlrun.experiment.resources import choose_device, require_room_for_model
 from bdlrun.models import build_model
 from bdlrun.models.definition import object_digest
 from bdlrun.models.probe import Probe, describe_rows
-from bdlrun.models.released import released_digest
 from bdlrun.models.torchvision import is_file
 from bdlrun.prediction.labelled import with_shifts
-from bdlrun.runs.formats import Identity, problem_part, settings_identity
+from bdlrun.runs.folder import RunFolder
+from bdlrun.runs.identity import Identity, problem_part, settings_identity
 from bdlrun.runs.store import describe_posterior
 from bdlrun.settings import (
     Config,
+    DatasetSettings,
     GivenModelSettings,
     OwnDataSettings,
+    TableSettings,
     TorchvisionSettings,
     data_folder,
 )
-from bdlrun.settings.config import TAKEN_NAMES
 from bdlrun.support.devices import exact_arithmetic, resolve_device
 from bdlrun.support.randomness import derive
 from bdlrun.support.remarks import Filed, Remark, filed
@@ -56,11 +58,13 @@ class Setup:
     # The groups of settings whose `auto` and paths are now settled.
     settled: dict[str, Any]
     remarks: list[Filed]
-    # The rest is for a network that was given. `model_code` is what release 0.1.0 knew it by, and
-    # `again` assembles the same data and module with other settings.
+    # Of a network that was given. Its digest here is the same on every fold of the data.
     probe: Probe | None
-    model_code: str | None
+    network: str | None
+    # Assembles the same data and module with other settings.
     again: Callable[[Config], "Setup"]
+    # Cached HMC runs of an earlier release, against which a stored run goes on.
+    earlier_references: Sequence[RunFolder] = ()
 
 
 @exact_arithmetic()
@@ -93,7 +97,6 @@ def assemble(
     )
     likelihood = pairing.likelihood
     dataset = suited(pairing.dataset, likelihood, config.likelihood.kind)
-    _require_free_names(dataset.target_names, config)
     # What was decided about a user's own data and network is worth checking before a long run.
     decided = dataset.notes if isinstance(config.dataset, OwnDataSettings) else ()
     for text in (*decided, *(note.text for note in pairing.notes)):
@@ -102,14 +105,13 @@ def assemble(
         log.warning("%s", warning.text)
     if isinstance(model, TorchvisionSettings) and model.weights and is_file(model.weights):
         model = replace(model, weights=str(Path(model.weights).expanduser().absolute()))
-    settled: dict[str, Any] = {"dataset": pairing.settings, "model": model}
+    settled: dict[str, Any] = {"dataset": _settled_split(pairing.settings, dataset), "model": model}
     identity = problem_part(settings_identity(replace(config, **settled)))
-    identity["data"], probe, model_code = pairing.fingerprint, None, None
+    identity["data"], probe = pairing.fingerprint, None
     if is_given:
         spread = max(1, dataset.train.inputs.size // _VALUES_FOR_A_PROBE)
         rows = describe_rows(dataset.network_inputs(dataset.train.inputs[::spread]))
         probe = Probe.of(pairing.module, rows)
-        model_code = released_digest(model, pairing.module, dataset)
     device, why = choose_device(config.device, pairing.module, dataset, config.method)
     if why:
         log.info("device=auto picks %s, because %s.", device, why)
@@ -119,35 +121,42 @@ def assemble(
     if config.shifts:
         about = describe_posterior(problem, config)
         problem.dataset = with_shifts(dataset, config.shifts, about, likelihood)
+    network = None
     if probe:
         start = problem.network.initial(derive(0, "identity"))
-        means = [problem.prior.mean.cpu()] * (config.prior.mean == "weights")
-        identity["model_digest"] = probe.digest(torch.cat([start, *means]))
+        if config.prior.mean == "weights":
+            start = torch.cat([start, problem.prior.mean.cpu()])
+        identity["model_digest"] = probe.digest(start)
+        network = hashlib.sha256(probe.definition.encode() + start.numpy().tobytes()).hexdigest()
+    if dataset.target_classes:
+        identity["target_classes"] = [list(each) for each in dataset.target_classes]
     identity |= _digests_of_own_code(config, problem)
     notes = [*pairing.notes, *_notes_on_belief(config, problem)]
     return Setup(
         problem=problem,
         scorer=scorer_for(
-            likelihood, dataset.target_scaling, dataset.class_names, dataset.target_names
+            likelihood,
+            dataset.target_scaling,
+            dataset.class_names,
+            dataset.target_names,
+            dataset.target_classes,
         ),
         identity=identity,
         ood_inputs=load_ood_inputs(config.ood, dataset, data_dir) if config.ood else None,
         settled=settled,
         remarks=filed("note", "model", notes) + filed("warning", "model", pairing.warnings),
         probe=probe,
-        model_code=model_code,
+        network=network,
         again=again,
     )
 
 
-def _require_free_names(targets: Sequence[str], config: Config) -> None:
-    """With several targets, each one's name begins the names of its scores."""
-    for name in targets if len(targets) > 1 else ():
-        if name in (*TAKEN_NAMES, *config.shifts):
-            raise UsageError(
-                f"The scores of the target {name!r} would be mistaken for others whose names begin "
-                f"with {name}_. Rename its column, to {name}1 for example."
-            )
+def _settled_split(settings: DatasetSettings, dataset: Dataset) -> DatasetSettings:
+    """So that a split which came out random is the same problem as one that was asked for."""
+    is_random = dataset.train.groups is None and dataset.train.times is None
+    if isinstance(settings, TableSettings) and settings.split == "auto" and is_random:
+        return replace(settings, split="random", group=None, time=None)
+    return settings
 
 
 def _digests_of_own_code(config: Config, problem: Problem) -> Identity:

@@ -26,10 +26,10 @@ from bdlrun.evaluation.scorers import Metrics, Scorer
 from bdlrun.evaluation.scorers.values import PREDICTIVE_SAMPLES
 from bdlrun.evaluation.verdict import convergence_faults
 from bdlrun.experiment.assembly import Setup
-from bdlrun.experiment.location import ReferenceChoice, run_identities
+from bdlrun.experiment.location import ReferenceChoice, run_identity
 from bdlrun.experiment.own_reference import LONG_WAIT_SECONDS, SEED, CachedRun
 from bdlrun.experiment.run_as_reference import OWN_SCORES, evaluation_of
-from bdlrun.runs.formats import digest
+from bdlrun.runs.identity import digest
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 from bdlrun.support.large_arrays import by_rows
@@ -56,7 +56,7 @@ def checked_reference(config: Config, setup: Setup) -> ReferenceChoice:
     plan = _plan(config, setup)
     tolerance = config.reference_checked.tolerance or setup.scorer.tolerance
     first = plan[0][0]
-    identity = run_identities(first.config, first.setup)[0] | asdict(config.reference_checked)
+    identity = run_identity(first.config, first.setup) | asdict(config.reference_checked)
     identity |= {"tolerance": tolerance, "budget": len(plan)}
     return ReferenceChoice(f"checked:{digest(identity)}", partial(_make, plan, tolerance))
 
@@ -94,7 +94,7 @@ def _passes(*rounds: list[CachedRun]) -> int:
 def _make(plan: list[list[CachedRun]], tolerance: float) -> Reference:
     scorer, is_told, rounds = plan[0][0].setup.scorer, False, list[Round]()
     for number, runs in enumerate(plan):
-        if not is_told and not all(run.folders[0].is_finished() for run in runs):
+        if not is_told and not all(run.is_finished() for run in runs):
             is_told = _tell_the_cost(plan[number:], max(1, 2 - number))
         rounds = [*rounds[-1:], _complete(runs, scorer)]
         if number and (quality := _judge(scorer, rounds, tolerance))["reference_trusted"]:
@@ -125,8 +125,8 @@ def _complete(runs: list[CachedRun], scorer: Scorer) -> Round:
     ]
     for run, label in labelled:
         with suppress(BusyError):
-            run.make(run.folders[0], label, wait=False)
-    results = [run.make(run.folders[0], label) for run, label in labelled]
+            run.made(label, wait=False)
+    results = [run.made(label) for run, label in labelled]
     parts = [evaluation_of(result) for result in results]
     chains = [
         chain_values(scorer, part.predictives["test"], result.seeds[0])

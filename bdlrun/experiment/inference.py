@@ -2,16 +2,21 @@
 
 import logging
 from dataclasses import asdict
+from functools import cache
+from pathlib import Path
 
+from bdlrun.errors import UsageError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.experiment.assembly import Setup
-from bdlrun.experiment.location import ReferenceChoice, locate
+from bdlrun.experiment.location import ReferenceChoice
 from bdlrun.experiment.resources import require_room_for_method
 from bdlrun.methods import build_method, version_warnings
 from bdlrun.reporting.progress import progress_bar
-from bdlrun.runs.continuation import check_continuation, continued_state
+from bdlrun.runs.checkpoints import Checkpoints
+from bdlrun.runs.continuation import continued_state, final_state
 from bdlrun.runs.driver import Driver, window_starts
+from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.outputs import write_outputs
 from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
@@ -29,21 +34,19 @@ def infer(
     config: Config,
     setup: Setup,
     reference: ReferenceChoice,
+    folder: RunFolder,
     label: str | None = None,
     wait: bool = False,
 ) -> Result:
     """`label` names it in messages. With `wait`, it waits for a process that has begun it."""
     problem, kind, lengths = setup.problem, config.method.kind, config.evaluation.chain_lengths
-    folder, reference = locate(config, setup, reference)
-    earlier = Result.load(config.continue_from) if config.continue_from else None
+    earlier = _continued(config, folder)
     versions = [each.record["identity"]["method_version"] for each in (folder, earlier) if each]
     outdated = version_warnings(kind, versions)
     if not config.restart and folder.is_finished():
         for warning in outdated:
             log.warning(warning.text)
         return Result.load(folder.path)
-    if earlier:
-        check_continuation(earlier, config.method, folder.record["identity"], folder.path)
     require_room_for_method(config.method, problem)
     problem.precision = config.precision
     method = build_method(problem, config.method, config.seed)
@@ -57,7 +60,16 @@ def infer(
         config.checkpoint_seconds,
     )
 
-    with folder.claimed(config.restart, wait):
+    get_reference = cache(reference.get)
+
+    with folder.claimed(wait):
+        if config.restart and (folder.path / "run.json").exists():
+            # Nothing is deleted until all that the new run starts from has been seen to work.
+            get_reference()
+            if earlier:
+                final_state(earlier)
+            method.step(method.init())
+            folder.clear()
         if folder.is_finished():  # by the process that was waited for
             return Result.load(folder.path)
         with folder.recording(asdict(config), describe_attempt(problem.device, plan.execution)):
@@ -67,7 +79,7 @@ def infer(
             assessment = Assessment(
                 setup.scorer,
                 problem.dataset,
-                reference.get(),
+                get_reference(),
                 config.evaluation,
                 config.seed,
                 folder.path,
@@ -101,6 +113,21 @@ def infer(
             folder.record["thin"] = plan.thin
             write_outputs(folder, state, assessment, report, window_starts(plan, lengths), remarks)
     return Result.load(folder.path)
+
+
+def _continued(config: Config, folder: RunFolder) -> Result | None:
+    """The run that this one lengthens. From its first checkpoint on, it can do without."""
+    if not config.continue_from:
+        return None
+    if not Path(config.continue_from).expanduser().exists() and Checkpoints(folder.path).exist():
+        return None
+    earlier = Result.load(config.continue_from)
+    if earlier.record["id"] != folder.record["identity"]["continued_from"]:
+        raise UsageError(
+            f"{earlier.folder} is not the run that {folder.path} continues. Say where that one "
+            "is, with continue_from=RUN."
+        )
+    return earlier
 
 
 def _unrepeatable(operation: str) -> Remark:

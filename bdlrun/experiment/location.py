@@ -1,13 +1,13 @@
 """Which folder a command's run belongs in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from bdlrun.data import Reference
 from bdlrun.experiment.assembly import Setup
 from bdlrun.runs.folder import RunFolder
-from bdlrun.runs.formats import Identity, array_digest, rows_digest, settings_identity
+from bdlrun.runs.identity import Identity, array_digest, rows_digest, settings_identity
 from bdlrun.runs.record import new_record
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, method_class
@@ -21,54 +21,28 @@ class ReferenceChoice:
     identity: str | None = None
     get: Callable[[], Reference | None] = lambda: None
     notes: tuple[Remark, ...] = ()
-    # What earlier releases chose for the same command.
-    earlier: tuple["ReferenceChoice", ...] = ()
-    # Where our own HMC is kept.
-    folder: Path | None = None
+    # By this a later release finds our own HMC in the cache, when it resumes the run.
+    hmc_version: int = field(default_factory=lambda: method_class("hmc").version)
 
     @classmethod
     def of(cls, reference: Reference) -> "ReferenceChoice":
         return cls(reference.identity, lambda: reference)
 
 
-def run_identities(config: Config, setup: Setup) -> list[Identity]:
-    """Today's, and then those that earlier versions of the method gave the same command."""
+def run_identity(config: Config, setup: Setup) -> Identity:
+    """All of it but the reference, and the run that it continues."""
     method = method_class(config.method.kind)
-    identity = setup.identity | settings_identity(config)
-    versions, inputs = range(method.version, 0, -1), method.resolve(config.method)[1]
-    return [identity | each | {"method_version": v} for v in versions for each in inputs]
+    identity = setup.identity | settings_identity(config) | method.resolve(config.method)[1]
+    identity["method_version"] = method.version
+    identity["ood"] = None if setup.ood_inputs is None else array_digest(setup.ood_inputs)
+    shifts = setup.problem.dataset.shifts
+    return identity | {f"shifts.{name}": rows_digest(rows) for name, rows in shifts.items()}
 
 
-def folders_for(config: Config, setup: Setup, reference: str | None) -> list[RunFolder]:
-    """One for each of `run_identities`. `reference` is the identity of what it is scored by."""
-    earlier = Result.load(config.continue_from) if config.continue_from else None
-    inputs = {
-        "reference": reference,
-        "ood": None if setup.ood_inputs is None else array_digest(setup.ood_inputs),
-        "continued_from": earlier.record["id"] if earlier else None,
-    }
-    for name, rows in setup.problem.dataset.shifts.items():
-        inputs[f"shifts.{name}"] = rows_digest(rows)
-    name, folders = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}", []
-    for identity in run_identities(config, setup):
-        record = new_record(setup.problem, identity | inputs) | {"model_code": setup.model_code}
-        path = config.run_dir or Path(config.output_dir, f"{name}-{record['id']}")
-        folders.append(RunFolder(Path(path).expanduser(), record))
-    return folders
-
-
-def locate(
-    config: Config, setup: Setup, reference: ReferenceChoice
-) -> tuple[RunFolder, ReferenceChoice]:
-    """An earlier version's run resumes in its folder. Once finished, it opens only by name."""
-    today, *earlier = (
-        (folder, choice)
-        for choice in (reference, *reference.earlier)
-        for folder in folders_for(config, setup, choice.identity)
-    )
-    if earlier and not config.restart and today[0].stored_status() is None:
-        for folder, choice in earlier:
-            status = folder.stored_status()
-            if status and (status != "finished" or config.run_dir):
-                return folder, choice
-    return today
+def locate(config: Config, setup: Setup, reference: ReferenceChoice) -> RunFolder:
+    earlier = Result.load(config.continue_from).record["id"] if config.continue_from else None
+    inputs = {"reference": reference.identity, "continued_from": earlier}
+    record = new_record(setup.problem, run_identity(config, setup) | inputs, reference.hmc_version)
+    record["network"] = setup.network
+    name = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}-{record['id']}"
+    return RunFolder(Path(config.run_dir or Path(config.output_dir, name)).expanduser(), record)

@@ -3,20 +3,25 @@
 import logging
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import cast
 
 from bdlrun.data import Reference
+from bdlrun.errors import DamagedError, UsageError
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.inference import infer
-from bdlrun.experiment.location import ReferenceChoice, folders_for, run_identities
-from bdlrun.experiment.released import as_released, had_this_network, is_released
+from bdlrun.experiment.location import ReferenceChoice, locate, run_identity
 from bdlrun.experiment.run_as_reference import from_run
+from bdlrun.experiment.stored_problem import reproduces
 from bdlrun.methods.hmc import HmcSettings
+from bdlrun.runs.checkpoints import Checkpoints
+from bdlrun.runs.continuation import final_state
+from bdlrun.runs.files import read_record
 from bdlrun.runs.folder import RunFolder
-from bdlrun.runs.formats import digest
+from bdlrun.runs.formats import FORMAT_VERSION
+from bdlrun.runs.identity import digest, problem_part, settings_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, EvaluationSettings, PosteriorSettings, data_folder
 from bdlrun.support.devices import sharing_cores, wait_for
@@ -61,9 +66,15 @@ class CachedRun:
         return cast(HmcSettings, self.config.method)
 
     @property
-    def folders(self) -> list[RunFolder]:
-        """Today's, and then those of earlier versions."""
-        return folders_for(self.config, self.setup, None)
+    def folder(self) -> RunFolder:
+        settings = settings_identity(self.config).items()
+        for folder in self.setup.earlier_references:
+            if settings <= folder.record["identity"].items():
+                return folder
+        return locate(self.config, self.setup, ReferenceChoice())
+
+    def is_finished(self) -> bool:
+        return _is_sound(self.folder.path) and self.folder.is_finished()
 
     def on_its_device(self) -> "CachedRun":
         """HMC may suit another device than the run that it judges."""
@@ -73,10 +84,16 @@ class CachedRun:
             self, setup=replace(self.setup, problem=self.setup.again(self.config).problem)
         )
 
-    def make(self, folder: RunFolder, label: str, wait: bool = True) -> Result:
-        own = self if folder.is_finished() else self.on_its_device()
-        config = replace(self.config, run_dir=str(folder.path))
-        return infer(config, own.setup, ReferenceChoice(), label, wait)
+    def made(self, label: str, wait: bool = True) -> Result:
+        folder = self.folder
+        if not _is_sound(folder.path):
+            with folder.claimed(wait):
+                _repair(folder)
+        elif folder.is_finished():
+            return Result.load(folder.path)
+        return infer(
+            self.config, self.on_its_device().setup, ReferenceChoice(), folder, label, wait
+        )
 
     def seconds_for_a_pass(self) -> float:
         """From a short timing of its own leapfrog steps."""
@@ -97,14 +114,9 @@ class CachedRun:
 
 def own_hmc(config: Config, setup: Setup) -> ReferenceChoice:
     run = CachedRun.of(config, setup, config.reference_hmc)
-    if setup.model_code and not is_released(setup.identity):
-        released = replace(run, setup=as_released(run.setup))
-        cached = released.folders[0]
-        if cached.stored_status() == "finished" and had_this_network(cached.path, setup):
-            run = released
 
-    def get(folder: RunFolder) -> Reference:
-        if folder.stored_status() is None:
+    def get() -> Reference:
+        if not run.folder.path.exists():
             seconds = run.seconds_for_a_pass() * config.reference_hmc.passes
             if seconds > LONG_WAIT_SECONDS:
                 log.warning(
@@ -112,14 +124,58 @@ def own_hmc(config: Config, setup: Setup) -> ReferenceChoice:
                     "resumes if stopped. reference=none goes without it.",
                     duration(seconds),
                 )
-        return from_run(run.make(folder, "HMC reference"), run.setup, "our own HMC")
+        return from_run(run.made("HMC reference"), run.setup, "our own HMC")
 
-    editions = zip(run_identities(run.config, run.setup), run.folders, strict=True)
-    today, *earlier = (
-        ReferenceChoice(f"hmc:{digest(identity)}", partial(get, folder), folder=folder.path)
-        for identity, folder in editions
-    )
-    return replace(today, earlier=tuple(earlier))
+    return ReferenceChoice(f"hmc:{digest(run_identity(run.config, run.setup))}", get)
+
+
+def cached_runs(config: Config, setup: Setup, version: int) -> list[RunFolder]:
+    """The sound runs of this problem that are in the cache, by that version of HMC."""
+    found = []
+    for path in sorted(_cache_folder(config).glob(f"{config.dataset.kind}-{config.model.kind}-*")):
+        with suppress(UsageError):
+            record = read_record(path)
+            record["format_version"] = FORMAT_VERSION  # in case it is yet to be finished
+            identity = record["identity"]
+            if (
+                (problem_part(identity), identity.get("method_version"))
+                == (setup.identity, version)
+                and _is_sound(path)
+                # The digest of format 1 could miss an edit to the network.
+                and not ("model_code" in identity and reproduces(path, setup) is False)
+            ):
+                found.append(RunFolder(path, record))
+    return found
+
+
+def _is_sound(path: Path) -> bool:
+    """Whether all that the folder holds so far can be read."""
+    try:
+        if not (path / "run.json").exists():
+            return True
+        record = read_record(path)
+        if record["status"] == "finished":
+            result = Result.load(path)
+            _ = result.stored_predictions(), result.config, final_state(result)
+        else:
+            Checkpoints(path).load()
+    except DamagedError:
+        return False
+    return bool(record["identity"])
+
+
+def _repair(folder: RunFolder) -> None:
+    """Leave the run unfinished, at its last sound checkpoint or at its start."""
+    if _is_sound(folder.path):  # another process has seen to it
+        return
+    log.warning("The cached reference in %s is damaged, and is made again.", folder.path)
+    try:
+        if read_record(folder.path)["identity"] and Checkpoints(folder.path).load():
+            folder.update(status="failed")
+            return
+    except DamagedError:
+        pass
+    folder.clear()
 
 
 def _cache_folder(config: Config) -> Path:

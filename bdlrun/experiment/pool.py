@@ -1,6 +1,7 @@
 """Several runs of one problem and one method as one posterior. Every draw weighs the same."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from fractions import Fraction
@@ -14,17 +15,18 @@ from bdlrun.data import Dataset, load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluation
-from bdlrun.experiment.released import UNVERIFIED, is_released
 from bdlrun.methods import version_warnings
 from bdlrun.methods.base import Draws, Report
 from bdlrun.prediction.labelled import with_shifts
+from bdlrun.prediction.posterior import Posterior
 from bdlrun.prediction.rebuilding import stored_scorer
 from bdlrun.reporting.report.page import write_report
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import final_state
 from bdlrun.runs.driver import Progress, RunState
 from bdlrun.runs.folder import RunFolder
-from bdlrun.runs.formats import FORMAT_VERSION, Identity, differences, digest, rows_digest
+from bdlrun.runs.formats import FORMAT_VERSION
+from bdlrun.runs.identity import LATER_DIGESTS, Identity, differences, digest, rows_digest
 from bdlrun.runs.outputs import write_outputs
 from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
@@ -49,7 +51,7 @@ def pool(
     runs: Sequence[Result], config: Config, out_folder: Path, trust_code: bool = False
 ) -> Result:
     """`config` is the first run's, with the user's choices for the pool."""
-    _check_members(runs)
+    _check_members(runs, trust_code)
     dataset = load_dataset(config.dataset, data_folder(config.data_dir))
     if dataset.fingerprint != runs[0].record["identity"]["data"]:
         raise UsageError(
@@ -71,8 +73,7 @@ def pool(
 def _join(
     runs: Sequence[Result], config: Config, dataset: Dataset, folder: RunFolder, trust_code: bool
 ) -> None:
-    references = (run.reference() for run in runs)
-    reference = next((each for each in references if each is not None), None)
+    reference = _scored(runs).reference()
     about = StoredDraws(runs[0].folder).description
     scorer = stored_scorer(runs[0].folder, about, None, trust_code)
     dataset = with_shifts(dataset, config.shifts, about, scorer.likelihood)
@@ -89,28 +90,34 @@ def _join(
         passes=sum(run.metrics.get("passes", math.nan) for run in runs),
     )
     attempt = describe_attempt(torch.device("cpu"), "pooling")
-    with folder.claimed(config.restart), folder.recording(asdict(config), attempt):
-        store = _store_draws(runs, config.posterior.max_bytes, folder.path)
-        evaluation = Evaluation.joined(parts, Checkpoints(folder.path).folder)
-        state = RunState(None, evaluation, store, progress)
-        Checkpoints(folder.path).save(state)  # so that the pool can be pooled in turn
-        why_none = [] if reference else runs[0].remarks("note", "reference")
-        report, remarks = _report(runs, config.method.kind), filed("note", "reference", why_none)
-        remarks += [each for each in runs[0].record["remarks"] if each["source"] == "model"]
-        write_outputs(folder, state, assessment, report, {}, remarks)
+    with folder.claimed():
+        if config.restart:
+            for run in runs:  # nothing is deleted until the members' draws have been read
+                deque(StoredDraws(run.folder).draws(), maxlen=0)
+            folder.clear()
+        with folder.recording(asdict(config), attempt):
+            store = _store_draws(runs, config.posterior.max_bytes, folder.path)
+            evaluation = Evaluation.joined(parts, Checkpoints(folder.path).folder)
+            state = RunState(None, evaluation, store, progress)
+            Checkpoints(folder.path).save(state)  # so that the pool can be pooled in turn
+            why_none = [] if reference else runs[0].remarks("note", "reference")
+            remarks = filed("note", "reference", why_none)
+            remarks += [each for each in runs[0].record["remarks"] if each["source"] == "model"]
+            write_outputs(folder, state, assessment, _report(runs, config.method.kind), {}, remarks)
 
 
-def _check_members(runs: Sequence[Result]) -> None:
+def _check_members(runs: Sequence[Result], trust_code: bool) -> None:
     if len(runs) < 2:
         raise UsageError("A pool takes two runs or more. Name their folders.")
     for first, second in combinations(runs, 2):
         targets = [_target(first), _target(second)]
         if not all(target["reference"] for target in targets):
             targets = [target | {"reference": None} for target in targets]
-        if is_released(targets[0]) != is_released(targets[1]):
-            for target, run in zip(targets, (first, second), strict=True):
-                target.setdefault("model_code", run.record.get("model_code"))
-                target.pop("model_digest", None)
+        if ("model_code" in targets[0]) != ("model_code" in targets[1]):
+            targets = [target | {"model_code": None, "model_digest": None} for target in targets]
+        for key in LATER_DIGESTS:
+            if not all(key in target for target in targets):
+                targets = [target | {key: None} for target in targets]
         if changes := differences(*targets):
             raise UsageError(
                 f"{first.folder} (there) and {second.folder} (here) do not belong together:\n  "
@@ -123,6 +130,10 @@ def _check_members(runs: Sequence[Result]) -> None:
                 f"{first.folder} and {second.folder} both hold the draws of seed {min(shared)}, "
                 "which would count twice. Leave one of them out."
             )
+    if len({"model_code" in run.record["identity"] for run in runs}) > 1:
+        # Format 1 has another kind of digest, so each run is checked against the network itself.
+        for run in runs:
+            _ = Posterior(run.folder, trust_code=trust_code).network
 
 
 def _amounts(identity: Identity) -> list[str]:
@@ -131,7 +142,19 @@ def _amounts(identity: Identity) -> list[str]:
 
 def _target(run: Result) -> Identity:
     identity = run.record["identity"]
-    return {k: v for k, v in identity.items() if k not in (*_amounts(identity), *_OWN_KEYS)}
+    target = {k: v for k, v in identity.items() if k not in (*_amounts(identity), *_OWN_KEYS)}
+    # Each release makes our own HMC anew, and its settings are what must agree.
+    kind = str(identity["reference"]).partition(":")[0]
+    if kind in ("hmc", "checked"):
+        names = ("reference_hmc", "reference_checked") if kind == "checked" else ("reference_hmc",)
+        own = asdict(run.config)
+        target["reference"] = f"{kind}:{digest({name: own[name] for name in names})}"
+    return target
+
+
+def _scored(runs: Sequence[Result]) -> Result:
+    """The member whose reference the pool is scored against: the newest that has one."""
+    return max(runs, key=lambda run: (bool(run.record["reference"]), run.record["hmc_version"]))
 
 
 def _record(runs: Sequence[Result], config: Config) -> dict[str, Any]:
@@ -140,7 +163,7 @@ def _record(runs: Sequence[Result], config: Config) -> dict[str, Any]:
         "seed": sorted(seed for run in runs for seed in run.seeds),
         "posterior.max_bytes": config.posterior.max_bytes,
         "evaluation.chain_lengths": [],
-        "reference": next(filter(None, (each["reference"] for each in identities)), None),
+        "reference": _scored(runs).record["identity"]["reference"],
         "continued_from": None,
         "method_version": min(each["method_version"] for each in identities),
         "pooled_from": sorted(run.record["id"] for run in runs),
@@ -149,6 +172,7 @@ def _record(runs: Sequence[Result], config: Config) -> dict[str, Any]:
         if any(key in each for each in identities):
             identity[key] = _distinct([each.get(key) for each in identities])
     own = {"format_version": FORMAT_VERSION, "id": digest(identity), "identity": identity}
+    own["hmc_version"] = _scored(runs).record["hmc_version"]
     return runs[0].record | own | {"status": "running", "attempts": []}
 
 
@@ -210,13 +234,16 @@ def _report(runs: Sequence[Result], kind: str) -> Report:
     rows = [row for run in runs for row in run.table("chains")]
     tables, chains = {}, [row | {"chain": chain} for chain, row in enumerate(rows)]
     if own := method_class(kind).report_of_chains(chains):
-        metrics, tables, notes, warnings = own.metrics, own.tables, [*own.notes], [*own.warnings]
+        metrics |= own.metrics
+        tables, notes, warnings = own.tables, [*own.notes], [*own.warnings]
+        warnings += [w for run in runs for w in run.remarks("warning") if w.code == "not_arrived"]
+    if arrivals := [run.metrics["arrived"] for run in runs if "arrived" in run.metrics]:
+        metrics["arrived"] = min(arrivals)
     versions = (run.record["identity"]["method_version"] for run in runs)
-    is_mixed = len({is_released(run.record["identity"]) for run in runs}) > 1
     about = "This is a pool of runs. Every draw weighs the same, and the cost is their sum."
     return Report(
         metrics=metrics,
         tables=tables,
         notes=[Remark("pool", about), *notes],
-        warnings=warnings + version_warnings(kind, versions) + [UNVERIFIED] * is_mixed,
+        warnings=warnings + version_warnings(kind, versions),
     )

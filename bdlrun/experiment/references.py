@@ -1,7 +1,10 @@
 """Finding what a run is judged against."""
 
+import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from bdlrun.bayes.problem import Problem
 from bdlrun.bayes.routes.recognition import recognise
@@ -14,13 +17,16 @@ from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.checked_reference import checked_reference
 from bdlrun.experiment.location import ReferenceChoice
-from bdlrun.experiment.own_reference import own_hmc
+from bdlrun.experiment.own_reference import SEED, CachedRun, cached_runs, own_hmc
 from bdlrun.experiment.run_as_reference import from_run, not_comparable
-from bdlrun.runs.formats import array_digest
+from bdlrun.experiment.stored_problem import as_stored
+from bdlrun.runs.identity import Identity, array_digest, problem_part
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, data_folder
 from bdlrun.support.remarks import Remark
 from bdlrun.support.wording import duration
+
+log = logging.getLogger(__name__)
 
 # Forward multiplications over a whole HMC run: some minutes on two cores.
 _CHEAP = 5e12
@@ -77,6 +83,55 @@ def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
         "reference=PATH for a run or a file of predictions."
     )
     return ReferenceChoice(notes=(Remark("no_reference", text),))
+
+
+def kept_reference(run: Result, config: Config, setup: Setup) -> ReferenceChoice:
+    """For a command on a finished run: its own reference, unless another one is asked for."""
+    theirs = problem_part(run.record["identity"])
+    asked = [(c.reference, c.reference_hmc, c.reference_checked) for c in (run.config, config)]
+    is_a_path = config.reference not in ("auto", "hmc", "checked")
+    if is_a_path or asked[0] != asked[1] or as_stored(setup, theirs, run.folder).identity != theirs:
+        return choose_reference(config, setup)
+    return reference_of(run.record, config, setup, theirs)
+
+
+def reference_of(
+    record: dict[str, Any], config: Config, setup: Setup, problem: Identity
+) -> ReferenceChoice:
+    """What a stored run is scored against. `problem` is the setup's identity in its terms."""
+    stored, in_its_terms = record["identity"]["reference"], replace(setup, identity=problem)
+    if stored is None:
+        with suppress(UsageError):
+            if (choice := choose_reference(config, setup)).identity is None:
+                return choice  # with the reason why there is none
+        return ReferenceChoice()
+    kind = stored.partition(":")[0]
+    if kind in ("hmc", "checked", "published"):
+        config = replace(config, reference=kind)  # `auto` might decide otherwise today
+    is_cached = kind in ("hmc", "checked")
+    todays = choose_reference(config, setup if is_cached else in_its_terms)
+    if todays.identity == stored:
+        return todays
+    if not is_cached:
+        raise UsageError(
+            f"reference={config.reference} is not what the run was begun with. Say where that is "
+            "now, with reference=PATH, or go on without it, with reference=none."
+        )
+    earlier = cached_runs(config, in_its_terms, record["hmc_version"])
+    in_its_terms = replace(in_its_terms, earlier_references=earlier)
+    if kind == "hmc":
+        is_kept = CachedRun.of(config, in_its_terms, config.reference_hmc).folder in earlier
+    else:
+        is_kept = any(each.record["identity"]["seed"] != SEED for each in earlier)
+    if is_kept:
+        choice = choose_reference(config, in_its_terms)
+        return replace(choice, identity=stored, hmc_version=record["hmc_version"])
+    text = (
+        "The reference that the run began with is no longer in the cache, so it is scored against "
+        "a new one with the same settings."
+    )
+    log.info(text)
+    return replace(todays, notes=(*todays.notes, Remark("new_reference", text)))
 
 
 def reference_at(path: Path, setup: Setup, hide_test_scores: bool = False) -> Reference:

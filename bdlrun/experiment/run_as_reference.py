@@ -8,9 +8,9 @@ from bdlrun.evaluation.chain_errors import chain_values, floor
 from bdlrun.evaluation.diagnostics import as_reference
 from bdlrun.evaluation.evaluator import Evaluation
 from bdlrun.experiment.assembly import Setup
-from bdlrun.experiment.released import identity_like
+from bdlrun.experiment.stored_problem import as_stored
 from bdlrun.runs.continuation import final_state
-from bdlrun.runs.formats import array_digest, differences, problem_part
+from bdlrun.runs.identity import array_digest, differences, problem_part
 from bdlrun.runs.result import Result
 
 # Scores that no setting of the evaluation changes.
@@ -37,7 +37,7 @@ def from_run(run: Result, setup: Setup, label: str) -> Reference:
             f"The run {run.folder} has other classes than this one. Choose another reference."
         )
     theirs = problem_part(run.record["identity"])
-    ours = setup.identity if theirs == setup.identity else identity_like(theirs, setup, run.folder)
+    ours = as_stored(setup, theirs, run.folder).identity
     notes, metrics, chains = not_comparable(differences(theirs, ours)), run.metrics, None
     if not notes and run.record["chains"] > 1:
         with suppress(UsageError):  # a run still serves without its checkpoints

@@ -10,9 +10,9 @@ from bdlrun.evaluation.assessment import Assessment, labels_ruled_out
 from bdlrun.evaluation.verdict import reference_warnings
 from bdlrun.experiment import computing
 from bdlrun.experiment.assembly import Setup, assemble
-from bdlrun.experiment.references import choose_reference
-from bdlrun.experiment.released import identity_like
-from bdlrun.runs.formats import differences, problem_part
+from bdlrun.experiment.references import choose_reference, kept_reference
+from bdlrun.experiment.stored_problem import as_stored
+from bdlrun.runs.identity import differences, problem_part
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 from bdlrun.support.wording import counted
@@ -42,7 +42,10 @@ def score(path: Path, config: Config) -> Scores:
             )
         values = read_predictions(path if run is None else _predictions_of(run, setup), dataset)
         predictions = setup.scorer.from_values(values)
-        choice = choose_reference(config, setup)
+        if run and run.record["reference"]:
+            choice = kept_reference(run, config, setup)
+        else:
+            choice = choose_reference(config, setup)
         reference = choice.get()
 
     assessment = Assessment(setup.scorer, dataset, reference, config.evaluation, config.seed)
@@ -81,7 +84,7 @@ def _is_relative(name: str) -> bool:
 
 def _predictions_of(run: Result, setup: Setup) -> Path:
     theirs = problem_part(run.record["identity"])
-    if changes := differences(theirs, identity_like(theirs, setup, run.folder)):
+    if changes := differences(theirs, as_stored(setup, theirs, run.folder).identity):
         raise UsageError(
             f"{run.folder} was made for another problem:\n  " + "\n  ".join(changes) + "\n"
             f"Leave those keys out, or score {run.folder / 'predictions.npz'} as a plain file."

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from bdlrun.errors import UsageError
+from bdlrun.errors import DamagedError
 from bdlrun.runs import serialise
 from bdlrun.runs.files import write_json
 from bdlrun.runs.formats import FORMAT_VERSION, upgraded_checkpoint
@@ -33,6 +33,9 @@ class Checkpoints:
             self._path(old, "safetensors").unlink(missing_ok=True)
         self._last_good = number
 
+    def exist(self) -> bool:
+        return any(self._path(number, "json").exists() for number in self._numbers())
+
     def load(self) -> Any | None:
         """The newest sound state, as plain values, or None if nothing was ever saved."""
         sealed = [number for number in self._numbers() if self._path(number, "json").exists()]
@@ -48,7 +51,7 @@ class Checkpoints:
                 return upgraded_checkpoint(serialise.from_bytes(content, self.folder), version)
             log.warning("The checkpoint %s is damaged and is passed over.", self._path(number, "*"))
         if sealed:
-            raise UsageError(
+            raise DamagedError(
                 f"Every checkpoint in {self.folder} is damaged. Restore one from a backup, or "
                 "start the run afresh with restart=true."
             )

@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bdlrun.errors import UsageError
+from bdlrun.errors import DamagedError, UsageError
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.driver import Driver, RunState
-from bdlrun.runs.formats import Identity, differences
+from bdlrun.runs.identity import Identity, differences
 from bdlrun.runs.result import Result
 from bdlrun.runs.serialise import shaped_like
 from bdlrun.runs.store import PosteriorWriter
@@ -16,6 +16,15 @@ from bdlrun.settings import MethodSettings, method_class
 
 # They do not touch the chain, or the sums kept of it.
 _FREE_KEYS = ("continued_from", "method_version", "posterior.max_bytes", "evaluation.chain_lengths")
+
+
+def continued_settings(earlier: Result, method: MethodSettings) -> MethodSettings:
+    """What follows from a run's length when it is left out stays as the earlier run had it."""
+    theirs = earlier.config.method
+    if theirs.kind != method.kind:
+        return method
+    keys = getattr(method_class(method.kind), "inherited_keys", ())
+    return replace(method, **{key: getattr(theirs, key) for key in keys})
 
 
 def check_continuation(
@@ -47,7 +56,7 @@ def final_state(run: Result) -> Any:
     """A finished run's last checkpoint, as plain values."""
     saved = Checkpoints(run.folder).load()
     if saved is None or saved["progress"]["draws"] != run.metrics["draws"]:
-        raise UsageError(
+        raise DamagedError(
             f"The last checkpoint of {run.folder} is missing or damaged. Restore it from a backup, "
             "or make the run again with restart=true."
         )

@@ -4,11 +4,14 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bdlrun.errors import UsageError
-from bdlrun.runs.formats import FORMAT_VERSION, upgraded_record
+import yaml
+
+from bdlrun.errors import DamagedError, UsageError
+from bdlrun.runs.formats import FORMAT_VERSION, upgraded_record, upgraded_settings
 from bdlrun.support.atomic import write_atomically
 from bdlrun.support.escaping import for_csv
 
@@ -27,8 +30,8 @@ def read_json(path: Path) -> Any:
         raise damaged(path, getattr(error, "strerror", None) or str(error)) from error
 
 
-def damaged(path: Path, cause: str) -> UsageError:
-    return UsageError(
+def damaged(path: Path, cause: str) -> DamagedError:
+    return DamagedError(
         f"Cannot read {path}: {cause}. Restore the file, or make the run again with restart=true."
     )
 
@@ -48,6 +51,8 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 def read_record(run_folder: Path) -> dict[str, Any]:
     path = run_folder / "run.json"
+    if not path.exists():
+        raise UsageError(f"{run_folder} is not a run: it has no run.json. Name a run's folder.")
     record = read_versioned(path)
     needed = _RECORD_FIELDS | (_FINISHED_FIELDS if record.get("status") == "finished" else {})
     if record["format_version"] > 1 and "notes" in needed:
@@ -55,7 +60,23 @@ def read_record(run_folder: Path) -> dict[str, Any]:
     for name, kind in needed.items():
         if not isinstance(record.get(name), kind):
             raise damaged(path, f"it has no proper {name!r}")
-    return upgraded_record(record)
+    if record["format_version"] == FORMAT_VERSION:
+        return record
+    settings = None
+    with suppress(DamagedError):
+        settings = read_settings(run_folder)
+    return upgraded_record(record, settings)
+
+
+def read_settings(run_folder: Path) -> dict[str, Any]:
+    path = run_folder / "config.yaml"
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise damaged(path, "it is missing, or is not YAML") from error
+    if not isinstance(settings, dict):
+        raise damaged(path, "it holds no settings")
+    return upgraded_settings(settings)
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:

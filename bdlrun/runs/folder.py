@@ -1,6 +1,7 @@
 """Claiming a run's folder: one process at a time, and never for other settings."""
 
 import logging
+import shlex
 import shutil
 import traceback
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ import yaml
 from filelock import FileLock, Timeout
 
 from bdlrun.errors import BusyError, StoppedError, StorageError, UsageError
-from bdlrun.runs.files import read_json, read_record, read_versioned, write_json
-from bdlrun.runs.formats import differences
+from bdlrun.runs.files import read_json, read_record, read_settings, read_versioned, write_json
+from bdlrun.runs.formats import FORMAT_VERSION
+from bdlrun.runs.identity import Identity, differences
+from bdlrun.settings.config import code_named_by, objects_needed
 from bdlrun.support.atomic import cannot_write, write_atomically
 
 log = logging.getLogger(__name__)
@@ -23,8 +26,22 @@ _LOCK = ".lock"
 _OWN_FILES = (
     *("metrics.json", "predictions.npz", "reference.npz", "config.yaml", "run.log", "report.html"),
     *("curve.csv", "acceptance.csv", "blocks.csv", "chains.csv", "trace.csv", "chain_length.csv"),
+    "split.csv",
 )
 _OWN_FOLDERS = ("checkpoint", "posterior", "figures")
+
+
+def resume_command(folder: Path) -> str:
+    """What goes on with the run in this folder: a command, or a call if it was made in Python."""
+    try:
+        settings = read_settings(folder)
+    except UsageError:
+        settings = {}
+    names_code, objects = bool(code_named_by(settings)), objects_needed(settings)
+    if not objects:
+        return f"bdlrun resume {shlex.quote(str(folder))}" + (" --trust-code" if names_code else "")
+    arguments = [repr(str(folder)), *(f"{name}={name}" for name in objects)]
+    return f"bdlrun.resume({', '.join(arguments)}{', trust_code=True' if names_code else ''})"
 
 
 class RunFolder:
@@ -37,19 +54,21 @@ class RunFolder:
     ) -> None:
         """With `option` the user names the folder, and with `switch` empties it."""
         self.path, self.record, self._option, self._switch = path, record, option, switch
+        self._may_differ: set[str] = set()
 
-    def stored_status(self) -> str | None:
-        """None unless the folder holds this very run."""
-        with suppress(UsageError):
-            return (self._earlier_record() or {}).get("status")
-        return None
+    @classmethod
+    def stored(cls, path: Path, record: dict[str, Any], changes: Identity) -> "RunFolder":
+        """Of a run that exists, which takes these changes to its identity when it goes on."""
+        folder = cls(path, record | {"identity": record["identity"] | changes})
+        folder._may_differ = set(changes)
+        return folder
 
     def is_finished(self) -> bool:
         earlier = self._earlier_record()
         return earlier is not None and earlier["status"] == "finished"
 
     @contextmanager
-    def claimed(self, restart: bool = False, wait: bool = False) -> Iterator[None]:
+    def claimed(self, wait: bool = False) -> Iterator[None]:
         """Hold the folder's lock. The system frees it when the process ends, however it ends."""
         if not (self.path / "run.json").exists():
             self._earlier_record()
@@ -72,8 +91,6 @@ class RunFolder:
                 "folder that can be written to."
             ) from error
         try:
-            if restart:
-                self._clear()
             self._remove_partial_files()
             yield
         finally:
@@ -120,10 +137,18 @@ class RunFolder:
         earlier = read_record(self.path)
         if not earlier["identity"]:
             raise UsageError(f"{self.path} was stopped while being emptied. Add {self._switch}.")
-        if changes := differences(earlier["identity"], self.record["identity"]):
+        ours = self.record["identity"]
+        theirs = earlier["identity"] | {key: ours[key] for key in self._may_differ}
+        if changes := differences(theirs, ours):
+            remedy = f"Choose another {self._option}, or add {self._switch} to delete that run."
+            if "pooled_from" not in theirs:
+                action = "show" if earlier["status"] == "finished" else "go on with"
+                remedy += f" To {action} it as it is: {resume_command(self.path)}"
+            what = "a run with other settings"
+            if earlier["format_version"] < FORMAT_VERSION:
+                what = "a run of an earlier release, which differs from this one"
             raise UsageError(
-                f"{self.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
-                f"Choose another {self._option}, or add {self._switch} to delete that run."
+                f"{self.path} holds {what}:\n  " + "\n  ".join(changes) + f"\n{remedy}"
             )
         return earlier
 
@@ -132,7 +157,8 @@ class RunFolder:
             for path in folder.glob(".*.partial"):
                 path.unlink()
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
+        """Delete the run that is there. The folder must be claimed."""
         if not (self.path / "run.json").exists():
             return
         try:

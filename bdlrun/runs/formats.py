@@ -1,144 +1,38 @@
-"""What has to survive an upgrade: the identity of a run, and the formats that runs are stored in.
+"""Upgrading what earlier releases stored, as it is read. The files are left as they are."""
 
-A run's identity is the settings that its results depend on, and digests of its inputs. A setting
-that the first release did not have counts only when it is off its default. So adding one changes
-no id, provided that its default does what was done before.
-"""
-
-import hashlib
-import json
+import copy
 import re
-from collections.abc import Iterator
-from dataclasses import MISSING, asdict, fields, is_dataclass
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
-from bdlrun.settings import Config, ProblemSettings
-from bdlrun.settings.checks import flatten
-from bdlrun.support.large_arrays import row_blocks
-
-Identity = dict[str, Any]
+from bdlrun.errors import UsageError
+from bdlrun.runs.identity import digest, problem_part, settings_identity
+from bdlrun.settings.schemas import config_from
 
 # Raise this, and add an upgrade and a test fixture, with any change to what a run stores.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-# The settings that always count, by the class that declares them. Never add to this table.
-_FIRST_KEYS = {
-    "Config": "dataset model method prior likelihood seed evaluation posterior",
-    "DatasetSettings": "kind seed train_size validation augment",
-    "UciSettings": "name split fold",
-    "ArraysSettings": "test_share task standardize",
-    "TableSettings": "target ignore categories numbers missing split gap_column sheet test_sheet "
-    "decimal max_categories",
-    "ModelSettings": "kind",
-    "MlpSettings": "hidden activation",
-    "CustomModelSettings": "factory options",
-    "PriorSettings": "variance",
-    "LikelihoodSettings": "noise_std",
-    "EvaluationSettings": "ece_bins confident_share confidence_level interval chain_lengths",
-    "PosteriorSettings": "max_bytes",
-    "MethodSettings": "kind",
-    "AdamSettings": "lr final_lr beta1 beta2",
-    "MinibatchSettings": "batch_size optimizer group_size compile",
-    "MapSettings": "epochs holdout",
-    "DeepEnsembleSettings": "budget",
-    "AeSettings": "perturb_targets",
-    "SaeSettings": "chains short_epochs short_optimizer step_std",
-    "SghmcSettings": "budget chains map_epochs burn_in cycle_epochs lr friction damping "
-    "temperature",
-    "HmcSettings": "iterations warmup chains leapfrog_steps jitter step_size target_acceptance "
-    "adapt_mass",
-    "GibbsSettings": "sweeps burn_in thin chains batch_size stratify scale_likelihood blocking "
-    "block_size proposal_variance adapt adapt_per target_acceptance start map_epochs "
-    "keep_rejected engine",
-    "CustomMethodSettings": "module steps burn_in chains is_mcmc options",
+# The settings that each format added, with the values that do what runs did before. A row holds
+# the group, the kinds that have the keys (all, if none is named), and the keys.
+_ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
+    2: [
+        ("", "", {"precision": "float32", "shifts": {}}),
+        ("dataset", "uci", {"standardize_on": "train"}),
+        ("dataset", "arrays table", {"layout": "images"}),
+        ("dataset", "table", {"exact_labels": [], "header": "auto", "encoding": "auto"}),
+        ("model", "custom", {"start": "fresh", "infer": "all"}),
+        ("prior", "", {"kind": "gaussian", "scaling": "none", "layers": {}, "mean": "zero"}),
+        ("likelihood", "", {"kind": "auto"}),
+        ("method", "hmc", {"start": "init"}),
+        ("method", "custom", {"budget": None}),
+        ("evaluation", "", {"hide_test_scores": False}),
+    ],
+    3: [
+        ("dataset", "arrays table", {"target_scale": "deviation"}),
+        ("dataset", "table", {"dates": "ignore", "measured": ["all"], "group": None, "time": None}),
+        ("dataset", "images", {"eight_bits": True}),
+    ],
 }
-# They say where and how a run is made, or name an input whose digest counts instead.
-_NEVER_COUNTED = {
-    *("dataset.path", "dataset.test_path", "reference", "reference_hmc", "ood", "continue_from"),
-    *("dataset.layout", "model.weights", "reference_checked", "shifts"),
-    *("report", "device", "spread_gpus", "threads", "checkpoint_seconds", "restart"),
-    *("data_dir", "output_dir", "run_dir"),
-}
-_PROBLEM_KEYS = {
-    "data",
-    "model_code",
-    "model_digest",
-    "prior_digest",
-    "likelihood_digest",
-    *(each.name for each in fields(ProblemSettings)),
-}
-
-
-def settings_identity(config: Config, with_defaults: bool = False) -> Identity:
-    """`with_defaults` gives all the settings that results depend on, for people to read."""
-    return {key: _canonical(value) for key, value in _counted(config, "", with_defaults)}
-
-
-def problem_part(identity: Identity) -> Identity:
-    return {key: value for key, value in identity.items() if key.split(".")[0] in _PROBLEM_KEYS}
-
-
-def digest(identity: Identity) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def array_digest(values: np.ndarray) -> str:
-    hasher = hashlib.sha256()
-    for rows in row_blocks(len(values)):
-        hasher.update(np.ascontiguousarray(values[rows]).data)
-    return hasher.hexdigest()
-
-
-def rows_digest(rows: Any) -> str:
-    """Of a `Split` with targets."""
-    return hashlib.sha256(
-        (array_digest(rows.inputs) + array_digest(rows.targets)).encode()
-    ).hexdigest()
-
-
-def differences(theirs: Identity, ours: Identity) -> list[str]:
-    """A line for each key that differs."""
-    keys = [key for key in theirs | ours if theirs.get(key) != ours.get(key)]
-    lines = [f"{key}: {_brief(theirs, key)} there, {_brief(ours, key)} here" for key in keys]
-    others = [line for line in lines if not line.startswith(("model_code", "model_digest"))]
-    return others + ["the network: its code or its weights differ"] * (others != lines)
-
-
-def _brief(identity: Identity, key: str) -> str:
-    text = json.dumps(identity[key]) if key in identity else "not set"
-    return text if len(text) <= 40 else text[:37] + "..."
-
-
-def _counted(settings: Any, prefix: str, with_defaults: bool) -> Iterator[tuple[str, Any]]:
-    classes = [cls for cls in type(settings).__mro__ if is_dataclass(cls)]
-    first = " ".join(_FIRST_KEYS.get(cls.__name__, "") for cls in classes).split()
-    # A base's default stands, so that a subclass which changes it is told apart.
-    declared = {each.name: each for cls in classes for each in fields(cls)}
-    for name, value in asdict(settings).items():
-        key, field, usual = prefix + name, declared[name], {}
-        if key in _NEVER_COUNTED:
-            continue
-        if name in first and is_dataclass(getattr(settings, name)):
-            yield from _counted(getattr(settings, name), f"{key}.", with_defaults)
-            continue
-        if name not in first and not with_defaults:
-            default: Any = (
-                field.default if field.default_factory is MISSING else field.default_factory()
-            )
-            usual = dict(
-                flatten({key: asdict(default) if is_dataclass(type(default)) else default})
-            )
-        yield from ((k, v) for k, v in flatten({key: value}) if v != usual.get(k, MISSING))
-
-
-def _canonical(value: Any) -> Any:
-    """So that 10 and 10.0, or a tuple and a list, are the same setting."""
-    if isinstance(value, list | tuple):
-        return [_canonical(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
 
 # Format 1 stored remarks as bare sentences. How each began, with its source and code.
 _SENTENCES_OF_FORMAT_1 = {
@@ -162,8 +56,37 @@ _SENTENCES_OF_FORMAT_1 = {
 }
 
 
-def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
-    """The content of a `run.json` of any version, as today's. The file is left as it is."""
+def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Stored settings, or some of their groups, as those that describe the same run today."""
+    settings = copy.deepcopy(settings)
+    for rows in _ADDED_SETTINGS.values():
+        for group, kinds, added in rows:
+            for name in ("method", "reference_hmc") if group == "method" else (group,):
+                values = settings.get(name) if name else settings
+                if isinstance(values, dict) and (not kinds or values.get("kind") in kinds.split()):
+                    values |= copy.deepcopy(added) | values
+    return settings
+
+
+def upgraded_description(description: dict[str, Any]) -> dict[str, Any]:
+    """The content of a `posterior.json`."""
+    groups = {name: description.get(name) for name in ("model", "prior", "likelihood")}
+    upgraded = upgraded_settings(groups)
+    if "target_classes" not in description:
+        has_labels = description.get("target_names") and description.get("class_names")
+        table = description.get("table") if has_labels else None
+        description["target_classes"] = (table or {}).get("target_classes", [])
+    return description | {name: upgraded[name] for name in groups.keys() & description.keys()}
+
+
+def upgraded_record(record: dict[str, Any], settings: dict[str, Any] | None) -> dict[str, Any]:
+    """The content of a `run.json`, given the run's upgraded settings. Its id stays."""
+    record.setdefault("hmc_version", 1)
+    if settings and record["identity"]:
+        # An earlier identity left out the settings that came later, while they had their defaults.
+        with suppress(UsageError):  # a table needs no more than the record and the metrics
+            record["identity"] = settings_identity(config_from(settings)) | record["identity"]
+            record["problem_id"] = digest(problem_part(record["identity"]))
     if record["format_version"] == 1 and record["status"] == "finished":
         record["remarks"] = []
         for level in ("note", "warning"):

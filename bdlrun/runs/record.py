@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from bdlrun.bayes.problem import Problem
-from bdlrun.runs.formats import FORMAT_VERSION, Identity, array_digest, digest, problem_part
+from bdlrun.runs.formats import FORMAT_VERSION
+from bdlrun.runs.identity import Identity, array_digest, digest, problem_part
 from bdlrun.version import __version__
 
 
-def new_record(problem: Problem, identity: Identity) -> dict[str, Any]:
+def new_record(problem: Problem, identity: Identity, hmc_version: int) -> dict[str, Any]:
     dataset = problem.dataset
     return {
         "format_version": FORMAT_VERSION,
@@ -21,6 +22,7 @@ def new_record(problem: Problem, identity: Identity) -> dict[str, Any]:
         "id": digest(identity),
         "problem_id": digest(problem_part(identity)),
         "identity": identity,
+        "hmc_version": hmc_version,
         "dataset": dataset.name,
         "task": dataset.task,
         "target_names": list(dataset.target_names),
@@ -28,6 +30,7 @@ def new_record(problem: Problem, identity: Identity) -> dict[str, Any]:
         "train_rows": problem.rows,
         "test_rows": len(dataset.test),
         "test_inputs_sha256": array_digest(dataset.test.inputs),
+        "source_digest": dataset.source_digest,
         "data_files": [asdict(file) for file in dataset.files],
         "attempts": [],
     }

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile
 
 import numpy as np
-import yaml
 
 from bdlrun.errors import UsageError
-from bdlrun.runs.files import damaged, read_csv, read_json, read_record
+from bdlrun.runs.files import damaged, read_csv, read_json, read_record, read_settings
+from bdlrun.runs.folder import resume_command
 from bdlrun.settings import Config
 from bdlrun.settings.schemas import config_from
 from bdlrun.support.large_arrays import read_npz
@@ -40,13 +40,11 @@ class Result:
     def load(cls, folder: str | Path) -> "Result":
         """Read the run in `folder`."""
         folder = Path(folder).expanduser()
-        if not (folder / "run.json").exists():
-            raise UsageError(f"{folder} is not a run: it has no run.json. Name a run's folder.")
         record = read_record(folder)
         if record["status"] != "finished":
             raise UsageError(
                 f"The run in {folder} has not finished: it is {record['status']}. "
-                "Give its command again to resume it."
+                f"To go on with it: {resume_command(folder)}"
             )
         metrics = read_json(folder / "metrics.json")
         if (
@@ -96,21 +94,11 @@ class Result:
 
     @property
     def settings(self) -> dict[str, Any]:
-        path = self.folder / "config.yaml"
-        try:
-            settings = yaml.safe_load(path.read_bytes())
-        except (OSError, yaml.YAMLError) as error:
-            raise damaged(path, "it is missing, or is not YAML") from error
-        if not isinstance(settings, dict):
-            raise damaged(path, "it holds no settings")
-        return settings
+        return read_settings(self.folder)
 
     @property
     def config(self) -> Config:
-        settings = self.settings
-        if self.record["format_version"] == 1 and settings["dataset"]["kind"] == "arrays":
-            settings["dataset"]["layout"] = "images"  # the only one that there was
-        return config_from(settings)
+        return config_from(self.settings)
 
     def table(self, name: str) -> list[dict[str, str]]:
         """The rows of `name`.csv, or none if the run has no such table."""
@@ -149,6 +137,23 @@ class Result:
             return read_npz(path)
         except (OSError, ValueError, EOFError, BadZipFile) as error:
             raise damaged(path, "it is missing or damaged") from error
+
+
+def has_finished(folder: Path) -> bool:
+    """False for a run that can be resumed. Any other folder is refused."""
+    if (folder / "multirun.yaml").exists():
+        raise UsageError(
+            f"{folder} is a sweep. Give its command again, or resume each of the runs that "
+            "bdlrun table lists as unfinished."
+        )
+    record = read_record(folder)
+    if record["status"] == "finished":
+        return True
+    if not record["identity"]:
+        raise UsageError(f"{folder} was stopped while being emptied. Give its command again.")
+    if "pooled_from" in record["identity"]:
+        raise UsageError(f"{folder} is an unfinished pool. Give its bdlrun pool command again.")
+    return False
 
 
 def _is_finite(value: Any) -> bool:

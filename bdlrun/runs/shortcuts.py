@@ -5,7 +5,7 @@ that its identity was taken from. Commands whose identity needs code to be run l
 """
 
 import glob
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 from bdlrun.errors import BdlrunError
 from bdlrun.runs.files import read_json, write_json
-from bdlrun.runs.formats import digest
+from bdlrun.runs.identity import digest
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, GivenModelSettings, data_folder, method_class
 
@@ -21,12 +21,11 @@ from bdlrun.settings import Config, GivenModelSettings, data_folder, method_clas
 def known_result(config: Config) -> Result | None:
     if not _has_shortcut(config):
         return None
-    name = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}-*/"
-    marks = (
-        Path(config.run_dir or config.output_dir)
-        .expanduser()
-        .glob(name * (not config.run_dir) + _mark(config))
-    )
+    if config.run_dir:
+        marks = Path(config.run_dir).expanduser().glob(_mark(config))
+    else:
+        name = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}-*"
+        marks = Path(config.output_dir).expanduser().glob(f"{name}/{_mark(config)}")
     for mark in marks:
         with suppress(BdlrunError, OSError):
             result = Result.load(mark.parent)
@@ -55,7 +54,7 @@ def _has_shortcut(config: Config) -> bool:
         or config.reference not in ("auto", "none", "hmc", "checked", "published")
         or "custom" in (config.prior.kind, config.likelihood.kind)
         or isinstance(config.model, GivenModelSettings)
-        or method_class(config.method.kind).resolve(config.method) != (config.method, [{}])
+        or method_class(config.method.kind).resolve(config.method) != (config.method, {})
     )
 
 
@@ -69,14 +68,23 @@ def _evidence(config: Config, result: Result) -> dict[str, Any]:
     data, paths = data_folder(config.data_dir), [*data_folder(config.data_dir).glob("hmc/*")]
     own = (getattr(config.dataset, key, None) for key in ("path", "test_path"))
     for path in (Path(each).expanduser() for each in own if each):
-        paths += [path, *path.rglob("*")]
+        paths += _all_below(path, set())
     for file in (data / each["name"] for each in result.record["data_files"]):
         paths += file.parent.glob(f"{glob.escape(file.name)}*")  # it may be stored compressed
     paths += Path(__file__).parents[1].rglob("*.py")
     return {"id": result.record["id"], "files": _stamps(paths)}
 
 
+def _all_below(path: Path, opened: set[Path]) -> Iterator[Path]:
+    """The path and all that a reader could reach from it, through links too."""
+    yield path
+    if path.is_dir() and path.resolve() not in opened:
+        opened.add(path.resolve())
+        for each in sorted(path.iterdir()):
+            yield from _all_below(each, opened)
+
+
 def _stamps(paths: Iterable[Path]) -> list[list[Any]]:
-    """Without the names, which would say where the user keeps their files."""
+    """Of the files that links lead to. Names would say where the user keeps their files."""
     stats = (path.stat() for path in sorted(set(paths)))
-    return [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in stats]
+    return [[stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in stats]

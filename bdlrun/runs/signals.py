@@ -52,8 +52,7 @@ class DeferredSignals:
             handler = self._handlers[number]
             if not callable(handler):
                 raise StoppedError(
-                    f"Stopped by {signal.Signals(number).name} after a checkpoint. "
-                    "The same command resumes the run.",
+                    f"Stopped by {signal.Signals(number).name} after a checkpoint.",
                     number,
                 )
             handler(number, None)

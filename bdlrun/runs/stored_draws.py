@@ -10,6 +10,7 @@ import safetensors.torch
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Draws
 from bdlrun.runs.files import read_versioned
+from bdlrun.runs.formats import upgraded_description
 
 
 class StoredDraws:
@@ -19,7 +20,7 @@ class StoredDraws:
             raise UsageError(
                 f"{run_folder} holds no stored posterior. Name a finished run's folder."
             )
-        self.description = read_versioned(self._folder / "posterior.json")
+        self.description = upgraded_description(read_versioned(self._folder / "posterior.json"))
 
     def __len__(self) -> int:
         return sum(shard["draws"] for shard in self.description["shards"])

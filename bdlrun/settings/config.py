@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,28 @@ from bdlrun.settings.model import MlpSettings, ModelSettings
 
 # Metrics begin with these, as they do with the name of a shifted set or of a target.
 TAKEN_NAMES = ("test", "val", "reference", "floor", "ood", "confident", "data", "model", "energy")
+# The dataset.path of a run that `bdlrun.fit` made.
+IN_MEMORY = "memory"
+KEYS_THAT_NAME_CODE = ("model.factory", "method.module", "prior.factory", "likelihood.function")
+
+
+def code_named_by(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The user's code that these settings would import, by key."""
+    values = dict(checks.flatten(settings))
+    return {key: values[key] for key in KEYS_THAT_NAME_CODE if values.get(key)}
+
+
+def objects_needed(settings: Mapping[str, Any]) -> list[str]:
+    """The arguments of `bdlrun.run` or `fit` that a run with these settings was given."""
+    values, names = dict(checks.flatten(settings)), {"model": "module"}
+    needed = []
+    for key in KEYS_THAT_NAME_CODE:
+        group = key.partition(".")[0]
+        if values.get(f"{group}.kind") == "custom" and not values.get(key):
+            needed.append(names.get(group, group))
+    if values.get("dataset.path") == IN_MEMORY:
+        needed += ["inputs", "targets"]
+    return needed
 
 
 def data_folder(data_dir: str | None = None) -> Path:

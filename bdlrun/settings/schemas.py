@@ -45,6 +45,18 @@ def config_from(values: Mapping[str, Any]) -> Config:
     return _build(Config, values, "")
 
 
+def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of nested settings, with these values at their dotted keys."""
+    settings = dict(settings)
+    for key, value in values.items():
+        name, _, rest = key.partition(".")
+        group = settings.get(name)
+        if rest and not isinstance(group, Mapping):
+            raise UsageError(f"There is no config key {key}: {name} is no group of settings.")
+        settings[name] = with_values(settings[name], {rest: value}) if rest else value
+    return settings
+
+
 def schema_of(group: str, kind: str | None) -> Any:
     plain, *special = GROUPS[group]
     return next((cls for cls in special if cls.kind == kind), plain)

@@ -53,17 +53,17 @@ def test_a_larger_budget_goes_on_from_the_rounds_that_exist(tmp_path):
 def test_a_job_takes_other_runs_while_one_is_busy(tmp_path, monkeypatch):
     config, setup = linear(0).assembled("reference=checked", f"data_dir={tmp_path}")
     runs = checked_reference._plan(config, setup)[0]
-    (busy := runs[0].folders[0].path).mkdir(parents=True)
+    (busy := runs[0].folder.path).mkdir(parents=True)
     (lock := FileLock(busy / ".lock")).acquire()
-    make, waited_after = own_reference.CachedRun.make, []
+    make, waited_after = own_reference.CachedRun.made, []
 
-    def release_when_waited_for(run, folder, label, wait=True):
+    def release_when_waited_for(run, label, wait=True):
         if wait and lock.is_locked:
             waited_after.append(len(list(tmp_path.glob("*/*/metrics.json"))))
             lock.release()
-        return make(run, folder, label, wait)
+        return make(run, label, wait)
 
-    monkeypatch.setattr(own_reference.CachedRun, "make", release_when_waited_for)
+    monkeypatch.setattr(own_reference.CachedRun, "made", release_when_waited_for)
     assert len(checked_reference._complete(runs, setup.scorer).runs) == 4
     assert waited_after == [3]
 

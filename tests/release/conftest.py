@@ -14,4 +14,4 @@ def released(bdlrun, tmp_path):
     expected = json.loads((FIXTURES / "expected.json").read_text())
     for run in expected["runs"].values():
         run["folder"] = Path("outputs", run["folder"])
-    return expected["runs"] | {"pool": {"folder": Path("outputs/pool")}, "ids": expected["ids"]}
+    return expected["runs"] | {"pool": {"folder": Path("outputs/pool")}}

@@ -1,4 +1,4 @@
-"""The ids, names and examples of release 0.1.0."""
+"""The names and examples of release 0.1.0."""
 
 import runpy
 import shutil
@@ -11,10 +11,8 @@ import pytest
 
 from bdlrun import experiment, settings
 from bdlrun.cli.composition import compose_config
-from bdlrun.runs.folder import RunFolder
 from tests.release import cases
 
-REAL = {"dataset=mnist": ["MNIST"], "dataset=uci": ["uci"], "dataset=dermamnist": ["dermamnist"]}
 SETTINGS = """Adam Ae Arrays CustomMethod CustomModel Dataset DeepEnsemble Evaluation Gibbs Hmc
 Likelihood Map Method Mlp Model Posterior Prior Report Sae Sghmc Table Uci"""
 PUBLIC = [
@@ -34,15 +32,6 @@ PUBLIC = [
 ]
 
 
-@pytest.mark.parametrize("overrides", cases.PINNED, ids=" ".join)
-def test_a_command_keeps_its_folder(released, real_data, overrides, monkeypatch):
-    needed = [name for override in overrides for name in REAL.get(override, [])]
-    looked_at = []
-    monkeypatch.setattr(RunFolder, "is_finished", lambda f: looked_at.append(f.path.name))
-    experiment.find(compose_config([*overrides, f"data_dir={real_data(*needed)}"]))
-    assert looked_at[-1] == released["ids"][" ".join(overrides)]
-
-
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_documented_name_is_still_there(name):
     assert resolve_name(f"bdlrun.{name}")
@@ -59,7 +48,8 @@ def test_the_settings_classes_make_a_run_without_hydra(released):
         reference="none",
         report=settings.ReportSettings(enabled=False),
     )
-    assert experiment.run(config).folder == released["map"]["folder"]
+    command = [*cases.CLASSES, *cases.MLP, *cases.MAP, "reference=none", "report.enabled=false"]
+    assert experiment.run(config).folder == experiment.run(compose_config(command)).folder
     assert asdict(settings.Config())["method"] == asdict(settings.SaeSettings())
     assert settings.Config().reference_hmc == settings.HmcSettings()
 

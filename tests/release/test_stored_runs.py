@@ -1,7 +1,6 @@
-"""What release 0.1.0 stored opens whole, and its commands give its numbers in its folders."""
+"""What release 0.1.0 stored opens whole, and its stopped runs resume."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 
 import bdlrun as api
 from bdlrun.errors import UsageError
-from bdlrun.runs.driver import Driver
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.result import Result
 from tests.release import cases
@@ -26,6 +24,13 @@ def give(name, *more):
     if name in cases.FITS:
         return cases.fit(name, *more)
     return api.run(*cases.COMMON, *COMMANDS[name], *more)
+
+
+def resume(name, released, **options):
+    if name in cases.FITS:
+        x, y, *test = np.load(f"{cases.FITS[name][1]}.npz").values()
+        options |= {"module": cases.module_of(name), "inputs": x, "targets": y, "test": test}
+    return api.resume(released[name]["folder"], trust_code=True, **options)
 
 
 def assert_as_released(result, expected):
@@ -53,7 +58,7 @@ def posterior_of(name, released):
 @pytest.mark.parametrize("name", STOPPED)
 def test_an_interrupted_run_resumes_in_its_folder(released, name, caplog):
     caplog.set_level("INFO")
-    result = give(name)
+    result = resume(name, released)
     assert result.folder == released[name]["folder"]
     assert "Resuming at" in caplog.text
     assert len(result.record["attempts"]) == 2
@@ -61,29 +66,8 @@ def test_an_interrupted_run_resumes_in_its_folder(released, name, caplog):
 
 
 @pytest.mark.parametrize("name", FINISHED)
-def test_a_finished_run_is_not_made_again(released, name, monkeypatch):
-    monkeypatch.delattr(Driver, "run")
-    result = give(name, "report.enabled=true")
-    assert result.folder == released[name]["folder"]
-    assert result.metrics == released[name]["metrics"]
-    page = (result.folder / "report.html").read_text()
-    assert page.count("Warning") >= len(result.record["warnings"])
-
-
-@pytest.mark.parametrize("name", [*STOPPED, *FINISHED])
-def test_the_same_command_gives_the_same_numbers(released, name):
-    shutil.rmtree("outputs")
-    assert_as_released(give(name), released[name])
-
-
-@pytest.mark.parametrize("name", ["first_chains", "factory_finished"])
-def test_the_cached_reference_serves_a_new_run(released, name):
-    cached = sorted(Path("data/references").iterdir())
-    result = give(name, "seed=7")
-    assert sorted(Path("data/references").iterdir()) == cached
-    earlier = Result.load(released[name]["folder"]).reference()
-    np.testing.assert_array_equal(result.reference().values, earlier.values)
-    assert result.reference().notes == earlier.notes
+def test_a_finished_run_is_shown_as_it_is(bdlrun, released, name):
+    assert bdlrun("resume", released[name]["folder"]).metrics == released[name]["metrics"]
 
 
 @pytest.mark.parametrize(
@@ -167,11 +151,10 @@ def test_old_runs_pool_with_new_ones(bdlrun, released, name, like, key):
     np.testing.assert_allclose(pool.predictions()[key], expected)
 
 
-def test_old_and_new_runs_share_a_row_of_a_table(bdlrun, released):
-    give("first_chains", "seed=5")
+def test_the_runs_make_a_table(bdlrun, released):
     outcome = bdlrun("table", "outputs", "--out", "table")
     rows = read_csv(Path("table/table.csv"))
-    assert sorted(int(row["seeds"]) for row in rows) == [1] * 7 + [3]
+    assert sorted(int(row["seeds"]) for row in rows) == [1] * 7 + [2]
     assert outcome.out.count("has not finished") == len(STOPPED)
     assert "To stay within" not in outcome.out
 
@@ -181,12 +164,10 @@ def with_a_patch(monkeypatch):
     monkeypatch.setattr("torch.nn.ReLU.forward", lambda _, inputs: inputs.abs())
 
 
-@pytest.mark.parametrize("name", ["factory", "factory_finished"])
-def test_a_run_of_a_network_that_has_changed_is_not_taken_up(released, name, monkeypatch):
+def test_a_run_of_a_network_that_has_changed_is_not_resumed(released, monkeypatch):
     with_a_patch(monkeypatch)
-    cached = len(list(Path("data/references").iterdir()))
-    assert give(name).folder != released[name]["folder"]
-    assert len(list(Path("data/references").iterdir())) == cached + (name == "factory_finished")
+    with pytest.raises(UsageError, match="other code or values for the network"):
+        resume("factory", released, same_code=True)
 
 
 def test_a_posterior_without_a_probe_checks_what_it_can(released, monkeypatch, caplog):
@@ -199,5 +180,6 @@ def test_a_posterior_without_a_probe_checks_what_it_can(released, monkeypatch, c
 
 def test_an_old_run_of_an_own_network_pools_with_a_new_one(bdlrun, released):
     new = give("factory_finished", "seed=5")
-    outcome = bdlrun("pool", released["factory_finished"]["folder"], new.folder, "--out", "both")
-    assert (outcome.metrics["draws"], "Release 0.1.0 made some" in outcome.out) == (6, True)
+    command = "pool", released["factory_finished"]["folder"], new.folder, "--out", "both"
+    assert "--trust-code" in bdlrun(*command).err
+    assert bdlrun(*command, "--trust-code").metrics["draws"] == 6

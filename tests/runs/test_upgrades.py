@@ -1,43 +1,11 @@
 """What a later release may change without orphaning a run."""
 
-from dataclasses import dataclass, field, replace
-
 import pytest
 
 from bdlrun.experiment import run
-from bdlrun.runs.formats import settings_identity
 from bdlrun.runs.result import Result
-from bdlrun.settings import AdamSettings, Config, PriorSettings, SaeSettings, method_class
+from bdlrun.settings import method_class
 from tests.runs.tiny import GIBBS, METHODS, PROBLEM, assert_same_result, changed, config_of, run_in
-
-
-@dataclass(kw_only=True)
-class LaterSae(SaeSettings):
-    momentum: float = 0.5
-    last_optimizer: AdamSettings = field(default_factory=lambda: AdamSettings(lr=0.3))
-
-
-@dataclass(kw_only=True)
-class LaterPrior(PriorSettings):
-    family: str = "gaussian"
-
-
-@dataclass(kw_only=True)
-class OtherPrior(LaterPrior):
-    family: str = "laplace"
-
-
-@pytest.mark.parametrize(
-    ("later", "added"),
-    [
-        ({"method": LaterSae(), "prior": LaterPrior()}, {}),
-        ({"method": LaterSae(momentum=0.0)}, {"method.momentum": 0}),
-        ({"method": LaterSae(last_optimizer=AdamSettings())}, {"method.last_optimizer.lr": 0.01}),
-        ({"prior": OtherPrior()}, {"prior.family": "laplace"}),
-    ],
-)
-def test_a_new_setting_counts_only_off_its_default(later, added):
-    assert settings_identity(replace(Config(), **later)) == settings_identity(Config()) | added
 
 
 @pytest.fixture
@@ -50,7 +18,7 @@ def raise_version(monkeypatch):
 
 @pytest.mark.parametrize("raised", ["gibbs", "hmc"])
 def test_a_stopped_run_resumes_in_its_folder_after_a_new_version(
-    tmp_path, after_step, raise_version, raised
+    bdlrun, tmp_path, after_step, raise_version, raised
 ):
     hmc = {"iterations": 8, "warmup": 4, "leapfrog_steps": 2}
     config = changed(config_of(*METHODS["gibbs"]), data_dir=str(tmp_path), checkpoint_seconds=0)
@@ -65,18 +33,19 @@ def test_a_stopped_run_resumes_in_its_folder_after_a_new_version(
         run(config)
     (folder,) = (tmp_path / "runs").iterdir()
     raise_version(raised)
-    resumed = run(config)
+    resumed = Result.load(bdlrun("resume", folder).folder)
     assert resumed.folder == folder
     assert_same_result(resumed, unbroken)
     assert ("earlier_version" in dict(resumed.remarks("warning"))) == (raised == "gibbs")
+    assert resumed.reference().identity == unbroken.reference().identity
+    assert len(list((tmp_path / "references").iterdir())) == 1
     assert run(config).folder != folder
 
 
-def test_a_finished_run_opens_by_name_after_a_new_version(bdlrun, raise_version, caplog):
+def test_a_finished_run_opens_by_name_after_a_new_version(bdlrun, raise_version):
     old = run_in("old", config_of(*GIBBS))
     raise_version("gibbs")
-    assert run_in("old", old.config).metrics == old.metrics
-    assert "from version 1 of method=gibbs" in caplog.text
+    assert bdlrun("resume", "old").metrics == old.metrics
     new = bdlrun(*PROBLEM, *GIBBS, "seed=1")
     assert "from version" not in new.out
     for command in (

@@ -6,7 +6,7 @@ from typing import Any
 
 from bdlrun.reporting.report import metric_meanings as meanings
 from bdlrun.reporting.terminal import number
-from bdlrun.runs.formats import settings_identity
+from bdlrun.runs.identity import settings_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings.checks import flatten
 
@@ -110,7 +110,7 @@ def _cell(column: str, text: str) -> str:
 
 def setting_groups(result: Result) -> dict[str, dict[str, str]]:
     """What decides the result. Folders do not, and a page that is passed on should name none."""
-    values = settings_identity(result.config, with_defaults=True) | result.record["identity"]
+    values = settings_identity(result.config) | result.record["identity"]
     kind = str(values.get("reference")).partition(":")[0]
     if kind in ("hmc", "checked"):
         values |= dict(flatten(result.settings["reference_hmc"], "reference_hmc."))

@@ -12,7 +12,7 @@ from typing import Any
 
 from bdlrun.errors import UsageError
 from bdlrun.reporting.titles import data_title
-from bdlrun.runs.formats import problem_part, settings_identity
+from bdlrun.runs.identity import problem_part, settings_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings.checks import flatten
 from bdlrun.settings.dataset import OWN_KINDS
@@ -56,7 +56,7 @@ class Row:
     @cached_property
     def _with_defaults(self) -> Settings:
         with suppress(UsageError):  # a table needs no more than the record and the metrics
-            return settings_identity(self.runs[0].config, with_defaults=True)
+            return settings_identity(self.runs[0].config)
         return {}
 
     @property

@@ -15,7 +15,7 @@ from bdlrun.reporting.tables.comparison import (
     varies,
 )
 from bdlrun.reporting.titles import data_title
-from bdlrun.runs.formats import problem_part
+from bdlrun.runs.identity import problem_part
 from bdlrun.runs.result import Result
 from bdlrun.settings.dataset import OWN_KINDS, fold_count
 from bdlrun.support.estimates import Estimate
