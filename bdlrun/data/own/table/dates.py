@@ -32,6 +32,8 @@ _CLOCK = (
     r"(?::?(?P<second>\d\d(?:[.,]\d+)?))?(?: ?(?P<half>[ap]m))?"
     r" ?(?:z|utc|gmt)?(?:(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?)?"
 )
+# Only dates with this in them depend on an order.
+_DAY_AND_MONTH = re.compile(r"(?<!\d)\d\d?[-/.]\d\d?[-/.]\d")
 _FORMS = [
     re.compile(rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?{form}{_CLOCK}")
     for form in (
@@ -103,7 +105,7 @@ def date_order(blocks: Iterable[Column], preferred: str, remedy: str) -> str:
     spans = dict.fromkeys(_ORDERS, (np.inf, -np.inf))
     for column in blocks:
         for cell, index in _first_places(column).items():
-            found = date_readings(cell) or {}
+            found = (_DAY_AND_MONTH.search(str(cell)) and date_readings(cell)) or {}
             for order, days in found.items():
                 spans[order] = min(spans[order][0], days), max(spans[order][1], days)
             for order in _ORDERS.keys() - found.keys() - misfits.keys() if found else ():

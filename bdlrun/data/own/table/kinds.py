@@ -69,7 +69,7 @@ def date_kind(column: Column, settings: TableSettings) -> DateInput | None:
 
 def name_words(name: str) -> list[str]:
     """In lower case: PatientID, patient_id and "Patient ID" have the same."""
-    return re.findall(r"[^\W\d_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def detect_kind(column: Column, settings: TableSettings, is_target: bool) -> Kind | str:
@@ -125,8 +125,11 @@ def input_kind(column: Column, settings: TableSettings) -> Kind | str:
         return "it is empty"
     distinct = len(set(map(key, present)))
     are_unique = distinct >= _DISTINCT_SHARE_OF_IDENTIFIERS * len(present) and distinct > 1
-    if 2 * sum(count for cell, count in Counter(present).items() if is_date(cell)) > len(present):
-        return "it holds dates or times" if settings.dates == "ignore" else "it holds times only"
+    dates = [cell for cell in present if is_date(cell)]
+    if settings.dates == "ignore" and 2 * len(dates) > len(present):
+        return "it holds dates or times"
+    if 2 * sum(":" in str(cell) for cell in dates) > len(present):
+        return "it holds times without dates"
     if (
         are_unique
         and _IDENTIFIER_NAME.fullmatch(column.name)
