@@ -15,6 +15,7 @@ from bdlrun.reporting.tables.summary_formats import summary_rows
 from bdlrun.reporting.tables.verdict import verdict
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.result import Result
+from bdlrun.runs.search import failures_by_method, list_runs_in
 from bdlrun.settings import checks, method_class, method_paths
 
 BUDGET, SEEDS = 1000, 3
@@ -116,12 +117,9 @@ def _sweep(
     if outcome.exit_status >= 128:
         raise StoppedError("Stopped. The same command resumes.", outcome.exit_status - 128)
     assert outcome.folder is not None
-    jobs, failures = sweep_jobs(outcome.folder), dict[str, str]()
-    for job in (job for job in jobs if job.run is None):
-        kind = next(each for each in job.overrides if each.startswith("method=")).partition("=")[2]
-        failures.setdefault(kind, job.error)
+    jobs = sweep_jobs(outcome.folder)
     runs = dict.fromkeys(job.run for job in jobs if job.run)
-    return [Result.load(run) for run in runs], failures, outcome.folder
+    return [Result.load(run) for run in runs], failures_by_method(jobs), outcome.folder
 
 
 def _one_by_one(
@@ -145,7 +143,8 @@ def _conclude(
     from bdlrun.reporting.report.comparison_page import write_comparison
 
     reasons = [f"{kind}: {reason}" for kind, reason in failures.items()]
-    comparisons, summary = show_comparison(results, folder, reasons, at_one_budget=True)
+    comparisons, summary = show_comparison(results, folder, reasons, failures, at_one_budget=True)
+    list_runs_in(folder, results, failures)
     sentence = verdict(comparisons, summary, budget)
     write_comparison(comparisons, summary, sentence, reasons, folder)
     print(sentence)

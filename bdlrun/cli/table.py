@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from bdlrun.errors import UsageError
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
         nargs="+",
         type=Path,
         metavar="DIR",
-        help="a run, a sweep, or a folder above runs",
+        help="a run, a sweep, a comparison, or a folder above runs",
     )
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="also write CSV, Markdown, LaTeX and plots here"
@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> int:
             f"There is no finished run in {', '.join(map(str, options.folders))}. Name a folder "
             "that holds runs, such as outputs." + "".join(f"\n  {line}" for line in found.left_out)
         )
-    show_comparison(found.results, out_folder, found.left_out)
+    show_comparison(found.results, out_folder, found.left_out, found.failed_methods)
     return 0
 
 
@@ -53,12 +53,11 @@ def show_comparison(
     results: Sequence[Result],
     out_folder: Path | None,
     left_out: Sequence[str] = (),
+    failed_methods: Collection[str] = (),
     at_one_budget: bool = False,
 ) -> tuple[list[Comparison], Summary]:
-    out, comparisons = console(), compare(results, at_one_budget)
-    summary = summarise(
-        [run for each in comparisons if not each.spans_problems for run in each.runs]
-    )
+    out, comparisons = console(), compare(results, at_one_budget, failed_methods)
+    summary = summarise(comparisons)
     left_out = [*left_out] + [
         f"{repeat.folder} has the settings and the seed of {first.folder}."
         for comparison in comparisons

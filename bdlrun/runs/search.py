@@ -1,16 +1,20 @@
 """Finding the runs below some folders."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from bdlrun.errors import UsageError
-from bdlrun.runs.jobs import sweep_jobs
+from bdlrun.runs.files import read_json, read_record, write_json
+from bdlrun.runs.jobs import Job, sweep_jobs
 from bdlrun.runs.result import Result
 
 _PARTS_OF_A_RUN = {"checkpoint", "posterior", "metrics.json", "predictions.npz", "run.log"}
 _NEEDED_IDENTITY = ("dataset.kind", "model.kind", "method.kind", "seed", "data")
+# In the folder of a comparison, whose runs lie elsewhere.
+_LISTING = "comparison.json"
 
 
 @dataclass
@@ -18,23 +22,68 @@ class Findings:
     results: list[Result] = field(default_factory=list)
     # A sentence for each run or job that has no result to show.
     left_out: list[str] = field(default_factory=list)
+    failed_methods: set[str] = field(default_factory=set)
 
 
 def find_runs(folders: Iterable[Path]) -> Findings:
-    """A sweep's own folder stands for the runs of its jobs."""
+    """The folder of a sweep or of a comparison stands for its runs."""
     found, seen = Findings(), set[Path]()
     for folder in folders:
         if not folder.is_dir():
             raise UsageError(f"{folder} is not a folder. Name runs, or folders that hold runs.")
-        jobs = sweep_jobs(folder) if (folder / "multirun.yaml").exists() else []
-        found.left_out += [f"{job.path.parent}: {job.error}" for job in jobs if job.run is None]
-        for root in (folder, *(job.run for job in jobs if job.run)):
+        for root in (folder, *_listed_runs(folder, found)):
             for run_folder in _run_folders(root, seen, found.left_out):
                 try:
                     found.results.append(_load(run_folder))
                 except UsageError as error:
                     found.left_out.append(str(error))
+                    found.failed_methods.update(_method_if_failed(run_folder))
     return found
+
+
+def list_runs_in(folder: Path, results: Sequence[Result], failures: Mapping[str, str]) -> None:
+    """By relative paths, so that a project can be moved as a whole."""
+    runs = [os.path.relpath(run.folder.resolve(), folder.resolve()) for run in results]
+    write_json(folder / _LISTING, {"runs": runs, "failures": failures})
+
+
+def failures_by_method(jobs: Iterable[Job]) -> dict[str, str]:
+    """The first error of each method that a sweep names."""
+    failures: dict[str, str] = {}
+    for job in jobs:
+        for key, _, kind in (each.partition("=") for each in job.overrides):
+            if key == "method" and job.run is None and job.has_ended:
+                failures.setdefault(kind, job.error)
+    return failures
+
+
+def _listed_runs(folder: Path, found: Findings) -> list[Path]:
+    if (folder / "multirun.yaml").exists():
+        jobs = sweep_jobs(folder)
+        for error in dict.fromkeys(job.error for job in jobs if job.run is None):
+            names = [job.path.parent.name for job in jobs if job.run is None and job.error == error]
+            found.left_out.append(f"{folder / ', '.join(names)}: {error}")
+        found.failed_methods.update(failures_by_method(jobs))
+        return [job.run for job in jobs if job.run]
+    if not (folder / _LISTING).exists():
+        return []
+    try:
+        listing = read_json(folder / _LISTING)
+        failures = dict(listing["failures"])
+        runs = [(folder / run).resolve() for run in listing["runs"]]
+    except (UsageError, KeyError, TypeError, ValueError):
+        found.left_out.append(f"{folder / _LISTING} is damaged. Repeat the comparison's command.")
+        return []
+    found.left_out += [f"{kind}: {reason}" for kind, reason in failures.items()]
+    found.failed_methods.update(failures)
+    return runs
+
+
+def _method_if_failed(folder: Path) -> list[str]:
+    with suppress(UsageError, KeyError):
+        if (record := read_record(folder))["status"] == "failed":
+            return [record["identity"]["method.kind"]]
+    return []
 
 
 def _run_folders(root: Path, seen: set[Path], faults: list[str]) -> Iterator[Path]:

@@ -1,17 +1,16 @@
 """From a problem to a paper's table: compare, folds, ties and honest scores."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from sklearn.datasets import load_diabetes
 from torch import nn
 
 import bdlrun as api
 from bdlrun.cli.composition import compose_config
-from bdlrun.support.estimates import leaders
 from tests.commands import QUICK, SHORT_HMC
 from tests.problems import BRIEF
 
@@ -58,6 +57,10 @@ def test_methods_are_ranked_at_one_budget_and_a_failure_is_listed(bdlrun):
     np.testing.assert_allclose(ends.sem()[summary.method], summary.total_variation_se)
     page = Path("out/report.html").read_text()
     assert (page.count("data:image/svg+xml"), "smc: method.budget" in page) == (3, True)
+    assert (outcome.out + page).count("method.budget=40 is too small") == 2
+    again = bdlrun("table", "out", "--out", "again")
+    assert "smc: method.budget=40 is too small" in again.out
+    pd.testing.assert_frame_equal(pd.read_csv("again/summary.csv"), summary)
     assert " on cpu " not in bdlrun(*command).err  # all is reused, by a single run too
     assert " on cpu " not in bdlrun(*SMALL, "method=mclmc", "method.budget=40", QUICK[-1]).err
 
@@ -90,7 +93,7 @@ def test_each_dataset_is_ranked_by_its_own_distance(bdlrun):
     verdict = bdlrun("compare", *keys, "--methods", "map,mclmc", "--budget", "30").out
     assert "by total variation, " in verdict
     assert "by w1, " in verdict
-    assert "none can be ranked" not in verdict
+    assert verdict.count("it takes more than one seed to show a lead on ") == 2
 
 
 @pytest.mark.parametrize(
@@ -163,25 +166,28 @@ def test_two_files_are_never_averaged_as_folds(bdlrun):
     assert (sorted(summary.dataset), list(summary.folds)) == (["a.npz", "b.npz"], [2, 2])
 
 
-def test_a_lead_must_exceed_the_errors():
-    assert leaders({"a": 1.0, "b": 1.2, "c": 2.0}, {"a": 0.1, "b": 0.1, "c": 0.1}) == ["a", "b"]
-    assert leaders({"b": 1.2, "a": 1.0}, {"a": 0.01, "b": 0.01}) == ["a"]
-
-
-@pytest.mark.parametrize(("mcse", "best", "tied"), [(1e-6, 1, 0), (1.0, 0, 2)])
-def test_the_references_error_turns_a_lead_into_a_tie(bdlrun, mcse, best, tied):
-    for epochs in (1, 30):
-        path = (
-            bdlrun(*SMALL, QUICK[-1], "method=map", f"method.epochs={epochs}").folder
-            / "metrics.json"
-        )
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"total_variation_mcse": mcse}))
-    bdlrun("table", "outputs", "--out", "out")
-    table = pd.read_csv("out/table.csv", keep_default_na=False)
-    assert [table[c].str.contains("total_variation").sum() for c in ("best", "tied")] == [
-        best,
-        tied,
+def test_folds_of_arrays_in_memory_are_averaged_but_not_other_arrays_or_networks(bdlrun):
+    inputs = np.random.default_rng(0).normal(size=(40, 2))
+    keys = ["reference=none", QUICK[-1], "method=map", "method.epochs=1"]
+    plain, squashed = nn.Linear(2, 2), nn.Sequential(nn.Tanh(), nn.Linear(2, 2))
+    cases = [(plain, inputs), (plain, inputs), (plain, -inputs), (squashed, inputs)]
+    runs = [
+        api.fit(module, rows, inputs[:, 0] > 0, *keys, f"dataset.seed={fold}")
+        for fold, (module, rows) in enumerate(cases)
     ]
+    bdlrun("table", "outputs", "--out", "out")
+    summary = pd.read_csv("out/summary.csv").sort_values("folds")
+    assert (list(summary.folds), summary.dataset.nunique()) == ([1, 1, 2], 3)
+    assert summary.nll.iloc[-1] == pytest.approx(np.mean([run.metrics["nll"] for run in runs[:2]]))
+
+
+def test_folds_of_pictures_are_averaged(bdlrun):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(12, 4, 4, 3))):
+        (folder := Path("pictures", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+    keys = ["dataset=images", "dataset.path=pictures", "dataset.resize=4", "model=mlp"]
+    keys += ["reference=none", QUICK[-1], "method=map", "method.epochs=1", "method.holdout=0"]
+    assert "(2 folds)" in bdlrun("-m", *keys, "dataset.seed=0,1").out
 
 
 def test_hidden_test_scores_are_nowhere(bdlrun):

@@ -67,12 +67,11 @@ def test_defaults_make_no_columns_and_no_chosen_setting_is_hidden(made):
 
 
 def test_validation_ranks_and_test_scores_are_not_marked(made):
-    (table,) = compare(
-        [
-            made({"val_nll": 0.5, "nll": 0.1, "total_variation": 0.1}, "ae"),
-            made({"val_nll": 0.4, "nll": 0.9, "total_variation": 0.2}, "sae"),
-        ]
-    )
+    scores = {
+        "ae": {"val_nll": 0.5, "nll": 0.1, "total_variation": 0.1},
+        "sae": {"val_nll": 0.4, "nll": 0.9, "total_variation": 0.2},
+    }
+    (table,) = compare([made(scores[kind], kind, seed) for kind in scores for seed in (0, 1)])
     assert [row.method for row in table.rows] == ["sae", "ae"]
     assert table.best == {"val_nll": [0], "total_variation": [1]}
 
@@ -91,13 +90,12 @@ def test_validation_also_ranks_priors_on_the_same_data(made):
 
 
 def test_an_invalid_sampler_is_labelled_everywhere_and_never_best(made):
-    (table,) = compare(
-        [
-            made({"total_variation": 0.1, "accuracy": 1, "valid_sampler": 0}, "gibbs"),
-            made({"total_variation": 0.3, "accuracy": 0.9}, "ae"),
-            made({"total_variation": 0.2, "accuracy": 0.8}, "sae"),
-        ]
-    )
+    scores = {
+        "gibbs": {"total_variation": 0.1, "accuracy": 1, "valid_sampler": 0},
+        "ae": {"total_variation": 0.3, "accuracy": 0.9},
+        "sae": {"total_variation": 0.2, "accuracy": 0.8},
+    }
+    (table,) = compare([made(scores[kind], kind, seed) for kind in scores for seed in (0, 1)])
     assert [row.method for row in table.rows] == ["sae", "ae", "gibbs"]
     assert table.best == {"total_variation": [0], "accuracy": [1]}
     _, legend = distance_against_cost(table, "total_variation").axes[0].get_legend_handles_labels()

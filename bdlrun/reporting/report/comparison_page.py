@@ -15,12 +15,12 @@ from bdlrun.reporting.report.page import rendered
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.reporting.tables.comparison import Comparison, Row
 from bdlrun.reporting.tables.formats import Cell, grid
-from bdlrun.reporting.tables.notes import BEST, label, notes_under, warnings_under
+from bdlrun.reporting.tables.notes import label, notes_under, warnings_under
 from bdlrun.reporting.tables.summary import Summary
 from bdlrun.reporting.tables.summary_formats import summary_grid, summary_notes
-from bdlrun.reporting.tables.verdict import row_names
 from bdlrun.runs.files import write_csv
 from bdlrun.support.atomic import write_atomically
+from bdlrun.support.wording import labelled
 
 _MOST_PROBLEMS_DRAWN, _POINTS, _BINS, _FEWEST_IN_A_BIN = 6, 40, 10, 10
 
@@ -52,7 +52,7 @@ def write_comparison(
 
 
 def _points(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    for name, row in zip(row_names(comparison), comparison.rows, strict=True):
+    for name, row in zip(comparison.row_names, comparison.rows, strict=True):
         for run in row.runs:
             own = {"method": name, "seed": run.seeds[0], "problem": comparison.title}
             unknown = {} if "passes" in run.metrics else {"passes": ""}
@@ -61,19 +61,19 @@ def _points(comparison: Comparison) -> Iterator[dict[str, Any]]:
 
 def _section(comparison: Comparison, folder: Path, number: int) -> dict[str, Any]:
     header, rows = grid(comparison, Cell.for_terminal)
-    rows_by_name = dict(zip(row_names(comparison), comparison.rows, strict=True))
+    named = zip(comparison.row_names, comparison.rows, strict=True)
+    rows_by_name = {labelled(name, row.flaw): row for name, row in named}
     panels = []
     for panel in (*_cost_panels(comparison, rows_by_name), *_calibration(rows_by_name)):
         assert panel.figure is not None
         content = to_svg(panel.figure)
-        write_atomically(
-            folder / "figures" / f"{panel.name}{f'-{number}' * (number > 1)}.svg", content
-        )
+        name = f"{panel.name}-{number}" if number > 1 else panel.name
+        write_atomically(folder / "figures" / f"{name}.svg", content)
         panels.append((panel, base64.b64encode(content).decode()))
     return {
         "title": comparison.title,
         "grid": [header, *rows],
-        "notes": [BEST] * any(comparison.best.values()) + notes_under(comparison),
+        "notes": notes_under(comparison),
         "warnings": warnings_under(comparison),
         "panels": panels,
     }

@@ -8,12 +8,14 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from bdlrun.reporting.tables.comparison import Comparison, Estimate, setting_text
+from bdlrun.reporting.tables.comparison import Comparison
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
-from bdlrun.reporting.tables.notes import BEST, label, notes_under, warnings_under
+from bdlrun.reporting.tables.notes import label, notes_under, warnings_under
+from bdlrun.reporting.tables.settings import setting_text
 from bdlrun.reporting.terminal import make_table, print_remarks
 from bdlrun.support.escaping import for_markdown
-from bdlrun.support.wording import NOT_VALID
+from bdlrun.support.estimates import Estimate
+from bdlrun.support.wording import labelled
 
 _COSTS = ("draws", "passes", "seconds")
 
@@ -25,7 +27,7 @@ class Cell:
     is_tied: bool = False
 
     def for_terminal(self) -> str:
-        return "*" * self.is_best + self._plain
+        return f"*{self.text}" if self.is_best else self._plain
 
     def for_markdown(self) -> str:
         return f"**{self.text}**" if self.is_best else for_markdown(self._plain)
@@ -35,7 +37,7 @@ class Cell:
 
     @property
     def _plain(self) -> str:
-        return "=" * self.is_tied + self.text
+        return f"={self.text}" if self.is_tied else self.text
 
 
 def print_grid(out: Console, title: str, header: list[str], rows: list[list[str]]) -> None:
@@ -49,8 +51,7 @@ def print_grid(out: Console, title: str, header: list[str], rows: list[list[str]
 
 def print_comparison(out: Console, comparison: Comparison) -> None:
     print_grid(out, comparison.title, *grid(comparison, Cell.for_terminal))
-    legend = [BEST] if any(comparison.best.values()) else []
-    print_remarks(out, legend + notes_under(comparison), warnings_under(comparison))
+    print_remarks(out, notes_under(comparison), warnings_under(comparison))
     out.print()
 
 
@@ -83,7 +84,6 @@ def as_csv_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
             labels.append(
                 {"table": comparison.title, "row": position + 1, "seeds": len(row.runs)}
                 | {_heading(key): setting_text(value) for key, value in row.settings.items()}
-                | {_heading(key): row.shown(key) for key in comparison.setting_columns}
             )
             scores.append(
                 {
@@ -99,7 +99,7 @@ def as_csv_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
                 {
                     "best": " ".join(n for n, best in comparison.best.items() if position in best),
                     "tied": " ".join(n for n, tied in comparison.tied.items() if position in tied),
-                    "note": "" if row.is_valid else NOT_VALID,
+                    "note": row.flaw or "",
                     "table_notes": notes,
                     "runs": "; ".join(str(run.folder) for run in row.runs),
                 }
@@ -122,7 +122,7 @@ def grid(comparison: Comparison, show: Callable[[Cell], str]) -> tuple[list[str]
     header = [_short(heading, header) for heading in header]
     rows = []
     for position, row in enumerate(comparison.rows):
-        method = row.method if row.is_valid else f"{row.method} ({NOT_VALID})"
+        method = labelled(row.method, row.flaw)
         values = [row.shown(key) for key in keys]
         cells = [Cell(text) for text in (str(position + 1), method, *values[1:])]
         cells.append(Cell("pooled" if row.runs[0].is_pool else str(len(row.runs))))

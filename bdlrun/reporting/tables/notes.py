@@ -1,15 +1,42 @@
 """The sentences under a comparison."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from bdlrun.reporting.tables.comparison import Comparison, setting_text, unusual_settings
+from bdlrun.reporting.tables.comparison import Comparison
+from bdlrun.reporting.tables.ranking import Contender, Marks
+from bdlrun.reporting.tables.settings import assignments, grouped, unusual_settings
 from bdlrun.runs.result import Result
+from bdlrun.support.estimates import LEVEL
 from bdlrun.support.remarks import Remark
 
-BEST = "* marks a mean whose lead is over twice the error from seeds and reference together."
-ONE_SEED = "The error over seeds is unknown where there is one seed, so a lead may be chance."
-TIED = "= marks a tie for the best: these differ by less than twice their error."
+_BEST = (
+    "A mean is marked as the best (*, or bold) if it leads every other by a paired t-test at "
+    f"{LEVEL:.0%}, with the reference's error included."
+)
+_TIED = (
+    "= marks a tie: the best mean, and those that it does not lead by a paired t-test at "
+    f"{LEVEL:.0%} with Hochberg's correction. More seeds or folds may part them."
+)
+_ONE_SEED = "One seed gives no error, so such a result neither wins nor loses. Add seeds."
+
+
+def notes_on_ranking(
+    contenders: Sequence[Contender], names: Sequence[str], marks: Sequence[Marks]
+) -> Iterable[str]:
+    """Who is left out of it, and what the marks mean. Each contender has one of the `names`."""
+    if late := [n for n, each in zip(names, contenders, strict=True) if not each.has_arrived]:
+        yield (
+            "Not ranked, since a run did not arrive at the posterior within its budget: "
+            f"{', '.join(late)}."
+        )
+    if any(each.best for each in marks):
+        yield _BEST
+    if any(each.tied for each in marks):
+        yield _TIED
+    ranked = [each for each in contenders if each.flaw is None]
+    if len(grouped(ranked, lambda each: each.settings)) > 1 and any(e.is_single for e in ranked):
+        yield _ONE_SEED
 
 
 def notes_under(comparison: Comparison) -> list[str]:
@@ -51,10 +78,9 @@ def label(metric: str) -> str:
 def _how_to_read(comparison: Comparison) -> Iterable[str]:
     if any(len(row.runs) > 1 for row in comparison.rows):
         yield "Mean ± standard error over seeds."
-    if any(comparison.tied.values()):
-        yield TIED
-    if any(comparison.best.values()) and any(len(row.runs) == 1 for row in comparison.rows):
-        yield ONE_SEED
+    yield from notes_on_ranking(comparison.rows, comparison.row_names, [*comparison.marks.values()])
+    if all(row.flaw for row in comparison.rows):
+        return
     if comparison.ranked_by == "nll":
         yield "Ranked by the NLL of the test rows. To choose settings, use dataset.validation."
     elif comparison.ranked_by == "val_nll":
@@ -66,12 +92,8 @@ def _how_to_read(comparison: Comparison) -> Iterable[str]:
 def _settings_without_a_column(comparison: Comparison) -> Iterable[str]:
     methods = defaultdict(list)
     for method, row in {row.method: row for row in comparison.rows}.items():
-        settings = [
-            f"{key.removeprefix('method.')}={setting_text(value)}"
-            for key, value in unusual_settings(row).items()
-            if key not in comparison.setting_columns
-        ]
-        methods[", ".join(settings)].append(method)
+        keys = [k for k in unusual_settings(row.settings) if k not in comparison.setting_columns]
+        methods[", ".join(assignments(row.settings, keys))].append(method)
     return (f"Every {', '.join(names)} row has {text}." for text, names in methods.items() if text)
 
 

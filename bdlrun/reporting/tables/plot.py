@@ -8,7 +8,7 @@ from bdlrun.reporting.figures.canvas import logarithmic_x, styled
 from bdlrun.reporting.tables.comparison import Comparison, Row
 from bdlrun.reporting.tables.notes import label
 from bdlrun.support.escaping import for_figure
-from bdlrun.support.wording import NOT_VALID
+from bdlrun.support.wording import labelled
 
 _MARKERS = "osD^vP<>"
 _MOST_NUMBERED_ROWS = 30
@@ -19,21 +19,21 @@ def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
     """A point for each row, numbered as in the table, with standard errors as bars."""
     figure = Figure(figsize=(7.5, 4.5), dpi=150, layout="constrained")
     axes = figure.subplots()
-    series: dict[tuple[bool, str], list[tuple[int, Row]]] = {}
+    series: dict[tuple[str, str], list[tuple[int, Row]]] = {}
     for number, row in enumerate(comparison.rows, 1):
         if {distance, "seconds"} <= row.estimates.keys():
-            series.setdefault((not row.is_valid, row.method), []).append((number, row))
-    for position, ((is_invalid, method), rows) in enumerate(sorted(series.items())):
+            series.setdefault((row.flaw or "", row.method), []).append((number, row))
+    for position, ((flaw, method), rows) in enumerate(sorted(series.items())):
         costs, gaps = ([row.estimates[name] for _, row in rows] for name in ("seconds", distance))
         axes.errorbar(
             [cost.mean for cost in costs],
             [gap.mean for gap in gaps],
             xerr=[cost.standard_error or 0 for cost in costs],
             yerr=[gap.standard_error or 0 for gap in gaps],
-            fmt="x" if is_invalid else _MARKERS[position % len(_MARKERS)],
-            color="0.5" if is_invalid else f"C{position}",
+            fmt="x" if flaw else _MARKERS[position % len(_MARKERS)],
+            color="0.5" if flaw else f"C{position}",
             elinewidth=1,
-            label=for_figure(f"{method} ({NOT_VALID})" if is_invalid else method),
+            label=for_figure(labelled(method, flaw)),
         )
         if len(comparison.rows) <= _MOST_NUMBERED_ROWS:
             for (number, _), cost, gap in zip(rows, costs, gaps, strict=True):

@@ -1,30 +1,27 @@
 """Datasets by methods, as papers print them: means over folds and seeds."""
 
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from bdlrun.reporting.tables.comparison import (
+from bdlrun.errors import UsageError
+from bdlrun.reporting.tables.comparison import Comparison, Row
+from bdlrun.reporting.tables.datasets import datasets_of, expected_folds
+from bdlrun.reporting.tables.ranking import Contender
+from bdlrun.reporting.tables.settings import (
     Settings,
+    assignments,
     grouped,
-    leading,
+    is_further_set,
     setting_text,
-    settings_of,
     varies,
+    varying_keys,
 )
-from bdlrun.reporting.titles import data_title
 from bdlrun.runs.identity import problem_part
-from bdlrun.runs.result import Result
-from bdlrun.settings.dataset import OWN_KINDS, fold_count
-from bdlrun.support.estimates import Estimate
-from bdlrun.support.wording import NOT_VALID, counted, is_valid_sampler
+from bdlrun.settings.checks import flatten
+from bdlrun.support.wording import counted
 
-# A fold is one of the published splits, or a random one.
-_FOLD_KEYS = ("dataset.fold", "dataset.seed")
-# These follow from the fold's rows.
-_DIGESTS = ("data", "model_digest")
 _HEADLINES = (
     "val_nll",
     "total_variation",
@@ -37,41 +34,23 @@ _HEADLINES = (
 )
 
 
-@dataclass
-class Entry:
-    """The runs of one method on one dataset."""
+@dataclass(kw_only=True)
+class Entry(Contender):
+    """The runs of one method on one dataset. Its settings leave out the problem's."""
 
     dataset: str
-    method: str
-    runs: list[Result]
+    # The heading of its column.
+    name: str
     expected_folds: int
-
-    @cached_property
-    def folds(self) -> list[list[Result]]:
-        return grouped(self.runs, _fold_of)
-
-    @property
-    def is_whole(self) -> bool:
-        return len(self.folds) == self.expected_folds
 
     @property
     def count(self) -> str:
-        if not self.is_whole:
-            return f"{len(self.folds)} of {self.expected_folds} folds"
-        if len(self.folds) == 1:
-            return counted(len(self.runs), "seed")
-        has_seeds = len(self.runs) > len(self.folds)
-        return f"{len(self.folds)} folds" + f", {len(self.runs)} runs" * has_seeds
-
-    @cached_property
-    def estimates(self) -> dict[str, Estimate]:
-        """The seeds of a fold share its rows, so they are averaged first."""
-        units = self.folds if len(self.folds) > 1 else [[run] for run in self.runs]
-        names = [n for n in self.runs[0].metrics if all(n in run.metrics for run in self.runs)]
-        return {
-            name: Estimate.of([statistics.fmean(r.metrics[name] for r in unit) for unit in units])
-            for name in names
-        }
+        folds, runs = len(self.folds), len(self.distinct_runs)
+        if folds < self.expected_folds:
+            return f"{folds} of {self.expected_folds} folds"
+        if folds == 1:
+            return "pooled" if self.runs[0].is_pool else counted(runs, "seed")
+        return f"{folds} folds, {runs} runs" if runs > folds else f"{folds} folds"
 
 
 @dataclass(frozen=True)
@@ -80,7 +59,7 @@ class Summary:
 
     @property
     def methods(self) -> list[str]:
-        return list(dict.fromkeys(entry.method for entry in self.entries))
+        return list(dict.fromkeys(entry.name for entry in self.entries))
 
     @property
     def by_dataset(self) -> list[list[Entry]]:
@@ -95,82 +74,90 @@ class Summary:
         return any(len(entry.folds) > 1 for entry in self.entries)
 
 
-def summarise(runs: Sequence[Result]) -> Summary:
-    datasets = [part for group in grouped(runs, _dataset_of) for part in _by_network(group)]
-    firsts = [_dataset_of(group[0]) for group in datasets]
-    titles = [data_title(group[0].record, with_fold=False) for group in datasets]
-    names = []
-    for title, own in zip(titles, firsts, strict=True):
-        kin = [other for other, theirs in zip(firsts, titles, strict=True) if theirs == title]
-        names.append(", ".join([title, *_telling_apart(own, kin)]))
-    entries = []
-    for number, (name, group) in enumerate(zip(names, datasets, strict=True), 1):
-        methods, expected = grouped(group, _method_of), _expected_folds(group)
-        kinds = grouped((_method_of(same[0]) for same in methods), lambda s: s["method.kind"])
-        for same in methods:
-            own = _method_of(same[0])
-            kin = next(kind for kind in kinds if own in kind)
-            words = [own["method.kind"], *_telling_apart(own, kin)]
-            words += [] if is_valid_sampler(same[0].metrics) else [f"({NOT_VALID})"]
-            title = name if names.count(name) == 1 else f"{name} ({number})"
-            entries.append(Entry(title, " ".join(words).replace("method.", ""), same, expected))
-    return Summary(entries)
+def summarise(comparisons: Sequence[Comparison]) -> Summary:
+    datasets = datasets_of([each for each in comparisons if not each.spans_problems])
+    lines = [list(_contenders(folds)) for folds in datasets.values()]
+    keys = _naming_keys([[each.settings for each in line] for line in lines])
+    return Summary(
+        [
+            Entry(
+                each.settings,
+                each.runs,
+                each.has_lost_seeds,
+                dataset=dataset,
+                name=" ".join([each.method, *assignments(each.settings, keys[each.method])]),
+                expected_folds=expected_folds(folds),
+            )
+            for (dataset, folds), line in zip(datasets.items(), lines, strict=True)
+            for each in line
+        ]
+    )
 
 
-def leading_entries(entries: list[Entry], name: str) -> list[int]:
-    """Within a dataset. Means over different folds cannot be ranked."""
-    has_validation = any("val_nll" in entry.estimates for entry in entries)
-    is_unmarked = name == "coverage" or (has_validation and name in ("accuracy", "rmse", "nll"))
-    scored = {
-        position: entry
-        for position, entry in enumerate(entries)
-        if name in entry.estimates and is_valid_sampler(entry.runs[0].metrics)
+def _contenders(folds: list[Comparison]) -> Iterator[Contender]:
+    """Further test sets change no draws, so they part runs only where a name stands for two."""
+    for rows in grouped((row for fold in folds for row in fold.rows), _method_of):
+        scored = list(zip(rows, _further_sets(rows), strict=True))
+        is_mixed = bool(_clashing_keys([sets for _, sets in scored]))
+        for part in grouped(scored, lambda pair: pair[1]) if is_mixed else [scored]:
+            yield Contender(
+                _method_of(rows[0]) | {key: name for _, sets in part for key, name in sets.items()},
+                [run for row, _ in part for run in row.runs],
+                any(row.has_lost_seeds for row, _ in part),
+            )
+
+
+def _method_of(row: Row) -> Settings:
+    problem = problem_part(row.settings)
+    return {k: v for k, v in row.settings.items() if k not in problem and not is_further_set(k)}
+
+
+def _further_sets(rows: list[Row]) -> list[Settings]:
+    """Each row's, by their paths, since a set is prepared anew for each fold.
+
+    A file that changed between two runs of one fold goes by its digest.
+    """
+    found = [
+        (number, key, _path_of(row, key), row.settings["data"], digest)
+        for number, row in enumerate(rows)
+        for key, digest in row.settings.items()
+        if is_further_set(key) and digest
+    ]
+    changed = {
+        same[0][2]
+        for same in grouped(found, lambda each: each[1:4])
+        if len({digest for *_, digest in same}) > 1
     }
-    folds = {frozenset(_fold_of(run) for run in entry.runs) for entry in scored.values()}
-    if is_unmarked or len(folds) > 1:
-        return []
-    return leading({key: (e.estimates[name], e.runs) for key, e in scored.items()}, name)
+    sets: list[Settings] = [{} for _ in rows]
+    for number, key, path, _, digest in found:
+        sets[number][key] = setting_text(digest) if path is None or path in changed else path
+    return sets
 
 
-def _fold_of(run: Result) -> tuple[Any, ...]:
-    return tuple(run.record["identity"].get(key) for key in _FOLD_KEYS)
+def _path_of(row: Row, key: str) -> Any:
+    with suppress(UsageError):  # a table needs no more than the record and the metrics
+        return dict(flatten(row.runs[0].settings)).get(key)
+    return None
 
 
-def _dataset_of(run: Result) -> Settings:
-    record = run.record
-    problem = problem_part(record["identity"])
-    own = {key: value for key, value in problem.items() if key not in (*_FOLD_KEYS, *_DIGESTS)}
-    if problem["dataset.kind"] in ("table", "arrays"):
-        own["files"] = [file["sha256"][:8] for file in record.get("data_files", [])]
-    if problem["dataset.kind"] in OWN_KINDS and not own.get("files"):
-        own["data"] = problem["data"]  # nothing else tells two such datasets apart
-    return own | {"model_code": record.get("model_code"), "reference": record.get("reference")}
+def _clashing_keys(group: Sequence[Settings]) -> list[str]:
+    """Those with two values, as against those that some merely lack."""
+    return [k for k in varying_keys(group) if varies([each for each in group if k in each], k)]
 
 
-def _by_network(runs: list[Result]) -> list[list[Result]]:
-    """Runs of one fold that differ in their data, network or reference do not belong together."""
-
-    def digests(run: Result) -> list[Any]:
-        return [run.record["identity"].get(key) for key in (*_DIGESTS, "reference")]
-
-    is_mixed = any(len(grouped(fold, digests)) > 1 for fold in grouped(runs, _fold_of))
-    return grouped(runs, digests) if is_mixed else [runs]
-
-
-def _method_of(run: Result) -> Settings:
-    problem = problem_part(run.record["identity"])
-    own = settings_of(run).items()
-    return {k: v for k, v in own if k not in problem and not k.startswith("shifts.")}
-
-
-def _telling_apart(own: Settings, kin: list[Settings]) -> list[str]:
-    return [f"{key}={setting_text(value)}" for key, value in own.items() if varies(kin, key)]
-
-
-def _expected_folds(runs: list[Result]) -> int:
-    """All that any method has. Several of a benchmark's published splits stand for all of them."""
-    identities = [run.record["identity"] for run in runs]
-    count, first = len(grouped(runs, _fold_of)), identities[0]
-    if first["dataset.kind"] == "uci" and varies(identities, "dataset.fold"):
-        return max(count, fold_count(first["dataset.name"], first["dataset.split"]))
-    return count
+def _naming_keys(lines: list[list[Settings]]) -> dict[str, list[str]]:
+    """For each method, the keys in its columns' headings. They are the same for all datasets."""
+    keys = {}
+    for kin in grouped((each for line in lines for each in line), lambda each: each["method.kind"]):
+        kind = kin[0]["method.kind"]
+        named = {key for key in ("method.module", "method_version") if varies(kin, key)}
+        for line in lines:
+            named |= set(varying_keys([each for each in line if each["method.kind"] == kind]))
+            named |= {key for key in _clashing_keys(line) if not key.startswith("method")}
+            named |= {key for key in ("pool of seeds", "continued at") if varies(line, key)}
+        named.discard("method_code")
+        files = grouped(kin, lambda each: each.get("method.module"))
+        if any(varies(same, "method_code") for same in files):
+            named.add("method_code")
+        keys[kind] = [key for key in dict.fromkeys(k for each in kin for k in each) if key in named]
+    return keys

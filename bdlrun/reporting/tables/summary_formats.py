@@ -1,6 +1,7 @@
 """A summary for the terminal, and as CSV, Markdown and LaTeX."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,10 @@ from rich.console import Console
 
 from bdlrun.reporting.tables.formats import Cell, figures, print_grid
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, markdown_table
-from bdlrun.reporting.tables.notes import ONE_SEED, TIED, label
-from bdlrun.reporting.tables.summary import Entry, Summary, leading_entries
+from bdlrun.reporting.tables.notes import label, notes_on_ranking
+from bdlrun.reporting.tables.ranking import Marks, marks_for
+from bdlrun.reporting.tables.settings import assignments, grouped, is_further_set, varying_keys
+from bdlrun.reporting.tables.summary import Entry, Summary
 from bdlrun.reporting.terminal import print_remarks
 from bdlrun.runs.files import write_csv
 from bdlrun.settings.dataset import OWN_KINDS
@@ -20,24 +23,30 @@ def summary_grid(summary: Summary, name: str, show: Callable[[Cell], str]) -> li
     """The header, and a line for each dataset."""
     lines = [[Cell("dataset"), *map(Cell, summary.methods)]]
     for entries in summary.by_dataset:
-        ahead, cells = leading_entries(entries, name), {}
-        for position, entry in enumerate(entries):
-            text = f"{figures(name, entry.estimates.get(name))} ({entry.count})"
-            cells[entry.method] = Cell(
-                text, ahead == [position], len(ahead) > 1 and position in ahead
-            )
+        marks = marks_for(entries, name)
+        cells = {
+            entry.name: Cell(_text(entry, name), position in marks.best, position in marks.tied)
+            for position, entry in enumerate(entries)
+        }
         lines.append([Cell(entries[0].dataset), *(cells.get(m, Cell("")) for m in summary.methods)])
     return [[show(cell) for cell in line] for line in lines]
+
+
+def _text(entry: Entry, name: str) -> str:
+    if entry.flaw and not entry.has_arrived:
+        return entry.flaw
+    about = ", ".join(filter(None, (entry.count, entry.flaw)))
+    return f"{figures(name, entry.estimates.get(name))} ({about})"
 
 
 def summary_notes(summary: Summary) -> list[str]:
     notes = [
         "Mean ± standard error over folds, whose seeds are averaged first, or else over seeds."
     ]
-    notes += [f"A clear lead is marked. {TIED}"] * (len(summary.methods) > 1)
+    places = [f"{entry.name} on {entry.dataset}" for entry in summary.entries]
+    marks = [marks_for(line, name) for line in summary.by_dataset for name in summary.metrics]
+    notes += [*notes_on_ranking(summary.entries, places, marks), *_changes_down_a_column(summary)]
     runs = [run for entry in summary.entries for run in entry.runs]
-    if len(summary.methods) > 1 and any(len(entry.runs) == 1 for entry in summary.entries):
-        notes.append(ONE_SEED)
     caveats = (
         text
         for run in runs
@@ -47,6 +56,17 @@ def summary_notes(summary: Summary) -> list[str]:
     if count := sum(bool(run.record["warnings"]) for run in runs):
         notes.append(f"{count} of the {len(runs)} runs have warnings, which table.md lists.")
     return [*notes, *dict.fromkeys(caveats)]
+
+
+def _changes_down_a_column(summary: Summary) -> Iterator[str]:
+    """A method's defaults may depend on the dataset, which should not split its column."""
+    for column in grouped(summary.entries, lambda entry: entry.name):
+        if keys := [k for k in varying_keys([e.settings for e in column]) if not is_further_set(k)]:
+            places = defaultdict(list)
+            for entry in column:
+                places[", ".join(assignments(entry.settings, keys))].append(entry.dataset)
+            cases = (f"{text} on {' and '.join(where)}" for text, where in places.items() if text)
+            yield f"{column[0].name} has {'; '.join(cases)}."
 
 
 def print_summary(out: Console, summary: Summary) -> None:
@@ -71,13 +91,24 @@ def write_summary(summary: Summary, folder: Path) -> None:
 
 
 def summary_rows(summary: Summary) -> list[dict[str, Any]]:
-    return [_row(entry) for entry in summary.entries]
+    rows = []
+    for entries in summary.by_dataset:
+        marks = {name: marks_for(entries, name) for name in summary.metrics}
+        rows += [_row(entry, position, marks) for position, entry in enumerate(entries)]
+    return rows
 
 
-def _row(entry: Entry) -> dict[str, Any]:
-    row: dict[str, Any] = {"dataset": entry.dataset, "method": entry.method}
-    row |= {"runs": len(entry.runs), "folds": len(entry.folds)}
-    row["missing_folds"] = entry.expected_folds - len(entry.folds)
+def _row(entry: Entry, position: int, marks: dict[str, Marks]) -> dict[str, Any]:
+    row: dict[str, Any] = {
+        "dataset": entry.dataset,
+        "method": entry.name,
+        "runs": len(entry.distinct_runs),
+        "folds": len(entry.folds),
+        "missing_folds": entry.expected_folds - len(entry.folds),
+        "best": " ".join(name for name, each in marks.items() if position in each.best),
+        "tied": " ".join(name for name, each in marks.items() if position in each.tied),
+        "note": entry.flaw or "",
+    }
     for name, estimate in entry.estimates.items():
         row |= {name: estimate.mean, f"{name}_se": estimate.standard_error}
     return row

@@ -1,59 +1,48 @@
 """One plain sentence on which method did best."""
 
-from bdlrun.reporting.tables.comparison import RANKED_BY, Comparison, Row
+from collections.abc import Sequence
+
+from bdlrun.reporting.tables.comparison import RANKED_BY, Comparison
 from bdlrun.reporting.tables.formats import figures
 from bdlrun.reporting.tables.notes import label
-from bdlrun.reporting.tables.summary import Entry, Summary, leading_entries
-from bdlrun.runs.result import Result
+from bdlrun.reporting.tables.ranking import Contender, are_comparable, marks_for
+from bdlrun.reporting.tables.summary import Entry, Summary
+from bdlrun.support.wording import counted
 
 _SCORES = {"val_nll": "the lowest validation NLL", "nll": "the lowest test NLL"}
 
 
 def verdict(comparisons: list[Comparison], summary: Summary, budget: int) -> str:
-    said = _on_one_problem(comparisons[0]) if len(comparisons) == 1 else _on_several(summary)
+    """It names only methods that are ranked."""
+    if not any(entry.has_arrived for entry in summary.entries):
+        said = (
+            "no method arrived at the posterior in all its runs, so none is ranked: raise --budget"
+        )
+    else:
+        said = _on_one_problem(comparisons[0]) if len(comparisons) == 1 else _on_several(summary)
+        if late := {entry.name for entry in summary.entries if not entry.has_arrived}:
+            said += f"; {counted(len(late), 'method')} did not arrive within it and went unranked"
     return f"At a budget of {budget:,} passes, {said}."
 
 
-def row_names(comparison: Comparison) -> list[str]:
-    """The method, with the settings that tell two rows of it apart."""
-
-    def name(row: Row) -> str:
-        kin = [other for other in comparison.rows if other.method == row.method]
-        keys = [k for k in comparison.setting_columns if len({each.shown(k) for each in kin}) > 1]
-        return " ".join(
-            [row.method, *(f"{k.removeprefix('method.')}={row.shown(k)}" for k in keys)]
-        )
-
-    return [name(row) for row in comparison.rows]
-
-
 def _on_one_problem(comparison: Comparison) -> str:
-    name, names, first = comparison.ranked_by, row_names(comparison), comparison.runs[0]
+    name, names, rows = comparison.ranked_by, comparison.row_names, comparison.rows
     if name is None:
         return "nothing ranks the methods: add a reference, or dataset.validation=0.1"
-    ahead = comparison.leading[name] or [0]
-    score = figures(name, comparison.rows[ahead[0]].estimates.get(name))
-    claim = (
-        f"{_SCORES[name]} ({score})"
-        if name in _SCORES
-        else f"the least {label(name)} to {first.record['reference']} ({score})"
-    )
-    if len(names) == 1:
-        return f"{names[0]} is the only method that ran, with {label(name)} {score}"
-    said = f"{names[ahead[0]]} has {claim}"
-    if ahead[1:]:
+    marks, ranked = comparison.marks[name], [row for row in rows if row.is_ranked_by(name)]
+    score = figures(name, rows[0].estimates.get(name))
+    if len(ranked) == 1:
+        only = "ran" if len(rows) == 1 else "can be ranked"
+        return f"{names[0]} is the only method that {only}, with {label(name)} {score}"
+    if not (ahead := marks.best or marks.tied):
+        return _why_no_lead(ranked, name)
+    claim = _SCORES.get(name, f"the least {label(name)} to {rows[0].runs[0].record['reference']}")
+    said = f"{names[ahead[0]]} has {claim} ({score})"
+    if marks.tied:
         said += f", but ties with {_and([names[position] for position in ahead[1:]])}"
     else:
-        said += f", ahead of {names[1]}"
-    return said + _caveats([comparison.rows[position].runs for position in ahead], name)
-
-
-def _caveats(leaders: list[list[Result]], name: str) -> str:
-    """From the runs of each method that leads or ties."""
-    warnings = [code for runs in leaders for run in runs for code, _ in run.remarks("warning")]
-    is_doubted = name not in _SCORES and "poor_reference" in warnings
-    is_single = any(len(runs) == 1 for runs in leaders)
-    return ", going by one seed" * is_single + ", but the reference is rough" * is_doubted
+        said += f", ahead of {names[len(ahead)]}"
+    return said + _caveat([rows[position] for position in ahead], name)
 
 
 def _on_several(summary: Summary) -> str:
@@ -67,13 +56,33 @@ def _on_several(summary: Summary) -> str:
 
 
 def _by_one_score(name: str, datasets: list[list[Entry]]) -> str:
-    parts, leaders = [], list[list[Result]]()
+    parts, leaders = [], list[Entry]()
     for entries in datasets:
-        found = [entries[position] for position in leading_entries(entries, name)]
-        ahead, leaders = [each.method for each in found], leaders + [each.runs for each in found]
-        who = f"{_and(ahead)} {'tie' if ahead[1:] else 'leads'}" if ahead else "none can be ranked"
+        marks = marks_for(entries, name)
+        ahead = [entries[position] for position in marks.best or marks.tied]
+        if marks.best:
+            who = f"{ahead[0].name} leads"
+        elif marks.tied:
+            who = f"{_and([entry.name for entry in ahead])} tie"
+        else:
+            who = _why_no_lead([entry for entry in entries if entry.is_ranked_by(name)], name)
         parts.append(f"{who} on {entries[0].dataset}")
-    return f"by {label(name)}, {'; '.join(parts)}{_caveats(leaders, name)}"
+        leaders += ahead
+    return f"by {label(name)}, {'; '.join(parts)}{_caveat(leaders, name)}"
+
+
+def _why_no_lead(ranked: Sequence[Contender], name: str) -> str:
+    if not are_comparable(ranked, name):
+        return "the methods have different folds"
+    if len(ranked) > 1 and any(each.is_single for each in ranked):
+        return "it takes more than one seed to show a lead"
+    return "no two methods can be ranked"
+
+
+def _caveat(leaders: Sequence[Contender], name: str) -> str:
+    codes = {code for each in leaders for run in each.runs for code, _ in run.remarks("warning")}
+    is_doubted = name not in _SCORES and "poor_reference" in codes
+    return ", but the reference is rough" if is_doubted else ""
 
 
 def _and(names: list[str]) -> str:

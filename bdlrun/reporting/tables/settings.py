@@ -1,0 +1,87 @@
+"""The settings by which runs are grouped and told apart."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+from bdlrun.errors import UsageError
+from bdlrun.runs.result import Result
+from bdlrun.settings.checks import flatten
+from bdlrun.settings.schemas import group_from
+
+Settings = dict[str, Any]
+Item = TypeVar("Item")
+
+# Seeds are averaged. The others change no score in the table, or are shown in another form.
+_NOT_SETTINGS = (
+    *("seed", "posterior.max_bytes", "evaluation.chain_lengths"),
+    *("reference", "continued_from", "pooled_from"),
+)
+
+
+def settings_of(run: Result) -> Settings:
+    settings = {k: v for k, v in run.record["identity"].items() if k not in _NOT_SETTINGS}
+    if run.is_pool:
+        settings["pool of seeds"] = run.seeds
+    if run.record.get("continued_at"):
+        settings["continued at"] = run.record["continued_at"]
+    return settings
+
+
+def is_further_set(key: str) -> bool:
+    """Whether it names rows that are scored beside the test rows."""
+    return key == "ood" or key.startswith("shifts.")
+
+
+def deciding_draws(settings: Settings) -> Settings:
+    """Without those that only say how the draws are scored."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if not (is_further_set(key) or key.startswith("evaluation."))
+    }
+
+
+def unusual_settings(settings: Settings) -> Settings:
+    """The method's settings that are not its built-in defaults."""
+    kind = settings["method.kind"]
+    try:
+        defaults = dict(flatten(asdict(group_from("method", {"kind": kind})), "method."))
+    except UsageError:  # a user's own method has no complete defaults
+        defaults = {"method.kind": kind}
+    own = {key: value for key, value in settings.items() if key.startswith("method.")}
+    return {key: value for key, value in own.items() if value != defaults.get(key)}
+
+
+def setting_text(value: Any) -> str:
+    if not isinstance(value, str):
+        return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    is_digest = len(value) == 64 and set(value) <= set("0123456789abcdef")
+    return value[:8] if is_digest else value
+
+
+def assignments(settings: Settings, keys: Iterable[str]) -> list[str]:
+    """`key=value` for those of the keys that it has."""
+    return [
+        f"{key.removeprefix('method.')}={setting_text(settings[key])}"
+        for key in keys
+        if key in settings
+    ]
+
+
+def varies(group: Sequence[Settings], key: str) -> bool:
+    return any(settings.get(key) != group[0].get(key) for settings in group)
+
+
+def varying_keys(group: Sequence[Settings]) -> list[str]:
+    keys = dict.fromkeys(key for settings in group for key in settings)
+    return [key for key in keys if varies(group, key)]
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> list[list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[json.dumps(key(item), sort_keys=True)].append(item)
+    return list(groups.values())

@@ -1,0 +1,239 @@
+"""What is ranked, averaged and named, in tables, summaries and verdicts."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from bdlrun.cli.main import main
+from bdlrun.reporting.report.comparison_page import write_comparison
+from bdlrun.reporting.tables.comparison import compare
+from bdlrun.reporting.tables.formats import as_latex, as_markdown
+from bdlrun.reporting.tables.plot import distance_against_cost
+from bdlrun.reporting.tables.summary import summarise
+from bdlrun.reporting.tables.summary_formats import summary_grid, summary_notes, summary_rows
+from bdlrun.reporting.tables.verdict import verdict
+from bdlrun.runs.files import read_csv, write_csv
+from bdlrun.runs.search import find_runs, list_runs_in
+from bdlrun.support.large_arrays import write_npz
+from tests.runs.records import write_run
+
+
+@pytest.fixture
+def seeds(tmp_path):
+    """A run for each distance. `stored` are settings that only config.yaml has."""
+    numbers = itertools.count()
+
+    def made(method, distances, settings=None, stored=None, first=0, **metrics):
+        runs = []
+        for seed, distance in enumerate(distances, first):
+            folder = tmp_path / "runs" / str(next(numbers))
+            runs.append(write_run(folder, {"w1": distance} | metrics, method, seed, settings))
+            if stored:
+                (folder / "config.yaml").write_text(yaml.safe_dump(stored))
+        return runs
+
+    return made
+
+
+def fold(number):
+    return {"dataset.seed": number, "data": f"{number:064x}", "reference": f"hmc:{number}"}
+
+
+def said(runs, **options):
+    tables = compare(runs, at_one_budget=True, **options)
+    return verdict(tables, summarise(tables), 100)
+
+
+def summary_of(runs, *columns):
+    return [tuple(row.get(c) for c in columns) for row in summary_rows(summarise(compare(runs)))]
+
+
+@pytest.mark.parametrize(
+    ("rival", "best", "tied", "words"),
+    [
+        ([1.1, 2.1, 3.11], ["w1", ""], ["", ""], "ahead of ae"),
+        ([3, 3.5, 5.9], ["w1", ""], ["", ""], "ahead of ae"),
+        ([2.5, 2.7, 5.9], ["", ""], ["w1", "w1"], "ties with ae"),  # t is 2.6
+        ([9], ["", ""], ["", ""], "more than one seed"),
+    ],
+)
+def test_table_summary_and_verdict_go_by_one_rule(seeds, tmp_path, rival, best, tied, words):
+    runs = seeds("sae", [1, 2, 3]) + seeds("ae", rival)
+    main(["table", str(tmp_path / "runs"), "--out", str(tmp_path)])
+    for name in ("table", "summary"):
+        rows = read_csv(tmp_path / f"{name}.csv")
+        assert ([row["best"] for row in rows], [row["tied"] for row in rows]) == (best, tied)
+        assert ("**2.0000" in (tmp_path / f"{name}.md").read_text()) == any(best)
+        assert (r"\textbf{2.0000" in (tmp_path / f"{name}.tex").read_text()) == any(best)
+    assert words in said(runs)
+
+
+@pytest.mark.parametrize(
+    ("known", "best"),
+    [
+        ({"w1_mcse": 0.01}, {"w1": [0]}),
+        ({"w1_mcse": 0.5}, {}),
+        ({"reference_trusted": 1, "reference_error": 0.5}, {"w1": [0]}),
+        ({"reference_trusted": 0, "reference_error": 0.5}, {}),
+    ],
+)
+def test_the_references_error_turns_a_lead_into_a_tie(seeds, known, best):
+    (table,) = compare(seeds("sae", [1, 1.01], **known) + seeds("ae", [2, 2.02], **known))
+    assert table.best == best
+
+
+def test_folds_are_compared_in_pairs_and_only_if_all_methods_have_them(seeds):
+    runs = []
+    for number, level in enumerate([1, 9, 4, 6]):
+        runs += seeds("sae", [level], fold(number))
+        runs += seeds("ae", [level + 0.1 + number / 100], fold(number))
+    assert summary_of(runs, "method", "folds", "best") == [("sae", 4, "w1"), ("ae", 4, "")]
+    assert "sae leads on digits" in said(runs)
+    assert summary_of(runs[:-1], "best", "tied") == [("", "")] * 2
+    assert "different folds" in said(runs[:-1])
+
+
+def test_a_method_is_not_ranked_on_the_seeds_that_arrived(seeds, tmp_path):
+    runs = seeds("mclmc", [0.1, 0.1], arrived=1) + seeds("mclmc", [0.2], first=2, arrived=0)
+    runs += seeds("swag", [9, 9, 9], arrived=0) + seeds("vi", [0.3, 0.3, 0.3], arrived=0)
+    runs += seeds("sae", [1, 1.01, 1.02], arrived=1) + seeds("gibbs", [2, 2.02, 2.01])
+    (table,), sentence = compare(runs), said(runs)
+    assert ([row.method for row in table.rows[:2]], table.best) == (["sae", "gibbs"], {"w1": [0]})
+    others = [replace(run, metrics=run.metrics | {"w1": 1 / run.metrics["w1"]}) for run in runs]
+    assert compare(others)[0].row_names[2:] == table.row_names[2:]  # not in the order of scores
+    assert sentence.endswith(
+        "ahead of gibbs; 3 methods did not arrive within it and went unranked."
+    )
+    assert not any(name in sentence for name in ("mclmc", "swag", "vi "))
+
+    summary = summarise([table])
+    cells = dict(zip(*summary_grid(summary, "w1", lambda cell: cell.for_terminal()), strict=True))
+    assert (cells["mclmc"], cells["vi"]) == ("did not arrive in 1 of 3 runs", "did not arrive")
+    assert cells["sae"].startswith("*")
+    for run in runs:
+        write_csv(run.folder / "curve.csv", [{"seconds": s, "w1": 1} for s in (1, 2)])
+        write_npz(run.folder / "predictions.npz", {})
+    write_comparison([table], summary, sentence, [], tmp_path)
+    _, legend = distance_against_cost(table, "w1").axes[0].get_legend_handles_labels()
+    files = [(tmp_path / name).read_text() for name in ("report.html", "figures/seconds.svg")]
+    for text in (as_markdown([table], []), as_latex([table]), legend, *files):
+        assert "vi (did not arrive)" in text
+    assert "within its budget: " in files[0]
+
+
+def test_a_verdict_needs_two_methods_that_arrived(seeds):
+    late = seeds("vi", [1, 1], arrived=0)
+    assert "no method arrived" in said(late)
+    runs = late + seeds("sae", [2, 2])
+    assert "sae is the only method that can be ranked" in said(runs)
+    assert compare(runs)[0].best == {}
+
+
+def test_one_fold_that_did_not_arrive_unranks_a_method_on_that_dataset_alone(seeds):
+    runs = []
+    for kind, number in itertools.product(("digits", "mnist"), range(3)):
+        own = fold(number) | {"dataset.kind": kind}
+        runs += seeds("vi", [1], own, arrived=int((kind, number) != ("mnist", 2)))
+        runs += seeds("sae", [2], own) + seeds("ae", [3], own)
+    winners = [row[0] for row in summary_of(runs, "method", "best") if row[1]]
+    assert winners == ["vi", "sae"]
+
+
+def test_a_method_is_not_ranked_on_the_seeds_that_survived(seeds, tmp_path):
+    runs = seeds("sgld", [1, 1]) + seeds("sae", [2, 2, 2]) + seeds("ae", [3, 3, 3])
+    assert "sgld has the least" in said(runs)
+    assert "sae has the least" in said(runs, failed=["sgld"])
+    write_run(tmp_path / "runs" / "failed", {}, "sgld", 2, status="failed")
+    main(["table", str(tmp_path / "runs"), "--out", str(tmp_path)])
+    last = read_csv(tmp_path / "table.csv")[-1]
+    assert (last["method"], last["best"], last["note"]) == ("sgld", "", "some seeds did not finish")
+
+
+def test_a_seed_counts_once_however_often_it_was_scored(seeds):
+    plain = seeds("sae", [1, 3]) + seeds("ae", [2, 4])
+    near = seeds("sae", [1, 3], {"shifts.s": "1" * 64}, s_nll=5)
+    far = seeds("sae", [1, 3], {"shifts.s": "2" * 64}, s_nll=7)
+    columns = ("method", "runs", "w1_se", "s_nll", "best")
+    assert summary_of(plain + near, *columns) == [("sae", 2, 1, 5, "w1"), ("ae", 2, 1, None, "")]
+    assert summary_of(near + far, *columns) == [
+        ("sae shifts.s=11111111", 2, 1, 5, ""),
+        ("sae shifts.s=22222222", 2, 1, 7, ""),
+    ]
+    assert compare(plain + near + far)[0].best == {"w1": [0, 1, 2]}  # it does not tie with itself
+
+
+def test_a_shifted_set_is_one_over_the_folds_if_its_file_is(seeds):
+    def runs(*paths):
+        own = (fold(n) | {"shifts.s": f"{n:x}" * 64} for n in range(len(paths)))
+        stored = ({"shifts": {"s": path}} for path in paths)
+        return [seeds("sae", [1], *each, s_nll=2)[0] for each in zip(own, stored, strict=True)]
+
+    assert summary_of(runs("a.csv", "a.csv"), "method", "folds") == [("sae", 2)]
+    assert summary_of(runs("a.csv", "b.csv"), "method", "folds") == [
+        ("sae shifts.s=a.csv", 1),
+        ("sae shifts.s=b.csv", 1),
+    ]
+
+
+def test_a_split_that_the_seed_does_not_change_is_one_fold(seeds):
+    runs = [run for number in range(3) for run in seeds("sae", [1, 3], {"dataset.seed": number})]
+    assert summary_of(runs, "folds", "missing_folds", "runs", "w1_se") == [(1, 0, 2, 1)]
+
+
+@pytest.mark.parametrize(
+    "stored", [{"dataset": {"dates": "ignore"}}, {"reference_hmc": {"iterations": 7}}]
+)
+def test_folds_with_other_settings_are_not_averaged_though_no_identity_shows_it(seeds, stored):
+    runs = seeds("sae", [1], fold(0)) + seeds("sae", [2], fold(1))
+    runs += seeds("sae", [9], fold(2), stored)
+    (same, folds), (other, _) = summary_of(runs, "dataset", "folds")
+    ((group, values),) = stored.items()
+    assert (same, folds) == ("digits", 2)
+    assert f"{group}.{next(iter(values))}=" in other
+
+
+@pytest.mark.parametrize("key", ["method_version", "method.budget", "evaluation.interval"])
+def test_folds_of_another_version_or_setting_get_a_column_of_their_own(seeds, key):
+    runs = seeds("sae", [1], fold(0)) + seeds("sae", [2], fold(1) | {key: 7})
+    assert summary_of(runs, "method", "w1")[1] == (f"sae {key.removeprefix('method.')}=7", 2)
+
+
+def test_methods_that_are_scored_differently_say_so_and_are_not_marked_by_that_score(seeds):
+    runs = seeds("sae", [1, 1], {"evaluation.ece_bins": 5}, ece=0.1) + seeds("ae", [2, 2], ece=0.2)
+    names = [("sae evaluation.ece_bins=5",), ("ae evaluation.ece_bins=15",)]
+    assert (summary_of(runs, "method"), compare(runs)[0].best) == (names, {"w1": [0]})
+
+
+def test_a_column_is_one_method_on_every_dataset(seeds):
+    first, second = ({"method.module": f"{n}.py", "method_code": n * 64} for n in "ab")
+    elsewhere = {"dataset.kind": "mnist"}
+    runs = seeds("sae", [1], first) + seeds("sae", [2], second)
+    runs += seeds("sae", [3], first | elsewhere | {"method.chains": 9})
+    summary = summarise(compare(runs))
+    assert summary.methods == ["sae module=a.py", "sae module=b.py"]
+    assert any("chains=9 on digits, dataset.kind=mnist" in n for n in summary_notes(summary))
+    edited = seeds("sae", [3], first | elsewhere | {"method_code": "c" * 64})
+    assert "sae module=a.py method_code=cccccccc" in summarise(compare(runs[:2] + edited)).methods
+
+
+def test_an_edit_that_leaves_the_network_as_it_was_does_not_part_its_seeds(tmp_path):
+    own = {"model_digest": "a" * 64}
+    runs = [
+        write_run(tmp_path / code, {"w1": 1}, "sae", seed, own, model_code=code)
+        for seed, code in enumerate("ab")
+    ]
+    assert summary_of(runs, "runs") == [(2,)]
+
+
+def test_a_comparisons_folder_stands_for_its_runs_wherever_the_project_moves(seeds, tmp_path):
+    runs = seeds("sae", [1, 2, 3])
+    list_runs_in(tmp_path / "compared", runs[:2], {"smc": "Too short."})
+    moved = tmp_path.rename(tmp_path.with_name(f"{tmp_path.name}-moved"))
+    found = find_runs([moved / "compared"])
+    assert [run.metrics["w1"] for run in found.results] == [1, 2]
+    assert found.left_out == ["smc: Too short."]
+    (moved / "compared" / "comparison.json").write_text("[]")
+    assert "is damaged" in find_runs([moved / "compared"]).left_out[0]
+    moved.rename(tmp_path)
