@@ -1,15 +1,19 @@
 """Importing the model or method that a user names, and telling when it has changed."""
 
 import ast
+import csv
 import hashlib
 import importlib
+import importlib.metadata
 import os
 import sys
 import sysconfig
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +25,7 @@ _LIBRARIES = (
     str(Path(__file__).parents[1]) + os.sep,
     "<frozen",
 )
+_IMPORT_SYSTEM = ("<frozen importlib", importlib.__file__)
 _STARTED = time.time_ns()
 # The user's modules that were imported through here: the folder searched, and the file's version.
 _imported: dict[str, tuple[str, tuple[int, bytes]]] = {}
@@ -52,6 +57,7 @@ def importing_beside(name: str) -> Iterator[None]:
     file = _local_file(name)
     folder = str(file.parent if file else Path.cwd())
     _forget_outdated_modules(folder)
+    _NEIGHBOURS.watch(folder)
     known, skips_bytecode = set(sys.modules), sys.dont_write_bytecode
     # Bytecode is matched to its source by whole seconds, which misses a quick edit.
     sys.dont_write_bytecode = True
@@ -67,6 +73,37 @@ def importing_beside(name: str) -> Iterator[None]:
                 _imported[new] = folder, _version(source)
 
 
+class _Neighbours:
+    """Finds what a user's function imports from its own folder, whenever it is called."""
+
+    def __init__(self) -> None:
+        self._folders: set[str] = set()
+
+    def watch(self, folder: str) -> None:
+        self._folders.add(folder)
+        if self not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        importer = next((file for file in files if not file.startswith(_IMPORT_SYSTEM)), "")
+        above = (str(each) for each in Path(importer).parents)
+        folder = next((each for each in above if each in self._folders), None)
+        if folder is None or not is_users(importer):
+            return None
+        spec = PathFinder.find_spec(name, path or [folder])
+        if spec is None or spec.origin is None:  # a mere folder does not hide a library
+            return spec and (PathFinder.find_spec(name, path) or spec)
+        if is_users(spec.origin):
+            _imported[name] = folder, _version(spec.origin)
+        return spec
+
+
+_NEIGHBOURS = _Neighbours()
+
+
 def users_file(module: ModuleType | None) -> str | None:
     """The module's source, unless that is part of Python, of a library or of bdlrun."""
     file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
@@ -74,7 +111,22 @@ def users_file(module: ModuleType | None) -> str | None:
 
 
 def is_users(file: str) -> bool:
-    return not file.startswith(_LIBRARIES) and "site-packages" not in file
+    return not (file.startswith(_LIBRARIES) or "site-packages" in file or _is_installed(file))
+
+
+@cache
+def _is_installed(file: str) -> bool:
+    """Anywhere else, as by `pip install --target`."""
+    path = Path(file)
+    return any(path.relative_to(each).as_posix() in _installed_in(each) for each in path.parents)
+
+
+@cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """By the installer's records. An editable project has none of its sources in them."""
+    found = importlib.metadata.distributions(path=[str(folder)])
+    records = (csv.reader((each.read_text("RECORD") or "").splitlines()) for each in found)
+    return frozenset(row[0] for rows in records for row in rows if row)
 
 
 def _forget_outdated_modules(folder: str) -> None:
