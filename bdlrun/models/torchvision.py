@@ -1,24 +1,30 @@
 """Torchvision's classification networks, with their weights and the preprocessing those expect."""
 
 import difflib
+import math
 import os
-import pickle
+import re
+from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from bdlrun.data.pictures import Framing
-from bdlrun.data.reading import decoding, existing_file, expect
+from bdlrun.data.reading import existing_file
 from bdlrun.errors import UsageError
-from bdlrun.settings import TorchvisionSettings
+from bdlrun.models.weight_files import read_weights
+from bdlrun.settings import TorchvisionSettings, checks
 from bdlrun.support.wording import listed
 
 # Their published weights expect a further rescaling, which only loading by name switches on.
 _RESCALING_MODELS = ("googlenet", "inception_v3")
+
+# Classifiers on middle layers, which serve training alone. A file may have them in any shape.
+_AUXILIARIES = ("aux1", "aux2", "AuxLogits")
+_POSITIONS = "encoder.pos_embedding"
 
 
 @dataclass(frozen=True)
@@ -68,11 +74,14 @@ def torchvision_model(
     module = get_model(settings.name, weights=named, **options)
     head = [name for name, layer in module.named_modules() if hasattr(layer, "weight")][-1]
     if settings.weights and not named:
-        _load_file(module, head, existing_file(settings.weights), settings.name)
+        _load_file(module, head, existing_file(settings.weights), settings)
     if len(module.get_submodule(head).weight) != outputs:
         _resize(module, head, outputs)
         module.fresh_layer = head
-    module.register_forward_pre_hook(preprocessing_of(settings))
+    preprocessing = preprocessing_of(settings)
+    if hasattr(module, "patch_size"):
+        _resize_positions(module, preprocessing.framing.size)
+    module.register_forward_pre_hook(preprocessing)
     return module
 
 
@@ -117,47 +126,55 @@ def _fetch(weights: Any) -> None:
         ) from error
 
 
-def _load_file(module: nn.Module, head: str, path: Path, name: str) -> None:
-    with decoding(path, "Save the model's state_dict() with torch.save or safetensors."):
-        try:
-            is_pickle = path.suffix.lower() != ".safetensors"
-            stored: Any = (
-                torch.load(path, "cpu", weights_only=True)
-                if is_pickle
-                else safetensors.torch.load_file(path)
-            )
-        except safetensors.SafetensorError as error:
-            raise ValueError(error) from error
-        except pickle.UnpicklingError as error:
-            raise ValueError("it holds more than tensors, and loading that can run code") from error
-        wrapped = (
-            stored[key] for key in ("state_dict", "model_state_dict", "model") if key in stored
-        )
-        state = dict(next(wrapped, stored))
-        # Trainers and wrappers put their own names in front.
-        first = next(iter(module.state_dict()))
-        prefix = min((key for key in state if key.endswith(first)), key=len, default=first)[
-            : -len(first)
-        ]
-        state = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
-        expect(all(each.isfinite().all() for each in state.values()), "some weights are not finite")
+def _load_file(module: Any, head: str, path: Path, settings: TorchvisionSettings) -> None:
+    state = read_weights(path, module)
     if f"{head}.weight" in state:
         _resize(module, head, len(state[f"{head}.weight"]))
     else:
         state |= module.get_submodule(head).state_dict(prefix=f"{head}.")
-        module.fresh_layer = head  # type: ignore[assignment]
-    shapes = {key: tensor.shape for key, tensor in module.state_dict().items()}
-    unfit = [
-        key
-        for key in shapes | state
-        if getattr(state.get(key), "shape", None) != shapes.get(key) and "num_batches" not in key
-    ]
-    if unfit:
+        module.fresh_layer = head
+    _drop_unfit_auxiliaries(module, state)
+    if hasattr(module, "patch_size") and _POSITIONS in state:
+        size = module.patch_size * math.isqrt(state[_POSITIONS].shape[1])
+        if settings.size is None and size != preprocessing_of(settings).framing.size:
+            raise UsageError(f"{path} is for pictures of side {size}. Set model.size={size}.")
+        _resize_positions(module, size)
+    try:
+        missing, left_over = module.load_state_dict(state, strict=False)
+    except RuntimeError as error:
+        missing, left_over = re.findall(r"size mismatch for (\S+):", str(error)), []
+        if not missing:
+            raise
+    if unfit := [*missing, *left_over]:
         raise UsageError(
-            f"{path} does not hold the weights of torchvision's {name}. Missing, left over or of "
-            f"another shape are {listed(unfit)}. Set model.name to their architecture."
+            f"{path} does not hold the weights of torchvision's {settings.name}. Missing, left "
+            f"over or of another shape are {listed(unfit)}. Set model.name to their architecture."
         )
-    module.load_state_dict(state)
+
+
+def _drop_unfit_auxiliaries(module: Any, state: dict[str, Tensor]) -> None:
+    for name in _AUXILIARIES:
+        if (layer := getattr(module, name, None)) is None:
+            continue
+        keys = [key for key in state if key.startswith(f"{name}.")]
+        shapes = [tensor.shape for tensor in layer.parameters()]
+        given = [state.get(key) for key, _ in layer.named_parameters(name)]
+        if [getattr(tensor, "shape", None) for tensor in given] != shapes:
+            setattr(module, name, None)
+            for key in keys:
+                del state[key]
+
+
+def _resize_positions(module: Any, size: int) -> None:
+    """A vision transformer has an embedding for each patch, which is interpolated to new ones."""
+    from torchvision.models.vision_transformer import interpolate_embeddings
+
+    patch = module.patch_size
+    checks.require(size % patch == 0, "model.size", size, f"a multiple of the patches' {patch}")
+    old = OrderedDict({_POSITIONS: module.encoder.pos_embedding.detach()})
+    positions = interpolate_embeddings(size, patch, old)[_POSITIONS]
+    module.encoder.pos_embedding = nn.Parameter(positions)
+    module.image_size, module.seq_length = size, positions.shape[1]
 
 
 def _resize(module: nn.Module, head: str, outputs: int) -> None:
