@@ -16,7 +16,7 @@ from torch.func import functional_call, vmap
 from bdlrun.bayes.cost import row_cost
 from bdlrun.bayes.frozen_body import cut_between_layers, cut_in_the_graph
 from bdlrun.bayes.initial_weights import initial_weights
-from bdlrun.bayes.linearised import linearised_outputs
+from bdlrun.bayes.linearised import linearised_outputs, takes_transforms
 from bdlrun.bayes.shared_noise import NAME, PRIOR_MEAN, SharedNoise
 from bdlrun.bayes.truth import Computation, OwnPass, difference, with_gradient
 from bdlrun.models.adoption import is_altered
@@ -91,13 +91,13 @@ class FlatNetwork:
             Slot(name, tensor.shape, slice(bounds[i], bounds[i + 1]))
             for i, (name, tensor) in enumerate(named.items())
         ]
-        self.size, self.kept, self._parameters = bounds[-1], kept, list(named.values())
+        self.size, self.kept, self.parameters = bounds[-1], kept, list(named.values())
         # Why each faster route that was tried is not used.
         self.declined: dict[str, str] = {}
         # By `outputs`, summed over members.
         self.rows_computed = 0
         self._body: Callable[[Tensor], Tensor] | None = None
-        self._take(self.module, example)
+        self._take(_unwrapped(self.module), example)
         self._takes_any_weights = True
         try:
             with torch.no_grad():
@@ -114,7 +114,7 @@ class FlatNetwork:
     def _add_noise(self, noise: SharedNoise) -> None:
         head, count = self.whole.module, len(noise.log_std)
         self.slots.append(Slot(NAME, noise.log_std.shape, slice(self.size, self.size + count)))
-        self._parameters.append(noise.log_std)
+        self.parameters.append(noise.log_std)
         self.size, self.given = (
             self.size + count,
             torch.cat([self.given, torch.full((count,), PRIOR_MEAN)]),
@@ -131,9 +131,7 @@ class FlatNetwork:
 
     def _stage(self, module: nn.Module) -> Stage:
         """A tied tensor stands under each of its names, and a layer that is used twice once."""
-        slots = {
-            id(tensor): slot for tensor, slot in zip(self._parameters, self.slots, strict=True)
-        }
+        slots = {id(tensor): slot for tensor, slot in zip(self.parameters, self.slots, strict=True)}
         named = (
             pair
             for path, layer in module.named_modules()
@@ -146,11 +144,11 @@ class FlatNetwork:
             found: list[Any] = []
 
             def through_cut(theta: Tensor, propose: Any = propose, found: Any = found) -> Tensor:
-                body, head = propose(self.module, self.example)
+                body, head = propose(self.whole.module, self.example)
                 with torch.no_grad():
                     found += body, head, body(self.example)
                     # The features of a row may not depend on the weights, nor on its neighbours.
-                    assign(self._parameters, theta[0])
+                    assign(self.parameters, theta[0])
                     features = torch.cat([body(part) for part in self.example.tensor_split([1])])
                 return self._own(head, theta, features)
 
@@ -186,8 +184,13 @@ class FlatNetwork:
         """By the module's own pass, which is the truth: `[members, rows, outputs]`."""
         return self._own(self.whole.module, theta, rows)
 
+    def with_weights(self, theta: Tensor) -> nn.Module:
+        """The module itself, with one member's values in its `parameters` until its next use."""
+        assign(self.parameters, theta)
+        return self.whole.module
+
     def _own(self, module: nn.Module, theta: Tensor, rows: Tensor) -> Tensor:
-        return torch.stack([OwnPass.apply(each, rows, module, self._parameters) for each in theta])
+        return torch.stack([OwnPass.apply(each, rows, module, self.parameters) for each in theta])
 
     def agrees(self, name: str, outputs: Callable[[Tensor], Tensor]) -> bool:
         """Whether a way from theta to the outputs for `example` may be used."""
@@ -210,7 +213,7 @@ class FlatNetwork:
             reason = difference(
                 route, truth, theta, [slot.shape.numel() for slot in self.slots], rounding
             )
-        assign(self._parameters, self.given)
+        assign(self.parameters, self.given)
         self.declined.pop(name, None)
         self.declined |= {name: reason} if reason else {}
         return reason is None
@@ -277,6 +280,10 @@ class FlatNetwork:
     def can_batch(self) -> bool:
         return self._swaps_weights and self.agrees("vmap", self._at_once([self.whole]))
 
+    @cached_property
+    def takes_transforms(self) -> bool:
+        return self._swaps_weights and takes_transforms(self)
+
     def run(self, stage: Stage, theta: Tensor, inputs: Tensor) -> Tensor:
         """One stage for all members at once. `inputs` is `[members or 1, rows, ...]`."""
         if not self._swaps_weights:
@@ -342,6 +349,14 @@ class FlatNetwork:
 
     def initial(self, rng: np.random.Generator) -> Tensor:
         return initial_weights(self, rng)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """`functional_call` refuses a DataParallel, which does nothing on the run's one device."""
+    if not isinstance(module, nn.DataParallel):
+        return module
+    is_plain = type(module).forward is nn.DataParallel.forward and not is_altered(module)
+    return _unwrapped(module.module) if is_plain else nn.Sequential(module)
 
 
 def _is_plain_linear(stage: Stage) -> bool:

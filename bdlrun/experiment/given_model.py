@@ -1,6 +1,5 @@
 """Fitting the data to a network that was given: its layout, its scale, and the weights it keeps."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,9 +12,13 @@ from bdlrun.bayes.likelihoods import Likelihood
 from bdlrun.data import Dataset, Scaling
 from bdlrun.errors import UsageError
 from bdlrun.experiment import for_torchvision
-from bdlrun.experiment import given_weights as evidence
+from bdlrun.experiment.belief import suited
+from bdlrun.experiment.given_scale import Scales, Standardised, as_given, columns_in, with_unscaled
+from bdlrun.experiment.given_weights import has_trained_matrix
 from bdlrun.models import adoption, build_model, weights
-from bdlrun.models.definition import holds_constants
+from bdlrun.models.derived_state import refresh_state
+from bdlrun.models.differentiating import differentiates
+from bdlrun.models.input_use import InputUse, input_use
 from bdlrun.settings import (
     ArraysSettings,
     DatasetSettings,
@@ -30,35 +33,22 @@ from bdlrun.support.wording import listed
 
 Load = Callable[[DatasetSettings], Dataset]
 LikelihoodOf = Callable[..., Likelihood]
-_STANDARDIZE: dict[tuple[bool, bool], bool | str] = {
-    (True, True): True,
-    (True, False): "inputs",
-    (False, True): "targets",
-}
-_MAY_EXPECT_RAW = Remark(
-    "may_expect_raw_inputs",
-    "The model holds fixed tensors, and gets standardised inputs. If they expect the raw ones, as "
-    "a normalisation of its own would, use dataset.standardize=targets.",
-)
-_RANDOM_BODY = Remark(
-    "random_body",
-    "What is not inferred keeps random values. For trained ones, use model.weights=DEFAULT.",
+_WATCHED_ROWS, _WATCHED_VALUES = 16, 100_000
+_KEPT = Remark(
+    "kept_weights",
+    "The given weights have been trained, so the run starts from them. model.start=fresh "
+    "initialises them anew.",
 )
 _BUILT_IN_SCALE = Remark(
     "built_in_scale",
     "The kept weights are given the inputs on this dataset's own scale. If they were trained on "
     "another, rescale the inputs in the model, or use dataset=arrays.",
 )
-_DISCARDED = Remark(
-    "discarded_weights",
-    "The given weights have plainly been trained, and those that are inferred are thrown away for "
-    "a fresh initialisation. To start from them, use model.start=weights.",
-)
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """`settings` have no `auto` left in them, and `fingerprint` is of the data that they load."""
+    """The settings have no `auto` left in them, and `fingerprint` is of the data that they load."""
 
     settings: DatasetSettings
     dataset: Dataset
@@ -67,123 +57,138 @@ class Pairing:
     likelihood: Likelihood
     # The inferred parameters that start from their given values.
     kept: frozenset[str] = frozenset()
-    expects_own_inputs: bool = False
     notes: Sequence[Remark] = ()
     warnings: Sequence[Remark] = ()
+    # For a network that was given.
+    model: GivenModelSettings | None = None
 
 
 def as_built_in(settings: Any) -> Any:
     """What `auto` means for a model that brings no weights and takes any layout."""
     if isinstance(settings, ArraysSettings) and settings.layout == "auto":
         settings = replace(settings, layout="images")
-    is_open = isinstance(settings, OwnDataSettings) and settings.standardize == "auto"
-    return replace(settings, standardize=True) if is_open else settings
+    return replace(settings, standardize=True) if _is_open(settings) else settings
 
 
 def pair(
-    config: ProblemSettings, load: Load, module: nn.Module | None, likelihood_of: LikelihoodOf
-) -> Pairing:
-    """A module that takes the rows as they were given gets them so. Another gets images."""
-    settings, is_torchvision = config.dataset, isinstance(config.model, TorchvisionSettings)
-    if is_torchvision or not (isinstance(settings, ArraysSettings) and settings.layout == "auto"):
-        return _pair(config, load, module, likelihood_of)
-    found, errors = [], []
-    loaded: dict[str, Dataset] = {}
-
-    def once(each: DatasetSettings) -> Dataset:
-        return loaded.get(repr(each)) or loaded.setdefault(repr(each), load(each))
-
-    for layout in ("given", "images"):
-        own = replace(config, dataset=replace(settings, layout=layout))
-        if not once(as_built_in(own.dataset)).as_given and layout == "given":
-            return _pair(own, once, module, likelihood_of)
-        try:
-            found.append(_pair(own, once, module, likelihood_of))
-        except UsageError as error:
-            errors.append(error)
-        if found and (found[0].expects_own_inputs or not _are_pictures(found[0])):
-            break
-    if not found:
-        raise min(errors, key=lambda error: isinstance(error, adoption.ShapeError))
-    return found[-1]
-
-
-def _are_pictures(given: Pairing) -> bool:
-    """Then they have one scale for all pixels, if the module also takes them as images."""
-    has_filters = any(tensor.dim() == 4 for tensor in given.module.parameters())
-    return has_filters or given.dataset.train.inputs.dtype == np.uint8
-
-
-def _pair(
     config: ProblemSettings, load: Load, given: nn.Module | None, likelihood_of: LikelihoodOf
 ) -> Pairing:
-    model, settings = config.model, for_torchvision.dataset_settings(config)
+    model = config.model
     assert isinstance(model, GivenModelSettings)
-    dataset = load(as_built_in(settings))
-    classes = len(dataset.class_names)
-    outputs = likelihood_of(dataset).model_outputs
-    if given is None:
-        module = build_model(model, dataset.input_shape, outputs, dataset.vocabulary_size)
-    else:
-        module = adoption.own_copy(given)
-    # Before the first pass, since a network may not even run on another scale than its own.
-    is_asked = model.start == "weights" or model.infer != "all" or config.prior.mean == "weights"
-    keeps = is_asked or evidence.has_frozen_matrix(module) or evidence.has_statistics(module)
-    is_open = isinstance(settings, OwnDataSettings) and settings.standardize == "auto"
-    rows = _some_rows(evidence.unscaled(dataset) if is_open and keeps else dataset)
-    may_be_one = (
-        config.likelihood.kind == "auto"
-        and (classes, outputs) == (2, 2)
-        and not dataset.target_names
-    )
-    allowed, remedy = (
-        (outputs, 1) if may_be_one else (outputs,),
-        _outputs_remedy(config.likelihood, dataset),
-    )
-    outputs = adoption.count_outputs(module, rows, allowed, remedy)
-    last, notes = _choose_inferred(module, model, rows)
-    keeps |= evidence.has_frozen_matrix(module)
-    fresh_layer = f"{getattr(module, 'fresh_layer', '')}."
-    names = [name for name in weights.inferred(module) if not name.startswith(fresh_layer)]
-    kept, warnings = frozenset(names if model.start == "weights" else ()), list[Remark]()
 
-    if is_open:
-        if not is_asked and holds_constants(module):
-            keeps, warnings = _expects_raw_inputs(module, last, dataset, keeps)
-        matrices = [name for name in last if module.get_parameter(name).ndim > 1]
-        is_fresh = all(name in weights.inferred(module).keys() - kept for name in matrices)
-        is_fresh &= config.prior.mean == "zero" or bool(fresh_layer[:-1])
-        which = _STANDARDIZE.get((not keeps, is_fresh or bool(classes)), False)
-        settings = replace(settings, standardize=which)  # type: ignore[call-arg]
-        if which is not True:
-            dataset = load(as_built_in(settings))
-            notes.append(_unscaled_note(which))
-    fingerprint = dataset.fingerprint
+    def module_for(dataset: Dataset) -> nn.Module:
+        if given is not None:
+            return adoption.own_copy(given)
+        outputs = likelihood_of(dataset).model_outputs
+        return build_model(model, dataset.input_shape, outputs, dataset.vocabulary_size)
+
+    settings, dataset, module = _laid_out(config, load, module_for)
+    rows = _first_rows(dataset, settings, model)
+    with adoption.hinting_at_layout(dataset.as_given):
+        likelihood = likelihood_of(
+            dataset, _count_outputs(module, rows[:3], config, dataset, likelihood_of)
+        )
+    if model.refresh_state:
+        refresh_state(module, rows[:3])
+    last, notes = _choose_inferred(module, model, rows[:3])
+
+    use = input_use(module, rows) if _has_scalable_inputs(dataset, settings) else None
+    columns = _unscaled_columns(model, settings, dataset, use)
+    standard = suited(with_unscaled(dataset, columns), likelihood, config.likelihood.kind)
+    scales = Scales(module, likelihood, standard, _allowed_scales(settings, dataset, likelihood))
+    start = model.start
+    if start == "auto":
+        start = "weights" if has_trained_matrix(module) or scales.weights_fit else "fresh"
+        if start == "weights":
+            notes.append(_KEPT)
+    if _is_open(settings) and (which := _scale(scales, config, start, last, use)) is not True:
+        settings = replace(settings, standardize=which)
+        dataset = load(settings)
+        notes.append(_unscaled_note(which))
+
+    fingerprint, scaled = dataset.fingerprint, dataset
+    if getattr(settings, "standardize", True) in (False, "targets"):
+        columns = []
+    elif columns:
+        scaled = with_unscaled(dataset, columns)
+        notes.append(_columns_note(columns, dataset))
     if isinstance(model, TorchvisionSettings):
-        dataset = replace(
+        scaled = replace(
             dataset, input_scaling=Scaling(std=np.array(for_torchvision.white(dataset)))
         )
         notes.insert(0, for_torchvision.note(model, module))
-        warnings += [_RANDOM_BODY] * (not model.weights and model.infer != "all")
-    elif keeps and not isinstance(settings, OwnDataSettings):
+    elif not isinstance(settings, OwnDataSettings) and _keeps_body(module, config, start):
         notes.append(_BUILT_IN_SCALE)
-    trials = adoption.trial_outputs(module, _some_rows(dataset))
-    likelihood = likelihood_of(dataset, outputs)
-    if config.likelihood.kind != "custom":
-        _check_range(module, trials, dataset)
-    has_body = any(name not in last and module.get_parameter(name).ndim > 1 for name in names)
-    if (
-        names
-        and not kept
-        and (
-            (has_body and evidence.has_statistics(module))
-            or evidence.outputs_fit(module, dataset, likelihood)
-            or evidence.features_fit(module, last, dataset)
-        )
+    _check(module, scaled, columns, config.likelihood)
+
+    fresh_layer = f"{getattr(module, 'fresh_layer', '')}."
+    names = [name for name in weights.inferred(module) if not name.startswith(fresh_layer)]
+    return Pairing(
+        settings=as_built_in(settings),
+        dataset=scaled,
+        fingerprint=fingerprint,
+        module=module,
+        likelihood=likelihood,
+        kept=frozenset(names if start == "weights" else ()),
+        notes=notes,
+        model=replace(model, start=start, unscaled_columns=columns),
+    )
+
+
+def _is_open(settings: DatasetSettings) -> bool:
+    return isinstance(settings, OwnDataSettings) and settings.standardize == "auto"
+
+
+def _laid_out(
+    config: ProblemSettings, load: Load, module_for: Callable[[Dataset], nn.Module]
+) -> tuple[Any, Dataset, nn.Module]:
+    """Rows come as they were given, unless the module plainly takes them for pictures."""
+    settings: Any = for_torchvision.dataset_settings(config)
+    if getattr(settings, "layout", None) == "auto" and config.model.kind != "torchvision":
+        as_they_are = replace(settings, layout="given")
+        dataset = load(as_built_in(as_they_are))
+        with adoption.hinting_at_layout(dataset.as_given):
+            module = module_for(dataset)
+        if not (dataset.as_given and adoption.takes_pictures(module, dataset.train.inputs[:2])):
+            return as_they_are, dataset, module
+    if getattr(settings, "layout", None) == "auto":
+        settings = replace(settings, layout="images")
+    dataset = load(as_built_in(settings))
+    return settings, dataset, module_for(dataset)
+
+
+def _first_rows(dataset: Dataset, settings: DatasetSettings, model: GivenModelSettings) -> Tensor:
+    """Unscaled while their scale is open, since a module may not even run on standardised ones."""
+    if model.unscaled_columns != "auto":
+        dataset = with_unscaled(dataset, model.unscaled_columns)
+    if _is_open(settings) or (
+        isinstance(settings, OwnDataSettings) and model.unscaled_columns == "auto"
     ):
-        warnings.append(_DISCARDED)
-    found = dataset, fingerprint, module, likelihood, kept, keeps
-    return Pairing(as_built_in(settings), *found, notes, warnings)
+        dataset = as_given(dataset)
+    return _spread_rows(
+        dataset, np.clip(_WATCHED_VALUES // dataset.train.inputs[0].size, 3, _WATCHED_ROWS)
+    )
+
+
+def _spread_rows(dataset: Dataset, count: int) -> Tensor:
+    """From all over the training rows, which may be sorted."""
+    inputs = dataset.train.inputs[:: max(1, len(dataset.train) // count)][:count]
+    return torch.from_numpy(dataset.network_inputs(inputs))
+
+
+def _count_outputs(
+    module: nn.Module,
+    rows: Tensor,
+    config: ProblemSettings,
+    dataset: Dataset,
+    likelihood_of: LikelihoodOf,
+) -> int:
+    outputs = likelihood_of(dataset).model_outputs
+    is_binary = (len(dataset.class_names), outputs) == (2, 2) and not dataset.target_names
+    allowed = (outputs, 1) if is_binary and config.likelihood.kind == "auto" else (outputs,)
+    return adoption.count_outputs(
+        module, rows, allowed, _outputs_remedy(config.likelihood, dataset)
+    )
 
 
 def _outputs_remedy(settings: LikelihoodSettings, dataset: Dataset) -> Callable[[int], str]:
@@ -217,36 +222,93 @@ def _choose_inferred(
         weights.infer_only(module, last if is_last else weights.matching(module, model.infer))
     after = list(weights.inferred(module))
     note = Remark("inferred", f"Only these parameters are inferred: {listed(after)}.")
-    return last, [note] * (after != before)
+    return last, [note] if after != before else []
 
 
-def _expects_raw_inputs(
-    module: nn.Module, last: list[str], dataset: Dataset, presumably: bool
-) -> tuple[bool, list[Remark]]:
-    """Fixed tensors may be trained weights, or random features. The training rows may tell."""
-    raw, scaled = (
-        evidence.feature_error(module, last, each) for each in (evidence.unscaled(dataset), dataset)
+def _has_scalable_inputs(dataset: Dataset, settings: DatasetSettings) -> bool:
+    is_own = isinstance(settings, OwnDataSettings) and settings.standardize not in (
+        False,
+        "targets",
     )
-    if min(raw, scaled) < evidence.PLAINLY * max(raw, scaled) < math.inf:
-        return raw < scaled, []
-    mean, std = dataset.input_scaling.mean, dataset.input_scaling.std
-    is_far = (np.abs(mean) > std).any() or (np.abs(np.log(std)) > 1).any()
-    return presumably, [_MAY_EXPECT_RAW] * bool(is_far and not presumably)
+    return is_own and dataset.vocabulary_size is None
 
 
-def _some_rows(dataset: Dataset) -> Tensor:
-    """Three, spread over the training rows, which may be sorted."""
-    inputs = dataset.train.inputs[:: max(1, len(dataset.train) // 3)][:3]
-    return torch.from_numpy(dataset.network_inputs(inputs))
+def _unscaled_columns(
+    model: GivenModelSettings, settings: DatasetSettings, dataset: Dataset, use: InputUse | None
+) -> list[int]:
+    """Indices stay whole even where the user asks for standardised inputs."""
+    if model.unscaled_columns != "auto":
+        return model.unscaled_columns
+    if use is None:
+        return []
+    return columns_in(use.discrete | use.rescaled if _is_open(settings) else use.discrete, dataset)
+
+
+def _allowed_scales(
+    settings: DatasetSettings, dataset: Dataset, likelihood: Likelihood
+) -> list[Standardised]:
+    if not _is_open(settings):
+        return [Standardised(True, True)]
+    targets = (True, False) if likelihood.is_unbounded and not dataset.class_names else (True,)
+    return [Standardised(inputs, each) for inputs in (False, True) for each in targets]
+
+
+def _keeps_body(module: nn.Module, config: ProblemSettings, start: str) -> bool:
+    has_frozen_matrix = any(p.ndim > 1 and not p.requires_grad for p in module.parameters())
+    return start == "weights" or config.prior.mean == "weights" or has_frozen_matrix
+
+
+def _scale(
+    scales: Scales, config: ProblemSettings, start: str, last: list[str], use: InputUse | None
+) -> bool | str:
+    """The value of `dataset.standardize`."""
+    module, dataset = scales.module, scales.dataset
+    if differentiates(
+        module
+    ):  # separate scales would break the tie between a function and its slopes
+        return "targets" if dataset.class_names else False
+    head = [tensor for tensor in map(module.get_parameter, last) if tensor.ndim > 1]
+    is_asked = getattr(config.model, "start", None) == "weights" or config.prior.mean == "weights"
+    keeps_head: bool | None = is_asked or not all(tensor.requires_grad for tensor in head)
+    if start == "weights" and not keeps_head:
+        keeps_head = None
+    keeps_body = _keeps_body(module, config, start) or bool(use and use.has_fixed_layer)
+    which = scales.choose(last, keeps_body, keeps_head)
+    return which._replace(inputs=which.inputs or use is None).setting
 
 
 def _unscaled_note(which: bool | str) -> Remark:
     left = {"inputs": "targets", "targets": "inputs"}.get(str(which), "inputs and targets")
     text = (
-        f"The {left} are not standardised, because the model keeps weights that expect their own "
-        "scale. dataset.standardize=true overrides this."
+        f"The {left} are not standardised, because the model expects them as they were given. "
+        "dataset.standardize=true overrides this."
     )
     return Remark("unscaled", text)
+
+
+def _columns_note(columns: list[int], dataset: Dataset) -> Remark:
+    names = [repr(dataset.feature_names[i]) if dataset.feature_names else str(i) for i in columns]
+    text = (
+        f"These input columns are not standardised, because the model reads their own values: "
+        f"{listed(names)}. model.unscaled_columns names others."
+    )
+    return Remark("unscaled_columns", text)
+
+
+def _check(
+    module: nn.Module, dataset: Dataset, columns: list[int], likelihood: LikelihoodSettings
+) -> None:
+    trials = adoption.trial_outputs(module, _spread_rows(dataset, 3))
+    if likelihood.kind != "custom":
+        _check_range(module, trials, dataset)
+    # An index beyond the module's table would otherwise show only once the fit is done.
+    for split in (dataset.train, dataset.validation, dataset.test):
+        if split is not None and len(split) and columns and split.inputs.ndim == 2:
+            ends = split.inputs[:, columns].argmin(0), split.inputs[:, columns].argmax(0)
+            rows = dataset.network_inputs(split.inputs[np.unique(ends)])
+            adoption.require_running(
+                module, torch.from_numpy(rows), "its lowest and highest indices"
+            )
 
 
 def _check_range(module: nn.Module, trials: Tensor, dataset: Dataset) -> None:

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bdlrun.errors import UsageError
 from bdlrun.models.copying import copied
+from bdlrun.models.differentiating import let_differentiate
 from bdlrun.models.weights import assign, inferred, trial_weights
 from bdlrun.support import user_code
 from bdlrun.support.randomness import derive
@@ -19,6 +21,7 @@ from bdlrun.support.randomness import derive
 _TRIAL_SCALES = (1.0, 4.0, 16.0)
 # What may have been added to a probability, to keep its logarithm finite.
 _EPSILON = 0.01
+_TOKENS_HINT = " If the inputs are token ids, give fit their vocabulary_size=."
 
 
 class ShapeError(UsageError):
@@ -32,14 +35,43 @@ def as_shape_error(action: str) -> Iterator[None]:
             yield
     except UsageError as error:
         wants_ids = "indices" in str(error) or "index out of range" in str(error)
-        hint = " If the inputs are token ids, give fit their vocabulary_size=." * wants_ids
-        raise ShapeError(f"{error}{hint}") from error
+        raise ShapeError(f"{error}{_TOKENS_HINT if wants_ids else ''}") from error
+
+
+@contextmanager
+def hinting_at_layout(could_be_pictures: bool) -> Iterator[None]:
+    try:
+        yield
+    except ShapeError as error:
+        if not could_be_pictures:
+            raise
+        hint = "If the model takes pictures with their channels first, use dataset.layout=images."
+        raise ShapeError(f"{str(error).rstrip('.')}. {hint}") from error
+
+
+@torch.no_grad()
+def takes_pictures(module: nn.Module, inputs: np.ndarray) -> bool:
+    """Whether it hands these rows straight to a 2-D convolution, or flattens grey bytes."""
+    own, rows, seen = copied(module), torch.from_numpy(inputs).float(), []
+    for layer in own.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.register_forward_pre_hook(lambda *call: seen.append(call), prepend=True)
+    with suppress(Exception), torch.random.fork_rng(devices=[]):
+        own(rows)
+    if not seen or not seen[0][1] or rows.ndim > 4:
+        return False
+    layer, (first, *_) = seen[0]
+    if isinstance(layer, nn.Conv2d):
+        return first.shape == rows.shape
+    return inputs.dtype == np.uint8 and rows.ndim == 3 and first.shape == rows.flatten(1).shape
 
 
 def own_copy(module: Any) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise UsageError(f"The model must be an nn.Module, not a {type(module).__name__}.")
     module = getattr(module, "_orig_mod", module)  # what torch.compile has wrapped
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return own_copy(module.module)
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
         raise UsageError("The model is TorchScript. Give the nn.Module that it was made from.")
     if any(tensor.is_complex() for tensor in module.parameters()):
@@ -57,6 +89,7 @@ def count_outputs(
     """From here on, the module returns `[rows, outputs]`, where it gave `[rows]` too."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # lazy layers initialise in their first call
+        let_differentiate(module, rows)
         found = _forward(module, rows.clone())
     shape = list(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
     if shape == [len(rows)] and 1 in allowed:
@@ -128,6 +161,12 @@ def are_probabilities(trials: Tensor) -> bool:
 def _forward(module: nn.Module, rows: Tensor) -> Any:
     with as_shape_error(f"Running the model on inputs of shape {list(rows.shape)}"):
         return module(rows)
+
+
+@torch.no_grad()
+def require_running(module: nn.Module, rows: Tensor, what: str) -> None:
+    with user_code.blamed_on(f"Running the model on the data's rows with {what}"):
+        module(rows)
 
 
 def _checked(module: nn.Module, rows: Tensor) -> Tensor:

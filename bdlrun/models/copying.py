@@ -59,6 +59,11 @@ def copied(module: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
         twin.__defaults__ = tuple(map(counterpart, function.__defaults__ or ()))
         for name in twin.__globals__.keys() & twin.__code__.co_names:
             twin.__globals__[name] = counterpart(twin.__globals__[name])
+    for layer in result.modules():  # the run chooses the device, and whether to compile
+        if isinstance(layer, nn.DataParallel):
+            layer.device_ids = []
+        elif "_orig_mod" in layer._modules:
+            vars(layer)["forward"] = layer._orig_mod
     return (result.double() if dtype == torch.float64 else result.float()).cpu().eval()
 
 

@@ -37,16 +37,10 @@ def object_digest(value: Any) -> str:
     return _Walk(nn.Module()).digest(value).hex()
 
 
-def holds_constants(module: nn.Module) -> bool:
-    """Whether it can reach a tensor of real numbers that is not inferred, wherever that is kept."""
-    (walk := _Walk(module)).digest(module)
-    return walk.has_met_constants
-
-
 class _Walk:
     def __init__(self, module: nn.Module) -> None:
         self._inferred = {id(tensor): name for name, tensor in inferred(module).items()}
-        self._layers, self.has_met_constants = {type(each) for each in module.modules()}, False
+        self._layers = {type(each) for each in module.modules()}
         # The objects are kept, or a later one might take the address of an earlier.
         self._seen: dict[int, tuple[bytes, Any]] = {}
 
@@ -65,7 +59,6 @@ class _Walk:
         if isinstance(value, Tensor):
             yield from (value.dtype, *value.shape, self._inferred.get(id(value)))
             if id(value) not in self._inferred:
-                self.has_met_constants |= value.is_floating_point() and value.numel() > 1
                 with suppress(RuntimeError):  # such as what a hook has collected under vmap
                     dense = value.detach().cpu().to_dense().contiguous().flatten()
                     yield dense.view(torch.uint8).numpy().data
@@ -110,7 +103,7 @@ class _Walk:
         for name, value in sorted(vars(kind).items()):
             is_patch = isinstance(value, FunctionType) and is_users(value.__code__.co_filename)
             # What a layer's constructor did shows in its attributes.
-            is_done = name == "__init__" and any(issubclass(each, kind) for each in self._layers)
+            is_done = name == "__init__" and any(kind in each.__mro__ for each in self._layers)
             if (is_own or is_patch) and not is_done and name not in _IGNORED_IN_A_CLASS:
                 yield from (name, value)
         yield from kind.__bases__

@@ -67,13 +67,19 @@ def _before(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions if each is not None]
 
 
-def _weights_alone_behind(output: Any, names: dict[int, str]) -> dict[Any, set[str] | None]:
-    """For each node of a backward graph, its parameters, or None if it also depends on the rows."""
+def backward_graph(output: Any) -> dict[Any, list[Any]]:
+    """For each node from `output` back, the nodes before it."""
     graph, waiting = {}, [output] if output else []
     while waiting:
         if (node := waiting.pop()) not in graph:
             graph[node] = _before(node)
             waiting += graph[node]
+    return graph
+
+
+def _weights_alone_behind(output: Any, names: dict[int, str]) -> dict[Any, set[str] | None]:
+    """For each node of a backward graph, its parameters, or None if it also depends on the rows."""
+    graph = backward_graph(output)
     behind: dict[Any, set[str] | None] = {}
     for node in TopologicalSorter(graph).static_order():
         parts = [behind[each] for each in graph[node]]

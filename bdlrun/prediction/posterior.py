@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,6 +24,8 @@ from bdlrun.evaluation.predictions import Predictions
 from bdlrun.evaluation.predictive import RunningPredictive, predict
 from bdlrun.evaluation.scorers import Scorer
 from bdlrun.methods.base import Draws
+from bdlrun.models.derived_state import state_dict_with_state
+from bdlrun.models.weights import assign, inferred
 from bdlrun.prediction.arrays import checked_rows
 from bdlrun.prediction.batch import Expected, ReadOptions
 from bdlrun.prediction.labelled import labelled_rows
@@ -39,6 +41,7 @@ from bdlrun.settings import (
 )
 from bdlrun.settings.dataset import DECIMAL_MARKS
 from bdlrun.support.devices import exact_arithmetic, resolve_device
+from bdlrun.support.user_code import blamed_on
 from bdlrun.support.wording import NOT_VALID, is_valid_sampler
 
 if TYPE_CHECKING:
@@ -115,14 +118,15 @@ class Posterior(StoredDraws):
     @cached_property
     @exact_arithmetic()
     def network(self) -> FlatNetwork:
-        run, about = self._folder.parent, self.description
-        module, rows = rebuilt(
-            run, about, self.likelihood.model_outputs, self._module, self._trust_code
-        )
+        about, (module, rows) = self.description, self._rebuilt()
         network = FlatNetwork(module, rows.to(self.device), noises=self.likelihood.shared_noises)
         if about["model"]["kind"] == "custom" and not about.get("probe"):
             self._check_without_a_probe(network)
         return network
+
+    def _rebuilt(self) -> tuple[nn.Module, Tensor]:
+        run, outputs = self._folder.parent, self.likelihood.model_outputs
+        return rebuilt(run, self.description, outputs, self._module, self._trust_code)
 
     def _check_without_a_probe(self, network: FlatNetwork) -> None:
         """Release 0.1.0 stored none. But the run's predictions serve, if its data is at hand."""
@@ -205,6 +209,22 @@ class Posterior(StoredDraws):
                 found
             )
 
+    @exact_arithmetic()
+    def state_dict_of(self, theta: Tensor) -> dict[str, Tensor]:
+        """One draw, for the `load_state_dict` of your own module.
+
+        Args:
+            theta: A row of the `theta` that `draws()` gives.
+
+        Returns:
+            The draw's weights, those that are frozen, and the state that follows from them, such
+                as the vectors of spectral norm.
+        """
+        module, rows = self._rebuilt()
+        parameters = list(inferred(module).values())
+        assign(parameters, theta[: self.network.size - self.likelihood.shared_noises])
+        return state_dict_with_state(module, rows[:1])
+
     def predict_frame(
         self, inputs: Any, interval: float | None = None, **options: Any
     ) -> "pd.DataFrame":
@@ -273,8 +293,14 @@ class Posterior(StoredDraws):
             )
         rows = checked_rows(rows, "The input", self._expected)
         are_tokens = self._expected.vocabulary_size is not None
-        with np.errstate(over="ignore"):  # shows in the outputs
+        with np.errstate(over="ignore"), self._blaming_the_model():  # overflow shows in the outputs
             return self.network.features(rows, np.array if are_tokens else self.input_scaling.apply)
+
+    def _blaming_the_model(self) -> AbstractContextManager[None]:
+        """A module that reads its inputs' own values may refuse some, such as an unknown index."""
+        if self.description["model"].get("unscaled_columns"):
+            return blamed_on("Running the model on these inputs")
+        return nullcontext()
 
     def _outputs(self, rows: Tensor) -> Iterator[Tensor]:
         return (outputs for _, outputs in self.draws_and_outputs(rows))
@@ -285,7 +311,8 @@ class Posterior(StoredDraws):
         is_small = 4 * len(self) * self.network.size <= _CACHED_BYTES
         for shard in self._cached_draws if is_small else self._by_chain():
             for draws in (each.to(self.device) for each in shard.split(at_once)):
-                outputs = self.network.outputs(draws.theta, rows, draws.centres)
+                with self._blaming_the_model():
+                    outputs = self.network.outputs(draws.theta, rows, draws.centres)
                 if not outputs.isfinite().all():
                     raise NonFiniteError(
                         "The network overflows on an input, so its prediction would mean nothing. "

@@ -15,6 +15,7 @@ from bdlrun.data import Scaling
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.scorers import Scorer, scorer_for
 from bdlrun.models import adoption, build_model
+from bdlrun.models.derived_state import refresh_state
 from bdlrun.models.probe import Probe, probe_rows
 from bdlrun.models.torchvision import is_file
 from bdlrun.models.weights import infer_only, inferred
@@ -42,7 +43,7 @@ def stored_scorer(run: Path, about: dict[str, Any], given: Any, trust_code: bool
             f"The likelihood is not the one that {run} was made with. Restore its code."
         )
     scaling = Scaling(*(np.array(about["target_scaling"][key]) for key in ("mean", "std")))
-    return scorer_for(likelihood, scaling, classes, tuple(names))
+    return scorer_for(likelihood, scaling, classes, tuple(names), about.get("target_classes", ()))
 
 
 def rebuilt(
@@ -86,6 +87,8 @@ def rebuilt(
     rows = probe_rows(stored.rows if stored else {"shape": shape, "limits": limits})[:16]
     if isinstance(settings, GivenModelSettings):
         adoption.count_outputs(module, rows, (outputs,))
+        if settings.refresh_state:
+            refresh_state(module, rows[:3])
         infer_only(module, [each["name"] for each in stored_parameters])
     built = [{"name": name, "shape": list(p.shape)} for name, p in inferred(module).items()]
     if built != stored_parameters:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from bdlrun.errors import UsageError
 from bdlrun.settings import checks
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "swish", "leaky_relu", "elu", "softplus", "gelu")
@@ -32,18 +33,31 @@ class GivenModelSettings(ModelSettings):
     """A network that comes with weights of its own."""
 
     # `fresh` initialises what is inferred anew, and `weights` starts from the given values.
-    start: str = "fresh"
+    # `auto` starts from them if they have been trained.
+    start: str = "auto"
     # `all` that require a gradient, `last_layer`, or patterns of parameters' names.
     infer: Any = "all"
+    # Positions of the input columns that are never standardised. `auto` is those that the module
+    # uses as indices, compares, or rescales itself.
+    unscaled_columns: Any = "auto"
+    # Whether a state that follows from the weights, such as spectral norm's, is computed for each
+    # draw. If not, it stays as it was given.
+    refresh_state: bool = True
 
     def __post_init__(self) -> None:
-        checks.one_of("model.start", self.start, ("fresh", "weights"))
+        checks.one_of("model.start", self.start, ("auto", "fresh", "weights"))
         if self.infer not in ("all", "last_layer"):
             patterns = self.infer if isinstance(self.infer, list | tuple) else [self.infer]
             are_names = bool(patterns) and all(isinstance(each, str | int) for each in patterns)
             expected = "all, last_layer or a list of names such as [fc,layer4.*]"
             checks.require(are_names, "model.infer", self.infer, expected)
             self.infer = [str(each) for each in patterns]
+        if (columns := self.unscaled_columns) != "auto":
+            columns = list(columns) if isinstance(columns, list | tuple) else [columns]
+            are_positions = all(type(each) is int and each >= 0 for each in columns)
+            expected = "auto, or a list of positions from 0 such as [0,3]"
+            checks.require(are_positions, "model.unscaled_columns", self.unscaled_columns, expected)
+            self.unscaled_columns = sorted(set(columns))
 
 
 @dataclass(kw_only=True)
@@ -62,11 +76,14 @@ class TorchvisionSettings(GivenModelSettings):
     weights: str | None = None
     # The side of the pictures that the network sees. None is what its weights expect.
     size: int | None = None
-    # `auto` starts from the weights if there are any.
-    start: str = "auto"
 
     def __post_init__(self) -> None:
         checks.at_least("model.size", self.size, 16)
+        if self.start == "auto" and not self.weights and self.infer != "all":
+            raise UsageError(
+                "model.infer leaves some layers as they are, and without model.weights they are "
+                "random. Add model.weights=DEFAULT, or model.start=fresh for random features."
+            )
         if self.start == "auto":
             self.start = "weights" if self.weights else "fresh"
         super().__post_init__()

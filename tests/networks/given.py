@@ -1,9 +1,14 @@
 """Small modules and fits that the tests of given networks share."""
 
+from dataclasses import asdict
+
 import torch
 from torch import nn
 
 import bdlrun
+from bdlrun.cli.composition import compose_config
+from bdlrun.data import dataset_from_arrays
+from bdlrun.experiment.assembly import assemble
 
 QUIET = ("reference=none", "report.enabled=false", "threads=1", "device=cpu")
 MAP = ("method=map", "method.epochs=3")
@@ -47,6 +52,16 @@ def fit(module, inputs=X, targets=LABELS, *overrides):
     """Tested on its training rows, so that the predictions can be compared with the module's."""
     method = () if any(each.startswith("method=") for each in overrides) else MAP
     return bdlrun.fit(module, inputs, targets, *QUIET, *method, *overrides, test=(inputs, targets))
+
+
+def set_up(module, inputs=X, targets=LABELS, *overrides):
+    """The problem of `fit`, without running a method."""
+    keys = ("dataset=arrays", "dataset.path=memory", "model=custom", *QUIET, *overrides)
+
+    def load(settings):
+        return dataset_from_arrays(inputs, targets, inputs, targets, **asdict(settings))
+
+    return assemble(compose_config(keys), load, module)
 
 
 def codes(result, level):

@@ -21,6 +21,7 @@ from tests.networks.given import (
     mlp,
     own_probabilities,
     seeded,
+    set_up,
 )
 
 
@@ -132,27 +133,41 @@ class Taking(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("given", "taken", "axis"),
-    [
-        ((6, 2), (6, 2), 2),
-        ((2, 6), (2, 6), 1),
-        ((5, 5, 3), (5, 5, 3), 3),
-        ((2, 3, 2, 4), (2, 3, 2, 4), 4),
-        ((5, 5), (1, 5, 5), None),
-        ((5, 5, 3), (3, 5, 5), None),
-    ],
+    ("shape", "axis"),
+    [((6, 2), 2), ((2, 6), 1), ((5, 5, 3), 3), ((2, 3, 2, 4), 4)],
 )
-def test_rows_come_as_given_unless_the_module_takes_images(given, taken, axis):
-    inputs = np.random.default_rng(0).normal(size=(len(X), *given))
-    if axis:
-        np.moveaxis(inputs, axis, 0)[1] = 1e5 + 1e3 * np.moveaxis(inputs, axis, 0)[1]
-    result = fit(Taking(taken), inputs)
-    posterior = api.load(result, module=Taking(taken))
+def test_rows_come_as_given(shape, axis):
+    inputs = np.random.default_rng(0).normal(size=(len(X), *shape))
+    np.moveaxis(inputs, axis, 0)[1] = 1e5 + 1e3 * np.moveaxis(inputs, axis, 0)[1]
+    result = fit(Taking(shape), inputs)
+    posterior = api.load(result, module=Taking(shape))
     frame = posterior.predict_frame(inputs)
     np.testing.assert_allclose(frame.filter(like="prob_"), result.predictions()["probs"], atol=1e-5)
-    if axis:
-        assert posterior.input_scaling.std.size == given[axis - 1]
-        np.testing.assert_allclose(posterior.input_scaling.apply(inputs).std(0), 1, atol=0.3)
+    assert posterior.input_scaling.std.size == shape[axis - 1]
+    np.testing.assert_allclose(posterior.input_scaling.apply(inputs).std(0), 1, atol=0.3)
+
+
+def test_another_module_that_wants_pictures_is_told_the_key():
+    inputs = np.random.default_rng(0).normal(size=(len(X), 5, 5, 3))
+    with pytest.raises(UsageError, match=r"dataset\.layout=images"):
+        set_up(Taking((3, 5, 5)), inputs)
+    problem = set_up(Taking((3, 5, 5)), inputs, LABELS, "dataset.layout=images").problem
+    assert problem.inputs.shape[1:] == (3, 5, 5)
+
+
+@pytest.mark.parametrize(
+    ("first", "shape"),
+    [
+        (nn.Conv2d(1, 2, 2), (1, 5, 5)),
+        (nn.Identity(), (1, 5, 5)),
+        (nn.Sequential(Applying(lambda x: x[:, None]), nn.Conv2d(1, 2, 2)), (5, 5)),
+        (nn.Linear(5, 2), (5, 5)),
+    ],
+)
+def test_grey_bytes_are_pictures_unless_the_module_arranges_them_itself(first, shape):
+    pixels = np.random.default_rng(0).integers(256, size=(len(X), 5, 5), dtype=np.uint8)
+    module = nn.Sequential(first, nn.Flatten(), nn.LazyLinear(3))
+    assert set_up(module, pixels).problem.inputs.shape[1:] == shape
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """Networks whose weights are worth keeping."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 
 import bdlrun as api
 from bdlrun.errors import UsageError
+from bdlrun.experiment.given_weights import has_trained_matrix
 from bdlrun.models.weights import last_layer
 from bdlrun.settings import method_class
 from tests.networks.given import (
@@ -18,6 +21,7 @@ from tests.networks.given import (
     mlp,
     own_probabilities,
     seeded,
+    set_up,
     trained,
 )
 from tests.problems import BRIEF, make_problem, random_dataset
@@ -42,7 +46,6 @@ def test_every_method_starts_from_the_weights_on_their_own_scale(method):
     result = fit(module, RAW, LABELS, f"method={method}", *brief, *still, "model.start=weights")
     expected = module(RAW).softmax(1).detach()
     np.testing.assert_allclose(result.predictions()["probs"], expected, atol=0.01)
-    assert "discarded_weights" not in codes(result, "warning")
 
 
 def test_kept_weights_keep_the_targets_scale_and_a_fresh_head_does_not():
@@ -50,19 +53,73 @@ def test_kept_weights_keep_the_targets_scale_and_a_fresh_head_does_not():
     own = ("likelihood.noise_std=0.3", *STILL["optimizer"].split())
     result = fit(module, RAW, targets, "model.start=weights", *own)
     np.testing.assert_allclose(result.predictions()["mean"], module(RAW)[:, 0].detach(), atol=1e-3)
-    head = api.load(fit(module, RAW, targets, "model.infer=last_layer", *own), module=module)
+    head = api.load(
+        fit(module, RAW, targets, "model.infer=last_layer", "model.start=fresh", *own),
+        module=module,
+    )
     assert (head.input_scaling.std, head.target_scaling.mean) == (1, pytest.approx(targets.mean()))
     asked = fit(module, RAW, targets, "model.start=weights", "dataset.standardize=true", *own)
     assert api.load(asked, module=module).input_scaling.mean.shape == (4,)
 
 
 @pytest.mark.parametrize("targets", [LABELS, VALUES], ids=["classes", "values"])
-def test_throwing_away_weights_that_fit_gives_a_warning(targets):
-    outputs = 2 if targets.is_floating_point() else 3
-    warned = fit(trained(mlp(outputs), RAW, targets), RAW, targets)
-    assert "model.start=weights" in dict(warned.remarks("warning"))["discarded_weights"]
-    untrained = fit(mlp(outputs), RAW, targets, "output_dir=other")
-    assert "discarded_weights" not in dict(untrained.remarks("warning"))
+def test_trained_weights_are_kept_unless_a_fresh_start_is_asked_for(targets):
+    module = trained(mlp(2 if targets.is_floating_point() else 3), RAW, targets)
+    kept, fresh = (set_up(module, RAW, targets, *keys) for keys in ((), ("model.start=fresh",)))
+    given = nn.utils.parameters_to_vector(module.parameters())
+    assert torch.equal(kept.problem.initial(0, range(2)), torch.stack([given, given]))
+    assert (kept.settled["model"].start, kept.settled["dataset"].standardize) == (
+        "weights",
+        False if targets.is_floating_point() else "targets",
+    )
+    assert (fresh.problem.network.kept, fresh.settled["dataset"].standardize) == (set(), True)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("hidden", [0, 16])
+def test_fresh_weights_that_fit_by_luck_are_not_kept(width, hidden):
+    def build():
+        layers = [nn.Linear(width, hidden), nn.Tanh()] if hidden else []
+        module = nn.Sequential(*layers, nn.Linear(hidden or width, 1, bias=False))
+        nn.init.normal_(module[-1].weight, std=(hidden or width) ** -0.5)
+        return module
+
+    inputs, targets = X[:, :width], X[:, :width].mean(1) * width**0.5 + 0.5 * X[:, 3]
+    modules = [seeded(build, seed) for seed in range(10)]
+    luckiest = min(modules, key=lambda each: (each(inputs)[:, 0] - targets).square().sum())
+    setup = set_up(luckiest, inputs, targets, "likelihood.noise_std=0.5")
+    assert not torch.equal(*setup.problem.initial(0, range(2)))
+    assert setup.settled["dataset"].standardize is True
+
+
+@pytest.mark.parametrize(
+    "initialise",
+    [
+        nn.init.normal_,
+        nn.init.uniform_,
+        nn.init.orthogonal_,
+        nn.init.eye_,
+        nn.init.ones_,
+        lambda weight: weight.data.normal_().tril_(),
+        lambda weight: weight.data.normal_()[0].zero_(),
+    ],
+)
+def test_no_initialisation_is_taken_for_training(initialise):
+    layers = nn.ModuleList(nn.Linear(*shape) for shape in ((300, 5), (2, 64), (128, 128)))
+    seeded(lambda: [initialise(layer.weight) for layer in layers])
+    assert not has_trained_matrix(layers)
+
+
+@pytest.mark.parametrize("start", ["auto", "weights"])
+@pytest.mark.parametrize("standardize", ["true", "false", "inputs", "targets"])
+def test_going_on_from_a_runs_weights_keeps_its_scale(standardize, start):
+    targets, noise = 5 + 3 * VALUES, "likelihood.noise_std=0.2"
+    first = set_up(mlp(1), RAW, targets, noise, f"dataset.standardize={standardize}").problem
+    module = trained(mlp(1), first.inputs, first.targets)
+    second = set_up(module, RAW, targets, noise, f"model.start={start}").problem
+    assert second.network.kept
+    assert torch.equal(second.inputs, first.inputs)
+    assert torch.equal(second.targets, first.targets)
 
 
 class Branching(nn.Module):
@@ -184,9 +241,20 @@ def test_a_body_is_kept_on_its_own_scale_however_it_is_frozen(body, how):
     assert fit(Own(), WAVES, CRESTS, "method.epochs=30").metrics["accuracy"] > 0.9
 
 
-def test_a_trained_body_under_a_new_head_is_not_thrown_away_in_silence(body):
-    result = fit(nn.Sequential(body, nn.Linear(8, 2)), WAVES, CRESTS)
-    assert "discarded_weights" in codes(result, "warning")
+def test_a_trained_body_under_a_new_head_is_kept_on_its_own_scale(body):
+    module = seeded(lambda: nn.Sequential(body, nn.Linear(8, 2)))
+    problem = set_up(module, WAVES, CRESTS).problem
+    assert "0.0.weight" in problem.network.kept
+    assert torch.equal(problem.inputs, WAVES)
+
+
+def test_a_frozen_body_that_was_trained_on_standardised_inputs_gets_them(body):
+    module = seeded(lambda: nn.Sequential(copy.deepcopy(body), nn.Linear(8, 2)))
+    first = module[0][0].requires_grad_(False)
+    first.bias += first.weight @ WAVES.mean(0)
+    first.weight *= WAVES.std(0)
+    setup = set_up(module, WAVES, CRESTS, "model.infer=last_layer")
+    assert setup.settled["dataset"].standardize is True
 
 
 def test_frozen_random_features_still_get_standardised_inputs():

@@ -1,0 +1,60 @@
+"""Modules that differentiate inside `forward`, as a force is the gradient of an energy."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import debug_unwrap
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from bdlrun.models.weights import backward_graph
+
+
+def let_differentiate(module: nn.Module, rows: Tensor) -> None:
+    """If it does, it may do so from here on even where its caller wants no gradient."""
+    with suppress(Exception), torch.enable_grad(), _KeepingGraphs() as mode:
+        module(rows.clone().requires_grad_(rows.is_floating_point()))
+    if mode.has_differentiated:
+        module.forward = _WithGradients(module)
+
+
+def differentiates(module: nn.Module) -> bool:
+    return isinstance(module.forward, _WithGradients)
+
+
+class _WithGradients:
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.forward = module, module.forward
+
+    def __call__(self, rows: Tensor) -> Any:
+        is_wanted = torch.is_grad_enabled()
+        with torch.enable_grad(), _KeepingGraphs():
+            outputs = self.forward(rows.detach().requires_grad_(rows.is_floating_point()))
+        if not isinstance(outputs, Tensor) or (is_wanted and self._is_trainable(outputs)):
+            return outputs
+        return outputs.detach()
+
+    def _is_trainable(self, outputs: Tensor) -> bool:
+        """They have a graph in any case, since the rows require a gradient."""
+        if any(tensor.requires_grad for tensor in self.module.parameters()):
+            return True
+        leaves = (getattr(node, "variable", None) for node in backward_graph(outputs.grad_fn))
+        return any(isinstance(leaf, nn.Parameter) for leaf in leaves)
+
+
+class _KeepingGraphs(TorchFunctionMode):
+    """With the usual `create_graph=self.training`, no gradient would reach the weights."""
+
+    has_differentiated = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # The transforms of `torch.func` keep their graphs, and work in any grad mode.
+        if func is torch.autograd.grad and all(
+            debug_unwrap(each) is each for each in tree_leaves(args) if isinstance(each, Tensor)
+        ):
+            self.has_differentiated = True
+            kwargs |= {"create_graph": True, "retain_graph": True}
+        return func(*args, **kwargs)
