@@ -17,7 +17,7 @@ from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import CIRCUMSTANCES, CODE_DIGESTS, Identity, differences, problem_part
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
-from bdlrun.settings.config import KEYS_THAT_NAME_CODE, code_named_by, objects_needed
+from bdlrun.settings.config import IN_MEMORY, KEYS_THAT_NAME_CODE, code_named_by, objects_needed
 from bdlrun.settings.schemas import config_from, with_values
 
 
@@ -34,7 +34,13 @@ def stored_config(
                 f"A run resumes with its own settings, so {key} cannot be given. Leave it out, or "
                 f"make a new run. These can be given: {', '.join(CIRCUMSTANCES)}."
             )
-    settings = read_settings(folder)
+    settings, record = read_settings(folder), read_record(folder)
+    is_scored = record["identity"]["reference"] is not None
+    if not is_scored and changes.get("reference", "none") != "none":
+        raise UsageError(
+            f"{folder} was begun without a reference. Resume it so, and then judge it with "
+            f"bdlrun score RUN reference={changes['reference']}."
+        )
     if (needed := set(objects_needed(settings))) - set(objects):
         raise UsageError(
             f"{folder} was made from Python objects. Resume it there, with the same ones: "
@@ -49,7 +55,25 @@ def stored_config(
             f"{folder} imports and runs {', '.join(named)}. If you trust that code, add "
             "--trust-code, or trust_code=True in Python."
         )
-    return config_from(with_values(settings, {**changes, "run_dir": str(folder), "restart": False}))
+    values = {**changes, "run_dir": str(folder), "restart": False}
+    for name in ("path", "test_path"):
+        key, path = f"dataset.{name}", settings["dataset"].get(name)
+        if path and path != IN_MEMORY and key not in changes:
+            values[key] = _found(key, path, record)
+    return config_from(with_values(settings, values))
+
+
+def _found(key: str, path: str, record: dict[str, Any]) -> str:
+    """A relative path starts from where the run was begun, which its list of files shows."""
+    read = [file["name"] for file in record["data_files"]]
+    places = [name for name in read if Path(name).name == Path(path).name]
+    for place in (path, *places):
+        if Path(place).expanduser().exists():
+            return place
+    raise UsageError(
+        f"The run's data, {path}, is not there. Resume in the folder where the run was begun, or "
+        f"say where the data is now, with {key}=PATH."
+    )
 
 
 def resume(

@@ -12,12 +12,11 @@ from bdlrun.errors import UsageError
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.result import Result
 from tests.release import cases
+from tests.release.conftest import assert_as_released, without_the_references_floor
 
 COMMANDS = {name: command for name, (command, _) in cases.INTERRUPTED.items()} | cases.FINISHED
 STOPPED = [*cases.INTERRUPTED, "fit_interrupted"]
 FINISHED = [*cases.FINISHED, "fit", "fit_pictures"]
-# The fixtures may be from a machine with other vector instructions, which rounds otherwise.
-ROUNDING = {"rel": 2e-3, "abs": 2e-4}
 
 
 def give(name, *more):
@@ -31,23 +30,6 @@ def resume(name, released, **options):
         x, y, *test = np.load(f"{cases.FITS[name][1]}.npz").values()
         options |= {"module": cases.module_of(name), "inputs": x, "targets": y, "test": test}
     return api.resume(released[name]["folder"], trust_code=True, **options)
-
-
-def assert_as_released(result, expected):
-    predictions = result.predictions()
-    means = predictions.get("probs", predictions.get("mean"))
-    assert means == pytest.approx(np.array(expected["means"]), **ROUNDING)
-    # Statistics of ranks jump when rounding swaps two draws.
-    names = [n for n in expected["metrics"] if not ("rhat" in n or "ess_" in n or n == "seconds")]
-    for name in without_the_references_floor(names):
-        # Two chains have one halving, but its samples now have other noise.
-        tolerance = {"rel": 0.05} if name in ("floor_w1", "floor_w2") else ROUNDING
-        assert result.metrics[name] == pytest.approx(expected["metrics"][name], **tolerance), name
-
-
-def without_the_references_floor(names):
-    """It was corrected, from one halving of four chains to the mean over all three."""
-    return [name for name in names if not name.startswith("reference_floor_")]
 
 
 def posterior_of(name, released):

@@ -1,0 +1,85 @@
+"""Nothing stale is shown, and nothing is deleted for a run that cannot start."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from bdlrun.runs import shortcuts
+from bdlrun.runs.result import Result
+from tests.commands import SHORT_HMC
+from tests.runs.tiny import GIBBS, PROBLEM, config_of
+
+SCORED = [*PROBLEM, *GIBBS, "reference=hmc", *SHORT_HMC]
+
+
+def test_a_restart_keeps_the_old_run_if_the_new_one_cannot_step(bdlrun):
+    before = bdlrun(*PROBLEM, *GIBBS, "run_dir=run").metrics
+    Path("own.py").write_text("def init(problem, chains): ...\ndef step(problem, state): 1 / 0\n")
+    own = ["method=custom", "method.module=own.py"]
+    assert bdlrun(*PROBLEM, *own, "run_dir=run", "restart=true").status == 2
+    assert Result.load("run").metrics == before
+
+
+def test_a_restart_keeps_the_old_run_if_the_reference_cannot_be_made(bdlrun):
+    before = bdlrun(*SCORED, "run_dir=run").metrics
+    (cached,) = Path("data/references").iterdir()
+    (cached / "run.json").unlink()
+    assert bdlrun(*SCORED, "run_dir=run", "restart=true").status == 2
+    assert Result.load("run").metrics == before
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_sampled_again"),
+    [
+        ("predictions.npz", False),
+        ("metrics.json", False),
+        ("run.json", True),
+        ("checkpoint/*", True),
+    ],
+)
+def test_a_damaged_cached_reference_is_repaired(bdlrun, after_step, pattern, is_sampled_again):
+    steps = after_step()
+    before = Result.load(bdlrun(*SCORED).folder)
+    in_all, _ = len(steps), steps.clear()
+    for path in Path("data/references").glob(f"*/{pattern}"):
+        os.truncate(path, 20)
+    after = Result.load(bdlrun(*SCORED, "run_dir=again").folder)
+    np.testing.assert_array_equal(after.reference().values, before.reference().values)
+    assert (len(steps) == in_all) == is_sampled_again
+
+
+def save_picture(path, shade):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.new("L", (4, 4), shade).save(path)
+
+
+def relink():
+    os.remove("pictures/b")
+    os.symlink("../store/c", "pictures/b")
+
+
+@pytest.mark.parametrize(
+    "change", [lambda: save_picture("store/a/0.png", 9), lambda: os.remove("store/b/1.png"), relink]
+)
+def test_the_shortcut_sees_a_change_behind_a_link(tmp_path, monkeypatch, unbroken, change):
+    monkeypatch.chdir(tmp_path)
+    for name in "abc":
+        for number in range(2):
+            save_picture(f"store/{name}/{number}.png", number)
+    Path("pictures").mkdir()
+    for name in "ab":
+        os.symlink(f"../store/{name}", f"pictures/{name}")
+    os.symlink(".", "store/a/circle")
+    for path in Path("store").rglob("*.png"):  # so that an edit shows on a coarse clock too
+        os.utime(path, (0, 0))
+    config = config_of("dataset=images", "dataset.path=pictures", "model=mlp", "run_dir=run")
+    run = Result.load(shutil.copytree(unbroken.folder, "run"))
+    shortcuts.remember(config, run, time.time_ns())
+    assert shortcuts.known_result(config) == run
+    change()
+    assert shortcuts.known_result(config) is None
