@@ -1,66 +1,65 @@
 """Opening data files, so that a bad one gives a message and never a traceback."""
 
-import csv
 import errno
 import logging
-import pickle
-import tarfile
-import tokenize
+import traceback
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from xml.etree.ElementTree import ParseError
 
 import numpy as np
 
-from bdlrun.errors import UsageError
+from bdlrun.errors import BdlrunError, UsageError
+from bdlrun.support.user_code import is_users
 from bdlrun.support.wording import counted, listed
 
 log = logging.getLogger(__name__)
 
 DOWNLOAD_AGAIN = "Delete it to have it downloaded again, or replace it with a good copy."
 
-# What the decoders of all these formats raise between them on bytes that they do not expect.
-_DECODING_ERRORS = (
-    AttributeError,
-    EOFError,
-    LookupError,
-    OSError,
-    OverflowError,
-    ParseError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    csv.Error,
-    pickle.UnpicklingError,
-    tarfile.TarError,
-    tokenize.TokenError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 _SYSTEM_FAULTS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)
+
+
+class ContentError(ValueError):
+    """What is wrong with a file. `decoding` adds its name and a remedy."""
 
 
 @contextmanager
 def decoding(path: Path, remedy: str = DOWNLOAD_AGAIN) -> Iterator[None]:
-    """Reports a failure inside the block as damage to `path`."""
+    """Reports a `ContentError`, or a library's failure inside the block, as damage to `path`.
+
+    Decoders raise errors of every class on bytes that they do not expect. So it is the place of
+    an error that tells theirs from a bug of ours, which keeps its traceback.
+    """
     try:
         yield
-    except _DECODING_ERRORS as error:
+    except (BdlrunError, ImportError, MemoryError):
+        raise
+    except Exception as error:
         if isinstance(error, OSError) and error.errno in _SYSTEM_FAULTS:
             raise UsageError(
                 f"Working on {path} failed: {error}. Check permissions and free space."
             ) from error
+        if not (isinstance(error, ContentError | OSError) or _is_from_a_library(error)):
+            raise
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise UsageError(f"{path} is damaged or of the wrong kind: {cause}. {remedy}") from error
+
+
+def _is_from_a_library(error: BaseException) -> bool:
+    """Also if we only put it in other words."""
+    if error.__cause__ and error.__cause__.__traceback__ and _is_from_a_library(error.__cause__):
+        return True
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    package, file = (str(frame.f_globals.get(name)) for name in ("__name__", "__file__"))
+    return package.partition(".")[0] != "bdlrun" and not is_users(file)
 
 
 def expect(holds: object, complaint: str) -> None:
     """A check on a file's content, for use inside `decoding`."""
     if not holds:
-        raise ValueError(complaint)
+        raise ContentError(complaint)
 
 
 def class_indices(labels: np.ndarray, rows: int, classes: int) -> np.ndarray:

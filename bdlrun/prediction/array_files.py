@@ -78,6 +78,7 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
     shape, is_fortran, dtype = read(stream)
     expect(not dtype.hasobject, "it holds Python objects, and loading those can run code")
+    expect(dtype.itemsize and min(shape, default=0) >= 0, "its header describes no array")
     return shape, is_fortran, dtype
 
 

@@ -11,7 +11,7 @@ from bdlrun.data.builtin import pickles
 from bdlrun.data.dataset import Dataset, RawDataset, Scaling, SourceFile, Split
 from bdlrun.data.downloads import RemoteFile, locked
 from bdlrun.data.provenance import identify
-from bdlrun.data.reading import class_indices, decoding, expect
+from bdlrun.data.reading import ContentError, class_indices, decoding, expect
 from bdlrun.settings import DatasetSettings
 from bdlrun.support.atomic import atomic_file
 
@@ -63,6 +63,7 @@ def _read_batch(path: Path) -> tuple[Split, SourceFile]:
     with decoding(path):
         content = path.read_bytes()
         pixels, labels = _parse_binary(content) if path.suffix else _parse_pickled(content)
+        expect(pixels.shape[1] == _RECORD_BYTES - 1, "its images are not 32 x 32 x 3")
         images = pixels.reshape(len(pixels), 3, 32, 32)
         batch = Split(images, class_indices(labels, len(images), len(CLASS_NAMES)))
     return batch, identify(f"{path.parent.name}/{path.name}", content)
@@ -75,9 +76,10 @@ def _parse_binary(content: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _parse_pickled(content: bytes) -> tuple[np.ndarray, np.ndarray]:
-    entries = pickles.load_plain(io.BytesIO(content)).items()
-    batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in entries}
-    return pickles.byte_array(batch["data"]), np.array(batch["labels"], np.int64)
+    match pickles.load_plain(io.BytesIO(content)):
+        case {b"data": data, b"labels": list(labels)} | {"data": data, "labels": list(labels)}:
+            return pickles.byte_array(data), np.fromiter(labels, object)
+    raise ContentError("it lacks the data or the labels")
 
 
 def _unpack(archive_path: Path, data_dir: Path) -> None:

@@ -67,7 +67,8 @@ def read_energy(settings: DatasetSettings, data_dir: Path) -> RawDataset:
 def _read(path: Path, row_shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     arrays = read_arrays(path, ("x_train", "y_train", "x_test"))
     for name, array in arrays.items():
-        expect(array.size and np.isfinite(array).all(), f"{name} is empty or not finite")
+        has_numbers = array.size and array.dtype.kind in "biuf"
+        expect(has_numbers and np.isfinite(array).all(), f"{name} is empty or not finite")
     x_train, x_test = (
         arrays[name].astype(np.float32, copy=False) for name in ("x_train", "x_test")
     )

@@ -60,7 +60,9 @@ def encode_reviews(texts: Iterable[str], data_dir: Path) -> np.ndarray:
     """Raw reviews as `[rows, 100]` token ids, like the dataset's own inputs."""
     path = WORDS_FILE.path(data_dir)
     with decoding(path):
-        ranks = {word: int(rank) for word, rank in json.loads(path.read_bytes()).items()}
+        ranks = json.loads(path.read_bytes())
+        are_ranks = isinstance(ranks, dict) and all(type(r) is int for r in ranks.values())
+        expect(are_ranks, "it does not give a rank for each word")
     reviews = [texts] if isinstance(texts, str) else texts
     words = (review.lower().translate(_SEPARATORS).split(" ") for review in reviews)
     return _encode([[ranks.get(word, VOCABULARY_SIZE) for word in row if word] for row in words])

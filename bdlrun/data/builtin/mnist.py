@@ -63,7 +63,8 @@ class IdxDataset:
 
     def _read_idx(self, path: Path, dimensions: int) -> tuple[np.ndarray, SourceFile]:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        expect(content[:4] == bytes([0, 0, 8, dimensions]), "it has no idx header")
+        has_header = content[:4] == bytes([0, 0, 8, dimensions])
+        expect(has_header and len(content) >= 4 + 4 * dimensions, "it has no idx header")
         shape = np.frombuffer(content, ">u4", count=dimensions, offset=4).tolist()
         values = np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions)
         promised = math.prod(shape)

@@ -1,11 +1,12 @@
 """Reading the two pickled formats, IMDB and CIFAR-10's Python batches, without running code."""
 
+import math
 import pickle
 from typing import IO, Any
 
 import numpy as np
 
-from bdlrun.data.reading import expect
+from bdlrun.data.reading import ContentError, expect
 
 
 class _Recording:
@@ -44,19 +45,34 @@ class _Unpickler(pickle.Unpickler):
 
 def load_plain(stream: IO[bytes]) -> Any:
     """Built-in containers and numbers. Pass an array among them to `byte_array`."""
-    return _Unpickler(stream, encoding="bytes").load()
+    try:
+        return _Unpickler(stream, encoding="bytes").load()
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # a damaged pickle can cause any
+        raise ContentError(str(error)) from error
 
 
-def byte_array(recording: _Recording) -> np.ndarray:
-    _, shape, dtype, is_fortran, content = recording.state
-    expect(dtype.arguments[0] in ("u1", b"u1"), "its images are not bytes")
-    return np.frombuffer(content, np.uint8).reshape(shape, order="F" if is_fortran else "C")
+def byte_array(recording: Any) -> np.ndarray:
+    match recording:
+        case _Recording(
+            state=(
+                _,
+                (int(), int()) as shape,
+                _Recording(arguments=("u1" | b"u1", *_)),
+                is_fortran,
+                bytes(content),
+            )
+        ) if min(shape) >= 0 and math.prod(shape) == len(content):
+            return np.frombuffer(content, np.uint8).reshape(shape, order="F" if is_fortran else "C")
+    raise ContentError("its images are not a matrix of bytes")
 
 
 def load_object_npy(stream: IO[bytes]) -> list[Any]:
-    """The items of a .npy file that holds an array of objects."""
+    """The items of a .npy file that holds an array of lists."""
     expect(np.lib.format.read_magic(stream) == (1, 0), "its .npy version is not 1.0")
     np.lib.format.read_array_header_1_0(stream)
-    items = load_plain(stream).state[-1]
-    expect(isinstance(items, list), "it does not hold an array of lists")
-    return items
+    match load_plain(stream):
+        case _Recording(state=(*_, list(items))) if all(type(each) is list for each in items):
+            return items
+    raise ContentError("it does not hold an array of lists")
