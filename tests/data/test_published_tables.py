@@ -209,11 +209,11 @@ def test_xls(tmp_path):
         load(path)
 
 
-def test_another_encoding_is_refused_until_it_is_named(tmp_path):
+def test_another_encoding_can_be_named(tmp_path):
     towns = ("Москва", "Казань")
     rows = [["город", "price"], *([towns[i % 2], i + 0.5] for i in range(30))]
     path = save(tmp_path / "t.csv", as_csv(rows).encode("cp1251"))
-    for encoding in ("auto", "utf-8", "no-such-codec"):
+    for encoding in ("utf-8", "no-such-codec"):
         with pytest.raises(UsageError, match=r"dataset\.encoding="):
             load(path, encoding=encoding)
     assert load(path, encoding="cp1251").encoding.inputs[0].categories == sorted(towns)
@@ -223,7 +223,6 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path):
 @pytest.mark.parametrize("plain_rows", [0, 300])
 def test_a_long_file_is_decoded_by_its_accents(encoding, plain_rows, tmp_path, monkeypatch):
     monkeypatch.setattr(text, "_BLOCK_BYTES", 64)
-    monkeypatch.setattr(text, "_SAMPLE_BYTES", 512)
     rows = [["Bern" if i < plain_rows or i % 2 else "Zürich", i + 0.5] for i in range(500)]
     path = save(tmp_path / "t.csv", as_csv([["town", "price"], *rows]).encode(encoding))
     assert load(path).feature_names == ("town=Bern", "town=Zürich")

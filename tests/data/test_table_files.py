@@ -1,6 +1,5 @@
 """Files as people save them are read like the clean one, or refused with the place and cause."""
 
-import codecs
 import csv
 import zipfile
 
@@ -160,10 +159,10 @@ SUMS = ["", "", *(sum(row[i] or 0 for row in ROWS) for i in (2, 3)), "", sum(r[5
         (with_cell(1, "price", "prize"), "no column 'price'.*Did you mean 'prize'"),
         ([HEADER], "no rows below"),
         ("", "is empty"),
-        (b"\xd0\xcf\x11\xe0 old", r"old \.xls"),
+        (b"\xd0\xcf\x11\xe0 old", "damaged.*password"),
         (b"PK\x03\x04 cut short", "damaged"),
-        (b"\x1f\x8b\x08\x00", "neither text nor"),
-        (codecs.BOM_UTF8 + as_csv(CLEAN).encode("cp1252"), "not text in UTF-8.*throughout"),
+        (b"\x1f\x8b\x08\x00", "damaged"),
+        (bytes(range(256)) * 4, "not text, nor in another format"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
 )

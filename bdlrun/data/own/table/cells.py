@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +16,7 @@ Cell = str | float
 Row = tuple[int, list[Cell]]
 Rows = Callable[[], Iterator[Row]]
 
+_FRAME_ROWS_AT_ONCE = 1000
 _MISSING = frozenset(("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "?", "\\n"))
 # Among labels, these can be meant: a garage of "none", or the classes "+" and "-".
 _MISSING_NUMBER = _MISSING | {"none", "nil", "missing", "-", "--", ".", "..", "\u2013", "\u2014"}
@@ -54,6 +56,8 @@ def stripped(text: str) -> str:
 
 def as_cell(value: Any) -> Cell:
     value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, Decimal):  # as a database's exact numbers come in Parquet
+        value = int(value) if value.is_finite() and value == int(value) else float(value)
     if isinstance(value, int | float) and not isinstance(value, bool):
         # Longer whole numbers are identifiers, whose last digits a float would lose.
         return str(value) if isinstance(value, int) and abs(value) > 2**53 else value
@@ -63,6 +67,13 @@ def as_cell(value: Any) -> Cell:
 
 def numbered_rows(records: Iterable[Iterable[Any]], start: int = 1) -> Iterator[Row]:
     return enumerate((list(map(as_cell, values)) for values in records), start)
+
+
+def frame_rows(frame: Any, first: int) -> Iterator[Row]:
+    """Of a pandas data frame, numbered from `first`."""
+    for start in range(0, len(frame), _FRAME_ROWS_AT_ONCE):
+        part = frame.iloc[start : start + _FRAME_ROWS_AT_ONCE].astype(object)
+        yield from numbered_rows(part.where(part.notna(), None).to_numpy(), first + start)
 
 
 def as_text(cell: Cell) -> str:

@@ -45,6 +45,12 @@ def text_rows(path: Path, lines: Lines, separator: str) -> Iterator[Row]:
         ) from error
 
 
+def lines_of(lines: Lines, rows: list[Row]) -> list[str]:
+    """The line on which each of these rows begins, as it was written."""
+    head = list(islice(lines(), rows[-1][0]))
+    return [head[number - 1] for number, _ in rows]
+
+
 def plain_numbers(lines: Lines, separator: str, start: int, has_commas: bool) -> np.ndarray:
     """The rows from `start` on, quickly. A ValueError unless all cells are plain numbers."""
     rest: Iterator[str] = islice(lines(), start - 1, None)

@@ -1,5 +1,6 @@
 """The one way from a file to a table: for training, for `predict` and for scoring."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,16 +16,22 @@ from bdlrun.data.own.table.table import Table
 from bdlrun.errors import UsageError
 from bdlrun.support.wording import counted, listed
 
+_NUMBER_WITH_A_COMMA = re.compile(r"\W{0,2}\d+(?:(?:\.\d{3})*,\d+|,\d{3}\.\d+)\W{0,2}")
+
 
 def open_table(path: Path, wanted: Collection[str], options: FileOptions) -> Table:
     """`wanted` are names of columns. They show the right sheet, separator and header."""
     form = formats.file_format(path)
-    if form in ("xlsx", "xls"):
-        return _open_sheet(path, form == "xls", wanted, options)
+    if form in ("xlsx", "xls", "ods"):
+        return _open_sheet(path, form == "xlsx", wanted, options)
     if form == "text":
         return _open_text(path, wanted, options)
-    is_arff = form == "ARFF"
-    names, rows = formats.read_arff(path, options) if is_arff else formats.read_libsvm(path, wanted)
+    names, rows = {
+        "Parquet": lambda: formats.read_parquet(path),
+        "Stata": lambda: formats.read_stata(path),
+        "ARFF": lambda: formats.read_arff(path, options),
+        "LIBSVM": lambda: formats.read_libsvm(path, wanted),
+    }[form]()
     return Table(str(path), names, rows, options, [f"Read {path.name} as {form}."])
 
 
@@ -43,9 +50,9 @@ def _open_text(path: Path, wanted: Collection[str], options: FileOptions) -> Tab
     rows = partial(delimited.text_rows, path, lines, separator)
     if not (top := list(sample(rows()))):
         raise UsageError(f"{path} is empty. Give a table with some rows.")
-    # Beside commas, a cell more than the header has is likelier a stray separator.
-    if separator in " \t" or not wanted:
-        _align_names(top)
+    are_quoted = all(line.startswith('"') for line in delimited.lines_of(lines, top[-2:]))
+    if are_quoted or not wanted or not _may_have_stray_separators(top, separator, lines):
+        _align_names(top, are_quoted)
     header = find_header(top, wanted, options.header)
     # Rows may end in a separator that the header lacks, but a stray one would shift the cells.
     widest = max((filled_width(cells) for _, cells in header.below), default=0)
@@ -59,8 +66,24 @@ def _open_text(path: Path, wanted: Collection[str], options: FileOptions) -> Tab
     )
 
 
-def _align_names(rows: list[Row]) -> None:
-    """NumPy writes a hash before the names, and R none for its column of row names."""
+def _may_have_stray_separators(rows: list[Row], separator: str, lines: delimited.Lines) -> bool:
+    """Whether each row could owe a cell to a comma inside a number or a phrase."""
+    if separator != ",":
+        return False
+    width = usual(len(cells) for _, cells in rows)
+    full = [row for row in rows if len(row[1]) == width]
+    columns = zip(*(map(as_text, cells) for _, cells in full), strict=True)
+    return all(", " in line for line in delimited.lines_of(lines, full)) or any(
+        all(map(_NUMBER_WITH_A_COMMA.fullmatch, map("{},{}".format, left, right)))
+        for left, right in pairwise(columns)
+    )
+
+
+def _align_names(rows: list[Row], are_quoted: bool) -> None:
+    """NumPy writes a hash before the names, and R none for its column of row names.
+
+    `are_quoted` is about the first cells of the rows, which R puts in quotes unless told not to.
+    """
     width = usual(filled_width(cells) for _, cells in rows[1:])
     for index, ((_, cells), (_, after)) in enumerate(pairwise(rows)):
         firsts = [as_text(below[0]) for _, below in rows[index + 1 :]]
@@ -69,7 +92,8 @@ def _align_names(rows: list[Row]) -> None:
             del cells[0]
         elif not is_title and 1 < filled_width(cells) == width - 1:
             numbers = [as_text(cell) for cell in cells if readings(cell)]
-            are_row_names = len(set(firsts)) == len(firsts) and "." not in "".join(firsts)
+            has_fractions = any("." in first and readings(first) for first in firsts)
+            are_row_names = len(set(firsts)) == len(firsts) and (are_quoted or not has_fractions)
             # With numbers it is likelier a row that lacks a cell, unless row numbers follow.
             are_names = not numbers or (counts_up(firsts) and "".join(numbers).isdecimal())
             cells[:0] = [""] * (are_row_names and are_names)
@@ -77,9 +101,9 @@ def _align_names(rows: list[Row]) -> None:
             return
 
 
-def _open_sheet(path: Path, is_old: bool, wanted: Collection[str], options: FileOptions) -> Table:
+def _open_sheet(path: Path, is_xlsx: bool, wanted: Collection[str], options: FileOptions) -> Table:
     """The sheet that was asked for, else the only one with the wanted columns."""
-    whole = workbook.old_sheets(path) if is_old else {}
+    whole = {} if is_xlsx else workbook.whole_sheets(path)
     samples = {name: list(sample(rows)) for name, rows in whole.items()} or workbook.samples(path)
     headers, ranks = {}, {}
     for name, top in samples.items():
@@ -99,7 +123,7 @@ def _open_sheet(path: Path, is_old: bool, wanted: Collection[str], options: File
             f"Several sheets of {path} have the columns: {listed(map(quoted, [sheet, *others]))}. "
             f"{options.remedy(options.sheet_key, 'NAME')}"
         )
-    rows = whole[sheet].__iter__ if is_old else partial(workbook.sheet_rows, path, sheet)
+    rows = partial(workbook.sheet_rows, path, sheet) if is_xlsx else whole[sheet].__iter__
     table = _table(path, f"sheet {quoted(sheet)}", rows, headers[sheet], None, options)
     return replace(table, prefers_points=False)
 
@@ -165,7 +189,7 @@ def _body(
                 f"Row {number} of {path} has {counted(len(cells), 'cell')}, and the table has "
                 f"{counted(len(names), 'column')}. Put quotes around cells that hold the "
                 "separator, write NA for a missing value, and remove lines that are not part of "
-                "the table."
+                "the table. If the first column holds row names, give it a name in the header."
             )
         cells += [""] * (width - len(cells))
         if gaps or filled > width:

@@ -3,12 +3,13 @@
 import difflib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from bdlrun.data.own.table.cells import Column, Row, Rows, key, numbered_rows, quoted, tidy
+from bdlrun.data.own.table.cells import Column, Rows, frame_rows, key, quoted, tidy
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.errors import UsageError
 from bdlrun.support.wording import counted, listed
@@ -85,11 +86,7 @@ class Table:
 
 def table_of_frame(frame: Any) -> Table:
     """A pandas data frame, its rows counted from 0."""
-
-    def rows() -> Iterator[Row]:
-        for start in range(0, len(frame), 1000):
-            part = frame.iloc[start : start + 1000].astype(object)
-            yield from numbered_rows(part.where(part.notna(), None).to_numpy(), start)
-
     names = [tidy(str(name)) for name in frame.columns]
-    return Table("the data frame", names, rows, FileOptions(spelling='{}="{}"'))
+    return Table(
+        "the data frame", names, partial(frame_rows, frame, 0), FileOptions(spelling='{}="{}"')
+    )

@@ -1,21 +1,19 @@
 """The lines of a text file."""
 
-import re
+import io
 from collections.abc import Iterator
 from functools import partial
-from itertools import filterfalse, islice
+from itertools import islice
 from pathlib import Path
 
+from bdlrun.data.own.table.compression import unpacked
 from bdlrun.data.own.table.options import FileOptions
-from bdlrun.data.reading import decoding
 from bdlrun.errors import UsageError
 
-REMEDY = "Save it as CSV in UTF-8, or as .xlsx."
+# Among further code pages, a table has too few words to tell which is meant.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# Windows-1252 decodes almost anything: UTF-8's byte-order mark, or a word in another alphabet.
-_GARBLED = re.compile(rb"^\xef\xbb\xbf|[\xc0-\xff]{5}")
-_BLOCK_BYTES = 1 << 16
-_SAMPLE_BYTES = 1 << 20
+# All of a table to train on. One to predict for may exceed the memory.
+_BLOCK_BYTES, _BLOCKS_JUDGED = 100_000, 1000
 
 
 def text_encoding(path: Path, options: FileOptions) -> str:
@@ -23,32 +21,25 @@ def text_encoding(path: Path, options: FileOptions) -> str:
 
     if options.encoding != "auto":
         return options.encoding
-    # The start and the parts beyond ASCII, since a file to predict for may exceed the memory.
-    with decoding(path, REMEDY), path.open("rb") as stream:
-        later = filterfalse(bytes.isascii, iter(partial(stream.read, _BLOCK_BYTES), b""))
-        sample = b"".join(
-            [stream.read(_BLOCK_BYTES), *islice(later, _SAMPLE_BYTES // _BLOCK_BYTES)]
+    with unpacked(path) as stream:
+        start = b"".join(islice(iter(partial(stream.read, _BLOCK_BYTES), b""), _BLOCKS_JUDGED))
+    found = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
+        raise UsageError(
+            f"{path} is not text, nor in another format that bdlrun reads: Excel, OpenDocument, "
+            "Parquet or Stata, plain or packed with zip, gzip, bzip2 or xz. Save it as CSV."
         )
-    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)[
-        "encoding"
-    ]
-    if found is None or (found == "Windows-1252" and _GARBLED.search(sample)):
-        raise _undecodable(path, "UTF-8, UTF-16 or Windows-1252 throughout", options)
-    return found.replace("ascii", "utf-8")
+    return found["encoding"]
 
 
 def text_lines(path: Path, encoding: str, options: FileOptions) -> Iterator[str]:
-    with decoding(path, REMEDY):
+    with unpacked(path) as stream:
         try:
-            with path.open(encoding=encoding, newline="") as stream:
-                yield stream.readline().removeprefix("\ufeff")
-                yield from stream
+            with io.TextIOWrapper(stream, encoding, newline="") as text:
+                yield text.readline().removeprefix("\ufeff")
+                yield from text
         except (UnicodeError, LookupError) as error:
-            raise _undecodable(path, f"{encoding} ({error})", options) from error
-
-
-def _undecodable(path: Path, tried: str, options: FileOptions) -> UsageError:
-    return UsageError(
-        f"{path} is not text in {tried}. It may have another encoding, such as cp1250, cp1251 "
-        f"or shift_jis. {options.remedy('encoding', 'NAME')}"
-    )
+            raise UsageError(
+                f"{path} is not text in {encoding} ({error}). It may have another encoding, such "
+                f"as cp1250, cp1251 or shift_jis. {options.remedy('encoding', 'NAME')}"
+            ) from error

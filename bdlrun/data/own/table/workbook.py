@@ -1,4 +1,4 @@
-"""The rows of an .xlsx or .xls workbook."""
+"""The rows of an .xlsx, .xls or .ods workbook."""
 
 import warnings
 import zipfile
@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from bdlrun.data.own.table.cells import Row, as_cell, numbered_rows
+from bdlrun.data.own.table.compression import REMEDY, unpacked
 from bdlrun.data.own.table.header import sample
-from bdlrun.data.own.table.text import REMEDY
-from bdlrun.data.reading import decoding
 from bdlrun.errors import UsageError
 
 
 def unpacked_bytes(path: Path) -> int:
-    with decoding(path, REMEDY), zipfile.ZipFile(path) as archive:
+    with unpacked(path) as stream, zipfile.ZipFile(stream) as archive:
         return sum(member.file_size for member in archive.infolist())
 
 
@@ -40,17 +39,12 @@ def sheet_rows(path: Path, sheet: str) -> Iterator[Row]:
         yield number, [as_cell(cell.value) for cell in cells]
 
 
-def old_sheets(path: Path) -> dict[str, list[Row]]:
-    """Only for .xls, because this engine gives spreadsheet errors as empty cells."""
+def whole_sheets(path: Path) -> dict[str, list[Row]]:
+    """Not for .xlsx, because this engine gives spreadsheet errors as empty cells."""
     import pandas as pd
 
-    try:
-        frames = pd.read_excel(path, None, header=None, engine="calamine", na_filter=False)
-    except Exception as error:  # the engine's errors differ between its versions
-        raise UsageError(
-            f"{path} is an old .xls workbook that is damaged, or it has a password ({error}). "
-            f"{REMEDY}"
-        ) from error
+    with unpacked(path, f"If it has a password, remove that. {REMEDY}") as stream:
+        frames = pd.read_excel(stream, None, header=None, engine="calamine", na_filter=False)
     return {name: [*numbered_rows(frame.astype(object).values)] for name, frame in frames.items()}
 
 
@@ -64,7 +58,7 @@ def _sheets(path: Path, results: bool) -> Iterator[dict[str, Any]]:
     """With the saved `results` of formulas, or with the formulas themselves."""
     import openpyxl
 
-    with decoding(path, REMEDY), path.open("rb") as stream:
+    with unpacked(path) as stream:
         with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
             book = openpyxl.load_workbook(stream, read_only=True, data_only=results)
         for sheet in book.worksheets:
