@@ -1,12 +1,14 @@
 """Reading picture files, for training and for predicting alike."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
-from bdlrun.data.reading import decoding
+from bdlrun.data.reading import ContentError, decoding, expect
 from bdlrun.errors import UsageError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
@@ -29,28 +31,43 @@ class Framing(NamedTuple):
         return image.crop((left, top, left + self.size, top + self.size))
 
 
+@contextmanager
+def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+    """The block is within `decoding`."""
+    # Given a name, Pillow maps a plain TIFF into memory, and scrambles one that is to be turned.
+    with decoding(path, "Save it again as PNG or JPEG, or remove it."), path.open("rb") as stream:
+        try:
+            with Image.open(stream) as file:
+                expect(file.mode != "F", "its pixels are floats, whose scale is not known")
+                yield file
+        except Image.UnidentifiedImageError as error:
+            raise ContentError("it is not a picture of a known format") from error
+        except Image.DecompressionBombError as error:
+            raise UsageError(f"{path} cannot be read: {error} Save a smaller copy.") from error
+
+
+def upright(file: Image.Image) -> tuple[Image.Image, list[str]]:
+    """The first frame, and what had to be changed."""
+    changes = []
+    if getattr(file, "n_frames", 1) > 1:
+        changes.append("first frame only")
+    if file.getexif().get(_ORIENTATION_TAG, 1) != 1:
+        changes.append("turned upright")
+    return ImageOps.exif_transpose(file), changes
+
+
 def read_picture(
     path: Path, mode: str, is_light_on_black: bool = False
 ) -> tuple[Image.Image, list[str]]:
-    """The picture upright and in this mode of Pillow's, and what had to be changed."""
-    changes: list[str] = []
-    try:
-        with (
-            decoding(path, "Save it again as PNG or JPEG, or remove it."),
-            Image.open(path) as file,
-        ):
-            if getattr(file, "n_frames", 1) > 1:
-                changes.append("first frame only")
-            if file.getexif().get(_ORIENTATION_TAG, 1) != 1:
-                changes.append("turned upright")
-            image = _in_eight_bits(ImageOps.exif_transpose(file), changes)
-            if image.has_transparency_data and mode != "RGBA":
-                image = _flattened(image, is_light_on_black, changes)
-            if image.mode != mode:
-                image = image.convert(mode)
-                changes.append(f"converted to {_MODE_NAMES[mode]}")
-    except (Image.DecompressionBombError, SyntaxError) as error:
-        raise UsageError(f"{path} cannot be read: {error} Save a smaller copy as PNG.") from error
+    """The picture upright, in 8 bits and in this mode of Pillow's, and what had to be changed."""
+    with opened(path) as file:
+        image, changes = upright(file)
+        image = _in_eight_bits(image, changes)
+        if image.has_transparency_data and mode != "RGBA":
+            image = _flattened(image, is_light_on_black, changes)
+        if image.mode != mode:
+            image = image.convert(mode)
+            changes.append(f"converted to {_MODE_NAMES[mode]}")
     return image, changes
 
 
@@ -61,8 +78,6 @@ def pixels_of(image: Image.Image) -> np.ndarray:
 
 def _in_eight_bits(image: Image.Image, changes: list[str]) -> Image.Image:
     """Pillow's own conversion would clip deeper values, not scale them."""
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, whose scale is not known")
     if not image.mode.startswith("I"):
         return image
     changes.append("reduced from 16 bits to 8")

@@ -1,5 +1,6 @@
 """A user's own pictures: a folder with a subfolder for each class."""
 
+import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,6 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from bdlrun.data.dataset import Dataset, RawDataset, Scaling, Split
+from bdlrun.data.deep_pictures import (
+    is_deep,
+    read_deep_picture,
+    require_all_sixteen_bits,
+    white_level,
+)
 from bdlrun.data.pictures import SUFFIXES, Framing, pixels_of, read_picture
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import files_below
@@ -18,6 +25,7 @@ from bdlrun.support.wording import counted, listed
 _SIDE = 64
 # Each holds one full-size picture.
 _READERS = 4
+_DEPTH_NOTE = "The pictures have more than 8 bits, and keep their values. White is {:.0f}."
 _NAMES_OF_PARTS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
@@ -35,8 +43,19 @@ def read(settings: ImagesSettings, data_dir: Path) -> RawDataset:
         random = generator(settings.seed, Purpose.TEST)
         files = list(hold_out(files[0], count, "classification", random))
     changes: Counter[str] = Counter()
-    train, test = (Split(_pixels(each.inputs, framing, changes), each.targets) for each in files)
-    listing = "\n".join(f"{p.parent.name}/{p.name}" for each in files for p in each.inputs)
+    are_deep = not settings.eight_bits and _are_deep([p for each in files for p in each.inputs])
+    train, test = (
+        Split(_pixels(each.inputs, framing, are_deep, changes), each.targets) for each in files
+    )
+    white = white_level(train.inputs.max())
+    # The same for every split of one folder.
+    listing = "\n".join(
+        sorted(
+            f"{part if settings.test_path else ''} {path.parent.name}/{path.name} {zlib.crc32(own)}"
+            for part, (paths, split) in enumerate(zip(files, (train, test), strict=True))
+            for path, own in zip(paths.inputs, split.inputs, strict=True)
+        )
+    )
     dataset = Dataset(
         name="images",
         task="classification",
@@ -44,12 +63,13 @@ def read(settings: ImagesSettings, data_dir: Path) -> RawDataset:
         test=test,
         class_names=names,
         framing=framing,
-        input_scaling=Scaling(std=np.array(255.0)),
+        input_scaling=Scaling(std=np.array(white)),
         files=(identify(str(folders[0].absolute()), listing.encode(errors="surrogateescape")),),
         notes=(
             f"{len(train):,} pictures for training and {len(test):,} for testing, of the classes "
             f"{listed(map(repr, names))}. Each was scaled to {framing.resize} pixels on its "
             f"shorter side, and cut to {size} x {size}.",
+            *([_DEPTH_NOTE.format(white)] if are_deep else []),
             *(f"{counted(count, 'picture')}: {change}." for change, count in changes.items()),
         ),
     )
@@ -106,12 +126,26 @@ def _labelled(listing: dict[str, list[Path]], names: tuple[str, ...]) -> Split:
     return Split(np.array(paths, object), np.array(labels, np.int64))
 
 
-def _pixels(paths: np.ndarray, framing: Framing, changes: Counter[str]) -> np.ndarray:
-    pixels = np.empty((len(paths), 3, framing.size, framing.size), np.uint8)
+def _are_deep(paths: list[Path]) -> bool:
+    """Beside pictures of 8 bits, the others are reduced to 8."""
+    if all(map(is_deep, paths)):
+        return True
+    require_all_sixteen_bits(paths, "other pictures", "Save all the pictures with one depth.")
+    return False
+
+
+def _pixels(
+    paths: np.ndarray, framing: Framing, are_deep: bool, changes: Counter[str]
+) -> np.ndarray:
+    shape = len(paths), 3, framing.size, framing.size
+    pixels = np.empty(shape, np.float32 if are_deep else np.uint8)
 
     def load(row: int) -> list[str]:
-        image, own_changes = read_picture(paths[row], "RGB")
-        pixels[row] = pixels_of(framing.apply(image))
+        if are_deep:
+            pixels[row], own_changes = read_deep_picture(paths[row], 3, framing.apply)
+        else:
+            image, own_changes = read_picture(paths[row], "RGB")
+            pixels[row] = pixels_of(framing.apply(image))
         return own_changes
 
     with ThreadPoolExecutor(_READERS) as readers:
