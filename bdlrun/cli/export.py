@@ -2,12 +2,11 @@
 
 import argparse
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from bdlrun.cli.predict import add_network_options
 from bdlrun.errors import UsageError
 from bdlrun.runs.result import Result
-from bdlrun.support.atomic import cannot_write
+from bdlrun.support.atomic import write_atomically
 
 
 def main(arguments: list[str]) -> int:
@@ -25,12 +24,7 @@ def main(arguments: list[str]) -> int:
         raise UsageError(f"--out {out} is no netCDF file. Give a name that ends in .nc.")
     given = {name: getattr(options, name) for name in ("device", "trust_code", "weights")}
     tree = Result.load(options.run).to_arviz(**given)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=out.parent) as folder:  # so that a failure leaves no half file
-            tree.to_netcdf(partial := Path(folder, out.name), engine="h5netcdf")
-            partial.replace(out)
-    except OSError as error:
-        raise cannot_write(out, error) from error
+    # In memory first, because HDF5 crashes the process when a write of its own fails.
+    write_atomically(out, tree.to_netcdf(engine="h5netcdf"))
     print(f"Written to {out}")
     return 0

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.support.atomic import atomic_file, cannot_write
+from bdlrun.support.atomic import atomic_file, writing_to
 
 # An array up to this size stays in memory.
 LARGE_BYTES = 100_000_000
@@ -39,15 +39,13 @@ class OnDisk:
         """At one entry of the leading dimensions, or for a stretch of rows."""
         start = (index.start,) if isinstance(index, slice) else index
         place = np.ravel_multi_index(start + (0,) * (len(self.shape) - len(start)), self.shape)
-        try:
+        with writing_to(self.path):
             self.path.parent.mkdir(exist_ok=True)
             self.path.touch()
             with self.path.open("r+b") as file:
                 file.truncate(self.nbytes)
                 file.seek(int(place) * self.dtype.itemsize)
                 file.write(np.ascontiguousarray(values, self.dtype).data)
-        except OSError as error:
-            raise cannot_write(self.path, error) from error
 
     @property
     def nbytes(self) -> int:
@@ -55,7 +53,7 @@ class OnDisk:
 
     def sync(self) -> None:
         if self.path.exists():
-            with self.path.open("r+b") as file:
+            with writing_to(self.path), self.path.open("r+b") as file:
                 os.fsync(file.fileno())
 
 
@@ -73,7 +71,8 @@ def by_rows(
         if whole is None:
             shape = (rows, *values.shape[1:])
             if folder and math.prod(shape) * values.itemsize > LARGE_BYTES:
-                handle, name = tempfile.mkstemp(".partial", ".", folder)
+                with writing_to(folder):
+                    handle, name = tempfile.mkstemp(".partial", ".", folder)
                 os.close(handle)
                 whole = OnDisk(Path(name), shape, values.dtype)
                 weakref.finalize(whole, whole.path.unlink, missing_ok=True)

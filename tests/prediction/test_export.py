@@ -1,5 +1,7 @@
 """A run's chains in ArviZ."""
 
+import resource
+
 import arviz_stats
 import numpy as np
 import pytest
@@ -55,3 +57,16 @@ def test_it_says_what_the_draws_are_not(bdlrun):
     assert all(words in said for words in ("not a Markov chain", "thinned", "data has changed"))
     assert "log_likelihood" not in xarray.open_datatree("run.nc")
     assert bdlrun("export", run.folder, "--out", "rows.npz").status == 2
+
+
+def test_a_disk_that_fills_gives_a_message_and_leaves_nothing(bdlrun, tmp_path):
+    np.savez("rows", x=np.arange(20.0)[:, None], y=np.arange(20.0) / 3)
+    run = bdlrun("dataset=arrays", "dataset.path=rows.npz", "model.hidden=[]", *QUIET, *HMC)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        outcome = bdlrun("export", run.folder, "--out", "out/run.nc")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (outcome.status, list((tmp_path / "out").iterdir())) == (1, [])
+    assert "Cannot write out/run.nc" in outcome.err
