@@ -10,7 +10,16 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from bdlrun.bayes.distributions import checked_distribution, is_unbounded, sample_with
+from bdlrun.bayes.distributions import (
+    checked_distribution,
+    is_unbounded,
+    log_prob_in_support,
+    require_complete,
+    sample_with,
+    unvalidated,
+    values_digest,
+    without_validation,
+)
 from bdlrun.bayes.likelihoods.base import ClassLikelihood, Likelihood, ValueLikelihood
 from bdlrun.errors import UsageError
 from bdlrun.models.definition import object_digest
@@ -48,12 +57,9 @@ class CustomLikelihood(Likelihood):
         return CustomValues(function, settings.outputs)
 
     def _own(self, outputs: Tensor) -> Distribution:
-        # A sampler may try outputs that overflow, and must get a rejection there, not an error.
-        validates, Distribution._validate_args = Distribution._validate_args, False
-        try:
-            return checked_distribution(self.function(outputs), "What your likelihood returns")
-        finally:
-            Distribution._validate_args = validates
+        with without_validation():
+            own = checked_distribution(self.function(outputs), "What your likelihood returns")
+        return unvalidated(own)
 
 
 class CustomClasses(CustomLikelihood, ClassLikelihood):
@@ -70,13 +76,15 @@ class CustomClasses(CustomLikelihood, ClassLikelihood):
 
     def logits(self, outputs: Tensor) -> Tensor:
         own, rows = self._own(outputs), outputs[..., 0]
-        each = [own.log_prob(torch.full_like(rows, label)) for label in range(self._classes)]
+        with without_validation():
+            each = [own.log_prob(torch.full_like(rows, label)) for label in range(self._classes)]
         return torch.stack(each, -1)
 
 
 class CustomValues(CustomLikelihood, ValueLikelihood):
     def __init__(self, function: Callable[[Tensor], Any], outputs: int) -> None:
         super().__init__(function, outputs)
+        require_complete(self._trial, "Your likelihood")
         self.is_unbounded = is_unbounded(self._trial)
         self.is_discrete = getattr(self._trial.support, "is_discrete", False)
         has_moments, self._has_cdf = False, False
@@ -90,8 +98,11 @@ class CustomValues(CustomLikelihood, ValueLikelihood):
             )
 
     def allows(self, targets: Tensor) -> Tensor:
-        own = self._own(torch.zeros(*targets.shape, self.outputs, dtype=targets.dtype))
-        return own.support.check(targets) & own.log_prob(targets).isfinite()  # type: ignore[union-attr]
+        outputs = torch.zeros(*targets.shape, self.outputs, dtype=targets.dtype)
+        return self.log_prob(outputs, targets).isfinite()
+
+    def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return log_prob_in_support(self._own(outputs), targets)
 
     def parameters(self, outputs: Tensor) -> Tensor:
         return outputs.movedim(-1, 0)
@@ -124,14 +135,31 @@ def likelihood_digest(likelihood: Likelihood) -> str:
     return object_digest(own.function)
 
 
+def likelihood_values_digest(likelihood: Likelihood) -> str:
+    """Of what it computes, which can change while its code does not, as when it reads a file."""
+    own: Any = getattr(likelihood, "each", likelihood)
+    outputs = torch.cat([_probe_outputs(own) * scale for scale in (0.1, 1.0, 3.0)])
+    if isinstance(own, CustomClasses):
+        return values_digest(own.logits(outputs))
+    each = own.distribution(outputs)
+    targets = each.mean + each.variance.sqrt() * torch.linspace(-4, 4, 9)[:, None]
+    log_probs = own.log_prob(outputs, targets.round() if own.is_discrete else targets)
+    return values_digest(torch.vstack([each.mean, each.variance, log_probs]))
+
+
+def _probe_outputs(likelihood: Likelihood) -> Tensor:
+    return 3 * torch.arange(16.0 * likelihood.outputs, dtype=torch.float64).sin().view(16, -1)
+
+
 def likelihood_probe(likelihood: Likelihood) -> list[float] | None:
     """For a custom one, some values by which a stored posterior can recognise it."""
     own = getattr(likelihood, "each", likelihood)
     if not isinstance(own, CustomLikelihood):
         return None
-    outputs = 3 * torch.arange(16.0 * own.outputs, dtype=torch.float64).sin().view(16, -1)
+    outputs = _probe_outputs(own)
     if isinstance(own, CustomClasses):
         return own.logits(outputs).exp().flatten().tolist()
     each = own.distribution(outputs)
-    values = torch.cat([each.mean, each.variance, each.log_prob(torch.ones_like(each.mean))])
+    with without_validation():
+        values = torch.cat([each.mean, each.variance, each.log_prob(torch.ones_like(each.mean))])
     return values.nan_to_num(0, 0, 0).tolist()

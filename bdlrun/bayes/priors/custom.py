@@ -4,14 +4,23 @@ import contextlib
 import copy
 import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, final
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.distributions import checked_distribution, is_unbounded, sample_with
-from bdlrun.bayes.priors.base import Family
+from bdlrun.bayes.distributions import (
+    checked_distribution,
+    is_unbounded,
+    log_prob_in_support,
+    require_complete,
+    sample_with,
+    unvalidated,
+    values_digest,
+)
+from bdlrun.bayes.priors.base import Family, Prior
 from bdlrun.errors import UsageError
 from bdlrun.support import user_code
 
@@ -36,6 +45,7 @@ class CustomPrior(Family):
                 "A custom prior must be the distribution of one weight, such as Cauchy(0.0, 0.1). "
                 "To give a layer another width, use +prior.layers.NAME=VARIANCE."
             )
+        require_complete(own, "Your prior")
         if getattr(own.support, "is_discrete", False):
             raise UsageError("A custom prior must be continuous. Give one with a density.")
         own._validate_args = False
@@ -43,22 +53,30 @@ class CustomPrior(Family):
         centre = _centre_of(own) if is_unbounded(own) else 0.0
         return cls(_variance_of(own), mean + centre, distribution=own, centre=centre)
 
+    @cached_property
+    def _unvalidated(self) -> Any:
+        return unvalidated(self.distribution)
+
     @property
     def is_bounded(self) -> bool:
         return not is_unbounded(self.distribution)
 
     def standard_log_prob(self, values: Tensor) -> Tensor:
         own = values * self.std + self.centre
-        log_probs = self.distribution.log_prob(own) + np.log(self.std)
-        return (
-            log_probs.where(self.distribution.support.check(own), -torch.inf)
-            if self.is_bounded
-            else log_probs
-        )
+        return log_prob_in_support(self._unvalidated, own) + np.log(self.std)
 
     def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
         draws = sample_with(self.distribution, rng, size).flatten().cpu().numpy()
         return (draws - self.centre) / self.std
+
+
+def prior_values_digest(prior: Prior) -> str:
+    """Of what it computes, which can change while its code does not, as when it reads a file."""
+    own: Any = getattr(prior, "weights", prior)
+    reach = torch.logspace(-3, 1, 17, dtype=torch.float64)
+    # On a copy, since a distribution keeps what it has computed, and counts by what it holds.
+    values = own.centre + own.std * torch.cat([-reach, reach])
+    return values_digest(log_prob_in_support(unvalidated(own.distribution), values))
 
 
 def _from_factory(settings: Any) -> Any:

@@ -1,0 +1,84 @@
+"""A user's distributions that are built from others, and what tells two of them apart."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch import distributions as td
+
+from bdlrun.bayes.likelihoods.custom import CustomValues, likelihood_values_digest
+from bdlrun.bayes.priors.custom import CustomPrior, prior_values_digest
+from bdlrun.errors import UsageError
+
+
+def likelihood(family):
+    return CustomValues(lambda outputs: family(outputs[..., 0]), 1)
+
+
+def prior(distribution):
+    return CustomPrior.of(None, torch.zeros(3), distribution)
+
+
+class Wrapping(td.Distribution):
+    """It builds its normal only when asked, with whatever scale the file has then."""
+
+    support, mean, variance = td.constraints.real, 0.0, 1.0
+
+    def __init__(self, file):
+        self.file = file
+        super().__init__(validate_args=False)
+
+    def log_prob(self, value):
+        return td.Normal(0.0, float(self.file.read_text())).log_prob(value)
+
+    def sample(self, shape=()):
+        return torch.randn(shape)
+
+
+@pytest.mark.parametrize(
+    ("family", "exact"),
+    [
+        (lambda at: td.LogNormal(at, 0.5), stats.lognorm(0.5)),
+        (lambda at: td.Gamma(4.0, 4 / at.exp()), stats.gamma(4, scale=0.25)),
+        (lambda at: td.Gumbel(at, 0.5), stats.gumbel_r(scale=0.5)),
+        (lambda at: td.Weibull(at.exp(), 2.0), stats.weibull_min(2)),
+        (lambda at: td.Pareto(at.exp(), 3.0), stats.pareto(3)),
+    ],
+)
+def test_a_likelihood_is_right_inside_its_support_and_beyond(family, exact):
+    own, targets = likelihood(family), torch.tensor([-1.0, 0.5, 2.0])
+    np.testing.assert_allclose(
+        own.log_prob(torch.zeros(3, 1), targets), exact.logpdf(targets), 1e-5
+    )
+    assert own.allows(targets).tolist() == (exact.pdf(targets) > 0).tolist()
+    assert not own.log_prob(torch.full((3, 1), torch.nan), targets).isfinite().any()
+    upper = own.mixture_quantile(np.zeros((1, 1, 2)), 0.9)
+    assert upper == pytest.approx(exact.ppf(0.9), rel=0.03)
+
+
+def test_a_prior_gives_no_error_for_a_proposal_that_overflowed(tmp_path):
+    (file := tmp_path / "scale").write_text("1")
+    parts = td.Normal(torch.zeros(2), torch.tensor([0.1, 1.0]))
+    theta = torch.tensor([0.3, torch.nan, torch.inf])
+    for given in (td.MixtureSameFamily(td.Categorical(torch.ones(2)), parts), Wrapping(file)):
+        log_probs = prior(given).log_prob(theta)
+        assert log_probs[0].item() == pytest.approx(given.log_prob(theta[0]).item(), 1e-5)
+        assert not log_probs[1:].isfinite().any()
+    with pytest.raises(ValueError, match="support"):  # the user's own object still checks
+        parts.log_prob(theta[1])
+
+
+def test_digests_follow_what_is_computed(tmp_path):
+    def digests(scale):
+        (file := tmp_path / "scale").write_text(scale)
+        own = likelihood(lambda at: td.Normal(at, float(file.read_text())))
+        return likelihood_values_digest(own), prior_values_digest(prior(Wrapping(file)))
+
+    assert digests("0.3") == digests("0.30")
+    assert set(digests("0.3")).isdisjoint(digests("0.301"))
+
+
+def test_a_distribution_that_lacks_a_part_is_refused_at_once(tmp_path, monkeypatch):
+    monkeypatch.delattr(Wrapping, "sample")
+    with pytest.raises(UsageError, match="Wrapping that lacks its support, sample or log_prob"):
+        prior(Wrapping(tmp_path))
