@@ -22,7 +22,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${output_dir}/sweeps/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: ${expanduser:${output_dir}}/sweeps/${now:%Y-%m-%d_%H-%M-%S_%f}
   callbacks:
     sweep_start:
       _target_: bdlrun.cli.sweep.SweepStart

@@ -7,14 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
+from itertools import product
+from pathlib import Path
 from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, Glob
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import MISSING, DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from bdlrun.cli.text_keys import as_typed, in_quotes
 from bdlrun.errors import UsageError
 from bdlrun.settings import Config, method_class
 from bdlrun.settings.checks import flatten, require
@@ -25,6 +30,11 @@ from bdlrun.settings.schemas import GROUPS, config_from, schema_of, unknown_key
 _OPTIONAL_GROUPS = ("preset", "model_preset")
 # The user chooses the names below these.
 _OPEN_KEYS = re.compile(r"\w+\.options\.|shifts\.|every_method\.|prior\.layers\b")
+
+# For the folder of a sweep, which Hydra makes. On import, so that a launcher's workers have it too.
+OmegaConf.register_new_resolver(
+    "expanduser", lambda path: str(Path(path).expanduser()), replace=True
+)
 
 
 @dataclass(kw_only=True)
@@ -53,7 +63,7 @@ def register_schemas() -> None:
 
 def compose_config(overrides: Sequence[str]) -> Config:
     """The settings that `bdlrun` would run with."""
-    check_overrides(overrides)
+    overrides = for_hydra(overrides)
     with explained_errors(overrides):
         return to_config(_compose(overrides))
 
@@ -80,6 +90,30 @@ def to_config(composed: DictConfig) -> Config:
 
 def _plain(node: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
+
+
+def for_hydra(overrides: Sequence[str]) -> list[str]:
+    """The overrides, checked, in a form that Hydra reads as the user meant them."""
+    check_overrides(overrides)
+    prepared = []
+    for override in map(as_typed, overrides):
+        # Hydra first composes a sweep without its swept keys, where the default choice of a group
+        # would refuse the keys of the chosen ones. In each job, the later override wins.
+        group, swept = _group_choices(override)
+        prepared += [f"{group}={swept[0]}", override] if len(swept) > 1 else [override]
+    return prepared
+
+
+def _group_choices(override: str) -> tuple[str, list[str]]:
+    """The config group that an override sets, and its choice or those that it sweeps over."""
+    group = override.partition("=")[0]
+    if group not in (*GROUPS, "experiment"):
+        return group, []
+    with explained_errors([]):
+        value = OverridesParser.create().parse_override(override).value()
+    if isinstance(value, Glob):
+        return group, value.filter(choices(group))
+    return group, list(map(str, value.list if isinstance(value, ChoiceSweep) else [value]))
 
 
 def check_overrides(overrides: Sequence[str]) -> None:
@@ -155,8 +189,7 @@ def literal(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ",".join(map(literal, value)) + "]"
     if isinstance(value, str):
-        escaped = re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), value)
-        return "'" + escaped.replace("${", "\\${") + "'"
+        return in_quotes(value).replace("${", "\\${")
     return "null" if value is None else str(value)
 
 
@@ -180,7 +213,8 @@ def _explain(error: Exception, overrides: Sequence[str]) -> UsageError:
         return _unknown_key(unknown[1], overrides)
     if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", message):
         return UsageError(
-            f"{ambiguous[1]} has several values. Add -m for a sweep, or write a list as [1,2]."
+            f"{ambiguous[1]} has several values. Add -m for a sweep, write a list as [1,2], or "
+            "put quotes around text with a comma: \"dataset.path='a,b.csv'\"."
         )
     if merging := re.match(r"Error merging override (.+)", message):
         return UsageError(
@@ -194,18 +228,25 @@ def _explain(error: Exception, overrides: Sequence[str]) -> UsageError:
 
 
 def _unknown_key(key: str, overrides: Sequence[str]) -> UsageError:
-    chosen = [o.split(",")[0] for o in overrides if o.partition("=")[0] in (*GROUPS, "experiment")]
-    node: Any = OmegaConf.to_container(_compose(chosen))
-    node |= dict.fromkeys(("experiment", "launcher"))
-    parts = key.split(".")
-    while len(parts) > 1 and isinstance(node.get(parts[0]), dict):
-        node = node[parts.pop(0)]
-    error = unknown_key(key.removesuffix("".join(f".{part}" for part in parts[1:])), list(node))
+    """About the first of a sweep's choices that lacks the key."""
+    groups = {group: own for group, own in map(_group_choices, overrides) if own}
+    for chosen in product(*groups.values()):
+        node: Any = OmegaConf.to_container(_compose([*map("{}={}".format, groups, chosen)]))
+        node |= dict.fromkeys(("experiment", "launcher"))
+        parts = key.split(".")
+        while len(parts) > 1 and isinstance(node.get(parts[0]), dict):
+            node = node[parts.pop(0)]
+        if len(parts) > 1 or parts[0] not in node:
+            break
     if parts[0] in node:
         return UsageError(f"There is no config key {key}: {parts[0]} is a single value.")
-    group = key.partition(".")[0]
-    return (
-        UsageError(f"For {group}={node['kind']}: {error}")
-        if group in GROUPS and "kind" in node
-        else error
+    error = unknown_key(key.removesuffix("".join(f".{part}" for part in parts[1:])), list(node))
+    group, _, rest = key.partition(".")
+    if group not in GROUPS or "kind" not in node:
+        return error
+    kinds = groups.get(group, []) if group == "method" else []
+    is_shared = any(parts[0] in {f.name for f in fields(schema_of(group, k))} for k in kinds)
+    remedy = (
+        f" For the methods that have it, write +every_method.{rest}=VALUE." if is_shared else ""
     )
+    return UsageError(f"For {group}={node['kind']}: {error}{remedy}")

@@ -6,17 +6,16 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from bdlrun.cli.composition import explained_errors, overrides_of
+from bdlrun.cli.text_keys import as_typed
 from bdlrun.errors import UsageError
 from bdlrun.settings.conf_folder import choices
+from bdlrun.settings.config import KEYS_THAT_NAME_CODE
 from bdlrun.settings.schemas import GROUPS
-
-# A stored run may come from anyone, so it must never choose what is imported.
-_KEYS_THAT_NAME_CODE = ("model.factory", "method.module", "prior.factory", "likelihood.function")
 
 
 def with_continuation(overrides: Sequence[str]) -> list[str]:
     """With continue_from, the earlier run's settings stand in for the defaults."""
-    own = [override for override in overrides if override.startswith("continue_from=")]
+    own = [as_typed(each) for each in overrides if each.startswith("continue_from=")]
     with explained_errors(overrides):
         parsed = OverridesParser.create().parse_overrides(own)
     if not parsed or parsed[-1].value() is None:
@@ -40,7 +39,7 @@ def inherited_overrides(
         key = override.partition("=")[0].lstrip("+")
         if key in given or key.partition(".")[0] in (*changed, *leave):
             continue
-        if key in _KEYS_THAT_NAME_CODE and override != f"{key}=null":
+        if key in KEYS_THAT_NAME_CODE and override != f"{key}=null":
             raise UsageError(
                 f"{folder} was made with {override}, and bdlrun imports no code that a stored run "
                 f"names. If you trust that code, give {key}=... on the command line."

@@ -26,6 +26,7 @@ from bdlrun.errors import BdlrunError, StoppedError
 from bdlrun.runs.files import write_json
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.signals import handling
+from bdlrun.support.atomic import UNWRITABLE, cannot_write
 
 # In the sweep's folder, it tells the jobs that have not started to stay so.
 _STOP_FILE = ".stopped"
@@ -100,7 +101,8 @@ def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
     except Exception as error:
         message = described(error)
         failure = {"error": message, "exit_status": getattr(error, "exit_status", 1)}
-        print(f"Job {folder.name} failed: {message}", file=sys.stderr)
+        if all(job.error != message for job in sweep_jobs(folder.parent)):  # once for all its seeds
+            print(f"Job {folder.name} failed: {message}", file=sys.stderr)
         write_json(path, record | failure | {"traceback": traceback.format_exc()})
         return math.inf
     write_json(path, record | {"run": os.path.relpath(result.folder.resolve(), folder.resolve())})
@@ -119,6 +121,12 @@ def summarised(with_table: bool = True) -> Iterator[Outcome]:
     except Exception as error:
         if outcome.folder is None or isinstance(error, BdlrunError):
             raise
+        if (
+            isinstance(error, OSError)
+            and not sweep_jobs(outcome.folder)
+            and error.errno in UNWRITABLE
+        ):
+            raise cannot_write(outcome.folder, error) from error
         print(
             f"The launcher failed: {type(error).__name__}: {error}\nJobs on a cluster may still be "
             "running. When they have ended, the same command does what is missing.",
@@ -141,11 +149,13 @@ def _forget_earlier_sweep(folder: Path) -> None:
 def _summarise(folder: Path) -> int:
     from bdlrun.cli.table import show_comparison
     from bdlrun.runs.result import Result
+    from bdlrun.runs.search import failures_by_method
 
     jobs = sweep_jobs(folder)
     runs = dict.fromkeys(job.run for job in jobs if job.run)
     if runs:
-        show_comparison([Result.load(run) for run in runs], folder)
+        results = [Result.load(run) for run in runs]
+        show_comparison(results, folder, failed_methods=failures_by_method(jobs))
     failed = [job for job in jobs if job.run is None]
     if failed:
         print(f"{len(failed)} of {len(jobs)} jobs failed:")
