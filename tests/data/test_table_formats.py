@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from bdlrun.data import reading
-from bdlrun.data.own.table import formats
+from bdlrun.data.own.table import formats, totals
 from bdlrun.data.own.table.files import open_table
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.errors import UsageError
@@ -140,3 +140,17 @@ def test_a_bug_of_ours_is_not_blamed_on_the_file(tmp_path):
             reading.channels_first(images)
     with pytest.raises(UsageError, match="damaged"), reading.decoding(tmp_path):
         gzip.decompress(gzip.compress(CSV)[:10] + bytes(range(7, 99)))
+
+
+@pytest.mark.parametrize("is_above", [True, False])
+def test_subtotals_are_noticed_by_their_label_and_their_sum(is_above, tmp_path):
+    def columns(extra):
+        rows = [["region", "sales"]]
+        for name, sales in (("North", [3.5, 4, 8]), ("South", [1, 9.25]), ("West", [2, 2, 5])):
+            own, total = [[name, each] for each in sales], [f"{name} Total", sum(sales) + extra]
+            rows += [total, *own] if is_above else [*own, total]
+        return next(open_table(save(tmp_path / "t", rows), ["sales"], FileOptions()).blocks(None))
+
+    with pytest.raises(UsageError, match="2, 6, 9" if is_above else "5, 8, 12"):
+        totals.refuse_subtotals(columns(0))
+    totals.refuse_subtotals(columns(1))
