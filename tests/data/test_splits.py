@@ -144,6 +144,7 @@ def test_a_file_ordered_by_date_is_tested_on_its_latest_rows(split, days):
     ("columns", "keys"),
     [
         ({"year": 1990 + PEOPLE}, {}),
+        ({"n": PEOPLE, "year": 2020 + PEOPLE // 12, "month": PEOPLE % 12 + 1}, {"numbers": "n"}),
         ({"day": DAYS}, {"ignore": "day"}),
         ({"day": DAYS[SHUFFLE]}, {"split": "time"}),
         ({"step": SHUFFLE, "user": PEOPLE}, {"time": "step"}),

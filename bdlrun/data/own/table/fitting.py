@@ -106,7 +106,7 @@ def shown(kind: Kind | None, value: float | None) -> str:
 
 def _describe_dates(column: DateInput, days: np.ndarray) -> str:
     order = f" (read {column.order.replace('_', ' ')})" if column.order else ""
-    cycles = f", and the place in the {' and '.join(column.cycles)}" if column.cycles else ""
+    cycles = f", and the place in these cycles: {listed(column.cycles)}" if column.cycles else ""
     return (
         f"Dates of {quoted(column.name)}: from {date_text(np.nanmin(days))} to "
         f"{date_text(np.nanmax(days))}{order}. The inputs are the days since 1970{cycles}."

@@ -113,8 +113,8 @@ def detect_kind(column: Column, settings: TableSettings, is_target: bool) -> Kin
 
 def input_kind(column: Column, settings: TableSettings) -> Kind | str:
     """The kind, or why the column is left out."""
-    if settings.dates != "ignore" and (dates := date_kind(column, settings)):
-        return dates
+    if settings.dates != "ignore" and (dated := date_kind(column, settings)):
+        return dated
     missing = missing_keys(missing_in(column.name, settings.missing), among_numbers=False)
     others = [cell for cell in column.cells if not is_plain_number(cell)]
     is_plain = len(others) < len(column.cells) and all(key(cell) in missing for cell in others)

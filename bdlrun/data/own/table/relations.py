@@ -121,8 +121,10 @@ def _group(
     ]
     free = [column for column in found if not any(column is each for each in declared)]
     if not free:
-        named = f"the repeated {quoted(found[0].name)} is named as an input" if found else ""
-        return None, named or "no identifier repeats"
+        if not found:
+            return None, "no identifier repeats"
+        name = quoted(found[0].name)
+        return None, f"{name} is named as an input (the scores hold only for its known values)"
     rest = listed(quoted(column.name) for column in free[1:])
     also = f" (dataset.group could also name {rest})" if rest else ""
     return free[0], f"the identifier {quoted(free[0].name)} repeats{also}"
@@ -182,10 +184,19 @@ def _times(
         if dates:
             yield column, dates, lenient_dates(column, dates.order)
         elif words and words[-1] in _NAMES_OF_TIMES:
-            times = np.array([float(c) if is_plain_number(c) else np.nan for c in column.cells])
-            if not (times < _EARLIEST_YEAR).any():
-                numbers.append((column, NumberInput(column.name), times))
-    yield from numbers
+            numbers.append(column)
+    by_name = {key(column.name): column for column in columns}
+    for column in numbers:
+        if ((times := _plain_numbers(column)) < _EARLIEST_YEAR).any():
+            continue
+        if key(column.name) == "year" and "month" in by_name:
+            finer = times + (_plain_numbers(by_name["month"]) - 1) / 12
+            times = finer if _is_ordered(finer) else times
+        yield column, NumberInput(column.name), times
+
+
+def _plain_numbers(column: Column) -> np.ndarray:
+    return np.array([float(cell) if is_plain_number(cell) else np.nan for cell in column.cells])
 
 
 def _is_ordered(times: np.ndarray) -> bool:
@@ -217,7 +228,7 @@ def _complete(column: Column, times: np.ndarray, is_ordered: bool) -> np.ndarray
     if not known.all() and not is_ordered:
         raise UsageError(
             f"Column {column} has no time in row "
-            f"{listed(column.rows[i] for i in np.flatnonzero(~known))}, so those are neither "
+            f"{listed(column.rows[i] for i in np.flatnonzero(~known).tolist())}, so those are neither "
             "early nor late. Fill them in, or choose another dataset.time."
         )
     return times[known][np.maximum(known.cumsum() - 1, 0)]

@@ -15,11 +15,13 @@ from bdlrun.data.own.table.kinds import (
     number_kind,
 )
 from bdlrun.data.own.table.table import Table
+from bdlrun.data.own.table.values import missing_in
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
 from bdlrun.support.wording import listed
 
 _IGNORED = "named in dataset.ignore"
+_GROUPS = "it names the groups, which are new in the rows that are set aside"
 
 
 def select_columns(
@@ -34,7 +36,7 @@ def select_columns(
 
     def judge(position: int) -> Kind | str:
         if columns[position] is group and position not in roles:
-            return "it names the groups, which are new in the rows that are set aside"
+            return _GROUPS
         return _kind_for(columns[position], roles.get(position), position in exact, settings)
 
     named = [position for position, name in enumerate(table.names) if name]
@@ -51,8 +53,8 @@ def select_columns(
         else:
             kinds.append(kind)
     notes = [f"Left out {listed(names, 30)}: {reason}." for reason, names in left_out.items()]
-    if set(left_out) - {_IGNORED}:
-        notes[-1] += " dataset.numbers or dataset.categories keeps a column."
+    if undeclared := [i for i, reason in enumerate(left_out) if reason not in (_IGNORED, _GROUPS)]:
+        notes[undeclared[-1]] += " dataset.numbers or dataset.categories keeps a column."
     if len(kinds) <= len(settings.targets):
         problem = f"{table.source} has no column left to predict from: add one."
         raise UsageError(" ".join([problem, *notes]))
@@ -86,7 +88,8 @@ def _kind_for(
     if not (is_exact or role == "categories" or task in ("classification", "labels")):
         return detect_kind(column, settings, True) if task else input_kind(column, settings)
     if not task:
-        labels = set(map(key, column.cells)) - missing_keys(settings.missing, False)
+        missing = missing_keys(missing_in(column.name, settings.missing), False)
+        labels = set(map(key, column.cells)) - missing
         remedy = "Move it to dataset.ignore, merge its rare labels"
         check_label_count(column, labels, settings.max_categories, remedy)
     return CategoryInput(column.name, is_exact=True) if is_exact else label_kind(column)
