@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from bdlrun.data.own.table import workbook
 from bdlrun.data.own.table.cells import Column
-from bdlrun.data.own.table.formats import file_format
+from bdlrun.data.own.table.formats import unpacked_bytes
 from bdlrun.data.own.table.table import Table
 from bdlrun.errors import UsageError
 
@@ -17,8 +16,8 @@ _REMEDY = "Keep fewer rows or columns, or encode it yourself and use dataset=arr
 
 
 def check_file_size(path: Path, most: int, remedy: str = _REMEDY) -> None:
-    is_packed = file_format(path) == "xlsx"
-    size = workbook.unpacked_bytes(path) if is_packed else path.stat().st_size
+    size = unpacked_bytes(path)
+    is_packed = size != path.stat().st_size
     if size > most:
         raise UsageError(
             f"{path} takes {size / 1e6:,.0f} MB{' unpacked' if is_packed else ''}, and the limit "

@@ -8,6 +8,7 @@ class FileOptions:
     sheet: str | None = None
     header: str = "auto"
     encoding: str = "auto"
+    verbatim: bool = False
     # How an option is given: "dataset.{}={}" or "--{} {}". Empty where the file has none.
     spelling: str = ""
     sheet_key: str = "sheet"

@@ -226,9 +226,9 @@ def _complete(column: Column, times: np.ndarray, is_ordered: bool) -> np.ndarray
     """In an ordered file, a row without a time has that of the row before it."""
     known = ~np.isnan(times)
     if not known.all() and not is_ordered:
+        rows = listed(np.asarray(column.rows)[~known])
         raise UsageError(
-            f"Column {column} has no time in row "
-            f"{listed(column.rows[i] for i in np.flatnonzero(~known).tolist())}, so those are neither "
-            "early nor late. Fill them in, or choose another dataset.time."
+            f"Column {column} has no time in row {rows}, so those are neither early nor late. "
+            "Fill them in, or choose another dataset.time."
         )
     return times[known][np.maximum(known.cumsum() - 1, 0)]

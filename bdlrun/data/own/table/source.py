@@ -52,6 +52,7 @@ def read(settings: TableSettings, data_dir: Path) -> RawDataset:
         sheet=settings.sheet,
         header=settings.header,
         encoding=settings.encoding,
+        verbatim=settings.verbatim,
         spelling="dataset.{}={}",
     )
     tables = [open_table(paths[0], settings.targets, options)]
@@ -68,6 +69,8 @@ def _load(table: Table, settings: TableSettings) -> tuple[Table, list[Column]]:
         table.position(name, "dataset.target names")
     columns = limits.whole_columns(table)
     totals.refuse_labelled_totals(columns)
+    if not settings.verbatim:
+        totals.refuse_subtotals(columns)
     return table, columns
 
 

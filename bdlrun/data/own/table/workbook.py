@@ -1,7 +1,6 @@
 """The rows of an .xlsx, .xls or .ods workbook."""
 
 import warnings
-import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -11,11 +10,6 @@ from bdlrun.data.own.table.cells import Row, as_cell, numbered_rows
 from bdlrun.data.own.table.compression import REMEDY, unpacked
 from bdlrun.data.own.table.header import sample
 from bdlrun.errors import UsageError
-
-
-def unpacked_bytes(path: Path) -> int:
-    with unpacked(path) as stream, zipfile.ZipFile(stream) as archive:
-        return sum(member.file_size for member in archive.infolist())
 
 
 def samples(path: Path) -> dict[str, list[Row]]:
