@@ -13,7 +13,7 @@ from bdlrun.reporting.tables.notes import label, notes_on_ranking
 from bdlrun.reporting.tables.ranking import Marks, marks_for
 from bdlrun.reporting.tables.settings import assignments, grouped, is_further_set, varying_keys
 from bdlrun.reporting.tables.summary import Entry, Summary
-from bdlrun.reporting.terminal import print_remarks
+from bdlrun.reporting.terminal import arrival_warnings, print_remarks
 from bdlrun.runs.files import write_csv
 from bdlrun.settings.dataset import OWN_KINDS
 from bdlrun.support.atomic import write_atomically
@@ -47,6 +47,7 @@ def summary_notes(summary: Summary) -> list[str]:
     marks = [marks_for(line, name) for line in summary.by_dataset for name in summary.metrics]
     notes += [*notes_on_ranking(summary.entries, places, marks), *_changes_down_a_column(summary)]
     runs = [run for entry in summary.entries for run in entry.runs]
+    notes += [text for run in runs for text in arrival_warnings(run)][:1]
     caveats = (
         text
         for run in runs
