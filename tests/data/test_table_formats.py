@@ -11,6 +11,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pytest
+import xlwt
 
 from bdlrun.data import reading
 from bdlrun.data.own.table import formats, totals
@@ -84,6 +85,23 @@ def test_a_workbook_or_libsvm_may_be_packed_too(clean, tmp_path):
     assert load(save(tmp_path / "t.zip", zipped(book))).fingerprint == clean.fingerprint
     path = save(tmp_path / "t", bz2.compress(b"1 1:0.5 3:2\n-1 3:4\n"))
     assert cells(path) == (["label", "x1", "x3"], [[1, 0.5, 2], [-1, 0, 4]])
+
+
+def test_a_merged_cell_gives_its_value_to_each_of_its_rows(tmp_path):
+    frame = pd.DataFrame({"site": [*"aabbb"], "day": [1, 2, 1, 2, 3], "y": [0.5, None, 2, 3, 4]})
+    frame.set_index(["site", "day"]).to_excel(tmp_path / "t.xlsx")
+    sheet = (book := xlwt.Workbook()).add_sheet("data")
+    for row, values in enumerate([frame.columns, *frame.to_numpy()]):
+        for column, value in enumerate(values):
+            if (column or not row) and not pd.isna(value):
+                sheet.write(row, column, value)
+    sheet.write_merge(1, 2, 0, 0, "a"), sheet.write_merge(3, 5, 0, 0, "b")
+    book.save(tmp_path / "t.xls")
+    expected = [["a", 1, 0.5], ["a", 2, ""], ["b", 1, 2], ["b", 2, 3], ["b", 3, 4]]
+    for path in tmp_path.iterdir():
+        assert cells(path, "y")[1] == expected
+        verbatim = open_table(path, ["y"], FileOptions(verbatim=True))
+        assert [row[0] for _, row in verbatim.rows()] == ["a", "", "b", "", ""]
 
 
 def test_typed_numbers_are_those_that_were_written(tmp_path):

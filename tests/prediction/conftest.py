@@ -13,7 +13,7 @@ def houses(tmp_path_factory):
     folder = tmp_path_factory.mktemp("houses")
     train = save(folder / "train.csv", [HEADER, *ROWS[5:]])
     test = save(folder / "test.csv", [HEADER, *ROWS[:5]])
-    settings = TableSettings(path=str(train), test_path=str(test), target="price")
+    settings = TableSettings(path=str(train), test_path=str(test), target="price", ignore="sold")
     return fit(folder / "run", settings), test
 
 

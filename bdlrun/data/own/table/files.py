@@ -123,7 +123,10 @@ def _open_sheet(path: Path, is_xlsx: bool, wanted: Collection[str], options: Fil
             f"Several sheets of {path} have the columns: {listed(map(quoted, [sheet, *others]))}. "
             f"{options.remedy(options.sheet_key, 'NAME')}"
         )
-    rows = partial(workbook.sheet_rows, path, sheet) if is_xlsx else whole[sheet].__iter__
+    rows: Rows = partial(workbook.sheet_rows, path, sheet) if is_xlsx else whole[sheet].__iter__
+    if not options.verbatim:
+        spans = workbook.merged_spans(path, sheet, is_xlsx)
+        rows = partial(workbook.filled_down, rows, spans, headers[sheet].start)
     table = _table(path, f"sheet {quoted(sheet)}", rows, headers[sheet], None, options)
     return replace(table, prefers_points=False)
 

@@ -1,15 +1,22 @@
 """The rows of an .xlsx, .xls or .ods workbook."""
 
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from bdlrun.data.own.table.cells import Row, as_cell, numbered_rows
+from bdlrun.data.own.table.cells import Cell, Row, Rows, as_cell, numbered_rows
 from bdlrun.data.own.table.compression import REMEDY, unpacked
-from bdlrun.data.own.table.header import sample
+from bdlrun.data.own.table.header import filled_width, sample
 from bdlrun.errors import UsageError
+
+_MERGED = re.compile(rb'mergeCell\s+ref=["\']([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})["\']')
+_BLOCK_BYTES, _LONGEST_TAG = 1 << 16, 64
+# A column from 0, and the numbers of the first and the last row.
+Span = tuple[int, int, int]
 
 
 def samples(path: Path) -> dict[str, list[Row]]:
@@ -40,6 +47,43 @@ def whole_sheets(path: Path) -> dict[str, list[Row]]:
     with unpacked(path, f"If it has a password, remove that. {REMEDY}") as stream:
         frames = pd.read_excel(stream, None, header=None, engine="calamine", na_filter=False)
     return {name: [*numbered_rows(frame.astype(object).values)] for name, frame in frames.items()}
+
+
+def merged_spans(path: Path, sheet: str, is_xlsx: bool) -> set[Span]:
+    if not is_xlsx:
+        from python_calamine import CalamineWorkbook
+
+        with unpacked(path) as stream:
+            ranges = (
+                CalamineWorkbook.from_filelike(stream).get_sheet_by_name(sheet).merged_cell_ranges
+            )
+        return {(column, top + 1, bottom + 1) for (top, column), (bottom, _) in ranges or ()}
+    from openpyxl.utils import column_index_from_string
+
+    # openpyxl lists them only for a sheet that it holds in memory as a whole.
+    found, text = set(), b""
+    with _sheets(path, results=True) as sheets, sheets[sheet]._get_source() as source:
+        while block := source.read(_BLOCK_BYTES):
+            text = text[-_LONGEST_TAG:] + block
+            found.update(_MERGED.findall(text))
+    return {(column_index_from_string(c.decode()) - 1, int(a), int(b)) for c, a, b in found}
+
+
+def filled_down(rows: Rows, spans: set[Span], start: int) -> Iterator[Row]:
+    """From row `start` on, a merged cell's value is in each of its rows that is not blank."""
+    beginning = defaultdict(list)
+    for column, first, last in spans:
+        if start <= first < last:
+            beginning[first].append((column, last))
+    above: dict[int, tuple[Cell, int]] = {}
+    for number, cells in rows():
+        above = {column: own for column, own in above.items() if number <= own[1]}
+        if above and filled_width(cells):
+            cells = cells + [""] * (max(above) + 1 - len(cells))
+            for column, (value, _) in above.items():
+                cells[column] = value
+        above |= {c: (cells[c], last) for c, last in beginning.get(number, ()) if c < len(cells)}
+        yield number, cells
 
 
 def _cells(path: Path, sheet: str, results: bool) -> Iterator[tuple[int, Any]]:
