@@ -13,7 +13,7 @@ from bdlrun.errors import UsageError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _MODE_NAMES = {"L": "grey", "RGB": "RGB", "RGBA": "RGBA"}
-_ORIENTATION_TAG = 0x0112
+_BITS_TAG, _ORIENTATION_TAG, _PLANAR_TAG = 0x0102, 0x0112, 0x011C
 
 
 class Framing(NamedTuple):
@@ -39,11 +39,18 @@ def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         try:
             with Image.open(stream) as file:
                 expect(file.mode != "F", "its pixels are floats, whose scale is not known")
+                expect(not _has_deep_planes(file), "its 16-bit colours lie in separate planes")
                 yield file
         except Image.UnidentifiedImageError as error:
             raise ContentError("it is not a picture of a known format") from error
         except Image.DecompressionBombError as error:
             raise UsageError(f"{path} cannot be read: {error} Save a smaller copy.") from error
+
+
+def _has_deep_planes(file: Image.Image) -> bool:
+    """Pillow opens such a TIFF, and gives wrong pixels."""
+    tags = getattr(file, "tag_v2", {})
+    return tags.get(_PLANAR_TAG) == 2 and tags.get(_BITS_TAG, ())[:2] == (16, 16)
 
 
 def upright(file: Image.Image) -> tuple[Image.Image, list[str]]:

@@ -43,7 +43,9 @@ def decoding(path: Path, remedy: str = DOWNLOAD_AGAIN) -> Iterator[None]:
             ) from error
         if not (isinstance(error, ContentError | OSError) or _is_from_a_library(error)):
             raise
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        # A library's further paragraphs are advice for programmers.
+        said = " ".join(str(error).strip().partition("\n\n")[0].split()).rstrip(".")
+        cause = f"it lacks {said}" if isinstance(error, KeyError) else said
         raise UsageError(f"{path} is damaged or of the wrong kind: {cause}. {remedy}") from error
 
 

@@ -123,6 +123,13 @@ def test_eight_and_sixteen_bits_meet_only_where_white_is_known(tmp_path):
     np.testing.assert_array_equal(stretched[0, 0], as_bytes[0] * 257.0)
 
 
+def test_sixteen_bit_colours_in_separate_planes_are_refused(tmp_path):
+    Image.new("RGB", (4, 4)).save(path := tmp_path / "a.tif", tiffinfo={0x011C: 2})
+    path.write_bytes(path.read_bytes().replace(b"\x08\x00" * 3, b"\x10\x00" * 3))
+    with pytest.raises(UsageError, match="separate planes"):
+        read_picture(path, "RGB")
+
+
 def test_a_run_on_deep_arrays_predicts_for_picture_files(tmp_path):
     expected = Expected("arrays", (1, 6, 6), (0, 4000), None, None)
     found = predicted([save(tmp_path / "a.png", GREY[0])], expected)

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 
 from bdlrun.data.own.table.compression import unpacked
@@ -12,8 +12,7 @@ from bdlrun.errors import UsageError
 
 # Among further code pages, a table has too few words to tell which is meant.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# All of a table to train on. One to predict for may exceed the memory.
-_BLOCK_BYTES, _BLOCKS_JUDGED = 100_000, 1000
+_BLOCK_BYTES, _BLOCKS_JUDGED = 1 << 16, 16
 
 
 def text_encoding(path: Path, options: FileOptions) -> str:
@@ -21,9 +20,12 @@ def text_encoding(path: Path, options: FileOptions) -> str:
 
     if options.encoding != "auto":
         return options.encoding
+    # The start and the blocks beyond ASCII, since a file to predict for may exceed the memory.
     with unpacked(path) as stream:
-        start = b"".join(islice(iter(partial(stream.read, _BLOCK_BYTES), b""), _BLOCKS_JUDGED))
-    found = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)
+        blocks = iter(partial(stream.read, _BLOCK_BYTES), b"")
+        later = islice(filterfalse(bytes.isascii, blocks), _BLOCKS_JUDGED)
+        sample = b"".join([next(blocks, b""), *later])
+    found = chardet.detect(sample, max_bytes=_BLOCKS_JUDGED * _BLOCK_BYTES, include_encodings=_ENCODINGS)
     if found["encoding"] is None:
         raise UsageError(
             f"{path} is not text, nor in another format that bdlrun reads: Excel, OpenDocument, "
