@@ -16,8 +16,8 @@ from omegaconf import DictConfig
 
 from bdlrun.cli import sweep
 from bdlrun.cli.composition import (
-    check_overrides,
     explained_errors,
+    for_hydra,
     register_schemas,
     to_config,
 )
@@ -36,7 +36,7 @@ def launch(arguments: list[str]) -> int:
 
 def hand_over(arguments: list[str], with_table: bool = True) -> sweep.Outcome:
     flags, overrides = _split(arguments)
-    check_overrides(overrides)
+    overrides = for_hydra(overrides)
     with explained_errors(overrides):
         given = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
     _check_run_dir(given)

@@ -3,9 +3,11 @@
 import os
 import sys
 from importlib import import_module
+from pathlib import Path
 
 from bdlrun.cli.messages import INTERRUPTED, show_messages
 from bdlrun.errors import BdlrunError
+from bdlrun.support.atomic import UNWRITABLE, cannot_write
 from bdlrun.version import __version__
 
 # Each is a module beside this one with a function `main(arguments) -> exit status`.
@@ -26,8 +28,13 @@ def main(arguments: list[str] | None = None) -> int:
         notes = getattr(stop, "__notes__", ["The same command does what is missing."])
         print("bdlrun: stopped.", *notes, file=sys.stderr)
         return INTERRUPTED
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+    except OSError as error:
+        if error.errno in UNWRITABLE:
+            failure = cannot_write(Path(error.filename or "standard output"), error)
+            print(f"bdlrun: {failure}", file=sys.stderr)
+        elif not isinstance(error, BrokenPipeError):  # the reader has gone, as `head` does
+            raise
+        # Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
 

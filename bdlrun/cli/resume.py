@@ -7,7 +7,7 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from bdlrun.cli.composition import check_overrides, explained_errors
+from bdlrun.cli.composition import explained_errors, for_hydra
 from bdlrun.errors import UsageError
 from bdlrun.runs.result import Result, has_finished
 
@@ -47,14 +47,13 @@ def main(arguments: list[str]) -> int:
 
 
 def values_of(overrides: Sequence[str]) -> dict[str, Any]:
-    check_overrides(overrides)
+    overrides = for_hydra(overrides)
     with explained_errors(overrides):
         parsed = OverridesParser.create().parse_overrides(list(overrides))
     values = {}
     for typed, override in zip(overrides, parsed, strict=True):
         key, value = override.key_or_group, override.value()
-        if override.is_sweep_override() or not isinstance(value, _TYPES.get(key, object)):
+        if override.is_sweep_override() or not isinstance(value, _TYPES.get(key, str | None)):
             raise UsageError(f"{typed} has the wrong type. See bdlrun --cfg job for its default.")
-        is_read = key in _TYPES or isinstance(value, str | None)
-        values[key] = value if is_read else typed.partition("=")[2]
+        values[key] = value
     return values

@@ -9,7 +9,7 @@ from bdlrun.cli.predict import add_posterior_options
 from bdlrun.errors import UsageError
 from bdlrun.reporting.terminal import console, make_table, print_remarks, score_rows
 from bdlrun.runs.files import write_json
-from bdlrun.support.wording import NOT_VALID, is_valid_sampler
+from bdlrun.support.wording import flaw_of, labelled
 
 
 def main(arguments: list[str]) -> int:
@@ -53,7 +53,7 @@ def main(arguments: list[str]) -> int:
     title = f"{path} on {config.dataset.kind}" + (
         f", against {scores.reference}" if scores.reference else ""
     )
-    title += "" if is_valid_sampler(scores.metrics) else f" ({NOT_VALID})"
+    title = labelled(title, flaw_of(scores.metrics))
     out.print(make_table(title, score_rows(scores.metrics, scores.reference)))
     print_remarks(out, scores.notes, scores.warnings)
     if options.out:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from bdlrun.bayes.likelihoods.custom import likelihood_digest
+from bdlrun.bayes.likelihoods.custom import likelihood_digest, likelihood_values_digest
+from bdlrun.bayes.priors.custom import prior_values_digest
 from bdlrun.bayes.problem import Problem
 from bdlrun.bayes.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
 from bdlrun.data import Dataset, load_dataset, load_ood_inputs
@@ -95,14 +96,12 @@ def assemble(
         if is_given
         else _built_in(config, load, likelihood_of)
     )
-    likelihood = pairing.likelihood
+    likelihood, model = pairing.likelihood, pairing.model or model
     dataset = suited(pairing.dataset, likelihood, config.likelihood.kind)
     # What was decided about a user's own data and network is worth checking before a long run.
     decided = dataset.notes if isinstance(config.dataset, OwnDataSettings) else ()
     for text in (*decided, *(note.text for note in pairing.notes)):
         log.info("%s", text)
-    for warning in pairing.warnings:
-        log.warning("%s", warning.text)
     if isinstance(model, TorchvisionSettings) and model.weights and is_file(model.weights):
         model = replace(model, weights=str(Path(model.weights).expanduser().absolute()))
     settled: dict[str, Any] = {"dataset": _settled_split(pairing.settings, dataset), "model": model}
@@ -144,7 +143,7 @@ def assemble(
         identity=identity,
         ood_inputs=load_ood_inputs(config.ood, dataset, data_dir) if config.ood else None,
         settled=settled,
-        remarks=filed("note", "model", notes) + filed("warning", "model", pairing.warnings),
+        remarks=filed("note", "model", notes),
         probe=probe,
         network=network,
         again=again,
@@ -165,8 +164,10 @@ def _digests_of_own_code(config: Config, problem: Problem) -> Identity:
     if config.prior.kind == "custom":
         own: Any = getattr(problem.prior, "weights", problem.prior)
         digests["prior_digest"] = object_digest(own.distribution)
+        digests["prior_values"] = prior_values_digest(problem.prior)
     if config.likelihood.kind == "custom":
         digests["likelihood_digest"] = likelihood_digest(problem.likelihood)
+        digests["likelihood_values"] = likelihood_values_digest(problem.likelihood)
     return digests
 
 

@@ -111,7 +111,7 @@ def _check_unchanged(
             "Restore the data and its config.yaml as they were, or make a new run."
         )
     stored = theirs.keys() & CODE_DIGESTS.keys()
-    unconfirmed = sorted(CODE_DIGESTS[key] for key in stored if theirs[key] != ours.get(key))
+    unconfirmed = sorted({CODE_DIGESTS[key] for key in stored if theirs[key] != ours.get(key)})
     if not unconfirmed:
         return
     names = " and ".join(unconfirmed)

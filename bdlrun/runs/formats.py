@@ -31,6 +31,8 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
         ("dataset", "arrays table", {"target_scale": "deviation"}),
         ("dataset", "table", {"dates": "ignore", "measured": ["all"], "group": None, "time": None}),
         ("dataset", "images", {"eight_bits": True}),
+        ("dataset", "table", {"verbatim": True}),
+        ("model", "custom torchvision", {"unscaled_columns": [], "refresh_state": False}),
     ],
 }
 

@@ -26,20 +26,23 @@ CIRCUMSTANCES = (
 _UNCOUNTED = {
     *CIRCUMSTANCES,
     *("output_dir", "run_dir", "restart", "spread_gpus"),
-    # These count through the digests of the data and of the reference.
+    # These count through the digests of the data, the network and the reference.
     *("dataset.layout", "dataset.target_scale", "dataset.dates", "dataset.measured"),
-    *("dataset.eight_bits", "reference_hmc", "reference_checked"),
+    *("dataset.eight_bits", "dataset.verbatim", "model.refresh_state"),
+    *("reference_hmc", "reference_checked"),
 }
 # What each digest of the user's code is of. Format 1 had `model_code` for `model_digest`.
 CODE_DIGESTS = {
     "model_code": "the network",
     "model_digest": "the network",
     "prior_digest": "the prior",
+    "prior_values": "the prior",
     "likelihood_digest": "the likelihood",
+    "likelihood_values": "the likelihood",
     "method_code": "the method",
 }
 # Runs before format 3 lack these, so theirs cannot be compared.
-LATER_DIGESTS = ("target_classes",)
+LATER_DIGESTS = ("target_classes", "prior_values", "likelihood_values")
 _PROBLEM_KEYS = {
     "data",
     *LATER_DIGESTS,

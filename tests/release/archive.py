@@ -196,7 +196,7 @@ def main(destination):
         path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
     with tarfile.open(destination / f"runs-of-format-{FORMAT_VERSION}.tar.xz", "w:xz") as archive:
         for path in sorted(filter(Path.is_file, Path().rglob("*"))):
-            assert os.getcwdb() not in path.read_bytes(), path
+            assert bytes(Path.cwd()) not in path.read_bytes(), path
             entry = tarfile.TarInfo(str(path))
             entry.size = path.stat().st_size
             with path.open("rb") as file:

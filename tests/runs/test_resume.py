@@ -1,6 +1,5 @@
 """`bdlrun resume`, and what it refuses."""
 
-import os
 import shlex
 import signal
 from pathlib import Path
@@ -16,7 +15,7 @@ from bdlrun.runs.result import Result
 from tests.runs.tiny import assert_same_result
 
 QUIET = ["report.enabled=false", "device=cpu", "reference=none"]
-GIBBS = ["method=gibbs", "method.sweeps=100", "method.burn_in=20", "method.start=prior", *QUIET]
+GIBBS = ["method=gibbs", "method.sweeps=80", "method.burn_in=1", "method.start=prior", *QUIET]
 COMMAND = ["dataset=arrays", "dataset.path=rows.npz", *GIBBS]
 MLP, FACTORY = ["model.hidden=[3]"], ["model=custom", "model.factory=net.py:build"]
 NETWORK = """
@@ -66,7 +65,7 @@ def test_the_command_that_ctrl_c_names_ends_the_run(bdlrun, stop, model):
 def test_moved_data_is_named_and_changed_data_is_refused(bdlrun, stop):
     stop(*MLP)
     np.savez("other.npz", x=INPUTS + 1, y=TARGETS)
-    os.rename("rows.npz", "2024.npz")
+    Path("rows.npz").rename("2024.npz")
     assert "dataset.path" in bdlrun("resume", "my run").err
     assert "other data" in bdlrun("resume", "my run", "dataset.path=other.npz").err
     assert bdlrun("resume", "my run", "dataset.path=2024.npz", "threads=1").status == 0
@@ -97,13 +96,13 @@ def test_its_settings_stay(bdlrun, stop, override, message):
 def test_edited_settings_are_refused(bdlrun, stop):
     stop(*MLP)
     path = Path("my run/config.yaml")
-    path.write_text(path.read_text().replace("sweeps: 100", "sweeps: 200"))
-    assert "method.sweeps: 100 there, 200 here" in bdlrun("resume", "my run").err
+    path.write_text(path.read_text().replace("sweeps: 80", "sweeps: 200"))
+    assert "method.sweeps: 80 there, 200 here" in bdlrun("resume", "my run").err
 
 
 def test_code_is_imported_only_with_consent(bdlrun, stop):
     stop(*FACTORY)
-    os.remove("imported")
+    Path("imported").unlink()
     Path("net.py").write_text(NETWORK.format("inputs") + "# so that it is imported again")
     assert "--trust-code" in bdlrun("resume", "my run").err
     assert not Path("imported").exists()

@@ -59,12 +59,12 @@ def save_picture(path, shade):
 
 
 def relink():
-    os.remove("pictures/b")
-    os.symlink("../store/c", "pictures/b")
+    Path("pictures/b").unlink()
+    Path("pictures/b").symlink_to("../store/c")
 
 
 @pytest.mark.parametrize(
-    "change", [lambda: save_picture("store/a/0.png", 9), lambda: os.remove("store/b/1.png"), relink]
+    "change", [lambda: save_picture("store/a/0.png", 9), Path("store/b/1.png").unlink, relink]
 )
 def test_the_shortcut_sees_a_change_behind_a_link(tmp_path, monkeypatch, unbroken, change):
     monkeypatch.chdir(tmp_path)
@@ -73,8 +73,8 @@ def test_the_shortcut_sees_a_change_behind_a_link(tmp_path, monkeypatch, unbroke
             save_picture(f"store/{name}/{number}.png", number)
     Path("pictures").mkdir()
     for name in "ab":
-        os.symlink(f"../store/{name}", f"pictures/{name}")
-    os.symlink(".", "store/a/circle")
+        Path("pictures", name).symlink_to(f"../store/{name}")
+    Path("store/a/circle").symlink_to(".")
     for path in Path("store").rglob("*.png"):  # so that an edit shows on a coarse clock too
         os.utime(path, (0, 0))
     config = config_of("dataset=images", "dataset.path=pictures", "model=mlp", "run_dir=run")
