@@ -53,7 +53,7 @@ def values_of(overrides: Sequence[str]) -> dict[str, Any]:
     values = {}
     for typed, override in zip(overrides, parsed, strict=True):
         key, value = override.key_or_group, override.value()
-        if override.is_sweep_override() or not isinstance(value, _TYPES.get(key, str | None)):
+        if override.is_sweep_override() or not isinstance(value, _TYPES.get(key, object)):
             raise UsageError(f"{typed} has the wrong type. See bdlrun --cfg job for its default.")
         values[key] = value
     return values
