@@ -235,6 +235,17 @@ def test_the_gap_is_shaded_along_its_own_input_only(value_run):
     assert f"<script>={typical_row(value_run[1])[0][0]:.6g}" in along_other.caption
 
 
+def test_a_column_of_indices_is_sliced_at_its_own_values(value_run):
+    result, dataset = value_run
+    posterior = Posterior(result.folder)
+    assert (
+        predictive_slice(posterior, dataset, 1, 0.8).grid.min() < dataset.train.inputs[:, 1].min()
+    )
+    posterior.description["model"]["unscaled_columns"] = [1]
+    grid = predictive_slice(posterior, dataset, 1, 0.8).grid
+    assert set(grid) == {*dataset.train.inputs[:, 1], *dataset.test.inputs[:, 1]}
+
+
 def test_rows_are_drawn_only_where_they_lie_on_the_slice(value_run, tmp_path):
     inputs = np.linspace(0, 1, 60)[:, None]
     alone = finished_run(tmp_path, inputs, np.sin(inputs[:, 0]))

@@ -34,8 +34,12 @@ def predictive_slice(
     posterior: Posterior, dataset: Dataset, along: int, probability: float
 ) -> PredictiveSlice:
     values = np.r_[dataset.train.inputs[:, along], dataset.test.inputs[:, along]].astype(float)
-    margin = _MARGIN * (np.ptp(values) or 1)
-    grid = np.linspace(values.min() - margin, values.max() + margin, _GRID_POINTS)
+    # A module that reads a column's own values, as indices perhaps, may refuse any others.
+    if along in posterior.description["model"].get("unscaled_columns", ()):
+        grid = np.unique(np.quantile(values, np.linspace(0, 1, _GRID_POINTS), method="nearest"))
+    else:
+        margin = _MARGIN * (np.ptp(values) or 1)
+        grid = np.linspace(values.min() - margin, values.max() + margin, _GRID_POINTS)
     rows = np.tile(typical_row(dataset)[0], (len(grid), 1))
     rows[:, along] = grid
     scorer, outputs = (
