@@ -10,6 +10,7 @@ def data_title(record: dict[str, Any], with_fold: bool = True) -> str:
     identity, files = record["identity"], record.get("data_files")
     if record["dataset"] == "uci":
         name, split, fold = (identity[f"dataset.{key}"] for key in ("name", "split", "fold"))
-        return f"UCI {name}, {split} split" + f" {fold}" * with_fold
+        title = f"UCI {name}, {split} split"
+        return f"{title} {fold}" if with_fold else title
     is_own = record["dataset"] in OWN_KINDS
     return Path(files[0]["name"]).name if is_own and files else record["dataset"]

@@ -213,9 +213,18 @@ def test_a_column_is_one_method_on_every_dataset(seeds):
     runs += seeds("sae", [3], first | elsewhere | {"method.chains": 9})
     summary = summarise(compare(runs))
     assert summary.methods == ["sae module=a.py", "sae module=b.py"]
-    assert any("chains=9 on digits, dataset.kind=mnist" in n for n in summary_notes(summary))
+    assert any("chains=9 on digits, dataset=mnist" in n for n in summary_notes(summary))
     edited = seeds("sae", [3], first | elsewhere | {"method_code": "c" * 64})
     assert "sae module=a.py method_code=cccccccc" in summarise(compare(runs[:2] + edited)).methods
+
+
+def test_a_problem_is_named_by_no_more_settings_than_it_takes(seeds):
+    models = [{}, {"model.hidden": [9]}, {"model.kind": "lenet", "model.activation": "relu"}]
+    runs = [seeds("sae", [1], model)[0] for model in models]
+    assert {"digits, model=lenet", "digits, model=mlp, model.hidden=[9]"} < {
+        dataset for (dataset,) in summary_of(runs, "dataset")
+    }
+    assert "digits, lenet, against our own HMC" in [table.title for table in compare(runs)]
 
 
 def test_an_edit_that_leaves_the_network_as_it_was_does_not_part_its_seeds(tmp_path):

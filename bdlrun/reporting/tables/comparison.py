@@ -12,6 +12,7 @@ from bdlrun.reporting.tables.settings import (
     grouped,
     setting_text,
     settings_of,
+    telling_keys,
     unusual_settings,
     varies,
 )
@@ -164,14 +165,14 @@ def _titles(firsts: list[Result]) -> list[str]:
     titles = []
     for run, problem in zip(firsts, problems, strict=True):
         kin = [other for other in problems if other["dataset.kind"] == problem["dataset.kind"]]
-        keys = [k for k in problem if k in _NAMING_KEYS or varies(kin, k)]
-        keys = [key for key in keys if key not in ("data", "model.kind")]
+        named = {*_NAMING_KEYS, *telling_keys(problem, kin)} - {"data", "model.kind"}
+        keys = [key for key in problem if key in named]
         twins = [other for other in kin if other | {"data": ""} == problem | {"data": ""}]
         keys += ["data"] if varies(twins, "data") else []
         words = [run.record["dataset"], problem["model.kind"]]
         if run.record["dataset"] in OWN_KINDS and run.record.get("data_files"):
             words[0] += f" {data_title(run.record)}"
-        words += [f"{key}={setting_text(problem[key])}" for key in keys]
+        words += assignments(problem, keys)
         reference = run.record.get("reference")
         titles.append(", ".join([*words, f"against {reference}" if reference else "no reference"]))
     return [

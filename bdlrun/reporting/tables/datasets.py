@@ -6,7 +6,7 @@ from typing import Any
 
 from bdlrun.errors import UsageError
 from bdlrun.reporting.tables.comparison import Comparison
-from bdlrun.reporting.tables.settings import Settings, assignments, grouped, varies, varying_keys
+from bdlrun.reporting.tables.settings import Settings, assignments, grouped, telling_keys, varies
 from bdlrun.reporting.titles import data_title
 from bdlrun.runs.identity import CIRCUMSTANCES, problem_part
 from bdlrun.runs.result import Result
@@ -17,6 +17,7 @@ from bdlrun.settings.dataset import OWN_KINDS, fold_count
 _FOLD_KEYS = ("dataset.fold", "dataset.seed")
 # These follow from the fold's rows.
 _DIGESTS = ("data", "model_digest", "reference")
+_NETWORK = "model.network"
 _REFERENCE_GROUPS = {"hmc": ("reference_hmc",), "checked": ("reference_hmc", "reference_checked")}
 
 
@@ -28,7 +29,7 @@ def datasets_of(tables: Sequence[Comparison]) -> dict[str, list[Comparison]]:
     names = []
     for title, own in zip(titles, settings, strict=True):
         kin = [other for other, theirs in zip(settings, titles, strict=True) if theirs == title]
-        names.append(", ".join([title, *assignments(own, _telling_keys(kin))]))
+        names.append(", ".join([title, *assignments(own, _naming_keys(own, kin))]))
     return {
         name if names.count(name) == 1 else f"{name} ({number})": folds
         for number, (name, folds) in enumerate(zip(names, datasets, strict=True), 1)
@@ -59,8 +60,8 @@ def _dataset_of(table: Comparison) -> Settings:
             {"files": files} if files else {"data": record.get("source_digest") or problem["data"]}
         )
     if network := record.get("network") or record.get("model_code"):  # format 2 has the latter
-        own["network"] = network
-    return _outside_the_identity(run) | own | {"reference": record.get("reference")}
+        own[_NETWORK] = network
+    return _outside_the_identity(run) | own | {"reference.kind": record.get("reference")}
 
 
 def _outside_the_identity(run: Result) -> Settings:
@@ -73,17 +74,12 @@ def _outside_the_identity(run: Result) -> Settings:
     return {key: value for key, value in found.items() if key not in (*_FOLD_KEYS, *CIRCUMSTANCES)}
 
 
-def _telling_keys(kin: list[Settings]) -> list[str]:
-    """A reference's settings only among references of one kind, and a digest as a last resort."""
-    references = grouped(kin, lambda each: each["reference"])
-    keys = [
-        key
-        for key in varying_keys(kin)
-        if not key.startswith("reference_") or any(varies(same, key) for same in references)
-    ]
-    plain = [key for key in keys if key != "network"]
-    is_enough = len(grouped(kin, lambda each: [each.get(key) for key in plain])) == len(kin)
-    return plain if is_enough else keys
+def _naming_keys(own: Settings, kin: list[Settings]) -> list[str]:
+    """The network's digest is a last resort."""
+    keys = telling_keys(own, kin)
+    plain = [key for key in keys if key != _NETWORK]
+    alike = [other for other in kin if all(other.get(key) == own[key] for key in plain)]
+    return keys if len(alike) > 1 else plain
 
 
 def _unmixed(tables: list[Comparison]) -> list[list[Comparison]]:

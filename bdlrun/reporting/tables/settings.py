@@ -1,6 +1,7 @@
 """The settings by which runs are grouped and told apart."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -65,7 +66,7 @@ def setting_text(value: Any) -> str:
 def assignments(settings: Settings, keys: Iterable[str]) -> list[str]:
     """`key=value` for those of the keys that it has."""
     return [
-        f"{key.removeprefix('method.')}={setting_text(settings[key])}"
+        f"{key.removeprefix('method.').removesuffix('.kind')}={setting_text(settings[key])}"
         for key in keys
         if key in settings
     ]
@@ -78,6 +79,18 @@ def varies(group: Sequence[Settings], key: str) -> bool:
 def varying_keys(group: Sequence[Settings]) -> list[str]:
     keys = dict.fromkeys(key for settings in group for key in settings)
     return [key for key in keys if varies(group, key)]
+
+
+def telling_keys(own: Settings, others: Sequence[Settings]) -> list[str]:
+    """Those that tell one problem from the others. Another kind of model needs no more words."""
+
+    def tells(key: str) -> bool:
+        group = re.split("[._]", key)[0]
+        kind = f"{group}.kind"
+        kin = [other for other in others if key == kind or other.get(kind) == own.get(kind)]
+        return varies(kin, key)
+
+    return [key for key in own if tells(key)]
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> list[list[Item]]:
