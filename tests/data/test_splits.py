@@ -206,6 +206,15 @@ def test_a_split_that_cannot_be_made(split, columns, keys, message):
         split(columns, **keys)
 
 
+def test_the_row_numbers_of_a_file_sorted_by_class_are_a_question(split):
+    columns = {"obs": np.arange(1, 121), "y": np.repeat(["a", "b", "c"], 40)}
+    with pytest.raises(UsageError, match=r"'obs'.*give the target away"):
+        split(columns)
+    assert split(columns, ignore="obs")[0].feature_names == ("x",)
+    assert split(columns, numbers="obs")[0].feature_names == ("obs", "x")
+    assert split(columns | {"y": columns["y"][SHUFFLE]})[0].feature_names == ("obs", "x")
+
+
 def test_a_run_writes_its_split_and_predicts_for_dates(split, tmp_path):
     sales = np.where(np.arange(120) == 5, np.nan, np.arange(120) / 8)
     _, table = split({"day": DAYS, "y": sales})

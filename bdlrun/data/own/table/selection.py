@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import groupby
 
-from bdlrun.data.own.table.cells import Column, key, missing_keys, quoted
-from bdlrun.data.own.table.decisions import for_all
+from bdlrun.data.own.table.cells import Column, counts_up, key, missing_keys, quoted
+from bdlrun.data.own.table.decisions import UndecidedError, for_all
 from bdlrun.data.own.table.encoding import CategoryInput, Kind
 from bdlrun.data.own.table.kinds import (
     check_label_count,
@@ -20,6 +21,7 @@ from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
 from bdlrun.support.wording import listed
 
+_FEWEST_ROWS_OF_A_SORTED_CLASS = 5
 _IGNORED = "named in dataset.ignore"
 _GROUPS = "it names the groups, which are new in the rows that are set aside"
 
@@ -58,7 +60,24 @@ def select_columns(
     if len(kinds) <= len(settings.targets):
         problem = f"{table.source} has no column left to predict from: add one."
         raise UsageError(" ".join([problem, *notes]))
+    is_input = 0 not in roles and any(kind.name == columns[0].name for kind in kinds)
+    if settings.split == "auto" and is_input and len(kinds) > len(settings.targets) + 1:
+        _ask_about_row_numbers(columns[0], columns[next(iter(roles))])
     return kinds, notes
+
+
+def _ask_about_row_numbers(first: Column, target: Column) -> None:
+    """In a file that is sorted by class, a row's number gives its class away."""
+    blocks = sum(1 for _ in groupby(target.cells))
+    is_sorted = 1 < blocks == len(set(target.cells))
+    has_classes = blocks * _FEWEST_ROWS_OF_A_SORTED_CLASS <= len(target.cells)
+    if is_sorted and has_classes and counts_up(first.cells):
+        raise UndecidedError(
+            f"Column {first} counts the rows, which are sorted by {quoted(target.name)}, so it "
+            f"would give the target away. If it is a row number, add it to dataset.ignore. If it "
+            "is a real input, add it to dataset.numbers.",
+            ("ignore", [first.name]),
+        )
 
 
 def _roles(table: Table, settings: TableSettings) -> dict[int, str]:
