@@ -1,10 +1,14 @@
 """What a later release may change without orphaning a run."""
 
+from dataclasses import asdict
+
 import pytest
 
 from bdlrun.experiment import run
+from bdlrun.runs.identity import settings_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings import method_class
+from bdlrun.settings.checks import flatten
 from tests.runs.tiny import GIBBS, METHODS, PROBLEM, assert_same_result, changed, config_of, run_in
 
 
@@ -53,3 +57,12 @@ def test_a_finished_run_opens_by_name_after_a_new_version(bdlrun, raise_version)
         ["pool", "old", new.folder, "--out", "p"],
     ):
         assert "earlier_version" in dict(Result.load(bdlrun(*command).folder).remarks("warning"))
+
+
+def test_a_setting_counts_at_its_default_too():
+    """So that a changed default makes a new run."""
+    config = config_of("method=mclmc")
+    identity = settings_identity(config)
+    assert {f"method.{key}" for key, _ in flatten(asdict(config.method))} <= identity.keys()
+    assert identity["prior.scaling"] == "none"
+    assert settings_identity(changed(config, threads=2, output_dir="elsewhere")) == identity
