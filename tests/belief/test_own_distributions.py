@@ -82,3 +82,24 @@ def test_a_distribution_that_lacks_a_part_is_refused_at_once(tmp_path, monkeypat
     monkeypatch.delattr(Wrapping, "sample")
     with pytest.raises(UsageError, match="Wrapping that lacks its support, sample or log_prob"):
         prior(Wrapping(tmp_path))
+
+
+def test_a_likelihood_that_reads_a_file_through_a_neighbour_makes_a_new_run(bdlrun, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    (code / "noise_level.py").write_text("def read():\n    return float(open('noise').read())\n")
+    (code / "own.py").write_text(
+        "import torch\n"
+        "def gumbel(outputs):\n"
+        "    import noise_level\n"
+        "    return torch.distributions.Gumbel(outputs[..., 0], noise_level.read())\n"
+    )
+    np.savez("rows", x=np.arange(20.0)[:, None], y=np.arange(20.0) / 3)
+    keys = ["dataset=arrays", "dataset.path=rows.npz", "method=map", "method.epochs=2"]
+    keys += ["likelihood=custom", "likelihood.function=code/own.py:gumbel"]
+    folders = []
+    for level in ("0.3", "0.3", "3"):
+        (tmp_path / "noise").write_text(level)
+        folders.append(bdlrun(*keys, "reference=none", "report.enabled=false").folder)
+    assert folders[0] == folders[1] != folders[2]
+    assert bdlrun("predict", folders[2], "rows.npz", "--trust-code").status == 0
+    assert "not the one" in bdlrun("predict", folders[0], "rows.npz", "--trust-code").err

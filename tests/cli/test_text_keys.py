@@ -66,7 +66,7 @@ def test_a_sweep_keeps_text_and_takes_the_keys_of_its_choices(bdlrun, tmp_path, 
         "report.enabled=false",
         "method.map_epochs=1",
     ]
-    swept = ["method=sghmc,sgld", "output_dir=~/2026_01", "+every_method.budget=40"]
+    swept = ["method=sghmc,sgld", "output_dir=~/2026_01", "+every_method.budget=90"]
     assert bdlrun("-m", *keys, *swept).status == 0
     jobs = sorted(Path("home/2026_01/sweeps").glob("*/*/job.json"))
     chosen = [json.loads(job.read_text())["overrides"] for job in jobs]
