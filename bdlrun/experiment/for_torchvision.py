@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from bdlrun.data import Dataset
+from bdlrun.data.deep_pictures import white_level
 from bdlrun.errors import UsageError
 from bdlrun.models.torchvision import preprocessing_of
 from bdlrun.settings import (
@@ -42,12 +43,12 @@ def dataset_settings(config: ProblemSettings) -> DatasetSettings:
 
 def white(dataset: Dataset) -> float:
     low, high = float(dataset.train.inputs.min()), float(dataset.train.inputs.max())
-    if low < 0 or high > 255:
+    if low < 0 or high > 65535:
         raise UsageError(
             f"model=torchvision takes plain pixels, and those of {dataset.name} run from {low:.3g} "
-            f"to {high:.3g}. Give them from 0 to 1 or to 255, before any normalisation."
+            f"to {high:.3g}. Give them from 0 to 1, 255 or 65535, before any normalisation."
         )
-    return 16.0 if dataset.name == "digits" else 1.0 if high <= 1 else 255.0
+    return 16.0 if dataset.name == "digits" else 1.0 if high <= 1 else white_level(high)
 
 
 def note(model: TorchvisionSettings, module: nn.Module) -> Remark:

@@ -11,6 +11,7 @@ from torch import nn
 
 from bdlrun.bayes.likelihoods import Likelihood
 from bdlrun.data import Dataset, Scaling
+from bdlrun.data.deep_pictures import white_level
 from bdlrun.errors import UsageError
 from bdlrun.experiment import given_weights
 from bdlrun.experiment.given_weights import PLAINLY
@@ -35,7 +36,8 @@ class Standardised(NamedTuple):
 
 def as_given(dataset: Dataset) -> Dataset:
     """A folder's pictures run from 0 to 1."""
-    return replace(dataset, input_scaling=Scaling(std=np.array(255.0 if dataset.framing else 1.0)))
+    white = white_level(dataset.train.inputs.max()) if dataset.framing else 1.0
+    return replace(dataset, input_scaling=Scaling(std=np.array(white)))
 
 
 def columns_in(mask: np.ndarray, dataset: Dataset) -> list[int]:

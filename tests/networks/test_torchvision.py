@@ -1,5 +1,6 @@
 """Torchvision's networks, and folders of pictures."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,9 @@ from PIL import Image
 
 from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
+from bdlrun.models import build_model
 from bdlrun.runs.result import Result
-from bdlrun.settings import ImagesSettings
+from bdlrun.settings import ImagesSettings, TorchvisionSettings
 from tests.networks.given import QUIET, seeded
 
 NAME = "shufflenet_v2_x0_5"
@@ -79,6 +81,55 @@ def test_other_classes_get_a_fresh_head_and_other_weights_another_run(bdlrun):
     assert "is not the one" in bdlrun("predict", first.folder, "test").err
 
 
+def loaded(name, state, size=None):
+    torch.save(state, "own.pth")
+    settings = TorchvisionSettings(name=name, weights="own.pth", size=size)
+    return build_model(settings, (3, 8, 8), 3)
+
+
+@pytest.mark.parametrize("auxiliary", ["absent", "replaced"])
+def test_auxiliary_heads_need_not_fit(auxiliary):
+    from torchvision.models import googlenet
+
+    own = googlenet(num_classes=3, aux_logits=auxiliary == "replaced", init_weights=False)
+    assert torch.equal(loaded("googlenet", own.state_dict()).fc.weight, own.fc.weight)
+
+
+@pytest.mark.parametrize("name", ["densenet121", "mnasnet0_5"])
+def test_a_plain_dict_under_the_published_names_loads(name):
+    from torchvision.models import get_model
+
+    state = get_model(name, num_classes=3).state_dict()
+    published = {
+        re.sub(r"(layer\d+\.\D+)(\d\.)", r"\1.\2", key) if "dense" in key else key: tensor
+        for key, tensor in state.items()
+        if "num_batches" not in key
+    }
+    torch.testing.assert_close(loaded(name, published).state_dict(), state)
+
+
+def test_a_vision_transformer_follows_the_size(monkeypatch):
+    from torchvision import models
+
+    def small(*_, image_size=224, **__):
+        return models.VisionTransformer(image_size, 16, 1, 2, 8, 8, num_classes=3)
+
+    monkeypatch.setattr(models, "get_model", small)
+    own, pixels = small(image_size=32).eval(), torch.rand(2, 3, 32, 32)
+    torch.nn.init.normal_(own.heads.head.weight)
+    state = {
+        key.replace("mlp.0", "mlp.linear_1").replace("mlp.3", "mlp.linear_2"): tensor
+        for key, tensor in own.state_dict().items()
+    }
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    torch.testing.assert_close(loaded("vit_b_16", state, 32)(pixels), own((pixels - mean) / std))
+    larger = loaded("vit_b_16", state, 48)
+    assert (larger(pixels).shape, larger.encoder.pos_embedding.shape[1]) == ((2, 3), 10)
+    for size, message in ((None, "model.size=32"), (40, "multiple of")):
+        with pytest.raises(UsageError, match=message):
+            loaded("vit_b_16", state, size)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -91,6 +142,7 @@ def test_other_classes_get_a_fresh_head_and_other_weights_another_run(bdlrun):
         ("model.weights=other.pt", "does not hold the weights"),
         ("dataset.standardize=true", "Leave dataset.standardize out"),
         ("dataset.size=100", "model.size"),
+        ("model.infer=last_layer", "Add model.weights=DEFAULT"),
     ],
 )
 def test_mistakes_are_explained(bdlrun, monkeypatch, keys, message):
