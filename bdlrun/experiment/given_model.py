@@ -58,7 +58,6 @@ class Pairing:
     # The inferred parameters that start from their given values.
     kept: frozenset[str] = frozenset()
     notes: Sequence[Remark] = ()
-    warnings: Sequence[Remark] = ()
     # For a network that was given.
     model: GivenModelSettings | None = None
 

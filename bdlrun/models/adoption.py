@@ -119,6 +119,11 @@ def trial_outputs(module: nn.Module, rows: Tensor) -> Tensor:
             "The model has no parameter to infer. Let at least one require a gradient, or use "
             "model.infer=last_layer."
         )
+    if not _forward(module, rows.clone()).requires_grad:
+        raise UsageError(
+            "No gradient reaches the model's weights from its outputs. Remove any detach() or "
+            "no_grad on the way, and give a derivative inside forward create_graph=True."
+        )
     given, rng = nn.utils.parameters_to_vector(parameters).detach(), derive(0, "trial")
     draws = [trial_weights([p.shape for p in parameters], s, rng) for s in _TRIAL_SCALES]
     found: list[Tensor] = []

@@ -6,6 +6,7 @@ CPU and in float64 where the module allows, so that another machine finds the sa
 
 import hashlib
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -70,11 +71,17 @@ class Probe:
         return None
 
 
-def describe_rows(inputs: np.ndarray) -> dict[str, Any]:
+def describe_rows(inputs: np.ndarray, unscaled_columns: Sequence[int] = ()) -> dict[str, Any]:
     """From some rows as the network takes them. Flags, codes and padding keep their own values."""
     shape, count = inputs.shape[1:], min(_MOST_ROWS, _MOST_STORED_VALUES // inputs[0].size)
     if count < 4:
-        return {"shape": shape, "limits": [inputs.min().item(), inputs.max().item()]}
+        described: dict[str, Any] = {
+            "shape": shape,
+            "limits": [inputs.min().item(), inputs.max().item()],
+        }
+        if len(shape) == 1 and unscaled_columns:  # an index cannot be drawn between the limits
+            described["columns"] = [[i, inputs[:, i].max().item()] for i in unscaled_columns]
+        return described
     picks = derive(0, "probe rows").integers(len(inputs), size=(count - 2, *shape))
     return {
         "values": [
@@ -91,7 +98,10 @@ def probe_rows(described: dict[str, Any]) -> Tensor:
     rng, (low, high), size = derive(0, "probe rows"), described["limits"], (2, *described["shape"])
     if isinstance(low, int):
         return torch.from_numpy(rng.integers(low, high + 1, size))
-    return torch.from_numpy(rng.uniform(low, high, size)).float()
+    rows = torch.from_numpy(rng.uniform(low, high, size)).float()
+    for column, value in described.get("columns", ()):
+        rows[:, column] = value
+    return rows
 
 
 @torch.no_grad()

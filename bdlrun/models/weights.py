@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bdlrun.errors import UsageError
+from bdlrun.models.differentiating import KeepingGraphs, backward_graph
 from bdlrun.support.user_code import blamed_on
 from bdlrun.support.wording import listed
 
@@ -42,44 +43,37 @@ def matching(module: nn.Module, patterns: Iterable[str]) -> list[str]:
 
 
 def last_layer(module: nn.Module, rows: Tensor) -> list[str]:
-    """On each path back from the output, the parameters up to the first matrix, and its bias."""
+    """On each path back from the output, the parameters up to the first matrix, and its bias.
+
+    Where the module differentiates a value, such as an energy, the paths start from that.
+    """
     was_inferred = list(inferred(module))
     tensors = {name: p for name, p in module.named_parameters() if p.is_floating_point()}
     infer_only(module, tensors)
     try:
-        output = module(rows.clone().requires_grad_(rows.is_floating_point()).clone()).grad_fn
+        with KeepingGraphs() as mode:
+            output = module(rows.clone().requires_grad_(rows.is_floating_point()).clone())
     finally:
         infer_only(module, was_inferred)
-    weights_behind = _weights_alone_behind(output, {id(p): name for name, p in tensors.items()})
+    end = [*mode.differentiated, output][0]
+    graph = backward_graph(end)
+    weights_behind = _weights_alone_behind(graph, {id(p): name for name, p in tensors.items()})
     found: set[str] = set()
-    waiting, seen = [output] if output else [], set()
+    waiting, seen = [end.grad_fn] if graph else [], set()
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
-            own = {name for each in _before(node) for name in weights_behind[each] or ()}
+            own = {name for each in graph[node] for name in weights_behind[each] or ()}
             found |= own
             if all(tensors[name].dim() < 2 for name in own):
-                waiting += [each for each in _before(node) if weights_behind[each] is None]
+                waiting += [each for each in graph[node] if weights_behind[each] is None]
     return [name for name in tensors if name in found]
 
 
-def _before(node: Any) -> list[Any]:
-    return [each for each, _ in node.next_functions if each is not None]
-
-
-def backward_graph(output: Any) -> dict[Any, list[Any]]:
-    """For each node from `output` back, the nodes before it."""
-    graph, waiting = {}, [output] if output else []
-    while waiting:
-        if (node := waiting.pop()) not in graph:
-            graph[node] = _before(node)
-            waiting += graph[node]
-    return graph
-
-
-def _weights_alone_behind(output: Any, names: dict[int, str]) -> dict[Any, set[str] | None]:
+def _weights_alone_behind(
+    graph: dict[Any, list[Any]], names: dict[int, str]
+) -> dict[Any, set[str] | None]:
     """For each node of a backward graph, its parameters, or None if it also depends on the rows."""
-    graph = backward_graph(output)
     behind: dict[Any, set[str] | None] = {}
     for node in TopologicalSorter(graph).static_order():
         parts = [behind[each] for each in graph[node]]

@@ -42,7 +42,7 @@ from bdlrun.settings import (
 from bdlrun.settings.dataset import DECIMAL_MARKS
 from bdlrun.support.devices import exact_arithmetic, resolve_device
 from bdlrun.support.user_code import blamed_on
-from bdlrun.support.wording import NOT_VALID, is_valid_sampler
+from bdlrun.support.wording import NOT_VALID, has_arrived, is_valid_sampler
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -108,6 +108,11 @@ class Posterior(StoredDraws):
                 f"These draws are from method.keep_rejected=true, which is {NOT_VALID}: "
                 "they do not follow the posterior."
             )
+        if not has_arrived(metrics):
+            caveats.append(
+                "The run did not arrive at the posterior within its budget, so these draws are "
+                "not from it. Run it again with a larger budget."
+            )
         if len(self) < made:
             caveats.append(
                 f"The run stored {len(self):,} of its {made:,} draws, so these predictions differ "
@@ -129,7 +134,7 @@ class Posterior(StoredDraws):
         return rebuilt(run, self.description, outputs, self._module, self._trust_code)
 
     def _check_without_a_probe(self, network: FlatNetwork) -> None:
-        """Release 0.1.0 stored none. But the run's predictions serve, if its data is at hand."""
+        """Format 1 stored none. But the run's predictions serve, if its data is at hand."""
         run, dataset = self._folder.parent, None
         with suppress(UsageError):
             result = Result.load(run)

@@ -162,7 +162,7 @@ def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
 def source_digest(name: str, with_packages: bool = False) -> str:
     """Of the module's file, and of those that it imports from the folder it was found in.
 
-    Release 0.1.0 left out the `__init__.py` of the packages above those.
+    Runs of format 1 left out the `__init__.py` of the packages above those.
     """
     file, depth = _local_file(name), 0
     if file is None:

@@ -7,6 +7,7 @@ from torch import nn
 
 import bdlrun as api
 from bdlrun.errors import UsageError
+from bdlrun.models.probe import describe_rows, probe_rows
 from tests.networks.given import LABELS, Applying, X, fit, mlp, seeded, set_up
 
 GROUPS = torch.arange(len(X)) % 6
@@ -113,3 +114,9 @@ def test_an_index_beyond_the_modules_table_stops_the_run_before_it_starts():
     (rows := ROWS.clone())[100, 1] = 7
     with pytest.raises(UsageError, match="index 7 is out of bounds"):
         set_up(Effects(), rows, X[:, 0], "likelihood.noise_std=1")
+
+
+def test_the_probe_of_rows_too_large_to_store_has_real_indices():
+    inputs = np.random.default_rng(0).normal(size=(8, 5000))
+    inputs[:, 2] = np.arange(8) % 3
+    assert probe_rows(describe_rows(inputs, [2]))[:, 2].tolist() == [2, 2]

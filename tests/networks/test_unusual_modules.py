@@ -163,8 +163,31 @@ def test_every_method_runs_a_module_that_differentiates(method):
     )
 
 
-def test_weights_outside_a_module_that_differentiates_are_still_found():
-    outside = nn.Linear(1, 1)
-    module = Force(lambda module, x: carefully(module, x) + outside(x))
-    with pytest.raises(UsageError, match="not among its parameters"):
-        set_up(module, POSITIONS, FORCES, *BELIEF)
+def test_a_derivative_is_on_the_given_scale_and_its_last_layer_is_the_energys():
+    module = Force(carefully)
+    module.layer = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1, bias=False))
+    problem = set_up(module, POSITIONS, FORCES, *BELIEF, "model.infer=last_layer").problem
+    assert [slot.name for slot in problem.network.slots] == ["layer.2.weight"]
+    assert torch.equal(problem.inputs, POSITIONS)
+    assert torch.equal(problem.targets, FORCES)
+
+
+OUTSIDE = nn.Linear(1, 1)
+
+
+def by_backward(module, x):
+    module.energy(x := x.detach().requires_grad_()).backward()
+    return x.grad
+
+
+@pytest.mark.parametrize(
+    ("differentiate", "message"),
+    [
+        (lambda module, x: carefully(module, x) + OUTSIDE(x), "not among its parameters"),
+        (lambda module, x: torch.autograd.functional.jacobian(module.energy, x), "create_graph"),
+        (by_backward, "with torch.autograd.grad"),
+    ],
+)
+def test_a_derivative_that_cannot_be_fitted_is_refused_for_its_own_reason(differentiate, message):
+    with pytest.raises(UsageError, match=message):
+        set_up(Force(differentiate), POSITIONS, FORCES, *BELIEF)
