@@ -107,9 +107,10 @@ def assemble(
     settled: dict[str, Any] = {"dataset": _settled_split(pairing.settings, dataset), "model": model}
     identity = problem_part(settings_identity(replace(config, **settled)))
     identity["data"], probe = pairing.fingerprint, None
-    if is_given:
+    if isinstance(model, GivenModelSettings):
         spread = max(1, dataset.train.inputs.size // _VALUES_FOR_A_PROBE)
-        rows = describe_rows(dataset.network_inputs(dataset.train.inputs[::spread]))
+        some = dataset.network_inputs(dataset.train.inputs[::spread])
+        rows = describe_rows(some, model.unscaled_columns)
         probe = Probe.of(pairing.module, rows)
     device, why = choose_device(config.device, pairing.module, dataset, config.method)
     if why:
