@@ -108,7 +108,7 @@ def test_the_flags_settle_the_header_and_the_encoding(tmp_path, capsys):
     train = save(tmp_path / "train.csv", rows)
     run = str(fit(tmp_path / "run", TableSettings(path=str(train), target="4")))
     new = str(save(tmp_path / "new.csv", ("0,1,2,Москва\n" * 3).encode("cp1251")))
-    assert main(["predict", run, new]) == 2
+    assert main(["predict", run, new, "--encoding", "utf-8"]) == 2
     assert "--encoding NAME" in capsys.readouterr().err
     for header, count in (("false", 3), ("true", 2)):
         flags = ["--encoding", "cp1251", "--header", header, "--keep", "4"]
