@@ -13,12 +13,25 @@ from bdlrun.data import Dataset, Scaling
 from bdlrun.errors import UsageError
 from bdlrun.experiment import for_torchvision
 from bdlrun.experiment.belief import suited
-from bdlrun.experiment.given_scale import Scales, Standardised, as_given, columns_in, with_unscaled
+from bdlrun.experiment.given_columns import (
+    columns_note,
+    has_scalable_inputs,
+    unscaled_columns,
+    with_unscaled,
+)
+from bdlrun.experiment.given_scale import (
+    Scales,
+    allowed_scales,
+    as_given,
+    is_open,
+    keeps_body,
+    standardize_setting,
+    unscaled_note,
+)
 from bdlrun.experiment.given_weights import has_trained_matrix
 from bdlrun.models import adoption, build_model, weights
 from bdlrun.models.derived_state import refresh_state
-from bdlrun.models.differentiating import differentiates
-from bdlrun.models.input_use import InputUse, input_use
+from bdlrun.models.input_use import input_use
 from bdlrun.settings import (
     ArraysSettings,
     DatasetSettings,
@@ -66,7 +79,7 @@ def as_built_in(settings: Any) -> Any:
     """What `auto` means for a model that brings no weights and takes any layout."""
     if isinstance(settings, ArraysSettings) and settings.layout == "auto":
         settings = replace(settings, layout="images")
-    return replace(settings, standardize=True) if _is_open(settings) else settings
+    return replace(settings, standardize=True) if is_open(settings) else settings
 
 
 def pair(
@@ -91,32 +104,35 @@ def pair(
         refresh_state(module, rows[:3])
     last, notes = _choose_inferred(module, model, rows[:3])
 
-    use = input_use(module, rows) if _has_scalable_inputs(dataset, settings) else None
-    columns = _unscaled_columns(model, settings, dataset, use)
+    use = input_use(module, rows) if has_scalable_inputs(dataset, settings) else None
+    columns = unscaled_columns(model, settings, dataset, use)
     standard = suited(with_unscaled(dataset, columns), likelihood, config.likelihood.kind)
-    scales = Scales(module, likelihood, standard, _allowed_scales(settings, dataset, likelihood))
+    scales = Scales(module, likelihood, standard, allowed_scales(settings, dataset, likelihood))
     start = model.start
     if start == "auto":
         start = "weights" if has_trained_matrix(module) or scales.weights_fit else "fresh"
         if start == "weights":
             notes.append(_KEPT)
-    if _is_open(settings) and (which := _scale(scales, config, start, last, use)) is not True:
+    if (
+        is_open(settings)
+        and (which := standardize_setting(scales, config, start, last, use)) is not True
+    ):
         settings = replace(settings, standardize=which)
         dataset = load(settings)
-        notes.append(_unscaled_note(which))
+        notes.append(unscaled_note(which))
 
     fingerprint, scaled = dataset.fingerprint, dataset
     if getattr(settings, "standardize", True) in (False, "targets"):
         columns = []
     elif columns:
         scaled = with_unscaled(dataset, columns)
-        notes.append(_columns_note(columns, dataset))
+        notes.append(columns_note(columns, dataset))
     if isinstance(model, TorchvisionSettings):
         scaled = replace(
             dataset, input_scaling=Scaling(std=np.array(for_torchvision.white(dataset)))
         )
         notes.insert(0, for_torchvision.note(model, module))
-    elif not isinstance(settings, OwnDataSettings) and _keeps_body(module, config, start):
+    elif not isinstance(settings, OwnDataSettings) and keeps_body(module, config, start):
         notes.append(_BUILT_IN_SCALE)
     _check(module, scaled, columns, config.likelihood)
 
@@ -132,10 +148,6 @@ def pair(
         notes=notes,
         model=replace(model, start=start, unscaled_columns=columns),
     )
-
-
-def _is_open(settings: DatasetSettings) -> bool:
-    return isinstance(settings, OwnDataSettings) and settings.standardize == "auto"
 
 
 def _laid_out(
@@ -160,7 +172,7 @@ def _first_rows(dataset: Dataset, settings: DatasetSettings, model: GivenModelSe
     """Unscaled while their scale is open, since a module may not even run on standardised ones."""
     if model.unscaled_columns != "auto":
         dataset = with_unscaled(dataset, model.unscaled_columns)
-    if _is_open(settings) or (
+    if is_open(settings) or (
         isinstance(settings, OwnDataSettings) and model.unscaled_columns == "auto"
     ):
         dataset = as_given(dataset)
@@ -222,76 +234,6 @@ def _choose_inferred(
     after = list(weights.inferred(module))
     note = Remark("inferred", f"Only these parameters are inferred: {listed(after)}.")
     return last, [note] if after != before else []
-
-
-def _has_scalable_inputs(dataset: Dataset, settings: DatasetSettings) -> bool:
-    is_own = isinstance(settings, OwnDataSettings) and settings.standardize not in (
-        False,
-        "targets",
-    )
-    return is_own and dataset.vocabulary_size is None
-
-
-def _unscaled_columns(
-    model: GivenModelSettings, settings: DatasetSettings, dataset: Dataset, use: InputUse | None
-) -> list[int]:
-    """Indices stay whole even where the user asks for standardised inputs."""
-    if model.unscaled_columns != "auto":
-        return model.unscaled_columns
-    if use is None:
-        return []
-    return columns_in(use.discrete | use.rescaled if _is_open(settings) else use.discrete, dataset)
-
-
-def _allowed_scales(
-    settings: DatasetSettings, dataset: Dataset, likelihood: Likelihood
-) -> list[Standardised]:
-    if not _is_open(settings):
-        return [Standardised(True, True)]
-    targets = (True, False) if likelihood.is_unbounded and not dataset.class_names else (True,)
-    return [Standardised(inputs, each) for inputs in (False, True) for each in targets]
-
-
-def _keeps_body(module: nn.Module, config: ProblemSettings, start: str) -> bool:
-    has_frozen_matrix = any(p.ndim > 1 and not p.requires_grad for p in module.parameters())
-    return start == "weights" or config.prior.mean == "weights" or has_frozen_matrix
-
-
-def _scale(
-    scales: Scales, config: ProblemSettings, start: str, last: list[str], use: InputUse | None
-) -> bool | str:
-    """The value of `dataset.standardize`."""
-    module, dataset = scales.module, scales.dataset
-    if differentiates(
-        module
-    ):  # separate scales would break the tie between a function and its slopes
-        return "targets" if dataset.class_names else False
-    head = [tensor for tensor in map(module.get_parameter, last) if tensor.ndim > 1]
-    is_asked = getattr(config.model, "start", None) == "weights" or config.prior.mean == "weights"
-    keeps_head: bool | None = is_asked or not all(tensor.requires_grad for tensor in head)
-    if start == "weights" and not keeps_head:
-        keeps_head = None
-    keeps_body = _keeps_body(module, config, start) or bool(use and use.has_fixed_layer)
-    which = scales.choose(last, keeps_body, keeps_head)
-    return which._replace(inputs=which.inputs or use is None).setting
-
-
-def _unscaled_note(which: bool | str) -> Remark:
-    left = {"inputs": "targets", "targets": "inputs"}.get(str(which), "inputs and targets")
-    text = (
-        f"The {left} are not standardised, because the model expects them as they were given. "
-        "dataset.standardize=true overrides this."
-    )
-    return Remark("unscaled", text)
-
-
-def _columns_note(columns: list[int], dataset: Dataset) -> Remark:
-    names = [repr(dataset.feature_names[i]) if dataset.feature_names else str(i) for i in columns]
-    text = (
-        f"These input columns are not standardised, because the model reads their own values: "
-        f"{listed(names)}. model.unscaled_columns names others."
-    )
-    return Remark("unscaled_columns", text)
 
 
 def _check(

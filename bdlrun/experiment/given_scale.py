@@ -1,10 +1,10 @@
 """The scale on which a network that was given gets its inputs and targets."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from torch import nn
@@ -12,14 +12,19 @@ from torch import nn
 from bdlrun.bayes.likelihoods import Likelihood
 from bdlrun.data import Dataset, Scaling
 from bdlrun.data.deep_pictures import white_level
-from bdlrun.errors import UsageError
 from bdlrun.experiment import given_weights
 from bdlrun.experiment.given_weights import PLAINLY
+from bdlrun.models.differentiating import differentiates
+from bdlrun.models.input_use import InputUse
+from bdlrun.settings import DatasetSettings, OwnDataSettings, ProblemSettings
+from bdlrun.support.remarks import Remark
 
 # Weights above this misfit say nothing of their scale.
 _BETTER_THAN_A_CONSTANT = 0.9
 # Outputs with so many times the misfit are in other units, however badly they fit in their own.
 _OTHER_UNITS = 5
+# A last layer that is kept only because its body is may have been trained, or may be new.
+Head = Literal["kept", "fresh", "unknown"]
 
 
 class Standardised(NamedTuple):
@@ -34,30 +39,23 @@ class Standardised(NamedTuple):
         return "inputs" if self.inputs else "targets"
 
 
+def is_open(settings: DatasetSettings) -> bool:
+    return isinstance(settings, OwnDataSettings) and settings.standardize == "auto"
+
+
+def allowed_scales(
+    settings: DatasetSettings, dataset: Dataset, likelihood: Likelihood
+) -> list[Standardised]:
+    if not is_open(settings):
+        return [Standardised(True, True)]
+    targets = (True, False) if likelihood.is_unbounded and not dataset.class_names else (True,)
+    return [Standardised(inputs, each) for inputs in (False, True) for each in targets]
+
+
 def as_given(dataset: Dataset) -> Dataset:
     """A folder's pictures run from 0 to 1."""
     white = white_level(dataset.train.inputs.max()) if dataset.framing else 1.0
     return replace(dataset, input_scaling=Scaling(std=np.array(white)))
-
-
-def columns_in(mask: np.ndarray, dataset: Dataset) -> list[int]:
-    """From a mask over one row to the features or channels, which have a scale each."""
-    if not (axes := dataset.input_scaling.mean.ndim):
-        return []
-    return np.unique(np.nonzero(mask)[mask.ndim - axes]).tolist()
-
-
-def with_unscaled(dataset: Dataset, columns: Sequence[int]) -> Dataset:
-    if not (columns and dataset.input_scaling.mean.ndim):
-        return dataset
-    mean, std = dataset.input_scaling.mean.copy(), dataset.input_scaling.std.copy()
-    if max(columns) >= len(mean):
-        raise UsageError(
-            f"model.unscaled_columns has {max(columns)}, and the inputs have {len(mean)} columns. "
-            f"Count them from 0 to {len(mean) - 1}."
-        )
-    mean[columns], std[columns] = 0, as_given(dataset).input_scaling.std
-    return replace(dataset, input_scaling=Scaling(mean, std))
 
 
 @dataclass
@@ -91,27 +89,52 @@ class Scales:
             self.module, self.on(self.best), self.likelihood
         )
 
-    def choose(self, last: list[str], keeps_body: bool, keeps_head: bool | None) -> Standardised:
-        """Kept weights get the scale on which they fit, or else the values as they were given.
-
-        `keeps_head` is None for a last layer that is kept with its body, but may be new.
-        """
-        has_units = len({which.targets for which in self.allowed}) > 1
-        usual = Standardised(not keeps_body, not (keeps_head and has_units))
+    def choose(self, last: list[str], has_body: bool, head: Head) -> Standardised:
+        """Kept weights get the scale on which they fit, or else the values as they were given."""
+        may_be_raw = Standardised(False, False) in self.allowed
+        usual = Standardised(inputs=not has_body, targets=not (head == "kept" and may_be_raw))
         misfits, best = self.misfits, self.best
-        if keeps_body or keeps_head:
-            limit = min(_BETTER_THAN_A_CONSTANT, PLAINLY * misfits[usual])
-            if misfits[best] < limit or self.weights_fit:
-                return Standardised(
-                    best.inputs or usual.inputs, best.targets or keeps_head is False
-                )
-        given, standardised = (usual._replace(inputs=each) for each in (False, True))
+        limit = min(_BETTER_THAN_A_CONSTANT, PLAINLY * misfits[usual])
+        if has_body and (misfits[best] < limit or self.weights_fit):
+            return best._replace(targets=True) if head == "fresh" else best
+        given, standardised = usual._replace(inputs=False), usual._replace(inputs=True)
         if misfits[standardised] == math.inf > misfits[given]:  # as under a square root
             usual = given
-        elif keeps_body and given_weights.features_suit_better(
+        elif has_body and given_weights.features_suit_better(
             self.module, last, self.on(standardised), self.on(given)
         ):
             usual = standardised
         raw = usual._replace(targets=False)
-        is_raw = keeps_head is None and has_units and _OTHER_UNITS * misfits[raw] < misfits[usual]
-        return raw if is_raw else usual
+        if head == "unknown" and may_be_raw and _OTHER_UNITS * misfits[raw] < misfits[usual]:
+            return raw
+        return usual
+
+
+def keeps_body(module: nn.Module, config: ProblemSettings, start: str) -> bool:
+    has_frozen_matrix = any(p.ndim > 1 and not p.requires_grad for p in module.parameters())
+    return start == "weights" or config.prior.mean == "weights" or has_frozen_matrix
+
+
+def standardize_setting(
+    scales: Scales, config: ProblemSettings, start: str, last: list[str], use: InputUse | None
+) -> bool | str:
+    """The value of `dataset.standardize`."""
+    module, dataset = scales.module, scales.dataset
+    # Separate scales would break the tie between a function and its slopes.
+    if differentiates(module):
+        return "targets" if dataset.class_names else False
+    is_frozen = any(p.ndim > 1 and not p.requires_grad for p in map(module.get_parameter, last))
+    is_asked = getattr(config.model, "start", None) == "weights" or config.prior.mean == "weights"
+    head: Head = "kept" if is_asked or is_frozen else "unknown" if start == "weights" else "fresh"
+    has_body = keeps_body(module, config, start) or bool(use and use.has_fixed_layer)
+    which = scales.choose(last, has_body, head)
+    return which._replace(inputs=which.inputs or bool(dataset.vocabulary_size)).setting
+
+
+def unscaled_note(which: bool | str) -> Remark:
+    left = {"inputs": "targets", "targets": "inputs"}.get(str(which), "inputs and targets")
+    text = (
+        f"The {left} are not standardised, because the model expects them as they were given. "
+        "dataset.standardize=true overrides this."
+    )
+    return Remark("unscaled", text)
