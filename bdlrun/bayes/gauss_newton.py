@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.func import functional_call, grad, jacrev, vmap
 
 from bdlrun.bayes import shared_noise
-from bdlrun.bayes.linearised import plain_kernels
+from bdlrun.bayes.linearised import jacobian_by_backward_passes, plain_kernels
 from bdlrun.bayes.network import Slot
 from bdlrun.bayes.problem import Problem
 from bdlrun.models.weights import last_layer
@@ -42,7 +42,9 @@ def root_rows(problem: Problem, theta: Tensor, slots: list[Slot]) -> Iterator[li
 
     chosen, jacobian = [values[slot.name] for slot in slots], jacrev(outputs_of, has_aux=True)
     size = problem.likelihood.outputs * max(sum(map(torch.numel, chosen)), network.row_cost.values)
-    at_once = max(1, _VALUES_AT_ONCE // size) if network.can_batch else 1
+    at_once = (
+        max(1, _VALUES_AT_ONCE // size) if network.can_batch and network.takes_transforms else 1
+    )
     for inputs, targets in zip(
         problem.inputs.split(at_once), problem.targets.split(at_once), strict=True
     ):
@@ -50,7 +52,10 @@ def root_rows(problem: Problem, theta: Tensor, slots: list[Slot]) -> Iterator[li
             slopes, outputs = vmap(jacobian, (None, 0))(chosen, inputs)
         else:
             with plain_kernels():
-                slopes, outputs = jacobian(chosen, inputs[0])
+                if network.takes_transforms:
+                    slopes, outputs = jacobian(chosen, inputs[0])
+                else:
+                    slopes, outputs = jacobian_by_backward_passes(network, theta, slots, inputs[0])
             slopes, outputs = [each[None] for each in slopes], outputs[None]
         root = _root_of_curvature(problem, outputs, targets)
         problem.rows_seen += outputs.numel()

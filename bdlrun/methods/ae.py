@@ -27,6 +27,7 @@ class AeSettings(DeepEnsembleSettings):
 class AnchoredEnsemble(Ensemble):
     Settings = AeSettings
     title = "Anchored ensemble"
+    version = 2
     length_key = "budget"
     brief: ClassVar = {"epochs": 1, "budget": 2}
 

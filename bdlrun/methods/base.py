@@ -117,6 +117,8 @@ class Method(ABC, Generic[State]):
     # Settings that say how many draws are made and how they are computed, but not what they are
     # draws of. Runs that differ in these can be pooled.
     amount_keys: ClassVar[tuple[str, ...]] = ()
+    # Settings that may follow from the length, and that a continued run takes from the earlier one.
+    inherited_keys: ClassVar[tuple[str, ...]] = ()
     # Those of its own metrics that a pool adds up.
     summed_metrics: ClassVar[tuple[str, ...]] = ()
     # Whether it accepts or rejects by densities, which lower precision would blur.

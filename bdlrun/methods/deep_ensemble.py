@@ -10,15 +10,19 @@ from bdlrun.errors import UsageError
 from bdlrun.methods.base import Problem
 from bdlrun.methods.ensemble import Ensemble
 from bdlrun.methods.map import MapSettings
+from bdlrun.settings.checks import positive, setting
+from bdlrun.settings.method import Length
 
 
 @dataclass(kw_only=True)
 class DeepEnsembleSettings(MapSettings):
     kind: str = "deep_ensemble"
-    # Epochs over all members.
-    budget: int = 1000
+    # Epochs over all members. Left out, it is `usual_budget`.
+    budget: Length = setting(None, positive)
+    usual_budget: int = 1000
 
     def __post_init__(self) -> None:
+        self.settle_length(budget=self.usual_budget, epochs=self.usual_epochs)
         super().__post_init__()
         if self.budget < self.epochs:
             raise UsageError(
@@ -30,6 +34,7 @@ class DeepEnsembleSettings(MapSettings):
 class DeepEnsemble(Ensemble):
     Settings = DeepEnsembleSettings
     title = "Deep ensemble"
+    version = 2
     length_key = "budget"
     brief: ClassVar = {"epochs": 1, "budget": 2}
 

@@ -1,8 +1,10 @@
 """Members that are trained independently, a group at a time."""
 
+from dataclasses import replace
 from typing import Any
 
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Report, Step, Tensor
+from bdlrun.methods.schedule import Schedule
 from bdlrun.methods.trainer import Trainer, Training
 
 
@@ -10,7 +12,8 @@ class Ensemble(Method[Training]):
     """The members count as the draws of one chain."""
 
     amount_keys = ("budget", "group_size", "compile")
-    summed_metrics = ("epochs",)
+    inherited_keys = ("arrival",)
+    summed_metrics = ("epochs", "arrival_passes")
 
     def __init__(
         self,
@@ -24,6 +27,9 @@ class Ensemble(Method[Training]):
         epochs = members * settings.epochs
         self.trainer = Trainer(
             problem, settings, seed, epochs, settings.holdout, perturb_targets, members
+        )
+        self._schedule = Schedule(
+            self.trainer, settings.optimizer, settings.epochs, settings.arrival
         )
         self.plan = Plan(
             chains=1,
@@ -42,23 +48,24 @@ class Ensemble(Method[Training]):
         return self._start_group(0)
 
     def step(self, state: Training) -> tuple[Training, Step]:
-        if state.epoch == self.settings.epochs:
-            state = self._start_group(state.chains[-1] + 1)
-        log_likelihood = self.trainer.run_epoch(
-            state, self.settings.optimizer, self.settings.epochs
-        )
-        members, trained = state.chains, state.epoch == self.settings.epochs
+        if self._schedule.is_done(state):
+            state = replace(
+                self._start_group(state.chains[-1] + 1), climb=state.climb.of_next_group()
+            )
+        epochs, status = self._schedule.advance(state)
+        members, trained = state.chains, self._schedule.is_done(state)
         return state, Step(
-            work=len(members),
+            work=epochs * len(members),
             draws=Draws(state.best_theta, [0] * len(members), members) if trained else None,
-            status={"train_nll": -log_likelihood},
+            status=status,
         )
 
     def snapshot(self, state: Training) -> Draws:
         return Draws(state.best_theta, [0] * len(state.chains), state.chains)
 
     def report(self, state: Training) -> Report:
-        return Report(metrics={"epochs": self.plan.work})
+        report = Report(metrics={"epochs": self.plan.work})
+        return self._schedule.arrival.reported(state.climb, report, "method.epochs")
 
     def _start_group(self, first: int) -> Training:
         members = self.trainer.group_from(first, self.plan.draws_per_chain)

@@ -9,7 +9,8 @@ import numpy as np
 
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods import curvature, warm_start
-from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Step, Tensor, torch
+from bdlrun.methods.arrival import Arrival, after_a_fit
+from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
 from bdlrun.methods.step_tuning import TunedStep
 from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.settings.checks import enough_budget, positive, setting
@@ -45,11 +46,12 @@ class FitState:
 
 
 class Fitted(Method[FitState]):
-    """A MAP fit, then `begin`, then `run_epoch` again and again, and then the draws."""
+    """A MAP fit and the climb, then `begin`, then `run_epoch` again and again, then the draws."""
 
     amount_keys = ("chains", "draws", "group_size", "compile")
-    # The share of the epochs that go to the MAP fit.
-    map_share: ClassVar[float]
+    summed_metrics = ("arrival_passes",)
+    # The most that the climb may take of the epochs after the MAP fit, within a budget.
+    climb_share: ClassVar[float] = 0.5
 
     def __init__(
         self, problem: Problem, settings: Any, seed: int, begin_passes: int = curvature.PASSES
@@ -58,8 +60,10 @@ class Fitted(Method[FitState]):
         chains, search = settings.chains, warm_start.SEARCH_PASSES * settings.search_lr
         enough_budget(settings.budget, search + chains * (begin_passes + 2), "method.chains")
         epochs = (settings.budget - search) // chains - begin_passes
-        self.map_epochs = max(1, int(self.map_share * epochs))
+        self.map_epochs = max(1, self.length_of_map(epochs))
         self.epochs = epochs - self.map_epochs
+        allowance = int(self.climb_share * self.epochs)
+        self.arrival = Arrival(problem, settings.arrival, after_a_fit(allowance))
         self.trainer = Trainer(problem, settings, seed, chains * epochs, members=chains)
         self.batches, self.gradients = self.trainer.batches, self.trainer.gradients
         self._at_once = max(1, _VALUES_AT_ONCE // (chains * problem.size))
@@ -74,12 +78,22 @@ class Fitted(Method[FitState]):
         )
 
     @abstractmethod
+    def length_of_map(self, epochs: int) -> int:
+        """The epochs of the MAP fit, among so many."""
+
+    def own_epochs(self, state: FitState) -> int:
+        """Those that are left for `run_epoch`."""
+        return self.epochs - self.arrival.charged(state.training.climb)
+
+    @abstractmethod
     def begin(self, state: FitState) -> None:
         """Fill in `state.own`, at the MAP."""
 
     def run_epoch(self, state: FitState, epoch: int) -> None:
-        """Needed unless `map_share` is 1."""
-        raise NotImplementedError
+        """One of `own_epochs`, if the method has any use for them."""
+
+    @abstractmethod
+    def summary(self, state: FitState) -> Report: ...
 
     @abstractmethod
     def deviations(
@@ -98,6 +112,7 @@ class Fitted(Method[FitState]):
 
     def step(self, state: FitState) -> tuple[FitState, Step]:
         draws, status, optimizer = None, {}, self.settings.optimizer
+        training, before = state.training, state.steps
         if state.steps < self.map_epochs:
             if not state.map_lr:
                 is_searched = self.settings.search_lr
@@ -107,18 +122,24 @@ class Fitted(Method[FitState]):
             optimizer = warm_start.with_rate(optimizer, state.map_lr)
             state.map_nll = -self.trainer.run_epoch(state.training, optimizer, self.map_epochs)
             status["train_nll"] = state.map_nll
+        elif self.arrival.is_due(training.climb):
+            self.trainer.climb(training, self.arrival)
+            return state, Step(work=0)
         elif state.steps == self.map_epochs:
+            if not training.climb.is_over:
+                self.arrival.judge_without_climb(training.climb, training.gains)
             self.begin(state)
+            state.steps += self.arrival.charged(training.climb)
         elif state.steps < self._fitted_at:
             with sharing_cores(self.gradients.route.has_own_threads):
-                self.run_epoch(state, state.steps - self.map_epochs - 1)
+                self.run_epoch(state, state.steps - self._fitted_at + self.own_epochs(state))
             if not state.training.theta.isfinite().all():
                 raise NonFiniteError(f"{self.title} turned non-finite. Lower method.lr.")
         else:
             first = (state.steps - self._fitted_at) * self._at_once
             draws = self.draws(state, first, min(self._at_once, self.settings.draws - first))
         state.steps += 1
-        return state, Step(work=1, draws=draws, status=status)
+        return state, Step(work=state.steps - before, draws=draws, status=status)
 
     def draws(self, state: FitState, first: int, count: int) -> Draws:
         chains, means = state.training.chains, self.means(state)
@@ -133,6 +154,9 @@ class Fitted(Method[FitState]):
         if not state.own:
             return Draws.one_per_chain(state.training.theta, 0)
         return self.draws(state, 0, min(_DRAWS_OF_A_SNAPSHOT, self._at_once))
+
+    def report(self, state: FitState) -> Report:
+        return self.arrival.reported(state.training.climb, self.summary(state), "method.budget")
 
     def measured(self, state: FitState) -> curvature.Curvature:
         return curvature.measure(

@@ -8,6 +8,7 @@ by leapfrog steps. Their end is accepted with probability min(1, exp(H(start) - 
 size and the diagonal M are tuned in the warm-up, for each chain on its own.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,13 +18,14 @@ import numpy as np
 
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods import hmc_starts
+from bdlrun.methods.arrival import Arrival, Climb, share_of_warmup
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
 from bdlrun.methods.particles import Populations
 from bdlrun.methods.trajectory import Point, acceptance_probability, follow
 from bdlrun.methods.warmup import DualAveraging, MassWindow, mass_windows
 from bdlrun.settings import checks
 from bdlrun.settings.checks import at_least, positive, proper_share, setting, share
-from bdlrun.settings.method import MethodSettings
+from bdlrun.settings.method import ArrivalSettings, Length
 from bdlrun.support.devices import precise, sharing_cores
 from bdlrun.support.randomness import derive
 
@@ -32,30 +34,33 @@ _DIVERGENT_ENERGY_ERROR = 1000.0
 _STEP_JITTER = 0.2
 _STUCK_ACCEPTANCE = 0.2
 _FEWEST_ITERATIONS = 100
+# Where tuning starts when the climb has given each coordinate a scale.
+_STEP_IN_DEVIATIONS = 0.1
 
 
 @dataclass(kw_only=True)
-class HmcSettings(MethodSettings):
+class HmcSettings(ArrivalSettings):
     # The same class holds `reference_hmc`, so the messages name the keys without a group.
     prefix = ""
     kind: str = "hmc"
-    # Trajectories of each chain, warm-up included. A warm-up of None is a quarter.
-    iterations: int = setting(500, positive)
+    # Trajectories of each chain, warm-up included. Left out, they are 500, and a quarter.
+    iterations: Length = setting(None, positive)
     warmup: int | None = setting(None, at_least, 0)
     chains: int = setting(4, positive)
     # A trajectory has this many steps, give or take the share `jitter`.
     leapfrog_steps: int = setting(60, positive)
     jitter: float = setting(0.5, share)
-    # Where tuning starts, and its aim.
+    # Where tuning starts without a climb, and its aim.
     step_size: float = setting(1e-3, positive)
     target_acceptance: float = setting(0.75, proper_share)
     # False keeps M the identity.
     adapt_mass: bool = True
-    # Before the warm-up: nothing, an optimiser, or a small SMC from the prior for each chain.
+    # Before the warm-up: the climb, a long run of Rprop, or a small SMC from the prior for each chain.
     start: str = setting("init", checks.one_of, ("init", "optimised", "smc"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.settle_length(iterations=500)
         if self.warmup is None:
             self.warmup = self.iterations // 4
         checks.leaves_a_draw("iterations", self.iterations, "warmup", self.warmup)
@@ -80,16 +85,19 @@ class HmcState:
     accepted: Tensor
     divergent: Tensor
     non_finite: Tensor
+    climb: Climb
     particles: Populations | None = None
 
 
 class Hmc(Method[HmcState]):
     Settings = HmcSettings
     title = "Hamiltonian Monte Carlo"
+    version = 2
     length_key = "iterations"
     needs_float32 = True
-    amount_keys = ("iterations", "warmup", "chains", "start")
-    summed_metrics = ("divergences", "non_finite_proposals")
+    amount_keys = ("iterations", "warmup", "chains", "start", "arrival")
+    inherited_keys = ("arrival",)
+    summed_metrics = ("divergences", "non_finite_proposals", "arrival_passes")
     brief: ClassVar = {"iterations": 2, "leapfrog_steps": 2, "chains": 1, "warmup": 0}
     settings: HmcSettings
 
@@ -108,7 +116,11 @@ class Hmc(Method[HmcState]):
     def __init__(self, problem: Problem, settings: HmcSettings, seed: int) -> None:
         super().__init__(problem, settings, seed)
         self.warmup = settings.warmup or 0
-        self._windows = mass_windows(self.warmup) if settings.adapt_mass else []
+        # The other starts are meant to be unlike a climb from the initialisation.
+        mode = settings.arrival if settings.start == "init" else "none"
+        self.arrival = Arrival(
+            problem, mode, share_of_warmup(self.warmup) * settings.leapfrog_steps
+        )
         self.gradients = problem.full_gradients(settings.chains)
         steps = {"init": 0, "optimised": 1, "smc": hmc_starts.stages(self.warmup)}
         self._start_steps = steps[settings.start]
@@ -136,6 +148,7 @@ class Hmc(Method[HmcState]):
             accepted=torch.zeros_like(step_size),
             divergent=torch.zeros_like(step_size),
             non_finite=torch.zeros_like(step_size),
+            climb=Climb(),
             particles=hmc_starts.from_prior(self.problem, self.seed, len(theta))
             if self.settings.start == "smc"
             else None,
@@ -145,6 +158,9 @@ class Hmc(Method[HmcState]):
         if state.iteration < 0:
             self._start(state)
             return state, Step(work=1)
+        if self.arrival.is_due(state.climb):
+            self._climb(state)
+            return state, Step(work=state.iteration)
         if state.iteration == 0 and not state.point.log_density.isfinite().all():
             raise NonFiniteError(
                 "The log-posterior is not finite at HMC's start. Standardise the data."
@@ -216,7 +232,23 @@ class Hmc(Method[HmcState]):
             "divergences": sum(divergent),
             "non_finite_proposals": int(state.non_finite.sum()),
         }
-        return Report(metrics=metrics, tables={"chains": table}, warnings=warnings)
+        report = Report(metrics=metrics, tables={"chains": table}, warnings=warnings)
+        return self.arrival.reported(state.climb, report, "method.iterations")
+
+    def _climb(self, state: HmcState) -> None:
+        theta = state.point.theta
+        self.arrival.advance_chains(state.climb, theta, self.gradients)
+        if not state.climb.is_over:
+            return
+        state.point, state.iteration = Point(theta, *self.gradients(theta)), self._skipped(state)
+        if self.settings.adapt_mass:
+            state.inverse_mass = self.arrival.variances(state.climb)
+            state.step_size = torch.full_like(state.step_size, _STEP_IN_DEVIATIONS)
+            state.averaging = DualAveraging.around(state.step_size)
+
+    def _skipped(self, state: HmcState) -> int:
+        """The iterations of the warm-up that paid for the climb."""
+        return math.ceil(self.arrival.charged(state.climb) / self.settings.leapfrog_steps)
 
     def _start(self, state: HmcState) -> None:
         settings, theta = self.settings, state.point.theta
@@ -243,8 +275,9 @@ class Hmc(Method[HmcState]):
 
     def _tune(self, state: HmcState, probability: Tensor) -> None:
         state.step_size = state.averaging.update(self.settings.target_acceptance - probability)
-        window = next((w for w in self._windows if state.iteration in w), None)
-        if window is not None:
+        windows = mass_windows(self._skipped(state), self.warmup)
+        window = next((w for w in windows if state.iteration in w), None)
+        if window is not None and self.settings.adapt_mass:
             state.window.add(state.point.theta, state.point.gradient)
             if state.iteration == window[-1]:
                 inverse_mass = state.window.inverse_mass(state.inverse_mass)

@@ -1,7 +1,7 @@
 """The improved variational online Newton method (Shen et al. 2024), as a mixture.
 
-Each component is a diagonal Gaussian with the mean m and the precision H. A step draws theta, takes
-the log-posterior's gradient g there, and estimates the curvature as C = -g (theta - m) H. Then
+Each component is a diagonal Gaussian with the mean m and the variances T / H. A step draws theta,
+takes the log-posterior's gradient g there, and estimates the curvature as C = -g (theta - m) H / T:
 
     H <- H + r (C - H) + r^2 (C - H)^2 / (2 H);    m <- m + lr * momentum(g) / H.
 
@@ -16,8 +16,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bdlrun.methods.base import Report, Tensor, torch
-from bdlrun.methods.fitted import FitState, FittedSettings
-from bdlrun.methods.variational import Variational
+from bdlrun.methods.fitted import FitState
+from bdlrun.methods.variational import Variational, VariationalSettings
 from bdlrun.settings.checks import auto_or_positive, positive, setting
 
 _MOMENTUM, _STIFFEST, _HIGHEST_RATE = 0.9, 2.0, 0.1
@@ -26,7 +26,7 @@ _LONGEST_STEP = 0.1
 
 
 @dataclass(kw_only=True)
-class IvonSettings(FittedSettings):
+class IvonSettings(VariationalSettings):
     kind: str = "ivon"
     # The first rate of the means. `auto` is what the stiffest direction allows.
     lr: Any = setting("auto", auto_or_positive)
@@ -37,6 +37,7 @@ class IvonSettings(FittedSettings):
 class Ivon(Variational):
     Settings = IvonSettings
     title = "IVON mixture"
+    version = 2
     brief: ClassVar = {"budget": 4, "chains": 1, "draws": 2, "search_lr": False}
     map_share = 0.3
 
@@ -55,14 +56,14 @@ class Ivon(Variational):
             state.own["precision"],
             state.own["momentum"],
         )
-        root = precision.sqrt()
+        root = (precision / self.temperature).sqrt()
         log_likelihood, gradient = self.gradients.ascent(mean.addcdiv(noise, root), rows)
-        change = min(0.01, self.settings.renewals / self.total_steps) * (
-            -gradient * noise / root - 1
+        change = min(0.01, self.settings.renewals / self.total_steps(state)) * (
+            -gradient * noise / (self.temperature * root) - 1
         )
         precision.mul_(1 + change + change.square() / 2)
         momentum.lerp_(gradient, 1 - _MOMENTUM)
-        rate = state.own["lr"] * (self.fading(step) / (1 - _MOMENTUM ** (step + 1)))
+        rate = state.own["lr"] * (self.fading(state, step) / (1 - _MOMENTUM ** (step + 1)))
         root = precision.sqrt()
         mean.addcdiv_((rate * momentum / root).clamp_(-_LONGEST_STEP, _LONGEST_STEP), root)
         return log_likelihood
@@ -70,9 +71,12 @@ class Ivon(Variational):
     def deviations(
         self, state: FitState, chain: int, count: int, rng: np.random.Generator
     ) -> Tensor:
-        return state.own["precision"][chain].rsqrt() * self.normal(rng, count, self.problem.size)
+        return self._stds(state)[chain] * self.normal(rng, count, self.problem.size)
 
-    def report(self, state: FitState) -> Report:
-        notes = self.chosen(state, f"The means had {state.own['lr'].mean():.2g}.")
-        metrics = self.spread(state.own["precision"].rsqrt())
+    def _stds(self, state: FitState) -> Tensor:
+        return (state.own["precision"] / self.temperature).rsqrt()
+
+    def summary(self, state: FitState) -> Report:
+        notes = self.chosen(state, f"The means had {state.own['lr'].mean():.2g}.") + self.tempered()
+        metrics = self.spread(self._stds(state))
         return Report(metrics=metrics, notes=notes, warnings=self.underfit(state))

@@ -16,6 +16,7 @@ import numpy as np
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Draws, Problem, Report, Tensor, torch
 from bdlrun.methods.fitted import FitState, Fitted, FittedSettings
+from bdlrun.methods.schedule import kept_for_climb
 from bdlrun.settings.checks import one_of, setting
 from bdlrun.support.wording import listed
 
@@ -35,8 +36,9 @@ class LaplaceSettings(FittedSettings):
 class Laplace(Fitted):
     Settings = LaplaceSettings
     title = "Laplace approximation"
+    version = 2
     brief: ClassVar = {"budget": 12, "chains": 1, "draws": 2, "search_lr": False}
-    map_share = 1.0
+    climb_share = 1.0
     is_linearised = True
 
     def __init__(self, problem: Problem, settings: LaplaceSettings, seed: int) -> None:
@@ -71,6 +73,9 @@ class Laplace(Fitted):
         # The first use of torch's transforms takes a second, which is no cost of the method.
         few = replace(problem, inputs=problem.inputs[:2], targets=problem.targets[:2])
         next(self._rows_of(few, problem.initial(seed, [0])[0], self.slots))
+
+    def length_of_map(self, epochs: int) -> int:
+        return epochs - kept_for_climb(epochs, self.settings.arrival)
 
     def begin(self, state: FitState) -> None:
         if self.form == "full":
@@ -145,7 +150,7 @@ class Laplace(Fitted):
         draws = super().draws(state, first, count)
         return replace(draws, centres=self.means(state)[draws.chains])
 
-    def report(self, state: FitState) -> Report:
+    def summary(self, state: FitState) -> Report:
         which = "the last layer's" if self._is_last else "all"
         form = self.form.replace("kronecker", "Kronecker")
         more = f"The curvature is {form}, over {which} {len(self._places):,} weights."

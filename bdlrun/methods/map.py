@@ -10,21 +10,27 @@ from typing import Any, ClassVar
 from bdlrun.methods.base import Problem
 from bdlrun.methods.ensemble import Ensemble
 from bdlrun.settings.checks import positive, setting, share
-from bdlrun.settings.method import MinibatchSettings
+from bdlrun.settings.method import Length, MinibatchSettings
 
 
 @dataclass(kw_only=True)
 class MapSettings(MinibatchSettings):
     kind: str = "map"
-    # Of a training that starts from an initialisation.
-    epochs: int = setting(100, positive)
+    # Of a training that starts from an initialisation. Left out, they are `usual_epochs`.
+    epochs: Length = setting(None, positive)
+    usual_epochs: int = setting(100, positive)
     # The share of the training rows on which each member's best epoch is picked.
     holdout: float = setting(0.1, share)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.settle_length(epochs=self.usual_epochs)
 
 
 class MaximumAPosteriori(Ensemble):
     Settings = MapSettings
     title = "MAP estimate"
+    version = 2
     brief: ClassVar = {"epochs": 2}
 
     @classmethod

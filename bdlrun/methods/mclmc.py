@@ -15,10 +15,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from bdlrun.errors import NonFiniteError, UsageError
+from bdlrun.methods.arrival import Arrival, Climb, share_of_warmup
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
 from bdlrun.methods.temperature import Readings
-from bdlrun.settings import MethodSettings
 from bdlrun.settings.checks import enough_budget, positive, proper_share, setting
+from bdlrun.settings.method import ArrivalSettings, Length
 from bdlrun.support.devices import precise, sharing_cores
 from bdlrun.support.randomness import derive, derive_on
 
@@ -36,10 +37,12 @@ _RESCALINGS = (0.1, 0.25, 0.5, 0.75)
 
 
 @dataclass(kw_only=True)
-class MclmcSettings(MethodSettings):
+class MclmcSettings(ArrivalSettings):
     kind: str = "mclmc"
-    # Gradients on all the training rows, summed over the chains, warm-up included.
-    budget: int = setting(4000, positive)
+    # Gradients on all the training rows, summed over the chains, warm-up included. Left out, it
+    # is `usual_budget`.
+    budget: Length = setting(None, positive)
+    usual_budget: int = setting(4000, positive)
     # None is one for each 10,000 of the budget, from 1 to 8.
     chains: int | None = setting(None, positive)
     # The share of each chain in which it is tuned, and gives no draw.
@@ -49,6 +52,7 @@ class MclmcSettings(MethodSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.settle_length(budget=self.usual_budget)
         self.chains = self.chains or min(
             max(1, self.budget // _GRADIENTS_FOR_A_CHAIN), _MOST_CHAINS
         )
@@ -70,13 +74,15 @@ class MclmcState:
     # For each chain, over the steps after the warm-up: blow-ups and squared energy errors.
     sums: Tensor
     temperatures: Readings
+    climb: Climb
 
 
 class Mclmc(Method[MclmcState]):
     Settings = MclmcSettings
     title = "MCLMC"
-    amount_keys = ("budget", "chains", "warmup")
-    summed_metrics = ("blow_ups",)
+    version = 2
+    amount_keys = ("budget", "arrival", "chains", "warmup")
+    summed_metrics = ("blow_ups", "arrival_passes")
     brief: ClassVar = {"budget": 5, "chains": 1}
     settings: MclmcSettings
 
@@ -88,9 +94,7 @@ class Mclmc(Method[MclmcState]):
         steps = settings.budget // chains - 1  # the start takes a gradient too
         self._warmup = min(math.ceil(settings.warmup * steps), steps - 1)
         thin = math.ceil((steps - self._warmup) * chains / (_MOST_DRAWS * max(1, chains / 2)))
-        rescalings = (int(share * self._warmup) for share in _RESCALINGS)
-        # The step must have time to follow a new scale.
-        self._rescalings = {at for at in rescalings if 0 < at <= self._warmup - _QUICK_STEPS / 2}
+        self.arrival = Arrival(problem, settings.arrival, share_of_warmup(self._warmup))
         self._deviation = math.sqrt(settings.energy_variance * problem.size)
         self._limit = max(_BLOW_UP, _BLOW_UP_DEVIATIONS * self._deviation)
         self._variances = problem.prior.variances()
@@ -125,9 +129,14 @@ class Mclmc(Method[MclmcState]):
             since_rescaling=0,
             sums=zeros.repeat(1, 2),
             temperatures=Readings(),
+            climb=Climb(),
         )
 
     def step(self, state: MclmcState) -> tuple[MclmcState, Step]:
+        if self.arrival.is_due(state.climb):
+            self.arrival.advance_chains(state.climb, state.theta, self.gradients)
+            return state, Step(work=0)
+        done = state.steps
         if state.steps == 0:
             self._start(state)
         first, draws = state.steps, None
@@ -137,15 +146,21 @@ class Mclmc(Method[MclmcState]):
             if first >= self._warmup:
                 draws = self._record(state, trail, readings)
         status = {"step": state.step_size.mean().item()}
-        return state, Step(work=state.steps - first, draws=draws, status=status)
+        return state, Step(work=state.steps - done, draws=draws, status=status)
 
     def _next_count(self, state: MclmcState) -> int:
         count = _STEPS_AT_ONCE
         if state.steps < self._warmup:
             count = _QUICK_BLOCK if state.since_rescaling < _QUICK_STEPS else _BLOCK
         count = max(1, min(count, _NOISE_AT_ONCE // state.theta.numel()))
-        stops = (*self._rescalings, self._warmup, self.plan.work)
+        stops = (*self._rescalings(state), self._warmup, self.plan.work)
         return min(count, *(stop - state.steps for stop in stops if stop > state.steps))
+
+    def _rescalings(self, state: MclmcState) -> list[int]:
+        begun = self.arrival.charged(state.climb)
+        steps = (begun + int(share * (self._warmup - begun)) for share in _RESCALINGS)
+        # The step must have time to follow a new scale.
+        return [at for at in steps if begun < at <= self._warmup - _QUICK_STEPS / 2]
 
     def _start(self, state: MclmcState) -> None:
         log_likelihood, state.gradient = self.gradients.ascent(state.theta)
@@ -154,7 +169,8 @@ class Mclmc(Method[MclmcState]):
                 "The log-posterior is not finite at MCLMC's start. Standardise the data."
             )
         state.log_likelihood = precise(log_likelihood[:, None])
-        state.scale = self._variances.sqrt().expand_as(state.theta).clone()
+        state.steps = self.arrival.charged(state.climb)
+        state.scale = self.arrival.variances(state.climb).sqrt().expand_as(state.theta).clone()
         # A first step that changes the log-density by about the number of parameters at most.
         force = (state.scale * state.gradient).norm(dim=1, keepdim=True)
         state.step_size = (self.problem.size / force).clamp(max=0.3)
@@ -240,7 +256,7 @@ class Mclmc(Method[MclmcState]):
             change = (1 - excess) * (0.1 if state.steps < _RESCALINGS[-1] * self._warmup else 0.04)
         state.step_size = state.step_size * change.clamp(-0.5, 0.5).exp()
         state.since_rescaling += errors.shape[1]
-        if state.steps in self._rescalings:
+        if state.steps in self._rescalings(state):
             # In equilibrium, a gradient's mean square is the curvature along its coordinate.
             scale = (state.squares / state.since_rescaling).maximum(1 / self._variances).rsqrt()
             shrinking = (state.scale / scale).square().mean(1, keepdim=True).sqrt()
@@ -266,4 +282,5 @@ class Mclmc(Method[MclmcState]):
             )
             warnings.append(Remark("blow_ups", text))
         text = f"The step was tuned to {metrics['step_size']:.3g} of each coordinate's scale."
-        return Report(metrics=metrics, notes=[Remark("tuned", text)], warnings=warnings)
+        report = Report(metrics=metrics, notes=[Remark("tuned", text)], warnings=warnings)
+        return self.arrival.reported(state.climb, report, "method.budget")

@@ -10,16 +10,45 @@ from dataclasses import dataclass
 from typing import Any
 
 from bdlrun.errors import NonFiniteError
-from bdlrun.methods import warm_start
+from bdlrun.methods import step_tuning, warm_start
+from bdlrun.methods.arrival import Arrival, after_a_fit, share_of_warmup
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
+from bdlrun.methods.curvature import along, from_axes
 from bdlrun.methods.step_tuning import TunedStep
 from bdlrun.methods.temperature import Readings
 from bdlrun.methods.trainer import Trainer, Training
+from bdlrun.settings.checks import at_least, auto_or_positive, enough_budget, positive, setting
 from bdlrun.support.devices import precise, sharing_cores
 from bdlrun.support.randomness import derive, derive_on
 
 # In lifetimes of the momentum. A step that swings faster pumps energy into the chain.
 _SHORTEST_CYCLE = 20
+
+
+@dataclass(kw_only=True)
+class SamplerSettings(warm_start.WarmStartSettings):
+    chains: int = setting(2, positive)
+    # Each chain is first trained with `optimizer`, and then has `burn_in` epochs without a draw.
+    # Left out, those are a tenth of the chain, and up to a quarter of a short one.
+    map_epochs: int = setting(10, at_least, 0)
+    burn_in: int | None = setting(None, positive)
+    # The length of a cosine cycle of the step. 0 keeps it constant.
+    cycle_epochs: int = setting(0, at_least, 0)
+    # `auto` tunes h.
+    lr: Any = setting("auto", auto_or_positive)
+    temperature: float = setting(1.0, at_least, 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        epochs = self.budget // self.chains
+        self.burn_in = self.burn_in or max(1, epochs // 10, min(20, epochs // 4))
+        needed = self.chains * (self.map_epochs + self.burn_in + 1) + self.tuning_passes
+        enough_budget(self.budget, needed, "method.chains, method.map_epochs or method.burn_in")
+
+    @property
+    def tuning_passes(self) -> int:
+        search = warm_start.SEARCH_PASSES if self.search_lr and self.map_epochs else 0
+        return search + (self.chains * step_tuning.PASSES if self.lr == "auto" else 0)
 
 
 @dataclass
@@ -41,7 +70,8 @@ class SamplerState:
 class MinibatchSampler(Method[SamplerState]):
     length_key = "budget"
     amount_keys = ("budget", "burn_in", "chains", "group_size", "compile")
-    summed_metrics = ("epochs", "blow_ups")
+    inherited_keys = ("arrival", "burn_in")
+    summed_metrics = ("epochs", "blow_ups", "arrival_passes")
     friction: float
 
     def __init__(self, problem: Problem, settings: Any, seed: int) -> None:
@@ -49,7 +79,8 @@ class MinibatchSampler(Method[SamplerState]):
         self.trainer = Trainer(problem, settings, seed, settings.budget, members=settings.chains)
         self._first_draw = settings.map_epochs + settings.burn_in
         epochs = (settings.budget - settings.tuning_passes) // settings.chains
-        self._tunings = TunedStep.epochs(settings.map_epochs, self._first_draw)
+        allowance = after_a_fit(share_of_warmup(settings.burn_in))
+        self.arrival = Arrival(problem, settings.arrival, allowance)
         self._cycle_steps = settings.cycle_epochs * self.trainer.batches.per_epoch
         if self._cycle_steps and settings.lr == "auto":
             self._cycle_steps = max(self._cycle_steps, round(_SHORTEST_CYCLE / self.friction))
@@ -85,8 +116,15 @@ class MinibatchSampler(Method[SamplerState]):
         )
 
     def step(self, state: SamplerState) -> tuple[SamplerState, Step]:
-        theta, index = state.warm_start.theta, state.epoch - self._first_draw
-        is_fitting = state.epoch < self.settings.map_epochs
+        training, index = state.warm_start, state.epoch - self._first_draw
+        theta, is_fitting = training.theta, state.epoch < self.settings.map_epochs
+        if not is_fitting and self.arrival.is_due(training.climb):
+            self.trainer.climb(training, self.arrival)
+            skipped = self.arrival.charged(training.climb) if training.climb.is_over else 0
+            state.epoch += skipped
+            return state, Step(work=skipped * len(theta))
+        if state.epoch == self.settings.map_epochs and not training.climb.is_over:
+            self.arrival.judge_without_climb(training.climb, training.gains)
         log_likelihood = self._fit(state) if is_fitting else self._sample(state)
         state.epoch += 1
         return state, Step(
@@ -95,9 +133,13 @@ class MinibatchSampler(Method[SamplerState]):
             status={"train_nll": -log_likelihood},
         )
 
+    def _first_epoch(self, state: SamplerState) -> int:
+        """Of the burn-in."""
+        return self.settings.map_epochs + self.arrival.charged(state.warm_start.climb)
+
     def _fit(self, state: SamplerState) -> float:
         optimizer = self.settings.optimizer
-        if getattr(self.settings, "search_lr", False):
+        if self.settings.search_lr:
             state.map_lr = state.map_lr or warm_start.searched(self.trainer, optimizer)
             optimizer = warm_start.with_rate(optimizer, state.map_lr)
         return self.trainer.run_epoch(state.warm_start, optimizer, self.settings.map_epochs)
@@ -105,14 +147,17 @@ class MinibatchSampler(Method[SamplerState]):
     def _sample(self, state: SamplerState) -> float:
         theta, gradients, tuned = state.warm_start.theta, self.trainer.gradients, state.tuned
         with sharing_cores(gradients.route.has_own_threads):
-            if tuned and state.epoch in self._tunings:
+            if tuned and state.epoch in TunedStep.epochs(
+                self._first_epoch(state), self._first_draw
+            ):
                 # The variance of a batch's gradient, over the Fisher information.
                 noise = self.problem.rows / self.trainer.batches.size - 1
                 # The batches heat a chain as h^2 and the injected noise as h. Over a cosine cycle
                 # those have 3/8 and 1/2 of their peaks.
                 noise *= 3 / 4 if self.settings.cycle_epochs else 1
                 rng = derive(self.seed, "curvature", state.epoch)
-                tuned.tune(gradients, theta, noise / (2 * self.friction), rng)
+                steps = self.settings.burn_in * self.trainer.batches.per_epoch / self.friction
+                tuned.tune(gradients, theta, noise / (2 * self.friction), steps, rng)
                 state.momentum.zero_()
             before = theta.clone()
             log_likelihoods, temperatures = self.sample_epoch(state)
@@ -135,7 +180,7 @@ class MinibatchSampler(Method[SamplerState]):
         rows = batches.epoch([(chain, 0, state.epoch) for chain in chains])
         targets = problem.targets[rows]
         generators = [derive_on(problem.device, self.seed, "sghmc", c, state.epoch) for c in chains]
-        first_step = (state.epoch - settings.map_epochs) * batches.per_epoch
+        first_step = (state.epoch - self._first_epoch(state)) * batches.per_epoch
         cycles = [self._cycle(first_step + batch) for batch in range(batches.per_epoch)]
         noise, gradient, temperatures = torch.empty_like(theta), torch.empty_like(theta), None
         total, heat = precise(theta.new_zeros(len(theta))), 2 * self.friction * settings.temperature
@@ -159,13 +204,26 @@ class MinibatchSampler(Method[SamplerState]):
                 self._push(theta, momentum, gradient, noise, *scales)
                 continue
             if is_read := not is_burning_in and cycle >= 0.5 and batch == state.epoch % len(cycles):
-                offset, kinetic = problem.prior.mean - theta, (momentum.square() / scales[0]).mean()
+                offset, kinetic = (
+                    self._origin(state) - theta,
+                    (momentum.square() / scales[0]).mean(),
+                )
             inputs = [rows[batch], targets[batch], noise, *scales]
+            if state.tuned and state.tuned.axes is not None:
+                inputs.append(state.tuned.axes)
             self._update([theta, momentum, total, gradient], inputs)
             if is_read:
                 kinetic *= 1 - self.friction / 2  # what a step of finite length adds
                 temperatures = torch.stack([kinetic, (offset * gradient).mean()])
         return total / (batches.per_epoch * batches.size), temperatures
+
+    def _origin(self, state: SamplerState) -> Tensor:
+        """Of the configurational temperature. Any fixed point serves, but a far one adds noise.
+
+        A network's chain never gets far enough from its own start to measure from there.
+        """
+        is_linear = state.tuned is not None and state.tuned.axes is not None
+        return state.warm_start.best_theta if is_linear else self.problem.prior.mean
 
     def _move(
         self, theta: Tensor, momentum: Tensor, total: Tensor, gradient: Tensor, *inputs: Tensor
@@ -175,10 +233,19 @@ class MinibatchSampler(Method[SamplerState]):
         total += log_likelihood
         self._push(theta, momentum, gradient.copy_(found), *others)
 
-    def _push(self, theta: Tensor, momentum: Tensor, *inputs: Tensor) -> None:
-        gradient, noise, step, noise_std = inputs
-        momentum.mul_(1 - self.friction).addcmul_(step, gradient).addcmul_(noise_std, noise)
-        theta.add_(momentum)
+    def _push(
+        self,
+        theta: Tensor,
+        momentum: Tensor,
+        gradient: Tensor,
+        noise: Tensor,
+        step: Tensor,
+        noise_std: Tensor,
+        axes: Tensor | None = None,
+    ) -> None:
+        momentum.mul_(1 - self.friction)
+        momentum.addcmul_(step, along(axes, gradient)).addcmul_(noise_std, noise)
+        theta.add_(from_axes(axes, momentum))
 
     def snapshot(self, state: SamplerState) -> Draws:
         return Draws.one_per_chain(state.warm_start.theta, 0)
@@ -198,7 +265,8 @@ class MinibatchSampler(Method[SamplerState]):
             if (readings := getattr(state, name)).count:
                 metrics[f"{name}_temperature"] = readings.mean
                 warnings += readings.warnings(name, aim, "method.lr")
-        return Report(metrics=metrics, notes=notes, warnings=warnings[:1])
+        report = Report(metrics=metrics, notes=notes, warnings=warnings[:1])
+        return self.arrival.reported(state.warm_start.climb, report, "method.budget")
 
     def _cycle(self, step: int) -> float:
         length = self._cycle_steps

@@ -1,17 +1,19 @@
 """Sequential anchored ensembles (Delaunoy and Louppe 2021).
 
 A chain trains its first member for `epochs`, like AE. Then, again and again, its anchor takes one
-step of a guided walk on the prior, and the last member is trained on for `short_epochs`.
+step of a guided walk on the prior, and the last member is trained on for `short_epochs`. Later
+members climb to the bulk only if Adam alone left a first member short of it.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from bdlrun.errors import UsageError
 from bdlrun.methods import guided_walk
 from bdlrun.methods.ae import AeSettings
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
+from bdlrun.methods.schedule import Schedule
 from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.settings import checks
 from bdlrun.settings.checks import positive, setting
@@ -59,9 +61,11 @@ class SaeState:
 class SequentialAnchoredEnsemble(Method[SaeState]):
     Settings = SaeSettings
     title = "Sequential anchored ensemble"
+    version = 2
     length_key = "budget"
     amount_keys = ("budget", "chains", "group_size", "compile")
-    summed_metrics = ("epochs",)
+    inherited_keys = ("arrival",)
+    summed_metrics = ("epochs", "arrival_passes")
     brief: ClassVar = {"epochs": 1, "short_epochs": 1, "budget": 2}
     settings: SaeSettings
 
@@ -77,6 +81,11 @@ class SequentialAnchoredEnsemble(Method[SaeState]):
         epochs = chains * (settings.epochs + (length - 1) * settings.short_epochs)
         self.trainer = Trainer(
             problem, settings, seed, epochs, settings.holdout, settings.perturb_targets, chains
+        )
+        short = self.trainer, settings.short_optimizer, settings.short_epochs
+        self._first = Schedule(self.trainer, settings.optimizer, settings.epochs, settings.arrival)
+        self._short, self._short_with_climb = (
+            Schedule(*short, m) for m in ("none", settings.arrival)
         )
         self._step_std = settings.step_std
         if settings.step_std == "auto":
@@ -109,15 +118,16 @@ class SequentialAnchoredEnsemble(Method[SaeState]):
         )
 
     def step(self, state: SaeState) -> tuple[SaeState, Step]:
-        if self._is_trained(state.training):
-            state.training = self._next_training(state)
+        if self._schedule(state.training).is_done(state.training):
+            climb = state.training.climb.of_next_group()
+            state.training = replace(self._next_training(state), climb=climb)
         training, chains = state.training, state.training.chains
-        log_likelihood = self.trainer.run_epoch(training, *self._schedule(training))
-        members = None
-        if self._is_trained(training):
+        schedule, members = self._schedule(training), None
+        epochs, status = schedule.advance(training)
+        if schedule.is_done(training):
             state.theta[chains] = training.best_theta
             members = Draws(training.best_theta, chains, [training.index] * len(chains))
-        return state, Step(work=len(chains), draws=members, status={"train_nll": -log_likelihood})
+        return state, Step(work=epochs * len(chains), draws=members, status=status)
 
     def snapshot(self, state: SaeState) -> Draws:
         return Draws.one_per_chain(state.training.best_theta, 0)
@@ -125,7 +135,11 @@ class SequentialAnchoredEnsemble(Method[SaeState]):
     def report(self, state: SaeState) -> Report:
         span, warnings = self._check_anchors(state.step_std)
         metrics = {"epochs": self.plan.work, "step_std": state.step_std, "anchor_span": span}
-        return Report(metrics=metrics, warnings=[Remark("anchor_span", text) for text in warnings])
+        report = Report(
+            metrics=metrics, warnings=[Remark("anchor_span", each) for each in warnings]
+        )
+        keys = "method.epochs and method.short_epochs"
+        return self._first.arrival.reported(state.training.climb, report, keys)
 
     def _check_anchors(self, step_std: float) -> tuple[float, tuple[str, ...]]:
         """A chain's span, and a warning if that is too little."""
@@ -141,13 +155,10 @@ class SequentialAnchoredEnsemble(Method[SaeState]):
             f"{guided_walk.SPANNED}, so its members stay too much alike. {remedy}.",
         )
 
-    def _schedule(self, training: Training) -> tuple[AdamSettings, int]:
+    def _schedule(self, training: Training) -> Schedule:
         if training.index == 0:
-            return self.settings.optimizer, self.settings.epochs
-        return self.settings.short_optimizer, self.settings.short_epochs
-
-    def _is_trained(self, training: Training) -> bool:
-        return training.epoch == self._schedule(training)[1]
+            return self._first
+        return self._short_with_climb if training.climb.was_needed else self._short
 
     def _next_training(self, state: SaeState) -> Training:
         """Groups of chains take turns, so that all chains grow at the same pace."""

@@ -2,62 +2,37 @@
 
 With g a minibatch estimate of the log-posterior's gradient, each update is
 
-    m <- (1 - friction) m + h g + N(0, 2 friction h temperature);    theta <- theta + m
-    h = cycle * lr * friction / (rms(g) + damping),  for each coordinate.
+    m <- (1 - friction) m + h g + N(0, 2 friction h temperature);    theta <- theta + m.
 
-rms(g) is frozen after burn-in. There is no accept/reject step, so the chain targets
-posterior ** (1 / temperature) only as `lr` goes to 0.
+h follows a cosine cycle, whose top is tuned. Where `lr` is a number, the top is instead
+lr * friction / (rms(g) + damping) for each coordinate, with rms(g) frozen after the burn-in. There
+is no accept/reject step, so the chain targets posterior ** (1 / temperature) only as h goes to 0.
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from bdlrun.errors import UsageError
-from bdlrun.methods import step_tuning
 from bdlrun.methods.base import Problem, Tensor
-from bdlrun.methods.minibatch_sampler import MinibatchSampler, SamplerState
-from bdlrun.settings.checks import at_least, auto_or_positive, positive, proper_share, setting
-from bdlrun.settings.method import MinibatchSettings
+from bdlrun.methods.minibatch_sampler import MinibatchSampler, SamplerSettings, SamplerState
+from bdlrun.settings.checks import at_least, positive, proper_share, setting
 
 _RMS_MEMORY = 100  # steps
 
 
 @dataclass(kw_only=True)
-class SghmcSettings(MinibatchSettings):
+class SghmcSettings(SamplerSettings):
     kind: str = "sghmc"
-    # Epochs over all chains.
-    budget: int = 1000
-    chains: int = setting(2, positive)
-    # Each chain is first trained with `optimizer`, and then sampled for `burn_in` without a draw.
-    map_epochs: int = setting(10, at_least, 0)
-    burn_in: int = setting(10, positive)
-    # The length of the cosine cycle. 0 keeps the step constant.
     cycle_epochs: int = setting(5, at_least, 0)
-    # These four are named in the update above. With `lr=auto`, h is tuned, and `damping` unused.
-    lr: Any = setting(1e-3, auto_or_positive)
+    # These are named in the update above. `damping` counts only where `lr` is a number.
     friction: float = setting(0.05, proper_share)
     damping: float = setting(10.0, positive)
-    temperature: float = setting(1.0, at_least, 0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        needed = self.chains * (self.map_epochs + self.burn_in + 1) + self.tuning_passes
-        if self.budget < needed:
-            raise UsageError(
-                f"method.budget={self.budget} is too small for a draw from each of {self.chains} "
-                f"chains. Raise it to {needed}, or lower method.chains, method.map_epochs or "
-                "method.burn_in."
-            )
-
-    @property
-    def tuning_passes(self) -> int:
-        return self.chains * step_tuning.PASSES * (self.lr == "auto")
 
 
 class Sghmc(MinibatchSampler):
     Settings = SghmcSettings
     title = "SGHMC"
-    brief: ClassVar = {"map_epochs": 1, "burn_in": 1, "budget": 3, "chains": 1}
+    version = 2
+    brief: ClassVar = {"map_epochs": 1, "burn_in": 1, "budget": 9, "chains": 1, "search_lr": False}
 
     def __init__(self, problem: Problem, settings: SghmcSettings, seed: int) -> None:
         self.friction = settings.friction

@@ -20,12 +20,15 @@ if TYPE_CHECKING:
     from bdlrun.bayes.gradients import PosteriorGradients
 
 # The batches' noise over the injected noise: in a typical direction that has any, and over all
-# coordinates.
-_TYPICAL_NOISE, _AVERAGE_NOISE = 2.5, 0.75
+# coordinates. Each average, here and below, bounds the share by which a variance is too large.
+_TYPICAL_NOISE, _AVERAGE_NOISE = 2.5, 0.06
 # A few directions may be noisier, as long as they cost a training row less than this, in nats.
 _HARMLESS_LOSS = 0.03
-# The step times the Hessian's largest eigenvalue, and times a coordinate's own curvature.
-_STIFFEST, _LONGEST = 1.0, 0.1
+# The step times the Hessian's largest eigenvalue, and times the average coordinate's curvature.
+_STIFFEST, _AVERAGE_STIFFNESS = 1.0, (0.02, 0.2)
+# A chain of few steps gains more by mixing than it loses by bias. So within that range, its step
+# lets it relax so many times in the burn-in.
+_RELAXATIONS = 8
 # From 0, for steps in proportion to the prior's variances, to 1, for the conditional ones.
 _FOLLOWING = 0.5
 _TUNINGS, _MOST_HALVINGS = 3, 20
@@ -41,6 +44,8 @@ class TunedStep:
     refuge: Tensor
     level: Tensor
     blow_ups: int = 0
+    # Those along which `step` and the momentum are taken, if they are not the coordinates.
+    axes: Tensor | None = None
 
     @classmethod
     def at(cls, theta: Tensor) -> "TunedStep":
@@ -53,17 +58,25 @@ class TunedStep:
         return {first, (3 * first + stop - 1) // 4, stop - 1}
 
     def tune(
-        self, gradients: "PosteriorGradients", theta: Tensor, noise: float, rng: np.random.Generator
+        self,
+        gradients: "PosteriorGradients",
+        theta: Tensor,
+        noise: float,
+        burn_in_steps: float,
+        rng: np.random.Generator,
     ) -> None:
         """`noise` times a step and the Fisher information is the ratio of the two noises."""
-        found, noise = curvature.measure(gradients, theta, rng, _FOLLOWING), noise + 1e-12
+        is_linear = curvature.has_fixed_axes(gradients.problem)
+        found = curvature.measure(gradients, theta, rng, 1 if is_linear else _FOLLOWING, is_linear)
+        self.axes, noise = found.axes, noise + 1e-12
         harmless = 2 * _HARMLESS_LOSS * gradients.problem.rows / gradients.problem.size
         limits = (
             (_TYPICAL_NOISE / found.typical).maximum(harmless / found.average) / noise,
             _AVERAGE_NOISE / (noise * found.average),
             _STIFFEST / found.largest,
+            np.clip(_RELAXATIONS / burn_in_steps, *_AVERAGE_STIFFNESS).item() / found.mean,
         )
-        share = torch.stack(limits).amin(0).clamp(max=_LONGEST)
+        share = torch.stack(limits).amin(0)
         self.step = self.caution * share * found.variances
         self.refuge = theta.clone().where(self.level.isinf()[:, None], self.refuge)
 

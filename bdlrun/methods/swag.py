@@ -1,10 +1,11 @@
 """SWA-Gaussian (Maddox et al. 2019). Several chains make MultiSWAG (Wilson and Izmailov 2020).
 
-After the MAP fit, SGD goes on at a constant rate, and its iterate is collected after each epoch. A
+After a short MAP fit, SGD goes on at a constant rate, and its iterate is collected each epoch. A
 component has their mean, and half their variances plus half the covariance of the last `rank`.
 
 The automatic rate is the one at which SGD's own noise has the posterior's spread: 2 n / N times a
-coordinate's conditional variance (Mandt, Hoffman and Blei 2017), as far as that is stable.
+coordinate's conditional variance (Mandt, Hoffman and Blei 2017), as far as that is stable. That
+rule needs independent batches: the errors of a shuffled epoch's batches cancel.
 """
 
 from dataclasses import dataclass, replace
@@ -15,9 +16,10 @@ import numpy as np
 from bdlrun.methods.base import Remark, Report, Tensor, torch
 from bdlrun.methods.fitted import FitState, Fitted, FittedSettings
 from bdlrun.methods.step_tuning import TunedStep
-from bdlrun.settings.checks import at_least, auto_or_positive, setting
+from bdlrun.settings.checks import at_least, auto_or_positive, positive, setting
+from bdlrun.support.randomness import derive
 
-_STIFFEST = 1.0
+_STIFFEST, _FEWEST_BATCHES = 1.0, 8
 
 
 @dataclass(kw_only=True)
@@ -26,13 +28,35 @@ class SwagSettings(FittedSettings):
     # SGD's rate for the log-posterior of all the rows, or `auto`.
     lr: Any = setting("auto", auto_or_positive)
     rank: int = setting(20, at_least, 2)
+    # Of the MAP fit, if they are under half of a chain's. SGD does not undo a longer one's overfit.
+    map_epochs: int = setting(30, positive)
+    # Whether SGD's batches are drawn with replacement, and hold an eighth of the rows at most.
+    resample: bool = True
 
 
 class Swag(Fitted):
     Settings = SwagSettings
     title = "SWAG"
+    version = 2
     brief: ClassVar = {"budget": 6, "chains": 1, "draws": 2, "search_lr": False, "batch_size": 8}
-    map_share = 0.5
+
+    def length_of_map(self, epochs: int) -> int:
+        return min(self.settings.map_epochs, epochs // 2)
+
+    @property
+    def _batch_size(self) -> int:
+        if not self.settings.resample:
+            return self.batches.size
+        return min(self.batches.size, max(1, self.problem.rows // _FEWEST_BATCHES))
+
+    def _batches(self, chains: list[int], epoch: int) -> Tensor:
+        """Row numbers `[batch, chain, row]`."""
+        if not self.settings.resample:
+            return self.batches.epoch([(chain, 1, epoch) for chain in chains])
+        rows, size = self.problem.rows, self._batch_size
+        generators = [derive(self.seed, "resample", chain, epoch) for chain in chains]
+        drawn = [rng.integers(rows, size=(rows // size, size)) for rng in generators]
+        return torch.from_numpy(np.stack(drawn, 1)).to(self.problem.device)
 
     def init(self) -> FitState:
         state = super().init()
@@ -40,10 +64,10 @@ class Swag(Fitted):
 
     def begin(self, state: FitState) -> None:
         found, theta, lr = self.measured(state), state.training.theta, self.settings.lr
-        share = (_STIFFEST / found.largest).clamp(max=2 * self.batches.size / self.problem.rows)
+        share = (_STIFFEST / found.largest).clamp(max=2 * self._batch_size / self.problem.rows)
         step = share * found.variances if lr == "auto" else torch.full_like(theta, lr)
         state.tuned = replace(TunedStep.at(theta), step=step)
-        rank = min(self.settings.rank, self.epochs)
+        rank = min(self.settings.rank, self.own_epochs(state))
         state.own = {
             "count": 0,
             "mean": theta.clone(),
@@ -54,10 +78,10 @@ class Swag(Fitted):
     def run_epoch(self, state: FitState, epoch: int) -> None:
         assert state.tuned
         theta, before, found = state.training.theta, state.training.theta.clone(), []
-        for rows in self.batches.epoch([(chain, 1, epoch) for chain in state.training.chains]):
+        for rows in self._batches(state.training.chains, epoch):
             log_likelihood, gradient = self.gradients.ascent(theta, rows)
             theta.addcmul_(state.tuned.step, gradient)
-            found.append(log_likelihood / self.batches.size)
+            found.append(log_likelihood / self._batch_size)
         state.tuned.take_back_blow_ups(self.problem, theta, before, torch.stack(found).mean(0), 1)
         self.collect(state)
 
@@ -84,14 +108,16 @@ class Swag(Fitted):
     def _stds(self, state: FitState) -> Tensor:
         return (state.own["squares"].clamp(min=0) / max(1, state.own["count"])).sqrt()
 
-    def report(self, state: FitState) -> Report:
+    def summary(self, state: FitState) -> Report:
         assert state.tuned
         rate = state.tuned.step.median()
         notes = self.chosen(state, f"SGD's rate was {rate:.2g} for the median coordinate.")
-        text = (
-            "A batch holds all the rows, so SGD has no noise, and SWAG no spread to speak of. "
-            "Lower method.batch_size."
-        )
-        warnings = [Remark("no_noise", text)] * (self.batches.per_epoch == 1)
+        warnings = []
+        if self._batch_size == self.problem.rows:
+            text = (
+                "A batch holds all the rows, so SGD has no noise, and SWAG no spread to speak of. "
+                "Use method.resample=true."
+            )
+            warnings.append(Remark("no_noise", text))
         metrics = self.spread(self._stds(state)) | {"blow_ups": state.tuned.blow_ups}
         return Report(metrics=metrics, notes=notes, warnings=warnings)

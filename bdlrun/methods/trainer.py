@@ -1,21 +1,32 @@
 """The one trainer behind the ensembles, and behind the MAP fit that other methods start from.
 
 Each member maximises  log p(D | theta) + log p(theta - anchor + prior mean).
-With the anchor at the prior's mean, that is the log-posterior.
+With the anchor at the prior's mean, that is the log-posterior. Adam takes some epochs on
+minibatches, and then the member climbs for as long as `arrival` finds it short of the bulk.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bdlrun.errors import NonFiniteError, UsageError
+from bdlrun.methods.arrival import Arrival, Climb
 from bdlrun.methods.base import Problem, Tensor, torch
 from bdlrun.methods.batches import Batches
 from bdlrun.settings.method import AdamSettings, MinibatchSettings
 from bdlrun.support import subnormals
 from bdlrun.support.devices import precise, sharing_cores
 from bdlrun.support.randomness import derive
+
+if TYPE_CHECKING:
+    from bdlrun.bayes.gradients import PosteriorGradients
+
+# The log Bayes factor by which held-out rows must prefer an earlier epoch to the finished fit.
+# Among a hundred epochs, one suits a few rows better by chance.
+_STRONG_EVIDENCE = 5.0
 
 
 @dataclass
@@ -31,6 +42,10 @@ class Training:
     second_moment: Tensor
     best_theta: Tensor
     best_objective: Tensor
+    # Each member's log-likelihood halfway through Adam's epochs, and what it has gained since.
+    halfway: list[float] = field(default_factory=list)
+    gains: list[float] = field(default_factory=list)
+    climb: Climb = field(default_factory=Climb)
 
 
 class Trainer:
@@ -52,7 +67,8 @@ class Trainer:
                 "method.perturb_targets needs Gaussian noise that is known, as given by "
                 "likelihood.noise_std. Use method.perturb_targets=false, or method=hmc."
             )
-        held_out, fitted = _hold_out(problem.rows, holdout, seed)
+        self._group_size = settings.group_size
+        held_out, fitted = _hold_out(problem, holdout, seed)
         self._held_out = torch.from_numpy(held_out).to(problem.device)
         self._held_out_inputs = problem.inputs[self._held_out]
         self.batches = Batches(problem, fitted, settings, seed, total_epochs, members)
@@ -91,7 +107,47 @@ class Trainer:
             log_likelihood = self.take_steps(training, optimizer, epochs)
         self._require_finite(training, log_likelihood)
         self.keep_best(training)
+        levels = (len(self.batches.rows) * log_likelihood).tolist()
+        if training.epoch == math.ceil(epochs / 2):
+            training.halfway = levels
+        training.gains = [now - then for now, then in zip(levels, training.halfway, strict=False)]
         return log_likelihood.mean().item()
+
+    def climb(self, training: Training, arrival: Arrival) -> None:
+        """The next pass of the climb that follows Adam's epochs."""
+        with sharing_cores(self._on_all_rows.route.has_own_threads):
+            arrival.advance(training.climb, training.theta, partial(self._objective, training))
+        if training.climb.is_over:
+            self.keep_best(training, head_start=_STRONG_EVIDENCE)
+
+    @cached_property
+    def _on_all_rows(self) -> "PosteriorGradients":
+        if not self.gradients.route.is_compiled:
+            return self.gradients
+        # Other shapes than the batches' would each be compiled anew.
+        population = len(self.batches.rows)
+        return self.problem.gradients(self.batches.size, self._group_size, False, population)
+
+    def _objective(
+        self, training: Training, theta: Tensor, members: list[int]
+    ) -> tuple[Tensor, Tensor]:
+        problem, anchors = self.problem, training.anchors[members]
+        level = problem.prior.log_density(theta - anchors + problem.prior.mean)
+        if not len(self._held_out) and not self._perturb_targets:
+            log_likelihood, gradient = self._on_all_rows.ascent(theta, anchors=anchors)
+            return level + log_likelihood, gradient
+        fitted, targets = torch.from_numpy(self.batches.rows), self._targets(training)[members]
+        gradient, size = (
+            torch.zeros_like(theta),
+            max(self.batches.size, problem.network.rows_at_once(64)),
+        )
+        for rows in fitted.to(theta.device).split(size):
+            log_likelihood, estimate = self._on_all_rows.ascent(
+                theta, rows.expand(len(theta), -1), targets=targets[:, rows], anchors=anchors
+            )
+            level += log_likelihood
+            gradient.add_(estimate, alpha=len(rows) / len(fitted))
+        return level, gradient
 
     def take_steps(self, training: Training, optimizer: AdamSettings, epochs: int) -> Tensor:
         """An epoch of updates, none of which waits for the host."""
@@ -132,8 +188,11 @@ class Trainer:
         training.epoch += 1
         return torch.stack(log_likelihoods).mean(0) / batches.size
 
-    def keep_best(self, training: Training) -> None:
-        """Keep each member's epoch with the best anchored objective on the held-out rows."""
+    def keep_best(self, training: Training, head_start: float = 0.0) -> None:
+        """Keep each member's weights with the best anchored objective on the held-out rows.
+
+        The present ones get a `head_start`, in nats of those rows.
+        """
         theta = training.theta
         if not len(self._held_out):
             training.best_theta = theta.clone()
@@ -145,7 +204,8 @@ class Trainer:
         log_prior = self.problem.prior.log_density(
             theta - training.anchors + self.problem.prior.mean
         )
-        objective = log_likelihood * (len(self.batches.rows) / len(self._held_out)) + log_prior
+        weight = len(self.batches.rows) / len(self._held_out)
+        objective = (log_likelihood + head_start) * weight + log_prior
         # The first epoch always counts: the untrained start must never be returned as a member.
         better = (objective > training.best_objective) | training.best_objective.isinf()
         training.best_theta = torch.where(better[:, None], theta, training.best_theta)
@@ -176,11 +236,12 @@ class Trainer:
             )
 
 
-def _hold_out(rows: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    count = max(1, round(share * rows)) if share else 0
-    if count >= rows:
+def _hold_out(problem: Problem, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    if not share:
+        return np.arange(0), np.arange(problem.rows)
+    count = max(1, round(share * problem.rows))
+    if count >= problem.rows:
         raise UsageError(
-            f"method.holdout={share} leaves none of the {rows} rows to train on. Lower it."
+            f"method.holdout={share} leaves none of the {problem.rows} rows to train on. Lower it."
         )
-    order = derive(seed, "holdout").permutation(rows)
-    return np.sort(order[:count]), np.sort(order[count:])
+    return problem.dataset.held_out_rows(count, derive(seed, "holdout"))

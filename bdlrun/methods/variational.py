@@ -1,20 +1,45 @@
-"""For the methods that improve a diagonal Gaussian by gradients at its own draws."""
+"""For the methods that improve a diagonal Gaussian by gradients at its own draws.
+
+At the temperature T they approximate the posterior to the power 1 / T. Each parameter that the data
+holds costs a diagonal Gaussian's draws T / 2 nats of fit, where the posterior itself loses at most
+half a nat for each row. With more parameters than rows, the optimum at T = 1 therefore prunes the
+network, often until it predicts a constant. The automatic T is rows / parameters, and at most 1.
+"""
 
 import math
 from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from bdlrun.methods.base import Remark, Tensor, torch
-from bdlrun.methods.fitted import FitState, Fitted
+from bdlrun.methods.base import Problem, Remark, Tensor, torch
+from bdlrun.methods.fitted import FitState, Fitted, FittedSettings
+from bdlrun.settings.checks import auto_or_positive, setting
 from bdlrun.support.randomness import derive_on
 
 # In nats for each row.
 _FAR_WORSE = 0.5
 
 
+@dataclass(kw_only=True)
+class VariationalSettings(FittedSettings):
+    temperature: Any = setting("auto", auto_or_positive)
+
+
 class Variational(Fitted):
-    @property
-    def total_steps(self) -> int:
-        return self.epochs * self.batches.per_epoch
+    # The share of the epochs that go to the MAP fit.
+    map_share: ClassVar[float]
+
+    def __init__(self, problem: Problem, settings: VariationalSettings, seed: int) -> None:
+        super().__init__(problem, settings, seed)
+        self.temperature = settings.temperature
+        if settings.temperature == "auto":
+            self.temperature = min(1.0, problem.rows / problem.size)
+
+    def length_of_map(self, epochs: int) -> int:
+        return int(self.map_share * epochs)
+
+    def total_steps(self, state: FitState) -> int:
+        return self.own_epochs(state) * self.batches.per_epoch
 
     @abstractmethod
     def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> Tensor:
@@ -34,14 +59,24 @@ class Variational(Fitted):
             found.append(self.update(state, own_rows, noise, epoch * len(rows) + batch))
         state.last_nll = -torch.stack(found).mean().item() / self.batches.size
 
-    def fading(self, step: int) -> float:
+    def fading(self, state: FitState, step: int) -> float:
         """A cosine schedule from 1 to 0."""
-        return (1 + math.cos(math.pi * step / self.total_steps)) / 2
+        return (1 + math.cos(math.pi * step / self.total_steps(state))) / 2
+
+    def tempered(self) -> list[Remark]:
+        if self.temperature == 1:
+            return []
+        text = f"At temperature {self.temperature:.2g}, {self.title} aims at a tempered posterior."
+        if self.settings.temperature == "auto":
+            text += (
+                " With more parameters than rows, it would lose the fit at method.temperature=1."
+            )
+        return [Remark("tempered", text)]
 
     def underfit(self, state: FitState) -> list[Remark]:
         text = (
             f"The draws fit the training rows far worse than the MAP fit did (NLL "
             f"{state.last_nll:.2f} against {state.map_nll:.2f}), as diagonal Gaussians often do. "
-            "Try method=swag, or method=sghmc method.lr=auto."
+            "Lower method.temperature, or use method=sghmc."
         )
         return [Remark("underfit", text)] * (state.last_nll - state.map_nll > _FAR_WORSE)

@@ -8,7 +8,7 @@ from bdlrun.errors import NonFiniteError
 from bdlrun.methods.trainer import Trainer
 from bdlrun.settings import checks
 from bdlrun.settings.checks import setting
-from bdlrun.settings.method import AdamSettings, MinibatchSettings
+from bdlrun.settings.method import AdamSettings, Length, MinibatchSettings
 
 # Shares of `optimizer.lr`, and the epochs that each is tried for. The first epoch alone would
 # favour a rate that kills the units, since that learns the classes' shares soonest.
@@ -18,10 +18,16 @@ SEARCH_PASSES = len(_SHARES) * _EPOCHS
 
 @dataclass(kw_only=True)
 class WarmStartSettings(MinibatchSettings):
-    # Passes over the training rows, summed over the chains, with all tuning included.
-    budget: int = setting(1000, checks.positive)
+    # Passes over the training rows, summed over the chains, with all tuning included. Left out,
+    # it is `usual_budget`.
+    budget: Length = setting(None, checks.positive)
+    usual_budget: int = setting(1000, checks.positive)
     # Whether lower rates than `optimizer.lr` are tried for the MAP fit, for two epochs each.
     search_lr: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.settle_length(budget=self.usual_budget)
 
 
 def searched(trainer: Trainer, optimizer: AdamSettings) -> float:

@@ -63,8 +63,8 @@ class MassWindow:
         return torch.where(estimate.isfinite() & (estimate > 0), estimate, before)
 
 
-def mass_windows(warmup: int) -> list[range]:
+def mass_windows(first: int, stop: int) -> list[range]:
     """Windows that double in length, with room before to settle and after to tune the step."""
-    bounds = [round(share * warmup) for share in (0.15, 0.24, 0.42, 0.78)]
-    windows = [range(start, stop) for start, stop in pairwise(bounds)]
+    bounds = [first + round(share * (stop - first)) for share in (0.15, 0.24, 0.42, 0.78)]
+    windows = [range(*ends) for ends in pairwise(bounds)]
     return [window for window in windows if len(window) >= 10]

@@ -11,8 +11,8 @@ _METHODS = {
     "sae": ((), ("method.budget=2", "method.epochs=2", "method.chains=1")),
     "sghmc": (
         # Chosen on DermaMNIST's first 1,000 rows. A longer fit starts the chains overfitted.
-        ("method.lr=auto", "method.chains=4", "method.map_epochs=50"),
-        ("method.budget=9", "method.chains=1", "method.map_epochs=1", "method.burn_in=1"),
+        ("method.chains=4", "method.map_epochs=50"),
+        ("method.budget=9", "method.chains=1", "method.map_epochs=0", "method.burn_in=1"),
     ),
 }
 # For each dataset and score, the values in the order of `_METHODS`.
@@ -53,7 +53,7 @@ EXHIBITS = {
         ],
         notes=(
             "The entries were an IVON mixture, MultiSWAG and SAE, each tuned by its team and with "
-            "a budget of its own. Ours are untempered, and all but SAE tune themselves.",
+            "a budget of its own. Ours tune themselves, but for SAE, and only IVON is tempered.",
         ),
     ),
 }

@@ -68,7 +68,12 @@ def _xor_job(depth: int, exact: bool) -> Job:
         else ("method.proposal_variance=0.04", "method.batch_size=100")
     )
     overrides = (
-        *("method=gibbs", "dataset=noisy_xor", f"model.hidden=[{','.join('2' * depth)}]"),
+        *(
+            "method=gibbs",
+            "method.arrival=none",
+            "dataset=noisy_xor",
+            f"model.hidden=[{','.join('2' * depth)}]",
+        ),
         *("method.sweeps=110000", "method.burn_in=10000", "method.chains=1", "method.thin=10"),
         *("method.blocking=nodes", "method.adapt=false", "reference=none", *sweep),
     )

@@ -8,7 +8,7 @@ from typing import Any
 from bdlrun.papers.exhibit import Cell, Exhibit, Job
 from bdlrun.runs.result import Result
 from bdlrun.support.estimates import Estimate
-from bdlrun.support.wording import NOT_VALID, is_valid_sampler
+from bdlrun.support.wording import NOT_VALID, has_arrived, is_valid_sampler
 
 # Where, and how wordily, a run is made, and what it is judged by. None changes its draws.
 _HARMLESS = (
@@ -35,6 +35,7 @@ _MARKS = {
     "p": "that HMC is too poor to judge by",
     "o": "scored against a reference that is not the paper's",
     "x": NOT_VALID,
+    "a": "did not arrive at the posterior within its budget",
 }
 
 
@@ -209,5 +210,6 @@ class Sheet:
             "p": "poor_reference" in dict(run.remarks("warning")),
             "o": not source.startswith(("hmc:", "checked:", "published")),
             "x": not is_valid_sampler(run.metrics),
+            "a": not has_arrived(run.metrics),
         }
         return [mark for mark, holds in applies.items() if holds]

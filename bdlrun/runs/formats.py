@@ -33,6 +33,11 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
         ("dataset", "images", {"eight_bits": True}),
         ("dataset", "table", {"verbatim": True}),
         ("model", "custom torchvision", {"unscaled_columns": [], "refresh_state": False}),
+        ("method", "map deep_ensemble ae sae hmc mclmc gibbs", {"arrival": "none"}),
+        ("method", "sgld sghmc laplace swag ivon vi", {"arrival": "none"}),
+        ("method", "sghmc", {"search_lr": False}),
+        ("method", "ivon vi", {"temperature": 1}),
+        ("method", "swag", {"resample": False, "map_epochs": 10**9}),
     ],
 }
 

@@ -8,6 +8,8 @@ method:
   budget: 1000
   chains: 2
   burn_in: 50
+  search_lr: false
+  arrival: none
   batch_size: 64
   lr: 4.0e-4
   # At 1, a chain of this length stays less sure of itself than HMC.

@@ -17,5 +17,6 @@ method:
   proposal_variance: [1.0e-2, 1.0e-4, 1.0e-4, 1.0e-5]
   adapt: false
   start: prior
+  arrival: none
 evaluation:
   chain_lengths: [1000, 10000, 20000, 30000]

@@ -1,3 +1,8 @@
 # @package _global_
 defaults:
   - cifar10_c_map
+  - _self_
+
+# The SAE paper has no climb after a training.
+method:
+  arrival: none

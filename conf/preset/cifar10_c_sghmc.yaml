@@ -1,7 +1,3 @@
 # @package _global_
 defaults:
   - cifar10_c_map
-  - _self_
-
-method:
-  lr: 2.0e-4

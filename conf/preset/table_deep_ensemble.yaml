@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 method:
-  budget: 6000
+  usual_budget: 6000

@@ -1,4 +1,4 @@
 # @package _global_
 # An epoch of a small table is only a few steps.
 method:
-  epochs: 300
+  usual_epochs: 300

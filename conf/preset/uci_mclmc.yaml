@@ -1,5 +1,5 @@
 # @package _global_
 # A gradient is cheap here, and a learned noise takes long to settle.
 method:
-  budget: 80000
+  usual_budget: 80000
   chains: 4

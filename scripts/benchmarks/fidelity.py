@@ -34,10 +34,7 @@ PROBLEMS = {
     "reference_hmc.leapfrog_steps=100 reference_hmc.iterations=600",
     "wine": f"dataset=arrays dataset.path={{folder}}/wine.npz {_SMALL}",
 }
-OURS = {
-    "sghmc, auto": "sghmc method.lr=auto method.map_epochs=10 method.burn_in=10",
-    **{name: name for name in ("sgld", "mclmc", "laplace", "swag", "ivon", "vi")},
-}
+OURS = ("sghmc", "sgld", "mclmc", "laplace", "swag", "ivon", "vi")
 Row = dict[str, Any]
 
 
@@ -58,10 +55,10 @@ def row_of(name: str, curves: list[list[Point]]) -> Row:
 
 
 def rows_for(overrides: list[str], seeds: int, with_peers: bool) -> Iterator[Row]:
-    ours = [(name, method, PASSES) for name, method in OURS.items()]
-    for name, method, budget in (*ours, ("mclmc", "mclmc", 2500), ("mclmc", "mclmc", 4000)):
+    ours = [(method, PASSES) for method in OURS]
+    for method, budget in (*ours, ("mclmc", 2500), ("mclmc", 4000)):
         runs = [our_curve(overrides, method, budget, seed) for seed in range(seeds)]
-        yield row_of(name, [curve for curve, _ in runs])
+        yield row_of(method, [curve for curve, _ in runs])
     if not with_peers:
         return
     setup, reference = assemble(compose_config(overrides)), runs[0][1].reference().values

@@ -34,8 +34,14 @@ SHORT = [
     HmcSettings(iterations=45, warmup=40, leapfrog_steps=2),
     *(HmcSettings(iterations=4, warmup=2, leapfrog_steps=2, start=s) for s in ("smc", "optimised")),
     method_class("smc").Settings(chains=2, particles=6, ess_share=0.5, leapfrog_steps=2),
-    SghmcSettings(budget=12, map_epochs=1, burn_in=2, batch_size=16),
-    SghmcSettings(budget=30, map_epochs=1, burn_in=5, batch_size=16, lr="auto"),
+    SghmcSettings(budget=20, map_epochs=1, burn_in=2, batch_size=16, lr=1e-3),
+    SghmcSettings(budget=38, map_epochs=1, burn_in=5, batch_size=16),
+    # These climb, on top of their length or within it.
+    AeSettings(budget=7, epochs=2, batch_size=16, group_size=2, arrival="extra"),
+    SaeSettings(budget=8, epochs=2, chains=2, batch_size=16, group_size=1, arrival="extra"),
+    MapSettings(epochs=48, batch_size=None),
+    SghmcSettings(budget=38, chains=1, map_epochs=1, burn_in=20, batch_size=None),
+    method_class("ivon").Settings(budget=46, chains=1, draws=3, batch_size=None),
     method_class("sgld").Settings(budget=34, map_epochs=1, burn_in=5, batch_size=16),
     method_class("mclmc").Settings(budget=600, chains=2),
     *(
@@ -118,5 +124,5 @@ class Tilted(Wrapped):
 def test_the_passes_are_counted(problem, settings):
     all_draws(build_method(problem, settings, 0))
     assert problem.rows_seen > 0
-    if hasattr(settings, "budget"):
+    if hasattr(settings, "budget") and getattr(settings, "arrival", None) != "extra":
         assert problem.rows_seen <= settings.budget * problem.rows

@@ -35,8 +35,7 @@ SGLD = {"budget": 32 * 1000, "chains": 32, "burn_in": 90, "batch_size": 6}
 
 
 @pytest.mark.parametrize("keys", [{"lr": 0.004}, {}, {"cycle_epochs": 3}], ids=str)
-def test_sgld_matches_the_posterior(linear, keys, monkeypatch):
-    monkeypatch.setattr(step_tuning, "_LONGEST", 0.02)
+def test_sgld_matches_the_posterior(linear, keys):
     draws, report = run(linear.problem, "sgld", **SGLD, **keys)
     assert linear.worst_error(draws) < SOUND
     assert report.metrics["configurational_temperature"] == pytest.approx(1, abs=0.1)
@@ -49,8 +48,7 @@ def test_sgld_fails_and_warns_with_too_long_a_step(linear):
     assert [code for code, _ in report.warnings] == ["off_temperature"]
 
 
-def test_tuned_sghmc_matches_the_posterior(linear, monkeypatch):
-    monkeypatch.setattr(step_tuning, "_AVERAGE_NOISE", 0.02)
+def test_tuned_sghmc_matches_the_posterior(linear):
     draws, report = run(linear.problem, "sghmc", **SGLD, lr="auto", cycle_epochs=0)
     assert linear.worst_error(draws) < SOUND
     assert report.metrics["kinetic_temperature"] == pytest.approx(1, abs=0.1)
@@ -65,8 +63,9 @@ def test_a_tuned_cycle_is_slow_enough_not_to_heat_the_chain(linear, monkeypatch)
 
 
 def test_a_tuned_chain_that_blows_up_goes_back_with_a_shorter_step(linear, monkeypatch):
-    for name in ("_STIFFEST", "_LONGEST", "_TYPICAL_NOISE", "_AVERAGE_NOISE"):
+    for name in ("_STIFFEST", "_TYPICAL_NOISE", "_AVERAGE_NOISE"):
         monkeypatch.setattr(step_tuning, name, 300)
+    monkeypatch.setattr(step_tuning, "_AVERAGE_STIFFNESS", (300, 300))
     draws, report = run(linear.problem, "sgld", budget=800, burn_in=100, batch_size=6)
     assert report.metrics["blow_ups"] > 5
     assert np.abs(np.median(draws, (0, 1)) - linear.mean).max() < 0.5

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from bdlrun.errors import NonFiniteError, UsageError
+from bdlrun.methods.arrival import Arrival, Climb, share_of_warmup
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
 from bdlrun.methods.gibbs.acceptance import acceptance_tables, acceptance_warnings
 from bdlrun.methods.gibbs.blocks import make_blocks
@@ -19,7 +20,7 @@ from bdlrun.methods.gibbs.tuning import Tuner, check_variances, initial_variance
 from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.settings import checks
 from bdlrun.settings.checks import at_least, one_of, positive, proper_share, setting
-from bdlrun.settings.method import MethodSettings, MinibatchSettings
+from bdlrun.settings.method import ArrivalSettings, Length, MethodSettings, MinibatchSettings
 from bdlrun.support.devices import precise, sharing_cores
 from bdlrun.support.wording import NOT_VALID
 
@@ -31,10 +32,10 @@ _INVALID_SAMPLER = Remark(
 
 
 @dataclass(kw_only=True)
-class GibbsSettings(MethodSettings):
+class GibbsSettings(ArrivalSettings):
     kind: str = "gibbs"
-    # Of each chain, burn-in included. A burn-in of None is a quarter.
-    sweeps: int = setting(4000, positive)
+    # Of each chain, burn-in included. Left out, they are 4,000, and a quarter.
+    sweeps: Length = setting(None, positive)
     burn_in: int | None = setting(None, at_least, 0)
     # Sweeps from one draw to the next.
     thin: int = setting(1, positive)
@@ -64,6 +65,9 @@ class GibbsSettings(MethodSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.arrival == "auto" and self.batch_size is not None:
+            self.arrival = "none"  # a minibatch chain aims elsewhere than the posterior
+        self.settle_length(sweeps=4000)
         if self.burn_in is None:
             self.burn_in = self.sweeps // 4
         checks.leaves_a_draw(
@@ -79,16 +83,19 @@ class GibbsState:
     accepted: Tensor  # [chains, blocks], counted after burn-in
     non_finite: Tensor
     map_fit: Training | None  # while the chains' start is being trained
+    climb: Climb
 
 
 class Gibbs(Method[GibbsState]):
     Settings = GibbsSettings
     title = "Metropolis-within-Gibbs"
+    version = 2
     length_key = "sweeps"
     needs_float32 = True
     takes_bounded_priors = True
-    amount_keys = ("sweeps", "burn_in", "chains", "engine")
-    summed_metrics = ("non_finite_proposals",)
+    amount_keys = ("sweeps", "burn_in", "chains", "engine", "arrival")
+    inherited_keys = ("arrival",)
+    summed_metrics = ("non_finite_proposals", "arrival_passes")
     brief: ClassVar = {"sweeps": 2, "thin": 1, "batch_size": 4, "blocking": "layers", "chains": 1}
     settings: GibbsSettings
 
@@ -112,8 +119,8 @@ class Gibbs(Method[GibbsState]):
         super().__init__(problem, settings, seed)
         if problem.prior.is_bounded and (settings.start != "prior" or problem.network.kept):
             raise UsageError(
-                "A chain may start outside the bounds of your prior. Use method.start=prior, and "
-                "leave model.start out."
+                "A chain may start outside the bounds of your prior. Use method.start=prior and "
+                "model.start=fresh."
             )
         self.burn_in = settings.burn_in or 0
         self.blocks = make_blocks(problem.network, settings.blocking, settings.block_size)
@@ -135,6 +142,10 @@ class Gibbs(Method[GibbsState]):
         source = random_numbers.DeviceNumbers if has_own else random_numbers.HostNumbers
         self.numbers = source(self.rule, settings.chains, classes, seed)
 
+        # A gradient does not show the bounds of a prior.
+        mode = "none" if problem.prior.is_bounded else settings.arrival
+        self.arrival = Arrival(problem, mode, share_of_warmup(self.burn_in))
+        self._gradients = problem.full_gradients(settings.chains) if self.arrival.limit else None
         self._map = MinibatchSettings(kind="map", compile=False)
         self._trainer = None
         if settings.start == "map":
@@ -166,11 +177,16 @@ class Gibbs(Method[GibbsState]):
             accepted=counts,
             non_finite=counts.sum(),
             map_fit=self._trainer.start(chains, 0, theta) if self._trainer else None,
+            climb=Climb(),
         )
 
     def step(self, state: GibbsState) -> tuple[GibbsState, Step]:
         if state.map_fit is not None:
             return state, self._train_start(state, state.map_fit)
+        if self._gradients and self.arrival.is_due(state.climb):
+            self.arrival.advance_chains(state.climb, state.theta, self._gradients)
+            state.sweep = self.arrival.charged(state.climb) if state.climb.is_over else 0
+            return state, Step(work=state.sweep)
         settings, chains = self.settings, list(range(self.settings.chains))
         sweeps = min(self.engine.sweeps_per_step, settings.sweeps - state.sweep)
         kept, indices = [], []
@@ -202,7 +218,8 @@ class Gibbs(Method[GibbsState]):
         if state.sweep >= self.burn_in:
             state.accepted += sweep.accepted
         elif self.settings.adapt:
-            state.variances = self._tuner.tuned(state.variances, sweep.log_ratios, state.sweep)
+            tunings = state.sweep - self.arrival.charged(state.climb)
+            state.variances = self._tuner.tuned(state.variances, sweep.log_ratios, tunings)
         state.sweep += 1
         return sweep
 
@@ -226,7 +243,8 @@ class Gibbs(Method[GibbsState]):
             for row in (row for table in tables.values() for row in table):
                 row["note"] = NOT_VALID
         notes = [Remark("target", self._describe_target())]
-        return Report(metrics=metrics, tables=tables, notes=notes, warnings=warnings)
+        report = Report(metrics=metrics, tables=tables, notes=notes, warnings=warnings)
+        return self.arrival.reported(state.climb, report, "method.sweeps")
 
     def _describe_target(self) -> str:
         if self.rule.batch_size == self.problem.rows:

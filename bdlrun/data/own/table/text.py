@@ -25,7 +25,9 @@ def text_encoding(path: Path, options: FileOptions) -> str:
         blocks = iter(partial(stream.read, _BLOCK_BYTES), b"")
         later = islice(filterfalse(bytes.isascii, blocks), _BLOCKS_JUDGED)
         sample = b"".join([next(blocks, b""), *later])
-    found = chardet.detect(sample, max_bytes=_BLOCKS_JUDGED * _BLOCK_BYTES, include_encodings=_ENCODINGS)
+    found = chardet.detect(
+        sample, max_bytes=_BLOCKS_JUDGED * _BLOCK_BYTES, include_encodings=_ENCODINGS
+    )
     if found["encoding"] is None:
         raise UsageError(
             f"{path} is not text, nor in another format that bdlrun reads: Excel, OpenDocument, "
