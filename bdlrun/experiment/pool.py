@@ -137,7 +137,9 @@ def _check_members(runs: Sequence[Result], trust_code: bool) -> None:
 
 
 def _amounts(identity: Identity) -> list[str]:
-    return [f"method.{name}" for name in method_class(identity["method.kind"]).amount_keys]
+    # Whether arrival takes extra passes follows from the length, so it may differ as that does.
+    names = (*method_class(identity["method.kind"]).amount_keys, "arrival")
+    return [f"method.{name}" for name in names]
 
 
 def _target(run: Result) -> Identity:
@@ -148,6 +150,7 @@ def _target(run: Result) -> Identity:
     if kind in ("hmc", "checked"):
         names = ("reference_hmc", "reference_checked") if kind == "checked" else ("reference_hmc",)
         own = asdict(run.config)
+        del own["reference_hmc"]["arrival"]
         target["reference"] = f"{kind}:{digest({name: own[name] for name in names})}"
     return target
 

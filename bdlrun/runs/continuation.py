@@ -1,5 +1,6 @@
 """Lengthening a finished run's chains into a new run."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from bdlrun.runs.store import PosteriorWriter
 from bdlrun.runs.stored_draws import StoredDraws
 from bdlrun.settings import MethodSettings, method_class
 
+log = logging.getLogger(__name__)
+
 # They do not touch the chain, or the sums kept of it.
 _FREE_KEYS = ("continued_from", "method_version", "posterior.max_bytes", "evaluation.chain_lengths")
 
@@ -23,8 +26,11 @@ def continued_settings(earlier: Result, method: MethodSettings) -> MethodSetting
     theirs = earlier.config.method
     if theirs.kind != method.kind:
         return method
-    keys = getattr(method_class(method.kind), "inherited_keys", ())
-    return replace(method, **{key: getattr(theirs, key) for key in keys})
+    kept = {key: getattr(theirs, key) for key in method_class(method.kind).inherited_keys}
+    for key, value in kept.items():
+        if getattr(method, key) != value:
+            log.warning("method.%s stays %s, as %s had it.", key, value, earlier.folder)
+    return replace(method, **kept)
 
 
 def check_continuation(

@@ -30,6 +30,8 @@ _UNCOUNTED = {
     *("dataset.layout", "dataset.target_scale", "dataset.dates", "dataset.measured"),
     *("dataset.eight_bits", "dataset.verbatim", "model.refresh_state"),
     *("reference_hmc", "reference_checked"),
+    # These count through the length that they stand in for.
+    *("method.usual_budget", "method.usual_epochs"),
 }
 # What each digest of the user's code is of. Format 1 had `model_code` for `model_digest`.
 CODE_DIGESTS = {

@@ -18,7 +18,7 @@ from tests.runs.tiny import run_in
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.fixture(params=[1, 2])
+@pytest.fixture(params=[1, 2])  # tests/release has the later ones
 def stored(request, tmp_path, monkeypatch):
     """The run, with the data and the reference that it names in the current folder."""
     monkeypatch.chdir(shutil.copytree(FIXTURES / f"format-{request.param}", tmp_path / "copy"))
