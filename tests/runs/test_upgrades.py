@@ -1,6 +1,5 @@
 """What a later release may change without orphaning a run."""
 
-
 import pytest
 
 from bdlrun.experiment import run

@@ -29,7 +29,13 @@ METHODS = {
         *("method.start=map", "method.map_epochs=3"),
     ],
     "hmc": ["method=hmc", "method.iterations=36", "method.warmup=24", "method.leapfrog_steps=3"],
-    "sghmc": ["method=sghmc", "method.budget=28", "method.map_epochs=2", "method.burn_in=3"],
+    "sghmc": [
+        "method=sghmc",
+        "method.budget=28",
+        "method.search_lr=false",
+        "method.map_epochs=2",
+        "method.burn_in=3",
+    ],
 }
 GIBBS = ["method=gibbs", "method.sweeps=100", "method.burn_in=20"]
 
