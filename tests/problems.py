@@ -114,3 +114,35 @@ class LinearRegression:
         standard_errors = array_stats.mcse(errors, method="mean")
         # A chain that hardly moves must not pass by the width of its own error bars.
         return float(np.max(np.abs(errors.mean((1, 2))) / np.minimum(standard_errors, 0.08)))
+
+
+@dataclass
+class RawRegression:
+    """A linear model under a standard normal prior, whose inputs are off centre and unequal."""
+
+    problem: Problem
+    noise_std: float
+
+    @classmethod
+    def make(cls, rows, noise_std, centre, features=3):
+        rng = np.random.default_rng(0)
+        centres, stds = centre * rng.uniform(0.5, 1.5, features), 3 ** rng.uniform(-1, 1, features)
+        inputs = rng.normal(centres, stds, (rows + 100, features)).astype(np.float32)
+        targets = inputs @ rng.normal(size=features) + 1 + noise_std * rng.normal(size=len(inputs))
+        whole = Split(inputs, targets)
+        train, test = whole.take(slice(rows)), whole.take(slice(rows, None))
+        dataset = Dataset(name="raw", task="regression", train=train, test=test)
+        return cls(make_problem(dataset, MlpSettings(hidden=[]), 1.0, noise_std), noise_std)
+
+    def errors(self, draws, rows=slice(None)):
+        """On the test rows, against the posterior of these training rows.
+
+        They are the mean's root mean square error in deviations, and the median ratio of variances.
+        """
+        train, test = self.problem.dataset.train.take(rows), self.problem.dataset.test
+        known, new = (np.c_[each.inputs, np.ones(len(each))] for each in (train, test))
+        covariance = np.linalg.inv(known.T @ known / self.noise_std**2 + np.eye(known.shape[1]))
+        mean = new @ covariance @ known.T @ train.targets / self.noise_std**2
+        variance, found = (new @ covariance * new).sum(1), np.vstack(draws) @ new.T
+        off = np.sqrt(np.mean((found.mean(0) - mean) ** 2 / variance))
+        return off, np.median(found.var(0) / variance)

@@ -12,9 +12,11 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from bdlrun.errors import NonFiniteError
+from bdlrun.methods import curvature
 from bdlrun.methods.base import Problem, Remark, Report, Tensor, torch
 from bdlrun.methods.lbfgs import Lbfgs
 from bdlrun.support.devices import precise, sharing_cores
+from bdlrun.support.randomness import derive
 
 if TYPE_CHECKING:
     from bdlrun.bayes.gradients import PosteriorGradients
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 Objective = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 
 # The least that shows an arrival, and the most that a member takes beyond a budget.
-_FEWEST_PASSES, _MOST_PASSES = 12, 10_000
+_FEWEST_PASSES, _MOST_PASSES = 13, 10_000
 _FEWEST_MOVES = 10
 # A shorter climb must gain less in proportion, since L-BFGS idles while it learns the curvature.
 _MOVES_TO_LEARN = 100
@@ -41,7 +43,7 @@ def after_a_fit(allowance: int) -> int:
 
 def _no_search() -> Lbfgs:
     nothing = torch.zeros(0)
-    return Lbfgs(nothing, precise(nothing), nothing, nothing, nothing, nothing)
+    return Lbfgs(nothing, precise(nothing), nothing, None, nothing, nothing, nothing)
 
 
 @dataclass
@@ -79,23 +81,29 @@ class Arrival:
         """The passes that each chain has to save elsewhere."""
         return climb.passes if self._mode == "within" else 0
 
-    def advance(self, climb: Climb, theta: Tensor, objective: Objective) -> None:
-        """One pass of each member that is still on its way. `theta` follows, in place."""
+    def advance(
+        self,
+        climb: Climb,
+        theta: Tensor,
+        gradients: "PosteriorGradients",
+        objective: Objective | None = None,
+    ) -> None:
+        """One pass of each member that is still on its way. `theta` follows, in place.
+
+        `objective` replaces the log-posterior.
+        """
         rows_before = self._problem.rows_seen
-        if climb.passes:
-            self._move(climb, objective)
-        else:
-            self._begin(climb, theta, objective)
+        objective = objective or (lambda at, _: gradients(at))
+        with sharing_cores(gradients.route.has_own_threads):
+            if climb.passes:
+                self._move(climb, objective)
+            else:
+                self._begin(climb, theta, gradients, objective)
         theta.copy_(climb.search.theta)
         climb.passes += 1
         climb.total_passes += (self._problem.rows_seen - rows_before) / self._problem.rows
         if climb.passes == self.limit or all(map(self._has_arrived, climb.levels)):
             self._conclude(climb)
-
-    def advance_chains(self, climb: Climb, theta: Tensor, gradients: "PosteriorGradients") -> None:
-        """The same on the log-posterior itself."""
-        with sharing_cores(gradients.route.has_own_threads):
-            self.advance(climb, theta, lambda at, _: gradients(at))
 
     def judge_without_climb(self, climb: Climb, gains: list[float]) -> None:
         """By what the latter half of a training gained. A stalled one gains little anywhere."""
@@ -123,14 +131,22 @@ class Arrival:
             warnings.insert(0, Remark("not_arrived", text))
         return replace(report, metrics=metrics, warnings=warnings)
 
-    def _begin(self, climb: Climb, theta: Tensor, objective: Objective) -> None:
+    def _begin(
+        self, climb: Climb, theta: Tensor, gradients: "PosteriorGradients", objective: Objective
+    ) -> None:
         level, gradient = objective(theta, list(range(len(theta))))
         if not (level + gradient.sum(1)).isfinite().all():
             raise NonFiniteError(
                 "The log-posterior is not finite at the start. Standardise the data, or lower "
                 "prior.variance."
             )
-        climb.search = Lbfgs.at(theta, level[:, None], gradient, self._problem.prior.variances())
+        axes, variances = None, self._problem.prior.variances()
+        # In float32, L-BFGS alone never finds a direction that is millions of times flatter.
+        if curvature.has_fixed_axes(self._problem) and self.limit >= _FEWEST_PASSES:
+            found = curvature.measure(gradients, theta, derive(0, "axes"), find_axes=True)
+            axes, variances = found.axes, found.variances
+            climb.passes += curvature.PASSES
+        climb.search = Lbfgs.at(theta, level[:, None], gradient, axes, variances)
         climb.levels = [[each] for each in level.tolist()]
 
     def _move(self, climb: Climb, objective: Objective) -> None:
@@ -158,5 +174,8 @@ class Arrival:
             elif moves >= _FEWEST_MOVES:
                 climb.arrived += 1
             climb.was_needed |= levels[-1] - levels[0] > self.depth
-        climb.search = replace(_no_search(), variances=climb.search.variances)
+        axes, variances = climb.search.axes, climb.search.variances
+        if axes is not None:
+            variances = 1 / curvature.from_axes(axes.square(), 1 / variances)
+        climb.search = replace(_no_search(), variances=variances)
         climb.levels, climb.is_over = [], True

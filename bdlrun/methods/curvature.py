@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 PASSES = 2
 _PAIRS, _POWER_STEPS, _MOST_ROWS_IN_A_BATCH = 16, 7, 256
 # For the axes: the most parameters, and the least and most pairs of batches for each.
-_MOST_AXES, _FEWEST_PAIRS_AN_AXIS, _PAIRS_AN_AXIS = 64, 2, 8
+_MOST_AXES, _FEWEST_PAIRS_AN_AXIS, _PAIRS_AN_AXIS = 200, 2, 8
 
 
 @dataclass

@@ -237,7 +237,7 @@ class Hmc(Method[HmcState]):
 
     def _climb(self, state: HmcState) -> None:
         theta = state.point.theta
-        self.arrival.advance_chains(state.climb, theta, self.gradients)
+        self.arrival.advance(state.climb, theta, self.gradients)
         if not state.climb.is_over:
             return
         state.point, state.iteration = Point(theta, *self.gradients(theta)), self._skipped(state)

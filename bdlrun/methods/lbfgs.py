@@ -7,12 +7,14 @@ to `update`, and may stop or save at any point. Torch's own takes one member, an
 from dataclasses import dataclass, field
 
 from bdlrun.methods.base import Tensor, torch
+from bdlrun.methods.curvature import along, from_axes
 
 # The pairs that are remembered: as many as fit in so many values, within these limits.
 _VALUES, _FEWEST_PAIRS, _MOST_PAIRS = 2_000_000, 2, 20
-# Armijo's share of the expected gain, and what rounding may cost a log-density.
-_SUFFICIENT_GAIN, _ROUNDING = 1e-4, 1e-2
-# The first step, in deviations of the prior.
+# Armijo's share of the expected gain, and what rounding may cost a log-density: in nats, and as
+# a share of it.
+_SUFFICIENT_GAIN, _ROUNDING, _RELATIVE_ROUNDING = 1e-4, 1e-2, 2e-7
+# The first step, in the deviations that are given.
 _FIRST_STEP = 0.1
 
 
@@ -23,7 +25,8 @@ class Lbfgs:
     theta: Tensor
     level: Tensor
     gradient: Tensor
-    # One over the Hessian's diagonal, as far as it is known.
+    # One over the Hessian's diagonal, as far as it is known: along `axes`, if there are any.
+    axes: Tensor | None
     variances: Tensor
     direction: Tensor
     step: Tensor
@@ -32,11 +35,14 @@ class Lbfgs:
     changes: list[Tensor] = field(default_factory=list)
 
     @classmethod
-    def at(cls, theta: Tensor, level: Tensor, gradient: Tensor, variances: Tensor) -> "Lbfgs":
-        longest = (variances.sqrt() * gradient).abs().amax(1, keepdim=True)
+    def at(
+        cls, theta: Tensor, level: Tensor, gradient: Tensor, axes: Tensor | None, variances: Tensor
+    ) -> "Lbfgs":
+        slope = along(axes, gradient)
+        longest = (variances.sqrt() * slope).abs().amax(1, keepdim=True)
         variances = variances * (_FIRST_STEP / longest).clamp(max=1)
-        step = torch.ones_like(longest)
-        return cls(theta.clone(), level, gradient, variances, variances * gradient, step)
+        direction, step = from_axes(axes, variances * slope), torch.ones_like(longest)
+        return cls(theta.clone(), level, gradient, axes, variances, direction, step)
 
     def trial(self) -> Tensor:
         return self.theta.addcmul(self.step, self.direction)
@@ -46,7 +52,8 @@ class Lbfgs:
         trial, gain = self.trial(), (level - self.level).float()
         move, change = trial - self.theta, self.gradient - gradient
         expected, curvature = _dot(move, self.gradient), _dot(move, change)
-        accepted = (gain >= _SUFFICIENT_GAIN * expected - _ROUNDING) & (gain + curvature).isfinite()
+        rounding = _ROUNDING + _RELATIVE_ROUNDING * self.level.abs()
+        accepted = (gain >= _SUFFICIENT_GAIN * expected - rounding) & (gain + curvature).isfinite()
         is_concave = accepted & (curvature > 0)
         self._learn(move * curvature.rsqrt(), change * curvature.rsqrt(), is_concave)
         self.theta = trial.where(accepted, self.theta)
@@ -60,15 +67,15 @@ class Lbfgs:
 
     def _learn(self, s: Tensor, y: Tensor, wanted: Tensor) -> None:
         """The diagonal's update is that of Gilbert and Lemaréchal (1989), for s'y = 1."""
-        old = self.variances
+        pairs = min(max(_VALUES // s.shape[1], _FEWEST_PAIRS), _MOST_PAIRS)
+        self.moves = [*self.moves, s.where(wanted, 0)][-pairs:]
+        self.changes = [*self.changes, y.where(wanted, 0)][-pairs:]
+        old, s, y = self.variances, along(self.axes, s), along(self.axes, y)
         stretch, relative = _dot(y, old * y), s.square() / old
         precisions = stretch * (1 - relative / relative.sum(1, keepdim=True)) / old + y.square()
         self.variances = (1 / precisions).where(
             wanted & precisions.isfinite() & (precisions > 0), old
         )
-        pairs = min(max(_VALUES // s.shape[1], _FEWEST_PAIRS), _MOST_PAIRS)
-        self.moves = [*self.moves, s.where(wanted, 0)][-pairs:]
-        self.changes = [*self.changes, y.where(wanted, 0)][-pairs:]
 
     def _newton_direction(self) -> Tensor:
         """The two-loop recursion."""
@@ -77,7 +84,7 @@ class Lbfgs:
         for s, y in reversed(pairs):
             shares.append(_dot(s, direction))
             direction.addcmul_(shares[-1], y, value=-1)
-        direction *= self.variances
+        direction = from_axes(self.axes, self.variances * along(self.axes, direction))
         for (s, y), share in zip(pairs, reversed(shares), strict=True):
             direction.addcmul_(share - _dot(y, direction), s)
         return direction

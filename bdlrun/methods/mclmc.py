@@ -134,7 +134,7 @@ class Mclmc(Method[MclmcState]):
 
     def step(self, state: MclmcState) -> tuple[MclmcState, Step]:
         if self.arrival.is_due(state.climb):
-            self.arrival.advance_chains(state.climb, state.theta, self.gradients)
+            self.arrival.advance(state.climb, state.theta, self.gradients)
             return state, Step(work=0)
         done = state.steps
         if state.steps == 0:

@@ -120,5 +120,29 @@ class Populations:
         self.inverse_mass = self.inverse_mass.log().lerp(wanted.log(), 0.3).exp()
         return rates.mean().item()
 
+    def jump(self, gradients: "PosteriorGradients", rng: np.random.Generator) -> None:
+        """A Metropolis move to a draw from a Gaussian that is fitted to other particles.
+
+        It crosses the correlations that a diagonal mass cannot (Chopin 2002). Each half of a single
+        population is moved by the other's Gaussian, so that no particle shapes its own proposal.
+        """
+        prior, middle = gradients.problem.prior, len(self.theta) // 2
+        halves = slice(middle), slice(middle, None)
+        for own, other in (halves, halves[::-1]):
+            theta, others = self.theta[own], self.theta[other].cpu().double()
+            root, is_singular = torch.linalg.cholesky_ex(torch.atleast_2d(others.T.cov()))
+            if is_singular:
+                continue
+            noise = torch.from_numpy(rng.standard_normal(theta.shape))
+            proposed = (others.mean(0) + noise @ root.T).to(theta)
+            gaussian = torch.distributions.MultivariateNormal(others.mean(0), scale_tril=root)
+            forth, back = (gaussian.log_prob(each.cpu().double()) for each in (proposed, theta))
+            fit, fit_before = gradients.ascent(proposed)[0], self.log_likelihood[0, own]
+            gain = self.beta * (fit - fit_before)
+            gain += prior.log_density(proposed) - prior.log_density(theta)
+            accepted = torch.from_numpy(rng.random(len(theta))).log() < gain.cpu() + back - forth
+            theta.copy_(proposed.where(accepted.to(theta.device)[:, None], theta))
+            fit_before.copy_(fit.where(accepted.to(theta.device), fit_before))
+
     def _by_population(self, values: Tensor) -> Tensor:
         return values.view(*self.log_weights.shape, -1)

@@ -20,6 +20,7 @@ from bdlrun.settings.checks import at_least, positive, proper_share, setting
 from bdlrun.support.randomness import derive
 
 _FEW_ANCESTORS, _DISAGREEING = 3, 1.0
+_PARTICLES_FOR_A_PARAMETER = 4
 
 
 @dataclass(kw_only=True)
@@ -34,6 +35,8 @@ class SmcSettings(MethodSettings):
     # HMC's trajectories at each stage, and their length.
     moves: int = setting(2, positive)
     leapfrog_steps: int = setting(8, positive)
+    # Proposals from a Gaussian at each stage, where there are particles enough to fit one.
+    jumps: int = setting(4, at_least, 0)
 
 
 @dataclass
@@ -48,6 +51,7 @@ class SmcState:
 class Smc(Method[SmcState]):
     Settings = SmcSettings
     title = "Sequential Monte Carlo"
+    version = 2
     needs_float32 = True
     amount_keys = ("budget", "chains")
     brief: ClassVar = {
@@ -62,7 +66,10 @@ class Smc(Method[SmcState]):
     def __init__(self, problem: Problem, settings: SmcSettings, seed: int) -> None:
         super().__init__(problem, settings, seed)
         self.gradients = problem.full_gradients(settings.particles)
-        self._stage_cost = settings.particles * (settings.moves * settings.leapfrog_steps + 1)
+        can_jump = settings.particles >= _PARTICLES_FOR_A_PARAMETER * problem.size
+        self._jumps = settings.jumps if can_jump else 0
+        passes = settings.moves * settings.leapfrog_steps + 1 + self._jumps
+        self._stage_cost = settings.particles * passes
         if settings.budget < settings.chains * (self._stage_cost + settings.particles):
             raise self._out_of_budget([])
         self.plan = Plan(
@@ -96,6 +103,8 @@ class Smc(Method[SmcState]):
         rng = derive(self.seed, "stage", run, len(state.betas))
         particles.raise_to(self._next_beta(particles), rng)
         acceptance = particles.move(self.gradients, settings.moves, settings.leapfrog_steps, rng)
+        for _ in range(self._jumps):
+            particles.jump(self.gradients, rng)
         state.betas.append(particles.beta)
         draws = self._end_run(state) if particles.beta == 1 else None
         work = settings.budget - state.passes if len(state.runs) == settings.chains else cost

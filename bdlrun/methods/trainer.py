@@ -115,8 +115,8 @@ class Trainer:
 
     def climb(self, training: Training, arrival: Arrival) -> None:
         """The next pass of the climb that follows Adam's epochs."""
-        with sharing_cores(self._on_all_rows.route.has_own_threads):
-            arrival.advance(training.climb, training.theta, partial(self._objective, training))
+        objective = partial(self._objective, training)
+        arrival.advance(training.climb, training.theta, self._on_all_rows, objective)
         if training.climb.is_over:
             self.keep_best(training, head_start=_STRONG_EVIDENCE)
 

@@ -36,6 +36,7 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
         ("method", "map deep_ensemble ae sae hmc mclmc gibbs", {"arrival": "none"}),
         ("method", "sgld sghmc laplace swag ivon vi", {"arrival": "none"}),
         ("method", "sghmc", {"search_lr": False}),
+        ("method", "smc", {"jumps": 0}),
         ("method", "ivon vi", {"temperature": 1}),
         ("method", "swag", {"resample": False, "map_epochs": 10**9}),
     ],

@@ -39,7 +39,7 @@ SHORT = [
     # These climb, on top of their length or within it.
     AeSettings(budget=7, epochs=2, batch_size=16, group_size=2, arrival="extra"),
     SaeSettings(budget=8, epochs=2, chains=2, batch_size=16, group_size=1, arrival="extra"),
-    MapSettings(epochs=48, batch_size=None),
+    MapSettings(epochs=52, batch_size=None),
     SghmcSettings(budget=38, chains=1, map_epochs=1, burn_in=20, batch_size=None),
     method_class("ivon").Settings(budget=46, chains=1, draws=3, batch_size=None),
     method_class("sgld").Settings(budget=34, map_epochs=1, burn_in=5, batch_size=16),

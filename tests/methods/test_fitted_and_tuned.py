@@ -54,12 +54,12 @@ def test_tuned_sghmc_matches_the_posterior(linear):
     assert report.metrics["kinetic_temperature"] == pytest.approx(1, abs=0.1)
 
 
-def test_a_tuned_cycle_is_slow_enough_not_to_heat_the_chain(linear, monkeypatch):
+def test_a_tuned_cycle_is_slow_enough_to_keep_the_temperature(linear, monkeypatch):
     keys = SGLD | {"lr": "auto", "batch_size": None, "cycle_epochs": 10}
     metrics = run(linear.problem, "sghmc", **keys)[1].metrics
     assert (metrics["kinetic_temperature"], metrics["blow_ups"]) == (pytest.approx(1, abs=0.15), 0)
     monkeypatch.setattr(minibatch_sampler, "_SHORTEST_CYCLE", 0)
-    assert run(linear.problem, "sghmc", **keys)[1].metrics["blow_ups"] > 10
+    assert run(linear.problem, "sghmc", **keys)[1].metrics["kinetic_temperature"] < 0.85
 
 
 def test_a_tuned_chain_that_blows_up_goes_back_with_a_shorter_step(linear, monkeypatch):
@@ -135,7 +135,7 @@ def test_mean_field_methods_find_the_conditional_variances(linear, kind, monkeyp
 
 def test_ivon_survives_the_first_draws_of_a_deep_network(monkeypatch):
     problem = make_problem(random_dataset(), MlpSettings(hidden=[16] * 4, activation="relu"))
-    keys = {"budget": 400, "chains": 2, "draws": 20}
+    keys = {"budget": 400, "chains": 2, "draws": 20, "temperature": 1, "arrival": "none"}
     # The prior's deviation is 1.
     assert np.abs(run(problem, "ivon", **keys)[0]).max() < 10
     monkeypatch.setattr(ivon, "_LONGEST_STEP", np.inf)
@@ -143,11 +143,20 @@ def test_ivon_survives_the_first_draws_of_a_deep_network(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["vi", "ivon"])
-def test_mean_field_methods_warn_when_their_draws_lose_the_fit(linear, kind):
+def test_mean_field_methods_are_tempered_where_they_would_lose_the_fit(linear, kind):
     keys = FIT | {"budget": 300, "draws": 2}
     wide = make_problem(random_dataset(rows=20), MlpSettings(hidden=[32], activation="tanh"))
-    assert [code for code, _ in run(wide, kind, **keys)[1].warnings] == ["underfit"]
-    assert not run(linear.problem, kind, **keys)[1].warnings
+    assert [code for code, _ in run(wide, kind, **keys, temperature=1)[1].warnings] == ["underfit"]
+    for problem, is_tempered in ((wide, True), (linear.problem, False)):
+        report = run(problem, kind, **keys)[1]
+        assert not report.warnings
+        assert ("tempered" in dict(report.notes)) == is_tempered
+
+
+@pytest.mark.parametrize("kind", ["vi", "ivon"])
+def test_a_temperature_scales_the_conditional_variances(linear, kind):
+    draws = run(linear.problem, kind, **FIT, budget=3000, batch_size=None, temperature=0.25)[0]
+    assert errors(draws, linear.mean, mean_field(linear) / 4) < 0.15
 
 
 @pytest.mark.parametrize("curvature", ["full", "diagonal", "kronecker"])
@@ -200,7 +209,7 @@ def test_laplace_predicts_through_the_linearised_network(tmp_path):
 
 
 def test_swag_has_the_moments_of_its_iterates(linear, monkeypatch):
-    settings = method_class("swag").Settings(**FIT, budget=400, batch_size=2, rank=200, lr=0.02)
+    settings = method_class("swag").Settings(**FIT, budget=1000, rank=1000, lr=0.02)
     method, iterates = build_method(linear.problem, settings, 0), []
     collect = method.collect
     method.collect = lambda state: (

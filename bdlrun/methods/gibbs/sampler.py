@@ -184,7 +184,7 @@ class Gibbs(Method[GibbsState]):
         if state.map_fit is not None:
             return state, self._train_start(state, state.map_fit)
         if self._gradients and self.arrival.is_due(state.climb):
-            self.arrival.advance_chains(state.climb, state.theta, self._gradients)
+            self.arrival.advance(state.climb, state.theta, self._gradients)
             state.sweep = self.arrival.charged(state.climb) if state.climb.is_over else 0
             return state, Step(work=state.sweep)
         settings, chains = self.settings, list(range(self.settings.chains))
