@@ -55,7 +55,7 @@ class HmcSettings(ArrivalSettings):
     target_acceptance: float = setting(0.75, proper_share)
     # False keeps M the identity.
     adapt_mass: bool = True
-    # Before the warm-up: the climb, a long run of Rprop, or a small SMC from the prior for each chain.
+    # Before the warm-up: the climb, a long run of Rprop, or a small SMC for each chain.
     start: str = setting("init", checks.one_of, ("init", "optimised", "smc"))
 
     def __post_init__(self) -> None:
