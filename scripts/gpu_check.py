@@ -182,7 +182,7 @@ class Speeds:
     def hmc(self, chains: int) -> str:
         dataset = random_dataset((64,), 10, 20 if self.quick else 1347)
         model = MlpSettings(hidden=[32], activation="tanh")
-        settings = HmcSettings(iterations=10**6, chains=chains, jitter=0)
+        settings = HmcSettings(iterations=10**6, chains=chains, jitter=0, arrival="none")
         method = build_method(make_problem(dataset, model, 0.2, device=self.device), settings, 0)
         state = method.init()
         rate = chains * settings.leapfrog_steps / self._seconds(lambda: method.step(state))

@@ -26,7 +26,7 @@ LEAPFROG_STEPS = 50
 
 def stepper(problem: Problem, settings: MethodSettings, steps: int) -> Callable[[], int]:
     """Each call takes more steps of one run, and returns the work done."""
-    method = build_method(problem, settings, seed=0)
+    method = build_method(problem, replace(settings, arrival="none"), seed=0)
     state = method.init()
 
     def advance() -> int:
