@@ -11,6 +11,7 @@ from bdlrun.errors import NonFiniteError
 from bdlrun.methods import curvature, warm_start
 from bdlrun.methods.arrival import Arrival, after_a_fit
 from bdlrun.methods.base import Draws, Method, Plan, Problem, Remark, Report, Step, Tensor, torch
+from bdlrun.methods.batches import Batches
 from bdlrun.methods.step_tuning import TunedStep
 from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.settings.checks import enough_budget, positive, setting
@@ -50,12 +51,20 @@ class Fitted(Method[FitState]):
 
     amount_keys = ("chains", "draws", "group_size", "compile")
     summed_metrics = ("arrival_passes",)
+    # The share of the epochs that go to the MAP fit.
+    map_share: ClassVar[float]
     # The most that the climb may take of the epochs after the MAP fit, within a budget.
     climb_share: ClassVar[float] = 0.5
 
     def __init__(
-        self, problem: Problem, settings: Any, seed: int, begin_passes: int = curvature.PASSES
+        self,
+        problem: Problem,
+        settings: Any,
+        seed: int,
+        begin_passes: int = curvature.PASSES,
+        holdout: float = 0.0,
     ) -> None:
+        """A `holdout` picks the MAP fit's best epoch. All rows count in what follows."""
         super().__init__(problem, settings, seed)
         chains, search = settings.chains, warm_start.SEARCH_PASSES * settings.search_lr
         enough_budget(settings.budget, search + chains * (begin_passes + 2), "method.chains")
@@ -64,8 +73,12 @@ class Fitted(Method[FitState]):
         self.epochs = epochs - self.map_epochs
         allowance = int(self.climb_share * self.epochs)
         self.arrival = Arrival(problem, settings.arrival, after_a_fit(allowance))
-        self.trainer = Trainer(problem, settings, seed, chains * epochs, members=chains)
-        self.batches, self.gradients = self.trainer.batches, self.trainer.gradients
+        self.trainer = Trainer(problem, settings, seed, chains * epochs, holdout, members=chains)
+        self.batches = self.trainer.batches
+        if holdout:
+            rows = np.arange(problem.rows)
+            self.batches = Batches(problem, rows, settings, seed, chains * epochs, chains)
+        self.gradients = self.batches.gradients
         self._at_once = max(1, _VALUES_AT_ONCE // (chains * problem.size))
         self._fitted_at = epochs + 1
         self.plan = Plan(
@@ -77,9 +90,8 @@ class Fitted(Method[FitState]):
             shorten_with="method.budget, method.draws",
         )
 
-    @abstractmethod
     def length_of_map(self, epochs: int) -> int:
-        """The epochs of the MAP fit, among so many."""
+        return int(self.map_share * epochs)
 
     def own_epochs(self, state: FitState) -> int:
         """Those that are left for `run_epoch`."""
@@ -122,8 +134,10 @@ class Fitted(Method[FitState]):
             optimizer = warm_start.with_rate(optimizer, state.map_lr)
             state.map_nll = -self.trainer.run_epoch(state.training, optimizer, self.map_epochs)
             status["train_nll"] = state.map_nll
+            if training.epoch == self.map_epochs:
+                training.theta.copy_(training.best_theta)
         elif self.arrival.is_due(training.climb):
-            self.trainer.climb(training, self.arrival)
+            self.arrival.advance(training.climb, training.theta, self.gradients)
             return state, Step(work=0)
         elif state.steps == self.map_epochs:
             if not training.climb.is_over:

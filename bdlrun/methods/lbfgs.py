@@ -25,8 +25,8 @@ class Lbfgs:
     theta: Tensor
     level: Tensor
     gradient: Tensor
-    # One over the Hessian's diagonal, as far as it is known: along `axes`, if there are any.
     axes: Tensor | None
+    # One over the Hessian's diagonal, as far as it is known: along `axes`, if there are any.
     variances: Tensor
     direction: Tensor
     step: Tensor

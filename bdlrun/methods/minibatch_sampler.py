@@ -18,6 +18,7 @@ from bdlrun.methods.step_tuning import TunedStep
 from bdlrun.methods.temperature import Readings
 from bdlrun.methods.trainer import Trainer, Training
 from bdlrun.settings.checks import at_least, auto_or_positive, enough_budget, positive, setting
+from bdlrun.settings.method import Length
 from bdlrun.support.devices import precise, sharing_cores
 from bdlrun.support.randomness import derive, derive_on
 
@@ -29,8 +30,8 @@ _SHORTEST_CYCLE = 20
 class SamplerSettings(warm_start.WarmStartSettings):
     chains: int = setting(2, positive)
     # Each chain is first trained with `optimizer`, and then has `burn_in` epochs without a draw.
-    # Left out, those are a tenth of the chain, and up to a quarter of a short one.
-    map_epochs: int = setting(10, at_least, 0)
+    # Left out, they are a thirtieth and a tenth of the chain, and more of a short one.
+    map_epochs: Length = setting(None, at_least, 0)
     burn_in: int | None = setting(None, positive)
     # The length of a cosine cycle of the step. 0 keeps it constant.
     cycle_epochs: int = setting(0, at_least, 0)
@@ -41,6 +42,8 @@ class SamplerSettings(warm_start.WarmStartSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         epochs = self.budget // self.chains
+        if self.map_epochs is None:
+            self.map_epochs = max(10, epochs // 30)
         self.burn_in = self.burn_in or max(1, epochs // 10, min(20, epochs // 4))
         needed = self.chains * (self.map_epochs + self.burn_in + 1) + self.tuning_passes
         enough_budget(self.budget, needed, "method.chains, method.map_epochs or method.burn_in")
@@ -69,8 +72,8 @@ class SamplerState:
 
 class MinibatchSampler(Method[SamplerState]):
     length_key = "budget"
-    amount_keys = ("budget", "burn_in", "chains", "group_size", "compile")
-    inherited_keys = ("arrival", "burn_in")
+    amount_keys = ("budget", "map_epochs", "burn_in", "chains", "group_size", "compile")
+    inherited_keys = ("arrival", "map_epochs", "burn_in")
     summed_metrics = ("epochs", "blow_ups", "arrival_passes")
     friction: float
 
@@ -127,6 +130,8 @@ class MinibatchSampler(Method[SamplerState]):
             self.arrival.judge_without_climb(training.climb, training.gains)
         log_likelihood = self._fit(state) if is_fitting else self._sample(state)
         state.epoch += 1
+        # A blow-up in an epoch's last steps shows only in the next, so the draws lag by one.
+        theta = state.tuned.refuge if state.tuned else theta
         return state, Step(
             work=len(theta),
             draws=Draws.one_per_chain(theta.clone(), index) if index >= 0 else None,

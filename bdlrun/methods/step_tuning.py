@@ -84,10 +84,13 @@ class TunedStep:
         self, problem: Problem, theta: Tensor, before: Tensor, of_a_row: Tensor, heat: float
     ) -> Tensor:
         """After an epoch from `before`, with these mean log-likelihoods. Which chains are sound."""
-        level = problem.rows * of_a_row + problem.prior.log_density(theta)
-        # A chain in equilibrium lies half a unit below the mode for each parameter.
-        slack = max(1, heat) * (problem.size + 20) + problem.rows / 10
-        sound = level.isfinite() & (level > self.level - slack)
+        fit, prior = problem.rows * of_a_row, problem.prior.log_density
+        level, fit_before = fit + prior(theta), self.level - prior(before)
+        # In equilibrium the level lies half a unit below the mode for each parameter, and the fit
+        # for each that the data determines. A predicted noise hides a blow-up from the first test.
+        heat, slack = max(1, heat), problem.rows / 10
+        sound = level.isfinite() & (level > self.level - heat * (problem.size + 20) - slack)
+        sound &= fit > fit_before - heat * (min(problem.size, problem.rows) / 4 + 20) - slack
         self.level, own = level.where(sound, self.level), sound[:, None]
         self.refuge = before.where(own, self.refuge)
         if not sound.all():

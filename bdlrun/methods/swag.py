@@ -1,6 +1,6 @@
 """SWA-Gaussian (Maddox et al. 2019). Several chains make MultiSWAG (Wilson and Izmailov 2020).
 
-After a short MAP fit, SGD goes on at a constant rate, and its iterate is collected each epoch. A
+After a MAP fit, SGD goes on at a constant rate, and its iterate is collected each epoch. A
 component has their mean, and half their variances plus half the covariance of the last `rank`.
 
 The automatic rate is the one at which SGD's own noise has the posterior's spread: 2 n / N times a
@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from bdlrun.methods.base import Remark, Report, Tensor, torch
+from bdlrun.methods.base import Problem, Remark, Report, Tensor, torch
 from bdlrun.methods.fitted import FitState, Fitted, FittedSettings
 from bdlrun.methods.step_tuning import TunedStep
-from bdlrun.settings.checks import at_least, auto_or_positive, positive, setting
+from bdlrun.settings.checks import at_least, auto_or_positive, setting, share
 from bdlrun.support.randomness import derive
 
 _STIFFEST, _FEWEST_BATCHES = 1.0, 8
@@ -28,8 +28,8 @@ class SwagSettings(FittedSettings):
     # SGD's rate for the log-posterior of all the rows, or `auto`.
     lr: Any = setting("auto", auto_or_positive)
     rank: int = setting(20, at_least, 2)
-    # Of the MAP fit, if they are under half of a chain's. SGD does not undo a longer one's overfit.
-    map_epochs: int = setting(30, positive)
+    # The share of the rows that picks the MAP fit's best epoch. SGD does not undo an overfit.
+    holdout: float = setting(0.1, share)
     # Whether SGD's batches are drawn with replacement, and hold an eighth of the rows at most.
     resample: bool = True
 
@@ -39,9 +39,10 @@ class Swag(Fitted):
     title = "SWAG"
     version = 2
     brief: ClassVar = {"budget": 6, "chains": 1, "draws": 2, "search_lr": False, "batch_size": 8}
+    map_share = 0.5
 
-    def length_of_map(self, epochs: int) -> int:
-        return min(self.settings.map_epochs, epochs // 2)
+    def __init__(self, problem: Problem, settings: SwagSettings, seed: int) -> None:
+        super().__init__(problem, settings, seed, holdout=settings.holdout)
 
     @property
     def _batch_size(self) -> int:
@@ -64,8 +65,8 @@ class Swag(Fitted):
 
     def begin(self, state: FitState) -> None:
         found, theta, lr = self.measured(state), state.training.theta, self.settings.lr
-        share = (_STIFFEST / found.largest).clamp(max=2 * self._batch_size / self.problem.rows)
-        step = share * found.variances if lr == "auto" else torch.full_like(theta, lr)
+        rate = (_STIFFEST / found.largest).clamp(max=2 * self._batch_size / self.problem.rows)
+        step = rate * found.variances if lr == "auto" else torch.full_like(theta, lr)
         state.tuned = replace(TunedStep.at(theta), step=step)
         rank = min(self.settings.rank, self.own_epochs(state))
         state.own = {

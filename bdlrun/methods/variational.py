@@ -9,7 +9,7 @@ network, often until it predicts a constant. The automatic T is rows / parameter
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from bdlrun.methods.base import Problem, Remark, Tensor, torch
 from bdlrun.methods.fitted import FitState, Fitted, FittedSettings
@@ -26,17 +26,11 @@ class VariationalSettings(FittedSettings):
 
 
 class Variational(Fitted):
-    # The share of the epochs that go to the MAP fit.
-    map_share: ClassVar[float]
-
     def __init__(self, problem: Problem, settings: VariationalSettings, seed: int) -> None:
         super().__init__(problem, settings, seed)
         self.temperature = settings.temperature
         if settings.temperature == "auto":
             self.temperature = min(1.0, problem.rows / problem.size)
-
-    def length_of_map(self, epochs: int) -> int:
-        return int(self.map_share * epochs)
 
     def total_steps(self, state: FitState) -> int:
         return self.own_epochs(state) * self.batches.per_epoch

@@ -38,7 +38,7 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
         ("method", "sghmc", {"search_lr": False}),
         ("method", "smc", {"jumps": 0}),
         ("method", "ivon vi", {"temperature": 1}),
-        ("method", "swag", {"resample": False, "map_epochs": 10**9}),
+        ("method", "swag", {"resample": False, "holdout": 0}),
     ],
 }
 
