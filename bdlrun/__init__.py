@@ -6,13 +6,41 @@ from typing import TYPE_CHECKING, Any
 from bdlrun.version import __version__
 
 if TYPE_CHECKING:
+    from bdlrun import errors, likelihoods, methods, metrics, priors, sklearn
     from bdlrun.api import compare, fit, load, resume, run
+    from bdlrun.posterior import Posterior
+    from bdlrun.sampling import sample
 
-__all__ = ["__version__", "compare", "fit", "load", "resume", "run"]
+__all__ = [
+    "Posterior",
+    "__version__",
+    "compare",
+    "errors",
+    "fit",
+    "likelihoods",
+    "load",
+    "methods",
+    "metrics",
+    "priors",
+    "resume",
+    "run",
+    "sample",
+    "sklearn",
+]
+
+_HOMES = {"sample": "sampling", "Posterior": "posterior"} | dict.fromkeys(
+    ("compare", "fit", "load", "resume", "run"), "api"
+)
 
 
 def __getattr__(name: str) -> Any:
-    """The API imports torch, which `bdlrun --help` should not wait for."""
+    """Each name is imported when it is first used, so that `bdlrun --help` needs no torch."""
     if name not in __all__:
         raise AttributeError(f"module 'bdlrun' has no attribute {name!r}")
-    return getattr(import_module("bdlrun.api"), name)
+    if name in _HOMES:
+        return getattr(import_module(f"bdlrun.{_HOMES[name]}"), name)
+    return import_module(f"bdlrun.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

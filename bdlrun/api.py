@@ -1,6 +1,7 @@
-"""bdlrun from a notebook. The overrides are those of the command line."""
+"""The command from Python: runs with folders, scores and reports. The overrides are its own."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -9,27 +10,36 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from bdlrun import experiment
+from bdlrun import experiment, likelihoods, priors
+from bdlrun.checks import require
 from bdlrun.data import Dataset, dataset_from_arrays
 from bdlrun.errors import UsageError
 from bdlrun.experiment import resumption
 from bdlrun.experiment.assembly import assemble
-from bdlrun.prediction.posterior import Posterior
-from bdlrun.runs.result import Result, has_finished
+from bdlrun.methods import Method
+from bdlrun.posterior import Posterior
+from bdlrun.posterior_file import open_posterior
+from bdlrun.prediction.posterior import RunPosterior
+from bdlrun.runs.finished import has_finished
+from bdlrun.runs.result import Result
 from bdlrun.settings import Config, DatasetSettings
 from bdlrun.settings.config import IN_MEMORY
 
 if TYPE_CHECKING:
-    from bdlrun.cli.comparison import Compared
+    from bdlrun.experiment.comparison import Compared
 
 
-def run(*overrides: str, prior: Any = None, likelihood: Any = None) -> Result:
+def run(
+    *overrides: str, method: Method[Any] | None = None, prior: Any = None, likelihood: Any = None
+) -> Result:
     """`run("method=gibbs", "dataset=mnist")` is `bdlrun method=gibbs dataset=mnist`.
 
     Args:
         *overrides: Settings as on the command line, such as `"prior.variance=1"`.
-        prior: The `torch.distributions` object of one weight, in place of a built-in prior.
-        likelihood: A function from the network's outputs to such an object for the target.
+        method: An object of `bdlrun.methods`, or of your own subclass. No preset applies to it.
+        prior: An object of `bdlrun.priors`, or the `torch.distributions` object of one weight.
+        likelihood: An object of `bdlrun.likelihoods`, or a function from the network's outputs to
+            the target's distribution.
 
     Returns:
         The finished run. One that exists is reused, and one that was stopped resumes.
@@ -37,9 +47,7 @@ def run(*overrides: str, prior: Any = None, likelihood: Any = None) -> Result:
     Raises:
         UsageError: For a mistake in the settings or the data. The message has the remedy.
     """
-    config = _compose(overrides, prior=prior, likelihood=likelihood)
-    with experiment.computing(config):
-        result = experiment.run(config, assemble(config, prior=prior, likelihood=likelihood))
+    result = experiment.run(_compose(overrides, method=method, prior=prior, likelihood=likelihood))
     return replace(result, given={"likelihood": likelihood, "trust_code": True})
 
 
@@ -50,6 +58,7 @@ def fit(
     *overrides: str,
     test: tuple[Any, Any] | None = None,
     vocabulary_size: int | None = None,
+    method: Method[Any] | None = None,
     prior: Any = None,
     likelihood: Any = None,
 ) -> Result:
@@ -63,6 +72,7 @@ def fit(
         test: The inputs and targets to score on. Without them, `dataset.test_share` of the rows
             are held out.
         vocabulary_size: Given if the inputs are token ids, which are never scaled.
+        method: As for `run`.
         prior: As for `run`.
         likelihood: As for `run`.
 
@@ -71,6 +81,7 @@ def fit(
     """
     config = _compose(
         ("dataset=arrays", f"dataset.path={IN_MEMORY}", "model=custom", *overrides),
+        method=method,
         prior=prior,
         likelihood=likelihood,
     )
@@ -80,8 +91,8 @@ def fit(
         )
     load = partial(_from_arrays, (inputs, targets, *(test or ())), vocabulary_size)
     with experiment.computing(config):
-        setup = assemble(config, load, module, prior, likelihood)
-        given = {"module": module, "likelihood": likelihood, "dataset": setup.problem.dataset}
+        setup = assemble(config, load, module)
+        given = {"module": module, "likelihood": likelihood, "dataset": setup.dataset}
         return replace(experiment.run(config, setup), given=given | {"trust_code": True})
 
 
@@ -93,6 +104,7 @@ def resume(
     targets: Any = None,
     test: tuple[Any, Any] | None = None,
     vocabulary_size: int | None = None,
+    method: Method[Any] | None = None,
     prior: Any = None,
     likelihood: Any = None,
     trust_code: bool = False,
@@ -110,6 +122,7 @@ def resume(
         targets: As for `fit`.
         test: As for `fit`.
         vocabulary_size: As for `fit`.
+        method: As for `run`.
         prior: As for `run`.
         likelihood: As for `run`.
         trust_code: Whether to import and run the code that the run names.
@@ -128,19 +141,25 @@ def resume(
     if has_finished(folder):
         return replace(Result.load(folder), given=given)
     objects = {"module": module, "inputs": inputs, "targets": targets}
-    objects |= {"prior": prior, "likelihood": likelihood}
-    names = [name for name, value in objects.items() if value is not None]
-    config = resumption.stored_config(folder, values_of(overrides), trust_code, names)
+    own = {"method": method, "prior": prior, "likelihood": likelihood}
+    # The run has stored the keys of a built-in one.
+    own = {
+        group: each for group, each in own.items() if getattr(each, "kind", "custom") == "custom"
+    }
+    names = [name for name, value in (objects | own).items() if value is not None]
+    config = _with_own(
+        resumption.stored_config(folder, values_of(overrides), trust_code, names), **own
+    )
     load = partial(_from_arrays, (inputs, targets, *(test or ())), vocabulary_size)
     with experiment.computing(config):
-        setup = assemble(config, None if inputs is None else load, module, prior, likelihood)
+        setup = assemble(config, None if inputs is None else load, module)
         result = resumption.resume(folder, config, same_code, setup)
-    return replace(result, given=given | {"dataset": setup.problem.dataset})
+    return replace(result, given=given | {"dataset": setup.dataset})
 
 
 def compare(
     *overrides: str,
-    methods: Sequence[str] | str | None = None,
+    methods: Sequence[str | Method[Any]] | str | None = None,
     budget: int = 1000,
     seeds: int = 3,
     out: str | Path | None = None,
@@ -150,7 +169,8 @@ def compare(
 
     Args:
         *overrides: Settings as on the command line. Each method takes the `method.KEY`s it has.
-        methods: Their names, of which one may be your own `FILE.py`. None is all built-in ones.
+        methods: Names, your own files as `FILE.py` or `FILE.py:CLASS`, and objects. Each gets the
+            budget. None is all built-in ones.
         budget: The passes over the training rows that each run may take.
         seeds: The number of runs of each method.
         out: The folder for the tables and the report. None is a new one under `outputs/sweeps`.
@@ -162,13 +182,18 @@ def compare(
     from bdlrun.cli import comparison
 
     is_launched = any(each.startswith("launcher=") for each in overrides)
-    if objects and is_launched:
+    names = methods.split(",") if isinstance(methods, str) else methods
+    for each in names or ():
+        require(
+            isinstance(each, str | Method), "methods", each, "a name, or an object such as HMC()"
+        )
+    is_here = bool(objects) or not all(isinstance(each, str) for each in names or ())
+    if is_here and is_launched:
         raise UsageError("A launcher's jobs cannot take Python objects. Give files and factories.")
     own = [objects.pop(name) for name in ("module", "inputs", "targets") if name in objects]
     if len(own) not in (0, 3):
         raise UsageError("Give module, inputs and targets together, or none of them.")
-    here = partial(fit, *own, **objects) if own else partial(run, **objects) if objects else None
-    names = methods.split(",") if isinstance(methods, str) else methods
+    here = partial(fit, *own, **objects) if own else partial(run, **objects) if is_here else None
     return comparison.compare(overrides, names, budget, seeds, out, here)
 
 
@@ -181,10 +206,10 @@ def load(
     weights: str | Path | None = None,
     likelihood: Any = None,
 ) -> Posterior:
-    """Open a run's stored posterior, to predict or score with it.
+    """Open a run's stored posterior, or a file that `Posterior.save` wrote.
 
     Args:
-        run: A result, or the folder of a finished run.
+        run: A result, the folder of a finished run, or such a file.
         device: Where to compute. It need not be the run's device.
         module: The network of a run that had its own. It must compute what the run's did.
         trust_code: Whether to import the model's or the likelihood's code that the run names.
@@ -192,12 +217,18 @@ def load(
         likelihood: The function of a run whose likelihood was given in Python.
 
     Returns:
-        The posterior.
+        The posterior. A run's can also `predict` from files and data frames, and `score`.
     """
-    folder = run.folder if isinstance(run, Result) else run
-    return Posterior(
-        folder, device, module=module, trust_code=trust_code, weights=weights, likelihood=likelihood
+    path = run.folder if isinstance(run, Result) else Path(run).expanduser()
+    if path.is_file():
+        return open_posterior(path, module, device, likelihood)
+    posterior = RunPosterior(
+        path, device, module=module, trust_code=trust_code, weights=weights, likelihood=likelihood
     )
+    # Without its network it still gives its draws, and says what is missing when that is needed.
+    with suppress(UsageError):
+        posterior.make_module()
+    return posterior
 
 
 def _from_arrays(
@@ -211,9 +242,30 @@ def _compose(overrides: tuple[str, ...], **given: Any) -> Config:
     from bdlrun.cli.composition import compose_config
     from bdlrun.cli.inheritance import with_continuation
 
-    groups = [group for group, value in given.items() if value is not None]
-    config = compose_config(with_continuation((*(f"{g}=custom" for g in groups), *overrides)))
-    for group in groups:
-        if getattr(config, group).kind != "custom":
+    given = {group: each for group, each in given.items() if each is not None}
+    is_method = isinstance(given.get("method"), Method | None)
+    require(is_method, "method", given.get("method"), "an object such as bdlrun.methods.HMC()")
+    classes = {"method": Method, "prior": priors.Prior, "likelihood": likelihoods.Likelihood}
+    objects = {group: each for group, each in given.items() if isinstance(each, classes[group])}
+    # A distribution or a function takes the keys of the choice `custom`.
+    own = {group: each for group, each in given.items() if group not in objects}
+    chosen = [f"{group}={getattr(each, 'kind', 'custom')}" for group, each in given.items()]
+    for override in overrides:
+        key, _, value = override.lstrip("+").partition("=")
+        group = key.partition(".")[0]
+        if group in objects or (key in own and value != "custom"):
             raise UsageError(f"The {group} is given as an argument too. Leave one of the two out.")
+    return _with_own(compose_config(with_continuation((*chosen, *overrides)), **objects), **own)
+
+
+def _with_own(
+    config: Config, method: Any = None, prior: Any = None, likelihood: Any = None
+) -> Config:
+    """Hands the user's own objects to the settings that stand for them."""
+    if method is not None:
+        config.method.given = method
+    if prior is not None:
+        config.prior.distribution = priors.Custom.of_any(prior).distribution  # type: ignore[attr-defined]
+    if likelihood is not None:
+        config.likelihood.given = likelihoods.Custom.of_any(likelihood, 1).given  # type: ignore[attr-defined]
     return config

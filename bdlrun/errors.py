@@ -29,9 +29,17 @@ class StorageError(BdlrunError):
     """A file could not be written."""
 
 
+class InferenceWarning(UserWarning):
+    """The draws of `bdlrun.sample` may not represent the posterior."""
+
+
 class StoppedError(BdlrunError):
     """A signal ended the run, after a checkpoint."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+
+
+def described(error: Exception) -> str:
+    return str(error) if isinstance(error, BdlrunError) else f"{type(error).__name__}: {error}"

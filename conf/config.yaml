@@ -1,5 +1,5 @@
 # Later entries win, and the command line wins over all of them.
-# Keys and their defaults are in bdlrun/settings and each method's file;
+# Keys and their defaults are in bdlrun/settings and in each group's files;
 # `bdlrun --cfg job` prints them.
 defaults:
   - schema/config@_global_
@@ -8,9 +8,10 @@ defaults:
   - prior: gaussian
   - likelihood: auto
   - method: sae
+  - method@reference_hmc: hmc
   - dataset: digits
-  - optional model_preset: ${dataset}_${model}
-  - optional preset: ${dataset}_${method}
+  - optional model_preset: ${preset_file:${dataset}_${model}}
+  - optional preset: ${preset_file:${dataset}_${method}}
   - experiment: null
   - launcher: null
   - override hydra/job_logging: none

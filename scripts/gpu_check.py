@@ -21,19 +21,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from bdlrun.bayes.problem import Problem
+from bdlrun.compute.devices import exact_arithmetic, repeatable, resolve_device, wait_for
+from bdlrun.core.problem import Problem
 from bdlrun.errors import UsageError
-from bdlrun.methods import build_method
+from bdlrun.methods import AE, HMC, Gibbs
 from bdlrun.runs.record import describe_attempt
-from bdlrun.settings import (
-    AeSettings,
-    GibbsSettings,
-    HmcSettings,
-    MlpSettings,
-    ModelSettings,
-    method_class,
-)
-from bdlrun.support.devices import exact_arithmetic, repeatable, resolve_device, wait_for
+from bdlrun.settings import MlpSettings, ModelSettings
+from bdlrun.settings.conf_folder import method_class
 from tests.gpu import comparisons, sweeps
 from tests.problems import BRIEF, CPU, all_draws, make_problem, random_dataset
 
@@ -110,7 +104,7 @@ class Checks:
 
     def replays(self, method: str) -> str:
         problem = comparisons.problem_on("mlp", self.device)
-        all_draws(build_method(problem, method_class(method).Settings(**BRIEF[method]), 0))
+        all_draws(method_class(method)(**BRIEF[method]).bind(problem, 0))
         if problem.network.declined:
             raise CheckError(str(problem.network.declined))
         return "the results of the plain steps"
@@ -168,10 +162,8 @@ class Speeds:
 
     def gibbs(self, chains: int, engine: str) -> str:
         case = sweeps.Case() if self.quick else replace(sweeps.LARGE_CASES["paper"], rows=60_000)
-        settings = GibbsSettings(
-            sweeps=10**6, chains=chains, batch_size=case.batch_size, engine=engine
-        )
-        method: Any = build_method(case.rule(self.device).problem, settings, 0)
+        settings = Gibbs(sweeps=10**6, chains=chains, batch_size=case.batch_size, engine=engine)
+        method: Any = settings.bind(case.rule(self.device).problem, 0)
         if engine == "auto" and self.device.type == "cuda" and method.engine.name != "triton":
             raise CheckError(" ".join(method.plan.warnings))
         state, trial = method.init(), replace(case, chains=chains).trial(method.rule)
@@ -182,8 +174,8 @@ class Speeds:
     def hmc(self, chains: int) -> str:
         dataset = random_dataset((64,), 10, 20 if self.quick else 1347)
         model = MlpSettings(hidden=[32], activation="tanh")
-        settings = HmcSettings(iterations=10**6, chains=chains, jitter=0, arrival="none")
-        method = build_method(make_problem(dataset, model, 0.2, device=self.device), settings, 0)
+        settings = HMC(iterations=10**6, chains=chains, jitter=0, arrival="none")
+        method = settings.bind(make_problem(dataset, model, 0.2, device=self.device), 0)
         state = method.init()
         rate = chains * settings.leapfrog_steps / self._seconds(lambda: method.step(state))
         return f"{rate:,.0f} gradients/s, {method.plan.execution}"
@@ -196,11 +188,11 @@ class Speeds:
         vocabulary = 20_000 if model == "cnn_lstm" else None
         dataset = random_dataset(shape, classes, rows, vocabulary=vocabulary)
         problem = make_problem(dataset, ModelSettings(kind=model), 0.2, device=self.device)
-        settings = AeSettings(
+        settings = AE(
             budget=members * 10**6, epochs=10**6, batch_size=batch_size, holdout=0, compile=compiled
         )
         settings.optimizer.lr = 1e-4
-        method: Any = build_method(problem, settings, 0)
+        method: Any = settings.bind(problem, 0)
         state = method.init()
         rate = len(state.chains) * rows / self._seconds(lambda: method.step(state))
         text = f"{rate:,.0f} rows/s over {members} members, {method.plan.execution}"
@@ -208,7 +200,7 @@ class Speeds:
             return text
         if self.device.type == "cuda" and "torch.compile" not in method.plan.execution:
             raise CheckError(f"not compiled: {text}")
-        eager: Any = build_method(problem, replace(settings, compile=False), 0)
+        eager: Any = replace(settings, compile=False).bind(problem, 0)
         trainers = method.trainer, eager.trainer
         return f"{text}; {below(_GRADIENT_TOLERANCE, _gradient_error, state.theta, *trainers)}"
 

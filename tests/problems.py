@@ -5,22 +5,32 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from bdlrun.bayes.likelihoods import build_likelihood
-from bdlrun.bayes.problem import Problem
+from bdlrun import likelihoods, priors
+from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset, Scaling, Split
 from bdlrun.models import build_model
-from bdlrun.settings import (
-    LikelihoodSettings,
-    MlpSettings,
-    ModelSettings,
-    PriorSettings,
-    method_class,
-    method_paths,
-)
+from bdlrun.settings import MlpSettings, ModelSettings
 
 CPU = torch.device("cpu")
-# Every method that needs no code of the user's, with settings for a few steps.
-BRIEF = {kind: method_class(kind).brief for kind in method_paths() if kind != "custom"}
+_FITTED = {"chains": 1, "draws": 2, "search_lr": False}
+_SAMPLED = {"map_epochs": 1, "burn_in": 1, "budget": 9, "chains": 1, "search_lr": False}
+# Every method that needs no code of the user's, with keys for a few steps on any network.
+BRIEF = {
+    "ae": {"epochs": 1, "budget": 2},
+    "deep_ensemble": {"epochs": 1, "budget": 2},
+    "gibbs": {"sweeps": 2, "thin": 1, "batch_size": 4, "blocking": "layers", "chains": 1},
+    "hmc": {"iterations": 2, "leapfrog_steps": 2, "chains": 1, "warmup": 0},
+    "ivon": _FITTED | {"budget": 4},
+    "laplace": _FITTED | {"budget": 12},
+    "map": {"epochs": 2},
+    "mclmc": {"budget": 5, "chains": 1},
+    "sae": {"epochs": 1, "short_epochs": 1, "budget": 2},
+    "sghmc": _SAMPLED,
+    "sgld": _SAMPLED,
+    "smc": {"chains": 1, "particles": 2, "ess_share": 0.01, "moves": 4, "leapfrog_steps": 1},
+    "swag": _FITTED | {"budget": 6, "batch_size": 8},
+    "vi": _FITTED | {"budget": 4},
+}
 
 
 def random_dataset(shape=(5,), classes=3, rows=40, seed=0, as_bytes=False, vocabulary=None):
@@ -51,11 +61,18 @@ def random_dataset(shape=(5,), classes=3, rows=40, seed=0, as_bytes=False, vocab
 
 def make_problem(dataset, model=None, variance=1.0, noise_std=None, device=CPU):
     """`model` is settings or a module."""
-    likelihood = build_likelihood(LikelihoodSettings(noise_std=noise_std), len(dataset.class_names))
+    likelihood = likelihoods.Auto(noise_std=noise_std).for_targets(len(dataset.class_names))
     model = model or MlpSettings(hidden=[4], activation="tanh")
     if isinstance(model, ModelSettings):
         model = build_model(model, dataset.input_shape, likelihood.outputs, dataset.vocabulary_size)
-    return Problem.build(dataset, model, PriorSettings(variance=variance), likelihood, device)
+    return problem_of(dataset, model, priors.Gaussian(variance=variance), likelihood, device)
+
+
+def problem_of(dataset, module, prior, likelihood, device=CPU):
+    """It keeps the `dataset`, for a test to look at."""
+    problem = Problem.build(dataset.training_rows(), module, prior, likelihood, device)
+    problem.dataset = dataset
+    return problem
 
 
 def small_problem(kind, rows=16, device=CPU):

@@ -9,7 +9,7 @@ from torch import nn
 
 import bdlrun as api
 from bdlrun.runs.result import Result
-from bdlrun.settings import method_class
+from bdlrun.settings.conf_folder import method_class
 from tests.networks.given import Applying
 from tests.problems import BRIEF, make_problem, random_dataset
 
@@ -63,7 +63,7 @@ def test_the_readmes_python_runs(bdlrun):
 @pytest.mark.parametrize("method", SHORT)
 def test_a_model_that_cannot_be_batched_works_with_every_method(bdlrun, method):
     Path("mine.py").write_text(RECURRENT)
-    keys = vars(method_class(method).Settings(**BRIEF[method]))
+    keys = vars(method_class(method)(**BRIEF[method]))
     doubled = {"group_size": 2, "chains": 2, "budget": 2 * keys.get("budget", 0)}
     own = BRIEF[method] | {key: value for key, value in doubled.items() if key in keys}
     short = [f"method.{key}={value}" for key, value in own.items()]

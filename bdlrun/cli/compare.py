@@ -19,7 +19,11 @@ def main(arguments: list[str]) -> int:
         metavar="KEY=VALUE",
         help="as for a sweep; a method.KEY reaches the methods that have it",
     )
-    add("--methods", metavar="A,B", help="names, and your own FILE.py (default: all built-in ones)")
+    add(
+        "--methods",
+        metavar="A,B",
+        help="names, and your own as FILE.py or FILE.py:CLASS (default: all built-in ones)",
+    )
     add(
         "--budget",
         type=int,

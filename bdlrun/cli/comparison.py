@@ -1,22 +1,22 @@
-"""Running methods at one budget, over seeds, against one reference."""
+"""From a comparison's arguments to the overrides of its runs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bdlrun.cli import sweep
-from bdlrun.cli.composition import check_overrides, literal
+from bdlrun import checks
+from bdlrun.cli.composition import check_overrides, register_own_method
 from bdlrun.cli.launch import hand_over
-from bdlrun.cli.table import show_comparison
 from bdlrun.errors import StoppedError, UsageError
-from bdlrun.reporting.tables.summary_formats import summary_rows
-from bdlrun.reporting.tables.verdict import verdict
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.result import Result
-from bdlrun.runs.search import failures_by_method, list_runs_in
-from bdlrun.settings import checks, method_class, method_paths
+from bdlrun.runs.search import failures_by_method
+from bdlrun.settings.conf_folder import choices, packaged_keys
+
+if TYPE_CHECKING:
+    from bdlrun.experiment.comparison import Compared
 
 BUDGET, SEEDS = 1000, 3
 _SET_OTHERWISE = {
@@ -27,34 +27,18 @@ _SET_OTHERWISE = {
 }
 
 
-@dataclass(frozen=True)
-class Compared:
-    """The outcome of a comparison.
-
-    Attributes:
-        verdict: One sentence on which method did best.
-        summary: The rows of `summary.csv`.
-        results: All the runs.
-        failures: For each method that lacks some or all of its runs, the reason.
-        folder: Where the tables and `report.html` are.
-    """
-
-    verdict: str
-    summary: list[dict[str, Any]]
-    results: list[Result]
-    failures: dict[str, str]
-    folder: Path
-
-
 def compare(
     overrides: Sequence[str],
-    methods: Sequence[str] | None,
+    methods: Sequence[Any] | None,
     budget: int,
     seeds: int,
     out: str | Path | None,
     run_here: Callable[..., Result] | None = None,
-) -> Compared:
-    """As a Hydra sweep, or with `run_here` one run after another in this process."""
+) -> "Compared":
+    """As a Hydra sweep, or with `run_here` one run after another in this process.
+
+    `methods` are names, files, or with `run_here` objects.
+    """
     # Methods that cannot fit the budget ask for another by this key.
     for each in (given := [each for each in overrides if each.startswith("method.budget=")]):
         value = each.partition("=")[2]
@@ -64,49 +48,59 @@ def compare(
     checks.positive("--budget", budget)
     checks.positive("--seeds", seeds)
     check_overrides(overrides)
-    kinds, common = _methods_and_keys(overrides, methods)
+    names, common = _names_and_keys(overrides, methods)
     common = ["report.enabled=false", *common, f"+every_method.budget={budget}"]
     if out is not None and Path(out).expanduser().is_file():
         raise UsageError(f"--out {out} is a file. Name a folder.")
+
+    from bdlrun.experiment.comparison import conclude, one_by_one  # after the quick checks
+
     if run_here is None:
-        results, failures, folder = _sweep(kinds, seeds, common)
+        results, failures, folder = _sweep(names, seeds, common)
     else:
-        results, failures = _one_by_one(kinds, seeds, common, run_here)
+
+        def run_object(method: Any, *keys: str) -> Result:
+            return run_here(*keys, method=method.with_budget(budget))
+
+        runs = [(name, partial(run_here, f"method={name}")) for name in names]
+        for method in (each for each in methods or () if not isinstance(each, str)):
+            name = type(method).__name__ if method.kind == "custom" else method.kind
+            runs.append((name, partial(run_object, method)))
+        results, failures = one_by_one(
+            (name, partial(run, *common, f"seed={seed}"))
+            for name, run in runs
+            for seed in range(seeds)
+        )
         base = results[0].folder.parent if results else Path()
         folder = base / "sweeps" / f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
-    if not results:
-        reasons = dict.fromkeys(failures.values())
-        raise UsageError("\n  ".join(["No method could run:", *reasons]))
-    return _conclude(results, failures, budget, Path(out).expanduser() if out else folder)
+    return conclude(results, failures, budget, Path(out).expanduser() if out else folder)
 
 
-def _methods_and_keys(
-    overrides: Sequence[str], methods: Sequence[str] | None
+def _names_and_keys(
+    overrides: Sequence[str], methods: Sequence[Any] | None
 ) -> tuple[list[str], list[str]]:
+    """Hydra's choices for the methods that are named, and the overrides for all of them."""
     keys = {each.lstrip("+~").partition("=")[0] for each in overrides}
     for key in keys & _SET_OTHERWISE.keys():
         raise UsageError(f"compare sets {key} itself. {_SET_OTHERWISE[key]}")
-    names = (
-        [k for k in method_paths() if k != "custom" or "method.module" in keys]
-        if methods is None
-        else methods
-    )
-    names = list(dict.fromkeys(name.strip() for name in names))
-    own = [name for name in names if "." in name]
-    if len(own) + ("method.module" in keys) > 1:
-        raise UsageError(
-            "compare takes one method of your own at a time. Give a command for each, and then "
-            "use bdlrun table, which shows all the runs."
-        )
-    kinds = list(dict.fromkeys("custom" if name in own else name for name in names))
-    known = {each.name for kind in kinds for each in fields(method_class(kind).Settings)}
-    common = [f"+every_method.module={literal(name)}" for name in own]
+    if methods is None:
+        methods = [
+            kind for kind in choices("method") if kind != "custom" or "method.module" in keys
+        ]
+    named = list(dict.fromkeys(each.strip() for each in methods if isinstance(each, str)))
+    own = [name for name in named if "." in name or ":" in name]
+    if own and "method.module" in keys:
+        raise UsageError("Name your own methods in --methods, and leave method.module out.")
+    known = {
+        key for name in named for key in packaged_keys("method", "custom" if name in own else name)
+    }
+    common = []
     for each in overrides:
         group, _, rest = each.lstrip("+").partition(".")
         if group == "method" and (name := rest.partition("=")[0].partition(".")[0]) not in known:
             raise UsageError(f"None of these methods has the key method.{name}. Leave it out.")
         common.append(f"+every_method.{rest}" if group == "method" else each)
-    return kinds, common
+    return [register_own_method(name) if name in own else name for name in named], common
 
 
 def _sweep(
@@ -120,32 +114,3 @@ def _sweep(
     jobs = sweep_jobs(outcome.folder)
     runs = dict.fromkeys(job.run for job in jobs if job.run)
     return [Result.load(run) for run in runs], failures_by_method(jobs), outcome.folder
-
-
-def _one_by_one(
-    kinds: list[str], seeds: int, common: list[str], run: Callable[..., Result]
-) -> tuple[list[Result], dict[str, str]]:
-    results, failures = [], dict[str, str]()
-    for kind in kinds:
-        for seed in range(seeds):
-            try:
-                results.append(run(*common, f"method={kind}", f"seed={seed}"))
-            except StoppedError:
-                raise
-            except Exception as error:  # as in a sweep, the others go on
-                failures.setdefault(kind, sweep.described(error))
-    return results, failures
-
-
-def _conclude(
-    results: list[Result], failures: dict[str, str], budget: int, folder: Path
-) -> Compared:
-    from bdlrun.reporting.report.comparison_page import write_comparison
-
-    reasons = [f"{kind}: {reason}" for kind, reason in failures.items()]
-    comparisons, summary = show_comparison(results, folder, reasons, failures, at_one_budget=True)
-    list_runs_in(folder, results, failures)
-    sentence = verdict(comparisons, summary, budget)
-    write_comparison(comparisons, summary, sentence, reasons, folder)
-    print(sentence)
-    return Compared(sentence, summary_rows(summary), results, failures, folder)

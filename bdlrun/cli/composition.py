@@ -5,7 +5,7 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -19,15 +19,16 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import MISSING, DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from bdlrun.checks import flatten, require
 from bdlrun.cli.text_keys import as_typed, in_quotes
 from bdlrun.errors import UsageError
-from bdlrun.settings import Config, method_class
-from bdlrun.settings.checks import flatten, require
-from bdlrun.settings.conf_folder import CONF, choices, class_paths
-from bdlrun.settings.schemas import GROUPS, config_from, schema_of, unknown_key
+from bdlrun.settings import Config
+from bdlrun.settings.conf_folder import CONF, choices, method_class, packaged_keys, preset_file
+from bdlrun.settings.schemas import GROUPS, SCHEMAS, config_from, unknown_key
 
 # Hydra passes over a missing choice in these groups, because most pairings have none.
 _OPTIONAL_GROUPS = ("preset", "model_preset")
+_own_methods: dict[str, str] = {}
 # The user chooses the names below these.
 _OPEN_KEYS = re.compile(r"\w+\.options\.|shifts\.|every_method\.|prior\.layers\b")
 
@@ -35,10 +36,18 @@ _OPEN_KEYS = re.compile(r"\w+\.options\.|shifts\.|every_method\.|prior\.layers\b
 OmegaConf.register_new_resolver(
     "expanduser", lambda path: str(Path(path).expanduser()), replace=True
 )
+OmegaConf.register_new_resolver("preset_file", preset_file, replace=True)
 
 
 @dataclass(kw_only=True)
 class _Command(Config):
+    # Their YAML files fill these in. A default's class would rule out its siblings.
+    dataset: Any = MISSING
+    model: Any = MISSING
+    prior: Any = MISSING
+    likelihood: Any = MISSING
+    method: Any = MISSING
+    reference_hmc: Any = MISSING
     # For a sweep over methods: keys that each takes if it has them, and `budget` in passes for all.
     every_method: dict[str, Any] = field(default_factory=dict)
 
@@ -46,33 +55,44 @@ class _Command(Config):
 @cache
 def register_schemas() -> None:
     store = ConfigStore.instance()
-    root = OmegaConf.structured(_Command)
-    for group in GROUPS:
-        root[group] = MISSING  # or the default's class would rule out its siblings
-    # From the class: an instance would have derived its warm-up from the default length.
-    root.reference_hmc = OmegaConf.structured(method_class("hmc").Settings)
-    store.store(group="schema", name="config", node=root)
-    for group, (plain, *special) in GROUPS.items():
+    store.store(group="schema", name="config", node=_Command)
+    for group, (plain, *special) in SCHEMAS.items():
         store.store(group=f"schema/{group}", name="plain", node=plain, package=group)
         for schema in special:
             store.store(group=f"schema/{group}", name=schema.kind, node=schema, package=group)
-    for group in ("method", "prior", "likelihood"):
-        for kind, path in class_paths(group).items():
-            store.store(path, schema_of(group, kind), group=f"schema/{group}", package=group)
 
 
-def compose_config(overrides: Sequence[str]) -> Config:
-    """The settings that `bdlrun` would run with."""
+def register_own_method(module: str) -> str:
+    """Makes the method in this file a choice that a sweep can take, and returns its name."""
+    name = re.sub(r"\W", "_", re.split(r"[:/\\]", module.removesuffix(".py"))[-1])
+    while name in choices("method") or _own_methods.setdefault(name, module) != module:
+        name = f"own_{name}"
+    keys = packaged_keys("method", "custom") | {"module": module.replace("${", "\\${")}
+    ConfigStore.instance().store(name, keys, group="method", package="method")
+    return name
+
+
+def compose_config(overrides: Sequence[str], **objects: Any) -> Config:
+    """The settings that `bdlrun` would run with. `objects` replace the groups of their names."""
     overrides = for_hydra(overrides)
     with explained_errors(overrides):
-        return to_config(_compose(overrides))
+        return to_config(_compose(overrides), **objects)
 
 
-def to_config(composed: DictConfig) -> Config:
+def to_config(composed: DictConfig, **objects: Any) -> Config:
+    values, budget = plain_values(composed)
+    if budget is not None and "method" not in objects:
+        method = values["method"]
+        method |= method_class(method["kind"]).keys_for_budget(method, budget)
+    return config_from(values | objects)
+
+
+def plain_values(composed: DictConfig) -> tuple[dict[str, Any], int | None]:
+    """The command's settings, and any budget that it gives every method. This needs no torch."""
     composed = copy.deepcopy(composed)
     shared = dict(flatten(_plain(composed.every_method)))
     budget = shared.pop("budget", None)
-    known = sorted({each.name for schema in GROUPS["method"] for each in fields(schema)})
+    known = sorted({key for kind in choices("method") for key in packaged_keys("method", kind)})
     if unknown := [key for key in shared if key.partition(".")[0] not in known]:
         raise unknown_key(f"every_method.{unknown[0]}", known)
     with read_write(composed):
@@ -83,9 +103,7 @@ def to_config(composed: DictConfig) -> Config:
     del values["every_method"]
     if budget is not None:
         require(isinstance(budget, int) and budget > 0, "budget", budget, "a whole number above 0")
-        method = values["method"]
-        method |= method_class(method["kind"]).keys_for_budget(method, budget)
-    return config_from(values)
+    return values, budget
 
 
 def _plain(node: DictConfig) -> dict[str, Any]:
@@ -97,6 +115,9 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
     check_overrides(overrides)
     prepared = []
     for override in map(as_typed, overrides):
+        key, equals, names = override.partition("=")
+        if key in _OPTIONAL_GROUPS:
+            override = key + equals + ",".join(map(preset_file, names.split(",")))
         # Hydra first composes a sweep without its swept keys, where the default choice of a group
         # would refuse the keys of the chosen ones. In each job, the later override wins.
         group, swept = _group_choices(override)
@@ -123,10 +144,10 @@ def check_overrides(overrides: Sequence[str]) -> None:
         if not equals and not key.startswith("~"):
             raise UsageError(f"{override!r} is neither a command nor KEY=VALUE. See bdlrun --help.")
         name = key.lstrip("+~")
-        if name.endswith(".kind"):
-            raise UsageError(f"{name} cannot be set. Use {name.removesuffix('.kind')}={value}.")
+        if name.endswith((".kind", "._target_")):
+            raise UsageError(f"{name} cannot be set. Use {name.rpartition('.')[0]}={value}.")
         if name in _OPTIONAL_GROUPS and not key.startswith("~"):
-            for choice in set(value.split(",")) - set(choices(name)):
+            for choice in set(map(preset_file, value.split(","))) - set(choices(name)):
                 raise _unknown_choice(name, choice)
         if choices(name) and re.fullmatch(r"[-+.\d]+|true|false|\{.*\}", value):
             raise _unknown_choice(name, value)
@@ -179,7 +200,7 @@ def overrides_of(config: Config) -> list[str]:
     leaves = flatten({name: values[name] for name in names})
     groups = [f"{group}={values[group]['kind']}" for group in GROUPS]
     return groups + [
-        f"{'+' * bool(_OPEN_KEYS.match(key))}{key}={literal(value)}"
+        f"{'+' if _OPEN_KEYS.match(key) else ''}{key}={literal(value)}"
         for key, value in leaves
         if not key.endswith(".kind")
     ]
@@ -245,7 +266,7 @@ def _unknown_key(key: str, overrides: Sequence[str]) -> UsageError:
     if group not in GROUPS or "kind" not in node:
         return error
     kinds = groups.get(group, []) if group == "method" else []
-    is_shared = any(parts[0] in {f.name for f in fields(schema_of(group, k))} for k in kinds)
+    is_shared = any(parts[0] in packaged_keys(group, kind) for kind in kinds)
     remedy = (
         f" For the methods that have it, write +every_method.{rest}=VALUE." if is_shared else ""
     )

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from bdlrun.cli.predict import add_network_options
 from bdlrun.errors import UsageError
+from bdlrun.files.atomic import write_atomically
 from bdlrun.runs.result import Result
-from bdlrun.support.atomic import write_atomically
 
 
 def main(arguments: list[str]) -> int:

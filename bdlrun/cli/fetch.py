@@ -2,9 +2,10 @@
 
 import argparse
 
+from bdlrun import checks
 from bdlrun.data.catalogue import DATASET_KINDS, fetch_dataset
 from bdlrun.errors import UsageError
-from bdlrun.settings import checks, data_folder
+from bdlrun.settings import data_folder
 from bdlrun.settings.dataset import OWN_KINDS
 
 _FOLDER_KEY = "data_dir="

@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import time
-from dataclasses import replace
 from importlib.util import find_spec
 
 import hydra
@@ -18,6 +17,7 @@ from bdlrun.cli import sweep
 from bdlrun.cli.composition import (
     explained_errors,
     for_hydra,
+    plain_values,
     register_schemas,
     to_config,
 )
@@ -69,18 +69,21 @@ def job(composed: DictConfig) -> float:
 
 
 def _run_alone(composed: DictConfig) -> float:
-    config = to_config(composed)  # before the slow imports
     if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
-        config = replace(config, restart=False)  # or every requeue would delete the work so far
+        composed.restart = False  # or every requeue would delete the work so far
+    values, budget = plain_values(composed)
+    command = values | {"budget": budget}
 
     from bdlrun.reporting.terminal import print_result
     from bdlrun.runs import shortcuts
 
-    started, result = time.time_ns(), shortcuts.known_result(config)
+    started, result = time.time_ns(), shortcuts.known_result(command)
     if result is None:
+        config = to_config(composed)  # before the slowest imports
+
         from bdlrun.experiment import run
 
-        shortcuts.remember(config, result := run(config), started)
+        shortcuts.remember(command, result := run(config), started)
     print_result(result)
     return sweep.objective(result.metrics)
 

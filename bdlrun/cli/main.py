@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bdlrun.cli.messages import INTERRUPTED, show_messages
 from bdlrun.errors import BdlrunError
-from bdlrun.support.atomic import UNWRITABLE, cannot_write
+from bdlrun.files.atomic import UNWRITABLE, cannot_write
 from bdlrun.version import __version__
 
 # Each is a module beside this one with a function `main(arguments) -> exit status`.

@@ -5,6 +5,7 @@ import logging
 import shlex
 from pathlib import Path
 
+from bdlrun import checks
 from bdlrun.cli.composition import compose_config
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.papers.catalogue import EXHIBITS, commands_of, part_of
@@ -12,8 +13,7 @@ from bdlrun.papers.exhibit import Job
 from bdlrun.papers.sheet import JobRuns, Sheet
 from bdlrun.papers.writing import write_sheet
 from bdlrun.reporting.terminal import console, make_table, print_remarks
-from bdlrun.settings import checks
-from bdlrun.support.wording import duration
+from bdlrun.text.wording import duration
 
 log = logging.getLogger(__name__)
 

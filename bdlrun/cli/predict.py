@@ -7,18 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bdlrun.settings.dataset import DECIMAL_MARKS, HEADER_CHOICES
-from bdlrun.support.wording import counted
+from bdlrun.text.wording import counted
 
 
 def main(arguments: list[str]) -> int:
     given = _parser().parse_args(arguments)
     from bdlrun.prediction.batch import ReadOptions
-    from bdlrun.prediction.posterior import Posterior
+    from bdlrun.prediction.posterior import RunPosterior
     from bdlrun.prediction.writing import check_destination, replacing, write_rows
 
     if given.out:
         check_destination(given.out, given.input, given.run)
-    posterior = Posterior(
+    posterior = RunPosterior(
         given.run, given.device, trust_code=given.trust_code, weights=given.weights
     )
     options = ReadOptions(

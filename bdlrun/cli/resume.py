@@ -9,7 +9,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from bdlrun.cli.composition import explained_errors, for_hydra
 from bdlrun.errors import UsageError
-from bdlrun.runs.result import Result, has_finished
+from bdlrun.runs.finished import has_finished
+from bdlrun.runs.result import Result
 
 # All other keys that a resumed run takes are text, such as paths.
 _TYPES: dict[str, Any] = {

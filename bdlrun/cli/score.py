@@ -9,7 +9,7 @@ from bdlrun.cli.predict import add_posterior_options
 from bdlrun.errors import UsageError
 from bdlrun.reporting.terminal import console, make_table, print_remarks, score_rows
 from bdlrun.runs.files import write_json
-from bdlrun.support.wording import flaw_of, labelled
+from bdlrun.text.wording import flaw_of, labelled
 
 
 def main(arguments: list[str]) -> int:
@@ -64,9 +64,9 @@ def main(arguments: list[str]) -> int:
 def _on_other_rows(run: Path, options: argparse.Namespace) -> int:
     if options.overrides:
         raise UsageError("With --on, the run brings all its settings. Leave the KEY=VALUE out.")
-    from bdlrun.prediction.posterior import Posterior
+    from bdlrun.prediction.posterior import RunPosterior
 
-    posterior = Posterior(
+    posterior = RunPosterior(
         run, options.device, trust_code=options.trust_code, weights=options.weights
     )
     reading = {name: getattr(options, name) for name in ("sheet", "decimal", "header", "encoding")}

@@ -22,11 +22,11 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from bdlrun.cli.composition import explained_errors, to_config
-from bdlrun.errors import BdlrunError, StoppedError
+from bdlrun.errors import BdlrunError, StoppedError, described
+from bdlrun.files.atomic import UNWRITABLE, cannot_write
 from bdlrun.runs.files import write_json
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.signals import handling
-from bdlrun.support.atomic import UNWRITABLE, cannot_write
 
 # In the sweep's folder, it tells the jobs that have not started to stay so.
 _STOP_FILE = ".stopped"
@@ -63,10 +63,6 @@ def objective(metrics: Mapping[str, float]) -> float:
     """Never a score on the test labels, which must not steer a search."""
     names = ("val_nll", "total_variation", "w1")
     return next((metrics[name] for name in names if name in metrics), math.nan)
-
-
-def described(error: Exception) -> str:
-    return str(error) if isinstance(error, BdlrunError) else f"{type(error).__name__}: {error}"
 
 
 def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
@@ -147,7 +143,7 @@ def _forget_earlier_sweep(folder: Path) -> None:
 
 
 def _summarise(folder: Path) -> int:
-    from bdlrun.cli.table import show_comparison
+    from bdlrun.reporting.tables.showing import show_comparison
     from bdlrun.runs.result import Result
     from bdlrun.runs.search import failures_by_method
 

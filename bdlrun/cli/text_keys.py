@@ -14,13 +14,15 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from bdlrun.settings import Config
-from bdlrun.settings.schemas import GROUPS
+from bdlrun.settings.schemas import SCHEMAS
 
 # These take a name or a list of names, which their type cannot say.
 _LISTS_OF_NAMES = re.compile(
     r"dataset\.(target|ignore|categories|numbers|exact_labels|missing|measured)|model\.infer"
 )
-_OTHER_TEXT_KEYS = re.compile(r"shifts\.\w+|hydra\.(run|sweep)\.dir")
+_OTHER_TEXT_KEYS = re.compile(
+    r"method\.(module|name)|prior\.factory|likelihood\.function|shifts\.\w+|hydra\.(run|sweep)\.dir"
+)
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 # One of the values between commas. A comma in quotes or brackets, or after a backslash, is its own.
 _VALUE = re.compile(
@@ -84,5 +86,5 @@ def _keys_of_type_str() -> set[str]:
             elif kind in (str, str | None):
                 yield prefix + name
 
-    schemas = [(each, f"{group}.") for group, own in GROUPS.items() for each in own]
+    schemas = [(each, f"{group}.") for group, own in SCHEMAS.items() for each in own]
     return {key for schema in [(Config, ""), *schemas] for key in keys(*schema)}

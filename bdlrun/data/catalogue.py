@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bdlrun import checks
 from bdlrun.data.builtin import cifar, competition, dermamnist, digits, imdb, mnist, noisy_xor, uci
 from bdlrun.data.dataset import Dataset, RawDataset
 from bdlrun.data.own import arrays, images
@@ -17,7 +18,6 @@ from bdlrun.settings import (
     ImagesSettings,
     TableSettings,
     UciSettings,
-    checks,
 )
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from bdlrun.data.related_rows import leaving_rows
+from bdlrun.core.rows import Rows
 
 if TYPE_CHECKING:
     from bdlrun.data.own.table.encoding import TableEncoding
@@ -144,19 +144,18 @@ class Dataset:
             target_classes=(),
         )
 
-    def held_out_rows(
-        self, count: int, random: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of about `count` training rows to hold out, and of the others, both sorted.
-
-        They are chosen as the test rows were, unless all training rows belong together.
-        """
-        train, leaves = self.train, np.zeros(len(self.train), bool)
-        if count and train.are_related:
-            leaves = leaving_rows(train.groups, train.times, count, random)
-        if not leaves.any():
-            leaves[random.permutation(len(train))[:count]] = True
-        return np.flatnonzero(leaves), np.flatnonzero(~leaves)
+    def training_rows(self) -> Rows:
+        train, targets = self.train, self.network_targets(self.train)
+        assert targets is not None
+        are_bytes = train.inputs.dtype == np.uint8
+        return Rows(
+            train.inputs,
+            targets,
+            self.network_inputs,
+            (self.input_scaling.mean, self.input_scaling.std) if are_bytes else None,
+            train.groups,
+            train.times,
+        )
 
     @property
     def are_images(self) -> bool:

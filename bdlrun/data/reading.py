@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from bdlrun.errors import BdlrunError, UsageError
-from bdlrun.support.user_code import is_users
-from bdlrun.support.wording import counted, listed
+from bdlrun.own_code.user_code import is_users
+from bdlrun.text.wording import counted, listed
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from enum import IntEnum
 
 import numpy as np
 
+from bdlrun.core.related_rows import leaving_rows, units_in_order
 from bdlrun.data.dataset import Split, Task
-from bdlrun.data.related_rows import leaving_rows, units_in_order
 from bdlrun.errors import UsageError
 
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun.compute.randomness import derive
 from bdlrun.data.dataset import Dataset, Split
 from bdlrun.data.references.reference import Reference
 from bdlrun.evaluation.chain_errors import floor, monte_carlo_errors
-from bdlrun.evaluation.diagnostics import chain_diagnostics
 from bdlrun.evaluation.evaluator import Evaluation
 from bdlrun.evaluation.predictions import ClassPredictions, Predictions
-from bdlrun.evaluation.scorers import Metrics, Scorer
+from bdlrun.evaluation.scorer import Metrics, Scorer
+from bdlrun.files.large_arrays import row_blocks
+from bdlrun.metrics.diagnostics import chain_diagnostics
 from bdlrun.settings import EvaluationSettings
-from bdlrun.support.large_arrays import row_blocks
-from bdlrun.support.randomness import derive
-from bdlrun.support.remarks import Remark
+from bdlrun.text.remarks import Remark
 
 _ALL = slice(None)
 _FROM_SAMPLES = ("crps", "w1", "w2")

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun.compute.randomness import derive
 from bdlrun.data.references.reference import ChainValues
 from bdlrun.evaluation.predictive import RunningPredictive
-from bdlrun.evaluation.scorers import Metrics, Scorer
-from bdlrun.support.randomness import derive
+from bdlrun.evaluation.scorer import Metrics, Scorer
 
 _HALVINGS, _MOST_GROUPS, _QUANTILES, _RESAMPLES = 20, 16, 250, 200
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.problem import Problem
-from bdlrun.data.dataset import Split
+from bdlrun.core.problem import Problem
+from bdlrun.data.dataset import Dataset, Split
 from bdlrun.errors import NonFiniteError
 from bdlrun.evaluation.predictive import RunningPredictive
-from bdlrun.evaluation.scorers import Scorer
+from bdlrun.evaluation.scorer import Scorer
 from bdlrun.evaluation.thinned import Thinned
 
 _OUTPUTS_AT_ONCE = 2_000_000
@@ -66,10 +66,13 @@ class Evaluation:
 
 class Evaluator:
     def __init__(
-        self, problem: Problem, scorer: Scorer, ood_inputs: np.ndarray | None = None
+        self,
+        problem: Problem,
+        dataset: Dataset,
+        scorer: Scorer,
+        ood_inputs: np.ndarray | None = None,
     ) -> None:
         self.problem, self.scorer = problem, scorer
-        dataset = problem.dataset
         ood = None if ood_inputs is None else Split(ood_inputs, None)
         splits = {"test": dataset.test, "validation": dataset.validation, "ood": ood}
         splits |= {f"shift-{name}": rows for name, rows in dataset.shifts.items()}

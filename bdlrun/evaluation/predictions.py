@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import entr
 
 from bdlrun.data.dataset import Scaling
-from bdlrun.support.large_arrays import OnDisk, by_rows
+from bdlrun.files.large_arrays import OnDisk, by_rows
 
 
 class Components(NamedTuple):

@@ -6,18 +6,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bdlrun.compute.randomness import derive
 from bdlrun.evaluation.predictions import Components, Predictions
+from bdlrun.evaluation.scorer import Scorer
 from bdlrun.evaluation.thinned import Thinned
-from bdlrun.support.randomness import derive
-
-if TYPE_CHECKING:
-    from bdlrun.evaluation.scorers import Scorer
 
 _IN_CPU_CACHE = 100_000  # outputs
 _COMPONENTS = 1024
@@ -40,7 +37,7 @@ class RunningPredictive:
     @classmethod
     def empty(
         cls,
-        scorer: "Scorer",
+        scorer: Scorer,
         rows: int,
         has_targets: bool,
         chains: int,
@@ -62,7 +59,7 @@ class RunningPredictive:
 
     def add(
         self,
-        scorer: "Scorer",
+        scorer: Scorer,
         outputs: Tensor,
         targets: Tensor | None,
         chains: list[int],
@@ -131,7 +128,7 @@ class RunningPredictive:
 
     def predictions(
         self,
-        scorer: "Scorer",
+        scorer: Scorer,
         rng: np.random.Generator,
         chains: Sequence[int] | None = None,
         start: int = 0,
@@ -166,7 +163,7 @@ class RunningPredictive:
         )
 
 
-def predict(scorer: "Scorer", outputs: Iterable[Tensor], rows: int, draws: int) -> Predictions:
+def predict(scorer: Scorer, outputs: Iterable[Tensor], rows: int, draws: int) -> Predictions:
     """From the outputs of so many draws, which come a few at a time."""
     predictive, seen = RunningPredictive.empty(scorer, rows, False, 1, draws, [0]), 0
     for some in outputs:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.support import large_arrays
-from bdlrun.support.large_arrays import OnDisk
+from bdlrun.files import large_arrays
+from bdlrun.files.large_arrays import OnDisk
 
 
 @dataclass

@@ -2,9 +2,9 @@
 
 import math
 
-from bdlrun.evaluation.diagnostics import CONVERGED_ESS, CONVERGED_RHAT
-from bdlrun.evaluation.scorers import Metrics
-from bdlrun.support.remarks import Remark
+from bdlrun.evaluation.scorer import Metrics
+from bdlrun.metrics.diagnostics import CONVERGED_ESS, CONVERGED_RHAT
+from bdlrun.text.remarks import Remark
 
 
 def convergence_faults(quality: Metrics) -> list[str]:

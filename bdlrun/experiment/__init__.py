@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from bdlrun.compute.devices import exact_arithmetic, explained_memory_errors, thread_limit
 from bdlrun.errors import StoppedError
 from bdlrun.experiment.assembly import Setup, assemble
-from bdlrun.experiment.belief import require_free_names
 from bdlrun.experiment.inference import infer
 from bdlrun.experiment.location import ReferenceChoice, locate
 from bdlrun.experiment.references import choose_reference, kept_reference
 from bdlrun.experiment.stored_problem import as_stored
-from bdlrun.prediction.posterior import Posterior
+from bdlrun.experiment.targets import require_free_names
+from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.reporting.report.page import check_report_settings, write_report
 from bdlrun.runs.continuation import check_continuation, continued_settings
 from bdlrun.runs.folder import RunFolder, resume_command
 from bdlrun.runs.result import Result
-from bdlrun.settings import Config, method_class
-from bdlrun.support.devices import exact_arithmetic, explained_memory_errors, thread_limit
+from bdlrun.settings import Config
 
 
 def run(config: Config, subject: Setup | None = None) -> Result:
@@ -34,7 +34,7 @@ def run(config: Config, subject: Setup | None = None) -> Result:
 def complete(config: Config, setup: Setup, reference: ReferenceChoice, folder: RunFolder) -> Result:
     """Do what is missing in the folder, up to the report."""
     problem = setup.problem
-    check_report_settings(config.report, problem.dataset)
+    check_report_settings(config.report, setup.dataset)
     try:
         result = infer(config, setup, reference, folder)
     except (KeyboardInterrupt, StoppedError) as stop:
@@ -43,9 +43,9 @@ def complete(config: Config, setup: Setup, reference: ReferenceChoice, folder: R
         raise
     is_missing = not (result.folder / "report.html").exists()
     if config.report.enabled and (is_missing or config.report.along is not None):
-        posterior = Posterior(result.folder, problem.device)
+        posterior = RunPosterior(result.folder, problem.device)
         posterior.network, posterior.scorer = problem.network, setup.scorer
-        write_report(result, problem.dataset, config.report, posterior, problem)
+        write_report(result, setup.dataset, config.report, posterior, problem)
     return result
 
 
@@ -63,10 +63,10 @@ def computing(config: Config) -> Iterator[None]:
 
 
 def _prepared(config: Config, setup: Setup | None) -> tuple[Config, Setup, ReferenceChoice]:
-    config = replace(config, method=method_class(config.method.kind).resolve(config.method)[0])
+    config = replace(config, method=config.method.resolved())
     setup = setup or assemble(config)
     config = replace(config, **setup.settled)
-    require_free_names(setup.problem.dataset.target_names, config.shifts)
+    require_free_names(setup.dataset.target_names, config.shifts)
     if not config.continue_from:
         return config, setup, choose_reference(config, setup)
     earlier = Result.load(config.continue_from)

@@ -12,20 +12,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from bdlrun.bayes.likelihoods.custom import likelihood_digest, likelihood_values_digest
-from bdlrun.bayes.priors.custom import prior_values_digest
-from bdlrun.bayes.problem import Problem
-from bdlrun.bayes.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
+from bdlrun import priors
+from bdlrun.compute.devices import exact_arithmetic, resolve_device
+from bdlrun.compute.randomness import derive
+from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset, load_dataset, load_ood_inputs
 from bdlrun.errors import UsageError
-from bdlrun.evaluation.scorers import Scorer, scorer_for
-from bdlrun.experiment.belief import blaming_likelihood, likelihoods_for, suited, with_task
-from bdlrun.experiment.given_model import LikelihoodOf, Load, Pairing, as_built_in, pair
+from bdlrun.evaluation.scorer import Scorer
+from bdlrun.evaluation.scorers import scorer_for
+from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
 from bdlrun.experiment.resources import choose_device, require_room_for_model
+from bdlrun.experiment.targets import blaming_likelihood, likelihood_for, suited, with_task
+from bdlrun.likelihoods.custom import likelihood_digest, likelihood_values_digest
 from bdlrun.models import build_model
-from bdlrun.models.definition import object_digest
-from bdlrun.models.probe import Probe, describe_rows
 from bdlrun.models.torchvision import is_file
+from bdlrun.network.definition import object_digest
+from bdlrun.network.probe import Probe, describe_rows
+from bdlrun.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
 from bdlrun.prediction.labelled import with_shifts
 from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.identity import Identity, problem_part, settings_identity
@@ -39,9 +42,7 @@ from bdlrun.settings import (
     TorchvisionSettings,
     data_folder,
 )
-from bdlrun.support.devices import exact_arithmetic, resolve_device
-from bdlrun.support.randomness import derive
-from bdlrun.support.remarks import Filed, Remark, filed
+from bdlrun.text.remarks import Filed, Remark, filed
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Setup:
     """What a run is about, whatever its method."""
 
     problem: Problem
+    dataset: Dataset
     scorer: Scorer
     identity: Identity
     ood_inputs: np.ndarray | None
@@ -73,10 +75,8 @@ def assemble(
     config: Config,
     data: Dataset | Load | None = None,
     module: nn.Module | None = None,
-    prior: Any = None,
-    likelihood: Any = None,
 ) -> Setup:
-    """A dataset or a way to load one, a module, a prior and a likelihood replace the configured."""
+    """A dataset or a way to load one, and a module, replace those that the settings name."""
     resolve_device(config.device)  # so that a missing one shows before the data is read
     data_dir = data_folder(config.data_dir)
     load = (lambda _: data) if isinstance(data, Dataset) else data
@@ -87,15 +87,10 @@ def assemble(
             f"prior.mean=weights needs a network that comes with weights, and model={model.kind} "
             "has none. Use prior.mean=zero."
         )
-    again = partial(assemble, data=data, module=module, prior=prior, likelihood=likelihood)
-    likelihood_of = likelihoods_for(config.likelihood, likelihood)
+    again = partial(assemble, data=data, module=module)
     if (tasked := with_task(config.dataset, config.likelihood)) != config.dataset:
-        config, load = replace(config, dataset=tasked), blaming_likelihood(load, likelihood_of)
-    pairing = (
-        pair(config, load, module, likelihood_of)
-        if is_given
-        else _built_in(config, load, likelihood_of)
-    )
+        config, load = replace(config, dataset=tasked), blaming_likelihood(load, config.likelihood)
+    pairing = pair(config, load, module) if is_given else _built_in(config, load)
     likelihood, model = pairing.likelihood, pairing.model or model
     dataset = suited(pairing.dataset, likelihood, config.likelihood.kind)
     # What was decided about a user's own data and network is worth checking before a long run.
@@ -116,11 +111,17 @@ def assemble(
     if why:
         log.info("device=auto picks %s, because %s.", device, why)
     problem = Problem.build(
-        dataset, pairing.module, config.prior, likelihood, device, pairing.kept, prior
+        dataset.training_rows(),
+        pairing.module,
+        config.prior,
+        likelihood,
+        device,
+        pairing.kept,
+        len(dataset.test),
     )
     if config.shifts:
-        about = describe_posterior(problem, config)
-        problem.dataset = with_shifts(dataset, config.shifts, about, likelihood)
+        about = describe_posterior(problem, dataset, config)
+        dataset = with_shifts(dataset, config.shifts, about, likelihood)
     network = None
     if probe:
         start = problem.network.initial(derive(0, "identity"))
@@ -130,10 +131,11 @@ def assemble(
         network = hashlib.sha256(probe.definition.encode() + start.numpy().tobytes()).hexdigest()
     if dataset.target_classes:
         identity["target_classes"] = [list(each) for each in dataset.target_classes]
-    identity |= _digests_of_own_code(config, problem)
-    notes = [*pairing.notes, *_notes_on_belief(config, problem)]
+    identity |= _digests_of_own_code(problem)
+    notes = [*pairing.notes, *_notes_on_problem(problem)]
     return Setup(
         problem=problem,
+        dataset=dataset,
         scorer=scorer_for(
             likelihood,
             dataset.target_scaling,
@@ -159,22 +161,21 @@ def _settled_split(settings: DatasetSettings, dataset: Dataset) -> DatasetSettin
     return settings
 
 
-def _digests_of_own_code(config: Config, problem: Problem) -> Identity:
+def _digests_of_own_code(problem: Problem) -> Identity:
     """Of the objects that were built, wherever their code came from."""
     digests = {}
-    if config.prior.kind == "custom":
-        own: Any = getattr(problem.prior, "weights", problem.prior)
+    if isinstance(own := problem.prior.family, priors.Custom):
         digests["prior_digest"] = object_digest(own.distribution)
-        digests["prior_values"] = prior_values_digest(problem.prior)
-    if config.likelihood.kind == "custom":
+        digests["prior_values"] = own.values_digest()
+    if problem.likelihood.of_one_target.kind == "custom":
         digests["likelihood_digest"] = likelihood_digest(problem.likelihood)
         digests["likelihood_values"] = likelihood_values_digest(problem.likelihood)
     return digests
 
 
-def _built_in(config: Config, load: Load, likelihood_of: LikelihoodOf) -> Pairing:
+def _built_in(config: Config, load: Load) -> Pairing:
     dataset = load(settings := as_built_in(config.dataset))
-    likelihood = likelihood_of(dataset)
+    likelihood = likelihood_for(dataset, config.likelihood)
     facts = dataset.input_shape, likelihood.model_outputs, dataset.vocabulary_size
     require_room_for_model(config.model, *facts[:2])
     return Pairing(
@@ -182,8 +183,8 @@ def _built_in(config: Config, load: Load, likelihood_of: LikelihoodOf) -> Pairin
     )
 
 
-def _notes_on_belief(config: Config, problem: Problem) -> Iterator[Remark]:
-    if config.prior.kind == "custom":
+def _notes_on_problem(problem: Problem) -> Iterator[Remark]:
+    if problem.prior.family.kind == "custom":
         text = (
             f"Your prior stands as it is, with a variance of about {problem.prior.variance:.3g}. "
             "prior.variance reaches it only through a factory's argument of that name."
@@ -195,5 +196,8 @@ def _notes_on_belief(config: Config, problem: Problem) -> Iterator[Remark]:
             f"network sees, has the prior N({PRIOR_MEAN:g}, {PRIOR_VARIANCE**0.5:g}^2)."
         )
         yield Remark("shared_noise", text)
-    if not (problem.dataset.class_names or problem.likelihood.is_unbounded):
+    if (
+        problem.likelihood.of_one_target.task == "regression"
+        and not problem.likelihood.is_unbounded
+    ):
         yield Remark("unscaled_targets", "The likelihood takes the targets as they are, unscaled.")

@@ -15,26 +15,26 @@ from itertools import count, product
 
 import numpy as np
 
+from bdlrun.compute.randomness import derive
 from bdlrun.data import Reference
 from bdlrun.data.references.reference import ChainValues
 from bdlrun.errors import BusyError, UsageError
 from bdlrun.evaluation.assessment import diagnose
 from bdlrun.evaluation.chain_errors import chain_values, distance, halvings
-from bdlrun.evaluation.diagnostics import as_reference
 from bdlrun.evaluation.evaluator import Evaluation
-from bdlrun.evaluation.scorers import Metrics, Scorer
+from bdlrun.evaluation.scorer import Metrics, Scorer
 from bdlrun.evaluation.scorers.values import PREDICTIVE_SAMPLES
 from bdlrun.evaluation.verdict import convergence_faults
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.location import ReferenceChoice, run_identity
 from bdlrun.experiment.own_reference import LONG_WAIT_SECONDS, SEED, CachedRun
 from bdlrun.experiment.run_as_reference import OWN_SCORES, evaluation_of
+from bdlrun.files.large_arrays import by_rows
+from bdlrun.metrics.diagnostics import as_reference
 from bdlrun.runs.identity import digest
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
-from bdlrun.support.large_arrays import by_rows
-from bdlrun.support.randomness import derive
-from bdlrun.support.wording import duration, has_arrived
+from bdlrun.text.wording import duration, has_arrived
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +159,7 @@ def _pooled(last: Round, setup: Setup, quality: Metrics) -> Reference:
     values = by_rows(
         len(parts[0]), lambda rows: scorer.pooled([p[rows] for p in parts], PREDICTIVE_SAMPLES)
     )
-    if (targets := setup.problem.dataset.test.targets) is not None:
+    if (targets := setup.dataset.test.targets) is not None:
         own = last.evaluation.predictives["test"].predictions(scorer, derive(SEED, "scores"))
         scores = scorer.against_targets(own, targets, runs[0].config.evaluation)
         quality |= {f"reference_{n}": scores[n] for n in OWN_SCORES if n in scores}

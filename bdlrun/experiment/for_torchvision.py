@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
+from bdlrun import checks
 from bdlrun.data import Dataset
 from bdlrun.data.deep_pictures import white_level
 from bdlrun.errors import UsageError
@@ -15,9 +16,8 @@ from bdlrun.settings import (
     OwnDataSettings,
     ProblemSettings,
     TorchvisionSettings,
-    checks,
 )
-from bdlrun.support.remarks import Remark
+from bdlrun.text.remarks import Remark
 
 
 def dataset_settings(config: ProblemSettings) -> DatasetSettings:

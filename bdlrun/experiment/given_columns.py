@@ -10,8 +10,8 @@ from bdlrun.errors import UsageError
 from bdlrun.experiment.given_scale import as_given, is_open
 from bdlrun.models.input_use import InputUse
 from bdlrun.settings import DatasetSettings, GivenModelSettings, OwnDataSettings
-from bdlrun.support.remarks import Remark
-from bdlrun.support.wording import listed
+from bdlrun.text.remarks import Remark
+from bdlrun.text.wording import listed
 
 
 def has_scalable_inputs(dataset: Dataset, settings: DatasetSettings) -> bool:

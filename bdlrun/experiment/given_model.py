@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bdlrun.bayes.likelihoods import Likelihood
+from bdlrun.core.given_weights import has_trained_matrix
 from bdlrun.data import Dataset, Scaling
-from bdlrun.errors import UsageError
 from bdlrun.experiment import for_torchvision
-from bdlrun.experiment.belief import suited
 from bdlrun.experiment.given_columns import (
     columns_note,
     has_scalable_inputs,
@@ -28,24 +26,24 @@ from bdlrun.experiment.given_scale import (
     standardize_setting,
     unscaled_note,
 )
-from bdlrun.experiment.given_weights import has_trained_matrix
-from bdlrun.models import adoption, build_model, weights
-from bdlrun.models.derived_state import refresh_state
+from bdlrun.experiment.targets import likelihood_for, suited
+from bdlrun.likelihoods import Likelihood
+from bdlrun.models import build_model
 from bdlrun.models.input_use import input_use
+from bdlrun.network import adoption, weights
+from bdlrun.network.derived_state import refresh_state
 from bdlrun.settings import (
     ArraysSettings,
     DatasetSettings,
     GivenModelSettings,
-    LikelihoodSettings,
     OwnDataSettings,
     ProblemSettings,
     TorchvisionSettings,
 )
-from bdlrun.support.remarks import Remark
-from bdlrun.support.wording import listed
+from bdlrun.text.remarks import Remark
+from bdlrun.text.wording import listed
 
 Load = Callable[[DatasetSettings], Dataset]
-LikelihoodOf = Callable[..., Likelihood]
 _WATCHED_ROWS, _WATCHED_VALUES = 16, 100_000
 _KEPT = Remark(
     "kept_weights",
@@ -82,23 +80,21 @@ def as_built_in(settings: Any) -> Any:
     return replace(settings, standardize=True) if is_open(settings) else settings
 
 
-def pair(
-    config: ProblemSettings, load: Load, given: nn.Module | None, likelihood_of: LikelihoodOf
-) -> Pairing:
+def pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairing:
     model = config.model
     assert isinstance(model, GivenModelSettings)
 
     def module_for(dataset: Dataset) -> nn.Module:
         if given is not None:
             return adoption.own_copy(given)
-        outputs = likelihood_of(dataset).model_outputs
+        outputs = likelihood_for(dataset, config.likelihood).model_outputs
         return build_model(model, dataset.input_shape, outputs, dataset.vocabulary_size)
 
     settings, dataset, module = _laid_out(config, load, module_for)
     rows = _first_rows(dataset, settings, model)
     with adoption.hinting_at_layout(dataset.as_given):
-        likelihood = likelihood_of(
-            dataset, _count_outputs(module, rows[:3], config, dataset, likelihood_of)
+        likelihood = likelihood_for(
+            dataset, config.likelihood, _count_outputs(module, rows[:3], config.likelihood, dataset)
         )
     if model.refresh_state:
         refresh_state(module, rows[:3])
@@ -187,22 +183,14 @@ def _spread_rows(dataset: Dataset, count: int) -> Tensor:
     return torch.from_numpy(dataset.network_inputs(inputs))
 
 
-def _count_outputs(
-    module: nn.Module,
-    rows: Tensor,
-    config: ProblemSettings,
-    dataset: Dataset,
-    likelihood_of: LikelihoodOf,
-) -> int:
-    outputs = likelihood_of(dataset).model_outputs
+def _count_outputs(module: nn.Module, rows: Tensor, chosen: Likelihood, dataset: Dataset) -> int:
+    outputs = likelihood_for(dataset, chosen).model_outputs
     is_binary = (len(dataset.class_names), outputs) == (2, 2) and not dataset.target_names
-    allowed = (outputs, 1) if is_binary and config.likelihood.kind == "auto" else (outputs,)
-    return adoption.count_outputs(
-        module, rows, allowed, _outputs_remedy(config.likelihood, dataset)
-    )
+    allowed = (outputs, 1) if is_binary and chosen.kind == "auto" else (outputs,)
+    return adoption.count_outputs(module, rows, allowed, _outputs_remedy(chosen, dataset))
 
 
-def _outputs_remedy(settings: LikelihoodSettings, dataset: Dataset) -> Callable[[int], str]:
+def _outputs_remedy(settings: Likelihood, dataset: Dataset) -> Callable[[int], str]:
     """For a module with so many outputs: the keys that suit it, if there are any."""
     targets, classes = dataset.target_count, len(dataset.class_names)
     has_noise = not classes and settings.kind in ("auto", "gaussian", "student_t")
@@ -236,12 +224,12 @@ def _choose_inferred(
     return last, [note] if after != before else []
 
 
-def _check(
-    module: nn.Module, dataset: Dataset, columns: list[int], likelihood: LikelihoodSettings
-) -> None:
+def _check(module: nn.Module, dataset: Dataset, columns: list[int], likelihood: Likelihood) -> None:
     trials = adoption.trial_outputs(module, _spread_rows(dataset, 3))
     if likelihood.kind != "custom":
-        _check_range(module, trials, dataset)
+        adoption.check_range(
+            module, trials, dataset.training_rows().targets, bool(dataset.class_names)
+        )
     # An index beyond the module's table would otherwise show only once the fit is done.
     for split in (dataset.train, dataset.validation, dataset.test):
         if split is not None and len(split) and columns and split.inputs.ndim == 2:
@@ -250,22 +238,3 @@ def _check(
             adoption.require_running(
                 module, torch.from_numpy(rows), "its lowest and highest indices"
             )
-
-
-def _check_range(module: nn.Module, trials: Tensor, dataset: Dataset) -> None:
-    are_probabilities = adoption.are_probabilities(trials)
-    if dataset.class_names and are_probabilities:
-        raise UsageError(
-            "The model's outputs are already probabilities, and bdlrun would take them for logits. "
-            "Remove the softmax or sigmoid at its end, and return the logits."
-        )
-    if dataset.class_names and adoption.is_a_log_probability(trials):
-        adoption.read_as_log_probability(module)
-    targets = dataset.network_targets(dataset.train)
-    if are_probabilities and targets is not None and (targets.min() < -0.5 or targets.max() > 1.5):
-        raise UsageError(
-            "The model's outputs are probabilities, between 0 and 1, so they cannot reach the "
-            f"targets, which it sees from {targets.min():.3g} to {targets.max():.3g}. Remove the "
-            "sigmoid or softmax at its end. If the targets are shares, use "
-            "dataset.standardize=inputs."
-        )

@@ -9,15 +9,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 from torch import nn
 
-from bdlrun.bayes.likelihoods import Likelihood
+from bdlrun.core import given_weights
+from bdlrun.core.given_weights import PLAINLY
 from bdlrun.data import Dataset, Scaling
 from bdlrun.data.deep_pictures import white_level
-from bdlrun.experiment import given_weights
-from bdlrun.experiment.given_weights import PLAINLY
-from bdlrun.models.differentiating import differentiates
+from bdlrun.likelihoods import Likelihood
 from bdlrun.models.input_use import InputUse
+from bdlrun.network.differentiating import differentiates
 from bdlrun.settings import DatasetSettings, OwnDataSettings, ProblemSettings
-from bdlrun.support.remarks import Remark
+from bdlrun.text.remarks import Remark
 
 # Weights above this misfit say nothing of their scale.
 _BETTER_THAN_A_CONSTANT = 0.9
@@ -68,9 +68,10 @@ class Scales:
     dataset: Dataset
     allowed: Collection[Standardised]
 
-    def on(self, which: Standardised) -> Dataset:
+    def on(self, which: Standardised) -> given_weights.SomeRows:
         dataset = self.dataset if which.inputs else as_given(self.dataset)
-        return dataset if which.targets else replace(dataset, target_scaling=Scaling())
+        dataset = dataset if which.targets else replace(dataset, target_scaling=Scaling())
+        return given_weights.some_rows(dataset.training_rows(), len(dataset.class_names))
 
     @cached_property
     def misfits(self) -> dict[Standardised, float]:
@@ -85,9 +86,7 @@ class Scales:
 
     @cached_property
     def weights_fit(self) -> bool:
-        return self.misfits[self.best] < PLAINLY and given_weights.beats_chance(
-            self.module, self.on(self.best), self.likelihood
-        )
+        return given_weights.beats_chance(self.module, self.on(self.best), self.likelihood)
 
     def choose(self, last: list[str], has_body: bool, head: Head) -> Standardised:
         """Kept weights get the scale on which they fit, or else the values as they were given."""

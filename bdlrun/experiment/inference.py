@@ -5,14 +5,14 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
+from bdlrun.compute.devices import repeatable
+from bdlrun.compute.precision import lacks_hardware_for
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.location import ReferenceChoice
 from bdlrun.experiment.resources import require_room_for_method
-from bdlrun.methods import build_method, version_warnings
-from bdlrun.reporting.progress import progress_bar
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import continued_state, final_state
 from bdlrun.runs.driver import Driver, window_starts
@@ -21,11 +21,11 @@ from bdlrun.runs.outputs import write_outputs
 from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import describe_posterior, finish_posterior
+from bdlrun.runs.versions import version_warnings
+from bdlrun.sampling import shown, slower_routes
 from bdlrun.settings import Config
-from bdlrun.support.devices import repeatable
-from bdlrun.support.precision import lacks_hardware_for
-from bdlrun.support.remarks import Remark, filed
-from bdlrun.support.wording import is_valid_sampler
+from bdlrun.text.remarks import Remark, filed
+from bdlrun.text.wording import is_valid_sampler
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,10 @@ def infer(
         for warning in outdated:
             log.warning(warning.text)
         return Result.load(folder.path)
-    require_room_for_method(config.method, problem)
+    require_room_for_method(config.method, problem, len(setup.dataset.test))
     problem.precision = config.precision
-    method = build_method(problem, config.method, config.seed)
-    plan, evaluator = method.plan, Evaluator(problem, setup.scorer, setup.ood_inputs)
+    method = config.method.bind(problem, config.seed)
+    plan, evaluator = method.plan, Evaluator(problem, setup.dataset, setup.scorer, setup.ood_inputs)
     driver = Driver(
         method,
         evaluator,
@@ -78,35 +78,31 @@ def infer(
                 log.warning(text)
             assessment = Assessment(
                 setup.scorer,
-                problem.dataset,
+                setup.dataset,
                 get_reference(),
                 config.evaluation,
                 config.seed,
                 folder.path,
             )
-            label = label or kind
+            label = label or getattr(config.method, "name", kind)
             log.info("%s on %s (%s): %s", label, problem.device, plan.execution, folder.path)
             state = driver.resumed_state()
             state = state or (continued_state(earlier, driver) if earlier else driver.fresh_state())
             with (
                 repeatable(problem.device) as lacking,
-                progress_bar(label, plan, state.progress.work) as show,
+                shown(label, plan, state.progress.work) as show,
             ):
                 driver.run(state, assessment, show)
 
             report = method.report(state.method)
-            description = describe_posterior(problem, config) | {
+            description = describe_posterior(problem, setup.dataset, config) | {
                 "method": kind,
                 "probe": asdict(setup.probe) if setup.probe else None,
                 "interval": config.evaluation.interval,
                 "valid_sampler": is_valid_sampler(report.metrics),
             }
             finish_posterior(folder.path, state.store, description, state.progress.draws)
-            declined = [
-                Remark("slower_route", f"{name} is not used, because {reason}.")
-                for name, reason in problem.network.declined.items()
-            ]
-            remarks = setup.remarks + filed("note", "run", declined)
+            remarks = setup.remarks + filed("note", "run", slower_routes(problem))
             remarks += filed("note", "reference", reference.notes)
             remarks += filed("warning", "method", outdated)
             remarks += filed("warning", "run", map(_unrepeatable, lacking))

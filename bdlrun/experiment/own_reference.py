@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
+from bdlrun.compute.devices import sharing_cores, wait_for
 from bdlrun.data import Reference
 from bdlrun.errors import DamagedError, UsageError
 from bdlrun.experiment.assembly import Setup
@@ -15,7 +16,7 @@ from bdlrun.experiment.inference import infer
 from bdlrun.experiment.location import ReferenceChoice, locate, run_identity
 from bdlrun.experiment.run_as_reference import from_run
 from bdlrun.experiment.stored_problem import reproduces
-from bdlrun.methods.hmc import HmcSettings
+from bdlrun.methods.mcmc.hmc import HMC
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import final_state
 from bdlrun.runs.files import read_record
@@ -24,8 +25,7 @@ from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import digest, problem_part, settings_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, EvaluationSettings, PosteriorSettings, data_folder
-from bdlrun.support.devices import sharing_cores, wait_for
-from bdlrun.support.wording import duration
+from bdlrun.text.wording import duration
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class CachedRun:
     setup: Setup
 
     @classmethod
-    def of(cls, config: Config, setup: Setup, hmc: HmcSettings, seed: int = SEED) -> "CachedRun":
+    def of(cls, config: Config, setup: Setup, hmc: HMC, seed: int = SEED) -> "CachedRun":
         own = replace(
             config,
             method=hmc,
@@ -56,14 +56,12 @@ class CachedRun:
             restart=False,
             continue_from=None,
         )
-        problem = setup.problem
-        if problem.dataset.shifts:
-            problem = replace(problem, dataset=replace(problem.dataset, shifts={}))
-        return cls(own, replace(setup, problem=problem, ood_inputs=None, remarks=[]))
+        dataset = replace(setup.dataset, shifts={})
+        return cls(own, replace(setup, dataset=dataset, ood_inputs=None, remarks=[]))
 
     @property
-    def hmc(self) -> HmcSettings:
-        return cast(HmcSettings, self.config.method)
+    def hmc(self) -> HMC:
+        return cast(HMC, self.config.method)
 
     @property
     def folder(self) -> RunFolder:

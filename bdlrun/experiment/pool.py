@@ -15,10 +15,9 @@ from bdlrun.data import Dataset, load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluation
-from bdlrun.methods import version_warnings
 from bdlrun.methods.base import Draws, Report
 from bdlrun.prediction.labelled import with_shifts
-from bdlrun.prediction.posterior import Posterior
+from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.prediction.rebuilding import stored_scorer
 from bdlrun.reporting.report.page import write_report
 from bdlrun.runs.checkpoints import Checkpoints
@@ -32,9 +31,11 @@ from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import PosteriorWriter, StoreState, finish_posterior
 from bdlrun.runs.stored_draws import StoredDraws
-from bdlrun.settings import Config, data_folder, method_class
-from bdlrun.support.remarks import Remark, filed
-from bdlrun.support.wording import is_valid_sampler
+from bdlrun.runs.versions import version_warnings
+from bdlrun.settings import Config, data_folder
+from bdlrun.settings.conf_folder import method_class
+from bdlrun.text.remarks import Remark, filed
+from bdlrun.text.wording import is_valid_sampler
 
 # The pool has its own.
 _OWN_KEYS = (
@@ -133,7 +134,7 @@ def _check_members(runs: Sequence[Result], trust_code: bool) -> None:
     if len({"model_code" in run.record["identity"] for run in runs}) > 1:
         # Format 1 has another kind of digest, so each run is checked against the network itself.
         for run in runs:
-            _ = Posterior(run.folder, trust_code=trust_code).network
+            _ = RunPosterior(run.folder, trust_code=trust_code).network
 
 
 def _amounts(identity: Identity) -> list[str]:

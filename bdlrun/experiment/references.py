@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bdlrun.bayes.problem import Problem
-from bdlrun.bayes.routes.recognition import recognise
+from bdlrun.backends.recognition import recognise
+from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset, MissingDataError, Reference
 from bdlrun.data.references.prediction_checks import few_samples_note
 from bdlrun.data.references.predictions import read_predictions
@@ -23,8 +23,8 @@ from bdlrun.experiment.stored_problem import as_stored
 from bdlrun.runs.identity import Identity, array_digest, problem_part
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, data_folder
-from bdlrun.support.remarks import Remark
-from bdlrun.support.wording import duration
+from bdlrun.text.remarks import Remark
+from bdlrun.text.wording import duration
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +40,10 @@ _NO_BETTER_THAN_A_CONSTANT = (
 
 
 def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
-    problem, dataset, published = setup.problem, setup.problem.dataset, published_reference(config)
+    problem, dataset, published = setup.problem, setup.dataset, published_reference(config)
     if config.reference == "none":
         return ReferenceChoice()
-    if problem.prior.is_bounded and config.reference in ("auto", "hmc", "checked"):
+    if problem.prior.family.is_bounded and config.reference in ("auto", "hmc", "checked"):
         text = "HMC would leave the bounds of your prior. Give a long Gibbs run as reference=PATH"
         if config.reference != "auto":
             raise UsageError(f"{text}, or use reference=none.")
@@ -135,7 +135,7 @@ def reference_of(
 
 
 def reference_at(path: Path, setup: Setup, hide_test_scores: bool = False) -> Reference:
-    dataset = setup.problem.dataset
+    dataset = setup.dataset
     if not path.exists():
         raise UsageError(
             f"reference={path} does not exist. Use auto, none, published, hmc, checked, or the "

@@ -8,12 +8,13 @@ import psutil
 import torch
 from torch import nn
 
-from bdlrun.bayes.cost import row_cost
-from bdlrun.bayes.problem import Problem
+from bdlrun.compute.devices import resolve_device
+from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset
 from bdlrun.errors import UsageError
-from bdlrun.settings import MethodSettings, MlpSettings, ModelSettings, method_class
-from bdlrun.support.devices import resolve_device
+from bdlrun.methods.base import Keys
+from bdlrun.network.cost import row_cost
+from bdlrun.settings import MlpSettings, ModelSettings
 
 # Multiplications in a pass of four chains over the training rows. The CPU's kernels are through
 # so many in a few milliseconds, which a GPU would spend on launches.
@@ -21,17 +22,17 @@ _SMALL, _USUAL_CHAINS = 8e7, 4
 
 
 def choose_device(
-    name: str, module: nn.Module, dataset: Dataset, method: MethodSettings
+    name: str, module: nn.Module, dataset: Dataset, method: Keys
 ) -> tuple[torch.device, str | None]:
     """With the reason, where there was a choice. It goes by counting, so a sweep's jobs agree."""
     device = resolve_device(name)
     if name != "auto" or device.type == "cpu":
         return device, None
     rows = torch.from_numpy(dataset.network_inputs(dataset.train.inputs[:2]))
-    chains = max(_USUAL_CHAINS, getattr(method, "chains", 1))
+    chains = max(_USUAL_CHAINS, getattr(method, "chains", None) or 1)
     if row_cost(module, rows, 0).multiplications * len(dataset.train) * chains <= _SMALL:
         return torch.device("cpu"), "the problem is too small to repay a GPU's launches"
-    if device.type == "mps" and method_class(method.kind).needs_float32:
+    if device.type == "mps" and method.needs_float32:
         return torch.device("cpu"), "accepting and rejecting need float64, which Apple's GPU lacks"
     return device, "the problem is large enough for a GPU"
 
@@ -46,9 +47,9 @@ def require_room_for_model(
         _require({"model.hidden": 4 * 8 * parameters}, torch.device("cpu"))
 
 
-def require_room_for_method(method: MethodSettings, problem: Problem) -> None:
-    _require(method_class(method.kind).least_memory(method, problem.size), problem.device)
-    sums = 8 * len(problem.dataset.test) * problem.likelihood.outputs * getattr(method, "chains", 1)
+def require_room_for_method(method: Keys, problem: Problem, test_rows: int) -> None:
+    _require(method.least_memory(problem.size), problem.device)
+    sums = 8 * test_rows * problem.likelihood.outputs * (getattr(method, "chains", None) or 1)
     _require({"method.chains": sums}, torch.device("cpu"))
 
 

@@ -129,5 +129,12 @@ def _check_unchanged(
 
 
 def _without_code(identity: Identity) -> Identity:
-    apart = {"reference", "continued_from", "method_version", *CODE_DIGESTS, *KEYS_THAT_NAME_CODE}
+    apart = {
+        "reference",
+        "continued_from",
+        "method_version",
+        "method.name",
+        *CODE_DIGESTS,
+        *KEYS_THAT_NAME_CODE,
+    }
     return {key: value for key, value in identity.items() if key not in apart}

@@ -5,10 +5,10 @@ from contextlib import suppress
 from bdlrun.data import Reference
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.chain_errors import chain_values, floor
-from bdlrun.evaluation.diagnostics import as_reference
 from bdlrun.evaluation.evaluator import Evaluation
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.stored_problem import as_stored
+from bdlrun.metrics.diagnostics import as_reference
 from bdlrun.runs.continuation import final_state
 from bdlrun.runs.identity import array_digest, differences, problem_part
 from bdlrun.runs.result import Result
@@ -23,7 +23,7 @@ _PARTLY_KNOWN = (
 
 
 def from_run(run: Result, setup: Setup, label: str) -> Reference:
-    dataset = setup.problem.dataset
+    dataset = setup.dataset
     if not _has_same_rows(run, setup):
         raise UsageError(
             f"The run {run.folder} predicts other test rows than this one. Choose a reference "
@@ -74,7 +74,7 @@ def not_comparable(mismatches: list[str]) -> tuple[str, ...]:
 
 
 def _has_same_rows(run: Result, setup: Setup) -> bool:
-    dataset, record = setup.problem.dataset, run.record
+    dataset, record = setup.dataset, run.record
     return (record["test_inputs_sha256"], record["task"]) == (
         array_digest(dataset.test.inputs),
         dataset.task,

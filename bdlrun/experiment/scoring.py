@@ -15,7 +15,7 @@ from bdlrun.experiment.stored_problem import as_stored
 from bdlrun.runs.identity import differences, problem_part
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
-from bdlrun.support.wording import counted
+from bdlrun.text.wording import counted
 
 _AGAINST_A_REFERENCE = ("agreement", "total_variation", "w1", "w2")
 
@@ -33,7 +33,7 @@ def score(path: Path, config: Config) -> Scores:
     with computing(config):
         setup = assemble(config)
         config = replace(config, **setup.settled)
-        dataset = setup.problem.dataset
+        dataset = setup.dataset
         run = Result.load(path) if path.is_dir() else None
         if run and run.config.evaluation != config.evaluation:
             raise UsageError(

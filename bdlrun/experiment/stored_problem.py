@@ -8,10 +8,10 @@ import torch
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.experiment.assembly import Setup
+from bdlrun.own_code import user_code
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.identity import LATER_DIGESTS, Identity, problem_part
 from bdlrun.runs.stored_draws import read_shards
-from bdlrun.support import user_code
 
 
 def as_stored(setup: Setup, identity: Identity, folder: Path) -> Setup:
@@ -43,7 +43,7 @@ def reproduces(folder: Path, setup: Setup) -> bool | None:
         shards, draws = saved["store"]["shards"], saved["progress"]["draws"]
         if not draws or sum(shard["draws"] for shard in shards) < draws:
             return True if point else None
-        evaluator = Evaluator(problem, setup.scorer)
+        evaluator = Evaluator(problem, setup.dataset, setup.scorer)
         again, seen = evaluator.init(1, draws, False, []), 0
         for each in (part.to(problem.device) for part in read_shards(folder / "posterior", shards)):
             indices = list(range(seen, seen := seen + len(each.theta)))

@@ -1,23 +1,43 @@
-"""The inference methods, one a file. They know nothing of run folders, Hydra or the terminal."""
+"""The inference methods. The arguments of each are its `method.*` config keys."""
 
-from collections.abc import Iterable
-from typing import Any
+from bdlrun.methods.approximate.ivon import IVON
+from bdlrun.methods.approximate.laplace import Laplace
+from bdlrun.methods.approximate.swag import SWAG
+from bdlrun.methods.approximate.vi import VI
+from bdlrun.methods.base import Draws, Method, Plan, Report, Step
+from bdlrun.methods.ensembles.ae import AE
+from bdlrun.methods.ensembles.deep_ensemble import DeepEnsemble
+from bdlrun.methods.ensembles.map import MAP
+from bdlrun.methods.ensembles.sae import SAE
+from bdlrun.methods.markov_chain import MarkovChain
+from bdlrun.methods.mcmc.gibbs.sampler import Gibbs
+from bdlrun.methods.mcmc.hmc import HMC
+from bdlrun.methods.mcmc.mclmc import MCLMC
+from bdlrun.methods.mcmc.smc import SMC
+from bdlrun.methods.sgmcmc.sghmc import SGHMC
+from bdlrun.methods.sgmcmc.sgld import SGLD
+from bdlrun.methods.training.keys import Adam
 
-from bdlrun.methods.base import Method, Problem, Remark
-from bdlrun.settings import MethodSettings, method_class
-
-
-def build_method(problem: Problem, settings: MethodSettings, seed: int) -> Method[Any]:
-    return method_class(settings.kind)(problem, settings, seed)
-
-
-def version_warnings(kind: str, versions: Iterable[int]) -> list[Remark]:
-    """For draws of which some were made by these versions of the method."""
-    today = method_class(kind).version
-    if (oldest := min(versions)) >= today:
-        return []
-    text = (
-        f"Some or all of these draws are from version {oldest} of method={kind}, whose results "
-        f"differ from those of today's version {today}. Run afresh before you publish them."
-    )
-    return [Remark("earlier_version", text)]
+__all__ = [
+    "AE",
+    "HMC",
+    "IVON",
+    "MAP",
+    "MCLMC",
+    "SAE",
+    "SGHMC",
+    "SGLD",
+    "SMC",
+    "SWAG",
+    "VI",
+    "Adam",
+    "DeepEnsemble",
+    "Draws",
+    "Gibbs",
+    "Laplace",
+    "MarkovChain",
+    "Method",
+    "Plan",
+    "Report",
+    "Step",
+]

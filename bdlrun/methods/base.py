@@ -1,25 +1,17 @@
-"""The shape that every method has.
+"""The shape that every method has."""
 
-A method's file is imported to check a command. So it takes `torch`, `Tensor` and `Problem` from
-here, where none of them imports torch before it is used.
-"""
-
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from torch import Tensor
+
+from bdlrun.checks import Checked
+from bdlrun.core.problem import Problem
 from bdlrun.errors import UsageError
-from bdlrun.settings import MethodSettings
-from bdlrun.support.deferred import Tensor, torch
-from bdlrun.support.remarks import Remark
-
-if TYPE_CHECKING:
-    from bdlrun.bayes.problem import Problem
-else:
-    Problem = Any
-
-__all__ = ["Draws", "Method", "Plan", "Problem", "Remark", "Report", "Step", "Tensor", "torch"]
+from bdlrun.text.remarks import Remark
 
 State = TypeVar("State")
 Table = list[dict[str, Any]]
@@ -66,11 +58,9 @@ class Draws:
 
     def split(self, size: int) -> list["Draws"]:
         places = range(len(self.chains))
-        return (
-            [self.take(places[i : i + size]) for i in places[::size]]
-            if size < len(places)
-            else [self]
-        )
+        if size >= len(places):
+            return [self]
+        return [self.take(places[first : first + size]) for first in places[::size]]
 
     def to(self, device: Any) -> "Draws":
         centres = None if self.centres is None else self.centres.to(device)
@@ -85,7 +75,8 @@ class Draws:
 class Step:
     """What happened in one step."""
 
-    work: int
+    # How much of the plan's work it has done.
+    work: int = 1
     draws: Draws | None = None
     # A figure or two for the progress bar.
     status: dict[str, float] = field(default_factory=dict)
@@ -101,76 +92,110 @@ class Report:
     warnings: Sequence[Remark] = ()
 
 
-class Method(ABC, Generic[State]):
-    """The object holds only what follows from the problem, the settings and the seed.
+@dataclass(kw_only=True)
+class Keys(Checked):
+    """What a run needs to know of its method before there is a problem."""
 
-    All that the future depends on is in the state: a dataclass or dict of tensors and plain
-    values, which `step` may update in place. Checkpoints store its fields by name.
-    """
+    prefix = "method."
+    # The name of its YAML file.
+    kind: str = field(default="custom", init=False, repr=False)
 
-    Settings: ClassVar[type[MethodSettings]]
-    title: ClassVar[str]
+    title: ClassVar[str] = "Custom method"
     # Raise this with any change to the method's results, so that old runs are not reused.
     version: ClassVar[int] = 1
-    # The setting that `continue_from` may raise.
+    # The key that `continue_from` may raise.
     length_key: ClassVar[str | None] = None
-    # Settings that say how many draws are made and how they are computed, but not what they are
-    # draws of. Runs that differ in these can be pooled.
+    # Keys that say how many draws are made and how they are computed, but not what they are draws
+    # of. Runs that differ in these can be pooled.
     amount_keys: ClassVar[tuple[str, ...]] = ()
-    # Settings that may follow from the length, and that a continued run takes from the earlier one.
+    # Keys that may follow from the length, and that a continued run takes from the earlier one.
     inherited_keys: ClassVar[tuple[str, ...]] = ()
     # Those of its own metrics that a pool adds up.
     summed_metrics: ClassVar[tuple[str, ...]] = ()
     # Whether it accepts or rejects by densities, which lower precision would blur.
     needs_float32: ClassVar[bool] = False
-    # Whether it stays within a prior's support, which a gradient does not show.
-    takes_bounded_priors: ClassVar[bool] = False
-    # Whether its draws come with `centres`, which take as much room again.
-    is_linearised: ClassVar[bool] = False
-    # Settings for a run of a few steps on any network. The tests run every method with them.
-    brief: ClassVar[dict[str, Any]] = {}
 
-    plan: Plan
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Subclasses go on to fill in the keys that were left out.
+        self._as_given = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
 
-    def __init__(self, problem: Problem, settings: Any, seed: int) -> None:
-        self.problem, self.settings, self.seed = problem, settings, seed
-        if problem.prior.is_bounded and not self.takes_bounded_priors:
-            raise UsageError(
-                f"method={settings.kind} follows gradients, and would leave the bounds of your "
-                "prior. Use method=gibbs."
-            )
-
-    @abstractmethod
-    def init(self) -> State: ...
-
-    @abstractmethod
-    def step(self, state: State) -> tuple[State, Step]: ...
-
-    def report(self, state: State) -> Report:
-        return Report()
+    def with_budget(self, passes: int) -> Self:
+        """The same method, in about so many passes. Keys that were left out follow that length."""
+        return replace(self, **self._as_given | self.keys_for_budget(self._as_given, passes))
 
     @classmethod
     def report_of_chains(cls, chains: Table) -> Report | None:
         """The report of a pool, if it follows from the rows of its members' `chains` tables."""
         return None
 
+    @classmethod
+    def keys_for_budget(cls, given: Mapping[str, Any], passes: int) -> dict[str, Any]:
+        """What to change in the `given` keys, so that a run takes about so many passes."""
+        if "budget" not in given:
+            raise UsageError(f"{cls.__name__} cannot keep to a budget. Give it a field `budget`.")
+        return {"budget": passes}
+
+    def least_memory(self, parameters: int) -> dict[str, int]:
+        """Bytes that a run cannot do without, by the config key that makes them so many."""
+        return {"method.chains": 4 * 3 * parameters * (getattr(self, "chains", None) or 1)}
+
+    def resolved(self) -> Self:
+        """With any file that its keys name read."""
+        return self
+
+    def code_digests(self) -> dict[str, str]:
+        """Of what its results depend on besides its keys and its version."""
+        return {}
+
+
+@dataclass(kw_only=True)
+class Method(Keys, ABC, Generic[State]):
+    """A way to draw from a posterior. Its fields are its config keys.
+
+    A subclass defines `prepare`, `init` and `step`. They are called on a copy that `bind` has
+    given the `problem`, the `seed` and the `plan`, so the object that you hold never changes.
+
+    All that later steps depend on must be in the state: tensors, numbers and text, in dataclasses,
+    dicts and lists. Checkpoints store it by the names of its fields.
+    """
+
+    # Whether it stays within a prior's support, which a gradient does not show.
+    takes_bounded_priors: ClassVar[bool] = False
+    # Whether its draws come with `centres`, which take as much room again.
+    is_linearised: ClassVar[bool] = False
+
+    def bind(self, problem: Problem, seed: int) -> Self:
+        """A copy that is ready to run on this problem."""
+        if problem.prior.family.is_bounded and not self.takes_bounded_priors:
+            raise UsageError(
+                f"method={self.kind} follows gradients, and would leave the bounds of your prior. "
+                "Use method=gibbs."
+            )
+        bound = copy.copy(self)
+        bound._attach(problem, seed)
+        return bound
+
+    def _attach(self, problem: Problem, seed: int) -> None:
+        self.problem, self.seed = problem, seed
+        self.plan = self.prepare()
+
+    @abstractmethod
+    def prepare(self) -> Plan:
+        """Set up what follows from the problem and stays the same, and say what the run will do."""
+
+    @abstractmethod
+    def init(self) -> State:
+        """The state before the first step."""
+
+    @abstractmethod
+    def step(self, state: State) -> tuple[State, Step]:
+        """A short piece of the work. It may change the state in place."""
+
+    def report(self, state: State) -> Report:
+        """Its own metrics, tables and remarks, once it has finished."""
+        return Report()
+
     def snapshot(self, state: State) -> Draws | None:
         """Its answer so far, for the cost curve, while it has not yet made any draw."""
         return None
-
-    @classmethod
-    def keys_for_budget(cls, given: Mapping[str, Any], passes: int) -> dict[str, Any]:
-        """What to change in the `given` settings, so that a run takes about so many passes."""
-        if "budget" not in given:
-            raise UsageError(f"method={given['kind']} has no budget. Give its settings that key.")
-        return {"budget": passes}
-
-    @classmethod
-    def least_memory(cls, settings: Any, parameters: int) -> dict[str, int]:
-        """Bytes that a run cannot do without, by the config key that makes them so many."""
-        return {"method.chains": 4 * 3 * parameters * getattr(settings, "chains", 1)}
-
-    @classmethod
-    def resolve(cls, settings: Any) -> tuple[MethodSettings, dict[str, str]]:
-        """The settings with any file read, and digests of what else the results depend on."""
-        return settings, {}

@@ -5,22 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from bdlrun import checks
 from bdlrun.errors import UsageError
-from bdlrun.models.adoption import own_copy
 from bdlrun.models.alexnet import alexnet
 from bdlrun.models.cnn_lstm import cnn_lstm
 from bdlrun.models.custom import custom
 from bdlrun.models.lenet import lenet
-from bdlrun.models.mlp import mlp
 from bdlrun.models.resnet import resnet20
 from bdlrun.models.torchvision import torchvision_model
-from bdlrun.settings import (
-    CustomModelSettings,
-    MlpSettings,
-    ModelSettings,
-    TorchvisionSettings,
-    checks,
-)
+from bdlrun.network.adoption import own_copy
+from bdlrun.network.mlp import mlp
+from bdlrun.settings import CustomModelSettings, MlpSettings, ModelSettings, TorchvisionSettings
 
 __all__ = ["MODEL_KINDS", "build_model"]
 

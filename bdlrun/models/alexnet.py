@@ -5,7 +5,7 @@ from collections import OrderedDict
 from torch import nn
 
 from bdlrun.models.images import require_side, same_padding
-from bdlrun.models.mlp import dense_stages
+from bdlrun.network.mlp import dense_stages
 
 
 class AlexNet(nn.Sequential):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from bdlrun.errors import UsageError
-from bdlrun.models.adoption import as_shape_error
+from bdlrun.network.adoption import as_shape_error
+from bdlrun.own_code import user_code
 from bdlrun.settings import CustomModelSettings
-from bdlrun.support import user_code
 
 
 def custom(

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from torch import nn
 
 from bdlrun.models.images import require_side
-from bdlrun.models.mlp import dense_stages
+from bdlrun.network.mlp import dense_stages
 
 
 def lenet(input_shape: tuple[int, ...], outputs: int) -> nn.Sequential:

@@ -12,13 +12,12 @@ import numpy as np
 import torch
 
 from bdlrun import experiment
-from bdlrun.bayes.problem import Problem
+from bdlrun.compute.devices import sharing_cores, wait_for
+from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset, Split
 from bdlrun.data.builtin.imdb import TRAIN_ROWS, VOCABULARY_SIZE
 from bdlrun.experiment.assembly import assemble
-from bdlrun.methods import build_method
 from bdlrun.settings import Config
-from bdlrun.support.devices import sharing_cores, wait_for
 
 _TIMED_SECONDS = 0.1
 
@@ -84,7 +83,7 @@ def _stand_in(config: Config, rows: int) -> Problem:
 
 
 def _sweep(problem: Problem, config: Config) -> float:
-    method = build_method(problem, config.method, config.seed)
+    method = config.method.bind(problem, config.seed)
     state = method.init()
 
     def step() -> int:
@@ -99,7 +98,7 @@ def _gradient(problem: Problem) -> float:
     gradients, theta = problem.gradients(problem.rows), problem.initial(0, [0])
     rows = torch.arange(problem.rows, device=problem.device)[None]
     with sharing_cores(gradients.route.has_own_threads):
-        return _pace(lambda: len(gradients.ascent(theta, rows)[0]), problem.device)
+        return _pace(lambda: len(gradients.with_likelihood(theta, rows)[0]), problem.device)
 
 
 def _pace(step: Callable[[], int], device: torch.device) -> float:

@@ -44,11 +44,13 @@ def walk_span(step_std: float) -> float:
 def _simulate(step_std: float) -> tuple["Tensor", float]:
     import torch
 
-    from bdlrun.bayes.priors import GaussianPrior
-    from bdlrun.methods import guided_walk
-    from bdlrun.support.randomness import derive
+    from bdlrun.compute.randomness import derive
+    from bdlrun.methods.adaptation import anchor_span
+    from bdlrun.methods.ensembles.sae import simulated_anchors
+    from bdlrun.priors import Gaussian
+    from bdlrun.priors.density import CentredGaussian
 
-    prior = GaussianPrior(WALK_PRIOR_VARIANCE, torch.zeros(_WALKS_SIMULATED))
+    prior = CentredGaussian(Gaussian(variance=WALK_PRIOR_VARIANCE), torch.zeros(_WALKS_SIMULATED))
     rng = derive(0, "walk figure")
-    chain = guided_walk.simulate(prior, step_std, WALK_ANCHORS, _WALKS_SIMULATED, rng)
-    return chain, guided_walk.span(prior, chain)
+    chain = simulated_anchors(prior, step_std, WALK_ANCHORS, rng)
+    return chain, anchor_span.span(prior, chain)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bdlrun.methods.sae import SaeSettings
+from bdlrun.methods.ensembles.sae import SAE
 from bdlrun.papers import pictures
 from bdlrun.papers.exhibit import Cell, Exhibit, Job, metric
 
@@ -57,7 +57,7 @@ def _ensemble(dataset: str, method: str, budget: int) -> Job:
 
 
 def _ensemble_size(budget: int, position: int) -> int:
-    usual, uci = SaeSettings(budget=budget), SaeSettings(budget=budget, short_epochs=5)
+    usual, uci = SAE(budget=budget), SAE(budget=budget, short_epochs=5)
     return (
         budget // usual.epochs,
         usual.chains or 1,

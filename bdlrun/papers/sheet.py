@@ -6,9 +6,9 @@ from itertools import chain
 from typing import Any
 
 from bdlrun.papers.exhibit import Cell, Exhibit, Job
+from bdlrun.reporting.estimates import Estimate
 from bdlrun.runs.result import Result
-from bdlrun.support.estimates import Estimate
-from bdlrun.support.wording import NOT_VALID, has_arrived, is_valid_sampler
+from bdlrun.text.wording import NOT_VALID, has_arrived, is_valid_sampler
 
 # Where, and how wordily, a run is made, and what it is judged by. None changes its draws.
 _HARMLESS = (

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from bdlrun.files.atomic import write_atomically
 from bdlrun.papers.sheet import Sheet
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
 from bdlrun.runs.files import write_csv
-from bdlrun.support.atomic import write_atomically
-from bdlrun.support.escaping import for_markdown
-from bdlrun.support.wording import NOT_VALID
+from bdlrun.text.escaping import for_markdown
+from bdlrun.text.wording import NOT_VALID
 
 
 def write_sheet(sheet: Sheet, folder: Path, name: str) -> list[Path]:

@@ -15,7 +15,7 @@ from bdlrun.errors import UsageError
 from bdlrun.prediction.array_files import open_array
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
 from bdlrun.prediction.tables import file_options
-from bdlrun.support.wording import listed
+from bdlrun.text.wording import listed
 
 log = logging.getLogger(__name__)
 

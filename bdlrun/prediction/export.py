@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from bdlrun.compute.devices import exact_arithmetic
 from bdlrun.data import Dataset, load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.evaluator import traced_rows
-from bdlrun.prediction.posterior import Posterior
-from bdlrun.runs.result import Result
+from bdlrun.prediction.posterior import RunPosterior
+from bdlrun.runs.finished import FinishedRun
 from bdlrun.settings import data_folder
-from bdlrun.support.devices import exact_arithmetic
-from bdlrun.support.wording import NOT_VALID, is_valid_sampler
+from bdlrun.text.wording import NOT_VALID, is_valid_sampler
 from bdlrun.version import __version__
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _MOST_POINTWISE_VALUES = 250_000_000
 
 
 @exact_arithmetic()
-def to_arviz(run: Result, dataset: Dataset | None = None, **options: Any) -> Any:
+def to_arviz(run: FinishedRun, dataset: Dataset | None = None, **options: Any) -> Any:
     """What must be known of the draws is logged, and kept in the attribute `notes`."""
     try:
         from arviz_base import from_dict
@@ -32,7 +32,7 @@ def to_arviz(run: Result, dataset: Dataset | None = None, **options: Any) -> Any
         raise UsageError(
             "Exporting needs bdlrun's arviz extra. In its folder: pip install '.[arviz]'"
         ) from error
-    posterior, notes = Posterior(run.folder, **options), list[str]()
+    posterior, notes = RunPosterior(run.folder, **options), list[str]()
     if not len(posterior):
         raise UsageError(
             f"{run.folder} holds no draws. Run again with a higher posterior.max_bytes."
@@ -79,7 +79,7 @@ def _grid(labels: list[tuple[int, int]]) -> np.ndarray:
     return np.array([positions[-length:] for positions in by_chain.values()])
 
 
-def _training_data(run: Result, dataset: Dataset | None, draws: int) -> Dataset:
+def _training_data(run: FinishedRun, dataset: Dataset | None, draws: int) -> Dataset:
     if draws * run.record["train_rows"] > _MOST_POINTWISE_VALUES:
         raise _NoRowsError(
             "it would take over 1 GB. A lower posterior.max_bytes stores fewer draws"
@@ -96,7 +96,7 @@ def _training_data(run: Result, dataset: Dataset | None, draws: int) -> Dataset:
 
 
 def _add_fit(
-    groups: dict[str, Any], posterior: Posterior, dataset: Dataset, labels: np.ndarray
+    groups: dict[str, Any], posterior: RunPosterior, dataset: Dataset, labels: np.ndarray
 ) -> None:
     """The log-likelihood of each training row, and the two traces that our R-hat is taken of."""
     scaling, scorer, raw = (
@@ -129,7 +129,7 @@ def _add_fit(
 
 
 def _about_the_draws(
-    run: Result, posterior: Posterior, grid: np.ndarray, is_linearised: bool
+    run: FinishedRun, posterior: RunPosterior, grid: np.ndarray, is_linearised: bool
 ) -> list[str]:
     notes, made = [], posterior.description["draws_made"]
     if not run.table("trace"):

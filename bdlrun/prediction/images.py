@@ -13,7 +13,7 @@ from bdlrun.data import deep_pictures
 from bdlrun.data.pictures import pixels_of, read_picture
 from bdlrun.errors import UsageError
 from bdlrun.prediction.batch import Batch, Expected
-from bdlrun.support.wording import counted
+from bdlrun.text.wording import counted
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from bdlrun.bayes.likelihoods import Likelihood
 from bdlrun.data import Dataset, Split
 from bdlrun.data.own.arrays import read_test_rows
 from bdlrun.data.own.images import files_by_class
@@ -24,10 +23,11 @@ from bdlrun.data.own.table.values import is_missing, value_reader
 from bdlrun.data.own.targets import one_per_row
 from bdlrun.data.reading import existing_file
 from bdlrun.errors import UsageError
+from bdlrun.likelihoods import Likelihood
 from bdlrun.prediction import arrays, images, tables
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
 from bdlrun.settings.dataset import OWN_KINDS
-from bdlrun.support.wording import counted, listed
+from bdlrun.text.wording import counted, listed
 
 log = logging.getLogger(__name__)
 

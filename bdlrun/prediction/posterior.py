@@ -1,6 +1,7 @@
 """Predicting from a stored posterior. It needs neither the training data nor the run's device."""
 
 import logging
+import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -13,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bdlrun.bayes.likelihoods import Likelihood
-from bdlrun.bayes.network import FlatNetwork
+from bdlrun import checks
+from bdlrun.compute.devices import exact_arithmetic, precise, resolve_device
 from bdlrun.data import load_dataset
 from bdlrun.data.dataset import Scaling
 from bdlrun.data.own.inputs import as_array
@@ -22,27 +23,27 @@ from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.evaluation.assessment import rng_for_test_rows
 from bdlrun.evaluation.predictions import Predictions
 from bdlrun.evaluation.predictive import RunningPredictive, predict
-from bdlrun.evaluation.scorers import Scorer
+from bdlrun.evaluation.scorer import Scorer
+from bdlrun.files.atomic import writing_to
+from bdlrun.likelihoods import Likelihood
 from bdlrun.methods.base import Draws
-from bdlrun.models.derived_state import state_dict_with_state
-from bdlrun.models.weights import assign, inferred
+from bdlrun.network.derived_state import state_dict_with_state
+from bdlrun.network.drawn import DrawnNetworks
+from bdlrun.network.flat import FlatNetwork
+from bdlrun.network.weights import assign, inferred
+from bdlrun.own_code.user_code import blamed_on
+from bdlrun.posterior import Posterior, Units
 from bdlrun.prediction.arrays import checked_rows
 from bdlrun.prediction.batch import Expected, ReadOptions
 from bdlrun.prediction.labelled import labelled_rows
 from bdlrun.prediction.rebuilding import another_network, rebuilt, stored_scorer
 from bdlrun.prediction.sources import value_batches
 from bdlrun.runs.files import read_json
-from bdlrun.runs.result import Result
+from bdlrun.runs.finished import FinishedRun
 from bdlrun.runs.stored_draws import StoredDraws
-from bdlrun.settings import (
-    EvaluationSettings,
-    checks,
-    data_folder,
-)
+from bdlrun.settings import EvaluationSettings, data_folder
 from bdlrun.settings.dataset import DECIMAL_MARKS
-from bdlrun.support.devices import exact_arithmetic, resolve_device
-from bdlrun.support.user_code import blamed_on
-from bdlrun.support.wording import NOT_VALID, has_arrived, is_valid_sampler
+from bdlrun.text.wording import NOT_VALID, has_arrived, is_valid_sampler
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,12 +52,17 @@ log = logging.getLogger(__name__)
 
 _OUTPUTS_AT_ONCE = 2_000_000
 _ROWS_TO_CHECK = 200
+_PARTS = ("networks", "units", "chains", "origin", "diagnostics", "warnings", "notes")
 # Up to this size the draws stay in memory between batches. Larger ones are read again for each.
 _CACHED_BYTES = 512_000_000
 
 
-class Posterior(StoredDraws):
-    """The stored draws of a run, with its network and its preparation of inputs."""
+class RunPosterior(StoredDraws, Posterior):
+    """A run's stored draws, with its network and its preparation of inputs.
+
+    It is a `Posterior`, which takes rows as the run's data had them. The methods below also read
+    files and data frames.
+    """
 
     def __init__(
         self,
@@ -69,7 +75,8 @@ class Posterior(StoredDraws):
         likelihood: Any = None,
     ) -> None:
         """The arguments are those of `bdlrun.load`."""
-        super().__init__(run_folder)
+        nn.Module.__init__(self)
+        StoredDraws.__init__(self, run_folder)
         about = self.description
         if weights is not None:
             expected = "left out, since this run's model has no file of weights"
@@ -94,8 +101,51 @@ class Posterior(StoredDraws):
         return stored_scorer(run, self.description, self._given_likelihood, self._trust_code)
 
     @property
-    def likelihood(self) -> Likelihood:
+    def likelihood(self) -> Likelihood:  # type: ignore[override]
         return self.scorer.likelihood
+
+    def __getattr__(self, name: str) -> Any:
+        """A `Posterior`'s parts are made when one is first used, since they need the network."""
+        if name in _PARTS and "networks" not in self._modules:
+            self.make_module()
+            return getattr(self, name)
+        return super().__getattr__(name)
+
+    @exact_arithmetic()
+    def make_module(self) -> None:
+        self._require_draws()
+        network, draws = self.network, self.in_one_tensor()
+        run, are_tokens = FinishedRun.load(self._folder.parent), self._expected.vocabulary_size
+        values = {
+            "input_mean": self.input_scaling.mean,
+            "input_std": np.zeros(0) if are_tokens else self.input_scaling.std,
+            "target_mean": self.target_scaling.mean,
+            "target_std": self.target_scaling.std,
+        }
+        self._modules["networks"] = DrawnNetworks(network, draws.theta, draws.centres)
+        units = Units(
+            **{name: precise(torch.tensor(each).to(self.device)) for name, each in values.items()}
+        )
+        self._modules["units"], self.chains, self.origin = units, draws.chains, None
+        self.diagnostics, self.warnings, self.notes = (
+            run.metrics,
+            run.remarks("warning"),
+            run.remarks("note"),
+        )
+        self.eval()
+
+    def save(self, path: str | Path) -> None:
+        """Copy the run, less its checkpoints, to a new folder that `bdlrun.load` opens.
+
+        Args:
+            path: The new folder.
+        """
+        if (target := Path(path).expanduser()).exists():
+            raise UsageError(f"{target} exists. A run's posterior is saved as a new folder.")
+        with writing_to(target):
+            shutil.copytree(
+                self._folder.parent, target, ignore=shutil.ignore_patterns("checkpoint*")
+            )
 
     @property
     def caveats(self) -> list[str]:
@@ -137,7 +187,7 @@ class Posterior(StoredDraws):
         """Format 1 stored none. But the run's predictions serve, if its data is at hand."""
         run, dataset = self._folder.parent, None
         with suppress(UsageError):
-            result = Result.load(run)
+            result = FinishedRun.load(run)
             if len(self) == self.description["draws_made"]:
                 dataset = load_dataset(result.config.dataset, data_folder(result.config.data_dir))
         if dataset is None or dataset.fingerprint != result.record["identity"]["data"]:
@@ -183,7 +233,7 @@ class Posterior(StoredDraws):
         Returns:
             The metrics by name.
         """
-        run, scorer = Result.load(self._folder.parent), self.scorer
+        run, scorer = FinishedRun.load(self._folder.parent), self.scorer
         split = labelled_rows(path, self.description, self.likelihood, ReadOptions(**options))
         rows, raw = self.network_rows(split.inputs), np.asarray(split.targets)
         seen = (

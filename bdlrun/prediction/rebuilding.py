@@ -1,6 +1,5 @@
 """Building a stored posterior's network again, and making sure that it is the run's own."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +7,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from bdlrun.bayes.likelihoods import build_likelihood
-from bdlrun.bayes.likelihoods.custom import likelihood_probe
-from bdlrun.bayes.shared_noise import NAME
 from bdlrun.data import Scaling
 from bdlrun.errors import UsageError
-from bdlrun.evaluation.scorers import Scorer, scorer_for
-from bdlrun.models import adoption, build_model
-from bdlrun.models.derived_state import refresh_state
-from bdlrun.models.probe import Probe, probe_rows
+from bdlrun.evaluation.scorer import Scorer
+from bdlrun.evaluation.scorers import scorer_for
+from bdlrun.likelihoods.custom import Custom, likelihood_probe
+from bdlrun.models import build_model
 from bdlrun.models.torchvision import is_file
-from bdlrun.models.weights import infer_only, inferred
+from bdlrun.network import adoption
+from bdlrun.network.probe import Probe, probe_rows
+from bdlrun.network.recognising import difference_from_stored
 from bdlrun.settings import CustomModelSettings, GivenModelSettings
 from bdlrun.settings.schemas import group_from
-
-log = logging.getLogger(__name__)
 
 
 def stored_scorer(run: Path, about: dict[str, Any], given: Any, trust_code: bool) -> Scorer:
@@ -34,9 +30,9 @@ def stored_scorer(run: Path, about: dict[str, Any], given: Any, trust_code: bool
             "trust that code, add --trust-code, or in Python trust_code=True or likelihood=."
         )
     classes = tuple(about["class_names"])
-    likelihood = build_likelihood(
-        settings, len(classes), about.get("outputs"), len(names) or 1, given
-    )
+    if settings.kind == "custom":
+        settings.given = given.given if isinstance(given, Custom) else given
+    likelihood = settings.for_targets(len(classes), len(names) or 1, about.get("outputs"))
     probe = about.get("likelihood_probe")
     if probe and not np.allclose(likelihood_probe(likelihood) or 0, probe, 1e-5, 1e-8):
         raise UsageError(
@@ -70,7 +66,6 @@ def rebuilt(
             f"{run} needs its network's weights, and {weights} is not there. Say where the file is "
             "now, with --weights FILE, or weights= in Python."
         )
-    stored_parameters = [each for each in about["parameters"] if each["name"] != NAME]
     shape, classes = about["input_shape"], len(about["class_names"])
     if given is None:
         # A factory was asked for a logit for each class, whatever it then returned.
@@ -85,26 +80,16 @@ def rebuilt(
     stored = Probe(**about["probe"]) if about.get("probe") else None
     limits = [0, vocabulary - 1] if vocabulary else [0.0, 1.0]
     rows = probe_rows(stored.rows if stored else {"shape": shape, "limits": limits})[:16]
-    if isinstance(settings, GivenModelSettings):
-        adoption.count_outputs(module, rows, (outputs,))
-        if settings.refresh_state:
-            refresh_state(module, rows[:3])
-        infer_only(module, [each["name"] for each in stored_parameters])
-    built = [{"name": name, "shape": list(p.shape)} for name, p in inferred(module).items()]
-    if built != stored_parameters:
-        raise another_network(run, "it has other parameters than the stored draws")
-    if stored and stored.is_log_probability:
-        adoption.read_as_log_probability(module)
-    if stored:
-        found = Probe.of(module, stored.rows)
-        if difference := stored.difference(found):
-            raise another_network(run, difference)
-        if found.definition != stored.definition:
-            log.warning(
-                "The model's code or attributes are not quite those of %s, though it computes the "
-                "same for the stored probe.",
-                run,
-            )
+    is_given = isinstance(settings, GivenModelSettings)
+    if difference := difference_from_stored(
+        module,
+        rows,
+        outputs if is_given else None,
+        about["parameters"],
+        stored,
+        is_given and settings.refresh_state,
+    ):
+        raise another_network(run, difference)
     return module, rows
 
 

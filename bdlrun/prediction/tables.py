@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun import checks
 from bdlrun.data.own.table.cells import Column, as_text, quoted
 from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput
 from bdlrun.data.own.table.files import open_like
@@ -17,9 +18,8 @@ from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import value_reader
 from bdlrun.errors import UsageError
 from bdlrun.prediction.batch import Batch, Expected, ReadOptions
-from bdlrun.settings import checks
 from bdlrun.settings.dataset import HEADER_CHOICES
-from bdlrun.support.wording import counted, listed
+from bdlrun.text.wording import counted, listed
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import Any, TextIO
 import numpy as np
 
 from bdlrun.errors import UsageError
+from bdlrun.files.atomic import atomic_file
 from bdlrun.runs.files import read_json
-from bdlrun.support.atomic import atomic_file
-from bdlrun.support.escaping import for_csv
+from bdlrun.text.escaping import for_csv
 
 _OUTPUT_START = b"prediction"
 _OTHER_FORMATS = (

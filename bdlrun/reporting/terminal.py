@@ -11,7 +11,7 @@ from rich.text import Text
 
 from bdlrun.reporting.titles import data_title
 from bdlrun.runs.result import Result
-from bdlrun.support.wording import flaw_of, labelled
+from bdlrun.text.wording import flaw_of, labelled
 
 _HEADLINE = ("accuracy", "rmse", "agreement", "total_variation", "w1", "w2", "nll")
 _DIAGNOSTICS = (

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from bdlrun.errors import DamagedError
+from bdlrun.files.atomic import write_atomically
 from bdlrun.runs import serialise
 from bdlrun.runs.files import write_json
 from bdlrun.runs.formats import FORMAT_VERSION, upgraded_checkpoint
-from bdlrun.support.atomic import write_atomically
 
 log = logging.getLogger(__name__)
 

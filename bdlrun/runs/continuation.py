@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bdlrun.errors import DamagedError, UsageError
+from bdlrun.methods.base import Keys
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.driver import Driver, RunState
 from bdlrun.runs.identity import Identity, differences
@@ -13,7 +14,6 @@ from bdlrun.runs.result import Result
 from bdlrun.runs.serialise import shaped_like
 from bdlrun.runs.store import PosteriorWriter
 from bdlrun.runs.stored_draws import StoredDraws
-from bdlrun.settings import MethodSettings, method_class
 
 log = logging.getLogger(__name__)
 
@@ -21,27 +21,25 @@ log = logging.getLogger(__name__)
 _FREE_KEYS = ("continued_from", "method_version", "posterior.max_bytes", "evaluation.chain_lengths")
 
 
-def continued_settings(earlier: Result, method: MethodSettings) -> MethodSettings:
+def continued_settings(earlier: Result, method: Keys) -> Keys:
     """What follows from a run's length when it is left out stays as the earlier run had it."""
     theirs = earlier.config.method
-    if theirs.kind != method.kind:
+    if theirs.kind != method.kind or not method.inherited_keys:
         return method
-    kept = {key: getattr(theirs, key) for key in method_class(method.kind).inherited_keys}
+    kept = {key: getattr(theirs, key) for key in method.inherited_keys}
     for key, value in kept.items():
         if getattr(method, key) != value:
             log.warning("method.%s stays %s, as %s had it.", key, value, earlier.folder)
     return replace(method, **kept)
 
 
-def check_continuation(
-    earlier: Result, method: MethodSettings, identity: Identity, folder: Path
-) -> None:
+def check_continuation(earlier: Result, method: Keys, identity: Identity, folder: Path) -> None:
     if folder.resolve() == earlier.folder.resolve():
         raise UsageError("A continued run needs a folder of its own. Choose another run_dir.")
     if earlier.is_pool:
         raise UsageError(f"{earlier.folder} is a pool of runs. Continue those, and pool again.")
-    name = method_class(method.kind).length_key
-    if name is None:
+    name = method.length_key
+    if name is None or None in (getattr(method, name), getattr(earlier.config.method, name, 0)):
         raise UsageError(f"method={method.kind} has no chain to continue. Leave continue_from out.")
     key, theirs = f"method.{name}", earlier.record["identity"]
     fixed = [

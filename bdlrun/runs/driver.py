@@ -1,9 +1,9 @@
-"""The one loop: step, evaluate, store, checkpoint."""
+"""What a run adds to the loop of `sample`: it scores and stores the draws, and checkpoints."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,13 @@ from typing import Any
 from bdlrun.errors import NonFiniteError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluation, Evaluator
-from bdlrun.kernels.timing import compiling_times
 from bdlrun.methods.base import Draws, Method, Plan, Step
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.serialise import shaped_like
 from bdlrun.runs.signals import DeferredSignals
 from bdlrun.runs.store import PosteriorWriter, StoreState
-from bdlrun.support.clock import collecting_uncounted
-from bdlrun.support.devices import wait_for
-from bdlrun.support.wording import duration
+from bdlrun.sampling import Tally, first_state, run_steps
+from bdlrun.text.wording import duration
 
 log = logging.getLogger(__name__)
 
@@ -29,19 +27,10 @@ _SECONDS_TO_KNOW_THE_PACE = 5
 
 
 @dataclass
-class Progress:
-    work: int = 0
-    draws: int = 0
-    # Of inference alone: no evaluation, storage or reference.
-    seconds: float = 0.0
-    passes: float = 0.0
+class Progress(Tally):
     curve: list[dict[str, float]] = field(default_factory=list)
     # The work of each finished run that this one lengthens.
     continued_at: list[int] = field(default_factory=list)
-
-    @property
-    def cost(self) -> dict[str, float]:
-        return {"draws": self.draws, "seconds": self.seconds, "passes": self.passes}
 
 
 @dataclass
@@ -76,10 +65,9 @@ class Driver:
         plan = self.plan
         shape = (plan.chains, plan.draws_per_chain)
         starts = window_starts(plan, self.chain_lengths).values()
-        with self._timed(progress := Progress()):
-            start = self.method.init()
+        progress = Progress()
         return RunState(
-            method=start,
+            method=first_state(self.method, progress),
             evaluation=self.evaluator.init(
                 *shape,
                 plan.is_mcmc,
@@ -88,7 +76,7 @@ class Driver:
             ),
             store=StoreState.fitting(
                 self.max_bytes,
-                self.problem.size * (1 + self.method.is_linearised),
+                self.problem.size * (2 if self.method.is_linearised else 1),
                 *shape,
                 stride_before,
             ),
@@ -107,50 +95,37 @@ class Driver:
         progress, store = state.progress, PosteriorWriter(self.folder, state.store)
         saved_at, forecast = time.monotonic(), _Forecast(self.plan, progress)
         signals = DeferredSignals()
-        with signals.held():
-            log.debug("Working from %s %d of %d.", self.plan.unit, progress.work, self.plan.work)
-            while progress.work < self.plan.work:
-                step = self._timed_step(state)
-                if step.draws is not None:
-                    self._evaluate(state, step.draws, assessment)
-                    store.add(step.draws)
-                elif not progress.draws and assessment.is_quick:
-                    self._score_snapshot(state, assessment)
-                show(step)
-                forecast.update()
-                if signals.pending or time.monotonic() - saved_at >= self.checkpoint_seconds:
-                    store.flush()
-                    self._checkpoints.save(state)
-                    log.debug("Saved at %s %d. %s", self.plan.unit, progress.work, step.status)
-                    saved_at = time.monotonic()
-                    signals.deliver()
+
+        def save() -> None:
             store.flush()
             self._checkpoints.save(state)
 
-    @contextmanager
-    def _timed(self, progress: Progress) -> Iterator[None]:
-        # Whichever run of a sweep came first would otherwise be charged for building the kernels.
-        with compiling_times() as compiling, collecting_uncounted(compiling):
-            started = time.perf_counter()
-            yield
-            wait_for(self.problem.device)
-            elapsed = time.perf_counter() - started
-        progress.seconds += elapsed - sum(compiling)
+        def after_step(method_state: Any, step: Step) -> None:
+            nonlocal saved_at
+            state.method = method_state
+            if step.draws is not None:
+                self._evaluate(state, step.draws, assessment)
+                store.add(step.draws)
+            elif not progress.draws and assessment.is_quick:
+                self._score_snapshot(state, assessment)
+            show(step)
+            forecast.update()
+            if signals.pending or time.monotonic() - saved_at >= self.checkpoint_seconds:
+                save()
+                log.debug("Saved at %s %d. %s", self.plan.unit, progress.work, step.status)
+                saved_at = time.monotonic()
+                signals.deliver()
 
-    def _timed_step(self, state: RunState) -> Step:
-        rows_before = self.problem.rows_seen
-        with self._timed(state.progress):
-            state.method, step = self.method.step(state.method)
-        state.progress.work += step.work
-        state.progress.passes += (self.problem.rows_seen - rows_before) / self.problem.rows
-        return step
+        with signals.held():
+            log.debug("Working from %s %d of %d.", self.plan.unit, progress.work, self.plan.work)
+            run_steps(self.method, state.method, progress, after_step)
+            save()
 
     def _evaluate(self, state: RunState, draws: Draws, assessment: Assessment) -> None:
         progress = state.progress
         self.evaluator.add(
             state.evaluation, draws.theta, draws.chains, draws.indices, draws.centres
         )
-        progress.draws += len(draws.theta)
         if (
             not progress.curve
             or progress.draws >= assessment.curve_growth * progress.curve[-1]["draws"]

@@ -13,11 +13,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from bdlrun.errors import BusyError, StoppedError, StorageError, UsageError
+from bdlrun.files.atomic import cannot_write, write_atomically
 from bdlrun.runs.files import read_json, read_record, read_settings, read_versioned, write_json
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import Identity, differences
 from bdlrun.settings.config import code_named_by, objects_needed
-from bdlrun.support.atomic import cannot_write, write_atomically
 
 log = logging.getLogger(__name__)
 

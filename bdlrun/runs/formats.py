@@ -90,7 +90,7 @@ def upgraded_description(description: dict[str, Any]) -> dict[str, Any]:
 def upgraded_record(record: dict[str, Any], settings: dict[str, Any] | None) -> dict[str, Any]:
     """The content of a `run.json`, given the run's upgraded settings. Its id stays."""
     record.setdefault("hmc_version", 1)
-    if settings and record["identity"]:
+    if settings and record["identity"] and record["format_version"] < 3:
         # An earlier identity left out the settings that came later, while they had their defaults.
         with suppress(UsageError):  # a table needs no more than the record and the metrics
             record["identity"] = settings_identity(config_from(settings)) | record["identity"]
@@ -114,4 +114,23 @@ def upgraded_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
         for part in (state["method"], *state["method"].values()):
             if isinstance(part, dict) and "best_objective" in part and "link" in part:
                 part["index"] = part.pop("link")
+    if version <= 2 and (method := state["method"]):
+        _regroup_method_state(method)
     return state
+
+
+def _regroup_method_state(method: dict[str, Any]) -> None:
+    """Format 3 keeps what is tuned apart from the chains, and has plainer names."""
+    if tuned := method.get("tuned"):
+        tuned["step_factor"], tuned["last_sound"] = tuned.pop("caution"), tuned.pop("refuge")
+    if "averaging" in method:  # HMC
+        names = "step_size", "inverse_mass", "averaging", "window"
+        method["tuning"] = {name: method.pop(name) for name in names}
+    if "velocity" in method:  # MCLMC
+        method["chains"] = [
+            method.pop(name)
+            for name in ("theta", "velocity", "log_likelihood", "gradient", "squares")
+        ]
+        method["tuning"] = {
+            name: method.pop(name) for name in ("scale", "step_size", "since_rescaling")
+        }

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from bdlrun.compute.devices import usable_gpus
 from bdlrun.errors import UsageError
-from bdlrun.support.devices import usable_gpus
 
 
 @contextmanager

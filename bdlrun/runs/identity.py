@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun.checks import flatten
+from bdlrun.files.large_arrays import row_blocks
 from bdlrun.settings import Config, ProblemSettings
-from bdlrun.settings.checks import flatten
-from bdlrun.support.large_arrays import row_blocks
 
 Identity = dict[str, Any]
 

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from bdlrun.evaluation.assessment import Assessment
-from bdlrun.evaluation.diagnostics import convergence_warnings
 from bdlrun.evaluation.evaluator import Evaluation
 from bdlrun.evaluation.predictions import Predictions
 from bdlrun.evaluation.verdict import reference_warnings
+from bdlrun.files.large_arrays import write_npz
 from bdlrun.methods.base import Report, Table
+from bdlrun.metrics.diagnostics import convergence_warnings
 from bdlrun.runs.driver import RunState
 from bdlrun.runs.files import write_csv, write_json
 from bdlrun.runs.folder import RunFolder
-from bdlrun.support.large_arrays import write_npz
-from bdlrun.support.remarks import Filed, Remark, filed
-from bdlrun.support.wording import NOT_VALID, is_valid_sampler
+from bdlrun.text.remarks import Filed, Remark, filed
+from bdlrun.text.wording import NOT_VALID, is_valid_sampler
 
 
 def write_outputs(

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-from bdlrun.bayes.problem import Problem
+from bdlrun.core.problem import Problem
+from bdlrun.data import Dataset
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import Identity, array_digest, digest, problem_part
 from bdlrun.version import __version__
 
 
-def new_record(problem: Problem, identity: Identity, hmc_version: int) -> dict[str, Any]:
-    dataset = problem.dataset
+def new_record(
+    problem: Problem, dataset: Dataset, identity: Identity, hmc_version: int
+) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "status": "running",
@@ -39,7 +41,9 @@ def new_record(problem: Problem, identity: Identity, hmc_version: int) -> dict[s
 def describe_attempt(device: torch.device, execution: str) -> dict[str, Any]:
     """Where and how one process worked on the run."""
     # From the modules, since a distribution may have another name, as Triton's often does.
-    libraries = ["torch", "numpy", "numba", *["triton"] * execution.startswith("triton")]
+    libraries = ["torch", "numpy", "numba"]
+    if execution.startswith("triton"):
+        libraries.append("triton")
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": str(device),

@@ -1,27 +1,13 @@
-"""A finished run, read from its folder. Nothing heavy is imported, so that many load quickly."""
+"""What `bdlrun.run` and `bdlrun.fit` return."""
 
-import math
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from zipfile import BadZipFile
+from typing import Any
 
-import numpy as np
-
-from bdlrun.errors import UsageError
-from bdlrun.runs.files import damaged, read_csv, read_json, read_record, read_settings
-from bdlrun.runs.folder import resume_command
-from bdlrun.settings import Config
-from bdlrun.settings.schemas import config_from
-from bdlrun.support.large_arrays import read_npz
-from bdlrun.support.remarks import Remark
-
-if TYPE_CHECKING:
-    from bdlrun.data.references.reference import Reference
+from bdlrun.runs.finished import FinishedRun
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(FinishedRun):
     """A finished run.
 
     Attributes:
@@ -30,131 +16,11 @@ class Result:
         metrics: Its scores, diagnostics and cost, by name.
     """
 
-    folder: Path
-    record: dict[str, Any]
-    metrics: dict[str, float]
     # The `module`, `likelihood` and `dataset` of a run that was just made from Python objects.
     given: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-
-    @classmethod
-    def load(cls, folder: str | Path) -> "Result":
-        """Read the run in `folder`."""
-        folder = Path(folder).expanduser()
-        record = read_record(folder)
-        if record["status"] != "finished":
-            raise UsageError(
-                f"The run in {folder} has not finished: it is {record['status']}. "
-                f"To go on with it: {resume_command(folder)}"
-            )
-        metrics = read_json(folder / "metrics.json")
-        if (
-            not isinstance(metrics, dict)
-            or not metrics
-            or not all(map(_is_finite, metrics.values()))
-        ):
-            raise damaged(folder / "metrics.json", "it does not map names to numbers")
-        return cls(folder, record, metrics)
-
-    @property
-    def is_pool(self) -> bool:
-        return "pooled_from" in self.record["identity"]
-
-    def remarks(self, level: str, source: str | None = None) -> list[Remark]:
-        """Its remarks of the level `note` or `warning`, from one source or from all."""
-        return [
-            Remark(each["code"], each["text"])
-            for each in self.record["remarks"]
-            if each["level"] == level and source in (None, each["source"])
-        ]
-
-    @property
-    def reference_notes(self) -> list[str]:
-        return [text for code, text in self.remarks("note", "reference") if code == "caveat"]
-
-    @property
-    def target_notes(self) -> list[str]:
-        """What the method says that its draws aim at, which holds against any reference."""
-        return [text for _, text in self.remarks("note", "method")]
-
-    @property
-    def seeds(self) -> list[int]:
-        seed = self.record["identity"]["seed"]
-        return seed if self.is_pool else [seed]
-
-    @property
-    def shifts(self) -> list[str]:
-        keys = self.record["identity"]
-        return [key.removeprefix("shifts.") for key in keys if key.startswith("shifts.")]
 
     def to_arviz(self, **options: Any) -> Any:
         """The stored draws as an `xarray.DataTree`. `options` are those of `bdlrun.load`."""
         from bdlrun.prediction.export import to_arviz
 
         return to_arviz(self, **self.given | options)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return read_settings(self.folder)
-
-    @property
-    def config(self) -> Config:
-        return config_from(self.settings)
-
-    def table(self, name: str) -> list[dict[str, str]]:
-        """The rows of `name`.csv, or none if the run has no such table."""
-        path = self.folder / f"{name}.csv"
-        return read_csv(path) if path.exists() else []
-
-    def predictions(self) -> dict[str, np.ndarray]:
-        """The arrays of `predictions.npz`, for the test rows."""
-        return {name: np.asarray(array) for name, array in self.stored_predictions().items()}
-
-    def stored_predictions(self) -> dict[str, Any]:
-        """The same, but large arrays stay in the file until some of their rows are asked for."""
-        return self._arrays("predictions.npz")
-
-    def reference(self) -> "Reference | None":
-        """What the run was scored against."""
-        from bdlrun.data.references.reference import ChainValues, Reference
-
-        if self.record["reference"] is None:
-            return None
-        arrays, chains = self._arrays("reference.npz"), None
-        if "chains" in arrays:
-            chains = ChainValues(np.asarray(arrays["chains"]), int(arrays["stride"][0]))
-        return Reference(
-            label=self.record["reference"],
-            identity=self.record["identity"]["reference"],
-            values=arrays["values"],
-            chains=chains,
-            quality=self.record["reference_quality"],
-            notes=tuple(self.reference_notes),
-        )
-
-    def _arrays(self, name: str) -> dict[str, Any]:
-        path = self.folder / name
-        try:
-            return read_npz(path)
-        except (OSError, ValueError, EOFError, BadZipFile) as error:
-            raise damaged(path, "it is missing or damaged") from error
-
-
-def has_finished(folder: Path) -> bool:
-    """False for a run that can be resumed. Any other folder is refused."""
-    if (folder / "multirun.yaml").exists():
-        raise UsageError(
-            f"{folder} is a sweep. Give its command again, or resume each of the runs that "
-            "bdlrun table lists as unfinished."
-        )
-    record = read_record(folder)
-    if record["status"] == "finished":
-        return True
-    if not record["identity"]:
-        raise UsageError(f"{folder} was stopped while being emptied. Give its command again.")
-    if "pooled_from" in record["identity"]:
-        raise UsageError(f"{folder} is an unfinished pool. Give its bdlrun pool command again.")
-    return False
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)

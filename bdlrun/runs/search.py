@@ -82,7 +82,7 @@ def _listed_runs(folder: Path, found: Findings) -> list[Path]:
 def _method_if_failed(folder: Path) -> list[str]:
     with suppress(UsageError, KeyError):
         if (record := read_record(folder))["status"] == "failed":
-            return [record["identity"]["method.kind"]]
+            return [record["identity"].get("method.name") or record["identity"]["method.kind"]]
     return []
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from bdlrun.errors import UsageError
+from bdlrun.files.large_arrays import OnDisk
 from bdlrun.runs.files import damaged
-from bdlrun.support.large_arrays import OnDisk
 
 _TENSOR = "__tensor__"
 _FILE = "__file__"
@@ -88,5 +88,7 @@ def shaped_like(template: Any, saved: Any, device: torch.device) -> Any:
         items = [
             shaped_like(template[i] if alike else None, v, device) for i, v in enumerate(saved)
         ]
+        if hasattr(template, "_make"):  # a named tuple
+            return template._make(items)
         return tuple(items) if isinstance(template, tuple) else items
     return saved

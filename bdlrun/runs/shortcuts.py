@@ -7,7 +7,6 @@ that its identity was taken from. Commands whose identity needs code to be run l
 import glob
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,58 +14,60 @@ from bdlrun.errors import BdlrunError
 from bdlrun.runs.files import read_json, write_json
 from bdlrun.runs.identity import digest
 from bdlrun.runs.result import Result
-from bdlrun.settings import Config, GivenModelSettings, data_folder, method_class
+from bdlrun.settings import data_folder
+
+# A command's composed settings, as plain values.
+Command = dict[str, Any]
 
 
-def known_result(config: Config) -> Result | None:
-    if not _has_shortcut(config):
+def known_result(command: Command) -> Result | None:
+    if not _has_shortcut(command):
         return None
-    if config.run_dir:
-        marks = Path(config.run_dir).expanduser().glob(_mark(config))
+    if command["run_dir"]:
+        marks = Path(command["run_dir"]).expanduser().glob(_mark(command))
     else:
-        name = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}-*"
-        marks = Path(config.output_dir).expanduser().glob(f"{name}/{_mark(config)}")
+        name = "-".join(command[group]["kind"] for group in ("dataset", "model", "method"))
+        marks = Path(command["output_dir"]).expanduser().glob(f"{name}-*/{_mark(command)}")
     for mark in marks:
         with suppress(BdlrunError, OSError):
             result = Result.load(mark.parent)
-            has_report = not config.report.enabled or (result.folder / "report.html").exists()
-            if has_report and read_json(mark) == _evidence(config, result):
+            has_report = (result.folder / "report.html").exists() or not command["report"][
+                "enabled"
+            ]
+            if has_report and read_json(mark) == _evidence(command, result):
                 return result
     return None
 
 
-def remember(config: Config, result: Result, started_ns: int) -> None:
+def remember(command: Command, result: Result, started_ns: int) -> None:
     """Unless a file has changed since the command started, and so perhaps after it was read."""
     with suppress(BdlrunError, OSError):
-        if _has_shortcut(config):
-            evidence = _evidence(config, result)
+        if _has_shortcut(command):
+            evidence = _evidence(command, result)
             if all(changed < started_ns for *_, changed in evidence["files"]):
-                write_json(result.folder / _mark(config), evidence)
+                write_json(result.folder / _mark(command), evidence)
 
 
-def _has_shortcut(config: Config) -> bool:
+def _has_shortcut(command: Command) -> bool:
+    kinds = {command[group]["kind"] for group in ("model", "prior", "likelihood", "method")}
     return not (
-        config.restart
-        or config.continue_from
-        or config.ood
-        or config.shifts
-        or config.report.along is not None
-        or config.reference not in ("auto", "none", "hmc", "checked", "published")
-        or "custom" in (config.prior.kind, config.likelihood.kind)
-        or isinstance(config.model, GivenModelSettings)
-        or method_class(config.method.kind).resolve(config.method) != (config.method, {})
+        any(command[key] for key in ("restart", "continue_from", "ood", "shifts"))
+        or command["report"]["along"] is not None
+        or command["reference"] not in ("auto", "none", "hmc", "checked", "published")
+        or kinds & {"custom", "torchvision"}
+        or isinstance(command["method"].get("proposal_variance"), str)
     )
 
 
-def _mark(config: Config) -> str:
-    versions = [method_class(kind).version for kind in (config.method.kind, "hmc")]
-    places = [str(Path.cwd()), str(data_folder(config.data_dir))]
-    return f".command-{digest(asdict(config) | {'versions': versions, 'places': places})}"
+def _mark(command: Command) -> str:
+    places = [str(Path.cwd()), str(data_folder(command["data_dir"]))]
+    return f".command-{digest(command | {'places': places})}"
 
 
-def _evidence(config: Config, result: Result) -> dict[str, Any]:
-    data, paths = data_folder(config.data_dir), [*data_folder(config.data_dir).glob("hmc/*")]
-    own = (getattr(config.dataset, key, None) for key in ("path", "test_path"))
+def _evidence(command: Command, result: Result) -> dict[str, Any]:
+    data = data_folder(command["data_dir"])
+    paths = [*data.glob("hmc/*")]
+    own = (command["dataset"].get(key) for key in ("path", "test_path"))
     for path in (Path(each).expanduser() for each in own if each):
         paths += _all_below(path, set())
     for file in (data / each["name"] for each in result.record["data_files"]):

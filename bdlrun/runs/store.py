@@ -8,34 +8,22 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from bdlrun.bayes.likelihoods.custom import likelihood_probe
-from bdlrun.bayes.problem import Problem
+from bdlrun.core.problem import Problem
+from bdlrun.data import Dataset
+from bdlrun.files.atomic import write_atomically
+from bdlrun.likelihoods.custom import likelihood_probe
 from bdlrun.methods.base import Draws
+from bdlrun.methods.kept_draws import Thinning
 from bdlrun.runs.files import write_json
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.settings import ProblemSettings
-from bdlrun.support.atomic import write_atomically
 
 _SHARD_BYTES = 32_000_000
 
 
 @dataclass
-class StoreState:
-    """Each chain keeps its draws number `stride - 1`, `2 * stride - 1` and so on."""
-
-    stride: int
-    # Below one draw for each chain, only the first chains keep any.
-    chains: int
+class StoreState(Thinning):
     shards: list[dict[str, Any]] = field(default_factory=list)
-
-    @classmethod
-    def fitting(
-        cls, max_bytes: int, parameters: int, chains: int, draws: int, multiple_of: int = 1
-    ) -> "StoreState":
-        room = max_bytes // (4 * parameters)
-        stride = min(draws, draws // (room // chains + 1) + 1)
-        stride = min(-(-stride // multiple_of), max(1, draws // multiple_of)) * multiple_of
-        return cls(stride, min(chains, room))
 
     @property
     def draws(self) -> int:
@@ -48,11 +36,8 @@ class PosteriorWriter:
         self._waiting: list[Draws] = []
 
     def add(self, draws: Draws) -> None:
-        stride, chains = self._state.stride, self._state.chains
-        labels = enumerate(zip(draws.chains, draws.indices, strict=True))
-        kept = [i for i, (chain, index) in labels if chain < chains and (index + 1) % stride == 0]
-        if kept:
-            self._waiting.append(draws.take(kept).to("cpu"))
+        if kept := self._state.kept(draws):
+            self._waiting.append(kept.to("cpu"))
         if sum(waiting.theta.nbytes for waiting in self._waiting) >= _SHARD_BYTES:
             self.flush()
 
@@ -79,9 +64,10 @@ class PosteriorWriter:
         self._waiting = []
 
 
-def describe_posterior(problem: Problem, settings: ProblemSettings) -> dict[str, Any]:
+def describe_posterior(
+    problem: Problem, dataset: Dataset, settings: ProblemSettings
+) -> dict[str, Any]:
     """All that predicting needs besides the draws."""
-    dataset = problem.dataset
     scalings = {"input_scaling": dataset.input_scaling, "target_scaling": dataset.target_scaling}
     return {
         "dataset": settings.dataset.kind,

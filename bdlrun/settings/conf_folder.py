@@ -18,17 +18,28 @@ def choices(group: str) -> list[str]:
 
 
 @cache
-def class_paths(group: str) -> dict[str, str]:
-    """The class that each of conf/GROUP/*.yaml names. Nothing else registers one."""
-    contents = {kind: (CONF / group / f"{kind}.yaml").read_bytes() for kind in choices(group)}
-    return {
-        kind: yaml.safe_load(content)["defaults"][0][f"/schema/{group}@_here_"]
-        for kind, content in contents.items()
-    }
+def packaged_keys(group: str, kind: str) -> dict[str, Any]:
+    """The YAML file of a method, prior or likelihood: its class, and its keys' defaults."""
+    if kind not in choices(group):
+        raise UsageError(f"There is no {group} {kind!r}. Choose from {', '.join(choices(group))}.")
+    return yaml.safe_load((CONF / group / f"{kind}.yaml").read_bytes())
+
+
+def named_class(group: str, kind: str) -> Any:
+    """This imports torch. The path comes from the packaged YAML, and never from a stored run."""
+    return resolve_name(packaged_keys(group, kind)["_target_"])
+
+
+def method_class(kind: str) -> Any:
+    return named_class("method", kind)
 
 
 @cache
-def named_class(group: str, kind: str) -> Any:
-    if kind not in (paths := class_paths(group)):
-        raise UsageError(f"There is no {group} {kind!r}. Choose from {', '.join(paths)}.")
-    return resolve_name(paths[kind])
+def _same_presets() -> dict[str, str]:
+    shared = yaml.safe_load((CONF / "same_presets.yaml").read_bytes())
+    return {name: preset for preset, names in shared.items() for name in names}
+
+
+def preset_file(pairing: str) -> str:
+    """The name of the file that holds the preset of `DATASET_METHOD` or `DATASET_MODEL`."""
+    return _same_presets().get(pairing, pairing)

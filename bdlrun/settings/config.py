@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bdlrun import checks
+from bdlrun.checks import Checked, at_least, positive, proper_share, setting
 from bdlrun.errors import UsageError
-from bdlrun.settings import checks
-from bdlrun.settings.belief import LikelihoodSettings, PriorSettings
-from bdlrun.settings.checks import Checked, at_least, positive, proper_share, setting
+from bdlrun.settings.conf_folder import named_class
 from bdlrun.settings.dataset import DatasetSettings
-from bdlrun.settings.method import MethodSettings, method_class
 from bdlrun.settings.model import MlpSettings, ModelSettings
 
 # Metrics begin with these, as they do with the name of a shifted set or of a target.
@@ -94,19 +93,20 @@ class ProblemSettings(Checked):
 
     dataset: DatasetSettings = field(default_factory=DatasetSettings)
     model: ModelSettings = field(default_factory=MlpSettings)
-    prior: PriorSettings = field(default_factory=PriorSettings)
-    likelihood: LikelihoodSettings = field(default_factory=LikelihoodSettings)
+    # Objects of `bdlrun.priors` and `bdlrun.likelihoods`.
+    prior: Any = field(default_factory=lambda: named_class("prior", "gaussian")())
+    likelihood: Any = field(default_factory=lambda: named_class("likelihood", "auto")())
 
 
 @dataclass(kw_only=True)
 class Config(ProblemSettings):
-    method: MethodSettings = field(default_factory=lambda: method_class("sae").Settings())
+    # An object of `bdlrun.methods`, as `reference_hmc` is.
+    method: Any = field(default_factory=lambda: named_class("method", "sae")())
     seed: int = setting(0, at_least, 0)
     precision: str = setting("float32", checks.one_of, ("float32", "tf32", "bfloat16"))
 
     reference: str = "auto"
-    # An `HmcSettings`, which stands with its method.
-    reference_hmc: Any = field(default_factory=lambda: method_class("hmc").Settings())
+    reference_hmc: Any = field(default_factory=lambda: named_class("method", "hmc")())
     reference_checked: CheckedReferenceSettings = field(default_factory=CheckedReferenceSettings)
     ood: str | None = None
     # Further labelled test sets: a path for each name.
@@ -127,11 +127,14 @@ class Config(ProblemSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        custom = named_class("method", "custom")
+        if self.method.kind == "custom" and not isinstance(self.method, custom):
+            self.method = custom.of(self.method)
         for name in self.shifts:
             is_free = re.fullmatch(r"[^\W_]\w*", name) and name.split("_")[0] not in TAKEN_NAMES
             expected = f"under a name of letters and digits, but not {', '.join(TAKEN_NAMES)}"
             checks.require(bool(is_free), f"shifts.{name}", self.shifts[name], expected)
-        if self.precision != "float32" and method_class(self.method.kind).needs_float32:
+        if self.precision != "float32" and self.method.needs_float32:
             raise UsageError(
                 f"precision={self.precision} is for methods that only follow gradients, and "
                 f"method={self.method.kind} may accept or reject by exact densities. Leave "

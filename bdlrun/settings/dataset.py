@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from bdlrun.settings import checks
-from bdlrun.settings.checks import (
+from bdlrun import checks
+from bdlrun.checks import (
     Checked,
     at_least,
     given,

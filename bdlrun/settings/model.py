@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from bdlrun import checks
 from bdlrun.errors import UsageError
-from bdlrun.settings import checks
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "swish", "leaky_relu", "elu", "softplus", "gelu")
 

@@ -6,14 +6,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
 from bdlrun.errors import UsageError
-from bdlrun.settings.belief import (
-    CustomLikelihoodSettings,
-    CustomPriorSettings,
-    LikelihoodSettings,
-    PriorSettings,
-    StudentTLikelihoodSettings,
-    StudentTPriorSettings,
-)
+from bdlrun.settings.conf_folder import named_class
 from bdlrun.settings.config import Config
 from bdlrun.settings.dataset import (
     ArraysSettings,
@@ -22,7 +15,6 @@ from bdlrun.settings.dataset import (
     TableSettings,
     UciSettings,
 )
-from bdlrun.settings.method import MethodSettings, method_class, method_paths
 from bdlrun.settings.model import (
     CustomModelSettings,
     MlpSettings,
@@ -30,14 +22,14 @@ from bdlrun.settings.model import (
     TorchvisionSettings,
 )
 
-# For each config group: the class of the choices with no keys of their own, then the others.
-GROUPS: dict[str, tuple[Any, ...]] = {
+# For each of these groups: the class of the choices with no keys of their own, then the others.
+SCHEMAS: dict[str, tuple[Any, ...]] = {
     "dataset": (DatasetSettings, UciSettings, ArraysSettings, TableSettings, ImagesSettings),
     "model": (ModelSettings, MlpSettings, CustomModelSettings, TorchvisionSettings),
-    "prior": (PriorSettings, StudentTPriorSettings, CustomPriorSettings),
-    "likelihood": (LikelihoodSettings, StudentTLikelihoodSettings, CustomLikelihoodSettings),
-    "method": (MethodSettings, *(method_class(kind).Settings for kind in method_paths())),
 }
+# The YAML files of these name the library's classes. Each has its default choice here.
+LIBRARY_GROUPS = {"prior": "gaussian", "likelihood": "auto", "method": "sae"}
+GROUPS = (*SCHEMAS, *LIBRARY_GROUPS)
 
 
 def config_from(values: Mapping[str, Any]) -> Config:
@@ -57,36 +49,39 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
     return settings
 
 
-def schema_of(group: str, kind: str | None) -> Any:
-    plain, *special = GROUPS[group]
-    return next((cls for cls in special if cls.kind == kind), plain)
-
-
-def group_from(group: str, values: Mapping[str, Any]) -> Any:
-    return _build(schema_of(group, values.get("kind")), values, f"{group}.")
+def group_from(group: str, values: Mapping[str, Any], key: str | None = None) -> Any:
+    """`key` is where the values stand in the settings, if not under the group's name."""
+    if group in SCHEMAS:
+        plain, *special = SCHEMAS[group]
+        schema = next((cls for cls in special if cls.kind == values.get("kind")), plain)
+    else:
+        schema = named_class(group, values.get("kind", LIBRARY_GROUPS[group]))
+        values = {name: value for name, value in values.items() if name not in ("kind", "_target_")}
+    return _build(schema, values, f"{key or group}.")
 
 
 def unknown_key(key: str, known: list[str]) -> UsageError:
     close = difflib.get_close_matches(key.rpartition(".")[2], known, n=1)
     hint = f"Did you mean {key[: key.rfind('.') + 1]}{close[0]}? " if close else ""
-    choices = ", ".join(name for name in known if name != "kind") or "none"
+    choices = ", ".join(name for name in known if name not in ("kind", "_target_")) or "none"
     return UsageError(f"There is no config key {key}. {hint}The keys beside it are: {choices}.")
 
 
 def _build(schema: Any, values: Mapping[str, Any], prefix: str) -> Any:
     types, names, arguments = get_type_hints(schema), [each.name for each in fields(schema)], {}
-    if schema is Config:
-        types["reference_hmc"] = schema_of("method", "hmc")
     for key, value in values.items():
         if key not in names:
             raise unknown_key(f"{prefix}{key}", names)
-        if not is_dataclass(types[key]):
+        is_group = schema is Config and key in (*GROUPS, "reference_hmc")
+        if is_dataclass(value) or not (is_group or is_dataclass(types[key])):
             arguments[key] = value
         elif not isinstance(value, Mapping):
             raise UsageError(
                 f"{prefix}{key} is a group of settings. Set {prefix}{key}.KEY instead."
             )
-        elif schema is Config and key in GROUPS:
+        elif key == "reference_hmc":
+            arguments[key] = group_from("method", {**value, "kind": "hmc"}, key)
+        elif is_group:
             arguments[key] = group_from(key, value)
         else:
             arguments[key] = _build(types[key], value, f"{prefix}{key}.")

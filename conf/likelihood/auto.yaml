@@ -1,6 +1,4 @@
 # Categorical for classes, Gaussian for quantities, and Bernoulli for several labels.
-defaults:
-  - /schema/likelihood@_here_: bdlrun.bayes.likelihoods.base.Likelihood
-  - _self_
-
+_target_: bdlrun.likelihoods.Auto
 kind: auto
+noise_std: null

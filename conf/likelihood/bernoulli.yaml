@@ -1,6 +1,4 @@
 # A logit for each label that is 0 or 1.
-defaults:
-  - /schema/likelihood@_here_: bdlrun.bayes.likelihoods.bernoulli.Bernoulli
-  - _self_
-
+_target_: bdlrun.likelihoods.Bernoulli
 kind: bernoulli
+noise_std: null

@@ -1,6 +1,4 @@
 # A logit for each class.
-defaults:
-  - /schema/likelihood@_here_: bdlrun.bayes.likelihoods.categorical.Categorical
-  - _self_
-
+_target_: bdlrun.likelihoods.Categorical
 kind: categorical
+noise_std: null

@@ -1,6 +1,7 @@
 # Your own distribution of the target.
-defaults:
-  - /schema/likelihood@_here_: bdlrun.bayes.likelihoods.custom.CustomLikelihood
-  - _self_
-
+_target_: bdlrun.likelihoods.Custom
 kind: custom
+noise_std: null
+function: null
+outputs: 1
+options: {}

@@ -1,6 +1,4 @@
 # A quantity with Gaussian noise.
-defaults:
-  - /schema/likelihood@_here_: bdlrun.bayes.likelihoods.gaussian.Gaussian
-  - _self_
-
+_target_: bdlrun.likelihoods.Gaussian
 kind: gaussian
+noise_std: null

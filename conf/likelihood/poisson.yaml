@@ -1,6 +1,4 @@
 # A count. The output is the logarithm of its rate.
-defaults:
-  - /schema/likelihood@_here_: bdlrun.bayes.likelihoods.poisson.Poisson
-  - _self_
-
+_target_: bdlrun.likelihoods.Poisson
 kind: poisson
+noise_std: null

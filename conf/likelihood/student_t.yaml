@@ -1,6 +1,5 @@
 # A quantity whose noise has heavy tails.
-defaults:
-  - /schema/likelihood@_here_: bdlrun.bayes.likelihoods.student_t.StudentT
-  - _self_
-
+_target_: bdlrun.likelihoods.StudentT
 kind: student_t
+noise_std: null
+df: 4.0

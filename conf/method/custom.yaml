@@ -1,3 +1,11 @@
 # Your own init and step.
-defaults:
-  - /schema/method@_here_: bdlrun.methods.custom.CustomMethod
+_target_: bdlrun.methods.custom.Custom
+kind: custom
+module: null
+name: null
+steps: null
+burn_in: null
+chains: null
+budget: null
+is_mcmc: null
+options: {}

@@ -1,3 +1,13 @@
 # MAP fits from different initialisations.
-defaults:
-  - /schema/method@_here_: bdlrun.methods.deep_ensemble.DeepEnsemble
+_target_: bdlrun.methods.DeepEnsemble
+kind: deep_ensemble
+arrival: auto
+batch_size: 64
+optimizer: {lr: 0.01, final_lr: 1.0e-05, beta1: 0.9, beta2: 0.999}
+group_size: null
+compile: null
+epochs: null
+usual_epochs: 100
+holdout: 0.1
+budget: null
+usual_budget: 1000

@@ -1,3 +1,21 @@
 # Blocked Metropolis-within-Gibbs.
-defaults:
-  - /schema/method@_here_: bdlrun.methods.gibbs.sampler.Gibbs
+_target_: bdlrun.methods.Gibbs
+kind: gibbs
+arrival: auto
+sweeps: null
+burn_in: null
+thin: 1
+chains: 2
+batch_size: null
+stratify: true
+scale_likelihood: false
+blocking: finer_nodes
+block_size: 10
+proposal_variance: null
+adapt: true
+adapt_per: layer
+target_acceptance: 0.3
+start: prior
+map_epochs: 20
+keep_rejected: false
+engine: auto

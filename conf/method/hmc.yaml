@@ -1,3 +1,13 @@
 # Full-batch Hamiltonian Monte Carlo.
-defaults:
-  - /schema/method@_here_: bdlrun.methods.hmc.Hmc
+_target_: bdlrun.methods.HMC
+kind: hmc
+arrival: auto
+iterations: null
+warmup: null
+chains: 4
+leapfrog_steps: 60
+jitter: 0.5
+step_size: 0.001
+target_acceptance: 0.75
+adapt_mass: true
+start: init

@@ -1,3 +1,16 @@
 # A mixture of IVON fits.
-defaults:
-  - /schema/method@_here_: bdlrun.methods.ivon.Ivon
+_target_: bdlrun.methods.IVON
+kind: ivon
+arrival: auto
+batch_size: 64
+optimizer: {lr: 0.01, final_lr: 1.0e-05, beta1: 0.9, beta2: 0.999}
+group_size: null
+compile: null
+budget: null
+usual_budget: 1000
+search_lr: true
+chains: 4
+draws: 250
+temperature: auto
+lr: auto
+renewals: 5.0

@@ -1,3 +1,15 @@
 # The linearised Laplace approximation.
-defaults:
-  - /schema/method@_here_: bdlrun.methods.laplace.Laplace
+_target_: bdlrun.methods.Laplace
+kind: laplace
+arrival: auto
+batch_size: 64
+optimizer: {lr: 0.01, final_lr: 1.0e-05, beta1: 0.9, beta2: 0.999}
+group_size: null
+compile: null
+budget: null
+usual_budget: 1000
+search_lr: true
+chains: 4
+draws: 250
+weights: auto
+curvature: auto

@@ -1,3 +1,9 @@
 # Microcanonical Langevin Monte Carlo.
-defaults:
-  - /schema/method@_here_: bdlrun.methods.mclmc.Mclmc
+_target_: bdlrun.methods.MCLMC
+kind: mclmc
+arrival: auto
+budget: null
+usual_budget: 4000
+chains: null
+warmup: 0.2
+energy_variance: 0.0005

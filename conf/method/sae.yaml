@@ -1,3 +1,18 @@
 # Sequential anchored ensembles.
-defaults:
-  - /schema/method@_here_: bdlrun.methods.sae.SequentialAnchoredEnsemble
+_target_: bdlrun.methods.SAE
+kind: sae
+arrival: auto
+batch_size: 64
+optimizer: {lr: 0.01, final_lr: 1.0e-05, beta1: 0.9, beta2: 0.999}
+group_size: null
+compile: null
+epochs: null
+usual_epochs: 100
+holdout: 0.1
+budget: null
+usual_budget: 1000
+chains: null
+short_epochs: 2
+short_optimizer: {lr: 0.01, final_lr: 0.0001, beta1: 0.9, beta2: 0.999}
+step_std: auto
+perturb_targets: false

@@ -1,3 +1,10 @@
 # Sequential Monte Carlo with adaptive tempering.
-defaults:
-  - /schema/method@_here_: bdlrun.methods.smc.Smc
+_target_: bdlrun.methods.SMC
+kind: smc
+budget: 2000000
+chains: 4
+particles: 128
+ess_share: 0.9
+moves: 2
+leapfrog_steps: 8
+jumps: 4

@@ -1,6 +1,9 @@
 # Your own distribution of a weight.
-defaults:
-  - /schema/prior@_here_: bdlrun.bayes.priors.custom.CustomPrior
-  - _self_
-
+_target_: bdlrun.priors.Custom
 kind: custom
+variance: 1.0
+scaling: none
+layers: {}
+mean: zero
+factory: null
+options: {}

@@ -1,6 +1,7 @@
 # Gaussian weights.
-defaults:
-  - /schema/prior@_here_: bdlrun.bayes.priors.gaussian.GaussianPrior
-  - _self_
-
+_target_: bdlrun.priors.Gaussian
 kind: gaussian
+variance: 1.0
+scaling: none
+layers: {}
+mean: zero

@@ -1,6 +1,7 @@
 # Laplace weights: more near the mean, and more far from it.
-defaults:
-  - /schema/prior@_here_: bdlrun.bayes.priors.laplace.LaplacePrior
-  - _self_
-
+_target_: bdlrun.priors.Laplace
 kind: laplace
+variance: 1.0
+scaling: none
+layers: {}
+mean: zero

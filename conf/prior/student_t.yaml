@@ -1,6 +1,8 @@
 # Weights with heavy tails.
-defaults:
-  - /schema/prior@_here_: bdlrun.bayes.priors.student_t.StudentTPrior
-  - _self_
-
+_target_: bdlrun.priors.StudentT
 kind: student_t
+variance: 1.0
+scaling: none
+layers: {}
+mean: zero
+df: 4.0

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bdlrun.bayes.problem import Problem
 from bdlrun.cli.composition import compose_config
+from bdlrun.core.problem import Problem
 from bdlrun.experiment.assembly import assemble
 from bdlrun.reporting.terminal import console, make_table
 

@@ -11,8 +11,8 @@ import numpy as np
 from harness import Point
 from numpyro.infer.hmc import hmc
 
-from bdlrun.bayes.problem import Problem
-from bdlrun.bayes.routes.recognition import recognise
+from bdlrun.backends.recognition import recognise
+from bdlrun.core.problem import Problem
 from bdlrun.kernels.layout import TANH
 
 Distance = Callable[[Any], float]

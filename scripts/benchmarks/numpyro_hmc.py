@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from bdlrun.bayes.problem import Problem
-from bdlrun.bayes.routes.recognition import recognise
+from bdlrun.backends.recognition import recognise
+from bdlrun.core.problem import Problem
 from bdlrun.kernels.layout import TANH
 
 # A device for each core, so that NumPyro can run chains in parallel as well as vectorised.

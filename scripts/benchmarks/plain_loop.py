@@ -6,14 +6,14 @@ import torch
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from bdlrun.bayes.problem import Problem
-from bdlrun.settings import AeSettings
+from bdlrun.core.problem import Problem
+from bdlrun.methods import AE
 
 
 class PlainMember:
     """The same module, rows, batch size, optimiser and best-epoch selection as ours."""
 
-    def __init__(self, problem: Problem, settings: AeSettings) -> None:
+    def __init__(self, problem: Problem, settings: AE) -> None:
         self.problem = problem
         self.model = copy.deepcopy(problem.network.module).requires_grad_()
         self.anchors = [problem.prior.std * torch.randn_like(p) for p in self.model.parameters()]

@@ -8,9 +8,8 @@ import torch
 from harness import configured, seconds_of, show, show_hardware
 from plain_loop import PlainMember
 
-from bdlrun.bayes.problem import Problem
-from bdlrun.methods import build_method
-from bdlrun.settings import HmcSettings, MethodSettings
+from bdlrun.core.problem import Problem
+from bdlrun.methods import HMC, Method
 
 # The large sets are cut to a few thousand rows, which leaves the work of each step as it is.
 TRAININGS = {
@@ -24,9 +23,9 @@ TRAININGS = {
 LEAPFROG_STEPS = 50
 
 
-def stepper(problem: Problem, settings: MethodSettings, steps: int) -> Callable[[], int]:
+def stepper(problem: Problem, settings: Method, steps: int) -> Callable[[], int]:
     """Each call takes more steps of one run, and returns the work done."""
-    method = build_method(problem, replace(settings, arrival="none"), seed=0)
+    method = replace(settings, arrival="none").bind(problem, seed=0)
     state = method.init()
 
     def advance() -> int:
@@ -49,7 +48,7 @@ def training_row(name: str) -> dict[str, object]:
     problem, settings = configured(*overrides)
     if rows is not None:
         # Whether to compile is decided for the run on all the rows.
-        compiled = "torch.compile" in build_method(problem, settings, 0).plan.execution
+        compiled = "torch.compile" in settings.bind(problem, 0).plan.execution
         problem, settings = configured(
             *overrides, f"dataset.train_size={rows}", f"method.compile={compiled}"
         )
@@ -73,9 +72,7 @@ def hmc_row(dataset: str, chains: int) -> dict[str, object]:
     import numpyro_hmc
 
     problem, _ = configured(f"dataset={dataset}")
-    settings = HmcSettings(
-        warmup=0, chains=chains, leapfrog_steps=LEAPFROG_STEPS, jitter=0, step_size=1e-4
-    )
+    settings = HMC(warmup=0, chains=chains, leapfrog_steps=LEAPFROG_STEPS, jitter=0, step_size=1e-4)
     count = 64 // chains
     theirs = numpyro_hmc.trajectories(problem, chains, LEAPFROG_STEPS, count)
     seconds, *their_seconds = seconds_of(stepper(problem, settings, count), *theirs)

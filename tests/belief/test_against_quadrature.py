@@ -7,11 +7,9 @@ from arviz_stats.base import array_stats
 from scipy import special, stats
 from torch import nn
 
-from bdlrun.bayes.likelihoods import build_likelihood
-from bdlrun.bayes.problem import Problem
 from bdlrun.data import Dataset, Split
-from bdlrun.methods import build_method
-from bdlrun.settings import GibbsSettings, HmcSettings
+from bdlrun.likelihoods import build_likelihood
+from bdlrun.methods import HMC, Gibbs
 from bdlrun.settings.schemas import group_from
 from tests.problems import CPU, all_draws
 
@@ -52,11 +50,9 @@ LIKELIHOODS = {
     ),
 }
 SAMPLERS = {
-    "hmc": HmcSettings(iterations=350, warmup=100, chains=24, leapfrog_steps=4, step_size=0.1),
-    "compiled": GibbsSettings(
-        sweeps=700, burn_in=100, chains=24, block_size=1, proposal_variance=0.3
-    ),
-    "torch": GibbsSettings(
+    "hmc": HMC(iterations=350, warmup=100, chains=24, leapfrog_steps=4, step_size=0.1),
+    "compiled": Gibbs(sweeps=700, burn_in=100, chains=24, block_size=1, proposal_variance=0.3),
+    "torch": Gibbs(
         sweeps=700, burn_in=100, chains=24, block_size=1, proposal_variance=0.3, engine="torch"
     ),
 }
@@ -87,7 +83,7 @@ def problem_of(prior, likelihood, targets=None):
     layers = PRIOR if has_bias(likelihood) else PRIOR | {"layers": {}}
     settings = group_from("prior", {"kind": prior} | layers | PRIORS[prior][0])
     module = nn.Sequential(nn.Linear(1, built.model_outputs, bias=has_bias(likelihood)))
-    return Problem.build(dataset, module, settings, built, CPU)
+    return problem_of(dataset, module, settings, built, CPU)
 
 
 def exact_means(prior, likelihood):
@@ -115,7 +111,7 @@ def statistics(points):
 
 
 def worst_error(problem, sampler, expected):
-    method = build_method(problem, SAMPLERS[sampler], 0)
+    method = SAMPLERS[sampler].bind(problem, 0)
     found = statistics(all_draws(method)[0].astype(float))
     errors = np.minimum(array_stats.mcse(found, method="mean"), 0.08 * found.std((1, 2)))
     return np.max(np.abs(found.mean((1, 2)) - expected) / errors), method.plan.execution

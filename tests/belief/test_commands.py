@@ -15,10 +15,8 @@ from bdlrun.data.published import PUBLISHED
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import assemble
 from bdlrun.experiment.references import choose_reference
-from bdlrun.methods import build_method
 from bdlrun.runs.result import Result
-from bdlrun.settings import method_class
-from bdlrun.settings.conf_folder import choices
+from bdlrun.settings.conf_folder import choices, method_class
 from tests.problems import BRIEF, all_draws
 
 QUIET = ["reference=none", "report.enabled=false", "threads=1"]
@@ -58,12 +56,12 @@ def test_every_method_uses_or_refuses_every_prior_and_likelihood(likelihood):
                 "gibbs": {"sweeps": 6, "blocking": "nodes", "proposal_variance": 0.05},
                 "smc": {"particles": 16},
             }
-            settings = method_class(kind).Settings(**brief | more.get(kind, {}))
+            settings = method_class(kind)(**brief | more.get(kind, {}))
             try:
-                method = build_method(problem, settings, 0)
+                method = settings.bind(problem, 0)
             except UsageError as error:
                 able = re.search(r"Use method=(\w+)", str(error))[1]
-                build_method(problem, method_class(able).Settings(**BRIEF[able]), 0)
+                method_class(able)(**BRIEF[able]).bind(problem, 0)
                 continue
             # A flat prior is the same reversed. Its bounds are checked in the draws.
             is_flat = problem.prior.is_bounded
@@ -80,9 +78,7 @@ def asked_of(problem, method):
         own = getattr(problem, name)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(problem, name, Reversed(own))
-            if not np.allclose(
-                all_draws(build_method(problem, method.settings, 0))[0], plain, atol=1e-7
-            ):
+            if not np.allclose(all_draws(method.settings.bind(problem, 0))[0], plain, atol=1e-7):
                 used.add(name)
     return used
 
@@ -313,7 +309,7 @@ NET = "model=custom model.factory=own.py:net +model.options.width="
 def test_every_remedy_works_when_it_is_pasted(case):
     def check(overrides):
         config = compose_config(overrides)
-        build_method((setup := assemble(config)).problem, config.method, 0)
+        config.method.bind((setup := assemble(config)).problem, 0)
         choose_reference(config, setup)
 
     with pytest.raises(UsageError) as refused:

@@ -6,9 +6,9 @@ import torch
 from scipy import stats
 from torch import distributions as td
 
-from bdlrun.bayes.likelihoods.custom import CustomValues, likelihood_values_digest
-from bdlrun.bayes.priors.custom import CustomPrior, prior_values_digest
 from bdlrun.errors import UsageError
+from bdlrun.likelihoods.custom import CustomValues, likelihood_values_digest
+from bdlrun.priors.custom import CustomPrior, prior_values_digest
 
 
 def likelihood(family):

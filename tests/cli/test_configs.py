@@ -8,7 +8,6 @@ from bdlrun.cli.composition import compose_config, overrides_of
 from bdlrun.data import DATASET_KINDS
 from bdlrun.data.references.published import PUBLISHED
 from bdlrun.models import MODEL_KINDS
-from bdlrun.settings import method_paths
 from bdlrun.settings.conf_folder import choices
 
 REQUIRED = {
@@ -26,7 +25,7 @@ def composed(*overrides):
 
 @pytest.mark.parametrize(
     ("group", "kinds"),
-    [("dataset", DATASET_KINDS), ("model", MODEL_KINDS), ("method", method_paths())],
+    [("dataset", DATASET_KINDS), ("model", MODEL_KINDS), ("method", choices("method"))],
 )
 def test_every_choice_has_a_file_that_composes(group, kinds):
     assert choices(group) == sorted(kinds)

@@ -3,10 +3,10 @@ import shutil
 import numpy as np
 import pytest
 
-from bdlrun.bayes.network import FlatNetwork
 from bdlrun.cli.main import main
 from bdlrun.data import load_dataset
-from bdlrun.prediction.posterior import Posterior
+from bdlrun.network.flat import FlatNetwork
+from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.result import Result
 from bdlrun.settings import data_folder
@@ -54,7 +54,7 @@ def test_every_draw_weighs_the_same_in_the_metrics_and_in_the_store(runs, judge,
     assert pool.metrics["seconds"] == runs[0].metrics["seconds"] + runs[1].metrics["seconds"]
     assert pool.record["identity"]["pooled_from"] == sorted(run.record["id"] for run in runs[:2])
     inputs = load_dataset(config.dataset, data_folder()).test.inputs
-    np.testing.assert_allclose(Posterior(tmp_path).predict(inputs).probs, expected, atol=1e-5)
+    np.testing.assert_allclose(RunPosterior(tmp_path).predict(inputs).probs, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("room", "expected"), [(1000, [10, 30]), (20, [5, 15]), (0, [0, 0])])

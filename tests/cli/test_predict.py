@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 
 from bdlrun.cli.main import main
+from bdlrun.methods import DeepEnsemble
 from bdlrun.prediction import batch
-from bdlrun.settings import DeepEnsembleSettings, TableSettings
+from bdlrun.settings import TableSettings
 from tests.data.tables import save, save_workbook
 from tests.prediction.runs import fit, own_predictions
 
@@ -20,7 +21,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("predict")
     train, test = save(folder / "train.csv", ROWS), save(folder / "new.csv", ROWS[:10])
     dataset = TableSettings(path=str(train), test_path=str(test), target="kind")
-    fit(folder / "run", dataset, method=DeepEnsembleSettings(budget=200, epochs=100, holdout=0))
+    fit(folder / "run", dataset, method=DeepEnsemble(budget=200, epochs=100, holdout=0))
     return folder
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bdlrun import experiment
-from bdlrun.settings import method_class
+from bdlrun.settings.conf_folder import method_class
 from tests.commands import QUICK
 
 OWN = (*QUICK, "reference=none", "dataset=arrays", "dataset.path=rows.npz")

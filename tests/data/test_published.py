@@ -3,19 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from bdlrun import priors
 from bdlrun.data import MissingDataError, load_dataset
 from bdlrun.data.references.predictions import read_predictions
 from bdlrun.data.references.published import PUBLISHED, cifar_order, imdb_order, published_reference
 from bdlrun.errors import UsageError
-from bdlrun.settings import (
-    Config,
-    DatasetSettings,
-    LikelihoodSettings,
-    MlpSettings,
-    ModelSettings,
-    PriorSettings,
-    UciSettings,
-)
+from bdlrun.likelihoods import Likelihood
+from bdlrun.settings import Config, DatasetSettings, MlpSettings, ModelSettings, UciSettings
 from tests.data.competition import CIFAR_GROUP_ROWS, ENERGY_SAMPLES, write_competition_files
 
 FOLDERS = {"cifar10": "cifar-10-batches-bin", "imdb": "imdb", "dermamnist": "dermamnist"}
@@ -38,8 +32,8 @@ def config_for(kind, model, variance, noise_std=None, **dataset):
     return Config(
         dataset=DatasetSettings(kind=kind, **dataset),
         model=ModelSettings(kind=model) if isinstance(model, str) else model,
-        prior=PriorSettings(variance=variance),
-        likelihood=LikelihoodSettings(noise_std=noise_std),
+        prior=priors.Gaussian(variance=variance),
+        likelihood=Likelihood(noise_std=noise_std),
     )
 
 

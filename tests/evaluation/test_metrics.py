@@ -3,13 +3,13 @@ import pytest
 from scipy import stats
 from sklearn import calibration, metrics
 
-from bdlrun.bayes.likelihoods import Categorical
 from bdlrun.data import Scaling
-from bdlrun.evaluation import classification, regression
 from bdlrun.evaluation.assessment import out_of_distribution
-from bdlrun.evaluation.diagnostics import chain_diagnostics, convergence_warnings
 from bdlrun.evaluation.predictions import ClassPredictions
 from bdlrun.evaluation.scorers import scorer_for
+from bdlrun.likelihoods import Categorical
+from bdlrun.metrics import classification, regression
+from bdlrun.metrics.diagnostics import chain_diagnostics, convergence_warnings
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_agreement_and_total_variation():
 @pytest.mark.parametrize("count", [30, 47])
 def test_wasserstein_distances(rng, count):
     ours, theirs = rng.normal(size=(5, 30)), rng.normal(1, 2, (5, count))
-    w1, w2 = regression.wasserstein(ours, theirs)
+    w1, w2 = regression.w1_and_w2(ours, theirs)
     assert w1 == pytest.approx(
         np.mean([stats.wasserstein_distance(*pair) for pair in zip(ours, theirs, strict=True)])
     )

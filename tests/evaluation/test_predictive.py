@@ -8,7 +8,6 @@ import pytest
 import torch
 from scipy import special, stats
 
-from bdlrun.bayes.likelihoods import Categorical, Gaussian
 from bdlrun.data import Reference, Scaling
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluator
@@ -16,6 +15,7 @@ from bdlrun.evaluation.predictions import ClassPredictions, ValuePredictions
 from bdlrun.evaluation.predictive import RunningPredictive
 from bdlrun.evaluation.scorers import scorer_for
 from bdlrun.evaluation.verdict import reference_warnings
+from bdlrun.likelihoods import Categorical, Gaussian
 from bdlrun.runs.serialise import to_bytes
 from bdlrun.settings import EvaluationSettings
 from tests.problems import make_problem, random_dataset

@@ -10,30 +10,16 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from bdlrun.bayes.routes.autograd import Autograd
+from bdlrun.backends.autograd import Autograd
+from bdlrun.compute.devices import exact_arithmetic
+from bdlrun.compute.randomness import derive
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.evaluation.scorers import scorer_for
-from bdlrun.methods import build_method
-from bdlrun.methods.gibbs import random_numbers
-from bdlrun.settings import (
-    AdamSettings,
-    AeSettings,
-    ArraysSettings,
-    Config,
-    DeepEnsembleSettings,
-    GibbsSettings,
-    HmcSettings,
-    MapSettings,
-    MlpSettings,
-    ReportSettings,
-    SaeSettings,
-    SghmcSettings,
-    SgldSettings,
-    method_class,
-)
+from bdlrun.methods import AE, HMC, MAP, SAE, SGHMC, SGLD, Adam, DeepEnsemble, Gibbs
+from bdlrun.methods.mcmc.gibbs import random_numbers
+from bdlrun.settings import ArraysSettings, Config, MlpSettings, ReportSettings
+from bdlrun.settings.conf_folder import method_class
 from bdlrun.settings.schemas import config_from
-from bdlrun.support.devices import exact_arithmetic
-from bdlrun.support.randomness import derive
 from tests.problems import (
     LinearRegression,
     all_draws,
@@ -47,22 +33,20 @@ MODELS = ("mlp", "lenet", "alexnet", "resnet20", "cnn_lstm")
 PREDICTION_TOLERANCE = 1e-4
 STANDARD_ERRORS = 4.5
 
-_ADAM = AdamSettings(lr=1e-4, final_lr=1e-5)
+_ADAM = Adam(lr=1e-4, final_lr=1e-5)
 _TRAINING = {"batch_size": 8, "optimizer": _ADAM, "compile": False}
 # So short that rounding has no time to grow. SGHMC's noise differs by device, so it has none.
 SHORT_RUNS = {
-    "map": MapSettings(epochs=2, **_TRAINING),
-    "deep_ensemble": DeepEnsembleSettings(budget=2, epochs=1, **_TRAINING),
-    "ae": AeSettings(budget=2, epochs=1, **_TRAINING),
-    "sae": SaeSettings(
-        budget=4, chains=2, epochs=1, short_epochs=1, short_optimizer=_ADAM, **_TRAINING
-    ),
-    "sghmc": SghmcSettings(budget=6, map_epochs=1, burn_in=1, temperature=0, **_TRAINING),
-    "sgld": SgldSettings(
+    "map": MAP(epochs=2, **_TRAINING),
+    "deep_ensemble": DeepEnsemble(budget=2, epochs=1, **_TRAINING),
+    "ae": AE(budget=2, epochs=1, **_TRAINING),
+    "sae": SAE(budget=4, chains=2, epochs=1, short_epochs=1, short_optimizer=_ADAM, **_TRAINING),
+    "sghmc": SGHMC(budget=6, map_epochs=1, burn_in=1, temperature=0, **_TRAINING),
+    "sgld": SGLD(
         budget=6, map_epochs=1, burn_in=1, lr=1e-6, temperature=0, search_lr=False, **_TRAINING
     ),
-    "hmc": HmcSettings(iterations=2, warmup=0, chains=2, leapfrog_steps=2, step_size=1e-4),
-    "gibbs": GibbsSettings(
+    "hmc": HMC(iterations=2, warmup=0, chains=2, leapfrog_steps=2, step_size=1e-4),
+    "gibbs": Gibbs(
         sweeps=2,
         burn_in=0,
         batch_size=8,
@@ -74,9 +58,9 @@ SHORT_RUNS = {
 # Rounding can move a ReLU across its kink, and Adam's first steps go by the gradient's sign.
 DRAW_TOLERANCES = dict.fromkeys(SHORT_RUNS, 0.02) | {"gibbs": 1e-4}
 EXACT_SAMPLERS = {
-    "hmc": HmcSettings(iterations=300, warmup=100, chains=16, leapfrog_steps=4, step_size=0.1),
-    "gibbs": GibbsSettings(sweeps=1200, chains=16, block_size=2, proposal_variance=0.3),
-    "sghmc": SghmcSettings(
+    "hmc": HMC(iterations=300, warmup=100, chains=16, leapfrog_steps=4, step_size=0.1),
+    "gibbs": Gibbs(sweeps=1200, chains=16, block_size=2, proposal_variance=0.3),
+    "sghmc": SGHMC(
         budget=16 * 1500,
         chains=16,
         map_epochs=0,
@@ -99,11 +83,11 @@ def problem_on(model, device):
 def _run(settings, problem, own_numbers):
     """The draws, and what the sampler makes of the data where its draws are mostly noise."""
     with patch.object(random_numbers, "OWN_NUMBERS", (problem.device.type,) * own_numbers):
-        method = build_method(problem, settings, 0)
+        method = settings.bind(problem, 0)
     draws, state = all_draws(method)
-    if isinstance(settings, HmcSettings):
+    if isinstance(settings, HMC):
         return draws, state.point.gradient + state.point.theta / problem.prior.variance
-    if isinstance(settings, GibbsSettings):
+    if isinstance(settings, Gibbs):
         return draws, method.advance(state).log_likelihood
     return draws, None
 
@@ -145,7 +129,7 @@ def moment_error(settings, device, prior_variance=0.5):
     problem = make_problem(
         known.problem.dataset, MlpSettings(hidden=[]), prior_variance, 1.0, device
     )
-    return known.worst_error(all_draws(build_method(problem, settings, 0))[0])
+    return known.worst_error(all_draws(settings.bind(problem, 0))[0])
 
 
 def moved_run_error(folder, first, second):
@@ -154,7 +138,7 @@ def moved_run_error(folder, first, second):
     Returns the largest difference in probability from staying on the first.
     """
     from bdlrun.experiment import run
-    from bdlrun.prediction.posterior import Posterior
+    from bdlrun.prediction.posterior import RunPosterior
 
     rows = random_dataset(rows=60).train
     folder.mkdir(exist_ok=True)
@@ -162,7 +146,7 @@ def moved_run_error(folder, first, second):
     config = Config(
         dataset=ArraysSettings(path=str(folder / "rows.npz")),
         model=MlpSettings(hidden=[4], activation="tanh"),
-        method=HmcSettings(iterations=4, warmup=0, chains=2, leapfrog_steps=3, step_size=0.02),
+        method=HMC(iterations=4, warmup=0, chains=2, leapfrog_steps=3, step_size=0.02),
         reference="none",
         report=ReportSettings(enabled=False),
         device=str(first),
@@ -173,7 +157,7 @@ def moved_run_error(folder, first, second):
     results = []
     for name, device in (("stayed", str(first)), ("moved", str(second))):
         continued = run(replace(longer, device=device, run_dir=str(folder / name)))
-        opened = Posterior(made, device).predict(rows.inputs)
+        opened = RunPosterior(made, device).predict(rows.inputs)
         results.append(np.r_[continued.predictions()["probs"], opened.probs])
     return float(np.abs(results[0] - results[1]).max())
 
@@ -204,13 +188,13 @@ def whole_job(folder, device):
     """With its reference and report. Returns how far `predict` is from the run's own means."""
     from bdlrun.data import load_dataset
     from bdlrun.experiment import run
-    from bdlrun.prediction.posterior import Posterior
+    from bdlrun.prediction.posterior import RunPosterior
 
     result = run(config := job(folder, device, reference="hmc"))
     assert "Predictions along" in (page := (result.folder / "report.html").read_text())
     assert "Not drawn" not in page
     rows = load_dataset(config.dataset, folder).test.inputs
-    frame = Posterior(result.folder, device, trust_code=True).predict_frame(rows)
+    frame = RunPosterior(result.folder, device, trust_code=True).predict_frame(rows)
     return float(np.abs(frame["prediction"] - result.predictions()["mean"]).max())
 
 

@@ -13,9 +13,9 @@ from triton.runtime.interpreter import interpreter_builder
 
 from bdlrun.kernels.gpu import forward as triton_forward
 from bdlrun.kernels.gpu import sweep as triton_sweep
-from bdlrun.methods.gibbs import choice, triton_engine
-from bdlrun.methods.gibbs.sampler import Gibbs
-from bdlrun.settings import GibbsSettings
+from bdlrun.methods import Gibbs
+from bdlrun.methods.mcmc.gibbs import choice, triton_engine
+from bdlrun.methods.mcmc.gibbs.sampler import Gibbs
 from tests.gpu.sweeps import Case, mlp_of
 from tests.problems import all_draws
 
@@ -163,7 +163,7 @@ def run_gibbs(engine, defect=None):
             return choose_engine(rule, name, chains)
         return choice.choose_on_cuda(rule, mlp_of(rule), name, chains)
 
-    settings = GibbsSettings(
+    settings = Gibbs(
         sweeps=3, burn_in=1, batch_size=13, blocking="nodes", proposal_variance=0.1, engine=engine
     )
     with (

@@ -5,11 +5,11 @@ from itertools import cycle, product
 
 import torch
 
-from bdlrun.bayes.routes.recognition import recognise
+from bdlrun.backends.recognition import recognise
 from bdlrun.kernels.gpu.layout import WIDEST_TILE
-from bdlrun.methods.gibbs.blocks import make_blocks
-from bdlrun.methods.gibbs.engine import SweepRule
-from bdlrun.methods.gibbs.triton_check import Trial, disagreement
+from bdlrun.methods.mcmc.gibbs.blocks import make_blocks
+from bdlrun.methods.mcmc.gibbs.engine import SweepRule
+from bdlrun.methods.mcmc.gibbs.triton_check import Trial, disagreement
 from bdlrun.settings import MlpSettings
 from bdlrun.settings.model import ACTIVATIONS
 from tests.problems import CPU, make_problem, random_dataset
@@ -66,7 +66,7 @@ def mlp_of(rule):
 
 
 def triton_engine(rule):
-    from bdlrun.methods.gibbs.triton_engine import TritonEngine
+    from bdlrun.methods.mcmc.gibbs.triton_engine import TritonEngine
 
     return TritonEngine(rule, mlp_of(rule), chains=2)
 

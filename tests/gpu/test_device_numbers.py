@@ -5,10 +5,8 @@ import pytest
 import torch
 from scipy import stats
 
-from bdlrun.methods import build_method
-from bdlrun.methods.gibbs import random_numbers
-from bdlrun.settings import GibbsSettings
-from bdlrun.support import counters
+from bdlrun.methods import Gibbs
+from bdlrun.methods.mcmc.gibbs import counters, random_numbers
 from tests.problems import CPU, LinearRegression, all_draws, make_problem, random_dataset
 
 
@@ -36,7 +34,7 @@ def test_streams_are_uniform_unrelated_and_fixed_by_seed_chain_and_position():
 
 def test_batches_are_stratified_and_repeat_no_row_in_an_epoch():
     dataset = random_dataset(rows=203)
-    method = build_method(make_problem(dataset), GibbsSettings(batch_size=40), 0)
+    method = Gibbs(batch_size=40).bind(make_problem(dataset), 0)
     assert "from the device" in method.plan.execution
     epochs = np.array([method.numbers.of(sweep)[2].numpy() for sweep in range(500)])
     assert [len(set(epochs[5:10, chain].ravel())) for chain in (0, 1)] == [200, 200]
@@ -48,5 +46,5 @@ def test_batches_are_stratified_and_repeat_no_row_in_an_epoch():
 
 def test_gibbs_still_matches_a_known_posterior():
     linear = LinearRegression.make()
-    settings = GibbsSettings(sweeps=1400, burn_in=100, chains=16, block_size=1)
-    assert linear.worst_error(all_draws(build_method(linear.problem, settings, 0))[0]) < 4
+    settings = Gibbs(sweeps=1400, burn_in=100, chains=16, block_size=1)
+    assert linear.worst_error(all_draws(settings.bind(linear.problem, 0))[0]) < 4

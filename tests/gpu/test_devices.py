@@ -5,19 +5,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bdlrun.bayes.problem import Problem
-from bdlrun.errors import BdlrunError, UsageError
-from bdlrun.experiment.resources import choose_device
-from bdlrun.models import build_model
-from bdlrun.runs.record import describe_attempt
-from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings, MlpSettings, SaeSettings
-from bdlrun.support.devices import (
+from bdlrun.compute.devices import (
     exact_arithmetic,
     explained_memory_errors,
     repeatable,
     resolve_device,
     thread_limit,
 )
+from bdlrun.core.problem import Problem
+from bdlrun.errors import BdlrunError, UsageError
+from bdlrun.experiment.resources import choose_device
+from bdlrun.methods import AE, HMC, SAE, Gibbs
+from bdlrun.models import build_model
+from bdlrun.runs.record import describe_attempt
+from bdlrun.settings import MlpSettings
 from tests.commands import QUICK, SHORT_HMC
 from tests.gpu import comparisons
 from tests.problems import random_dataset
@@ -74,11 +75,11 @@ def test_a_device_that_is_not_there_is_an_error(machine, devices, name, remedy):
 @pytest.mark.parametrize(
     ("error", "method", "keys"),
     [
-        (torch.OutOfMemoryError("no room"), AeSettings(), "method.group_size or method.batch_size"),
-        (RuntimeError("MPS backend out of memory"), HmcSettings(), "method.chains"),
-        (RuntimeError("Invalid buffer size: 40 GB"), HmcSettings(), "method.chains"),
-        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), HmcSettings(), "method.chains"),
-        (MemoryError(), GibbsSettings(), "method.batch_size or method.chains"),
+        (torch.OutOfMemoryError("no room"), AE(), "method.group_size or method.batch_size"),
+        (RuntimeError("MPS backend out of memory"), HMC(), "method.chains"),
+        (RuntimeError("Invalid buffer size: 40 GB"), HMC(), "method.chains"),
+        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), HMC(), "method.chains"),
+        (MemoryError(), Gibbs(), "method.batch_size or method.chains"),
     ],
 )
 def test_running_out_of_memory_names_the_keys(error, method, keys):
@@ -87,12 +88,12 @@ def test_running_out_of_memory_names_the_keys(error, method, keys):
 
 
 def test_the_cpus_own_refusal_is_recognised():
-    with pytest.raises(BdlrunError, match="out of memory"), explained_memory_errors(AeSettings()):
+    with pytest.raises(BdlrunError, match="out of memory"), explained_memory_errors(AE()):
         torch.empty(2**60, dtype=torch.uint8)
 
 
 def test_other_errors_pass_through():
-    with pytest.raises(RuntimeError, match="size"), explained_memory_errors(AeSettings()):
+    with pytest.raises(RuntimeError, match="size"), explained_memory_errors(AE()):
         torch.ones(2) @ torch.ones(3)
 
 
@@ -166,13 +167,13 @@ def test_a_device_goes_through_a_run_its_report_and_predict(device, tmp_path, mo
 @pytest.mark.parametrize(
     ("devices", "name", "hidden", "method", "expected"),
     [
-        ({"gpus": 1}, "auto", 50, SaeSettings(), "cpu"),
-        ({"gpus": 1}, "auto", 50, GibbsSettings(chains=1000), "cuda"),
-        ({"gpus": 1}, "auto", 5000, HmcSettings(), "cuda"),
-        ({"gpus": 1}, "cuda", 50, SaeSettings(), "cuda"),
-        ({"mps": True}, "auto", 5000, SaeSettings(), "mps"),
-        ({"mps": True}, "auto", 5000, HmcSettings(), "cpu"),
-        ({"mps": True}, "mps", 50, HmcSettings(), "mps"),
+        ({"gpus": 1}, "auto", 50, SAE(), "cpu"),
+        ({"gpus": 1}, "auto", 50, Gibbs(chains=1000), "cuda"),
+        ({"gpus": 1}, "auto", 5000, HMC(), "cuda"),
+        ({"gpus": 1}, "cuda", 50, SAE(), "cuda"),
+        ({"mps": True}, "auto", 5000, SAE(), "mps"),
+        ({"mps": True}, "auto", 5000, HMC(), "cpu"),
+        ({"mps": True}, "mps", 50, HMC(), "mps"),
     ],
 )
 def test_auto_picks_the_device_that_suits(machine, devices, name, hidden, method, expected):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from bdlrun.errors import UsageError
-from bdlrun.methods.gibbs import choice
-from bdlrun.methods.gibbs.torch_engine import TorchEngine
-from bdlrun.methods.gibbs.triton_check import disagreement
+from bdlrun.methods.mcmc.gibbs import choice
+from bdlrun.methods.mcmc.gibbs.torch_engine import TorchEngine
+from bdlrun.methods.mcmc.gibbs.triton_check import disagreement
 from tests.gpu.sweeps import Case, mlp_of
 
 
@@ -48,7 +48,7 @@ def test_other_devices_have_only_the_torch_engine():
 
 
 def test_triton_is_not_imported_until_it_is_chosen():
-    modules = "bdlrun.methods.gibbs.sampler, bdlrun.methods.gibbs.choice"
+    modules = "bdlrun.methods.mcmc.gibbs.sampler, bdlrun.methods.mcmc.gibbs.choice"
     code = f"import sys, {modules}; sys.exit('triton' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 

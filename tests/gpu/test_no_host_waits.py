@@ -8,12 +8,11 @@ from functools import cache
 
 import pytest
 import torch
+from bdlrun.methods.trajectory import follow
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
-from bdlrun.bayes.likelihoods import Categorical
-from bdlrun.methods import build_method
-from bdlrun.methods.trajectory import follow
-from bdlrun.settings import AeSettings, GibbsSettings, HmcSettings, MclmcSettings, SghmcSettings
+from bdlrun.likelihoods import Categorical
+from bdlrun.methods import AE, HMC, MCLMC, SGHMC, Gibbs
 from tests.gpu.comparisons import MODELS
 from tests.problems import make_problem, random_dataset, small_problem
 
@@ -30,7 +29,7 @@ def problem_of(kind):
 def started(kind, settings):
     """The method and its first state. Starting may read values, so that is done on the CPU."""
     problem = problem_of(kind)
-    method = build_method(problem, settings, seed=0)
+    method = settings.bind(problem, seed=0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(problem.network, "initial", lambda rng: torch.zeros(problem.size))
         return method, method.init()
@@ -59,7 +58,7 @@ def train(kind):
         method.trainer.keep_best(training)
         return training.best_theta
 
-    settings = AeSettings(budget=2, epochs=1, compile=False, perturb_targets=kind == "regression")
+    settings = AE(budget=2, epochs=1, compile=False, perturb_targets=kind == "regression")
     return without_values(epoch, *started(kind, settings))
 
 
@@ -69,8 +68,8 @@ def sample_sghmc(kind):
         return state.warm_start.theta
 
     with pytest.MonkeyPatch.context() as patch:  # this device has no generator
-        patch.setattr("bdlrun.methods.minibatch_sampler.derive_on", lambda *key: None)
-        return without_values(epoch, *started(kind, SghmcSettings(map_epochs=0, compile=False)))
+        patch.setattr("bdlrun.methods.sgmcmc.sampler.derive_on", lambda *key: None)
+        return without_values(epoch, *started(kind, SGHMC(map_epochs=0, compile=False)))
 
 
 def microcanonical(kind):
@@ -79,8 +78,8 @@ def microcanonical(kind):
         return state.theta
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bdlrun.methods.mclmc.derive_on", lambda *key: None)
-        return without_values(steps, *started(kind, MclmcSettings(chains=2)))
+        patch.setattr("bdlrun.methods.mcmc.mclmc.derive_on", lambda *key: None)
+        return without_values(steps, *started(kind, MCLMC(chains=2)))
 
 
 def leapfrog(kind):
@@ -90,13 +89,13 @@ def leapfrog(kind):
             0
         ].theta
 
-    return without_values(trajectory, *started(kind, HmcSettings(chains=2)))
+    return without_values(trajectory, *started(kind, HMC(chains=2)))
 
 
 def sweep(kind, **options):
     # ResNet-20 has 43 layers, and each would be a pass through the rest.
     blocking = {"mlp": "finer_nodes", "resnet20": "all"}.get(kind, "layers")
-    settings = GibbsSettings(chains=2, batch_size=4, blocking=blocking, **options)
+    settings = Gibbs(chains=2, batch_size=4, blocking=blocking, **options)
     return without_values(lambda m, state: m.advance(state).theta, *started(kind, settings))
 
 

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
+from bdlrun.compute.devices import explained_memory_errors
 from bdlrun.errors import BdlrunError
-from bdlrun.methods import build_method
-from bdlrun.settings import AeSettings, GibbsSettings
-from bdlrun.support.devices import explained_memory_errors
+from bdlrun.methods import AE, Gibbs
 from tests.gpu import comparisons
 from tests.gpu.comparisons import EXACT_SAMPLERS, MODELS, SHORT_RUNS, problem_on
 from tests.gpu.sweeps import CASES, LARGE_CASES, Case, repeats_exactly, triton_engine
@@ -48,7 +47,7 @@ def test_the_kernel_gives_equal_bits_every_time(cuda, triton):
 
 
 def test_auto_chooses_the_kernel(cuda, triton):
-    plan = build_method(problem_on("mlp", cuda), GibbsSettings(), 0).plan
+    plan = Gibbs().bind(problem_on("mlp", cuda), 0).plan
     assert plan.execution.startswith("triton engine")
     assert not plan.warnings
 
@@ -66,5 +65,5 @@ def test_a_sweep_does_not_wait_for_the_host(cuda, triton):
 
 
 def test_running_out_of_gpu_memory_is_explained(cuda):
-    with pytest.raises(BdlrunError, match="group_size"), explained_memory_errors(AeSettings()):
+    with pytest.raises(BdlrunError, match="group_size"), explained_memory_errors(AE()):
         torch.empty(2**46, device=cuda)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from bdlrun.bayes.likelihoods import Categorical
+from bdlrun.compute.precision import lacks_hardware_for
 from bdlrun.experiment import run
-from bdlrun.support.precision import lacks_hardware_for
+from bdlrun.likelihoods import Categorical
 from tests.commands import QUICK, SHORT_HMC
 from tests.gpu import comparisons
 from tests.problems import CPU, small_problem

@@ -9,17 +9,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from bdlrun.bayes import replay
-from bdlrun.methods import build_method
-from bdlrun.settings import HmcSettings, MclmcSettings, SghmcSettings, SgldSettings
+from bdlrun.backends import replay
+from bdlrun.methods import HMC, MCLMC, SGHMC, SGLD
 from tests.networks.given import Applying
 from tests.problems import all_draws, make_problem, random_dataset
 
-HMC = HmcSettings(iterations=12, warmup=8, chains=2, leapfrog_steps=4)
+HMC = HMC(iterations=12, warmup=8, chains=2, leapfrog_steps=4)
 OTHERS = [
-    MclmcSettings(budget=24, chains=2),
-    SgldSettings(budget=30, map_epochs=1, burn_in=2, batch_size=16),
-    SghmcSettings(budget=12, map_epochs=1, burn_in=2, batch_size=16),
+    MCLMC(budget=24, chains=2),
+    SGLD(budget=30, map_epochs=1, burn_in=2, batch_size=16),
+    SGHMC(budget=12, map_epochs=1, burn_in=2, batch_size=16),
 ]
 
 
@@ -64,7 +63,7 @@ def run(settings, function, monkeypatch, devices):
     monkeypatch.setattr(replay.Replay, "devices", devices)
     module = torch.nn.Sequential(torch.nn.Linear(5, 4), Applying(function), torch.nn.Linear(4, 3))
     problem = make_problem(random_dataset(), module)
-    return all_draws(build_method(problem, settings, 0))[0], problem
+    return all_draws(settings.bind(problem, 0))[0], problem
 
 
 @pytest.mark.parametrize("settings", [HMC, *OTHERS], ids=lambda settings: settings.kind)

@@ -19,14 +19,15 @@ METHOD = '''
 import os
 from dataclasses import dataclass
 
-from bdlrun.methods.base import Draws, Method, Plan, Remark, Report, Step
-from bdlrun.settings import MethodSettings
-from bdlrun.settings.checks import positive, setting
-from bdlrun.support.randomness import derive
+from bdlrun.text.remarks import Remark
+from bdlrun.methods.base import Draws, Method, Plan, Report, Step
+from bdlrun.methods import Method
+from bdlrun.checks import positive, setting
+from bdlrun.compute.randomness import derive
 
 
 @dataclass(kw_only=True)
-class ClimbSettings(MethodSettings):
+class ClimbSettings(Method):
     kind: str = "climb"
     lr: float = setting(0.01, positive)
 

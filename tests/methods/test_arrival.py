@@ -9,21 +9,22 @@ from torch import nn
 
 import bdlrun
 from bdlrun.data import Dataset, Split
-from bdlrun.methods import build_method, trainer
-from bdlrun.methods.arrival import Arrival, Climb
-from bdlrun.settings import MlpSettings, method_class
+from bdlrun.methods.adaptation.arrival import Climb, Climber
+from bdlrun.methods.training import trainer
+from bdlrun.settings import MlpSettings
+from bdlrun.settings.conf_folder import method_class
 from tests.problems import RawRegression, all_draws, make_problem, random_dataset
 
 
 def run(problem, kind, **keys):
     problem.rows_seen = 0
-    method = build_method(problem, method_class(kind).Settings(**keys), seed=0)
+    method = method_class(kind)(**keys).bind(problem, seed=0)
     draws, state = all_draws(method)
     return draws, method.report(state), problem.rows_seen / problem.rows
 
 
 def climbed(problem, theta):
-    arrival, climb = Arrival(problem, "extra", 0), Climb()
+    arrival, climb = Climber(problem, "extra", 0), Climb()
     gradients = problem.full_gradients(len(theta))
     while arrival.is_due(climb):
         arrival.advance(climb, theta, gradients)

@@ -6,46 +6,36 @@ import numpy as np
 import pytest
 import torch
 
-from bdlrun.bayes.priors import Prior
 from bdlrun.errors import UsageError
-from bdlrun.methods import build_method
+from bdlrun.methods import AE, HMC, MAP, SAE, SGHMC, DeepEnsemble, Gibbs
 from bdlrun.runs import serialise
-from bdlrun.settings import (
-    AeSettings,
-    DeepEnsembleSettings,
-    GibbsSettings,
-    HmcSettings,
-    MapSettings,
-    SaeSettings,
-    SghmcSettings,
-    method_class,
-)
+from bdlrun.settings.conf_folder import method_class
 from tests.problems import BRIEF, CPU, all_draws, make_problem, random_dataset
 
 SHORT = [
-    *(method_class(kind).Settings(**brief) for kind, brief in BRIEF.items()),
+    *(method_class(kind)(**brief) for kind, brief in BRIEF.items()),
     # These cross groups, batches and phases.
-    MapSettings(epochs=3, batch_size=16),
-    DeepEnsembleSettings(budget=7, epochs=2, batch_size=16, group_size=2),
-    AeSettings(budget=7, epochs=2, batch_size=16, group_size=2),
-    SaeSettings(budget=20, epochs=2, chains=3, batch_size=16, group_size=2),
-    GibbsSettings(sweeps=45, thin=2, batch_size=16, start="map", map_epochs=2),
-    GibbsSettings(sweeps=6, batch_size=16, engine="torch", adapt_per="block"),
-    HmcSettings(iterations=45, warmup=40, leapfrog_steps=2),
-    *(HmcSettings(iterations=4, warmup=2, leapfrog_steps=2, start=s) for s in ("smc", "optimised")),
+    MAP(epochs=3, batch_size=16),
+    DeepEnsemble(budget=7, epochs=2, batch_size=16, group_size=2),
+    AE(budget=7, epochs=2, batch_size=16, group_size=2),
+    SAE(budget=20, epochs=2, chains=3, batch_size=16, group_size=2),
+    Gibbs(sweeps=45, thin=2, batch_size=16, start="map", map_epochs=2),
+    Gibbs(sweeps=6, batch_size=16, engine="torch", adapt_per="block"),
+    HMC(iterations=45, warmup=40, leapfrog_steps=2),
+    *(HMC(iterations=4, warmup=2, leapfrog_steps=2, start=s) for s in ("smc", "optimised")),
     method_class("smc").Settings(chains=2, particles=6, ess_share=0.5, leapfrog_steps=2),
-    SghmcSettings(budget=20, map_epochs=1, burn_in=2, batch_size=16, lr=1e-3),
-    SghmcSettings(budget=38, map_epochs=1, burn_in=5, batch_size=16),
+    SGHMC(budget=20, map_epochs=1, burn_in=2, batch_size=16, lr=1e-3),
+    SGHMC(budget=38, map_epochs=1, burn_in=5, batch_size=16),
     # These climb, on top of their length or within it.
-    AeSettings(budget=7, epochs=2, batch_size=16, group_size=2, arrival="extra"),
-    SaeSettings(budget=8, epochs=2, chains=2, batch_size=16, group_size=1, arrival="extra"),
-    MapSettings(epochs=52, batch_size=None),
-    SghmcSettings(budget=38, chains=1, map_epochs=1, burn_in=20, batch_size=None),
+    AE(budget=7, epochs=2, batch_size=16, group_size=2, arrival="extra"),
+    SAE(budget=8, epochs=2, chains=2, batch_size=16, group_size=1, arrival="extra"),
+    MAP(epochs=52, batch_size=None),
+    SGHMC(budget=38, chains=1, map_epochs=1, burn_in=20, batch_size=None),
     method_class("ivon").Settings(budget=46, chains=1, draws=3, batch_size=None),
     method_class("sgld").Settings(budget=34, map_epochs=1, burn_in=5, batch_size=16),
     method_class("mclmc").Settings(budget=600, chains=2),
     *(
-        method_class(kind).Settings(budget=24, chains=2, draws=3, batch_size=16)
+        method_class(kind)(budget=24, chains=2, draws=3, batch_size=16)
         for kind in ("vi", "ivon", "swag")
     ),
 ]
@@ -63,7 +53,7 @@ def problem(request):
 
 def test_the_planned_draws_are_made_and_depend_on_the_seed_alone(problem, settings):
     global_state = torch.get_rng_state()
-    first, again, other = (all_draws(build_method(problem, settings, s))[0] for s in (0, 0, 1))
+    first, again, other = (all_draws(settings.bind(problem, s))[0] for s in (0, 0, 1))
     assert np.isfinite(first).all()
     assert np.array_equal(first, again)
     assert not np.allclose(first, other)
@@ -71,10 +61,10 @@ def test_the_planned_draws_are_made_and_depend_on_the_seed_alone(problem, settin
 
 
 def test_the_state_holds_all_that_the_future_depends_on(problem, settings):
-    unbroken, _ = all_draws(method := build_method(problem, settings, 0))
+    unbroken, _ = all_draws(method := settings.bind(problem, 0))
     saved, work, draws = serialise.to_bytes(method.init()), 0, np.zeros_like(unbroken)
     while work < method.plan.work:
-        method = build_method(problem, settings, 0)
+        method = settings.bind(problem, 0)
         state, step = method.step(
             serialise.shaped_like(method.init(), serialise.from_bytes(saved), CPU)
         )
@@ -89,8 +79,7 @@ def test_the_state_holds_all_that_the_future_depends_on(problem, settings):
 )
 def test_grouping_does_not_change_the_draws(problem, settings):
     alone, together = (
-        all_draws(build_method(problem, replace(settings, group_size=size), 0))[0]
-        for size in (1, 8)
+        all_draws(replace(settings, group_size=size).bind(problem, 0))[0] for size in (1, 8)
     )
     np.testing.assert_allclose(alone, together, atol=1e-5)
 
@@ -99,11 +88,11 @@ def test_a_prior_that_is_not_gaussian_is_not_taken_for_one(problem, settings):
     problem.prior = Wrapped(problem.prior.variance, problem.prior.mean)
     if settings.kind == "laplace":
         with pytest.raises(UsageError, match="needs a Gaussian prior"):
-            build_method(problem, settings, 0)
+            settings.bind(problem, 0)
         return
-    general = all_draws(build_method(problem, settings, 0))[0]
+    general = all_draws(settings.bind(problem, 0))[0]
     problem.prior = Tilted(problem.prior.variance, problem.prior.mean)
-    assert not np.array_equal(all_draws(build_method(problem, settings, 0))[0], general)
+    assert not np.array_equal(all_draws(settings.bind(problem, 0))[0], general)
 
 
 class Wrapped(Prior):
@@ -122,7 +111,7 @@ class Tilted(Wrapped):
 
 
 def test_the_passes_are_counted(problem, settings):
-    all_draws(build_method(problem, settings, 0))
+    all_draws(settings.bind(problem, 0))
     assert problem.rows_seen > 0
     if hasattr(settings, "budget") and getattr(settings, "arrival", None) != "extra":
         assert problem.rows_seen <= settings.budget * problem.rows

@@ -3,7 +3,6 @@
 import pytest
 
 from bdlrun.cli.composition import compose_config
-from bdlrun.methods import build_method
 from tests.problems import BRIEF, RawRegression, all_draws
 
 # Rows, the noise, and where the inputs lie, in units of about their spread.
@@ -16,7 +15,7 @@ EXACT = ("hmc", "smc", "mclmc", "sgld", "sghmc", "laplace")
 
 def at_defaults(problem, kind, *keys):
     config = compose_config(["dataset=arrays", "dataset.path=x.npz", f"method={kind}", *keys])
-    method = build_method(problem, config.method, seed=0)
+    method = config.method.bind(problem, seed=0)
     draws, state = all_draws(method)
     return method, draws, method.report(state)
 

@@ -6,13 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from bdlrun.bayes import gauss_newton
-from bdlrun.methods import build_method, ivon, laplace, mclmc, minibatch_sampler, step_tuning
-from bdlrun.settings import AdamSettings, MlpSettings, method_class
+from bdlrun.core import gauss_newton
+from bdlrun.methods import Adam
+from bdlrun.methods.adaptation import step_tuning
+from bdlrun.methods.approximate import ivon, laplace
+from bdlrun.methods.mcmc import mclmc
+from bdlrun.methods.sgmcmc import sampler as minibatch_sampler
+from bdlrun.settings import MlpSettings
+from bdlrun.settings.conf_folder import method_class
 from tests.problems import LinearRegression, all_draws, make_problem, random_dataset
 
 SOUND, BROKEN = 4.0, 6.0
-ADAM = AdamSettings(lr=0.1, final_lr=0.0)
+ADAM = Adam(lr=0.1, final_lr=0.0)
 FIT = {"chains": 1, "draws": 20_000, "optimizer": ADAM, "search_lr": False}
 
 
@@ -22,7 +27,7 @@ def linear():
 
 
 def run(problem, kind, **keys):
-    method = build_method(problem, method_class(kind).Settings(**keys), seed=0)
+    method = method_class(kind)(**keys).bind(problem, seed=0)
     draws, state = all_draws(method)
     return draws, method.report(state)
 
@@ -95,14 +100,14 @@ def test_mclmc_fails_if_it_turns_too_little(linear, monkeypatch):
 @pytest.mark.parametrize("prior", ["gaussian", "laplace", "student_t"])
 @pytest.mark.parametrize("step", [0.05, 300.0], ids=["sound", "blown up"])
 def test_the_mclmc_kernel_takes_the_steps_that_torch_takes(prior, step):
-    from bdlrun.bayes.priors import build_prior
+    from bdlrun.priors import build_prior
     from bdlrun.settings.schemas import group_from
 
     problem = make_problem(random_dataset())
     problem.prior = build_prior(group_from("prior", {"kind": prior}), problem.network, None)
     found = []
     for on_kernels in (True, False):
-        method = build_method(problem, method_class("mclmc").Settings(chains=2), 0)
+        method = method_class("mclmc").Settings(chains=2).bind(problem, 0)
         assert method.gradients.kernels
         method.gradients.kernels = method.gradients.kernels if on_kernels else None
         method._start(state := method.init())
@@ -210,7 +215,7 @@ def test_laplace_predicts_through_the_linearised_network(tmp_path):
 
 def test_swag_has_the_moments_of_its_iterates(linear, monkeypatch):
     settings = method_class("swag").Settings(**FIT, budget=1000, rank=1000, lr=0.02)
-    method, iterates = build_method(linear.problem, settings, 0), []
+    method, iterates = settings.bind(linear.problem, 0), []
     collect = method.collect
     method.collect = lambda state: (
         iterates.append(state.training.theta[0].clone()),
@@ -222,16 +227,16 @@ def test_swag_has_the_moments_of_its_iterates(linear, monkeypatch):
     assert errors(draws, iterates.mean(0), expected) < 0.04
     np.testing.assert_allclose(draws.mean((0, 1)), linear.mean, atol=0.05)
     drop_the_prior(monkeypatch, linear)
-    broken = all_draws(build_method(linear.problem, settings, 0))[0]
+    broken = all_draws(settings.bind(linear.problem, 0))[0]
     assert np.abs(broken.mean((0, 1)) - linear.mean).max() > 0.15
 
 
 @pytest.mark.parametrize("kind", ["sgld", "mclmc", "vi", "ivon", "swag", "laplace"])
 def test_tuning_never_sees_the_test_rows(kind):
-    dataset, settings = random_dataset(), method_class(kind).Settings(budget=110)
+    dataset, settings = random_dataset(), method_class(kind)(budget=110)
     other = replace(dataset, test=random_dataset(seed=1).test)
     ours, theirs = (
-        all_draws(build_method(make_problem(each, MlpSettings(hidden=[3])), settings, 0))[0]
+        all_draws(settings.bind(make_problem(each, MlpSettings(hidden=[3])), 0))[0]
         for each in (dataset, other)
     )
     np.testing.assert_array_equal(ours, theirs)

@@ -3,9 +3,9 @@ import pytest
 import torch
 from scipy import stats
 
-from bdlrun.bayes.priors import GaussianPrior
-from bdlrun.methods import build_method, guided_walk
-from bdlrun.settings import SaeSettings
+from bdlrun.methods import SAE
+from bdlrun.methods.ensembles import guided_walk
+from bdlrun.priors import GaussianPrior
 from tests.problems import small_problem
 
 # The SAE paper's DermaMNIST settings at 1,000 epochs.
@@ -69,8 +69,8 @@ def test_the_automatic_step_is_the_smallest_that_spans_the_prior(anchors):
     [("auto", 40, None), (0.001, 40, "method.step_std=auto"), ("auto", 2, "Raise method.budget")],
 )
 def test_a_run_warns_before_and_after_training_if_its_anchors_fall_short(step_std, budget, remedy):
-    settings = SaeSettings(budget=budget, epochs=1, short_epochs=1, chains=1, step_std=step_std)
-    method = build_method(small_problem("mlp"), settings, seed=0)
+    settings = SAE(budget=budget, epochs=1, short_epochs=1, chains=1, step_std=step_std)
+    method = settings.bind(small_problem("mlp"), seed=0)
     report = method.report(method.init())
     assert tuple(text for _, text in report.warnings) == method.plan.warnings
     assert (report.metrics["anchor_span"] >= 0.8) == (remedy is None)

@@ -1,11 +1,11 @@
 import numpy as np
 import torch
 
-from bdlrun.bayes.gradients import PosteriorGradients
-from bdlrun.bayes.routes.autograd import Autograd
+from bdlrun.backends.autograd import Autograd
+from bdlrun.core.gradients import PosteriorGradients
 from bdlrun.data import Dataset, Split
-from bdlrun.methods import build_method
-from bdlrun.settings import HmcSettings, MlpSettings
+from bdlrun.methods import HMC
+from bdlrun.settings import MlpSettings
 from tests.problems import all_draws, make_problem, random_dataset
 
 
@@ -17,9 +17,7 @@ def test_warm_up_finds_the_scales_and_a_step_that_is_then_frozen():
     problem = make_problem(dataset, MlpSettings(hidden=[]), noise_std=1.0)
     steps = []
     for iterations in (301, 500):
-        method = build_method(
-            problem, HmcSettings(iterations=iterations, warmup=300, leapfrog_steps=8), 0
-        )
+        method = HMC(iterations=iterations, warmup=300, leapfrog_steps=8).bind(problem, 0)
         _, state = all_draws(method)
         steps.append(state.step_size.tolist())
     variances = 1 / (np.r_[np.square(inputs).sum(0), 200] + 1)
@@ -30,8 +28,8 @@ def test_warm_up_finds_the_scales_and_a_step_that_is_then_frozen():
 
 def test_trajectories_that_overflow_are_rejected_and_counted():
     problem = make_problem(random_dataset(classes=0), MlpSettings(hidden=[8]))
-    settings = HmcSettings(iterations=5, warmup=0, chains=2, step_size=1e6, leapfrog_steps=20)
-    method = build_method(problem, settings, 0)
+    settings = HMC(iterations=5, warmup=0, chains=2, step_size=1e6, leapfrog_steps=20)
+    method = settings.bind(problem, 0)
     draws, state = all_draws(method)
     report = method.report(state)
     assert np.array_equal(draws[:, -1], method.init().point.theta)

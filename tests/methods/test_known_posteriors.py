@@ -5,35 +5,29 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bdlrun.bayes.priors import GaussianPrior
-from bdlrun.methods import build_method, guided_walk, hmc
-from bdlrun.methods.ae import AnchoredEnsemble
-from bdlrun.settings import (
-    AdamSettings,
-    AeSettings,
-    GibbsSettings,
-    HmcSettings,
-    SaeSettings,
-    SghmcSettings,
-)
+from bdlrun.methods import AE, HMC, SAE, SGHMC, Adam, Gibbs
+from bdlrun.methods.ensembles import guided_walk
+from bdlrun.methods.ensembles.ae import AnchoredEnsemble
+from bdlrun.methods.mcmc import hmc
+from bdlrun.priors import GaussianPrior
 from tests.problems import LinearRegression, all_draws
 
 # The worst of 14 moments, in Monte Carlo standard errors.
 SOUND, BROKEN = 4.0, 6.0
 
-GIBBS = GibbsSettings(sweeps=1400, burn_in=100, chains=32, block_size=1)
-HMC = HmcSettings(iterations=700, warmup=200, chains=16, leapfrog_steps=3)
-SGHMC = SghmcSettings(
+GIBBS = Gibbs(sweeps=1400, burn_in=100, chains=32, block_size=1)
+HMC = HMC(iterations=700, warmup=200, chains=16, leapfrog_steps=3)
+SGHMC = SGHMC(
     budget=32 * 900, chains=32, map_epochs=5, burn_in=95, batch_size=6, lr=0.05, friction=0.1
 )
-AE = AeSettings(
+AE = AE(
     budget=1500 * 80,
     epochs=80,
     batch_size=6,
     holdout=0,
-    optimizer=AdamSettings(lr=0.15, final_lr=0.0, beta1=0.8),
+    optimizer=Adam(lr=0.15, final_lr=0.0, beta1=0.8),
 )
-SAE = SaeSettings(
+SAE = SAE(
     budget=120 * 12 * 40,
     chains=120,
     epochs=40,
@@ -52,7 +46,7 @@ def linear():
 
 
 def sample(problem, settings):
-    return all_draws(build_method(problem, settings, seed=0))[0]
+    return all_draws(settings.bind(problem, seed=0))[0]
 
 
 def anchored_covariance(linear):
@@ -64,7 +58,7 @@ class TestGibbs:
     @pytest.mark.parametrize("adapt", [True, False])
     def test_matches_the_posterior(self, linear, engine, adapt):
         settings = replace(GIBBS, engine=engine, adapt=adapt, proposal_variance=0.5)
-        method = build_method(linear.problem, settings, seed=0)
+        method = settings.bind(linear.problem, seed=0)
         assert (method.engine.name, len(method.blocks)) == (engine, 4)
         assert linear.worst_error(all_draws(method)[0]) < SOUND
 

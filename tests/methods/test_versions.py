@@ -6,8 +6,9 @@ When this fails after a change that was meant, raise the method's version and pi
 import numpy as np
 import pytest
 
-from bdlrun.methods import build_method, ivon
-from bdlrun.settings import MlpSettings, method_class
+from bdlrun.methods.approximate import ivon
+from bdlrun.settings import MlpSettings
+from bdlrun.settings.conf_folder import method_class
 from tests.problems import BRIEF, all_draws, make_problem, random_dataset
 
 _CLIMB = {"arrival": "extra", "batch_size": 16}
@@ -46,7 +47,7 @@ PINNED = {
 def result(kind):
     """Two weighted sums over all the draws."""
     problem = make_problem(random_dataset(), MlpSettings(hidden=[6], activation="tanh"), 0.1)
-    draws = all_draws(build_method(problem, method_class(kind).Settings(**KEYS[kind]), 0))[0]
+    draws = all_draws(method_class(kind)(**KEYS[kind]).bind(problem, 0))[0]
     weights = np.random.default_rng(0).normal(size=(2, draws.size))
     return weights @ draws.ravel() / draws.size**0.5
 

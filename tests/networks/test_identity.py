@@ -14,7 +14,7 @@ from torch.nn.utils import prune
 
 import bdlrun as api
 from bdlrun.errors import UsageError
-from bdlrun.models.probe import Probe, describe_rows
+from bdlrun.network.probe import Probe, describe_rows
 from tests.networks.given import LABELS, MAP, QUIET, Applying, X, fit, mlp
 
 # Each of these limits is too far out for any probe to reach.

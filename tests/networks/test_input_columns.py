@@ -7,7 +7,7 @@ from torch import nn
 
 import bdlrun as api
 from bdlrun.errors import UsageError
-from bdlrun.models.probe import describe_rows, probe_rows
+from bdlrun.network.probe import describe_rows, probe_rows
 from tests.networks.given import LABELS, Applying, X, fit, mlp, seeded, set_up
 
 GROUPS = torch.arange(len(X)) % 6

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import bdlrun as api
+from bdlrun.core.given_weights import has_trained_matrix
 from bdlrun.errors import UsageError
-from bdlrun.experiment.given_weights import has_trained_matrix
-from bdlrun.models.weights import last_layer
-from bdlrun.settings import method_class
+from bdlrun.network.weights import last_layer
+from bdlrun.settings.conf_folder import method_class
 from tests.networks.given import (
     LABELS,
     VALUES,
@@ -38,7 +38,7 @@ STILL = {
 
 @pytest.mark.parametrize("method", BRIEF)
 def test_every_method_starts_from_the_weights_on_their_own_scale(method):
-    module, keys = trained(mlp(), RAW, LABELS), vars(method_class(method).Settings())
+    module, keys = trained(mlp(), RAW, LABELS), vars(method_class(method)())
     brief = [f"method.{key}={value}" for key, value in BRIEF[method].items()]
     still = [each for key in STILL if key in keys for each in STILL[key].split()]
     if "draws" in keys or not still:  # it spreads as far as the prior lets it, however short
@@ -152,7 +152,7 @@ def test_some_weights_are_inferred_and_the_rest_kept(build, infer, names, is_cac
     result = fit(module, X, LABELS, f"model.infer={infer}")
     posterior = api.load(result, module=module)
     assert [slot.name for slot in posterior.network.slots] == names
-    assert posterior.network.has_body == is_cached
+    assert posterior.network.body is not None == is_cached
     assert ("slower_route" in codes(result, "note")) != is_cached
     np.testing.assert_allclose(
         result.predictions()["probs"], own_probabilities(result, module), atol=1e-5
@@ -199,7 +199,7 @@ class Capped(nn.Module):
 
 def test_what_follows_the_head_is_kept_though_no_check_could_see_it():
     problem = make_problem(random_dataset(), Capped())
-    assert problem.network.has_body
+    assert problem.network.body is not None
     assert problem.network.outputs(1e5 * problem.initial(0, [0]), problem.inputs).max() == 500
 
 

@@ -8,12 +8,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from bdlrun.bayes.routes.autograd import Autograd
-from bdlrun.methods import build_method
-from bdlrun.methods.gibbs.triton_check import Trial
-from bdlrun.models.adoption import own_copy
-from bdlrun.models.weights import assign, inferred
-from bdlrun.settings import GibbsSettings
+from bdlrun.backends.autograd import Autograd
+from bdlrun.methods import Gibbs
+from bdlrun.methods.mcmc.gibbs.triton_check import Trial
+from bdlrun.network.adoption import own_copy
+from bdlrun.network.weights import assign, inferred
 from tests.networks.given import LABELS, Applying, X, fit, mlp, seeded
 from tests.problems import make_problem, random_dataset
 
@@ -159,7 +158,7 @@ def test_every_route_agrees_with_the_modules_own_pass(names):
         ):
             torch.testing.assert_close(result, (totals, gradients), **close)
     for engine in ("auto", "torch"):
-        gibbs = build_method(problem, GibbsSettings(blocking="layers", engine=engine), 0)
+        gibbs = Gibbs(blocking="layers", engine=engine).bind(problem, 0)
         sweep = gibbs.engine.sweep(*Trial.draw(gibbs.rule))
         expected = torch.stack([own_pass(module, each, dataset)[1] for each in sweep.theta])
         torch.testing.assert_close(sweep.log_likelihood, expected, **close)

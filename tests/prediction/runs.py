@@ -3,13 +3,14 @@
 import numpy as np
 
 from bdlrun.experiment import run
-from bdlrun.settings import Config, DeepEnsembleSettings, MlpSettings, ReportSettings
+from bdlrun.methods import DeepEnsemble
+from bdlrun.settings import Config, MlpSettings, ReportSettings
 
 
 def fit(folder, dataset, **keys):
     defaults = {
         "model": MlpSettings(hidden=[4]),
-        "method": DeepEnsembleSettings(budget=15, epochs=5),
+        "method": DeepEnsemble(budget=15, epochs=5),
         "report": ReportSettings(enabled=False),
     }
     config = Config(

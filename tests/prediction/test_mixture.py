@@ -3,7 +3,7 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from bdlrun.bayes.likelihoods import Gaussian
+from bdlrun.likelihoods import Gaussian
 
 
 def mixture_quantile(means, stds, level):

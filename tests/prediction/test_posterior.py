@@ -12,15 +12,11 @@ from torch import nn
 
 from bdlrun.data import load_dataset
 from bdlrun.errors import NonFiniteError, UsageError
+from bdlrun.methods import Gibbs
 from bdlrun.prediction import batch
 from bdlrun.prediction import posterior as posterior_module
-from bdlrun.prediction.posterior import Posterior
-from bdlrun.settings import (
-    CustomModelSettings,
-    DatasetSettings,
-    GibbsSettings,
-    PosteriorSettings,
-)
+from bdlrun.prediction.posterior import RunPosterior
+from bdlrun.settings import CustomModelSettings, DatasetSettings, PosteriorSettings
 from tests.prediction.runs import fit, own_predictions
 
 XOR = DatasetSettings(kind="noisy_xor", train_size=40)
@@ -29,7 +25,7 @@ COLUMNS = ["prediction", "std", "lower", "upper", "data_uncertainty", "model_unc
 
 def test_regression_reproduces_the_run(houses):
     run, test = houses
-    frame, own = Posterior(run).predict_frame(test), own_predictions(run)
+    frame, own = RunPosterior(run).predict_frame(test), own_predictions(run)
     np.testing.assert_allclose(frame.prediction, own["mean"], rtol=1e-6)
     for name in ("std", "data_uncertainty", "model_uncertainty"):
         np.testing.assert_allclose(frame[name], own[name], rtol=1e-5)
@@ -37,14 +33,14 @@ def test_regression_reproduces_the_run(houses):
 
 def test_classification_reproduces_the_run(digits, tmp_path):
     inputs, own = load_dataset(DatasetSettings(), tmp_path).test.inputs, own_predictions(digits)
-    frame = Posterior(digits).predict_frame(torch.tensor(inputs))
+    frame = RunPosterior(digits).predict_frame(torch.tensor(inputs))
     np.testing.assert_allclose(frame.filter(like="prob_"), own["probs"], atol=1e-6)
     np.testing.assert_allclose(frame.model_uncertainty, own["model_uncertainty"], atol=1e-6)
     assert frame.prediction.tolist() == [str(label) for label in own["probs"].argmax(1)]
 
 
 def test_the_interval_holds_its_share_of_the_mixture(houses):
-    posterior, row = Posterior(houses[0]), np.array([[1000.0, 2, 0, 1, 0]])
+    posterior, row = RunPosterior(houses[0]), np.array([[1000.0, 2, 0, 1, 0]])
     found = posterior.predict_frame(row, interval=0.8).iloc[0]
     theta = torch.cat([draws.theta for draws in posterior.draws()])
     outputs = posterior.network.outputs(theta, torch.tensor(posterior.input_scaling.apply(row)))
@@ -57,25 +53,25 @@ def test_the_interval_holds_its_share_of_the_mixture(houses):
 
 def test_results_do_not_depend_on_batches_or_caching(houses, monkeypatch):
     run, test = houses
-    whole = Posterior(run).predict_frame(test)
+    whole = RunPosterior(run).predict_frame(test)
     monkeypatch.setattr(batch, "_MOST_ROWS_IN_A_BATCH", 2)
     monkeypatch.setattr(posterior_module, "_OUTPUTS_AT_ONCE", 1)
     monkeypatch.setattr(posterior_module, "_CACHED_BYTES", 0)
-    pd.testing.assert_frame_equal(Posterior(run).predict_frame(test), whole, rtol=1e-5)
+    pd.testing.assert_frame_equal(RunPosterior(run).predict_frame(test), whole, rtol=1e-5)
 
 
 def test_a_data_frame_keeps_its_index_and_rows_without_values(houses):
     run, test = houses
     given = pd.read_csv(test).convert_dtypes().set_index("id").iloc[:, ::-1]
     given.loc["blank"] = None
-    found, expected = Posterior(run).predict_frame(given), Posterior(run).predict_frame(test)
+    found, expected = RunPosterior(run).predict_frame(given), RunPosterior(run).predict_frame(test)
     assert found.index.equals(given.index)
     np.testing.assert_allclose(found[COLUMNS][:5], expected[COLUMNS], rtol=1e-5)
     assert found.note["blank"] == "missing area; missing rooms; missing town"
-    one = Posterior(run).predict_frame(given.iloc[1])
+    one = RunPosterior(run).predict_frame(given.iloc[1])
     assert one.prediction.tolist() == [pytest.approx(expected.prediction[1], rel=1e-5)]
     with pytest.raises(UsageError, match="match by name"):
-        Posterior(run).predict(given)
+        RunPosterior(run).predict(given)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +84,7 @@ def test_a_data_frame_keeps_its_index_and_rows_without_values(houses):
     ],
 )
 def test_rows_that_would_give_no_real_number(houses, rows, error, message):
-    posterior = Posterior(houses[0])
+    posterior = RunPosterior(houses[0])
     posterior.input_scaling.std[:] = 0.5
     for predict in (posterior.predict, posterior.predict_frame):
         with pytest.raises(error, match=message):
@@ -96,12 +92,12 @@ def test_rows_that_would_give_no_real_number(houses, rows, error, message):
 
 
 def test_thinning_and_an_invalid_sampler_are_said(tmp_path, houses, messages):
-    Posterior(houses[0]).predict_frame(np.zeros(5))
+    RunPosterior(houses[0]).predict_frame(np.zeros(5))
     assert "WARNING" not in messages.text
-    method = GibbsSettings(sweeps=12, burn_in=2, chains=1, keep_rejected=True, engine="torch")
+    method = Gibbs(sweeps=12, burn_in=2, chains=1, keep_rejected=True, engine="torch")
     run = fit(tmp_path, XOR, method=method, posterior=PosteriorSettings(max_bytes=5 * 4 * 22))
     messages.clear()
-    Posterior(run).predict_frame(np.zeros(2))
+    RunPosterior(run).predict_frame(np.zeros(2))
     assert "not a valid sampler" in messages.text
     assert "stored 5 of its 10 draws" in messages.text
 
@@ -111,7 +107,7 @@ def test_a_description_without_the_optional_keys_opens(digits, tmp_path):
     optional = ("input_range", "feature_names", "target_name", "table", "interval", "valid_sampler")
     about = {key: v for key, v in json.loads(path.read_text()).items() if key not in optional}
     path.write_text(json.dumps(about))
-    found, expected = (Posterior(r).predict_frame(np.eye(8)) for r in (tmp_path / "run", digits))
+    found, expected = (RunPosterior(r).predict_frame(np.eye(8)) for r in (tmp_path / "run", digits))
     pd.testing.assert_frame_equal(found, expected)
 
 
@@ -127,16 +123,18 @@ def test_stored_code_runs_only_with_leave(tmp_path):
     marker.unlink()
     rows, module = np.eye(2), nn.Linear(2, 2)
     with pytest.raises(UsageError, match=r"net\.py:build.*--trust-code"):
-        Posterior(run).predict(rows)
-    given = Posterior(run, module=module).predict(rows)
+        RunPosterior(run).predict(rows)
+    given = RunPosterior(run, module=module).predict(rows)
     assert not marker.exists()
     assert module.weight.requires_grad
-    np.testing.assert_array_equal(Posterior(run, trust_code=True).predict(rows).probs, given.probs)
+    np.testing.assert_array_equal(
+        RunPosterior(run, trust_code=True).predict(rows).probs, given.probs
+    )
     with pytest.raises(UsageError, match="other parameters"):
-        Posterior(run, module=nn.Linear(2, 2, bias=False)).predict(rows)
+        RunPosterior(run, module=nn.Linear(2, 2, bias=False)).predict(rows)
 
     path = run / "posterior" / "posterior.json"
     about = json.loads(path.read_text())
     path.write_text(json.dumps(about | {"model": {"kind": "custom", "factory": None}}))
     with pytest.raises(UsageError, match="module=your_module"):
-        Posterior(run, trust_code=True).predict(rows)
+        RunPosterior(run, trust_code=True).predict(rows)

@@ -11,7 +11,7 @@ from PIL import Image
 from bdlrun.errors import UsageError
 from bdlrun.prediction import batch
 from bdlrun.prediction.batch import Expected, ReadOptions
-from bdlrun.prediction.posterior import Posterior
+from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.prediction.sources import value_batches
 from tests.data.tables import as_csv, save, save_workbook
 
@@ -29,7 +29,7 @@ def small_batches(monkeypatch):
 
 @pytest.fixture
 def table(houses):
-    return Expected.of(Posterior(houses[0]).description)
+    return Expected.of(RunPosterior(houses[0]).description)
 
 
 def read(source, expected, **options):
@@ -64,7 +64,7 @@ def test_a_later_batch_settles_the_decimal_mark(table, tmp_path):
 
 
 def test_named_arrays_take_tables_but_no_missing_values(houses, tmp_path):
-    about = Posterior(houses[0]).description
+    about = RunPosterior(houses[0]).description
     named = Expected.of(about | {"table": None, "feature_names": ["a", "b"], "input_shape": [2]})
     assert read(save(tmp_path / "t.csv", "b,a\n1,2\n"), named)[0].tolist() == [[2, 1]]
     with pytest.raises(UsageError, match=r"'a'.*no value in row 2"):

@@ -7,9 +7,9 @@ from filelock import FileLock
 from bdlrun.data.references.reference import ChainValues
 from bdlrun.errors import UsageError
 from bdlrun.evaluation import chain_errors
-from bdlrun.evaluation.diagnostics import as_reference, chain_diagnostics
 from bdlrun.evaluation.verdict import reference_warnings
 from bdlrun.experiment import checked_reference, own_reference
+from bdlrun.metrics.diagnostics import as_reference, chain_diagnostics
 from tests.commands import QUICK, SHORT_HMC
 from tests.references.known_answers import badly_scaled, linear, two_modes
 

@@ -5,7 +5,7 @@ import pytest
 
 from bdlrun import experiment
 from bdlrun.errors import UsageError
-from bdlrun.methods.particles import Populations
+from bdlrun.methods.mcmc.particles import Populations
 from tests.references.known_answers import linear, two_modes
 
 

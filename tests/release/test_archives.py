@@ -11,12 +11,12 @@ import pandas as pd
 import pytest
 
 import bdlrun as api
+from bdlrun.checks import flatten
 from bdlrun.runs.files import read_csv, read_record, read_settings
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import differences
 from bdlrun.runs.result import Result
-from bdlrun.settings import method_class
-from bdlrun.settings.checks import flatten
+from bdlrun.settings.conf_folder import method_class
 from bdlrun.settings.schemas import config_from
 from tests.release import archive
 from tests.release.conftest import FIXTURES, assert_as_released

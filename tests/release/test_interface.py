@@ -41,17 +41,17 @@ def test_the_settings_classes_make_a_run_without_hydra(released):
     config = settings.Config(
         dataset=settings.ArraysSettings(path="classes.npz"),
         model=settings.MlpSettings(hidden=[3], activation="tanh"),
-        method=settings.MapSettings(
-            epochs=4, batch_size=12, group_size=2, optimizer=settings.AdamSettings(lr=0.02)
+        method=settings.MAP(
+            epochs=4, batch_size=12, group_size=2, optimizer=settings.Adam(lr=0.02)
         ),
-        prior=settings.PriorSettings(variance=compose_config(cases.CLASSES).prior.variance),
+        prior=settings.priors.Gaussian(variance=compose_config(cases.CLASSES).prior.variance),
         reference="none",
         report=settings.ReportSettings(enabled=False),
     )
     command = [*cases.CLASSES, *cases.MLP, *cases.MAP, "reference=none", "report.enabled=false"]
     assert experiment.run(config).folder == experiment.run(compose_config(command)).folder
-    assert asdict(settings.Config())["method"] == asdict(settings.SaeSettings())
-    assert settings.Config().reference_hmc == settings.HmcSettings()
+    assert asdict(settings.Config())["method"] == asdict(settings.SAE())
+    assert settings.Config().reference_hmc == settings.HMC()
 
 
 def test_the_readmes_example(released):

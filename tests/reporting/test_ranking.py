@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from bdlrun.cli.main import main
+from bdlrun.files.large_arrays import write_npz
 from bdlrun.reporting.report.comparison_page import write_comparison
 from bdlrun.reporting.tables.comparison import compare
 from bdlrun.reporting.tables.formats import as_latex, as_markdown
@@ -16,7 +17,6 @@ from bdlrun.reporting.tables.summary_formats import summary_grid, summary_notes,
 from bdlrun.reporting.tables.verdict import verdict
 from bdlrun.runs.files import read_csv, write_csv
 from bdlrun.runs.search import find_runs, list_runs_in
-from bdlrun.support.large_arrays import write_npz
 from tests.runs.records import write_run
 
 

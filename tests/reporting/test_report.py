@@ -11,15 +11,16 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
+from bdlrun.methods.ensembles.anchor_replay import replayed_anchors
 
-from bdlrun.bayes.priors import GaussianPrior
 from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.experiment import run
 from bdlrun.experiment.assembly import assemble
-from bdlrun.methods.anchor_replay import replayed_anchors
-from bdlrun.methods.sae import SequentialAnchoredEnsemble
-from bdlrun.prediction.posterior import Posterior
+from bdlrun.methods import SAE
+from bdlrun.methods.ensembles.sae import SequentialAnchoredEnsemble
+from bdlrun.prediction.posterior import RunPosterior
+from bdlrun.priors import GaussianPrior
 from bdlrun.reporting.report import method_panels
 from bdlrun.reporting.report import tables as report_tables
 from bdlrun.reporting.report.band_input import band_input
@@ -29,12 +30,12 @@ from bdlrun.reporting.report.predictive_slice import predictive_slice, typical_r
 from bdlrun.reporting.terminal import print_result
 from bdlrun.runs.files import write_csv
 from bdlrun.runs.result import Result
-from bdlrun.settings import ArraysSettings, Config, MlpSettings, SaeSettings
+from bdlrun.settings import ArraysSettings, Config, MlpSettings
 from bdlrun.settings.config import ReportSettings
-from bdlrun.support.remarks import Remark, filed
+from bdlrun.text.remarks import Remark, filed
 from tests.problems import all_draws, make_problem, random_dataset
 
-SAE = SaeSettings(budget=12, epochs=2, short_epochs=1, chains=2, compile=False)
+SAE = SAE(budget=12, epochs=2, short_epochs=1, chains=2, compile=False)
 NAMES = ("<script>", "$x_1$", "=1+1")
 
 
@@ -78,7 +79,7 @@ def copy_of(result, folder, metrics=None, **record):
 
 def report_of(result, dataset):
     problem = assemble(result.config, dataset).problem
-    path = write_report(result, dataset, ReportSettings(), Posterior(result.folder), problem)
+    path = write_report(result, dataset, ReportSettings(), RunPosterior(result.folder), problem)
     return path.read_text(encoding="utf-8")
 
 
@@ -96,7 +97,7 @@ def table_rows(page):
 
 
 def panels_of(result, dataset, along=None):
-    panels = prediction_panels(result, dataset, along, Posterior(result.folder))
+    panels = prediction_panels(result, dataset, along, RunPosterior(result.folder))
     return {panel.name: panel for panel in panels}
 
 
@@ -214,7 +215,7 @@ def test_tokens_are_not_drawn_as_images(image_run):
 
 def test_the_slice_is_the_posteriors_predictive_in_raw_units(value_run):
     result, dataset = value_run
-    posterior, scaling = Posterior(result.folder), dataset.target_scaling
+    posterior, scaling = RunPosterior(result.folder), dataset.target_scaling
     cut = predictive_slice(posterior, dataset, 1, 0.8)
     rows = np.tile(typical_row(dataset)[0], (len(cut.grid), 1))
     rows[:, 1] = cut.grid
@@ -237,7 +238,7 @@ def test_the_gap_is_shaded_along_its_own_input_only(value_run):
 
 def test_a_column_of_indices_is_sliced_at_its_own_values(value_run):
     result, dataset = value_run
-    posterior = Posterior(result.folder)
+    posterior = RunPosterior(result.folder)
     assert (
         predictive_slice(posterior, dataset, 1, 0.8).grid.min() < dataset.train.inputs[:, 1].min()
     )

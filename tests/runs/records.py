@@ -3,8 +3,8 @@
 import json
 from dataclasses import asdict
 
+from bdlrun.checks import flatten
 from bdlrun.runs.result import Result
-from bdlrun.settings.checks import flatten
 from bdlrun.settings.schemas import config_from
 
 _GROUPS = ("dataset", "model", "prior", "likelihood", "method", "evaluation", "posterior")

@@ -9,7 +9,7 @@ import yaml
 from bdlrun.cli.main import main
 from bdlrun.errors import StoppedError, UsageError
 from bdlrun.runs.result import Result
-from bdlrun.settings import method_class
+from bdlrun.settings.conf_folder import method_class
 from tests.runs.tiny import (
     METHODS,
     assert_same_result,

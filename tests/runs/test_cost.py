@@ -3,7 +3,7 @@ import time
 from numba.core.compiler_lock import global_compiler_lock
 
 from bdlrun.evaluation.evaluator import Evaluator
-from bdlrun.methods.gibbs.sampler import Gibbs
+from bdlrun.methods.mcmc.gibbs.sampler import Gibbs
 from tests.runs.tiny import run_in
 
 

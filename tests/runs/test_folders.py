@@ -10,7 +10,7 @@ from bdlrun.errors import UsageError
 from bdlrun.experiment import run
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import StoreState
-from bdlrun.settings import method_class
+from bdlrun.settings.conf_folder import method_class
 from tests.runs.tiny import (
     GIBBS,
     PROBLEM,

@@ -9,7 +9,7 @@ import pytest
 
 from bdlrun.cli.main import main
 from bdlrun.errors import UsageError
-from bdlrun.prediction.posterior import Posterior
+from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.result import Result
@@ -26,7 +26,7 @@ def stored(request, tmp_path, monkeypatch):
 
 
 def test_the_stored_draws_give_the_stored_predictions(stored):
-    probs = Posterior(stored.folder).predict(np.load("data.npz")["x_test"]).probs
+    probs = RunPosterior(stored.folder).predict(np.load("data.npz")["x_test"]).probs
     np.testing.assert_allclose(probs, stored.predictions()["probs"], atol=1e-5)
 
 
@@ -50,7 +50,7 @@ def test_it_can_be_pooled_with_a_new_run(stored):
 
 
 @pytest.mark.parametrize(
-    ("name", "load"), [("run.json", Result.load), ("posterior/posterior.json", Posterior)]
+    ("name", "load"), [("run.json", Result.load), ("posterior/posterior.json", RunPosterior)]
 )
 def test_a_newer_format_is_refused(name, load, stored):
     path = stored.folder / name

@@ -5,7 +5,7 @@ import pytest
 from bdlrun.experiment import run
 from bdlrun.runs.identity import settings_identity
 from bdlrun.runs.result import Result
-from bdlrun.settings import method_class
+from bdlrun.settings.conf_folder import method_class
 from tests.runs.tiny import GIBBS, METHODS, PROBLEM, assert_same_result, changed, config_of, run_in
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from bdlrun.cli.composition import compose_config
 from bdlrun.experiment import run
-from bdlrun.prediction.posterior import Posterior
+from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.settings.schemas import config_from
 
 PROBLEM = [
@@ -67,7 +67,7 @@ def stored_draws(result):
     """By chain and index."""
     pairs = [
         ((chain, index), theta.tolist())
-        for draws in Posterior(result.folder).draws()
+        for draws in RunPosterior(result.folder).draws()
         for chain, index, theta in zip(draws.chains, draws.indices, draws.theta, strict=True)
     ]
     assert len(dict(pairs)) == len(pairs)

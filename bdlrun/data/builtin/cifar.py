@@ -12,8 +12,8 @@ from bdlrun.data.dataset import Dataset, RawDataset, Scaling, SourceFile, Split
 from bdlrun.data.downloads import RemoteFile, locked
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import ContentError, class_indices, decoding, expect
+from bdlrun.files.atomic import atomic_file
 from bdlrun.settings import DatasetSettings
-from bdlrun.support.atomic import atomic_file
 
 ARCHIVE = RemoteFile(
     "cifar-10-binary.tar.gz", ("https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bdlrun import checks
 from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.downloads import RemoteFile
 from bdlrun.data.preparation import fit_scaling
@@ -12,7 +13,7 @@ from bdlrun.data.provenance import identify
 from bdlrun.data.reading import decoding, expect
 from bdlrun.data.splitting import gap_of
 from bdlrun.errors import UsageError
-from bdlrun.settings import UciSettings, checks
+from bdlrun.settings import UciSettings
 from bdlrun.settings.dataset import UCI_SETS, fold_count
 
 _REPOSITORY = (

@@ -20,7 +20,7 @@ from bdlrun.data.reading import files_below
 from bdlrun.data.splitting import Purpose, generator, hold_out, rows_in_share
 from bdlrun.errors import UsageError
 from bdlrun.settings import ImagesSettings
-from bdlrun.support.wording import counted, listed
+from bdlrun.text.wording import counted, listed
 
 _SIDE = 64
 # Each holds one full-size picture.

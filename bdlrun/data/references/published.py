@@ -18,7 +18,7 @@ from bdlrun.data.reading import DOWNLOAD_AGAIN
 from bdlrun.data.references.prediction_checks import checked_predictions
 from bdlrun.data.references.reference import UNKNOWN_ERROR, Reference
 from bdlrun.errors import UsageError
-from bdlrun.settings import MlpSettings, ModelSettings, PriorSettings, ProblemSettings
+from bdlrun.settings import MlpSettings, ModelSettings, ProblemSettings
 
 _REPOSITORY = (
     "https://raw.githubusercontent.com/izmailovpavel/neurips_bdl_starter_kit/"
@@ -59,7 +59,10 @@ class PublishedReference:
             found.append(f"prior.variance={variance:g} instead of {expected}")
         if self.is_regression and config.likelihood.noise_std is not None:
             found.append(f"likelihood.noise_std={config.likelihood.noise_std} instead of null")
-        prior, plain = asdict(config.prior), asdict(PriorSettings(variance=variance))
+        prior, plain = (
+            asdict(config.prior),
+            {"kind": "gaussian", "scaling": "none", "layers": {}, "mean": "zero"},
+        )
         found += [
             f"prior.{key}={prior[key]} instead of {v}"
             for key, v in plain.items()

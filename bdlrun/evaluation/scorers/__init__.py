@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from bdlrun.bayes.likelihoods import Likelihood, Several
 from bdlrun.data.dataset import Scaling
-from bdlrun.evaluation.scorers.base import Metrics, Scorer
+from bdlrun.evaluation.scorer import Scorer
 from bdlrun.evaluation.scorers.classes import ClassScorer
 from bdlrun.evaluation.scorers.several import SeveralScorer
 from bdlrun.evaluation.scorers.values import ValueScorer
+from bdlrun.likelihoods.base import Likelihood, Several
 
-__all__ = ["Metrics", "Scorer", "scorer_for"]
-
-_SCORERS: dict[str, type[Scorer]] = {"classification": ClassScorer, "regression": ValueScorer}
+_SCORERS: dict[str | None, type[Scorer]] = {
+    "classification": ClassScorer,
+    "regression": ValueScorer,
+}
 
 
 def scorer_for(

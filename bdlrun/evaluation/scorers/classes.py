@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bdlrun.bayes.likelihoods.base import ClassLikelihood
-from bdlrun.evaluation import classification
 from bdlrun.evaluation.predictions import ClassPredictions
 from bdlrun.evaluation.predictive import predict
-from bdlrun.evaluation.scorers.base import Arrays, Metrics, OutputsOf, Scorer
+from bdlrun.evaluation.scorer import Arrays, Metrics, OutputsOf, Scorer
+from bdlrun.likelihoods.base import ClassLikelihood
+from bdlrun.metrics import classification
 from bdlrun.settings import EvaluationSettings
 
 

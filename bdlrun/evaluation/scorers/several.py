@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bdlrun.evaluation.predictions import Components, SeveralPredictions, stacked
-from bdlrun.evaluation.scorers.base import Arrays, Metrics, OutputsOf, Scorer
+from bdlrun.evaluation.scorer import Arrays, Metrics, OutputsOf, Scorer
 from bdlrun.settings import EvaluationSettings
 
 

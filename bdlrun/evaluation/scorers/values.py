@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.likelihoods.base import ValueLikelihood
-from bdlrun.evaluation import regression
 from bdlrun.evaluation.predictions import ValuePredictions
-from bdlrun.evaluation.scorers.base import Arrays, Metrics, OutputsOf, Scorer
+from bdlrun.evaluation.scorer import Arrays, Metrics, OutputsOf, Scorer
+from bdlrun.files.large_arrays import OnDisk, by_rows
+from bdlrun.likelihoods.base import ValueLikelihood
+from bdlrun.metrics import regression
 from bdlrun.settings import EvaluationSettings
-from bdlrun.support.large_arrays import OnDisk, by_rows
 
 PREDICTIVE_SAMPLES = 1000
 _FEWEST_COMPONENTS = 100
@@ -82,17 +82,18 @@ class ValueScorer(Scorer):
     ) -> Metrics:
         """In the target's own units."""
         unit, standard = float(self.scaling.std), (targets - self.scaling.mean) / self.scaling.std
-        metrics = {"rmse": unit * float(np.sqrt(np.mean(np.square(predictions.mean - standard))))}
+        metrics = {"rmse": unit * regression.rmse(predictions.mean, standard)}
         if predictions.log_density is not None:
             metrics["nll"] = float(np.log(unit) - predictions.log_density.mean())
         metrics["crps"] = unit * regression.crps(predictions.samples, standard)
-        cdf = predictions.cdf
-        if cdf is None:
-            cdf = np.clip(0.5, *regression.ranks(predictions.samples, standard).T)
-        return metrics | {"coverage": regression.coverage(cdf, settings.interval)}
+        if predictions.cdf is None:
+            coverage = regression.coverage(predictions.samples, standard, settings.interval)
+        else:
+            coverage = regression.coverage_by_cdf(predictions.cdf, settings.interval)
+        return metrics | {"coverage": coverage}
 
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
-        return dict(zip(("w1", "w2"), regression.wasserstein(ours, theirs), strict=True))
+        return dict(zip(("w1", "w2"), regression.w1_and_w2(ours, theirs), strict=True))
 
     def pooled(self, parts: Sequence[np.ndarray], size: int = 0) -> np.ndarray:
         samples = np.sort(np.concatenate(parts, -1))

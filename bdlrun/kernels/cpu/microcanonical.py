@@ -1,4 +1,4 @@
-"""MCLMC's steps for a small MLP. `methods/mclmc.py` has the equations, and the same in torch."""
+"""MCLMC's steps for a small MLP. `methods/mcmc/mclmc.py` has the same in torch."""
 
 import math
 
@@ -11,8 +11,10 @@ from bdlrun.kernels.simd.jit import kernel, summing
 
 
 @summing
-def _turn(velocity: np.ndarray, scale: np.ndarray, gradient: np.ndarray, step: float) -> float:
-    """In place. Returns the kinetic energy that it takes."""
+def _velocity_update(
+    velocity: np.ndarray, scale: np.ndarray, gradient: np.ndarray, step: float
+) -> float:
+    """For half of the `step`, in place. Returns the change of the kinetic energy."""
     squares = along = 0.0
     for i in range(len(velocity)):
         force = np.float64(scale[i] * gradient[i])
@@ -56,37 +58,45 @@ def advance(
     all_rows: tuple[np.ndarray, np.ndarray, int],
     scratch: tuple[Workspace, np.ndarray, np.ndarray],
 ) -> None:
-    thetas, velocities, log_likelihoods, gradients, squares, scales, steps, trails, readings = (
-        chains
-    )
+    (
+        thetas,
+        velocities,
+        log_likelihoods,
+        gradients,
+        squares,
+        scales,
+        steps,
+        noises_then_positions,
+        readings,
+    ) = chains
     inputs, targets, rows = all_rows
     work, found, room = scratch
     moved, slope, turned = room[0], room[1], room[2]
     for c in range(len(thetas)):
         theta, velocity, gradient, scale = thetas[c], velocities[c], gradients[c], scales[c]
         step, square, log_prior = steps[c, 0], squares[c], priors.log_density(prior, theta)
-        for n in range(trails.shape[1]):
-            trail = trails[c, n]
+        for n in range(noises_then_positions.shape[1]):
+            row = noises_then_positions[c, n]
             for i in range(len(theta)):
                 turned[i] = velocity[i]
-            error = _turn(turned, scale, gradient, step)
+            error = _velocity_update(turned, scale, gradient, step)
             for i in range(len(theta)):
                 moved[i] = theta[i] + scale[i] * step * turned[i]
             priors.set_gradient(prior, moved, slope)
             found[0], new_prior = 0, priors.log_density(prior, moved)
             add_full_gradients(mlp, room[:1], inputs, targets, rows, work, found, room[1:2])
-            error += _turn(turned, scale, slope, step)
+            error += _velocity_update(turned, scale, slope, step)
             error -= found[0] - log_likelihoods[c, 0] + new_prior - log_prior
             if abs(error) < limit:
                 log_likelihoods[c, 0], log_prior = found[0], new_prior
                 for i in range(len(theta)):
-                    theta[i], gradient[i], velocity[i] = moved[i], slope[i], turned[i] + trail[i]
+                    theta[i], gradient[i], velocity[i] = moved[i], slope[i], turned[i] + row[i]
             else:
                 error = np.nan
                 for i in range(len(theta)):
-                    velocity[i] = trail[i] - velocity[i]
+                    velocity[i] = row[i] - velocity[i]
             _normalise(velocity)
             for i in range(len(theta)):
-                trail[i] = theta[i]
+                row[i] = theta[i]
                 square[i] += gradient[i] * gradient[i]
             readings[c, n, 0], readings[c, n, 1] = error, _temperature(theta, prior.mean, gradient)

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import DTypeLike
 
-from bdlrun.support import subnormals
+from bdlrun.compute import subnormals
 
 _CACHE_LINE = 64
 

@@ -5,8 +5,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from bdlrun.evaluation.classification import accuracy_lower_bound, reliability
-from bdlrun.evaluation.regression import coverage, random_ranks
+from bdlrun.metrics.classification import accuracy_lower_bound, reliability
+from bdlrun.metrics.regression import coverage_by_cdf, random_ranks
 from bdlrun.reporting.figures import canvas
 
 _ONE_SIDED_LEVEL = 0.975
@@ -39,7 +39,7 @@ def reliability_diagram(probs: np.ndarray, labels: np.ndarray, bins: int) -> Fig
 def coverage_diagram(samples: np.ndarray, targets: np.ndarray) -> Figure:
     """The reliability diagram of a regression, from samples `[rows, samples]`."""
     cdf, intervals = random_ranks(samples, targets), np.arange(1, 20) / 20
-    covered = [coverage(cdf, interval) for interval in intervals]
+    covered = [coverage_by_cdf(cdf, interval) for interval in intervals]
     figure, axes = canvas.with_axes(
         "probability of the central interval", "share of targets inside"
     )

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from bdlrun.reporting.figures import canvas
-from bdlrun.support.escaping import for_figure
+from bdlrun.text.escaping import for_figure
 
 Lines = Mapping[str, tuple[np.ndarray, np.ndarray]]
 _MARKERS, _DASHES, _HEIGHT = "os^", ("-", "--", ":"), 4.4

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 
 from bdlrun.reporting.figures import canvas
-from bdlrun.support.escaping import for_figure
+from bdlrun.text.escaping import for_figure
 
 
 @canvas.styled()

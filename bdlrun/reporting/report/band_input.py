@@ -4,7 +4,7 @@ import numpy as np
 
 from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
-from bdlrun.support.wording import listed
+from bdlrun.text.wording import listed
 
 _ROWS_TO_CHOOSE_BY = 2000
 _VALUES_OF_A_QUANTITY = 5

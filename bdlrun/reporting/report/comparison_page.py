@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.evaluation import classification, regression
+from bdlrun.files.atomic import write_atomically
+from bdlrun.metrics import classification, regression
 from bdlrun.reporting.figures import methods
 from bdlrun.reporting.figures.canvas import to_svg
 from bdlrun.reporting.report.metric_meanings import inline_title
@@ -19,8 +20,7 @@ from bdlrun.reporting.tables.notes import label, notes_under, warnings_under
 from bdlrun.reporting.tables.summary import Summary
 from bdlrun.reporting.tables.summary_formats import summary_grid, summary_notes
 from bdlrun.runs.files import write_csv
-from bdlrun.support.atomic import write_atomically
-from bdlrun.support.wording import labelled
+from bdlrun.text.wording import labelled
 
 _MOST_PROBLEMS_DRAWN, _POINTS, _BINS, _FEWEST_IN_A_BIN = 6, 40, 10, 10
 
@@ -136,7 +136,10 @@ def _calibration(rows: dict[str, Row]) -> Iterator[Panel]:
             lines[name] = claimed[is_known], found[is_known]
         else:
             cdf = np.concatenate([_ranks(each) for each in stored])
-            lines[name] = levels, np.array([regression.coverage(cdf, level) for level in levels])
+            lines[name] = (
+                levels,
+                np.array([regression.coverage_by_cdf(cdf, level) for level in levels]),
+            )
     words = (
         ("top probability", "accuracy") if has_classes else ("interval's size", "targets inside")
     )

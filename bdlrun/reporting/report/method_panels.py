@@ -6,16 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from bdlrun.bayes.priors import Prior
-from bdlrun.bayes.priors.with_noise import WithNoise
-from bdlrun.methods import guided_walk
-from bdlrun.methods.anchor_replay import replayed_anchors
-from bdlrun.methods.sae import SaeSettings
+from bdlrun.compute.randomness import derive
+from bdlrun.methods.ensembles.sae import SAE, replayed_anchors, simulated_anchors
+from bdlrun.priors.density import PriorDensity, WithNoise
 from bdlrun.reporting.figures import anchors, chains, curves
 from bdlrun.reporting.report.metric_meanings import inline_title, title_of
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.runs.result import Result
-from bdlrun.support.randomness import derive
 
 Rows = list[dict[str, str]]
 
@@ -51,7 +48,7 @@ def cost_panels(result: Result) -> Iterator[Panel]:
     )
 
 
-def method_panels(result: Result, prior: Prior | None) -> Iterator[Panel]:
+def method_panels(result: Result, prior: PriorDensity | None) -> Iterator[Panel]:
     if trace := result.table("trace"):
         yield _traces(trace, result.record["task"])
     if layers := result.table("acceptance"):
@@ -60,7 +57,7 @@ def method_panels(result: Result, prior: Prior | None) -> Iterator[Panel]:
     if name := _first_column(lengths, "accuracy", "rmse", "total_variation", "w1"):
         yield _chain_lengths(lengths, name)
     settings = result.config.method
-    if prior and isinstance(settings, SaeSettings):
+    if prior and isinstance(settings, SAE):
         yield _anchors(result, prior, settings.members_per_chain)
 
 
@@ -116,18 +113,19 @@ def _chain_lengths(rows: Rows, name: str) -> Panel:
     )
 
 
-def _anchors(result: Result, prior: Prior, members: int) -> Panel:
+def _anchors(result: Result, prior: PriorDensity, members: int) -> Panel:
     config, size = result.config, result.record["parameters"]
     size -= len(prior.noise.mean) if isinstance(prior, WithNoise) else 0
     step_std = result.metrics["step_std"]
     count = min(size, _COORDINATES_SHOWN)
     if size * members <= _MOST_VALUES_REPLAYED:
         kept = np.linspace(0, size - 1, count).astype(int)
-        walks = replayed_anchors(prior, step_std, members, config.seed, kept)
+        chain = replayed_anchors(prior, step_std, members, config.seed)
+        walks = np.stack([anchor.numpy()[kept] for anchor in chain])
         caption = f"The first chain's anchors for {count} of the {size:,} parameters."
     else:
         rng = derive(config.seed, "anchor figure")
-        walks = guided_walk.simulate(prior, step_std, members, count, rng).numpy()
+        walks = simulated_anchors(prior.of_some(count), step_std, members, rng).numpy()
         caption = f"{count} simulated coordinates with this run's step, not the run's own anchors."
     caption += " Each should cross the prior. On the right is their histogram."
     if (span := result.metrics.get("anchor_span")) is not None:

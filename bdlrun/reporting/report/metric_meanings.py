@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from bdlrun.evaluation.diagnostics import CONVERGED_ESS, CONVERGED_RHAT, RHAT_LIMIT
+from bdlrun.metrics.diagnostics import CONVERGED_ESS, CONVERGED_RHAT, RHAT_LIMIT
 from bdlrun.settings import EvaluationSettings
 
 # In the order of the report's tables.

@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bdlrun.data.dataset import Dataset
+from bdlrun.files.atomic import write_atomically
 from bdlrun.reporting.report import tables as report_tables
 from bdlrun.reporting.report.band_input import band_input
 from bdlrun.reporting.terminal import arrival_warnings, other_warnings
 from bdlrun.reporting.titles import data_title
 from bdlrun.runs.result import Result
-from bdlrun.settings import ReportSettings, method_class
-from bdlrun.support.atomic import write_atomically
-from bdlrun.support.wording import flaw_of
+from bdlrun.settings import ReportSettings
+from bdlrun.settings.conf_folder import method_class
+from bdlrun.text.wording import flaw_of
 
 if TYPE_CHECKING:
-    from bdlrun.bayes.problem import Problem
-    from bdlrun.prediction.posterior import Posterior
+    from bdlrun.core.problem import Problem
+    from bdlrun.prediction.posterior import RunPosterior
 
 
 def check_report_settings(settings: ReportSettings, dataset: Dataset) -> None:
@@ -30,7 +31,7 @@ def write_report(
     result: Result,
     dataset: Dataset,
     settings: ReportSettings,
-    posterior: "Posterior | None" = None,
+    posterior: "RunPosterior | None" = None,
     problem: "Problem | None" = None,
 ) -> Path:
     """Write `figures/*.svg`, then `report.html`, into the run's folder.
@@ -52,7 +53,7 @@ def write_report(
         *cost_panels(result),
         *prediction_panels(result, dataset, settings.along, posterior),
         *shift_panels(result),
-        *([prior_panel(problem, posterior)] if problem else []),
+        *([prior_panel(problem, dataset, posterior)] if problem else []),
         *method_panels(result, problem.prior if problem else None),
     ]
     pictures = {}
@@ -82,12 +83,13 @@ def rendered(template: str, **parts: Any) -> str:
 
 
 def _page(result: Result, **parts: Any) -> str:
-    method = result.record["identity"]["method.kind"]
+    identity = result.record["identity"]
+    title = identity.get("method.name") or method_class(identity["method.kind"]).title
     return rendered(
         "report.html",
         record=result.record,
         warnings=[*arrival_warnings(result), *other_warnings(result)],
-        title=f"{method_class(method).title} on {data_title(result.record)}",
+        title=f"{title} on {data_title(result.record)}",
         headline=report_tables.headline(result),
         tables=report_tables.metric_tables(result),
         details=report_tables.detail_tables(result),

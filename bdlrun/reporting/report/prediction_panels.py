@@ -8,14 +8,14 @@ import numpy as np
 
 from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
-from bdlrun.prediction.posterior import Posterior
+from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.reporting.figures import calibration, images, regression
 from bdlrun.reporting.report.band_input import band_input, has_bands, input_name
 from bdlrun.reporting.report.metric_meanings import percent
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.reporting.report.predictive_slice import predictive_slice, typical_row
 from bdlrun.runs.result import Result
-from bdlrun.support.wording import listed
+from bdlrun.text.wording import listed
 
 _IMAGES_SHOWN = 8
 _MOST_POINTS = 500
@@ -24,7 +24,7 @@ _TARGETS_SHOWN = 4
 
 
 def prediction_panels(
-    result: Result, dataset: Dataset, along: str | None, posterior: Posterior | None
+    result: Result, dataset: Dataset, along: str | None, posterior: RunPosterior | None
 ) -> Iterator[Panel]:
     predictions = result.stored_predictions()
     if not dataset.target_names:
@@ -40,7 +40,7 @@ def _of_one_target(
     predictions: dict[str, Any],
     dataset: Dataset,
     along: str | None,
-    posterior: Posterior | None,
+    posterior: RunPosterior | None,
 ) -> Iterator[Panel]:
     settings = result.config.evaluation
     has_targets = "targets" in predictions
@@ -112,7 +112,7 @@ def _against_targets(predictions: dict[str, np.ndarray], dataset: Dataset, share
     )
 
 
-def _bands(result: Result, dataset: Dataset, along: int, posterior: Posterior | None) -> Panel:
+def _bands(result: Result, dataset: Dataset, along: int, posterior: RunPosterior | None) -> Panel:
     name, share = input_name(dataset, along), result.config.evaluation.interval
     title = f"Predictions along {name}"
     try:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from bdlrun.compute.devices import exact_arithmetic
+from bdlrun.compute.randomness import derive
 from bdlrun.data.dataset import Dataset
 from bdlrun.evaluation.scorers.several import SeveralScorer
 from bdlrun.evaluation.scorers.values import ValueScorer
-from bdlrun.prediction.posterior import Posterior
+from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.reporting.report.band_input import some_training_rows
-from bdlrun.support.devices import exact_arithmetic
-from bdlrun.support.randomness import derive
 
 _GRID_POINTS = 100
 _MOST_DRAWS = 500
@@ -31,7 +31,7 @@ class PredictiveSlice:
 
 
 def predictive_slice(
-    posterior: Posterior, dataset: Dataset, along: int, probability: float
+    posterior: RunPosterior, dataset: Dataset, along: int, probability: float
 ) -> PredictiveSlice:
     values = np.r_[dataset.train.inputs[:, along], dataset.test.inputs[:, along]].astype(float)
     # A module that reads a column's own values, as indices perhaps, may refuse any others.
@@ -73,7 +73,9 @@ def typical_row(dataset: Dataset) -> tuple[np.ndarray, float]:
 
 
 @exact_arithmetic()
-def some_outputs(posterior: Posterior, rows: torch.Tensor, most: int = _MOST_DRAWS) -> torch.Tensor:
+def some_outputs(
+    posterior: RunPosterior, rows: torch.Tensor, most: int = _MOST_DRAWS
+) -> torch.Tensor:
     """Of some draws, at random. A regular choice of draws could skip whole chains."""
     chosen = torch.from_numpy(derive(0, "bands").permutation(len(posterior)) < most)
     outputs, seen = [], 0

@@ -4,14 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.bayes.likelihoods import Several
-from bdlrun.bayes.problem import Problem
-from bdlrun.prediction.posterior import Posterior
+from bdlrun.compute.devices import exact_arithmetic
+from bdlrun.core.problem import Problem
+from bdlrun.data import Dataset
+from bdlrun.likelihoods import Likelihood
+from bdlrun.likelihoods.base import Several
+from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.reporting.figures.names import fitted
 from bdlrun.reporting.figures.prior import prior_beside_posterior
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.reporting.report.predictive_slice import some_outputs
-from bdlrun.support.devices import exact_arithmetic
 
 _MOST_DRAWS, _MOST_ROWS, _MULTIPLICATIONS = 100, 200, 2e10
 # The prior's spread of the mean, over that of the targets.
@@ -19,8 +21,8 @@ _FAR_TOO_WIDE, _FAR_TOO_NARROW = 20.0, 0.05
 
 
 @exact_arithmetic()
-def prior_panel(problem: Problem, posterior: Posterior | None) -> Panel:
-    dataset, passes = problem.dataset, _MULTIPLICATIONS / problem.network.row_cost.multiplications
+def prior_panel(problem: Problem, dataset: Dataset, posterior: RunPosterior | None) -> Panel:
+    passes = _MULTIPLICATIONS / problem.network.row_cost.multiplications
     draws = int(np.clip(min(passes**0.5, 2e7 / problem.size), 4, _MOST_DRAWS))
     count = int(np.clip(passes / draws, 4, _MOST_ROWS))
     rows = problem.inputs[:: -(-problem.rows // count)]
@@ -29,7 +31,10 @@ def prior_panel(problem: Problem, posterior: Posterior | None) -> Panel:
     }
     if posterior is not None and len(posterior):
         outputs["posterior"] = some_outputs(posterior, rows, draws)
-    values = {name: _predicted(problem, each.cpu().double()) for name, each in outputs.items()}
+    values = {
+        name: _predicted(problem.likelihood, dataset, each.cpu().double())
+        for name, each in outputs.items()
+    }
     caption = f"Each of {draws} networks from the prior, on {len(rows)} training rows"
     caption += ", beside networks from this run." if len(values) > 1 else "."
     if dataset.class_names:
@@ -44,7 +49,7 @@ def prior_panel(problem: Problem, posterior: Posterior | None) -> Panel:
         values = {name: own for name, own in values.items() if own.size}
         ends = np.quantile(values["prior"], (0.16, 0.84), method="nearest")
         ratio = float(np.ptp(ends) / 2 / (targets.std() or 1))
-        label = f"a network's mean for {fitted(_first_target(problem), 20)}"
+        label = f"a network's mean for {fitted(_first_target(dataset), 20)}"
         reach = 5 * np.ptp(targets)
         low, high = np.quantile(values["prior"], (0.02, 0.98), method="nearest")
         limits = (
@@ -64,14 +69,13 @@ def prior_panel(problem: Problem, posterior: Posterior | None) -> Panel:
     )
 
 
-def _first_target(problem: Problem) -> str:
-    dataset = problem.dataset
+def _first_target(dataset: Dataset) -> str:
     return next(iter(dataset.target_names), dataset.target_name or "the target")
 
 
-def _predicted(problem: Problem, outputs: Tensor) -> np.ndarray:
+def _predicted(likelihood: Likelihood, dataset: Dataset, outputs: Tensor) -> np.ndarray:
     """For the first target: each network's top probability, or its mean in the target's unit."""
-    likelihood, scaling = problem.likelihood, problem.dataset.target_scaling.of_column(0)
+    scaling = dataset.target_scaling.of_column(0)
     if isinstance(likelihood, Several):
         outputs = likelihood.by_target(outputs)[..., 0, :]
         likelihood = likelihood.each

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from bdlrun.checks import flatten
 from bdlrun.reporting.report import metric_meanings as meanings
 from bdlrun.reporting.terminal import number
 from bdlrun.runs.identity import settings_identity
 from bdlrun.runs.result import Result
-from bdlrun.settings.checks import flatten
 
 _HEADLINE = ("total_variation", "agreement", "w1", "accuracy", "rmse", "coverage", "nll")
 _BESIDE = {"reference_": "reference", "reference_floor_": "noise floor"}

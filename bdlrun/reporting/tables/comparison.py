@@ -197,7 +197,10 @@ def _setting_columns(rows: list[Row], at_one_budget: bool) -> list[str]:
         return not key.startswith("method_") and varies(everyone, key)
 
     keys = dict.fromkeys(key for settings in everyone for key in settings)
-    return ["method.kind", *(key for key in keys if key != "method.kind" and is_shown(key))]
+    return [
+        "method.kind",
+        *(key for key in keys if key not in ("method.kind", "method.name") and is_shown(key)),
+    ]
 
 
 def _order(values: Iterable[Any]) -> list[tuple[float, str]]:

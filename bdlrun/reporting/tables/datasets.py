@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from bdlrun.checks import flatten
 from bdlrun.errors import UsageError
 from bdlrun.reporting.tables.comparison import Comparison
 from bdlrun.reporting.tables.settings import Settings, assignments, grouped, telling_keys, varies
 from bdlrun.reporting.titles import data_title
 from bdlrun.runs.identity import CIRCUMSTANCES, problem_part
 from bdlrun.runs.result import Result
-from bdlrun.settings.checks import flatten
 from bdlrun.settings.dataset import OWN_KINDS, fold_count
 
 # A fold is one of the published splits, or a random one.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bdlrun.support.escaping import for_latex, for_markdown
+from bdlrun.text.escaping import for_latex, for_markdown
 
 LATEX_PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx, a wide table shrinks to fit.
 \providecommand{\resizebox}[3]{#3}

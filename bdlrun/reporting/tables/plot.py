@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from bdlrun.reporting.figures.canvas import logarithmic_x, styled
 from bdlrun.reporting.tables.comparison import Comparison, Row
 from bdlrun.reporting.tables.notes import label
-from bdlrun.support.escaping import for_figure
-from bdlrun.support.wording import labelled
+from bdlrun.text.escaping import for_figure
+from bdlrun.text.wording import labelled
 
 _MARKERS = "osD^vP<>"
 _MOST_NUMBERED_ROWS = 30

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from bdlrun.reporting.tables.settings import Settings, deciding_draws, grouped, varies
+from bdlrun.reporting.estimates import Estimate, Losses, leaders
+from bdlrun.reporting.tables.settings import Settings, deciding_draws, grouped, method_name, varies
 from bdlrun.runs.result import Result
-from bdlrun.support.estimates import Estimate, Losses, leaders
-from bdlrun.support.wording import NOT_ARRIVED, NOT_VALID, has_arrived, is_valid_sampler
+from bdlrun.text.wording import NOT_ARRIVED, NOT_VALID, has_arrived, is_valid_sampler
 
 Metrics = Mapping[str, float]
 
@@ -30,7 +30,7 @@ class Contender:
 
     @property
     def method(self) -> str:
-        return self.settings["method.kind"]
+        return method_name(self.settings)
 
     @cached_property
     def folds(self) -> dict[str, dict[Hashable, Metrics]]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from bdlrun.errors import UsageError
+from bdlrun.checks import flatten
 from bdlrun.runs.result import Result
-from bdlrun.settings.checks import flatten
+from bdlrun.settings.conf_folder import choices
 from bdlrun.settings.schemas import group_from
 
 Settings = dict[str, Any]
@@ -31,6 +31,12 @@ def settings_of(run: Result) -> Settings:
     return settings
 
 
+def method_name(settings: Settings) -> str:
+    """A user's own method goes by its own name, unless a built-in one has that."""
+    kind, name = settings["method.kind"], settings.get("method.name")
+    return f"own {name}" if name in choices("method") else name or kind
+
+
 def is_further_set(key: str) -> bool:
     """Whether it names rows that are scored beside the test rows."""
     return key == "ood" or key.startswith("shifts.")
@@ -47,11 +53,9 @@ def deciding_draws(settings: Settings) -> Settings:
 
 def unusual_settings(settings: Settings) -> Settings:
     """The method's settings that are not its built-in defaults."""
-    kind = settings["method.kind"]
-    try:
-        defaults = dict(flatten(asdict(group_from("method", {"kind": kind})), "method."))
-    except UsageError:  # a user's own method has no complete defaults
-        defaults = {"method.kind": kind}
+    kind, name = settings["method.kind"], settings.get("method.name")
+    defaults = dict(flatten(asdict(group_from("method", {"kind": kind})), "method."))
+    defaults["method.name"] = name  # it stands in the method's own column
     own = {key: value for key, value in settings.items() if key.startswith("method.")}
     return {key: value for key, value in own.items() if value != defaults.get(key)}
 

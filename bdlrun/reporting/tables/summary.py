@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from bdlrun.checks import flatten
 from bdlrun.errors import UsageError
 from bdlrun.reporting.tables.comparison import Comparison, Row
 from bdlrun.reporting.tables.datasets import datasets_of, expected_folds
@@ -14,13 +15,13 @@ from bdlrun.reporting.tables.settings import (
     assignments,
     grouped,
     is_further_set,
+    method_name,
     setting_text,
     varies,
     varying_keys,
 )
 from bdlrun.runs.identity import problem_part
-from bdlrun.settings.checks import flatten
-from bdlrun.support.wording import counted
+from bdlrun.text.wording import counted
 
 _HEADLINES = (
     "val_nll",
@@ -148,11 +149,11 @@ def _clashing_keys(group: Sequence[Settings]) -> list[str]:
 def _naming_keys(lines: list[list[Settings]]) -> dict[str, list[str]]:
     """For each method, the keys in its columns' headings. They are the same for all datasets."""
     keys = {}
-    for kin in grouped((each for line in lines for each in line), lambda each: each["method.kind"]):
-        kind = kin[0]["method.kind"]
+    for kin in grouped((each for line in lines for each in line), method_name):
+        kind = method_name(kin[0])
         named = {key for key in ("method.module", "method_version") if varies(kin, key)}
         for line in lines:
-            named |= set(varying_keys([each for each in line if each["method.kind"] == kind]))
+            named |= set(varying_keys([each for each in line if method_name(each) == kind]))
             named |= {key for key in _clashing_keys(line) if not key.startswith("method")}
             named |= {key for key in ("pool of seeds", "continued at") if varies(line, key)}
         named.discard("method_code")

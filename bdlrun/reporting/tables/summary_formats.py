@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
+from bdlrun.files.atomic import write_atomically
 from bdlrun.reporting.tables.formats import Cell, figures, print_grid
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, markdown_table
 from bdlrun.reporting.tables.notes import label, notes_on_ranking
@@ -16,7 +17,6 @@ from bdlrun.reporting.tables.summary import Entry, Summary
 from bdlrun.reporting.terminal import arrival_warnings, print_remarks
 from bdlrun.runs.files import write_csv
 from bdlrun.settings.dataset import OWN_KINDS
-from bdlrun.support.atomic import write_atomically
 
 
 def summary_grid(summary: Summary, name: str, show: Callable[[Cell], str]) -> list[list[str]]:

@@ -7,7 +7,7 @@ from bdlrun.reporting.tables.formats import figures
 from bdlrun.reporting.tables.notes import label
 from bdlrun.reporting.tables.ranking import Contender, are_comparable, marks_for
 from bdlrun.reporting.tables.summary import Entry, Summary
-from bdlrun.support.wording import counted
+from bdlrun.text.wording import counted
 
 _SCORES = {"val_nll": "the lowest validation NLL", "nll": "the lowest test NLL"}
 
@@ -82,7 +82,7 @@ def _why_no_lead(ranked: Sequence[Contender], name: str) -> str:
 def _caveat(leaders: Sequence[Contender], name: str) -> str:
     codes = {code for each in leaders for run in each.runs for code, _ in run.remarks("warning")}
     is_doubted = name not in _SCORES and "poor_reference" in codes
-    return ", but the reference is rough" if is_doubted else ""
+    return ", though the reference is rough" if is_doubted else ""
 
 
 def _and(names: list[str]) -> str:

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from bdlrun.methods.gibbs.blocks import make_blocks
-from bdlrun.methods.gibbs.minibatches import SweepBatches
+from bdlrun.methods.mcmc.gibbs.blocks import make_blocks
+from bdlrun.methods.mcmc.gibbs.minibatches import SweepBatches
 from bdlrun.settings import MlpSettings
 from tests.problems import make_problem, random_dataset, small_problem
 

@@ -8,12 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bdlrun.methods import build_method
-from bdlrun.methods.gibbs.blocks import make_blocks
-from bdlrun.methods.gibbs.choice import choose_engine
-from bdlrun.methods.gibbs.engine import SweepRule
-from bdlrun.methods.gibbs.triton_check import Trial, disagreement
-from bdlrun.settings import GibbsSettings, MlpSettings
+from bdlrun.methods import Gibbs
+from bdlrun.methods.mcmc.gibbs.blocks import make_blocks
+from bdlrun.methods.mcmc.gibbs.choice import choose_engine
+from bdlrun.methods.mcmc.gibbs.engine import SweepRule
+from bdlrun.methods.mcmc.gibbs.triton_check import Trial, disagreement
+from bdlrun.settings import MlpSettings
 from bdlrun.settings.model import ACTIVATIONS
 from tests.problems import make_problem, random_dataset, small_problem
 
@@ -152,8 +152,8 @@ def test_the_engines_agree_on_the_papers_sampler(real_data):
 
     dataset = load_dataset(DatasetSettings(kind="mnist", train_size=6000), real_data("MNIST"))
     problem = make_problem(dataset, MlpSettings(hidden=[10, 10, 10], activation="sigmoid"), 10.0)
-    paper = GibbsSettings(chains=1, batch_size=3000, proposal_variance=[1.9, 0.06, 0.1, 0.05])
-    methods = [build_method(problem, replace(paper, engine=name), 0) for name in ENGINES]
+    paper = Gibbs(chains=1, batch_size=3000, proposal_variance=[1.9, 0.06, 0.1, 0.05])
+    methods = [replace(paper, engine=name).bind(problem, 0) for name in ENGINES]
     plain, compiled = (method.advance(method.init()) for method in methods)
     assert plain.accepted.shape == (1, 810)
     assert torch.equal(plain.accepted, compiled.accepted)
@@ -164,7 +164,7 @@ def test_the_cache_does_not_drift_over_ten_thousand_sweeps():
     problem = make_problem(
         random_dataset((20,)), MlpSettings(hidden=[5, 4], activation="sigmoid"), 10.0
     )
-    method = build_method(problem, GibbsSettings(sweeps=10_000, chains=1, block_size=3), 0)
+    method = Gibbs(sweeps=10_000, chains=1, block_size=3).bind(problem, 0)
     state, errors = method.init(), []
     for number in range(1, 10_001):
         sweep = method.advance(state)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from bdlrun.compute.devices import thread_limit
 from bdlrun.errors import UsageError
-from bdlrun.methods import build_method
-from bdlrun.methods.gibbs import choice
-from bdlrun.settings import GibbsSettings, MlpSettings
-from bdlrun.support.devices import thread_limit
+from bdlrun.methods import Gibbs
+from bdlrun.methods.mcmc.gibbs import choice
+from bdlrun.settings import MlpSettings
 from tests.problems import LinearRegression, all_draws, make_problem, random_dataset, small_problem
 
 
@@ -20,7 +20,7 @@ def problem():
 
 
 def report_of(problem, **settings):
-    method = build_method(problem, GibbsSettings(**settings), 0)
+    method = Gibbs(**settings).bind(problem, 0)
     return method.report(all_draws(method)[1])
 
 
@@ -46,7 +46,7 @@ def test_without_tuning_the_given_variances_are_used(problem):
 
 
 def test_acceptance_counts_the_moves_after_burn_in(problem):
-    method = build_method(problem, GibbsSettings(sweeps=60, burn_in=0, blocking="layers"), 0)
+    method = Gibbs(sweeps=60, burn_in=0, blocking="layers").bind(problem, 0)
     draws, state = all_draws(method)
     moves = np.diff(np.c_[method.init().theta[:, 0], draws[:, :, 0]]) != 0
     assert column(method.report(state), "acceptance", "acceptance_rate")[0] == pytest.approx(
@@ -61,10 +61,8 @@ def test_one_block_for_everything_accepts_nothing_at_a_step_that_suits_small_blo
 
 
 def test_thinning_keeps_every_nth_sweep_of_the_same_chain(problem):
-    settings = GibbsSettings(sweeps=50, burn_in=9, batch_size=50)
-    full, thinned = (
-        all_draws(build_method(problem, replace(settings, thin=n), 0))[0] for n in (1, 4)
-    )
+    settings = Gibbs(sweeps=50, burn_in=9, batch_size=50)
+    full, thinned = (all_draws(replace(settings, thin=n).bind(problem, 0))[0] for n in (1, 4))
     assert np.array_equal(thinned, full[:, 3::4])
 
 
@@ -72,18 +70,16 @@ def test_threads_and_further_chains_do_not_change_a_chain(problem):
     draws = []
     for threads, chains in ((1, 2), (2, 12)):
         with thread_limit(threads):
-            settings = GibbsSettings(sweeps=8, chains=chains, adapt=False)
-            draws.append(all_draws(build_method(problem, settings, 0))[0])
+            settings = Gibbs(sweeps=8, chains=chains, adapt=False)
+            draws.append(all_draws(settings.bind(problem, 0))[0])
     assert np.array_equal(draws[0], draws[1][:2])
 
 
 def test_a_scaled_batch_likelihood_narrows_the_target():
     linear = LinearRegression.make(rows=200)
-    settings = GibbsSettings(sweeps=1000, chains=8, batch_size=40, block_size=1)
+    settings = Gibbs(sweeps=1000, chains=8, batch_size=40, block_size=1)
     unscaled, scaled = (
-        all_draws(build_method(linear.problem, replace(settings, scale_likelihood=s), 0))[0]
-        .var(1)
-        .mean()
+        all_draws(replace(settings, scale_likelihood=s).bind(linear.problem, 0))[0].var(1).mean()
         for s in (False, True)
     )
     assert unscaled > 1.3 * scaled > np.diag(linear.covariance).mean()
@@ -92,8 +88,8 @@ def test_a_scaled_batch_likelihood_narrows_the_target():
 def test_the_starts_are_a_prior_draw_an_initialisation_and_a_fit(problem):
     fits = {}
     for start in ("prior", "init", "map"):
-        settings = GibbsSettings(sweeps=1, start=start, proposal_variance=1e-12)
-        theta = torch.from_numpy(all_draws(build_method(problem, settings, 0))[0][:, 0])
+        settings = Gibbs(sweeps=1, start=start, proposal_variance=1e-12)
+        theta = torch.from_numpy(all_draws(settings.bind(problem, 0))[0][:, 0])
         fits[start] = problem.log_likelihood(theta, problem.inputs, problem.targets).mean()
     assert fits["prior"] < fits["init"] < fits["map"]
 
@@ -115,12 +111,12 @@ def test_non_finite_proposals_are_counted():
 
 def test_a_slow_sweep_is_announced_before_it_starts(monkeypatch):
     monkeypatch.setattr(choice, "_SLOW_SWEEP_SECONDS", 0)
-    (warning,) = build_method(small_problem("resnet20"), GibbsSettings(), 0).plan.warnings
+    (warning,) = Gibbs().bind(small_problem("resnet20"), 0).plan.warnings
     assert all(part in warning for part in ("blocks and will take", "model=mlp", "method.blocking"))
 
 
 def test_impossible_settings_are_refused(problem):
     with pytest.raises(UsageError, match="2 values, but the model has 3 layers"):
-        build_method(problem, GibbsSettings(proposal_variance=[1, 2]), 0)
+        Gibbs(proposal_variance=[1, 2]).bind(problem, 0)
     with pytest.raises(UsageError, match="needs a plain MLP"):
-        build_method(small_problem("lenet"), GibbsSettings(engine="compiled"), 0)
+        Gibbs(engine="compiled").bind(small_problem("lenet"), 0)

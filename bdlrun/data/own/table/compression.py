@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from bdlrun.data.reading import decoding, expect
 from bdlrun.errors import UsageError
-from bdlrun.support.wording import listed
+from bdlrun.text.wording import listed
 
 REMEDY = "Save it as CSV in UTF-8, or as .xlsx."
 _CODECS: dict[bytes, Any] = {

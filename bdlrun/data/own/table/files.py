@@ -14,7 +14,7 @@ from bdlrun.data.own.table.numbers import readings
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.own.table.table import Table
 from bdlrun.errors import UsageError
-from bdlrun.support.wording import counted, listed
+from bdlrun.text.wording import counted, listed
 
 _NUMBER_WITH_A_COMMA = re.compile(r"\W{0,2}\d+(?:(?:\.\d{3})*,\d+|,\d{3}\.\d+)\W{0,2}")
 

@@ -23,7 +23,7 @@ from bdlrun.data.preparation import is_constant, standardize
 from bdlrun.data.splitting import gap_of
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
-from bdlrun.support.wording import counted, listed
+from bdlrun.text.wording import counted, listed
 
 
 def encode_rows(

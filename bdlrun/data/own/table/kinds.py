@@ -10,7 +10,7 @@ from bdlrun.data.own.table.encoding import CategoryInput, DateInput, Kind, Numbe
 from bdlrun.data.own.table.numbers import is_plain_number, readings
 from bdlrun.data.own.table.values import missing_in
 from bdlrun.settings import TableSettings
-from bdlrun.support.wording import listed
+from bdlrun.text.wording import listed
 
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(?:.*[ _.-])?(?:id|uid|key|idx|no\.?|nr\.?)|index|row|row.?(?:number|num)|#|unnamed: \d+)"

@@ -10,7 +10,7 @@ from bdlrun.data.own.table.cells import as_text, key, quoted
 from bdlrun.data.own.table.decisions import UndecidedError, override
 from bdlrun.data.own.table.encoding import Kind, NumberInput, Values
 from bdlrun.settings import TableSettings
-from bdlrun.support.wording import counted, listed
+from bdlrun.text.wording import counted, listed
 
 # What people choose for a code: a round negative number, nines, one digit again and again, or the
 # end of a 16-bit range.

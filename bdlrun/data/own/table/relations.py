@@ -18,7 +18,7 @@ from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import value_reader
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
-from bdlrun.support.wording import counted, listed
+from bdlrun.text.wording import counted, listed
 
 # Between the rows' places and their places once sorted. A log has some entries out of order.
 _CORRELATION_OF_AN_ORDER = 0.98

@@ -19,7 +19,7 @@ from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import missing_in
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
-from bdlrun.support.wording import listed
+from bdlrun.text.wording import listed
 
 _FEWEST_ROWS_OF_A_SORTED_CLASS = 5
 _IGNORED = "named in dataset.ignore"

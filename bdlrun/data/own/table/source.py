@@ -27,7 +27,7 @@ from bdlrun.data.reading import existing_file
 from bdlrun.data.splitting import Purpose, generator, hold_out, middle_rows, rows_in_share
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
-from bdlrun.support.wording import counted, listed
+from bdlrun.text.wording import counted, listed
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from bdlrun.data.own.table.cells import Column, Rows, frame_rows, key, quoted, tidy
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.errors import UsageError
-from bdlrun.support.wording import counted, listed
+from bdlrun.text.wording import counted, listed
 
 
 @dataclass

@@ -10,7 +10,7 @@ from bdlrun.data.own.table.cells import Cell, Column, key, quoted
 from bdlrun.data.own.table.encoding import Values
 from bdlrun.data.own.table.numbers import readings
 from bdlrun.errors import UsageError
-from bdlrun.support.wording import listed
+from bdlrun.text.wording import listed
 
 _LABEL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
 # Spreadsheets label a subtotal with its group, as in "North Total".

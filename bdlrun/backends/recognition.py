@@ -1,0 +1,143 @@
+"""Recognise a plain MLP or a LeNet-like network, and describe it as a kernel needs it."""
+
+import math
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bdlrun.kernels import layout
+from bdlrun.kernels.layout import Convolution, ConvolutionalNet, Mlp
+from bdlrun.likelihoods import Likelihood
+from bdlrun.network.adoption import is_altered
+from bdlrun.network.flat import FlatNetwork, Stage
+from bdlrun.network.shared_noise import SharedNoise
+
+KERNEL = "The compiled kernel"
+_ACTIVATIONS: dict[int, tuple[nn.Module, Any]] = {
+    layout.RELU: (nn.ReLU(), functional.relu),
+    layout.TANH: (nn.Tanh(), functional.tanh),
+    layout.SIGMOID: (nn.Sigmoid(), functional.sigmoid),
+    layout.SWISH: (nn.SiLU(), functional.silu),
+    layout.LEAKY_RELU: (nn.LeakyReLU(), functional.leaky_relu),
+    layout.ELU: (nn.ELU(), functional.elu),
+    layout.SOFTPLUS: (nn.Softplus(), functional.softplus),
+    layout.GELU: (nn.GELU(approximate="tanh"), partial(functional.gelu, approximate="tanh")),
+}
+
+
+def _is_like(module: nn.Module, model: nn.Module) -> bool:
+    # The repr shows every option that changes the function.
+    return type(module) is type(model) and repr(module) == repr(model)
+
+
+def _activation_code(module: nn.Module) -> int | None:
+    return next((c for c, (model, _) in _ACTIVATIONS.items() if _is_like(module, model)), None)
+
+
+def recognise(network: FlatNetwork, likelihood: Likelihood) -> Mlp | None:
+    """Describe the network if it is linear layers with one known activation between them."""
+    mlp = _mlp_from(0, network.input_shape, network, likelihood)
+    if mlp and network.agrees(KERNEL, lambda theta: _as_described(mlp, theta, network.example)):
+        return mlp
+    return None
+
+
+def _as_described(mlp: Mlp, theta: Tensor, rows: Tensor) -> Tensor:
+    values = rows.flatten(1)
+    for layer, (inputs, units) in enumerate(pairwise(mlp.widths.tolist())):
+        own = theta[:, mlp.first_parameter[layer] : mlp.first_parameter[layer + 1]]
+        values = _ACTIVATIONS[mlp.activation][1](values) if layer else values
+        values = values @ own[:, :-units].view(-1, units, inputs).mT + own[:, None, -units:]
+    return values
+
+
+def recognise_convolutional(
+    network: FlatNetwork, likelihood: Likelihood
+) -> ConvolutionalNet | None:
+    """Describe the network if it is some rounds of `Convolution`, and then an MLP."""
+    stages, shape = network.stages, network.input_shape
+    convolutions: list[Convolution] = []
+    while len(stages) > 3 and (found := _convolution(stages[:3], shape)):
+        convolutions.append(found)
+        stages, shape = stages[3:], found.pooled_shape
+    head = _mlp_from(3 * len(convolutions), shape, network, likelihood) if convolutions else None
+    if head is None:
+        return None
+    return ConvolutionalNet(convolutions, head, slice(convolutions[-1].biases.stop, None))
+
+
+def _convolution(stages: list[Stage], shape: tuple[int, ...]) -> Convolution | None:
+    first, second, third = stages
+    layer, activation, pool = first.module, _activation_code(second.module), third.module
+    if type(layer) is not nn.Conv2d or list(first.slots) != ["weight", "bias"] or len(shape) != 3:
+        return None
+    options = (layer.stride, layer.dilation, layer.groups, layer.padding_mode)
+    if options != ((1, 1), (1, 1), 1, "zeros") or isinstance(layer.padding, str):
+        return None
+    if (
+        activation is None
+        or not _is_like(pool, nn.AvgPool2d(2))
+        or pool.ceil_mode
+        or pool.divisor_override
+    ):
+        return None
+    sides = zip(shape[1:], layer.padding, layer.weight.shape[2:], strict=True)
+    pooled_shape = (len(layer.weight), *((side + 2 * pad - k + 1) // 2 for side, pad, k in sides))
+    weights, biases = first.slots.values()
+    return Convolution(
+        shape,
+        layer.padding,
+        tuple(weights.shape),
+        pooled_shape,
+        activation,
+        weights.span,
+        biases.span,
+    )
+
+
+def _mlp_from(
+    first: int, shape: tuple[int, ...], network: FlatNetwork, likelihood: Likelihood
+) -> Mlp | None:
+    """The stages from `first` on, whose input has this shape."""
+    stages = [
+        stage for stage in network.stages[first:] if not isinstance(stage.module, SharedNoise)
+    ]
+    modules = [stage.module for stage in stages]
+    slots = [name for stage in stages for name in stage.slots]
+    # Neither does anything in eval mode, which the check against the module confirms.
+    modules = [m for m in modules if type(m) not in (nn.Dropout, nn.Identity)] or modules
+    if _is_like(modules[0], nn.Flatten()):
+        modules = modules[1:]
+    elif len(shape) != 1:
+        return None
+    linears = [m for m in modules[::2] if type(m) is nn.Linear and m.bias is not None]
+    codes = {_activation_code(module) for module in modules[1::2]}
+    if len(modules) != 2 * len(linears) - 1 or len(codes) > 1 or None in codes:
+        return None
+    if slots != ["weight", "bias"] * len(linears):  # some are frozen, or were reparametrised
+        return None
+    if any(map(is_altered, network.whole.module.modules())):
+        network.declined[KERNEL] = "a layer has hooks or a patched method"
+        return None
+    # From the tensors, since torch never reads a layer's own count of its units.
+    widths = np.array([math.prod(shape)] + [len(linear.weight) for linear in linears])
+    sizes = (widths[:-1] + 1) * widths[1:]
+    if sizes.tolist() != [linear.weight.numel() + linear.bias.numel() for linear in linears]:
+        return None
+    if (form := likelihood.kernel_form) is None or form.name not in layout.LIKELIHOODS:
+        network.declined[KERNEL] = "it does not compute this likelihood"
+        return None
+    return Mlp(
+        widths=widths,
+        first_parameter=np.r_[0, sizes.cumsum()],
+        first_unit=np.r_[0, widths[1:].cumsum()],
+        activation=next(iter(codes), None) or layout.RELU,
+        likelihood=layout.LIKELIHOODS[form.name],
+        noise_std=float(form.value),
+        df=float(form.df),
+        log_constant=layout.student_t_constant(form.df) if form.df else -layout.LOG_ROOT_TWO_PI,
+    )

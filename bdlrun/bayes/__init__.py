@@ -1,1 +1,0 @@
-"""The posterior that every method aims at: network, prior, likelihood and data."""

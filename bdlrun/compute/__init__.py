@@ -1,0 +1,1 @@
+"""Devices, their arithmetic, their clock and their random numbers."""

@@ -1,0 +1,127 @@
+"""A problem from a module and plain tensors, with nothing rescaled."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bdlrun import likelihoods
+from bdlrun.core import given_weights
+from bdlrun.core.rows import Rows
+from bdlrun.errors import UsageError
+from bdlrun.likelihoods import Likelihood
+from bdlrun.network import adoption, weights
+from bdlrun.network.derived_state import refresh_state
+
+
+def rows_from(data: Any) -> Rows:
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise UsageError(
+            "data must be a pair (inputs, targets) of tensors or arrays, not a "
+            f"{type(data).__name__}."
+        )
+    inputs, targets = (_as_array(*pair) for pair in zip(data, ("inputs", "targets"), strict=True))
+    if targets.ndim == 2 and targets.shape[1] == 1:
+        targets = targets[:, 0]
+    if len(inputs) != len(targets) or len(inputs) < 2 or targets.ndim > 2:
+        raise UsageError(
+            f"The inputs have the shape {list(inputs.shape)}, and the targets "
+            f"{list(targets.shape)}. Give two rows or more, each with its target or targets."
+        )
+    return Rows(inputs, targets)
+
+
+def _as_array(values: Any, name: str) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" or not array.ndim:
+        raise UsageError(
+            f"The {name} must be a tensor or an array of numbers, with a row for each."
+        )
+    with np.errstate(over="ignore"):
+        array = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+    if len(bad := np.flatnonzero(~np.isfinite(array).all(tuple(range(1, array.ndim))))):
+        raise UsageError(
+            f"Row {bad[0]} of the {name} (counting from 0) has a value that is missing, or not "
+            "finite in float32. Fill it in, or leave the row out."
+        )
+    return array
+
+
+def adopted(module: Any, rows: Rows) -> tuple[nn.Module, int]:
+    """A copy of the module that is ready for inference, and its number of outputs."""
+    module, some = adoption.own_copy(module), _some_inputs(rows)
+    outputs = adoption.count_outputs(module, some)
+    refresh_state(module, some)
+    cut_off = weights.cut_off_by_no_grad(module, some)
+    weights.infer_only(module, weights.inferred(module).keys() - set(cut_off))
+    return module, outputs
+
+
+def likelihood_for(rows: Rows, outputs: int, given: Any) -> tuple[Likelihood, int]:
+    """The likelihood to use, and each target's number of classes, which is 0 for quantities."""
+    targets, count = rows.targets, rows.target_count
+    are_whole = bool((targets == np.round(targets.astype(float))).all() and targets.min() >= 0)
+    classes = max(2, outputs // count)
+    if given is None or getattr(given, "kind", None) == "auto":
+        noise_std = getattr(given, "noise_std", None)
+        if noise_std is None and are_whole and targets.max() < classes:
+            return likelihoods.Auto(), classes
+        if noise_std is None and targets.dtype.kind != "f":
+            raise UsageError(
+                f"The targets are whole numbers from {targets.min()} to {targets.max()}, and the "
+                f"module has {outputs} outputs. For classes, number them from 0 and give each an "
+                "output. For counts, give likelihood=bdlrun.likelihoods.Poisson(). For quantities, "
+                "give the targets as floats."
+            )
+        is_shared = noise_std is None and outputs == count
+        return likelihoods.Gaussian(noise_std="shared" if is_shared else noise_std), 0
+    chosen = likelihoods.Custom.of_any(given, outputs // count)
+    if chosen.kind == "custom":
+        return chosen, chosen.classes() if isinstance(chosen, likelihoods.Custom) else 0
+    return chosen, classes if chosen.task == "classification" else 0
+
+
+def checked_targets(rows: Rows, likelihood: Likelihood, classes: int, outputs: int) -> np.ndarray:
+    """As the likelihood takes them."""
+    if outputs != likelihood.model_outputs:
+        remedy = "Change the size of its last layer."
+        if likelihood.of_one_target.has_noise and outputs == rows.target_count:
+            remedy = 'For means alone, give it a noise_std: a number, or "shared".'
+        raise UsageError(
+            f"The module has {outputs} outputs, and this likelihood takes "
+            f"{likelihood.model_outputs} for these targets. {remedy}"
+        )
+    targets = rows.targets.astype(np.float32)
+    if classes:
+        allowed, expected = np.isin(targets, np.arange(classes)), f"a class from 0 to {classes - 1}"
+    else:
+        allowed, expected = likelihood.allows(torch.from_numpy(targets)).numpy(), "in its support"
+    if len(bad := np.argwhere(~allowed)):
+        raise UsageError(
+            f"The likelihood cannot give the target {targets[tuple(bad[0])]:g}, in row {bad[0, 0]} "
+            f"(counting from 0). Each must be {expected}."
+        )
+    return targets.astype(np.int64) if classes else targets
+
+
+def check_outputs(module: nn.Module, rows: Rows, likelihood: Likelihood) -> None:
+    trials = adoption.trial_outputs(module, _some_inputs(rows))
+    each = likelihood.of_one_target
+    if each.kind != "custom":
+        adoption.check_range(module, trials, rows.targets, each.task == "classification")
+
+
+def is_trained(module: nn.Module, rows: Rows, likelihood: Likelihood, classes: int) -> bool:
+    some = given_weights.some_rows(rows, classes)
+    return given_weights.has_trained_matrix(module) or given_weights.beats_chance(
+        module, some, likelihood
+    )
+
+
+def _some_inputs(rows: Rows) -> Tensor:
+    """From all over the rows, which may be sorted."""
+    return torch.from_numpy(rows.scaled(rows.inputs[:: max(1, len(rows.inputs) // 3)][:3]))

@@ -1,0 +1,1 @@
+"""Writing files safely, and arrays that are too large for memory."""

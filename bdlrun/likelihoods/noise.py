@@ -1,0 +1,43 @@
+"""What the likelihoods share whose first output is a mean, around which there is noise."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bdlrun.kernels.layout import KernelForm
+from bdlrun.likelihoods.base import ValueLikelihood
+
+# Softplus underflows to 0, where a density has no value.
+MIN_NOISE_STD = 1e-6
+
+
+class MeanAndNoise(ValueLikelihood):
+    """The deviation is given, or is softplus of the second output, or for a shared one its exp."""
+
+    is_unbounded = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.outputs = 2 if self.noise_std in (None, "shared") else 1
+        self.shared_noises = int(self.noise_std == "shared")
+
+    @property
+    def has_noise(self) -> bool:
+        return True
+
+    @property
+    def kernel_form(self) -> KernelForm | None:
+        df = getattr(self, "df", 0.0)
+        if self.noise_std is None:
+            return KernelForm("learned_noise", MIN_NOISE_STD, df)
+        return None if self.shared_noises else KernelForm("fixed_noise", self.noise_std, df)
+
+    def mean_and_std(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean = outputs[..., 0]
+        if self.outputs == 1:
+            return mean, torch.full_like(mean, self.noise_std)
+        positive = torch.exp if self.shared_noises else functional.softplus
+        return mean, positive(outputs[..., 1]) + MIN_NOISE_STD
+
+    def parameters(self, outputs: Tensor) -> Tensor:
+        return torch.stack(self.mean_and_std(outputs))

@@ -1,0 +1,45 @@
+"""A count. The output is the logarithm of its rate."""
+
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+from scipy.special import pdtr
+from torch import Tensor, distributions
+
+from bdlrun.kernels.layout import KernelForm
+from bdlrun.likelihoods.base import ValueLikelihood
+
+# NumPy samples at no higher rate.
+_HIGHEST_LOG_RATE = 41.0
+
+
+@final  # a subclass would inherit a kernel form that is not its own
+@dataclass(kw_only=True)
+class Poisson(ValueLikelihood):
+    """A count. The output is the logarithm of its rate."""
+
+    kind = "poisson"
+    is_discrete = True
+
+    @property
+    def kernel_form(self) -> KernelForm:
+        return KernelForm("poisson")
+
+    def allows(self, targets: Tensor) -> Tensor:
+        return (targets >= 0) & (targets == targets.round())
+
+    def parameters(self, outputs: Tensor) -> Tensor:
+        return outputs[None, ..., 0].clamp(max=_HIGHEST_LOG_RATE).exp()
+
+    def from_parameters(self, parameters: Tensor) -> distributions.Poisson:
+        return distributions.Poisson(parameters[0], validate_args=False)
+
+    def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return targets * outputs[..., 0] - outputs[..., 0].exp() - (targets + 1).lgamma()
+
+    def sample(self, parameters: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.poisson(parameters[0]).astype(np.float32)
+
+    def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return np.where(values < 0, 0.0, pdtr(np.maximum(values, 0), parameters[0]))

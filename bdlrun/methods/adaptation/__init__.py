@@ -1,0 +1,1 @@
+"""Finding the posterior's bulk, and tuning steps and scales there."""

@@ -1,0 +1,56 @@
+"""Choosing the step of SAE's walk, so that a chain's anchors span the prior.
+
+A `Walk` is from a prior, a step and a number of anchors to those anchors, `[anchors, size]`.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from bdlrun.compute.randomness import derive
+from bdlrun.priors.density import PriorDensity
+
+Walk = Callable[[PriorDensity, float, int, np.random.Generator], Tensor]
+
+SPANNED = 0.8
+# Coordinates walk independently, so a few simulated ones tell how far all of them go.
+_COORDINATES = 4000
+# In the prior's deviations. Longer steps are mostly rejected, and span less again.
+_LONGEST_STEP = 3.0
+_SEARCH_FACTOR, _BISECTIONS = 1.5, 6
+
+
+def span(prior: PriorDensity, chain: Tensor) -> float:
+    """Each coordinate's variance along the chain over the prior's, averaged over coordinates."""
+    relative_std = prior.of_some(chain.shape[1]).relative_std
+    return (chain.var(0, correction=0) / relative_std**2).mean().item() / prior.variance
+
+
+def simulation_bytes(anchors: int) -> int:
+    return 2 * 4 * anchors * _COORDINATES
+
+
+def expected_span(walk: Walk, prior: PriorDensity, step_std: float, anchors: int) -> float:
+    """From fixed random numbers, so that all seeds of a sweep choose the same step."""
+    return span(prior, walk(prior.of_some(_COORDINATES), step_std, anchors, derive(0, "span")))
+
+
+def spanning_step_std(walk: Walk, prior: PriorDensity, anchors: int) -> float:
+    """The smallest step, to 1%, whose chain spans the prior. If none does, the nearest to it."""
+    spans, step = {}, prior.std * min(1, 5 / anchors)  # too short to cross the prior twice
+    while step <= _LONGEST_STEP * prior.std:
+        spans[step] = expected_span(walk, prior, step, anchors)
+        if spans[step] >= SPANNED:
+            break
+        step *= _SEARCH_FACTOR
+    else:
+        return max(spans, key=spans.__getitem__)
+    too_short = step / _SEARCH_FACTOR
+    for _ in range(_BISECTIONS):
+        middle = (too_short + step) / 2
+        if expected_span(walk, prior, middle, anchors) >= SPANNED:
+            step = middle
+        else:
+            too_short = middle
+    return step

@@ -1,0 +1,207 @@
+"""Reaching the posterior's bulk, from which every method starts.
+
+The bulk lies half a nat below the mode for each parameter that the data determines. So its depth
+is at most min(parameters, rows) / 2. A member climbs by L-BFGS on all its rows, and has arrived
+when the latter half of the climb gained less than that depth. Neither the climb nor the rule has a
+rate or a count of epochs that would have to suit the data's scale.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from bdlrun.checks import one_of, setting
+from bdlrun.compute.devices import precise, sharing_cores
+from bdlrun.compute.randomness import derive
+from bdlrun.core.gradients import PosteriorGradients
+from bdlrun.core.problem import Problem
+from bdlrun.errors import NonFiniteError
+from bdlrun.methods.adaptation import curvature
+from bdlrun.methods.adaptation.lbfgs import Lbfgs
+from bdlrun.methods.base import Method, Report, State
+from bdlrun.text.remarks import Remark
+
+# The log-density and its gradient, at a point for each of the members with these numbers.
+Objective = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
+
+# The least that shows an arrival, and the most that a member takes beyond a budget.
+_FEWEST_PASSES, _MOST_PASSES = 13, 10_000
+_FEWEST_MOVES = 10
+# A shorter climb must gain less in proportion, since L-BFGS idles while it learns the curvature.
+_MOVES_TO_LEARN = 100
+
+
+@dataclass(kw_only=True)
+class ArrivingMethod(Method[State]):
+    """A method that first climbs to the posterior's bulk.
+
+    Args:
+        arrival: Whether the climb to the posterior's bulk takes `extra` passes, or must fit
+            `within` the run's length, or there is `none`. `auto` is `within` a length that was
+            given, and else `extra`.
+    """
+
+    arrival: str = setting("auto", one_of, ("auto", "extra", "within", "none"))
+
+    def settle_length(self, **usual: int) -> None:
+        """Those of the named keys that were left out take these values."""
+        left_out = [key for key in usual if getattr(self, key) is None]
+        if self.arrival == "auto":
+            self.arrival = "extra" if len(left_out) == len(usual) else "within"
+        for key in left_out:
+            setattr(self, key, usual[key])
+
+
+def share_of_warmup(passes: int) -> int:
+    """What a sampler allows its climb within a budget. The rest is needed for tuning."""
+    return 2 * passes // 3
+
+
+def after_a_fit(allowance: int) -> int:
+    """Passes that are too few to show an arrival are better left to the minibatches."""
+    return allowance if allowance >= _FEWEST_PASSES else 0
+
+
+def _no_search() -> Lbfgs:
+    nothing = torch.zeros(0)
+    return Lbfgs(nothing, precise(nothing), nothing, None, nothing, nothing, nothing)
+
+
+@dataclass
+class Climb:
+    """Of a group of members or chains."""
+
+    search: Lbfgs = field(default_factory=_no_search)
+    # Each member's log-density after each of its moves.
+    levels: list[list[float]] = field(default_factory=list)
+    # Of the member that has taken the most.
+    passes: int = 0
+    is_over: bool = False
+    # Over all groups so far: the passes, and the members known to have arrived, and not to have.
+    total_passes: float = 0.0
+    arrived: int = 0
+    missed: int = 0
+    # Whether any of them began below the bulk.
+    was_needed: bool = False
+
+    def of_next_group(self) -> "Climb":
+        return replace(self, search=_no_search(), levels=[], passes=0, is_over=False)
+
+
+class Climber:
+    """Advances a `Climb`, and judges whether it has arrived."""
+
+    def __init__(self, problem: Problem, mode: str, allowance: int) -> None:
+        """`mode` is `method.arrival`. `within` a budget, a member has `allowance` passes."""
+        self._problem, self._mode = problem, mode
+        self.limit = {"extra": _MOST_PASSES, "within": allowance, "none": 0}[mode]
+        self.depth = min(problem.size, problem.rows) / 2
+
+    def is_due(self, climb: Climb) -> bool:
+        return self.limit > 0 and not climb.is_over
+
+    def charged(self, climb: Climb) -> int:
+        """The passes that each chain has to save elsewhere."""
+        return climb.passes if self._mode == "within" else 0
+
+    def advance(
+        self,
+        climb: Climb,
+        theta: Tensor,
+        gradients: PosteriorGradients,
+        objective: Objective | None = None,
+    ) -> None:
+        """One pass of each member that is still on its way. `theta` follows, in place.
+
+        `objective` replaces the log-posterior.
+        """
+        rows_before = self._problem.rows_seen
+        objective = objective or (lambda at, _: gradients(at))
+        with sharing_cores(gradients.route.has_own_threads):
+            if climb.passes:
+                self._move(climb, objective)
+            else:
+                self._begin(climb, theta, gradients, objective)
+        theta.copy_(climb.search.theta)
+        climb.passes += 1
+        climb.total_passes += (self._problem.rows_seen - rows_before) / self._problem.rows
+        if climb.passes == self.limit or all(map(self._has_arrived, climb.levels)):
+            self._conclude(climb)
+
+    def judge_without_climb(self, climb: Climb, gains: list[float]) -> None:
+        """By what the latter half of a training gained. A stalled one gains little anywhere."""
+        if self._mode != "none":
+            climb.missed += sum(gain > self.depth for gain in gains)
+
+    def variances(self, climb: Climb) -> Tensor:
+        """Each coordinate's conditional variance, roughly, for tuning to start from."""
+        prior = self._problem.prior.variances()
+        return climb.search.variances.minimum(prior) if climb.is_over else prior
+
+    def reported(self, climb: Climb, report: Report, length_keys: str) -> Report:
+        metrics, warnings = dict(report.metrics), list(report.warnings)
+        if climb.total_passes:
+            metrics["arrival_passes"] = climb.total_passes
+        if climb.arrived or climb.missed:
+            metrics["arrived"] = int(not climb.missed)
+        if climb.missed:
+            within = f"its budget. Raise {length_keys}, or use method.arrival=extra"
+            extra = f"{_MOST_PASSES:,} passes. Standardise the data, or allow it more noise"
+            text = (
+                "The fit was still rising, so these scores do not describe the method. It did not "
+                f"arrive at the posterior within {within if self._mode == 'within' else extra}."
+            )
+            warnings.insert(0, Remark("not_arrived", text))
+        return replace(report, metrics=metrics, warnings=warnings)
+
+    def _begin(
+        self, climb: Climb, theta: Tensor, gradients: PosteriorGradients, objective: Objective
+    ) -> None:
+        level, gradient = objective(theta, list(range(len(theta))))
+        if not (level + gradient.sum(1)).isfinite().all():
+            raise NonFiniteError(
+                "The log-posterior is not finite at the start. Standardise the data, or lower "
+                "prior.variance."
+            )
+        axes, variances = None, self._problem.prior.variances()
+        # In float32, L-BFGS alone never finds a direction that is millions of times flatter.
+        if curvature.has_fixed_axes(self._problem) and self.limit >= _FEWEST_PASSES:
+            found = curvature.measure(gradients, theta, derive(0, "axes"), find_axes=True)
+            axes, variances = found.axes, found.variances
+            climb.passes += curvature.PASSES
+        climb.search = Lbfgs.at(theta, level[:, None], gradient, axes, variances)
+        climb.levels = [[each] for each in level.tolist()]
+
+    def _move(self, climb: Climb, objective: Objective) -> None:
+        search = climb.search
+        members = [m for m, levels in enumerate(climb.levels) if not self._has_arrived(levels)]
+        # The others fail their trial, and so stay where they are.
+        level, gradient = torch.full_like(search.level, -math.inf), search.gradient.clone()
+        level[members, 0], gradient[members] = objective(search.trial()[members], members)
+        moved = search.update(level, gradient).tolist()
+        for levels, has_moved, new in zip(climb.levels, moved, level[:, 0].tolist(), strict=True):
+            if has_moved:
+                levels.append(new)
+
+    def _has_arrived(self, levels: list[float]) -> bool:
+        moves = len(levels) - 1
+        tolerance = self.depth * min(1, moves / _MOVES_TO_LEARN)
+        return moves >= _FEWEST_MOVES and levels[-1] - levels[moves // 2] < tolerance
+
+    def _conclude(self, climb: Climb) -> None:
+        for levels in climb.levels:
+            moves = len(levels) - 1
+            # A climb that was cut short could not spend half of its passes on making sure.
+            if levels[-1] - levels[3 * moves // 4] > self.depth:
+                climb.missed += 1
+            elif moves >= _FEWEST_MOVES:
+                climb.arrived += 1
+            climb.was_needed |= levels[-1] - levels[0] > self.depth
+        axes, variances = climb.search.axes, climb.search.variances
+        if axes is not None:
+            variances = 1 / curvature.from_axes(axes.square(), 1 / variances)
+        climb.search = replace(_no_search(), variances=variances)
+        climb.levels, climb.is_over = [], True

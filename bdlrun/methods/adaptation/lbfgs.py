@@ -1,0 +1,96 @@
+"""Limited-memory BFGS (Liu and Nocedal 1989) for a batch of members, one gradient at a time.
+
+It maximises. Each member has its own line search, so the caller evaluates `trial`, hands the result
+to `update`, and may stop or save at any point. Torch's own takes one member, and loops inside.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from bdlrun.methods.adaptation.curvature import along, from_axes
+
+# The pairs that are remembered: as many as fit in so many values, within these limits.
+_VALUES, _FEWEST_PAIRS, _MOST_PAIRS = 2_000_000, 2, 20
+# Armijo's share of the expected gain, and what rounding may cost a log-density: in nats, and as
+# a share of it.
+_SUFFICIENT_GAIN, _ROUNDING, _RELATIVE_ROUNDING = 1e-4, 1e-2, 2e-7
+# The first step, in the deviations that are given.
+_FIRST_STEP = 0.1
+
+
+@dataclass
+class Lbfgs:
+    """Tensors are `[members, parameters]`, or `[members, 1]` for `level` and `step`."""
+
+    theta: Tensor
+    level: Tensor
+    gradient: Tensor
+    axes: Tensor | None
+    # One over the Hessian's diagonal, as far as it is known: along `axes`, if there are any.
+    variances: Tensor
+    direction: Tensor
+    step: Tensor
+    # The pairs s and y, each divided by the root of s'y. They are 0 where a trial taught nothing.
+    moves: list[Tensor] = field(default_factory=list)
+    changes: list[Tensor] = field(default_factory=list)
+
+    @classmethod
+    def at(
+        cls, theta: Tensor, level: Tensor, gradient: Tensor, axes: Tensor | None, variances: Tensor
+    ) -> "Lbfgs":
+        slope = along(axes, gradient)
+        longest = (variances.sqrt() * slope).abs().amax(1, keepdim=True)
+        variances = variances * (_FIRST_STEP / longest).clamp(max=1)
+        direction, step = from_axes(axes, variances * slope), torch.ones_like(longest)
+        return cls(theta.clone(), level, gradient, axes, variances, direction, step)
+
+    def trial(self) -> Tensor:
+        return self.theta.addcmul(self.step, self.direction)
+
+    def update(self, level: Tensor, gradient: Tensor) -> Tensor:
+        """Take the values at `trial`, and return which members moved there."""
+        trial, gain = self.trial(), (level - self.level).float()
+        move, change = trial - self.theta, self.gradient - gradient
+        expected, curvature = _dot(move, self.gradient), _dot(move, change)
+        rounding = _ROUNDING + _RELATIVE_ROUNDING * self.level.abs()
+        accepted = (gain >= _SUFFICIENT_GAIN * expected - rounding) & (gain + curvature).isfinite()
+        is_concave = accepted & (curvature > 0)
+        self._learn(move * curvature.rsqrt(), change * curvature.rsqrt(), is_concave)
+        self.theta = trial.where(accepted, self.theta)
+        self.level = level.where(accepted, self.level)
+        self.gradient = gradient.where(accepted, self.gradient)
+        self.direction = self._newton_direction().where(accepted, self.direction)
+        # A failed step shrinks to the top of its parabola. One that met no curvature grows.
+        shrink = (expected / (2 * (expected - gain))).nan_to_num(0).clamp(0.1, 0.5)
+        self.step = (self.step * shrink.where(~accepted, 4)).where(~is_concave, 1)
+        return accepted[:, 0]
+
+    def _learn(self, s: Tensor, y: Tensor, wanted: Tensor) -> None:
+        """The diagonal's update is that of Gilbert and Lemaréchal (1989), for s'y = 1."""
+        pairs = min(max(_VALUES // s.shape[1], _FEWEST_PAIRS), _MOST_PAIRS)
+        self.moves = [*self.moves, s.where(wanted, 0)][-pairs:]
+        self.changes = [*self.changes, y.where(wanted, 0)][-pairs:]
+        old, s, y = self.variances, along(self.axes, s), along(self.axes, y)
+        stretch, relative = _dot(y, old * y), s.square() / old
+        precisions = stretch * (1 - relative / relative.sum(1, keepdim=True)) / old + y.square()
+        self.variances = (1 / precisions).where(
+            wanted & precisions.isfinite() & (precisions > 0), old
+        )
+
+    def _newton_direction(self) -> Tensor:
+        """The two-loop recursion."""
+        pairs = list(zip(self.moves, self.changes, strict=True))
+        direction, shares = self.gradient.clone(), []
+        for s, y in reversed(pairs):
+            shares.append(_dot(s, direction))
+            direction.addcmul_(shares[-1], y, value=-1)
+        direction = from_axes(self.axes, self.variances * along(self.axes, direction))
+        for (s, y), share in zip(pairs, reversed(shares), strict=True):
+            direction.addcmul_(share - _dot(y, direction), s)
+        return direction
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(1, keepdim=True)

@@ -1,0 +1,67 @@
+"""Tuning MCLMC's step size epsilon, its decoherence length L, and each coordinate's scale."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Steps between two tunings: at first after a new scale, for how many steps, and later.
+_QUICK_BLOCK, _QUICK_STEPS, _BLOCK = 4, 40, 20
+_MOST_STEPS_IN_L = 1000
+# What a squared error counts for at most, in its target's units, and the gain after the warm-up.
+_MOST_EXCESS, _LATE_GAIN = 25, 2e-4
+# The scales are renewed at these shares of the warm-up.
+_RESCALINGS = (0.1, 0.25, 0.5, 0.75)
+
+
+def rescalings(warmup: range) -> list[int]:
+    steps = (warmup.start + int(share * len(warmup)) for share in _RESCALINGS)
+    # The step size must have time to follow a new scale.
+    return [at for at in steps if warmup.start < at <= warmup.stop - _QUICK_STEPS / 2]
+
+
+@dataclass
+class MclmcTuning:
+    # Each coordinate's unit of length.
+    scale: Tensor
+    step_size: Tensor
+    since_rescaling: int = 0
+
+    @classmethod
+    def at(cls, variances: Tensor, gradient: Tensor) -> "MclmcTuning":
+        """The first step changes the log-density by about the number of parameters at most."""
+        scale = variances.sqrt().expand_as(gradient).clone()
+        force = (scale * gradient).norm(dim=1, keepdim=True)
+        return cls(scale, (gradient.shape[1] / force).clamp(max=0.3))
+
+    def decoherence_length(self, prior_variances: Tensor) -> Tensor:
+        """L is the prior's width, and from 1 to 1,000 steps. The paper tunes it by the ESS."""
+        width = (prior_variances / self.scale.square()).sum(1, keepdim=True).sqrt()
+        return width.clamp(self.step_size, _MOST_STEPS_IN_L * self.step_size)
+
+    @property
+    def steps_until_next_update(self) -> int:
+        """In the warm-up."""
+        return _QUICK_BLOCK if self.since_rescaling < _QUICK_STEPS else _BLOCK
+
+    def update_step_size(self, errors: Tensor, steps: int, warmup: int) -> None:
+        """`errors` are the energy's, `[chains, some steps]`, in deviations of their target."""
+        excess = errors.square().nan_to_num(math.inf).clamp(max=_MOST_EXCESS)
+        excess = excess.mean(1, keepdim=True).float()
+        if steps > warmup:
+            # Slowly, but never frozen: a network's chain keeps drifting into stiffer parts.
+            change = (1 - excess) * errors.shape[1] * _LATE_GAIN
+        elif self.since_rescaling < _QUICK_STEPS:
+            change = -excess.log() / 6  # the error grows as the step's cube
+        else:
+            change = (1 - excess) * (0.1 if steps < _RESCALINGS[-1] * warmup else 0.04)
+        self.step_size = self.step_size * change.clamp(-0.5, 0.5).exp()
+        self.since_rescaling += errors.shape[1]
+
+    def rescale(self, squared_gradients: Tensor, prior_variances: Tensor) -> None:
+        """In equilibrium, a gradient's mean square is the curvature along its coordinate."""
+        scale = torch.maximum(squared_gradients / self.since_rescaling, 1 / prior_variances).rsqrt()
+        shrinking = (self.scale / scale).square().mean(1, keepdim=True).sqrt()
+        self.scale, self.step_size = scale, self.step_size * shrinking.clamp(max=3)
+        self.since_rescaling = 0

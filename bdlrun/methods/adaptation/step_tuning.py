@@ -1,0 +1,111 @@
+"""The automatic step of SGHMC and SGLD, from the training rows alone.
+
+Each coordinate's step follows its measured curvature. Their common factor is the largest at which
+the batches' noise stays small beside the injected noise, and the stiffest direction is stable. A
+chain that blows up all the same goes back, and halves its step.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.compute.devices import precise
+from bdlrun.core.gradients import PosteriorGradients
+from bdlrun.core.problem import Problem
+from bdlrun.errors import NonFiniteError
+from bdlrun.methods.adaptation import curvature
+
+# The batches' noise over the injected noise: in a typical direction that has any, and over all
+# coordinates. Each average, here and below, bounds the share by which a variance is too large.
+_TYPICAL_NOISE, _AVERAGE_NOISE = 2.5, 0.06
+# A few directions may be noisier, as long as they cost a training row less than this, in nats.
+_HARMLESS_LOSS = 0.03
+# The step times the Hessian's largest eigenvalue, and times the average coordinate's curvature.
+_STIFFEST, _AVERAGE_STIFFNESS = 1.0, (0.02, 0.2)
+# A chain of few steps gains more by mixing than it loses by bias. So within that range, its step
+# lets it relax so many times in the burn-in.
+_RELAXATIONS = 8
+# From 0, for steps in proportion to the prior's variances, to 1, for the conditional ones.
+_FOLLOWING = 0.5
+_TUNINGS, _MOST_HALVINGS = 3, 20
+PASSES = _TUNINGS * curvature.PASSES
+
+
+@dataclass
+class TunedStep:
+    # h at the top of a cycle, and the share of it that blow-ups have left each chain.
+    step: Tensor
+    step_factor: Tensor
+    # Where the last epoch without a blow-up began, and that epoch's log-posterior.
+    last_sound: Tensor
+    level: Tensor
+    blow_ups: int = 0
+    # Those along which `step` and the momentum are taken, if they are not the coordinates.
+    axes: Tensor | None = None
+
+    @classmethod
+    def at(cls, theta: Tensor) -> "TunedStep":
+        level = precise(theta.new_full((len(theta),), -math.inf))
+        return cls(torch.zeros_like(theta), torch.ones_like(theta[:, :1]), theta.clone(), level)
+
+    @staticmethod
+    def epochs(first: int, stop: int) -> set[int]:
+        """Those of a burn-in that begin with a tuning."""
+        return {first, (3 * first + stop - 1) // 4, stop - 1}
+
+    def tune(
+        self,
+        gradients: PosteriorGradients,
+        theta: Tensor,
+        noise: float,
+        burn_in_steps: float,
+        rng: np.random.Generator,
+    ) -> None:
+        """`noise` times a step and the Fisher information is the ratio of the two noises."""
+        is_linear = curvature.has_fixed_axes(gradients.problem)
+        found = curvature.measure(gradients, theta, rng, 1 if is_linear else _FOLLOWING, is_linear)
+        self.axes, noise = found.axes, noise + 1e-12
+        harmless = 2 * _HARMLESS_LOSS * gradients.problem.rows / gradients.problem.size
+        limits = (
+            (_TYPICAL_NOISE / found.typical).maximum(harmless / found.average) / noise,
+            _AVERAGE_NOISE / (noise * found.average),
+            _STIFFEST / found.largest,
+            np.clip(_RELAXATIONS / burn_in_steps, *_AVERAGE_STIFFNESS).item() / found.mean,
+        )
+        share = torch.stack(limits).amin(0)
+        self.step = self.step_factor * share * found.variances
+        self.last_sound = theta.clone().where(self.level.isinf()[:, None], self.last_sound)
+
+    def take_back_blow_ups(
+        self,
+        problem: Problem,
+        theta: Tensor,
+        before: Tensor,
+        mean_log_likelihood: Tensor,
+        temperature: float,
+    ) -> Tensor:
+        """After an epoch from `before`, a chain that blew up goes back. Returns which did not."""
+        fit, prior = problem.rows * mean_log_likelihood, problem.prior.log_density
+        level, fit_before = fit + prior(theta), self.level - prior(before)
+        # In equilibrium the level lies half a unit below the mode for each parameter, and the fit
+        # for each that the data determines. A predicted noise hides a blow-up from the first test.
+        hotter, slack = max(1, temperature), problem.rows / 10
+        sound = level.isfinite() & (level > self.level - hotter * (problem.size + 20) - slack)
+        sound &= fit > fit_before - hotter * (min(problem.size, problem.rows) / 4 + 20) - slack
+        self.level, own = level.where(sound, self.level), sound[:, None]
+        self.last_sound = before.where(own, self.last_sound)
+        if not sound.all():
+            theta.copy_(theta.where(own, self.last_sound))
+            self.step, self.step_factor = (
+                each.where(own, each / 2) for each in (self.step, self.step_factor)
+            )
+            self.blow_ups += int((~sound).sum())
+            if self.step_factor.min() < 2**-_MOST_HALVINGS:
+                raise NonFiniteError(
+                    "The chain blows up however short its step. Standardise the data, or lower "
+                    "prior.variance."
+                )
+        return sound

@@ -1,0 +1,167 @@
+"""The linearised Laplace approximation (Daxberger et al. 2021; Immer et al. 2021).
+
+A component is a Gaussian at a MAP, whose precision is the Gauss-Newton curvature plus the prior's.
+A draw theta predicts by f(x, MAP) + J(x) (theta - MAP), for which that curvature is exact.
+
+The Kronecker form takes each matrix's curvature as (sum of G G') x (sum of G' G) / (sum of |G|^2),
+over the rows' gradients G, and each vector's as its diagonal.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.checks import one_of, setting
+from bdlrun.core import gauss_newton
+from bdlrun.errors import UsageError
+from bdlrun.methods.approximate.fitted import FitState, Fitted
+from bdlrun.methods.base import Draws, Plan, Report
+from bdlrun.methods.training.schedule import kept_for_climb
+from bdlrun.priors import Gaussian
+from bdlrun.text.wording import listed
+
+# Numbers of parameters, and the longest side of a matrix in the Kronecker form.
+_FULL_UP_TO, _ALL_WEIGHTS_UP_TO, _FULL_AT_MOST, _LONGEST_SIDE = 3000, 30_000, 20_000, 5000
+
+
+@dataclass(kw_only=True)
+class Laplace(Fitted):
+    """A Gaussian at each of some MAP fits. Its draws predict through the linearised network.
+
+    Args:
+        weights: Which of them get a distribution: `all`, or the `last_layer`. The others stay at
+            the MAP. `auto` is all of up to 30,000.
+        curvature: `full`, `kronecker` or `diagonal`. `auto` is full for up to 3,000 weights, and
+            Kronecker for more.
+    """
+
+    weights: str = setting("auto", one_of, ("auto", "all", "last_layer"))
+    curvature: str = setting("auto", one_of, ("auto", "full", "kronecker", "diagonal"))
+
+    kind = "laplace"
+    title = "Laplace approximation"
+    version = 2
+    climb_share = 1.0
+    is_linearised = True
+
+    def prepare(self) -> Plan:
+        problem = self.problem
+        if not isinstance(problem.prior.family, Gaussian):
+            able = "gibbs" if problem.prior.family.is_bounded else "vi"
+            raise UsageError(
+                f"The Laplace approximation needs a Gaussian prior. Use method={able}."
+            )
+        if obstacle := gauss_newton.obstacle_to_linearising(problem.network):
+            raise UsageError(
+                f"The network cannot be linearised, because {obstacle}. Use method=swag."
+            )
+        is_large = self.weights == "auto" and problem.size > _ALL_WEIGHTS_UP_TO
+        self._is_last = is_large or self.weights == "last_layer"
+        self.slots = (
+            gauss_newton.last_layer_slots(problem) if self._is_last else problem.network.slots
+        )
+        spans = [np.arange(slot.span.start, slot.span.stop) for slot in self.slots]
+        self._places = torch.from_numpy(np.concatenate(spans)).to(problem.device)
+        self.form = self.curvature.replace(
+            "auto", "full" if len(self._places) <= _FULL_UP_TO else "kronecker"
+        )
+        if self.form == "full" and len(self._places) > _FULL_AT_MOST:
+            raise UsageError(
+                f"The full curvature of {len(self._places):,} weights would not fit in memory. Use "
+                "method.curvature=kronecker."
+            )
+        # The first use of torch's transforms takes a second, which is no cost of the method.
+        few = replace(problem, inputs=problem.inputs[:2], targets=problem.targets[:2])
+        next(gauss_newton.root_rows(few, problem.initial(self.seed, [0])[0], self.slots))
+        return self.prepare_fit(begin_passes=problem.likelihood.outputs)
+
+    def length_of_map(self, epochs: int) -> int:
+        return epochs - kept_for_climb(epochs, self.arrival)
+
+    def begin(self, state: FitState) -> None:
+        if self.form == "full":
+            roots, dampings = zip(*map(self._full, state.training.theta), strict=True)
+            state.own = {"factors": list(roots), "damping": max(dampings)}
+        else:
+            state.own = {"factors": [self._by_tensor(theta) for theta in state.training.theta]}
+
+    def _full(self, theta: Tensor) -> tuple[Tensor, float]:
+        """A triangular root of the precision, and the share that was added to its diagonal."""
+        precision = (1 / self.problem.prior.variances()[self._places]).cpu().double().diag()
+        for parts in gauss_newton.root_rows(self.problem, theta, self.slots):
+            rows = torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+            precision += (rows.T @ rows).cpu()
+        # Rounding in float32 may outweigh the prior in directions that the data leaves free.
+        for damping in (0, 1e-6, 1e-4):
+            root, failed = torch.linalg.cholesky_ex(
+                precision + (damping * precision.diagonal()).diag()
+            )
+            if not failed:
+                return root.to(theta).contiguous(), damping
+        raise UsageError("The curvature is not finite. Standardise the data, or use method=swag.")
+
+    def _by_tensor(self, theta: Tensor) -> Any:
+        """For each tensor its deviations, and for a matrix the two bases that they are in."""
+        sums: list[Any] = [[0, 0] for _ in self.slots]
+        for parts in gauss_newton.root_rows(self.problem, theta, self.slots):
+            for own, part, slot in zip(sums, parts, self.slots, strict=True):
+                if self._is_factorised(slot.shape):
+                    part = part.flatten(2)
+                    own[0] += torch.einsum("roi,rpi->op", part, part)
+                    own[1] += part.flatten(0, 1).T @ part.flatten(0, 1)
+                else:
+                    own[0] += part.square().sum(0).flatten()
+        factors, variances = [], self.problem.prior.variances()
+        for (first, second), slot in zip(sums, self.slots, strict=True):
+            if not self._is_factorised(slot.shape):
+                factors.append([(first + 1 / variances[slot.span]).rsqrt()])
+                continue
+            (rows, left), (columns, right) = (
+                torch.linalg.eigh(each.cpu().double()) for each in (first, second)
+            )
+            curvature = rows.clamp(min=0).outer(columns.clamp(min=0)) / rows.sum().clamp(min=1e-30)
+            stds = (curvature + 1 / variances[slot.span.start].item()).rsqrt()
+            factors.append([each.to(theta).contiguous() for each in (stds, left, right)])
+        return factors
+
+    def _is_factorised(self, shape: Any) -> bool:
+        return (
+            self.form == "kronecker"
+            and len(shape) > 1
+            and max(shape[0], math.prod(shape[1:])) <= _LONGEST_SIDE
+        )
+
+    def deviations(
+        self, state: FitState, chain: int, count: int, rng: np.random.Generator
+    ) -> Tensor:
+        factors, noise = state.own["factors"][chain], self.normal(rng, count, len(self._places))
+        if self.form == "full":
+            noise = torch.linalg.solve_triangular(factors, noise, upper=False, left=False)
+        else:
+            parts = []
+            for part, (stds, *bases) in zip(
+                noise.split([s.shape.numel() for s in self.slots], 1), factors, strict=True
+            ):
+                scaled = part.view(count, *stds.shape) * stds
+                parts.append((bases[0] @ scaled @ bases[1].T).flatten(1) if bases else scaled)
+            noise = torch.cat(parts, 1)
+        return noise.new_zeros(count, self.problem.size).index_copy_(1, self._places, noise)
+
+    def draw(self, state: FitState, first: int, count: int) -> Draws:
+        draws = super().draw(state, first, count)
+        return replace(draws, centres=self.means(state)[draws.chains])
+
+    def summary(self, state: FitState) -> Report:
+        which = "the last layer's" if self._is_last else "all"
+        form = self.form.replace("kronecker", "Kronecker")
+        more = f"The curvature is {form}, over {which} {len(self._places):,} weights."
+        matrices = [slot for slot in self.slots if self.form == "kronecker" and len(slot.shape) > 1]
+        if too_large := [slot.name for slot in matrices if not self._is_factorised(slot.shape)]:
+            more += f" It is diagonal for {listed(too_large)}, with a side over {_LONGEST_SIDE:,}."
+        if damping := state.own.get("damping"):
+            more += f" Its diagonal was raised by the share {damping:g}, to outweigh rounding."
+        return Report(notes=self.tuning_notes(state, more))

@@ -1,0 +1,237 @@
+"""Sequential anchored ensembles (Delaunoy and Louppe 2021).
+
+A member with the anchor a maximises the anchored objective, as in `training/trainer.py`:
+
+    theta = argmax  log p(D | theta) + log p(theta - a + prior mean).
+
+A chain draws its first anchor from the prior, and trains its first member from an initialisation.
+Then, again and again, the anchor takes one `guided_walk_step`, and the last member is trained
+briefly for the new anchor. Every member is a draw.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.checks import Count, auto_or_positive, positive, setting
+from bdlrun.compute.randomness import derive
+from bdlrun.errors import UsageError
+from bdlrun.methods.adaptation import anchor_span
+from bdlrun.methods.base import Draws, Plan, Report, Step
+from bdlrun.methods.ensembles.ensemble import BudgetedMethod
+from bdlrun.methods.training.keys import Adam
+from bdlrun.methods.training.schedule import Schedule
+from bdlrun.methods.training.trainer import Trainer, Training
+from bdlrun.priors.density import PriorDensity
+from bdlrun.text.remarks import Remark
+
+
+def guided_walk_step(
+    prior: PriorDensity, a: Tensor, d: Tensor, sigma: float, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """Guided-walk Metropolis on the prior (Gustafson 1998), for each coordinate on its own.
+
+    A coordinate of the anchor `a` keeps its direction `d`, which is 1 or -1, until a proposal is
+    rejected. So it crosses the prior in far fewer steps than a random walk with the step `sigma`.
+    """
+    z = torch.from_numpy(rng.standard_normal(len(a), np.float32)).to(a.device)
+    u = torch.from_numpy(rng.random(len(a), np.float32)).to(a.device)
+    y = a + d * z.abs() * (sigma * prior.relative_std)  # a narrower prior gets a shorter step
+    accepted = u.log() < prior.log_ratio(y, a)  # with the probability min(1, p(y) / p(a))
+    return torch.where(accepted, y, a), torch.where(accepted, d, -d)
+
+
+def first_directions(size: int, rng: np.random.Generator) -> Tensor:
+    return torch.from_numpy(rng.choice(np.array([-1, 1], np.int8), size))
+
+
+def walk(
+    prior: PriorDensity, a: Tensor, d: Tensor, sigma: float, rngs: Iterable[np.random.Generator]
+) -> Iterator[Tensor]:
+    """The anchor `a`, and those after it: a step for each generator."""
+    yield a
+    for rng in rngs:
+        a, d = guided_walk_step(prior, a, d, sigma, rng)
+        yield a
+
+
+def simulated_anchors(
+    prior: PriorDensity, sigma: float, count: int, rng: np.random.Generator
+) -> Tensor:
+    """A chain of the walk alone, `[count, parameters]`."""
+    a, d = prior.sample(rng), first_directions(len(prior.mean), rng)
+    return torch.stack([*walk(prior, a, d, sigma, repeat(rng, count - 1))])
+
+
+def replayed_anchors(prior: PriorDensity, sigma: float, count: int, seed: int) -> Iterator[Tensor]:
+    """Those of a run's first chain, which the run does not store."""
+    prior = prior.of_some(len(prior.mean))  # on the CPU
+    a = prior.sample(derive(seed, "anchor", 0))
+    d = first_directions(len(a), derive(seed, "direction", 0))
+    return walk(prior, a, d, sigma, (derive(seed, "walk", 0, index) for index in range(1, count)))
+
+
+@dataclass
+class SaeState:
+    """The end of each chain, `[chains, parameters]`, and the group of members in training."""
+
+    theta: Tensor
+    anchors: Tensor
+    directions: Tensor
+    step_std: float
+    training: Training
+
+
+@dataclass(kw_only=True)
+class SAE(BudgetedMethod[SaeState]):
+    """A sequential anchored ensemble: chains of members whose anchors walk through the prior.
+
+    Args:
+        chains: None is the root of budget / epochs: the paper's 1, 2, 3 and 10 at its budgets.
+        short_epochs: The training of each member but a chain's first.
+        short_optimizer: An `Adam`, for that training.
+        step_std: The walk's step, sigma. `auto` is the smallest with which a chain spans the prior.
+        perturb_targets: Whether each member's targets get fresh noise. That needs a Gaussian
+            likelihood with a given `noise_std`.
+    """
+
+    chains: Count = setting(None, positive)
+    short_epochs: int = setting(2, positive)
+    short_optimizer: Adam = field(default_factory=lambda: Adam(final_lr=1e-4))
+    step_std: Any = setting("auto", auto_or_positive)
+    perturb_targets: bool = False
+
+    kind = "sae"
+    title = "Sequential anchored ensemble"
+    version = 2
+    amount_keys = ("budget", "chains", "group_size", "compile")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.chains = self.chains or round(math.sqrt(self.budget / self.epochs))
+        if self.budget < self.chains * self.epochs:
+            raise UsageError(
+                f"method.budget={self.budget} is too small to start {self.chains} chains with "
+                f"{self.epochs} epochs each. Raise method.budget to {self.chains * self.epochs}, "
+                "or lower method.chains or method.epochs."
+            )
+
+    @property
+    def members_per_chain(self) -> int:
+        return 1 + (self.budget // self.chains - self.epochs) // self.short_epochs
+
+    def least_memory(self, parameters: int) -> dict[str, int]:
+        return {
+            "method.chains or method.budget": super().least_memory(parameters)["method.chains"],
+            "method.budget": anchor_span.simulation_bytes(self.members_per_chain),
+        }
+
+    def prepare(self) -> Plan:
+        problem, length = self.problem, self.members_per_chain
+        epochs = self.chains * (self.epochs + (length - 1) * self.short_epochs)
+        self.trainer = Trainer(
+            problem,
+            self.batching,
+            self.seed,
+            epochs,
+            self.holdout,
+            self.perturb_targets,
+            self.chains,
+        )
+        self._first = Schedule(self.trainer, self.optimizer, self.epochs, self.arrival)
+        short = self.trainer, self.short_optimizer, self.short_epochs
+        self._short, self._short_with_climb = (
+            Schedule(*short, "none"),
+            Schedule(*short, self.arrival),
+        )
+        self._sigma = self.step_std
+        if self.step_std == "auto":
+            self._sigma = anchor_span.spanning_step_std(simulated_anchors, problem.prior, length)
+        return Plan(
+            chains=self.chains,
+            draws_per_chain=length,
+            work=epochs,
+            unit="epoch",
+            execution=self.trainer.describe(self.chains),
+            shorten_with="method.budget, method.epochs",
+            warnings=self._check_anchors(self._sigma)[1],
+        )
+
+    def init(self) -> SaeState:
+        problem, chains = self.problem, list(range(self.chains))
+        theta = problem.initial(self.seed, chains)
+        anchors = problem.from_prior(self.seed, "anchor", chains)
+        directions = [
+            first_directions(problem.size, derive(self.seed, "direction", c)) for c in chains
+        ]
+        group = self.trainer.group_from(0, self.chains)
+        return SaeState(
+            theta=theta,
+            anchors=anchors,
+            directions=torch.stack(directions).to(problem.device),
+            step_std=float(self._sigma),
+            training=self.trainer.start(group, 0, theta[group], anchors[group]),
+        )
+
+    def step(self, state: SaeState) -> tuple[SaeState, Step]:
+        if self._schedule(state.training).is_done(state.training):
+            climb = state.training.climb.of_next_group()
+            state.training = replace(self._next_training(state), climb=climb)
+        training, chains = state.training, state.training.chains
+        schedule, members = self._schedule(training), None
+        epochs, status = schedule.advance(training)
+        if schedule.is_done(training):
+            state.theta[chains] = training.best_theta
+            members = Draws(training.best_theta, chains, [training.index] * len(chains))
+        return state, Step(work=epochs * len(chains), draws=members, status=status)
+
+    def _next_training(self, state: SaeState) -> Training:
+        """The next member of each chain in a group. Groups take turns, so chains grow alike."""
+        first = (state.training.chains[-1] + 1) % self.chains
+        index = state.training.index + 1 if first == 0 else state.training.index
+        group = self.trainer.group_from(first, self.chains)
+        if index > 0:
+            for c in group:
+                rng = derive(self.seed, "walk", c, index)
+                state.anchors[c], state.directions[c] = guided_walk_step(
+                    self.problem.prior, state.anchors[c], state.directions[c], state.step_std, rng
+                )
+        return self.trainer.start(group, index, state.theta[group], state.anchors[group])
+
+    def _schedule(self, training: Training) -> Schedule:
+        """Later members climb only if Adam alone left a first member short of the bulk."""
+        if training.index == 0:
+            return self._first
+        return self._short_with_climb if training.climb.was_needed else self._short
+
+    def snapshot(self, state: SaeState) -> Draws:
+        return Draws.one_per_chain(state.training.best_theta, 0)
+
+    def report(self, state: SaeState) -> Report:
+        span, warnings = self._check_anchors(state.step_std)
+        metrics = {"epochs": self.plan.work, "step_std": state.step_std, "anchor_span": span}
+        report = Report(
+            metrics=metrics, warnings=[Remark("anchor_span", each) for each in warnings]
+        )
+        keys = "method.epochs and method.short_epochs"
+        return self._first.climber.reported(state.training.climb, report, keys)
+
+    def _check_anchors(self, step_std: float) -> tuple[float, tuple[str, ...]]:
+        """A chain's span, and a warning if that is too little."""
+        length = self.members_per_chain
+        span = anchor_span.expected_span(simulated_anchors, self.problem.prior, step_std, length)
+        if round(span, 2) >= anchor_span.SPANNED:
+            return span, ()
+        remedy = "Raise method.budget or lower method.chains"
+        if self.step_std != "auto":
+            remedy = "Use method.step_std=auto, or raise method.budget"
+        return span, (
+            f"A chain's anchors span {span:.2f} of the prior's variance, short of "
+            f"{anchor_span.SPANNED}, so its members stay too much alike. {remedy}.",
+        )

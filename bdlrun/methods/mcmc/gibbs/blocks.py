@@ -1,0 +1,78 @@
+"""Cutting the parameters into the blocks that a sweep visits."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+
+from bdlrun.network.flat import FlatNetwork, Slot
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Block b is `theta[order[bounds[b] : bounds[b + 1]]]`. Each parameter is in one block.
+
+    `order` lists the layers in turn, within a layer the nodes, and within a node its incoming
+    weights and then its bias.
+    """
+
+    order: np.ndarray
+    bounds: np.ndarray
+    layer: np.ndarray
+    layer_names: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.layer)
+
+    @cached_property
+    def per_layer(self) -> np.ndarray:
+        return np.bincount(self.layer)
+
+    @cached_property
+    def block_of_parameter(self) -> np.ndarray:
+        block = np.empty_like(self.order)
+        block[self.order] = np.repeat(np.arange(len(self)), np.diff(self.bounds))
+        return block
+
+
+def make_blocks(network: FlatNetwork, blocking: str, block_size: int) -> Blocks:
+    """A layer is a module with parameters of its own."""
+    layers = {
+        name: _nodes(list(slots)) for name, slots in groupby(network.slots, lambda s: s.owner)
+    }
+    order = np.concatenate([nodes.ravel() for layer in layers.values() for nodes in layer])
+    if blocking == "all":
+        return Blocks(order, np.array([0, len(order)]), np.array([0]), ("all",))
+    sizes = [_block_sizes(layer, blocking, block_size) for layer in layers.values()]
+    return Blocks(
+        order=order,
+        bounds=np.r_[0, np.concatenate(sizes).cumsum()],
+        layer=np.repeat(np.arange(len(sizes)), [len(layer) for layer in sizes]),
+        layer_names=tuple(name or "model" for name in layers),
+    )
+
+
+def _nodes(slots: list["Slot"]) -> list[np.ndarray]:
+    """Parameter numbers as `[node, position]` tables.
+
+    A node is one index of the first dimension, across all of the layer's tensors: a unit, a
+    filter, a word's embedding, one unit of a gate, or a channel's scale and shift.
+    """
+    tables = [
+        np.arange(slot.span.start, slot.span.stop).reshape(slot.shape[0] if slot.shape else 1, -1)
+        for slot in slots
+    ]
+    return [np.hstack(tables)] if len({len(table) for table in tables}) == 1 else tables
+
+
+def _block_sizes(layer: list[np.ndarray], blocking: str, block_size: int) -> np.ndarray:
+    if blocking == "layers":
+        return np.array([sum(nodes.size for nodes in layer)])
+    sizes = []
+    for nodes in layer:
+        count, width = nodes.shape
+        pieces = max(1, width // block_size) if blocking == "finer_nodes" else 1
+        size, longer = divmod(width, pieces)
+        sizes.append(np.tile(size + (np.arange(pieces) < longer), count))
+    return np.concatenate(sizes)

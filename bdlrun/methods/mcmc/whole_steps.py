@@ -1,0 +1,107 @@
+"""Taking many steps of HMC or MCLMC at once: in a kernel, as a CUDA graph, or one after another.
+
+The steps themselves stand in `hmc.py` and `mclmc.py`. The kernels compute the same for an MLP.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bdlrun.core.gradients import PosteriorGradients
+from bdlrun.methods.adaptation.temperature import configurational_temperature
+
+
+class RepeatedLeapfrog:
+    def __init__(
+        self, gradients: PosteriorGradients, leapfrog: Callable[..., tuple[Tensor, Tensor]]
+    ) -> None:
+        def step(
+            theta: Tensor, p: Tensor, epsilon: Tensor, M_inv: Tensor, beta: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            return leapfrog(
+                theta, p, epsilon, M_inv, lambda at: gradients.with_likelihood(at, beta=beta)[1]
+            )
+
+        self._gradients, self._replayed = gradients, gradients.replayed(step)
+
+    def __call__(
+        self, theta: Tensor, p: Tensor, epsilon: Tensor, M_inv: Tensor, beta: float, times: int
+    ) -> tuple[Tensor, Tensor]:
+        """It may overwrite `theta` and `p`."""
+        problem, kernels = self._gradients.problem, self._gradients.kernels
+        if kernels:
+            problem.rows_seen += times * len(theta) * problem.rows
+            kernels.leapfrog([theta, p, epsilon, epsilon * M_inv], times, beta)
+        else:
+            theta, p = self._replayed([theta, p], [epsilon, M_inv, theta.new_full((), beta)], times)
+        return theta, p
+
+
+class Chains(NamedTuple):
+    """MCLMC's chains. `squares` sums their squared gradients, from which the scales are tuned."""
+
+    theta: Tensor
+    velocity: Tensor
+    log_likelihood: Tensor
+    gradient: Tensor
+    squares: Tensor
+
+
+class RepeatedMclmc:
+    """A step whose energy error is above `limit` has blown up, and is taken back."""
+
+    def __init__(
+        self,
+        gradients: PosteriorGradients,
+        dynamics: Callable[..., tuple[Tensor, ...]],
+        refresh: Callable[[Tensor, Tensor], Tensor],
+        limit: float,
+    ) -> None:
+        self._gradients, self._dynamics, self._refresh = gradients, dynamics, refresh
+        self._limit, self._replayed = limit, gradients.replayed(self._step)
+
+    def __call__(
+        self, chains: Chains, noise: Tensor, scale: Tensor, epsilon: Tensor
+    ) -> tuple[Chains, Tensor, Tensor]:
+        """A step for each row of `noise[chains, steps, d]`. It may overwrite all it is given.
+
+        Returns the chains, each step's position, and its energy error and temperature. The error
+        is NaN where the step was taken back.
+        """
+        problem, kernels = self._gradients.problem, self._gradients.kernels
+        positions, readings = noise, chains.log_likelihood.new_zeros(*noise.shape[:2], 2)
+        if kernels:
+            problem.rows_seen += noise.shape[:2].numel() * problem.rows
+            kernels.microcanonical([*chains, scale, epsilon, positions, readings], self._limit)
+            return chains, positions, readings
+        for n in range(noise.shape[1]):
+            *state, readings[:, n] = self._replayed(
+                [*chains, readings[:, n]], [noise[:, n], scale, epsilon]
+            )
+            chains = Chains(*state)
+            positions[:, n] = chains.theta
+        return chains, positions, readings
+
+    def _step(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        old, (noise, scale, epsilon) = Chains(*tensors[:5]), tensors[6:]
+        prior = self._gradients.prior
+        theta, u, log_likelihood, g, delta_K = self._dynamics(
+            old.theta, old.velocity, old.gradient, epsilon, scale, self._gradients.with_likelihood
+        )
+        gain = (log_likelihood + prior.log_density(theta) - prior.log_density(old.theta))[:, None]
+        error = delta_K - (gain - old.log_likelihood)
+        sound = error.abs() < self._limit
+        theta, g = theta.where(sound, old.theta), g.where(sound, old.gradient)
+        temperature = configurational_temperature(theta, g, prior.mean)[:, None]
+        return (
+            theta,
+            # After a blow-up the chain turns round, as a rejected trajectory does.
+            self._refresh(u.where(sound, -old.velocity), noise),
+            log_likelihood[:, None].where(sound, old.log_likelihood),
+            g,
+            old.squares.addcmul(g, g),
+            torch.cat([error.where(sound, math.nan), temperature], 1),
+        )

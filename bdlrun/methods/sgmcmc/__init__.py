@@ -1,0 +1,1 @@
+"""Samplers that follow gradients of minibatches, and neither accept nor reject."""

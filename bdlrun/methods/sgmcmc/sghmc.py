@@ -1,0 +1,64 @@
+"""Stochastic-gradient HMC (Chen, Fox and Guestrin 2014) with cyclical steps (Zhang et al. 2020).
+
+There is no accept/reject step, so the chain targets posterior ** (1 / T) only as h goes to 0.
+`sampler.py` has the loop over batches, and `adaptation/step_tuning.py` the automatic h.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bdlrun.checks import at_least, positive, proper_share, setting
+from bdlrun.methods.sgmcmc.sampler import MinibatchSampler, SamplerState
+
+_RMS_MEMORY = 100  # steps
+
+
+def sghmc_update(
+    theta: Tensor, v: Tensor, g: Tensor, xi: Tensor, h: Tensor, alpha: float, T: float
+) -> tuple[Tensor, Tensor]:
+    """The paper's equation 15, whose eta is h, at the temperature T. It returns theta and v.
+
+    g = -grad U is a batch's estimate of the log-posterior's gradient, v the momentum, alpha the
+    friction, and xi ~ N(0, I). The estimate of the batches' own noise, the paper's beta, is 0.
+    """
+    v = (1 - alpha) * v + h * g + torch.sqrt(2 * alpha * T * h) * xi
+    return theta + v, v
+
+
+@dataclass(kw_only=True)
+class SGHMC(MinibatchSampler):
+    """Hamiltonian dynamics with friction, on minibatches.
+
+    A number for `lr` gives each coordinate the step h = lr * friction / (rms(g) + damping), whose
+    root mean square gradient is frozen after the burn-in.
+
+    Args:
+        cycle_epochs: The length of a cosine cycle of the step. 0 keeps the step constant.
+        friction: The share of the momentum that each step loses, alpha.
+        damping: As above. It counts only where `lr` is a number.
+    """
+
+    cycle_epochs: int = setting(5, at_least, 0)
+    friction: float = setting(0.05, proper_share)
+    damping: float = setting(10.0, positive)
+
+    kind = "sghmc"
+    title = "SGHMC"
+    version = 2
+
+    @property
+    def momentum_loss(self) -> float:
+        return self.friction
+
+    def update(
+        self, theta: Tensor, momentum: Tensor, g: Tensor, xi: Tensor, h: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return sghmc_update(theta, momentum, g, xi, h, self.friction, self.temperature)
+
+    def fixed_step(self, state: SamplerState) -> Tensor:
+        return self.lr * self.friction / (state.mean_square.sqrt() + self.damping)
+
+    def observe(self, state: SamplerState, gradient: Tensor, step: int) -> None:
+        state.mean_square.lerp_(gradient.square(), 1 / min(step + 1, _RMS_MEMORY))

@@ -1,0 +1,1 @@
+"""Training by Adam on minibatches, for the ensembles and for other methods' starts."""

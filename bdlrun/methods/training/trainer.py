@@ -1,0 +1,243 @@
+"""The one trainer behind the ensembles, and behind the MAP fit that other methods start from.
+
+Each member maximises  log p(D | theta) + log p(theta - anchor + prior mean).
+With the anchor at the prior's mean, that is the log-posterior. Adam takes some epochs on
+minibatches, and then the member climbs for as long as `arrival` finds it short of the bulk.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from bdlrun.compute import subnormals
+from bdlrun.compute.devices import precise, sharing_cores
+from bdlrun.compute.randomness import derive
+from bdlrun.core.gradients import PosteriorGradients
+from bdlrun.core.problem import Problem
+from bdlrun.errors import NonFiniteError, UsageError
+from bdlrun.methods.adaptation.arrival import Climb, Climber
+from bdlrun.methods.training.batches import Batches, Batching
+from bdlrun.methods.training.keys import Adam
+
+# The log Bayes factor by which held-out rows must prefer an earlier epoch to the finished fit.
+# Among a hundred epochs, one suits a few rows better by chance.
+_STRONG_EVIDENCE = 5.0
+
+
+@dataclass
+class Training:
+    """A group of members, each number `index` of its own chain. Tensors are `[members, ...]`."""
+
+    chains: list[int]
+    index: int
+    epoch: int
+    theta: Tensor
+    anchors: Tensor
+    first_moment: Tensor
+    second_moment: Tensor
+    best_theta: Tensor
+    best_objective: Tensor
+    # Each member's log-likelihood halfway through Adam's epochs, and what it has gained since.
+    halfway: list[float] = field(default_factory=list)
+    gains: list[float] = field(default_factory=list)
+    climb: Climb = field(default_factory=Climb)
+
+
+class Trainer:
+    def __init__(
+        self,
+        problem: Problem,
+        batching: Batching,
+        seed: int,
+        total_epochs: int,
+        holdout: float = 0.0,
+        perturb_targets: bool = False,
+        members: int = 1,
+    ) -> None:
+        self.problem = problem
+        self.seed = seed
+        self._perturb_targets = perturb_targets
+        if perturb_targets and problem.likelihood.target_noise(1, derive(seed, "trial")) is None:
+            raise UsageError(
+                "method.perturb_targets needs Gaussian noise that is known, as given by "
+                "likelihood.noise_std. Use method.perturb_targets=false, or method=hmc."
+            )
+        self._group_size = batching.group_size
+        held_out, fitted = _hold_out(problem, holdout, seed)
+        self._held_out = torch.from_numpy(held_out).to(problem.device)
+        self._held_out_inputs = problem.inputs[self._held_out]
+        self.batches = Batches(problem, fitted, batching, seed, total_epochs, members)
+        self.gradients = self.batches.gradients
+
+    def group_from(self, first: int, chains: int) -> list[int]:
+        """The next chains to train together, in groups as even as their limit allows."""
+        left = chains - first
+        groups = math.ceil(left / self.gradients.route.group_size)
+        return list(range(first, first + math.ceil(left / groups)))
+
+    def describe(self, chains: int) -> str:
+        return f"{self.gradients.route.description}, {len(self.group_from(0, chains))} at a time"
+
+    def start(
+        self, chains: list[int], index: int, theta: Tensor, anchors: Tensor | None = None
+    ) -> Training:
+        """A training with a fresh optimiser and schedule."""
+        return Training(
+            chains=chains,
+            index=index,
+            epoch=0,
+            theta=theta.clone(),
+            anchors=self.problem.prior.mean.repeat(len(theta), 1) if anchors is None else anchors,
+            first_moment=torch.zeros_like(theta),
+            second_moment=torch.zeros_like(theta),
+            best_theta=theta,
+            best_objective=precise(theta.new_full((len(theta),), -math.inf)),
+        )
+
+    def run_epoch(self, training: Training, optimizer: Adam, epochs: int) -> float:
+        """The next of `epochs` epochs. Returns the mean log-likelihood of a training row."""
+        # Torch's own threads cannot be switched, so only the kernels flush.
+        on_kernels = self.gradients.route.has_own_threads
+        with sharing_cores(on_kernels), subnormals.flushed(on_kernels):
+            log_likelihood = self.take_steps(training, optimizer, epochs)
+        self._require_finite(training, log_likelihood)
+        self.keep_best(training)
+        levels = (len(self.batches.rows) * log_likelihood).tolist()
+        if training.epoch == math.ceil(epochs / 2):
+            training.halfway = levels
+        training.gains = [now - then for now, then in zip(levels, training.halfway, strict=False)]
+        return log_likelihood.mean().item()
+
+    def climb(self, training: Training, climber: Climber) -> None:
+        """The next pass of the climb that follows Adam's epochs."""
+        objective = partial(self._objective, training)
+        climber.advance(training.climb, training.theta, self._on_all_rows, objective)
+        if training.climb.is_over:
+            self.keep_best(training, head_start=_STRONG_EVIDENCE)
+
+    @cached_property
+    def _on_all_rows(self) -> PosteriorGradients:
+        if not self.gradients.route.is_compiled:
+            return self.gradients
+        # Other shapes than the batches' would each be compiled anew.
+        population = len(self.batches.rows)
+        return self.problem.gradients(self.batches.size, self._group_size, False, population)
+
+    def _objective(
+        self, training: Training, theta: Tensor, members: list[int]
+    ) -> tuple[Tensor, Tensor]:
+        problem, anchors = self.problem, training.anchors[members]
+        level = problem.prior.log_density(theta - anchors + problem.prior.mean)
+        if not len(self._held_out) and not self._perturb_targets:
+            log_likelihood, gradient = self._on_all_rows.with_likelihood(theta, anchors=anchors)
+            return level + log_likelihood, gradient
+        fitted, targets = torch.from_numpy(self.batches.rows), self._targets(training)[members]
+        gradient = torch.zeros_like(theta)
+        size = max(self.batches.size, problem.network.rows_at_once(64))
+        for rows in fitted.to(theta.device).split(size):
+            log_likelihood, estimate = self._on_all_rows.with_likelihood(
+                theta, rows.expand(len(theta), -1), targets=targets[:, rows], anchors=anchors
+            )
+            level += log_likelihood
+            gradient.add_(estimate, alpha=len(rows) / len(fitted))
+        return level, gradient
+
+    def take_steps(self, training: Training, optimizer: Adam, epochs: int) -> Tensor:
+        """An epoch of updates, none of which waits for the host."""
+        batches, theta = self.batches, training.theta
+        positions = [(chain, training.index, training.epoch) for chain in training.chains]
+        rows = batches.epoch(positions)
+        targets = self._targets(training)[
+            torch.arange(len(theta), device=rows.device)[:, None], rows
+        ]
+        first_step = training.epoch * batches.per_epoch
+        steps_taken = theta.new_full((), first_step)
+        log_likelihoods = []
+        for batch in range(batches.per_epoch):
+            # Adam ignores a gradient's scale, and that of one batch does not overflow.
+            log_likelihood, gradient = self.gradients.with_likelihood(
+                theta, rows[batch], targets=targets[batch], anchors=training.anchors, per_batch=True
+            )
+            remaining = (1 + math.cos(math.pi * (first_step + batch) / (epochs * len(rows)))) / 2
+            adam(
+                [theta],
+                [gradient],
+                [training.first_moment],
+                [training.second_moment],
+                [],
+                [steps_taken],
+                fused=True,
+                amsgrad=False,
+                beta1=optimizer.beta1,
+                beta2=optimizer.beta2,
+                lr=optimizer.final_lr + (optimizer.lr - optimizer.final_lr) * remaining,
+                weight_decay=0.0,
+                eps=1e-8,
+                maximize=True,
+            )
+            log_likelihoods.append(log_likelihood)
+        training.epoch += 1
+        return torch.stack(log_likelihoods).mean(0) / batches.size
+
+    def keep_best(self, training: Training, head_start: float = 0.0) -> None:
+        """Keep each member's weights with the best anchored objective on the held-out rows.
+
+        The present ones get a `head_start`, in nats of those rows.
+        """
+        theta = training.theta
+        if not len(self._held_out):
+            training.best_theta = theta.clone()
+            return
+        targets = self._targets(training)[:, self._held_out]
+        log_likelihood = self.problem.log_likelihood(
+            theta, self._held_out_inputs, targets, counted=False
+        )
+        log_prior = self.problem.prior.log_density(
+            theta - training.anchors + self.problem.prior.mean
+        )
+        weight = len(self.batches.rows) / len(self._held_out)
+        objective = (log_likelihood + head_start) * weight + log_prior
+        # The first epoch always counts: the untrained start must never be returned as a member.
+        better = (objective > training.best_objective) | training.best_objective.isinf()
+        training.best_theta = torch.where(better[:, None], theta, training.best_theta)
+        scored = objective.nan_to_num(-math.inf, neginf=-math.inf)
+        training.best_objective = torch.where(better, scored, training.best_objective)
+
+    def _targets(self, training: Training) -> Tensor:
+        """Each member's targets for all training rows."""
+        targets = self.problem.targets.expand(len(training.chains), *self.problem.targets.shape)
+        if not self._perturb_targets:
+            return targets
+        generators = [derive(self.seed, "targets", c, training.index) for c in training.chains]
+        noise = [self.problem.likelihood.target_noise(self.problem.rows, rng) for rng in generators]
+        return targets + torch.from_numpy(np.array(noise)).to(targets.device)
+
+    def _require_finite(self, training: Training, log_likelihood: Tensor) -> None:
+        # An overflowed second moment would freeze a weight without ever making it non-finite.
+        sound = (log_likelihood + training.theta.sum(1) + training.second_moment.amax(1)).isfinite()
+        if not sound.all():
+            chain = training.chains[int(sound.int().argmin())]
+            member = (
+                f"member {training.index} of chain {chain}" if training.index else f"member {chain}"
+            )
+            key = "method.short_optimizer.lr" if training.index else "method.optimizer.lr"
+            raise NonFiniteError(
+                f"Training turned non-finite in epoch {training.epoch} of {member}. "
+                f"Lower {key}, or standardise the data."
+            )
+
+
+def _hold_out(problem: Problem, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    if not share:
+        return np.arange(0), np.arange(problem.rows)
+    count = max(1, round(share * problem.rows))
+    if count >= problem.rows:
+        raise UsageError(
+            f"method.holdout={share} leaves none of the {problem.rows} rows to train on. Lower it."
+        )
+    return problem.source.held_out(count, derive(seed, "holdout"))

@@ -1,0 +1,100 @@
+"""Scores of class probabilities, `[rows, classes]`."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.special import betaincinv
+
+from bdlrun.errors import UsageError
+from bdlrun.metrics.shapes import arrays
+
+
+def correct(probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return probs.argmax(1) == labels
+
+
+def accuracy(probs: Any, labels: Any) -> float:
+    """The share of rows whose most probable class is their label."""
+    return float(correct(*_with_labels(probs, labels)).mean())
+
+
+def negative_log_likelihood(probs: Any, labels: Any) -> float:
+    """Of a row's label, in nats, averaged over the rows."""
+    probs, labels = _with_labels(probs, labels)
+    of_label = probs[np.arange(len(labels)), labels].astype(float)
+    return float(-np.log(np.maximum(of_label, np.finfo(float).tiny)).mean())
+
+
+def brier(probs: Any, labels: Any) -> float:
+    """The squared error summed over classes, so between 0 and 2."""
+    probs, labels = _with_labels(probs, labels)
+    return float(np.square(probs - (labels[:, None] == np.arange(probs.shape[1]))).sum(1).mean())
+
+
+def reliability(
+    probs: np.ndarray, labels: np.ndarray, bins: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows, mean confidence and accuracy of each occupied bin. Bins are (low, high]."""
+    confidence = probs.max(1)
+    which = np.searchsorted(np.arange(1, bins) / bins, confidence, side="left")
+    rows = np.bincount(which)
+    sums = np.bincount(which, confidence), np.bincount(which, correct(probs, labels))
+    used = rows > 0
+    return rows[used], sums[0][used] / rows[used], sums[1][used] / rows[used]
+
+
+def expected_calibration_error(probs: Any, labels: Any, bins: int = 15) -> float:
+    """The mean gap between confidence and accuracy, over equally wide bins of confidence."""
+    probs, labels = _with_labels(probs, labels)
+    rows, confidence, hit_rate = reliability(probs, labels, bins)
+    return float(np.average(np.abs(hit_rate - confidence), weights=rows))
+
+
+def confident_accuracy(probs: Any, labels: Any, share: float = 0.8) -> float:
+    """Accuracy on the most confident share. Rows tied at the cut count in equal parts."""
+    probs, labels = _with_labels(probs, labels)
+    confidence, hits = probs.max(1), correct(probs, labels)
+    count = max(1, math.ceil(round(share * len(labels), 9)))
+    cut = np.sort(confidence)[-count]
+    above = confidence > cut
+    return float(
+        (hits[above].sum() + (count - above.sum()) * hits[confidence == cut].mean()) / count
+    )
+
+
+def accuracy_lower_bound(hits: int, rows: int, level: float) -> float:
+    """The one-sided Clopper-Pearson bound."""
+    return float(betaincinv(hits, rows - hits + 1, 1 - level)) if hits else 0.0
+
+
+def agreement(p: Any, q: Any) -> float:
+    """The share of rows for which both have the same most probable class."""
+    p, q = _two_sets(p, q)
+    return float(np.mean(p.argmax(1) == q.argmax(1)))
+
+
+def total_variation(p: Any, q: Any) -> float:
+    """Half the summed difference of a row's probabilities, averaged over the rows."""
+    p, q = _two_sets(p, q)
+    return float(np.abs(p - q).sum(1).mean() / 2)
+
+
+def _two_sets(p: Any, q: Any) -> tuple[np.ndarray, np.ndarray]:
+    p, q = arrays("rows classes, rows classes", p=p, q=q)
+    return _checked("p", p), _checked("q", q)
+
+
+def _with_labels(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    probs, labels = arrays("rows classes, rows", probs=probs, labels=labels)
+    if not np.isin(labels, np.arange(probs.shape[1])).all():
+        raise UsageError(f"The labels must be class numbers from 0 to {probs.shape[1] - 1}.")
+    return _checked("probs", probs), labels.astype(int)
+
+
+def _checked(name: str, probs: np.ndarray) -> np.ndarray:
+    if not (probs.min() >= 0 and np.allclose(probs.sum(1), 1, 0, 0.05)):
+        raise UsageError(
+            f"{name} must be probabilities that add up to 1 in each row. Are they logits?"
+        )
+    return probs

@@ -1,0 +1,102 @@
+"""Whether chains agree, judged by what they predict: weights are not identifiable."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from bdlrun.errors import UsageError
+from bdlrun.metrics.shapes import arrays
+from bdlrun.text.remarks import Remark
+
+# What Vehtari et al. 2021 ask of a converged sample, as a reference must be.
+CONVERGED_RHAT, CONVERGED_ESS = 1.01, 400
+# Any other run is warned at these.
+RHAT_LIMIT, _FEW_EFFECTIVE_DRAWS = 1.05, 50
+_FEWEST_DRAWS, _MANY_CHAINS, _SUPERCHAINS = 8, 8, 4
+# Both must pass. The nested one is blind to spread, and to chains that differ within a group.
+_RHATS_OF_PREDICTIONS = ("rhat_predictions", "rhat_nested")
+
+
+def rhat(values: Any) -> float:
+    """Rank-normalised split R-hat of `[chains, draws]`. It is near 1 if the chains agree."""
+    return _of_one_quantity(values)["rhat_log_likelihood"]
+
+
+def ess(values: Any) -> float:
+    """The bulk effective sample size of `[chains, draws]`."""
+    return _of_one_quantity(values)["ess_log_likelihood"]
+
+
+def _of_one_quantity(values: Any) -> dict[str, float]:
+    (trace,) = arrays("chains draws", values=values)
+    if not (found := chain_diagnostics(trace, trace[None][:0])):
+        raise UsageError(f"R-hat and ESS need chains of {_FEWEST_DRAWS} draws or more, which vary.")
+    return found
+
+
+def chain_diagnostics(log_likelihood: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
+    """Rank-normalised split R-hat and bulk ESS (Vehtari et al. 2021), the worst over rows.
+
+    The traces are `[chains, draws]` and `[rows, chains, draws]`. Many chains also get the nested
+    R-hat (Margossian et al. 2024) of four groups of them, which compares their kinds of start.
+    """
+    if log_likelihood.shape[1] < _FEWEST_DRAWS:
+        return {}
+    from arviz_stats.base import array_stats
+
+    metrics = {}
+    for name, traces in (("log_likelihood", log_likelihood[None]), ("predictions", predictions)):
+        traces = traces[np.ptp(traces, axis=(1, 2)) > 0].astype(float)
+        if not len(traces):
+            continue
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")  # a chain that never moved has no variance
+            rhats = array_stats.rhat(_at_least_two_chains(traces), method="rank")
+            sizes = array_stats.ess(traces, method="bulk")
+        metrics[f"rhat_{name}"] = _worst(rhats)
+        metrics[f"ess_{name}"] = float(np.min(np.nan_to_num(sizes, nan=0)))
+        if name == "predictions" and (chains := traces.shape[1]) >= _MANY_CHAINS:
+            groups = np.arange(_SUPERCHAINS).repeat(chains // _SUPERCHAINS)
+            with np.errstate(all="ignore"):
+                nested = array_stats.rhat_nested(traces[:, : len(groups)], groups, "z_scale")
+            metrics["rhat_nested"] = _worst(nested)
+    return metrics
+
+
+def as_reference(metrics: dict[str, float]) -> dict[str, float]:
+    """Those diagnostics of a run that a reference is judged by."""
+    names = {"ess_predictions": "reference_ess", "arrived": "reference_arrived"}
+    quality = {new: metrics[old] for old, new in names.items() if old in metrics}
+    if rhats := [metrics[name] for name in _RHATS_OF_PREDICTIONS if name in metrics]:
+        quality["reference_rhat"] = max(rhats)
+    return quality
+
+
+def _worst(rhats: np.ndarray) -> float:
+    """JSON has no infinity, which is the R-hat of chains that stand still in different places."""
+    return float(np.minimum(np.nan_to_num(rhats, nan=np.inf), 1e6).max())
+
+
+def _at_least_two_chains(traces: np.ndarray) -> np.ndarray:
+    """ArviZ gives no R-hat for one chain, but its two halves can still disagree."""
+    rows, chains, draws = traces.shape
+    return traces if chains > 1 else traces[..., draws % 2 :].reshape(rows, 2, -1)
+
+
+def convergence_warnings(metrics: dict[str, float], chains: int) -> list[Remark]:
+    if "rhat_log_likelihood" not in metrics:
+        return [Remark("no_rhat", "The chains are too short, or too still, for R-hat and ESS.")]
+    worst = max(metrics.get(name, 0) for name in ("rhat_log_likelihood", *_RHATS_OF_PREDICTIONS))
+    size = min(metrics["ess_log_likelihood"], metrics.get("ess_predictions", np.inf))
+    if worst > RHAT_LIMIT:
+        who = "The chains disagree" if chains > 1 else "The parts of the chain disagree"
+        text = (
+            f"{who} (R-hat {worst:.2f}, above {RHAT_LIMIT}), so the draws do not yet represent "
+            "the target distribution. Run longer, with a longer burn-in or warm-up."
+        )
+        return [Remark("high_rhat", text)]
+    if size < _FEW_EFFECTIVE_DRAWS:
+        text = f"The draws are worth only about {size:.0f} independent ones. Run longer."
+        return [Remark("low_ess", text)]
+    return []

@@ -1,0 +1,29 @@
+"""Taking in a metric's arguments. A wrong shape would otherwise broadcast to a wrong number."""
+
+from typing import Any
+
+import numpy as np
+
+from bdlrun.errors import UsageError
+from bdlrun.files.large_arrays import OnDisk
+
+
+def arrays(shapes: str, **given: Any) -> list[Any]:
+    """`shapes` names the dimensions of each, as in "rows classes, rows". Equal names must agree."""
+    found, sizes = [_as_array(each) for each in given.values()], dict[str, int]()
+    for name, array, shape in zip(given, found, shapes.split(", "), strict=True):
+        names = shape.split()
+        pairs = zip(names, array.shape, strict=False)
+        if len(array.shape) != len(names) or any(
+            sizes.setdefault(n, s) != s or not s for n, s in pairs
+        ):
+            expected = ", ".join(f"{sizes[n]} {n}" if n in sizes else n for n in names)
+            raise UsageError(f"{name} has the shape {list(array.shape)}. Give it as [{expected}].")
+    return found
+
+
+def _as_array(values: Any) -> Any:
+    if hasattr(values, "detach"):  # a tensor, on any device and in any precision
+        values = values.detach().cpu()
+        return (values.double() if values.is_floating_point() else values).numpy()
+    return values if isinstance(values, OnDisk) else np.asarray(values)

@@ -1,0 +1,79 @@
+"""Modules that differentiate inside `forward`, as a force is the gradient of an energy."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import debug_unwrap
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from bdlrun.errors import UsageError
+
+
+def let_differentiate(module: nn.Module, rows: Tensor) -> None:
+    """If it does, it may do so from here on even where its caller wants no gradient."""
+    with suppress(Exception), torch.enable_grad(), KeepingGraphs() as mode:
+        module(rows.clone().requires_grad_(rows.is_floating_point()))
+    if mode.has_called_backward:
+        raise UsageError(
+            "The model calls backward() inside forward, and no gradient of that reaches its "
+            "weights. Take the derivative with torch.autograd.grad."
+        )
+    if mode.differentiated:
+        module.forward = _WithGradients(module)
+
+
+def differentiates(module: nn.Module) -> bool:
+    return isinstance(module.forward, _WithGradients)
+
+
+def backward_graph(output: Tensor) -> dict[Any, list[Any]]:
+    """For each node of autograd's from `output` back, the nodes before it."""
+    graph, waiting = {}, [output.grad_fn] if output.grad_fn else []
+    while waiting:
+        if (node := waiting.pop()) not in graph:
+            graph[node] = [each for each, _ in node.next_functions if each is not None]
+            waiting += graph[node]
+    return graph
+
+
+class _WithGradients:
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.forward = module, module.forward
+
+    def __call__(self, rows: Tensor) -> Any:
+        is_wanted = torch.is_grad_enabled()
+        with torch.enable_grad(), KeepingGraphs():
+            own = rows if rows.requires_grad else rows.detach()
+            outputs = self.forward(own.requires_grad_(rows.is_floating_point()))
+        if not isinstance(outputs, Tensor):
+            return outputs
+        if is_wanted and (rows.requires_grad or self._is_trainable(outputs)):
+            return outputs
+        return outputs.detach()
+
+    def _is_trainable(self, outputs: Tensor) -> bool:
+        """They have a graph in any case, since the rows require a gradient."""
+        if any(tensor.requires_grad for tensor in self.module.parameters()):
+            return True
+        leaves = (getattr(node, "variable", None) for node in backward_graph(outputs))
+        return any(isinstance(leaf, nn.Parameter) for leaf in leaves)
+
+
+class KeepingGraphs(TorchFunctionMode):
+    """With the usual `create_graph=self.training`, no gradient would reach the weights."""
+
+    def __init__(self) -> None:
+        self.differentiated: list[Tensor] = []
+        self.has_called_backward = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.has_called_backward |= func in (Tensor.backward, torch.autograd.backward)
+        # The transforms of `torch.func` keep their graphs, and work in any grad mode.
+        if func is torch.autograd.grad and debug_unwrap(value := tree_leaves(args)[0]) is value:
+            self.differentiated.append(value)
+            kwargs |= {"create_graph": True, "retain_graph": True}
+        return func(*args, **kwargs)

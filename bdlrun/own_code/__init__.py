@@ -1,0 +1,1 @@
+"""Code that the user wrote: importing it, explaining its failures, and using its distributions."""

@@ -1,0 +1,67 @@
+"""What every prior has: its widths, its centre, and the shape of one weight's distribution."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun import checks
+from bdlrun.checks import Checked, one_of, positive, setting
+from bdlrun.kernels.layout import KernelForm
+
+
+@dataclass(kw_only=True)
+class Prior(Checked, ABC):
+    """The weights are independent. Each is its mean, plus its deviation times a standard draw.
+
+    Args:
+        variance: The true variance of a weight, in every family.
+        scaling: `fan_in` divides the variance of a layer's weights by the number of inputs of each
+            unit. `none` leaves it.
+        layers: A variance for each named layer or parameter, which is not scaled.
+        mean: `zero`, or `weights` to centre the prior on the module's own weights.
+    """
+
+    prefix = "prior."
+    kind: str = field(default="custom", init=False, repr=False)
+    variance: float = setting(1.0, positive)
+    scaling: str = setting("none", one_of, ("none", "fan_in"))
+    layers: dict[str, Any] = field(default_factory=dict)
+    mean: str = setting("zero", one_of, ("zero", "weights"))
+    # What the distribution itself adds to each weight's mean.
+    centre = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.require(isinstance(self.layers, dict), "prior.layers", self.layers, "a mapping")
+        for name, variance in checks.flatten(self.layers):
+            key = f"prior.layers.{name}"
+            checks.require(checks.is_number(variance), key, variance, "a variance")
+            positive(key, variance)
+
+    @abstractmethod
+    def standard_log_prob(self, z: Tensor) -> Tensor:
+        """The log-density at mean 0 and variance 1."""
+
+    @abstractmethod
+    def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray: ...
+
+    def standard_slope(self, z: Tensor) -> Tensor:
+        """The derivative of `standard_log_prob`."""
+        return torch.func.grad(lambda at: self.standard_log_prob(at).sum())(z)
+
+    def loaded(self) -> Self:
+        """Ready to compute, with any code that it names imported."""
+        return self
+
+    @property
+    def is_bounded(self) -> bool:
+        return False
+
+    @property
+    def kernel_form(self) -> KernelForm | None:
+        """None keeps away every kernel that would compute the prior itself."""
+        return None

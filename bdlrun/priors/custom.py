@@ -1,0 +1,140 @@
+"""A user's own distribution of one weight, as it is, for each of them."""
+
+import contextlib
+import copy
+import inspect
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, cast, final
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from bdlrun.errors import UsageError
+from bdlrun.own_code import user_code
+from bdlrun.own_code.distributions import (
+    checked_distribution,
+    is_unbounded,
+    log_prob_in_support,
+    require_complete,
+    sample_with,
+    unvalidated,
+    values_digest,
+)
+from bdlrun.priors.base import Prior
+
+_DRAWS_FOR_A_SCALE = 100_001
+_QUARTILES_OF_A_NORMAL = 1.349
+
+
+@final
+@dataclass(kw_only=True)
+class Custom(Prior):
+    """Your own distribution of one weight. `Custom.of(distribution)` takes it as an object.
+
+    Args:
+        factory: `file.py:function`, which returns the distribution.
+        options: Passed to the factory by name.
+        variance: Passed to the factory, if that has such an argument.
+        scaling: `none`, or `fan_in` to divide a layer's variance by each unit's number of inputs.
+        layers: A variance for each named layer or parameter, which is not scaled.
+        mean: `zero`, or `weights` to add the module's own weights to the distribution's mean.
+    """
+
+    factory: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    # These are not fields, since a stored run cannot hold them.
+    distribution = _unvalidated = cast(Any, None)
+
+    @classmethod
+    def of(cls, distribution: Distribution, **keys: Any) -> "Custom":
+        prior = cls(**keys)
+        prior.distribution = checked_distribution(distribution, "A custom prior")
+        return prior
+
+    @classmethod
+    def of_any(cls, prior: Any) -> Prior:
+        if isinstance(prior, Prior):
+            return prior
+        if not isinstance(prior, Distribution):
+            raise UsageError(
+                f"prior={prior!r} is not valid: it must be an object such as "
+                "bdlrun.priors.Gaussian(), or a torch.distributions.Distribution of one weight."
+            )
+        return cls.of(prior)
+
+    def loaded(self) -> Self:
+        """Its `variance` is the distribution's own, or where it has none that of a like normal."""
+        given = self.distribution or _from_factory(self)
+        own = copy.copy(checked_distribution(given, "A custom prior"))
+        if own.batch_shape.numel() * own.event_shape.numel() != 1 or own.event_shape:
+            raise UsageError(
+                "A custom prior must be the distribution of one weight, such as Cauchy(0.0, 0.1). "
+                "To give a layer another width, use +prior.layers.NAME=VARIANCE."
+            )
+        require_complete(own, "Your prior")
+        if getattr(own.support, "is_discrete", False):
+            raise UsageError("A custom prior must be continuous. Give one with a density.")
+        own._validate_args = False
+        loaded = replace(self, variance=_variance_of(own))
+        loaded.distribution, loaded._unvalidated = own, unvalidated(own)
+        # A bounded one is widened about 0, so that positive weights stay positive.
+        loaded.centre = _centre_of(own) if is_unbounded(own) else 0.0
+        return loaded
+
+    @property
+    def is_bounded(self) -> bool:
+        return not is_unbounded(self.distribution)
+
+    def standard_log_prob(self, z: Tensor) -> Tensor:
+        std = math.sqrt(self.variance)
+        return log_prob_in_support(self._unvalidated, z * std + self.centre) + math.log(std)
+
+    def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        draws = sample_with(self.distribution, rng, size).flatten().cpu().numpy()
+        return (draws - self.centre) / math.sqrt(self.variance)
+
+    def values_digest(self) -> str:
+        """Of what it computes, which can change while its code does not, as by reading a file."""
+        reach = torch.logspace(-3, 1, 17, dtype=torch.float64)
+        values = self.centre + math.sqrt(self.variance) * torch.cat([-reach, reach])
+        # On a copy, since a distribution keeps what it has computed, and counts by what it holds.
+        return values_digest(log_prob_in_support(unvalidated(self.distribution), values))
+
+
+def _from_factory(prior: Custom) -> Any:
+    if prior.factory is None:
+        raise UsageError(
+            "prior=custom needs prior.factory=file.py:function, which returns the distribution of "
+            "one weight. In Python, you may give the distribution itself as prior=."
+        )
+    module, name = user_code.split_function(prior.factory)
+    factory = user_code.function_in(user_code.load_module(module), name)
+    asked = (
+        {"variance": prior.variance} if "variance" in inspect.signature(factory).parameters else {}
+    )
+    with user_code.blamed_on(f"Calling {prior.factory}"):
+        return factory(**asked | prior.options)
+
+
+def _centre_of(distribution: Any) -> float:
+    """Its mean, or where it has none its mode, or else its median."""
+    for name in ("mean", "mode"):
+        with contextlib.suppress(NotImplementedError):
+            if np.isfinite(centre := float(getattr(distribution, name))):
+                return centre
+    return float(np.median(_many_draws(distribution)))
+
+
+def _variance_of(distribution: Any) -> float:
+    with contextlib.suppress(NotImplementedError):
+        if 0 < (variance := float(distribution.variance)) < np.inf:
+            return variance
+    quartiles = np.quantile(_many_draws(distribution), (0.25, 0.75))
+    return float(np.ptp(quartiles) / _QUARTILES_OF_A_NORMAL) ** 2
+
+
+def _many_draws(distribution: Any) -> np.ndarray:
+    return sample_with(distribution, np.random.default_rng(0), _DRAWS_FOR_A_SCALE).cpu().numpy()
