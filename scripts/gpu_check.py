@@ -164,11 +164,11 @@ class Speeds:
         case = sweeps.Case() if self.quick else replace(sweeps.LARGE_CASES["paper"], rows=60_000)
         settings = Gibbs(sweeps=10**6, chains=chains, batch_size=case.batch_size, engine=engine)
         method: Any = settings.bind(case.rule(self.device).problem, 0)
-        if engine == "auto" and self.device.type == "cuda" and method.engine.name != "triton":
+        if engine == "auto" and self.device.type == "cuda" and method.sweeper.name != "triton":
             raise CheckError(" ".join(method.plan.warnings))
         state, trial = method.init(), replace(case, chains=chains).trial(method.rule)
         whole = self._seconds(lambda: method.advance(state))
-        alone = self._seconds(lambda: method.engine.sweep(*trial))
+        alone = self._seconds(lambda: method.sweeper.sweep(*trial))
         return f"{1e3 * whole:,.1f} ms a sweep, {1e3 * alone:,.1f} in the {method.plan.execution}"
 
     def hmc(self, chains: int) -> str:

@@ -3,7 +3,6 @@ import logging
 import os
 
 import pytest
-from hydra.core.config_store import ConfigStore
 
 from bdlrun.settings import data_folder
 
@@ -12,8 +11,6 @@ pytest_plugins = ["tests.commands"]
 REAL_DATA = data_folder()
 # No test may reach a real address. The download tests lift this for their own local server.
 os.environ["BDLRUN_OFFLINE"] = "1"
-# Hydra copies all schemas for every composition, and then again each one that it takes.
-ConfigStore.__deepcopy__ = lambda store, _: store
 
 
 def pytest_collection_finish():

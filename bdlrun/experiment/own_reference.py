@@ -16,7 +16,8 @@ from bdlrun.experiment.inference import infer
 from bdlrun.experiment.location import ReferenceChoice, locate, run_identity
 from bdlrun.experiment.run_as_reference import from_run
 from bdlrun.experiment.stored_problem import reproduces
-from bdlrun.methods.mcmc.hmc import HMC
+from bdlrun.methods.mcmc.hmc import HMC, leapfrog
+from bdlrun.methods.mcmc.whole_steps import RepeatedLeapfrog
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import final_state
 from bdlrun.runs.files import read_record
@@ -98,12 +99,13 @@ class CachedRun:
         problem, chains = self.on_its_device().setup.problem, self.hmc.chains
         gradients = problem.full_gradients(chains)
         theta = problem.initial(SEED, range(chains))
+        take_steps = RepeatedLeapfrog(gradients, leapfrog)
         still, steps, seconds = (theta, 0 * theta, 0 * theta[:, :1], 0 * theta), 1, 0.0
         with sharing_cores(gradients.route.has_own_threads):
             # The first round may compile, so it counts only where a second would be a wait itself.
             for attempt in range(6):
                 started = time.perf_counter()
-                gradients.leapfrog(*still, steps := 4 ** max(0, attempt - 1))
+                take_steps(*still, 1.0, steps := 4 ** max(0, attempt - 1))
                 wait_for(problem.device)
                 if (seconds := time.perf_counter() - started) > (0.05 if attempt else 30):
                     break

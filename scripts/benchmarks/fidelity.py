@@ -62,7 +62,7 @@ def rows_for(overrides: list[str], seeds: int, with_peers: bool) -> Iterator[Row
     if not with_peers:
         return
     setup, reference = assemble(compose_config(overrides)), runs[0][1].reference().values
-    problem, scorer, dataset = setup.problem, setup.scorer, setup.problem.dataset
+    problem, scorer, dataset = setup.problem, setup.scorer, setup.dataset
     test = problem.network.features(dataset.test.inputs, dataset.network_inputs)
 
     def of_outputs(outputs: torch.Tensor) -> float:

@@ -80,7 +80,7 @@ def against_eeyore() -> None:
 
 def growth() -> None:
     problem, settings = configured(*PAPER)
-    dataset = problem.dataset
+    dataset = assemble(compose_config([*PAPER, "device=cpu"])).dataset
     train, test = (Split(np.tile(s.inputs, 10), s.targets) for s in (dataset.train, dataset.test))
     wide = assemble(
         compose_config([*PAPER, "device=cpu"]), replace(dataset, train=train, test=test)

@@ -29,7 +29,7 @@ def _log_posterior(problem: Problem) -> Callable[[jax.Array], jax.Array]:
             own = theta[mlp.first_parameter[layer] :][: (fan_in + 1) * width]
             values = jax.nn.tanh(values) if layer else values
             values = values @ own[:-width].reshape(width, fan_in).T + own[-width:]
-        if problem.dataset.task == "regression":
+        if problem.likelihood.task == "regression":
             fit = -(((values[:, 0] - targets) / mlp.noise_std) ** 2).sum() / 2
         else:
             fit = (jax.nn.log_softmax(values) * jax.nn.one_hot(targets, values.shape[1])).sum()

@@ -38,7 +38,7 @@ def trajectories(
             values = values @ weights + numpyro.sample(
                 f"b{layer}", prior.expand([width]).to_event()
             )
-        if problem.dataset.task == "regression":
+        if problem.likelihood.task == "regression":
             likelihood = distributions.Normal(values[:, 0], jax.nn.softplus(values[:, 1]))
         else:
             likelihood = distributions.Categorical(logits=values)

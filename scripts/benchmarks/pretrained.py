@@ -43,8 +43,8 @@ def main() -> None:
             *("method=hmc", "reference=none", "device=cpu"),
         )
         seconds = time.perf_counter() - started
-        problem = assemble(result.config).problem
-    dataset = problem.dataset
+        setup = assemble(result.config)
+    problem, dataset = setup.problem, setup.dataset
     train, test = (
         problem.network.features(split.inputs, dataset.network_inputs).numpy()
         for split in (dataset.train, dataset.test)

@@ -19,7 +19,7 @@ _REPEATS = 5
 
 def distances(result: Result, rng: np.random.Generator) -> Iterator[tuple[float, float]]:
     """W1 with each member's own noise and with shared noise, for several samplings."""
-    posterior, test = bdlrun.load(result), assemble(result.config).problem.dataset.test
+    posterior, test = bdlrun.load(result), assemble(result.config).dataset.test
     scorer, rows = posterior.scorer, posterior.network_rows(test.inputs)
     reference = scorer.standardised(result.reference().values)
     outputs = torch.cat([some for _, some in posterior.draws_and_outputs(rows)])

@@ -61,7 +61,11 @@ def laplace(
             log_posterior(dict(module.named_parameters()), rows)[0].backward()
             optimizer.step()
         schedule.step()
-    training, task, targets = time.perf_counter() - started, problem.dataset.task, problem.targets
+    training, task, targets = (
+        time.perf_counter() - started,
+        problem.likelihood.task,
+        problem.targets,
+    )
     keys = {"prior_precision": 1 / problem.prior.variance}
     if task == "regression":
         targets, keys["sigma_noise"] = targets[:, None], problem.likelihood.kernel_form.value

@@ -8,9 +8,9 @@ from scipy import special, stats
 from torch import nn
 
 from bdlrun.data import Dataset, Split
-from bdlrun.likelihoods import build_likelihood
 from bdlrun.methods import HMC, Gibbs
 from bdlrun.settings.schemas import group_from
+from tests import problems
 from tests.problems import CPU, all_draws
 
 SOUND, BROKEN = 4.0, 6.0
@@ -77,13 +77,13 @@ def problem_of(prior, likelihood, targets=None):
         test=split,
         class_names=classes,
     )
-    built = build_likelihood(
-        group_from("likelihood", {"kind": likelihood.split()[0]} | keys), len(classes)
+    built = group_from("likelihood", {"kind": likelihood.split()[0]} | keys).for_targets(
+        len(classes)
     )
     layers = PRIOR if has_bias(likelihood) else PRIOR | {"layers": {}}
     settings = group_from("prior", {"kind": prior} | layers | PRIORS[prior][0])
     module = nn.Sequential(nn.Linear(1, built.model_outputs, bias=has_bias(likelihood)))
-    return problem_of(dataset, module, settings, built, CPU)
+    return problems.problem_of(dataset, module, settings, built, CPU)
 
 
 def exact_means(prior, likelihood):

@@ -64,7 +64,7 @@ def test_every_method_uses_or_refuses_every_prior_and_likelihood(likelihood):
                 method_class(able)(**BRIEF[able]).bind(problem, 0)
                 continue
             # A flat prior is the same reversed. Its bounds are checked in the draws.
-            is_flat = problem.prior.is_bounded
+            is_flat = problem.prior.family.is_bounded
             assert asked_of(problem, method) >= {"likelihood", *["prior"] * (not is_flat)}, kind
             draws = torch.from_numpy(all_draws(method)[0])
             assert not is_flat or problem.prior.log_density(draws).isfinite().all()
@@ -78,7 +78,7 @@ def asked_of(problem, method):
         own = getattr(problem, name)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(problem, name, Reversed(own))
-            if not np.allclose(all_draws(method.settings.bind(problem, 0))[0], plain, atol=1e-7):
+            if not np.allclose(all_draws(method.bind(problem, 0))[0], plain, atol=1e-7):
                 used.add(name)
     return used
 

@@ -8,7 +8,8 @@ from torch import distributions as td
 
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods.custom import CustomValues, likelihood_values_digest
-from bdlrun.priors.custom import CustomPrior, prior_values_digest
+from bdlrun.priors import Custom
+from bdlrun.priors.density import Weights
 
 
 def likelihood(family):
@@ -16,7 +17,12 @@ def likelihood(family):
 
 
 def prior(distribution):
-    return CustomPrior.of(None, torch.zeros(3), distribution)
+    own = Custom.of(distribution).loaded()
+    return Weights(own, torch.full((3,), own.centre))
+
+
+def prior_values_digest(density):
+    return density.family.values_digest()
 
 
 class Wrapping(td.Distribution):

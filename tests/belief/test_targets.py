@@ -24,7 +24,8 @@ def run(tmp_path, monkeypatch):
 def target_scaling(tmp_path, targets, *keys, own=None):
     np.savez(tmp_path / "d.npz", x=X, y=targets)
     config = compose_config(["dataset=arrays", f"dataset.path={tmp_path / 'd.npz'}", *keys])
-    scaling = assemble(config, likelihood=own).problem.dataset.target_scaling
+    config.likelihood.given = own
+    scaling = assemble(config).dataset.target_scaling
     return np.array([scaling.mean, scaling.std])
 
 

@@ -97,7 +97,7 @@ def test_each_sample_has_its_own_noise_and_all_parts_of_a_long_chain_are_sampled
 @pytest.mark.parametrize("classes", [3, 0])
 def test_nothing_grows_with_the_number_of_draws(classes):
     dataset = random_dataset(classes=classes)
-    evaluator = Evaluator(make_problem(dataset), assessing(dataset).scorer)
+    evaluator = Evaluator(make_problem(dataset), dataset, assessing(dataset).scorer)
     few, many = (len(to_bytes(evaluator.init(2, draws, True, []))) for draws in (2**11, 2**30))
     assert many == pytest.approx(few, abs=100)
 
@@ -124,7 +124,7 @@ def test_groups_of_rows_are_scored_apart_and_a_short_reference_covers_the_first_
 def test_the_floor_is_the_mean_distance_between_halves_of_the_chains(rng):
     problem = make_problem(random_dataset())
     assessment = assessing(problem.dataset)
-    evaluator = Evaluator(problem, assessment.scorer)
+    evaluator = Evaluator(problem, problem.dataset, assessment.scorer)
     theta = torch.tensor(rng.normal(size=(4, problem.size))).float()
     state = evaluator.init(4, 1, True, [])
     evaluator.add(state, theta, [0, 1, 2, 3], [0] * 4)

@@ -18,9 +18,9 @@ from bdlrun.evaluation.scorers import scorer_for
 from bdlrun.methods import AE, HMC, MAP, SAE, SGHMC, SGLD, Adam, DeepEnsemble, Gibbs
 from bdlrun.methods.mcmc.gibbs import random_numbers
 from bdlrun.settings import ArraysSettings, Config, MlpSettings, ReportSettings
-from bdlrun.settings.conf_folder import method_class
 from bdlrun.settings.schemas import config_from
 from tests.problems import (
+    BRIEF,
     LinearRegression,
     all_draws,
     make_problem,
@@ -41,7 +41,9 @@ SHORT_RUNS = {
     "deep_ensemble": DeepEnsemble(budget=2, epochs=1, **_TRAINING),
     "ae": AE(budget=2, epochs=1, **_TRAINING),
     "sae": SAE(budget=4, chains=2, epochs=1, short_epochs=1, short_optimizer=_ADAM, **_TRAINING),
-    "sghmc": SGHMC(budget=6, map_epochs=1, burn_in=1, temperature=0, **_TRAINING),
+    "sghmc": SGHMC(
+        budget=6, map_epochs=1, burn_in=1, lr=1e-3, temperature=0, search_lr=False, **_TRAINING
+    ),
     "sgld": SGLD(
         budget=6, map_epochs=1, burn_in=1, lr=1e-6, temperature=0, search_lr=False, **_TRAINING
     ),
@@ -174,7 +176,7 @@ def job(folder, device, method="sae", **more):
     values = {
         "dataset": {"kind": "arrays", "path": str(folder / "rows.npz")},
         "model": {"kind": "custom", "factory": f"{folder / 'net.py'}:net"},
-        "method": {"kind": method} | method_class(method).brief,
+        "method": {"kind": method} | BRIEF[method],
         "reference_hmc": {"iterations": 8, "leapfrog_steps": 2},
         "device": str(device),
         "data_dir": str(folder),

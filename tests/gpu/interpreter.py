@@ -15,7 +15,6 @@ from bdlrun.kernels.gpu import forward as triton_forward
 from bdlrun.kernels.gpu import sweep as triton_sweep
 from bdlrun.methods import Gibbs
 from bdlrun.methods.mcmc.gibbs import choice, triton_engine
-from bdlrun.methods.mcmc.gibbs.sampler import Gibbs
 from tests.gpu.sweeps import Case, mlp_of
 from tests.problems import all_draws
 

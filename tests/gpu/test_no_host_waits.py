@@ -8,7 +8,6 @@ from functools import cache
 
 import pytest
 import torch
-from bdlrun.methods.trajectory import follow
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
 from bdlrun.likelihoods import Categorical
@@ -38,6 +37,8 @@ def started(kind, settings):
 def faked(state, mode):
     if isinstance(state, torch.Tensor):
         return mode.from_tensor(state)
+    if hasattr(state, "_make"):
+        return state._make(faked(each, mode) for each in state)
     if is_dataclass(state):
         return replace(
             state, **{f.name: faked(getattr(state, f.name), mode) for f in fields(state)}
@@ -54,7 +55,7 @@ def without_values(loop, method, state):
 
 def train(kind):
     def epoch(method, training):
-        method.trainer.take_steps(training, method.settings.optimizer, epochs=1)
+        method.trainer.take_steps(training, method.optimizer, epochs=1)
         method.trainer.keep_best(training)
         return training.best_theta
 
@@ -74,8 +75,12 @@ def sample_sghmc(kind):
 
 def microcanonical(kind):
     def steps(method, state):
-        method._tune(state, method._advance(state, 2)[1][..., 0])
-        return state.theta
+        tuning, noise = state.tuning, method._standard_noise(state)[:, :2]
+        chains, _, readings = method._take_steps(
+            state.chains, noise, tuning.scale, tuning.step_size
+        )
+        tuning.update_step_size(readings[..., 0], 2, 10)
+        return chains.theta
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("bdlrun.methods.mcmc.mclmc.derive_on", lambda *key: None)
@@ -84,10 +89,9 @@ def microcanonical(kind):
 
 def leapfrog(kind):
     def trajectory(method, state):
-        momentum, step_size = torch.ones_like(state.point.theta), state.step_size.float()[:, None]
-        return follow(method.gradients, state.point, momentum, step_size, state.inverse_mass, 2)[
-            0
-        ].theta
+        z, tuning = torch.ones_like(state.point.theta), state.tuning
+        epsilon = tuning.step_size.float()[:, None]
+        return method._transition(state.point, z, z[:, 0], epsilon, tuning.inverse_mass, 2)[0].theta
 
     return without_values(trajectory, *started(kind, HMC(chains=2)))
 

@@ -18,7 +18,7 @@ HMC = HMC(iterations=12, warmup=8, chains=2, leapfrog_steps=4)
 OTHERS = [
     MCLMC(budget=24, chains=2),
     SGLD(budget=30, map_epochs=1, burn_in=2, batch_size=16),
-    SGHMC(budget=12, map_epochs=1, burn_in=2, batch_size=16),
+    SGHMC(budget=12, map_epochs=1, burn_in=2, batch_size=16, lr=1e-3, search_lr=False),
 ]
 
 

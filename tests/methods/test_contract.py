@@ -8,6 +8,8 @@ import torch
 
 from bdlrun.errors import UsageError
 from bdlrun.methods import AE, HMC, MAP, SAE, SGHMC, DeepEnsemble, Gibbs
+from bdlrun.priors import Prior
+from bdlrun.priors.density import density_on
 from bdlrun.runs import serialise
 from bdlrun.settings.conf_folder import method_class
 from tests.problems import BRIEF, CPU, all_draws, make_problem, random_dataset
@@ -23,7 +25,7 @@ SHORT = [
     Gibbs(sweeps=6, batch_size=16, engine="torch", adapt_per="block"),
     HMC(iterations=45, warmup=40, leapfrog_steps=2),
     *(HMC(iterations=4, warmup=2, leapfrog_steps=2, start=s) for s in ("smc", "optimised")),
-    method_class("smc").Settings(chains=2, particles=6, ess_share=0.5, leapfrog_steps=2),
+    method_class("smc")(chains=2, particles=6, ess_share=0.5, leapfrog_steps=2),
     SGHMC(budget=20, map_epochs=1, burn_in=2, batch_size=16, lr=1e-3),
     SGHMC(budget=38, map_epochs=1, burn_in=5, batch_size=16),
     # These climb, on top of their length or within it.
@@ -31,9 +33,9 @@ SHORT = [
     SAE(budget=8, epochs=2, chains=2, batch_size=16, group_size=1, arrival="extra"),
     MAP(epochs=52, batch_size=None),
     SGHMC(budget=38, chains=1, map_epochs=1, burn_in=20, batch_size=None),
-    method_class("ivon").Settings(budget=46, chains=1, draws=3, batch_size=None),
-    method_class("sgld").Settings(budget=34, map_epochs=1, burn_in=5, batch_size=16),
-    method_class("mclmc").Settings(budget=600, chains=2),
+    method_class("ivon")(budget=46, chains=1, draws=3, batch_size=None),
+    method_class("sgld")(budget=34, map_epochs=1, burn_in=5, batch_size=16),
+    method_class("mclmc")(budget=600, chains=2),
     *(
         method_class(kind)(budget=24, chains=2, draws=3, batch_size=16)
         for kind in ("vi", "ivon", "swag")
@@ -85,29 +87,29 @@ def test_grouping_does_not_change_the_draws(problem, settings):
 
 
 def test_a_prior_that_is_not_gaussian_is_not_taken_for_one(problem, settings):
-    problem.prior = Wrapped(problem.prior.variance, problem.prior.mean)
+    problem.prior = density_on(problem.network, Wrapped())
     if settings.kind == "laplace":
         with pytest.raises(UsageError, match="needs a Gaussian prior"):
             settings.bind(problem, 0)
         return
     general = all_draws(settings.bind(problem, 0))[0]
-    problem.prior = Tilted(problem.prior.variance, problem.prior.mean)
+    problem.prior = density_on(problem.network, Tilted())
     assert not np.array_equal(all_draws(settings.bind(problem, 0))[0], general)
 
 
 class Wrapped(Prior):
     """The standard normal, with nothing that a kernel or a closed form could go by."""
 
-    def log_prob(self, theta):
-        return -theta.square() / 2
+    def standard_log_prob(self, z):
+        return -z.square() / 2
 
-    def sample(self, rng):
-        return torch.from_numpy(rng.standard_normal(len(self.mean), np.float32))
+    def standard_sample(self, size, rng):
+        return rng.standard_normal(size, np.float32)
 
 
 class Tilted(Wrapped):
-    def log_prob(self, theta):
-        return super().log_prob(theta) + 300 * theta
+    def standard_log_prob(self, z):
+        return super().standard_log_prob(z) + 300 * z
 
 
 def test_the_passes_are_counted(problem, settings):

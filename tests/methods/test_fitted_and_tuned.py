@@ -91,28 +91,30 @@ def test_mclmc_matches_the_posterior_and_its_energy_target(linear, on_kernels, m
 
 def test_mclmc_fails_if_it_turns_too_little(linear, monkeypatch):
     monkeypatch.setattr(type(linear.problem.prior), "kernel_form", None)
-    turn = mclmc.Mclmc._turn
-    monkeypatch.setattr(mclmc.Mclmc, "_turn", lambda s, u, g, h: turn(s, u, g / 2, h))
-    monkeypatch.setattr(mclmc.Mclmc, "_tune", lambda *_: None)
+    turn = mclmc.velocity_update
+    monkeypatch.setattr(mclmc, "velocity_update", lambda u, g, h: turn(u, g / 2, h))
+    monkeypatch.setattr(mclmc.MclmcTuning, "update_step_size", lambda *_: None)
+    monkeypatch.setattr(mclmc.MclmcTuning, "rescale", lambda *_: None)
     assert linear.worst_error(run(linear.problem, "mclmc", **MCLMC)[0]) > BROKEN
 
 
 @pytest.mark.parametrize("prior", ["gaussian", "laplace", "student_t"])
 @pytest.mark.parametrize("step", [0.05, 300.0], ids=["sound", "blown up"])
 def test_the_mclmc_kernel_takes_the_steps_that_torch_takes(prior, step):
-    from bdlrun.priors import build_prior
+    from bdlrun.priors.density import density_on
     from bdlrun.settings.schemas import group_from
 
     problem = make_problem(random_dataset())
-    problem.prior = build_prior(group_from("prior", {"kind": prior}), problem.network, None)
+    problem.prior = density_on(problem.network, group_from("prior", {"kind": prior}))
     found = []
     for on_kernels in (True, False):
-        method = method_class("mclmc").Settings(chains=2).bind(problem, 0)
+        method = method_class("mclmc")(chains=2).bind(problem, 0)
         assert method.gradients.kernels
         method.gradients.kernels = method.gradients.kernels if on_kernels else None
         method._start(state := method.init())
-        state.step_size.fill_(step)
-        found.append((*method._advance(state, 6), state.velocity, state.squares))
+        tuning, noise = state.tuning, torch.arange(12.0 * problem.size).sin().view(2, 6, -1) / 50
+        steps = method._take_steps(state.chains, noise, tuning.scale, tuning.step_size.fill_(step))
+        found.append((*steps[1:], *steps[0]))
     torch.testing.assert_close(*found, atol=2e-4, rtol=1e-3, equal_nan=True)
     assert found[0][1][..., 0].isnan().all() == (step > 1)
 
@@ -214,7 +216,7 @@ def test_laplace_predicts_through_the_linearised_network(tmp_path):
 
 
 def test_swag_has_the_moments_of_its_iterates(linear, monkeypatch):
-    settings = method_class("swag").Settings(**FIT, budget=1000, rank=1000, lr=0.02)
+    settings = method_class("swag")(**FIT, budget=1000, rank=1000, lr=0.02)
     method, iterates = settings.bind(linear.problem, 0), []
     collect = method.collect
     method.collect = lambda state: (

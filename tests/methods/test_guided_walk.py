@@ -4,17 +4,19 @@ import torch
 from scipy import stats
 
 from bdlrun.methods import SAE
-from bdlrun.methods.ensembles import guided_walk
-from bdlrun.priors import GaussianPrior
+from bdlrun.methods.adaptation import anchor_span
+from bdlrun.methods.ensembles import sae
+from bdlrun.priors import Gaussian
+from bdlrun.priors.density import CentredGaussian
 from tests.problems import small_problem
 
 # The SAE paper's DermaMNIST settings at 1,000 epochs.
-PRIOR, STEP_STD, ANCHORS = GaussianPrior(0.01, torch.zeros(1)), 0.01, 117
-true_walk = guided_walk.walk
+PRIOR, STEP_STD, ANCHORS = CentredGaussian(Gaussian(variance=0.01), torch.zeros(1)), 0.01, 117
+true_walk = sae.guided_walk_step
 
 
 def simulate(step_std=STEP_STD, anchors=ANCHORS):
-    return guided_walk.simulate(PRIOR, step_std, anchors, 20_000, np.random.default_rng(0))
+    return sae.simulated_anchors(PRIOR.of_some(20_000), step_std, anchors, np.random.default_rng(0))
 
 
 def keeps_the_prior(chain):
@@ -22,7 +24,7 @@ def keeps_the_prior(chain):
 
 
 def unguided(prior, anchor, _, step_std, rng):
-    return true_walk(prior, anchor, guided_walk.first_directions(len(anchor), rng), step_std, rng)
+    return true_walk(prior, anchor, sae.first_directions(len(anchor), rng), step_std, rng)
 
 
 def joint_decision(prior, anchor, direction, step_std, rng):
@@ -40,28 +42,28 @@ def never_turning(prior, anchor, direction, step_std, rng):
 def test_the_walk_keeps_the_prior_and_spans_it():
     chain = simulate()
     assert keeps_the_prior(chain)
-    assert guided_walk.span(PRIOR, chain) == pytest.approx(0.81, abs=0.02)
+    assert anchor_span.span(PRIOR, chain) == pytest.approx(0.81, abs=0.02)
 
 
 @pytest.mark.parametrize(("broken", "span"), [(unguided, 0.16), (joint_decision, 0.0)])
 def test_lesser_walks_keep_the_prior_but_do_not_span_it(broken, span, monkeypatch):
-    monkeypatch.setattr(guided_walk, "walk", broken)
+    monkeypatch.setattr(sae, "guided_walk_step", broken)
     chain = simulate()
     assert keeps_the_prior(chain)
-    assert guided_walk.span(PRIOR, chain) == pytest.approx(span, abs=0.02)
+    assert anchor_span.span(PRIOR, chain) == pytest.approx(span, abs=0.02)
 
 
 def test_a_walk_that_never_turns_loses_the_prior(monkeypatch):
-    monkeypatch.setattr(guided_walk, "walk", never_turning)
+    monkeypatch.setattr(sae, "guided_walk_step", never_turning)
     assert not keeps_the_prior(simulate())
 
 
 @pytest.mark.parametrize("anchors", [21, 51, 451])
 def test_the_automatic_step_is_the_smallest_that_spans_the_prior(anchors):
-    step = guided_walk.spanning_step_std(PRIOR, anchors)
-    assert guided_walk.span(PRIOR, simulate(step, anchors)) == pytest.approx(0.8, abs=0.025)
+    step = anchor_span.spanning_step_std(sae.simulated_anchors, PRIOR, anchors)
+    assert anchor_span.span(PRIOR, simulate(step, anchors)) == pytest.approx(0.8, abs=0.025)
     for shorter in np.linspace(0.1, 0.85, 4) * step:
-        assert guided_walk.span(PRIOR, simulate(shorter, anchors)) < 0.8
+        assert anchor_span.span(PRIOR, simulate(shorter, anchors)) < 0.8
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from bdlrun.methods import AE, HMC, SAE, SGHMC, Adam, Gibbs
-from bdlrun.methods.ensembles import guided_walk
-from bdlrun.methods.ensembles.ae import AnchoredEnsemble
+from bdlrun.methods.ensembles import sae
 from bdlrun.methods.mcmc import hmc
-from bdlrun.priors import GaussianPrior
+from bdlrun.priors.density import CentredGaussian
 from tests.problems import LinearRegression, all_draws
 
 # The worst of 14 moments, in Monte Carlo standard errors.
@@ -59,7 +58,7 @@ class TestGibbs:
     def test_matches_the_posterior(self, linear, engine, adapt):
         settings = replace(GIBBS, engine=engine, adapt=adapt, proposal_variance=0.5)
         method = settings.bind(linear.problem, seed=0)
-        assert (method.engine.name, len(method.blocks)) == (engine, 4)
+        assert (method.sweeper.name, len(method.blocks)) == (engine, 4)
         assert linear.worst_error(all_draws(method)[0]) < SOUND
 
     def test_fails_if_rejected_blocks_are_kept(self, linear, engine):
@@ -67,7 +66,7 @@ class TestGibbs:
         assert linear.worst_error(sample(linear.problem, settings)) > BROKEN
 
     def test_fails_without_the_prior_ratio(self, linear, engine, monkeypatch):
-        monkeypatch.setattr(GaussianPrior, "log_ratio", lambda _, new, old: 0 * new)
+        monkeypatch.setattr(CentredGaussian, "log_ratio", lambda _, new, old: 0 * new)
         assert linear.worst_error(sample(linear.problem, replace(GIBBS, engine=engine))) > BROKEN
 
 
@@ -105,9 +104,7 @@ def test_ae_with_perturbed_targets_matches_the_posterior(linear):
 
 @pytest.mark.parametrize("perturb_targets", [False, True])
 def test_ae_fails_without_its_anchors(linear, perturb_targets, monkeypatch):
-    monkeypatch.setattr(
-        AnchoredEnsemble, "anchors", lambda _, members: torch.zeros(len(members), 4)
-    )
+    monkeypatch.setattr(type(AE), "anchors", lambda _, members: torch.zeros(len(members), 4))
     members = sample(linear.problem, replace(AE, perturb_targets=perturb_targets))
     covariance = None if perturb_targets else anchored_covariance(linear)
     assert linear.worst_error(members, covariance) > BROKEN
@@ -123,9 +120,9 @@ def test_sae_with_perturbed_targets_matches_the_posterior(linear):
 
 @pytest.mark.parametrize("fault", ["never turns", "never rejects"])
 def test_sae_fails_with_a_broken_walk(linear, fault, monkeypatch):
-    walk = guided_walk.walk
+    walk = sae.guided_walk_step
     if fault == "never turns":
-        monkeypatch.setattr(guided_walk, "walk", lambda *given: (walk(*given)[0], given[2]))
+        monkeypatch.setattr(sae, "guided_walk_step", lambda *given: (walk(*given)[0], given[2]))
     else:
-        monkeypatch.setattr(GaussianPrior, "log_ratio", lambda _, new, old: 0 * new)
+        monkeypatch.setattr(CentredGaussian, "log_ratio", lambda _, new, old: 0 * new)
     assert linear.worst_error(sample(linear.problem, SAE), anchored_covariance(linear)) > BROKEN

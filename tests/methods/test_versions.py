@@ -59,4 +59,4 @@ def test_a_method_gives_the_result_of_its_version(kind):
 
 def test_a_changed_constant_is_noticed(monkeypatch):
     monkeypatch.setattr(ivon, "_LONGEST_STEP", 0.02)
-    assert result("ivon") != pytest.approx(PINNED["ivon", ivon.Ivon.version], abs=5e-4)
+    assert result("ivon") != pytest.approx(PINNED["ivon", ivon.IVON.version], abs=5e-4)

@@ -159,7 +159,7 @@ def test_every_route_agrees_with_the_modules_own_pass(names):
             torch.testing.assert_close(result, (totals, gradients), **close)
     for engine in ("auto", "torch"):
         gibbs = Gibbs(blocking="layers", engine=engine).bind(problem, 0)
-        sweep = gibbs.engine.sweep(*Trial.draw(gibbs.rule))
+        sweep = gibbs.sweeper.sweep(*Trial.draw(gibbs.rule))
         expected = torch.stack([own_pass(module, each, dataset)[1] for each in sweep.theta])
         torch.testing.assert_close(sweep.log_likelihood, expected, **close)
 

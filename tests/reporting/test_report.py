@@ -11,16 +11,16 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
-from bdlrun.methods.ensembles.anchor_replay import replayed_anchors
 
 from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.experiment import run
 from bdlrun.experiment.assembly import assemble
 from bdlrun.methods import SAE
-from bdlrun.methods.ensembles.sae import SequentialAnchoredEnsemble
+from bdlrun.methods.ensembles.sae import replayed_anchors
 from bdlrun.prediction.posterior import RunPosterior
-from bdlrun.priors import GaussianPrior
+from bdlrun.priors import Gaussian
+from bdlrun.priors.density import CentredGaussian
 from bdlrun.reporting.report import method_panels
 from bdlrun.reporting.report import tables as report_tables
 from bdlrun.reporting.report.band_input import band_input
@@ -264,16 +264,15 @@ def test_the_held_row_is_a_real_training_row(value_run):
 
 def test_replayed_anchors_are_the_runs_own():
     problem = make_problem(random_dataset())
-    _, state = all_draws(SequentialAnchoredEnsemble(problem, SAE, seed=3))
-    kept = np.array([0, 7, problem.size - 1])
-    walks = replayed_anchors(problem.prior, state.step_std, SAE.members_per_chain, 3, kept)
-    np.testing.assert_array_equal(walks[-1], state.anchors[0].numpy()[kept])
+    _, state = all_draws(SAE.bind(problem, seed=3))
+    *_, last = replayed_anchors(problem.prior, state.step_std, SAE.members_per_chain, 3)
+    np.testing.assert_array_equal(last, state.anchors[0])
 
 
 def test_anchors_that_are_not_the_runs_own_are_called_simulated(image_run):
     result = image_run[0]
     large = replace(result, record=result.record | {"parameters": 10**8})
-    prior = GaussianPrior(1.0, torch.zeros(result.record["parameters"]))
+    prior = CentredGaussian(Gaussian(), torch.zeros(result.record["parameters"]))
     cases = (result, prior), (large, prior)
     captions = [next(method_panels.method_panels(*case)).caption for case in cases]
     assert ["simulated" in caption for caption in captions] == [False, True]
