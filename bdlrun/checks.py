@@ -1,5 +1,6 @@
 """Dataclasses that check their own fields, with messages that name the config key."""
 
+import inspect
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -26,6 +27,18 @@ def setting(default: Any, check: Callable[..., None], *arguments: Any) -> Any:
 class Checked:
     # What stands before a field's name in its config key.
     prefix: ClassVar[str] = ""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """Adds the arguments that it inherits to its docstring, so that `help` explains all."""
+        super().__init_subclass__(**keywords)
+        entries: dict[str, str] = {}
+        for each in cls.__mro__:
+            arguments = inspect.cleandoc(each.__doc__ or "").partition("\nArgs:\n")[2]
+            for entry in re.finditer(r"^    (\w+): .*(?:\n        .*)*", arguments, re.MULTILINE):
+                entries.setdefault(entry[1], entry[0])
+        if cls.__doc__ and entries:
+            summary = inspect.cleandoc(cls.__doc__).partition("\nArgs:\n")[0].rstrip()
+            cls.__doc__ = "\n".join([summary, "", "Args:", *entries.values()])
 
     def __post_init__(self) -> None:
         _check_fields(self, self.prefix)

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from bdlrun import checks
-from bdlrun.data.builtin import cifar, competition, dermamnist, digits, imdb, mnist, noisy_xor, uci
+from bdlrun.data import imdb
+from bdlrun.data.builtin import cifar, competition, dermamnist, digits, mnist, noisy_xor, uci
 from bdlrun.data.dataset import Dataset, RawDataset
 from bdlrun.data.own import arrays, images
 from bdlrun.data.own.table import source as table
 from bdlrun.data.preparation import prepare
-from bdlrun.data.references.published import PUBLISHED
+from bdlrun.data.published import PUBLISHED
 from bdlrun.settings import (
     ArraysSettings,
     DatasetSettings,

@@ -1,5 +1,92 @@
-"""The documented address of `builtin.imdb.encode_reviews`."""
+"""IMDB film reviews (Maas et al. 2011), encoded as for the published reference."""
 
-from bdlrun.data.builtin.imdb import encode_reviews
+import json
+import string
+import zipfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-__all__ = ["encode_reviews"]
+import numpy as np
+
+from bdlrun.data.builtin import pickles
+from bdlrun.data.dataset import Dataset, RawDataset, Split
+from bdlrun.data.downloads import RemoteFile
+from bdlrun.data.provenance import identify
+from bdlrun.data.reading import class_indices, decoding, expect, read_arrays
+from bdlrun.settings import DatasetSettings
+
+_BUCKET = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
+REVIEWS_FILE = RemoteFile("imdb/imdb.npz", (_BUCKET + "imdb.npz",))
+WORDS_FILE = RemoteFile("imdb/imdb_word_index.json", (_BUCKET + "imdb_word_index.json",))
+
+VOCABULARY_SIZE = 20_000
+REVIEW_LENGTH = 100
+TRAIN_ROWS = 20_000
+
+_FILE_ROWS = 25_000
+_PADDING, _START, _UNKNOWN = 0, 1, 2
+_RANK_OFFSET = 3
+_SEPARATORS = str.maketrans(dict.fromkeys(string.punctuation.replace("'", "") + "\t\r\n", " "))
+
+
+def fetch(data_dir: Path) -> list[Path]:
+    return [REVIEWS_FILE.path(data_dir), WORDS_FILE.path(data_dir)]
+
+
+def shuffles() -> tuple[np.ndarray, np.ndarray]:
+    """The orders in which Keras hands out the training and the test rows."""
+    random = np.random.RandomState(113)
+    return random.permutation(_FILE_ROWS), random.permutation(_FILE_ROWS)
+
+
+def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
+    path = REVIEWS_FILE.path(data_dir)
+    with decoding(path):
+        train, test = _read_split(path, "train"), _read_split(path, "test")
+    return RawDataset(
+        Dataset(
+            name="imdb",
+            task="classification",
+            train=train.take(shuffles()[0][:TRAIN_ROWS]),
+            test=test,
+            class_names=("negative", "positive"),
+            vocabulary_size=VOCABULARY_SIZE,
+            files=(identify(REVIEWS_FILE.name, path),),
+        )
+    )
+
+
+def encode_reviews(texts: Iterable[str], data_dir: Path) -> np.ndarray:
+    """Raw reviews as `[rows, 100]` token ids, like the dataset's own inputs."""
+    path = WORDS_FILE.path(data_dir)
+    with decoding(path):
+        ranks = json.loads(path.read_bytes())
+        are_ranks = isinstance(ranks, dict) and all(type(r) is int for r in ranks.values())
+        expect(are_ranks, "it does not give a rank for each word")
+    reviews = [texts] if isinstance(texts, str) else texts
+    words = (review.lower().translate(_SEPARATORS).split(" ") for review in reviews)
+    return _encode([[ranks.get(word, VOCABULARY_SIZE) for word in row if word] for row in words])
+
+
+def has_known_words(ids: np.ndarray) -> np.ndarray:
+    return np.asarray((ids > _UNKNOWN).any(axis=1))
+
+
+def _read_split(path: Path, part: str) -> Split:
+    labels = read_arrays(path, [f"y_{part}"])[f"y_{part}"]
+    with zipfile.ZipFile(path) as archive, archive.open(f"x_{part}.npy") as stream:
+        reviews = pickles.load_object_npy(stream)
+    expect(len(reviews) == _FILE_ROWS, f"x_{part} has {len(reviews)} reviews, not {_FILE_ROWS}")
+    return Split(_encode(reviews), class_indices(labels, len(reviews), classes=2))
+
+
+def _encode(reviews: Sequence[list[int]]) -> np.ndarray:
+    """From word ranks to ids: the end of each review, padded in front."""
+    ids = np.full((len(reviews), REVIEW_LENGTH), _PADDING - _RANK_OFFSET, np.int32)
+    for row, ranks in zip(ids, reviews, strict=True):
+        tail = [_START - _RANK_OFFSET, *ranks[-REVIEW_LENGTH:]][-REVIEW_LENGTH:]
+        row[-len(tail) :] = tail
+    ids += _RANK_OFFSET
+    expect((ids >= 0).all(), "it has negative word ranks")
+    ids[ids >= VOCABULARY_SIZE] = _UNKNOWN
+    return ids

@@ -191,7 +191,9 @@ def _store_draws(runs: Sequence[Result], max_bytes: int, folder: Path) -> StoreS
     """The same share of every run's draws, so that the runs weigh as they do in the metrics."""
     made = [int(run.metrics["draws"]) for run in runs]
     method = method_class(runs[0].record["identity"]["method.kind"])
-    room = max_bytes // (4 * runs[0].record["parameters"] * (1 + method.is_linearised))
+    room = max_bytes // (
+        4 * runs[0].record["parameters"] * (2 if getattr(method, "is_linearised", False) else 1)
+    )
     shares = [
         Fraction(int(run.metrics["stored_draws"]), n) for run, n in zip(runs, made, strict=True)
     ]

@@ -9,9 +9,9 @@ from typing import Any
 from bdlrun.backends.recognition import recognise
 from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset, MissingDataError, Reference
+from bdlrun.data.published import PublishedReference, published_reference
 from bdlrun.data.references.prediction_checks import few_samples_note
 from bdlrun.data.references.predictions import read_predictions
-from bdlrun.data.references.published import PublishedReference, published_reference
 from bdlrun.data.references.reference import UNKNOWN_ERROR
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import Setup

@@ -25,11 +25,15 @@ def _noise(key: str, value: Any) -> None:
 
 @dataclass(kw_only=True)
 class Likelihood(Checked):
-    """`for_targets` gives the copy that computes, once the kind of target is known."""
+    """`for_targets` gives the copy that computes, once the kind of target is known.
+
+    Args:
+        noise_std: Leave it None. Only `Gaussian` and `StudentT` have a noise.
+    """
 
     prefix = "likelihood."
     kind: str = field(default="custom", init=False, repr=False)
-    # Every likelihood has this key, so that a sweep can set it. Only those with a noise take it.
+    # Every likelihood has this key, so that a sweep over likelihoods can set it.
     noise_std: Any = setting(None, _noise)
 
     # `classification` or `regression`, which picks the scorer. None serves both.

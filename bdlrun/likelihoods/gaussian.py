@@ -14,13 +14,7 @@ from bdlrun.likelihoods.noise import MeanAndNoise
 @final  # a subclass would inherit a kernel form that is not its own
 @dataclass(kw_only=True)
 class Gaussian(MeanAndNoise):
-    """A quantity with Gaussian noise around the first output.
-
-    Args:
-        noise_std: The noise's true deviation, for the targets as the network sees them. With None,
-            the network has a second output, whose softplus is each row's deviation. `shared`
-            infers one deviation for all rows.
-    """
+    """A quantity with Gaussian noise around the first output."""
 
     kind = "gaussian"
 

@@ -12,7 +12,13 @@ MIN_NOISE_STD = 1e-6
 
 
 class MeanAndNoise(ValueLikelihood):
-    """The deviation is given, or is softplus of the second output, or for a shared one its exp."""
+    """A shared noise follows the module's outputs, as the logarithm of its deviation.
+
+    Args:
+        noise_std: The noise's true deviation, for the targets as the network sees them. With None,
+            the network has a second output, whose softplus is each row's deviation. `shared`
+            infers one deviation for all rows.
+    """
 
     is_unbounded = True
 

@@ -20,9 +20,6 @@ class StudentT(MeanAndNoise):
     """A quantity with Student's t noise around the first output, for data with outliers.
 
     Args:
-        noise_std: The noise's true deviation, for the targets as the network sees them. With None,
-            the network has a second output, whose softplus is each row's deviation. `shared`
-            infers one deviation for all rows.
         df: The degrees of freedom, above 2.
     """
 

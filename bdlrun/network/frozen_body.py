@@ -3,6 +3,7 @@
 These are proposals. The network uses one only after it has agreed with the whole module.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ Cut = tuple[nn.Module, nn.Module]
 
 
 class _Reached(Exception):
-    """Carries the head's input out of the module's forward pass."""
+    """Ends the module's forward pass at the head."""
 
 
 def cut_between_layers(module: nn.Module, rows: Tensor) -> Cut:
@@ -67,14 +68,16 @@ class _UpTo(nn.Module):
         self.module, self.layer = module, layer
 
     def forward(self, inputs: Tensor) -> Tensor:
-        def stop(_: nn.Module, arguments: tuple[Tensor]) -> None:
-            raise _Reached(arguments[0])
+        seen: list[Tensor] = []
 
-        try:
-            with self.layer.register_forward_pre_hook(stop, prepend=True):
-                return self.module(inputs)
-        except _Reached as reached:
-            return reached.args[0]
+        def stop(_: nn.Module, arguments: tuple[Tensor]) -> None:
+            seen.append(arguments[0])
+            if not torch.compiler.is_exporting():  # whose tracer does not survive an exception
+                raise _Reached
+
+        with suppress(_Reached), self.layer.register_forward_pre_hook(stop, prepend=True):
+            self.module(inputs)
+        return seen[0]
 
 
 def _only_holds_others(layer: nn.Module, module: nn.Module) -> bool:

@@ -14,4 +14,4 @@ class SharedNoise(nn.Module):
         self.log_std = nn.Parameter(torch.full((targets,), PRIOR_MEAN))
 
     def forward(self, means: Tensor) -> Tensor:
-        return torch.cat([means, self.log_std.expand_as(means)], -1)
+        return torch.cat([means, self.log_std.expand(means.shape)], -1)

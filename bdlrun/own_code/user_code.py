@@ -13,9 +13,9 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from bdlrun.errors import BdlrunError, UsageError
@@ -58,16 +58,14 @@ def importing_beside(name: str) -> Iterator[None]:
     folder = str(file.parent if file else Path.cwd())
     _forget_outdated_modules(folder)
     _NEIGHBOURS.watch(folder)
-    known, skips_bytecode = set(sys.modules), sys.dont_write_bytecode
-    # Bytecode is matched to its source by whole seconds, which misses a quick edit.
-    sys.dont_write_bytecode = True
+    known, outer, _NEIGHBOURS.current = set(sys.modules), _NEIGHBOURS.current, folder
     sys.path.insert(0, folder)
     importlib.invalidate_caches()
     try:
         yield
     finally:
         sys.path.remove(folder)
-        sys.dont_write_bytecode = skips_bytecode
+        _NEIGHBOURS.current = outer
         for new in set(sys.modules) - known:
             if source := users_file(sys.modules[new]):
                 _imported[new] = folder, _version(source)
@@ -78,6 +76,8 @@ class _Neighbours:
 
     def __init__(self) -> None:
         self._folders: set[str] = set()
+        # The folder whose module is being imported, by whomever.
+        self.current: str | None = None
 
     def watch(self, folder: str) -> None:
         self._folders.add(folder)
@@ -91,14 +91,23 @@ class _Neighbours:
         importer = next((file for file in files if not file.startswith(_IMPORT_SYSTEM)), "")
         above = (str(each) for each in Path(importer).parents)
         folder = next((each for each in above if each in self._folders), None)
-        if folder is None or not is_users(importer):
+        folder = folder if folder and is_users(importer) else self.current
+        if folder is None:
             return None
         spec = PathFinder.find_spec(name, path or [folder])
         if spec is None or spec.origin is None:  # a mere folder does not hide a library
-            return spec and (PathFinder.find_spec(name, path) or spec)
-        if is_users(spec.origin):
+            spec = PathFinder.find_spec(name, path) or spec
+        if spec and spec.origin and spec.origin.endswith(".py") and is_users(spec.origin):
             _imported[name] = folder, _version(spec.origin)
+            spec.loader = _FromSource(name, spec.origin)
         return spec
+
+
+class _FromSource(SourceFileLoader):
+    """Bytecode is matched to its source by whole seconds, which misses a quick edit."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
 
 
 _NEIGHBOURS = _Neighbours()
@@ -131,17 +140,21 @@ def _installed_in(folder: Path) -> frozenset[str]:
 
 def _forget_outdated_modules(folder: str) -> None:
     """All that we imported go together, since each may hold what it took from another."""
-    outdated = []
+    outdated = set()
     for name, module in list(sys.modules.items()):
-        if name != "__main__" and (source := users_file(module)):
-            if name in _imported:
-                outdated += [name] * (_imported[name] != (folder, _version(source)))
-            elif source.startswith(folder) and not name.startswith("bdlrun_user_"):
-                outdated += [name] * (_version(source)[0] > _STARTED)
-    for name in {*outdated, *_imported} if outdated else ():
-        _imported.pop(name, None)
-        with suppress(AttributeError, TypeError, OSError):
-            Path(getattr(sys.modules.pop(name, None), "__cached__")).unlink()  # noqa: B009
+        if name == "__main__" or not (source := users_file(module)):
+            continue
+        if name in _imported:
+            is_outdated = _imported[name] != (folder, _version(source))
+        else:
+            is_neighbour = source.startswith(folder) and not name.startswith("bdlrun_user_")
+            is_outdated = is_neighbour and _version(source)[0] > _STARTED
+        if is_outdated:
+            outdated.add(name)
+    if outdated:
+        for name in outdated | _imported.keys():
+            sys.modules.pop(name, None)
+        _imported.clear()
 
 
 def _version(source: str) -> tuple[int, bytes]:

@@ -15,7 +15,7 @@ from bdlrun import experiment
 from bdlrun.compute.devices import sharing_cores, wait_for
 from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset, Split
-from bdlrun.data.builtin.imdb import TRAIN_ROWS, VOCABULARY_SIZE
+from bdlrun.data.imdb import TRAIN_ROWS, VOCABULARY_SIZE
 from bdlrun.experiment.assembly import assemble
 from bdlrun.settings import Config
 

@@ -120,7 +120,7 @@ class Sheet:
         self, exhibit: Exhibit, runs: Mapping[Job, JobRuns], smoke: bool, overrides: Sequence[str]
     ) -> None:
         self.exhibit = exhibit
-        self._changes = ["the smoke scale"] * smoke + [
+        self._changes = (["the smoke scale"] if smoke else []) + [
             o for o in overrides if not o.startswith(_HARMLESS)
         ]
         self.entries = [

@@ -54,7 +54,11 @@ def labelled_rows(
     elif about.get("table"):
         rows = _from_table(path, about, expected, options or ReadOptions())
     else:
-        forms = ", or a folder with a subfolder of pictures for each class" * expected.are_images
+        forms = (
+            ", or a folder with a subfolder of pictures for each class"
+            if expected.are_images
+            else ""
+        )
         raise UsageError(
             f"This run was not fitted to a table. Give {path} as an .npz with x and y{forms}."
         )
@@ -96,7 +100,7 @@ def _from_arrays(path: Path, about: About, expected: Expected) -> Split:
     )
     if not count:
         targets = one_per_row(targets, part.targets_name)
-    if targets.shape != (shape := (len(inputs), *[count] * bool(count))):
+    if targets.shape != (shape := (len(inputs), count) if count else (len(inputs),)):
         raise UsageError(
             f"{part.targets_name} has shape {list(targets.shape)}. Give {list(shape)}."
         )

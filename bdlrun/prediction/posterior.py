@@ -323,7 +323,9 @@ class RunPosterior(StoredDraws, Posterior):
             with exact_arithmetic():
                 rows = self.network_rows(batch.inputs)
                 columns = self.scorer.columns(rows, self._outputs, len(self), interval)
-            yield columns | {"input_" * (k in columns) + k: v for k, v in batch.labels.items()}
+            yield columns | {
+                f"input_{k}" if k in columns else k: v for k, v in batch.labels.items()
+            }
         if columns is None:
             raise UsageError("The input is empty. Give at least one row.")
         if "lower" in columns:

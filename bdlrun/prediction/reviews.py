@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.data.builtin import imdb
+from bdlrun.data import imdb
 from bdlrun.data.own.table.cells import as_text, key, stripped, tidy
 from bdlrun.data.own.table.files import open_like
 from bdlrun.data.own.table.table import Table

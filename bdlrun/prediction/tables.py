@@ -91,7 +91,8 @@ def row_labels(block: list[Column], kept: Sequence[int]) -> dict[str, Sequence[A
     labels: dict[str, Sequence[Any]] = {}
     for column in (block[position] for position in kept):
         is_taken = column.name in _OUTPUT_NAMES or column.name.startswith("prob_")
-        labels["input_" * is_taken + column.name] = [as_text(cell) for cell in column.cells]
+        name = f"input_{column.name}" if is_taken else column.name
+        labels[name] = [as_text(cell) for cell in column.cells]
     return labels | {"row": block[0].rows}
 
 

@@ -38,8 +38,6 @@ class Custom(Prior):
         factory: `file.py:function`, which returns the distribution.
         options: Passed to the factory by name.
         variance: Passed to the factory, if that has such an argument.
-        scaling: `none`, or `fan_in` to divide a layer's variance by each unit's number of inputs.
-        layers: A variance for each named layer or parameter, which is not scaled.
         mean: `zero`, or `weights` to add the module's own weights to the distribution's mean.
     """
 

@@ -17,14 +17,7 @@ _LAPLACE_RATE = math.sqrt(2)
 @final
 @dataclass(kw_only=True)
 class Gaussian(Prior):
-    """Gaussian weights.
-
-    Args:
-        variance: Of each weight.
-        scaling: `none`, or `fan_in` to divide a layer's variance by each unit's number of inputs.
-        layers: A variance for each named layer or parameter, which is not scaled.
-        mean: `zero`, or `weights` to centre the prior on the module's own weights.
-    """
+    """Gaussian weights."""
 
     kind = "gaussian"
 
@@ -49,9 +42,6 @@ class Laplace(Prior):
 
     Args:
         variance: Of each weight. It is twice the square of the usual scale.
-        scaling: `none`, or `fan_in` to divide a layer's variance by each unit's number of inputs.
-        layers: A variance for each named layer or parameter, which is not scaled.
-        mean: `zero`, or `weights` to centre the prior on the module's own weights.
     """
 
     kind = "laplace"
@@ -77,9 +67,6 @@ class StudentT(Prior):
 
     Args:
         variance: The true variance of each weight, which is above the square of the usual scale.
-        scaling: `none`, or `fan_in` to divide a layer's variance by each unit's number of inputs.
-        layers: A variance for each named layer or parameter, which is not scaled.
-        mean: `zero`, or `weights` to centre the prior on the module's own weights.
         df: The degrees of freedom, above 2.
     """
 

@@ -6,7 +6,7 @@ import pytest
 
 from bdlrun.cli.composition import compose_config, overrides_of
 from bdlrun.data import DATASET_KINDS
-from bdlrun.data.references.published import PUBLISHED
+from bdlrun.data.published import PUBLISHED
 from bdlrun.models import MODEL_KINDS
 from bdlrun.settings.conf_folder import choices
 

@@ -10,7 +10,7 @@ import pytest
 
 from bdlrun.data import load_dataset
 from bdlrun.data.builtin import uci
-from bdlrun.data.builtin.imdb import encode_reviews
+from bdlrun.data.imdb import encode_reviews
 from bdlrun.errors import UsageError
 from bdlrun.settings import DatasetSettings, UciSettings
 from bdlrun.settings.dataset import UCI_SETS

@@ -5,8 +5,8 @@ import pytest
 
 from bdlrun import priors
 from bdlrun.data import MissingDataError, load_dataset
+from bdlrun.data.published import PUBLISHED, cifar_order, imdb_order, published_reference
 from bdlrun.data.references.predictions import read_predictions
-from bdlrun.data.references.published import PUBLISHED, cifar_order, imdb_order, published_reference
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
 from bdlrun.settings import Config, DatasetSettings, MlpSettings, ModelSettings, UciSettings

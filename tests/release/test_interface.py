@@ -9,14 +9,13 @@ from pkgutil import resolve_name
 import pandas as pd
 import pytest
 
-from bdlrun import experiment, settings
+from bdlrun import experiment, methods, priors, settings
 from bdlrun.cli.composition import compose_config
 from tests.release import cases
 
-SETTINGS = """Adam Ae Arrays CustomMethod CustomModel Dataset DeepEnsemble Evaluation Gibbs Hmc
-Likelihood Map Method Mlp Model Posterior Prior Report Sae Sghmc Table Uci"""
+SETTINGS = "Arrays CustomModel Dataset Evaluation Mlp Model Posterior Report Table Uci"
 PUBLIC = [
-    *("run", "fit", "load", "__version__", "errors.UsageError", "experiment.run"),
+    *("run", "fit", "compare", "load", "__version__", "errors.UsageError", "experiment.run"),
     *("data.dataset_from_arrays", "data.imdb.encode_reviews", "data.published.PUBLISHED"),
     *("models.resnet.FilterResponseNorm", "settings.Config", "settings.data_folder"),
     *(f"settings.{name}Settings" for name in SETTINGS.split()),
@@ -41,17 +40,15 @@ def test_the_settings_classes_make_a_run_without_hydra(released):
     config = settings.Config(
         dataset=settings.ArraysSettings(path="classes.npz"),
         model=settings.MlpSettings(hidden=[3], activation="tanh"),
-        method=settings.MAP(
-            epochs=4, batch_size=12, group_size=2, optimizer=settings.Adam(lr=0.02)
-        ),
-        prior=settings.priors.Gaussian(variance=compose_config(cases.CLASSES).prior.variance),
+        method=methods.MAP(epochs=4, batch_size=12, group_size=2, optimizer=methods.Adam(lr=0.02)),
+        prior=priors.Gaussian(variance=compose_config(cases.CLASSES).prior.variance),
         reference="none",
         report=settings.ReportSettings(enabled=False),
     )
     command = [*cases.CLASSES, *cases.MLP, *cases.MAP, "reference=none", "report.enabled=false"]
     assert experiment.run(config).folder == experiment.run(compose_config(command)).folder
-    assert asdict(settings.Config())["method"] == asdict(settings.SAE())
-    assert settings.Config().reference_hmc == settings.HMC()
+    assert asdict(settings.Config())["method"] == asdict(methods.SAE())
+    assert settings.Config().reference_hmc == methods.HMC()
 
 
 def test_the_readmes_example(released):

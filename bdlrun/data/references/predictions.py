@@ -9,9 +9,9 @@ from bdlrun.data.dataset import Dataset
 from bdlrun.data.own.table.cells import Column, counts_up
 from bdlrun.data.own.table.matrix import as_matrix, open_matrix
 from bdlrun.data.own.table.options import FileOptions
+from bdlrun.data.published import PUBLISHED, top_class_accuracy
 from bdlrun.data.reading import array_names, decoding, existing_file, read_user_arrays
 from bdlrun.data.references.prediction_checks import checked_predictions
-from bdlrun.data.references.published import PUBLISHED, top_class_accuracy
 from bdlrun.errors import UsageError
 
 _NOT_SAMPLE_NAMES = {

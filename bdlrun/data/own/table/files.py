@@ -96,7 +96,8 @@ def _align_names(rows: list[Row], are_quoted: bool) -> None:
             are_row_names = len(set(firsts)) == len(firsts) and (are_quoted or not has_fractions)
             # With numbers it is likelier a row that lacks a cell, unless row numbers follow.
             are_names = not numbers or (counts_up(firsts) and "".join(numbers).isdecimal())
-            cells[:0] = [""] * (are_row_names and are_names)
+            if are_row_names and are_names:
+                cells.insert(0, "")
         if filled_width(cells) == width:
             return
 

@@ -83,7 +83,9 @@ def find_header(rows: list[Row], wanted: Collection[str], chosen: str) -> Header
     def votes(index: int) -> list[int]:
         below = chain(columns, repeat(Counter[Trait]()))
         pairs = zip(traits[index], below, strict=False)
-        return [_vote(own, column - Counter([own] * (index > first))) for own, column in pairs]
+        return [
+            _vote(own, column - Counter([own] if index > first else [])) for own, column in pairs
+        ]
 
     def holds_wanted_names(index: int) -> bool:
         if worded[index] and (sum(votes(index)) > 0 or -1 not in votes(index)):
@@ -105,7 +107,7 @@ def find_header(rows: list[Row], wanted: Collection[str], chosen: str) -> Header
         )
     named = [i for i, n in enumerate(matches) if n and chosen != "false" and holds_wanted_names(i)]
     if named or is_named is not False:
-        candidates = named + [first] * (is_named is not False)
+        candidates = named if is_named is False else [*named, first]
         best = max(candidates, key=lambda index: (matches[index], fits[index], -index))
         return Header(
             cells[best], best in named or is_named, rows[best][0], rows[:best], rows[best + 1 :]

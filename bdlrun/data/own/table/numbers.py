@@ -56,7 +56,7 @@ def readings(cell: Cell) -> Readings | None:
     parts = _DECORATED.fullmatch(text[1:-1] if in_brackets else text)
     if parts is None or (parts["currency"] and parts["unit"]):
         return None
-    signs = parts["sign"] + (parts["late_sign"] or "") + "-" * in_brackets
+    signs = parts["sign"] + (parts["late_sign"] or "") + ("-" if in_brackets else "")
     if len(signs) > 1:
         return None
     unit = (parts["currency"] or parts["unit"] or "").strip()

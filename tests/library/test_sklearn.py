@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from sklearn.datasets import load_iris
+from sklearn.model_selection import cross_val_score
+from sklearn.utils.estimator_checks import check_estimator
+from torch import nn
+
+from bdlrun import likelihoods, methods, priors
+from bdlrun.sklearn import BayesianClassifier, BayesianRegressor
+
+pytestmark = pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
+SHORT = {"hidden": (8,), "method": methods.MCLMC(budget=120)}
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("estimator", [BayesianRegressor, BayesianClassifier])
+def test_scikit_learns_own_checks_pass_with_no_exception(estimator):
+    results = check_estimator(estimator(**SHORT), on_fail=None)
+    assert len(results) > 40
+    assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
+
+
+def test_the_regressor_gives_the_closed_form_in_the_datas_own_units():
+    rng = np.random.default_rng(0)
+    inputs = rng.normal([1000, 0], [5, 0.01], (12, 2))
+    targets = 300 + 8 * (inputs[:, 0] - 1000) + rng.normal(0, 20, 12)
+    regressor = BayesianRegressor(
+        hidden=(),
+        method=methods.Laplace(chains=1, draws=20_000, usual_budget=100),
+        prior=priors.Gaussian(variance=1),
+        likelihood=likelihoods.Gaussian(noise_std=0.5),
+    )
+    mean, std = regressor.fit(inputs, targets).predict(inputs, return_std=True)
+    design = np.c_[(inputs - inputs.mean(0)) / inputs.std(0), np.ones(12)]
+    spread = design @ np.linalg.inv(design.T @ design / 0.25 + np.eye(3)) @ design.T
+    np.testing.assert_allclose(
+        mean, targets.mean() + spread @ (targets - targets.mean()) / 0.25, 2e-3
+    )
+    np.testing.assert_allclose(std, targets.std() * np.sqrt(0.25 + np.diag(spread)), 0.01)
+
+
+def test_counts_are_not_standardised():
+    inputs = np.linspace(-1, 1, 60)[:, None]
+    counts = np.random.default_rng(0).poisson(np.exp(1 + inputs[:, 0]))
+    regressor = BayesianRegressor(
+        hidden=(), method=methods.MCLMC(), likelihood=likelihoods.Poisson()
+    )
+    assert regressor.fit(inputs, counts).predict([[1.0]]) == pytest.approx(np.exp(2), rel=0.2)
+
+
+def test_the_classifier_takes_named_labels_and_a_module_of_one_logit():
+    inputs, labels = load_iris(return_X_y=True)
+    names = np.array(["setosa", "other", "other"])[labels]
+    classifier = BayesianClassifier(module=nn.Linear(4, 1), method=methods.MCLMC(budget=200))
+    assert cross_val_score(classifier, 1000 * inputs, names, cv=2).min() > 0.97
+    with pytest.raises(ValueError, match="4 outputs, and the labels 2 classes"):
+        classifier.set_params(module=nn.Linear(4, 4)).fit(inputs, names)
