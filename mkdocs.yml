@@ -11,7 +11,7 @@ plugins:
         python:
           options: {show_root_heading: true, show_root_full_path: false, show_source: false}
 nav:
-  - Start: [index.md, tutorial.md, examples.md]
+  - Start: [index.md, tutorial.md, python.md, examples.md]
   - Methods and verdicts: [methods.md, comparing.md, references.md, outputs.md, report.md]
   - Your problem: [own-data.md, table-files.md, own-code.md, pretrained.md, priors-and-likelihoods.md]
   - Running: [configuration.md, data.md, models.md, sweeps.md, devices.md]

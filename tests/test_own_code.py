@@ -55,8 +55,8 @@ def test_the_readmes_python_runs(bdlrun):
     names = {}
     for code in blocks("README.md", "python"):
         exec(code, names)
-    assert names["result"].metrics["rmse"] < 0.15
-    near, far = names["predictions"]["std"]
+    assert names["predictive"].mean[0] == pytest.approx(np.sin(1), abs=0.1)
+    near, far = names["predictive"].stddev
     assert far > 2 * near
 
 

@@ -23,7 +23,7 @@ def follow(bdlrun, text):
             continue
         for command in code.splitlines():
             outcome = bdlrun(
-                *shlex.split(command)[1:], *["report.enabled=false"] * (" -m " in command)
+                *shlex.split(command)[1:], *(["report.enabled=false"] if " -m " in command else [])
             )
             assert outcome.status == 0, outcome.err
             printed.append(outcome.out)
@@ -63,5 +63,5 @@ def test_the_image_model_tells_dark_pictures_from_bright_ones(bdlrun):
 
 def test_a_method_of_ones_own_is_compared(bdlrun):
     follow(bdlrun, example("Adding a method"))
-    own = pd.read_csv("mala/summary.csv").set_index("method").loc["custom"]
+    own = pd.read_csv("mala/summary.csv").set_index("method").loc["mala"]
     assert (own.passes, own.total_variation < 0.25) == (500, True)

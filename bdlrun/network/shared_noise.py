@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 NAME = "shared_noise.log_std"
 # Of the logarithm of its deviation: 95% of this prior lies between 0.02 and 7.
@@ -14,4 +15,6 @@ class SharedNoise(nn.Module):
         self.log_std = nn.Parameter(torch.full((targets,), PRIOR_MEAN))
 
     def forward(self, means: Tensor) -> Tensor:
-        return torch.cat([means, self.log_std.expand(means.shape)], -1)
+        # As a sum, since `torch.export` would fix the number of rows of a `cat` under `vmap`.
+        targets = len(self.log_std)
+        return pad(means, (0, targets)) + pad(self.log_std, (targets, 0))

@@ -1,96 +1,111 @@
-"""A method is one file and one YAML. A copy of the package gets both, and no other edit."""
+"""A researcher's own methods, as the manual writes them."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
+import re
+import runpy
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pytest
+import torch
 
+import bdlrun as api
+from bdlrun.errors import UsageError
+from bdlrun.methods import MCLMC
 from bdlrun.runs.files import read_csv
+from bdlrun.runs.result import Result
+from tests.problems import LinearRegression, all_draws
 
-ROOT = Path(__file__).parents[2]
-YAML = "defaults:\n  - /schema/method@_here_: bdlrun.methods.climb.Climb\n"
-METHOD = '''
-"""Gradient ascent: theta <- theta + lr * gradient."""
-
-import os
-from dataclasses import dataclass
-
-from bdlrun.text.remarks import Remark
-from bdlrun.methods.base import Draws, Method, Plan, Report, Step
-from bdlrun.methods import Method
-from bdlrun.checks import positive, setting
-from bdlrun.compute.randomness import derive
+DOCS = Path(__file__).parents[2] / "docs"
+PROBLEM = ["dataset=noisy_xor", "dataset.train_size=60", "reference=none"]
+QUIET = [*PROBLEM, "report.enabled=false"]
 
 
-@dataclass(kw_only=True)
-class ClimbSettings(Method):
-    kind: str = "climb"
-    lr: float = setting(0.01, positive)
+@pytest.fixture
+def own(bdlrun):
+    """Writes the manual's files, and gives their classes by name."""
+    classes = {}
+    for page in ("own-code.md", "examples.md", "architecture.md"):
+        for code in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
+            if "bdlrun.methods" in code:
+                (path := Path(re.match(r"# file: (\S+)", code)[1])).write_text(code)
+                classes |= runpy.run_path(str(path))
+    return classes
 
 
-class Climb(Method):
-    Settings = ClimbSettings
-    title = "Hill climbing"
-
-    def __init__(self, problem, settings, seed):
-        super().__init__(problem, settings, seed)
-        self.gradients = problem.gradients(problem.rows)
-        self.plan = Plan(chains=1, draws_per_chain=1, work=6, unit="step")
-
-    def init(self):
-        return {"steps": 0, "theta": self.problem.network.initial(derive(self.seed, "start"))[None]}
-
-    def step(self, state):
-        if state["steps"] == 3 and os.environ.pop("STOP", None):
-            raise KeyboardInterrupt
-        state["theta"] += self.settings.lr * self.gradients(state["theta"])[1]
-        state["steps"] += 1
-        return state, Step(work=1, draws=self.snapshot(state) if state["steps"] == 6 else None)
-
-    def snapshot(self, state):
-        return Draws.one_per_chain(state["theta"], 0)
-
-    def report(self, state):
-        return Report(tables={"climb": [{"steps": 6}]}, notes=[Remark("mode", "It is a mode.")])
-'''
-USE = """
-import json, os
-from bdlrun.cli.main import main
-given = "method=climb dataset=noisy_xor dataset.train_size=60 reference=none checkpoint_seconds=0"
-# Too wide for the MLP kernel, which would be compiled anew for this copy.
-given, quiet = [*given.split(), "model.hidden=[500,500]"], "report.enabled=false"
-os.environ["STOP"] = "1"
-statuses = [main([*given, "run_dir=stopped"]) for _ in range(2)]
-statuses += [main([*given, quiet, "run_dir=unbroken"])]
-statuses += [main(["-m", *given, quiet, "method.lr=0.01,0.02", "output_dir=sweep"])]
-statuses += [main(["table", "sweep", "--out", "table"]), main([*given, "method.lr=-1"])]
-json.dump(statuses, open("statuses.json", "w"))
-"""
-
-
-def test_it_runs_resumes_sweeps_and_reports(tmp_path):
-    for name in ("bdlrun", "conf"):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    (tmp_path / "bdlrun/methods/climb.py").write_text(METHOD)
-    (tmp_path / "conf/method/climb.yaml").write_text(YAML)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    done = subprocess.run(
-        [sys.executable, "-c", USE], cwd=tmp_path, env=environment, capture_output=True, text=True
+def test_the_manuals_mala_matches_the_posterior_and_langevin_with_its_step_does_not(own):
+    linear, keys = LinearRegression.make(), {"step_size": 0.1, "chains": 32, "burn_in": 50}
+    exact, biased = (
+        all_draws(own[n](steps=400, **keys).bind(linear.problem, 0))[0]
+        for n in ("MALA", "Langevin")
     )
-    assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "statuses.json").read_text()) == [130, 0, 0, 0, 0, 2], done.stderr
+    assert linear.worst_error(exact) < 4 < 6 < linear.worst_error(biased)
 
-    assert "Resuming at step 3 of 6" in done.stderr
-    stopped, unbroken = (np.load(tmp_path / n / "predictions.npz") for n in ("stopped", "unbroken"))
-    np.testing.assert_array_equal(stopped["probs"], unbroken["probs"])
-    curve = read_csv(tmp_path / "stopped/curve.csv")
-    assert [float(point["passes"]) for point in curve] == [1, 2, 4, 6]
-    page = (tmp_path / "stopped/report.html").read_text()
-    assert "Hill climbing on noisy_xor" in page
-    assert "It is a mode." in page
-    rows = read_csv(tmp_path / "table/table.csv")
-    assert sorted(row["method.lr"] for row in rows) == ["0.01", "0.02"]
+
+def test_a_subclass_of_method_runs_resumes_and_reports(bdlrun, own, monkeypatch):
+    code = Path("ascent.py").read_text()
+    stop = """
+        if state["steps"] == 3 and os.environ.pop("STOP", None):
+            raise KeyboardInterrupt"""
+    Path("ascent.py").write_text(
+        "import os\n" + code.replace("step(self, state):", f"step(self, state):{stop}")
+    )
+    keys = (
+        "method=custom method.module=ascent.py:Ascent method.budget=24 checkpoint_seconds=0".split()
+    )
+    monkeypatch.setenv("STOP", "1")
+    assert bdlrun(*keys, *PROBLEM, "run_dir=stopped").status == 130
+    resumed, unbroken = bdlrun("resume", "stopped", "--trust-code"), bdlrun(*keys, *QUIET)
+    assert "Resuming at step 3 of 6" in resumed.err
+    np.testing.assert_equal(
+        *(Result.load(each.folder).predictions() for each in (resumed, unbroken))
+    )
+    assert resumed.metrics["passes"] == 24
+    assert "Ascent on noisy_xor" in Path("stopped/report.html").read_text()
+
+
+def test_several_files_are_compared_under_their_own_names(bdlrun, own):
+    Path("both.py").write_text(Path("mala.py").read_text() + Path("langevin.py").read_text())
+    Path("broken.py").write_text("def init(problem, chains): 1 / 0\nstep = init")
+    names = "mala.py,both.py:Langevin,ascent.py,broken.py,mclmc"
+    outcome = bdlrun(
+        "compare", *PROBLEM, "--methods", names, "--budget", "20", "--seeds", "2", "--out", "out"
+    )
+    summary = pd.read_csv("out/summary.csv").set_index("method")
+    assert summary.passes.to_dict() == dict.fromkeys(["mala", "Langevin", "ascent", "mclmc"], 20)
+    assert {row["method"] for row in read_csv(Path("out/curves.csv"))} == {*summary.index}
+    assert "broken: Your init failed" in outcome.out
+    outcome = bdlrun("method=custom", "method.module=both.py", *QUIET)
+    assert (outcome.status, "several methods, MALA, Langevin" in outcome.err) == (2, True)
+
+
+def test_objects_are_compared_at_one_budget_and_told_apart(own):
+    methods = [own["MALA"](), own["MALA"](step_size=0.01), own["Langevin"](), MCLMC(), "map"]
+    compared = api.compare(*PROBLEM, methods=methods, budget=20, seeds=1)
+    assert not compared.failures
+    assert sorted(row["method"] for row in compared.summary) == [
+        "Langevin",
+        "MALA options.step_size=0.001",
+        "MALA options.step_size=0.01",
+        "map",
+        "mclmc",
+    ]
+    assert [run.metrics["passes"] for run in compared.results[:4]] == [20] * 4
+    assert 0 < compared.results[1].metrics["acceptance_rate"] <= 1
+
+
+def test_a_run_of_an_object_is_found_again_and_resumes_only_with_it(own):
+    method = own["Langevin"](steps=6)
+    first = api.run(*QUIET, method=method)
+    assert api.run(*QUIET, method=own["Langevin"](steps=6)).folder == first.folder
+    assert api.run(*QUIET, method=own["Langevin"](steps=6, step_size=0.01)).folder != first.folder
+    assert torch.equal(
+        api.load(first).theta, api.load(api.run(*QUIET, "restart=true", method=method)).theta
+    )
+    (first.folder / "run.json").write_text(json.dumps(first.record | {"status": "stopped"}))
+    with pytest.raises(UsageError, match="method="):
+        api.resume(first.folder)
+    assert api.resume(first.folder, method=method).metrics["nll"] == first.metrics["nll"]
+    with pytest.raises(UsageError, match="given as an argument too"):
+        api.run(*QUIET, "method.steps=3", method=method)
