@@ -3,6 +3,7 @@ import logging
 import os
 
 import pytest
+import torch
 
 from bdlrun.settings import data_folder
 
@@ -33,6 +34,12 @@ def real_data():
         return REAL_DATA
 
     return folder_with
+
+
+@pytest.fixture(autouse=True)
+def seeded_layers():
+    """Layers draw their first weights from torch's own generator."""
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -68,9 +68,15 @@ def make_problem(dataset, model=None, variance=1.0, noise_std=None, device=CPU):
     return problem_of(dataset, model, priors.Gaussian(variance=variance), likelihood, device)
 
 
+@dataclass(kw_only=True)
+class ProblemWithData(Problem):
+    """For a test to look at."""
+
+    dataset: Dataset | None = None
+
+
 def problem_of(dataset, module, prior, likelihood, device=CPU):
-    """It keeps the `dataset`, for a test to look at."""
-    problem = Problem.build(dataset.training_rows(), module, prior, likelihood, device)
+    problem = ProblemWithData.build(dataset.training_rows(), module, prior, likelihood, device)
     problem.dataset = dataset
     return problem
 

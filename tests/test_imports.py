@@ -25,8 +25,9 @@ def test_help_and_a_mistyped_key_do_not_wait_for_torch(tmp_path):
     code = """
 import sys
 from bdlrun.cli.main import main
-commands = "--help", "method.budgte=1", "method=sgld method.lrr=1", "prior=laplase", "compare method.x=1"
-assert [main(each.split()) for each in commands] == [0, 2, 2, 2, 2]
+commands = "--help", "sede=1", "method.budgte=1", "method=sgld method.lrr=1", "prior=laplase"
+commands += ("compare method.x=1",)
+assert [main(each.split()) for each in commands] == [0, 2, 2, 2, 2, 2]
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)

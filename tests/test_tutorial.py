@@ -56,7 +56,9 @@ def test_the_image_model_tells_dark_pictures_from_bright_ones(bdlrun):
             folder / f"{number}.png"
         )
     # Nothing may be downloaded here, so the body is a random one.
-    follow(bdlrun, example("A pretrained").replace("=DEFAULT", "=null model.size=32"))
+    follow(
+        bdlrun, example("A pretrained").replace("=DEFAULT", "=null model.start=fresh model.size=32")
+    )
     found = pd.read_csv("classes.csv")
     assert (found.prediction == found.file.str.partition("/")[0]).all()
 

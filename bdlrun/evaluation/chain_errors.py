@@ -64,17 +64,19 @@ def monte_carlo_errors(scorer: Scorer, ours: np.ndarray, chains: ChainValues) ->
         if name in found[0]
     }
     if "agreement" in found[0]:
-        errors["agreement_mcse"] = _agreement_error(scorer, ours, chains.values[:, : len(ours)])
+        errors["agreement_mcse"] = _agreement_error(ours, chains.values[:, : len(ours)])
     return errors
 
 
-def _agreement_error(scorer: Scorer, ours: np.ndarray, chains: np.ndarray) -> float:
+def _agreement_error(ours: np.ndarray, chains: np.ndarray) -> float:
     """By the multiplier bootstrap, since the jackknife often misses every step of an argmax."""
     count, mean = len(chains), chains.mean(0)
     deviations = (chains - mean) / math.sqrt(count * (count - 1))
     weights = derive(0, "agreement").standard_normal((_RESAMPLES, count), np.float32)
     resampled = (mean + np.tensordot(each, deviations, 1) for each in weights)
-    return float(np.std([scorer.distances(ours, each)["agreement"] for each in resampled], ddof=1))
+    # A resample may leave 0 to 1, so it is no argument for `metrics.agreement`.
+    agreements = [np.mean(ours.argmax(-1) == each.argmax(-1)) for each in resampled]
+    return float(np.std(agreements, ddof=1))
 
 
 def _stride(scorer: Scorer, predictive: RunningPredictive) -> int:

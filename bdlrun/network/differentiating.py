@@ -46,8 +46,12 @@ class _WithGradients:
     def __call__(self, rows: Tensor) -> Any:
         is_wanted = torch.is_grad_enabled()
         with torch.enable_grad(), KeepingGraphs():
-            own = rows if rows.requires_grad else rows.detach()
-            outputs = self.forward(own.requires_grad_(rows.is_floating_point()))
+            own = (
+                rows
+                if rows.requires_grad
+                else rows.detach().requires_grad_(rows.is_floating_point())
+            )
+            outputs = self.forward(own)
         if not isinstance(outputs, Tensor):
             return outputs
         if is_wanted and (rows.requires_grad or self._is_trainable(outputs)):

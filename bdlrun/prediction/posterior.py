@@ -83,7 +83,9 @@ class RunPosterior(StoredDraws, Posterior):
             checks.require("weights" in about["model"], "weights", weights, expected)
             about["model"]["weights"] = str(weights)
         self.device = resolve_device(device)
-        self._trust_code, self._module = trust_code, module
+        # In a dict, or it would count as a part of this module.
+        self._given = {"module": module, "likelihood": likelihood}
+        self._trust_code = trust_code
         self._expected = Expected.of(about)
         self.class_names = tuple(about["class_names"])
         self.input_shape = tuple(about["input_shape"])
@@ -91,14 +93,13 @@ class RunPosterior(StoredDraws, Posterior):
             Scaling(np.array(about[name]["mean"]), np.array(about[name]["std"]))
             for name in ("input_scaling", "target_scaling")
         )
-        self._given_likelihood = likelihood
         if module is not None or trust_code:
             _ = self.network  # so that another network is refused at once
 
     @cached_property
     def scorer(self) -> Scorer:
         run = self._folder.parent
-        return stored_scorer(run, self.description, self._given_likelihood, self._trust_code)
+        return stored_scorer(run, self.description, self._given["likelihood"], self._trust_code)
 
     @property
     def likelihood(self) -> Likelihood:  # type: ignore[override]
@@ -181,7 +182,7 @@ class RunPosterior(StoredDraws, Posterior):
 
     def _rebuilt(self) -> tuple[nn.Module, Tensor]:
         run, outputs = self._folder.parent, self.likelihood.model_outputs
-        return rebuilt(run, self.description, outputs, self._module, self._trust_code)
+        return rebuilt(run, self.description, outputs, self._given["module"], self._trust_code)
 
     def _check_without_a_probe(self, network: FlatNetwork) -> None:
         """Format 1 stored none. But the run's predictions serve, if its data is at hand."""

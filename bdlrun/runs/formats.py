@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from bdlrun.errors import UsageError
-from bdlrun.runs.identity import digest, problem_part, settings_identity
+from bdlrun.runs.identity import digest, problem_part, settings_identity, unusual_keys
 from bdlrun.settings.schemas import config_from
 
 # Raise this, and add an upgrade and a test fixture, with any change to what a run stores.
@@ -95,6 +95,10 @@ def upgraded_record(record: dict[str, Any], settings: dict[str, Any] | None) -> 
         with suppress(UsageError):  # a table needs no more than the record and the metrics
             record["identity"] = settings_identity(config_from(settings)) | record["identity"]
             record["problem_id"] = digest(problem_part(record["identity"]))
+    if "unusual_keys" not in record:
+        record["unusual_keys"] = []
+        with suppress(UsageError, KeyError):
+            record["unusual_keys"] = unusual_keys(record["identity"])
     if record["format_version"] == 1 and record["status"] == "finished":
         record["remarks"] = []
         for level in ("note", "warning"):

@@ -14,6 +14,7 @@ import numpy as np
 from bdlrun.checks import flatten
 from bdlrun.files.large_arrays import row_blocks
 from bdlrun.settings import Config, ProblemSettings
+from bdlrun.settings.conf_folder import method_class
 
 Identity = dict[str, Any]
 
@@ -59,6 +60,13 @@ def settings_identity(config: Config) -> Identity:
         for key, value in flatten(asdict(config))
         if not {key, key.partition(".")[0]} & _UNCOUNTED
     }
+
+
+def unusual_keys(identity: Identity) -> list[str]:
+    """The method's settings that are not its general defaults. This imports torch."""
+    defaults = dict(flatten(asdict(method_class(identity["method.kind"])()), "method."))
+    own = (key for key in identity if key.startswith("method.") and key != "method.name")
+    return [key for key in own if identity[key] != defaults.get(key)]
 
 
 def problem_part(identity: Identity) -> Identity:

@@ -11,7 +11,7 @@ import torch
 from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset
 from bdlrun.runs.formats import FORMAT_VERSION
-from bdlrun.runs.identity import Identity, array_digest, digest, problem_part
+from bdlrun.runs.identity import Identity, array_digest, digest, problem_part, unusual_keys
 from bdlrun.version import __version__
 
 
@@ -24,6 +24,8 @@ def new_record(
         "id": digest(identity),
         "problem_id": digest(problem_part(identity)),
         "identity": identity,
+        # For tables, which do without torch and so without the method's class.
+        "unusual_keys": unusual_keys(identity),
         "hmc_version": hmc_version,
         "dataset": dataset.name,
         "task": dataset.task,

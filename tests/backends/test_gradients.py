@@ -172,13 +172,15 @@ def test_the_likelihoods_are_the_usual_densities():
     outputs = torch.tensor([[0.5, -1.0], [2.0, 0.3]], dtype=torch.float64)
     values, learned_std = torch.tensor([0.0, 1.0]), np.log1p(np.exp([-1.0, 0.3])) + 1e-6
     np.testing.assert_allclose(
-        Gaussian(None).log_prob(outputs, values), stats.norm.logpdf([0, 1], [0.5, 2], learned_std)
+        Gaussian(noise_std=None).log_prob(outputs, values),
+        stats.norm.logpdf([0, 1], [0.5, 2], learned_std),
     )
     np.testing.assert_allclose(
-        Gaussian(0.3).log_prob(outputs, values), stats.norm.logpdf([0, 1], [0.5, 2], 0.3)
+        Gaussian(noise_std=0.3).log_prob(outputs, values), stats.norm.logpdf([0, 1], [0.5, 2], 0.3)
     )
     np.testing.assert_allclose(
-        Categorical(2).log_prob(outputs, values.long()), -np.log1p(np.exp([-1.5, 1.7]))
+        Categorical().for_targets(2).log_prob(outputs, values.long()),
+        -np.log1p(np.exp([-1.5, 1.7])),
     )
 
 

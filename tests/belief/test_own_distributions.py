@@ -64,7 +64,7 @@ def test_a_likelihood_is_right_inside_its_support_and_beyond(family, exact):
 
 def test_a_prior_gives_no_error_for_a_proposal_that_overflowed(tmp_path):
     (file := tmp_path / "scale").write_text("1")
-    parts = td.Normal(torch.zeros(2), torch.tensor([0.1, 1.0]))
+    parts = td.Normal(torch.zeros(2), torch.tensor([0.1, 1.0]), validate_args=True)
     theta = torch.tensor([0.3, torch.nan, torch.inf])
     for given in (td.MixtureSameFamily(td.Categorical(torch.ones(2)), parts), Wrapping(file)):
         log_probs = prior(given).log_prob(theta)

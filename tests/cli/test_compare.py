@@ -68,7 +68,9 @@ def test_methods_are_ranked_at_one_budget_and_a_failure_is_listed(bdlrun):
 @pytest.mark.parametrize("kind", [kind for kind in BRIEF if kind != "smc"])
 def test_every_method_takes_most_of_its_budget_and_little_more(bdlrun, kind):
     keys = [*SMALL, "reference=none", QUICK[-1], f"method={kind}", "+every_method.budget=200"]
-    assert 170 <= bdlrun(*keys).metrics["passes"] <= 215  # HMC's lengths are random
+    # A climb need not use all of its quarter of a training, and HMC's lengths are random.
+    least = 135 if kind in ("map", "deep_ensemble", "ae") else 150 if kind == "laplace" else 170
+    assert least <= bdlrun(*keys).metrics["passes"] <= 215
 
 
 @pytest.mark.parametrize("start", ["optimised", "smc"])
@@ -90,7 +92,9 @@ def test_each_dataset_is_ranked_by_its_own_distance(bdlrun):
     np.savez("values", x=inputs, y=inputs @ [1.0, -2.0])
     np.savez("classes", x=inputs, y=inputs[:, 0] > 0)
     keys = ["dataset=arrays", "dataset.path=values.npz,classes.npz", *SMALL[1:], "--seeds", "1"]
-    verdict = bdlrun("compare", *keys, "--methods", "map,mclmc", "--budget", "30").out
+    verdict = bdlrun(
+        "compare", *keys, "--methods", "map,mclmc", "--budget", "30", "method.arrival=none"
+    ).out
     assert "by total variation, " in verdict
     assert "by w1, " in verdict
     assert verdict.count("it takes more than one seed to show a lead on ") == 2
@@ -103,7 +107,7 @@ def test_each_dataset_is_ranked_by_its_own_distance(bdlrun):
         ("--methods smc method.budget=5", "method.budget=5 is too small"),
         ("--methods sea", "no method 'sea'"),
         ("--methods map method.friction=0.1", "None of these methods has"),
-        ("--methods a.py,b.py", "one method of your own"),
+        ("--methods a.py method.module=b.py", "leave method.module out"),
         ("--budget 0", "--budget=0"),
         ("--methods map dataset.train_size=1", "dataset.train_size=1"),
     ],
@@ -118,7 +122,12 @@ def test_in_python_it_takes_a_module_and_ranks_without_a_reference():
     inputs = np.random.default_rng(0).normal(size=(80, 2))
     given = {"module": nn.Linear(2, 2), "inputs": inputs, "targets": inputs @ [1.0, -2.0]}
     found = api.compare(
-        "reference=none", methods=["map", "mclmc", "smc"], budget=60, seeds=2, **given
+        "reference=none",
+        "method.arrival=none",
+        methods=["map", "mclmc", "smc"],
+        budget=60,
+        seeds=2,
+        **given,
     )
     assert "the lowest test NLL" in found.verdict
     assert [row["nll"] for row in found.summary] == sorted(row["nll"] for row in found.summary)
@@ -128,7 +137,7 @@ def test_in_python_it_takes_a_module_and_ranks_without_a_reference():
 
 def test_folds_are_averaged_and_missing_ones_are_told(bdlrun, real_data):
     keys = ["experiment=uci_benchmark", f"data_dir={real_data('uci')}", QUICK[-1], "-m"]
-    keys += ["+every_method.budget=24"]
+    keys += ["+every_method.budget=24", "+every_method.arrival=none"]
     bdlrun(*keys, "dataset.name=yacht,boston", "dataset.fold=0,1,2", "seed=0,1")
     bdlrun(*keys, "dataset.name=yacht", "dataset.fold=0,1", "method=map")
     out = bdlrun("table", "outputs", "--out", "out").out

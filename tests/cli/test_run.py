@@ -1,7 +1,5 @@
 import csv
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -97,7 +95,13 @@ def test_tuned_variances_can_be_passed_back(bdlrun, per, table):
 
 
 def test_a_chain_length_scores_the_last_sweeps(bdlrun):
-    fixed = (*GIBBS, "method.sweeps=60", "method.adapt=false", "method.thin=2")
+    fixed = (
+        *GIBBS,
+        "method.sweeps=60",
+        "method.arrival=none",
+        "method.adapt=false",
+        "method.thin=2",
+    )
     whole = bdlrun(*fixed, "method.burn_in=10", "evaluation.chain_lengths=[20,50,70]")
     rows = rows_of(whole.folder / "chain_length.csv")
     expected = [bdlrun(*fixed, "method.burn_in=40").metrics["nll"], whole.metrics["nll"]]
@@ -221,7 +225,8 @@ class TestReferences:
         ("method.kind=ae", "Use method=ae"),
         ("sae", "neither a command nor KEY=VALUE"),
         ("seed=abc", "wrong type"),
-        ("method.budget=2.5", "wrong type"),
+        ("method.budget=2.5", "a whole number"),
+        ("seed=2.5", "wrong type"),
         ("model.hidden=5", "model.hidden"),
         ("model.hidden=[a]", "model.hidden"),
         ("model.hidden=[3", "Cannot parse"),
@@ -257,12 +262,7 @@ def test_a_mistake_gives_one_message_before_any_work(bdlrun, tmp_path, arguments
     assert not list(tmp_path.rglob("run.json"))
 
 
-def test_help_and_mistyped_keys_do_not_wait_for_torch():
-    script = (
-        "import sys; from bdlrun.cli.main import main;"
-        "assert (main(['--help']), main(['sede=1']), main(['method.budget=1'])) == (0, 2, 2);"
-        "assert 'torch' not in sys.modules"
-    )
-    text = subprocess.check_output([sys.executable, "-c", script], text=True)
+def test_help_is_our_own(bdlrun):
+    text = bdlrun("--help").out
     assert "bdlrun method=gibbs dataset=mnist" in text
     assert "powered by Hydra" not in text

@@ -3,11 +3,13 @@
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from bdlrun import experiment
+from bdlrun.runs import shortcuts
 from bdlrun.settings.conf_folder import method_class
 from tests.commands import QUICK
 
@@ -32,6 +34,9 @@ def test_the_second_time_needs_no_torch(bdlrun):
 
 @pytest.mark.parametrize("change", ["data", "version", "data during the run"])
 def test_a_change_is_never_answered_with_the_old_run(bdlrun, monkeypatch, change):
+    (source := Path("package/runs/shortcuts.py").absolute()).parent.mkdir(parents=True)
+    source.write_text("version = 2")
+    monkeypatch.setattr(shortcuts, "__file__", str(source))
     save_rows(0)
     with monkeypatch.context() as patch:
         if change == "data during the run":
@@ -41,5 +46,6 @@ def test_a_change_is_never_answered_with_the_old_run(bdlrun, monkeypatch, change
     if change == "data":
         save_rows(1)
     if change == "version":
-        monkeypatch.setattr(method_class("sae"), "version", 2)
+        source.write_text("version = 99")
+        monkeypatch.setattr(method_class("sae"), "version", 99)
     assert bdlrun(*OWN).folder != first

@@ -8,7 +8,7 @@ from bdlrun.data import MissingDataError, load_dataset
 from bdlrun.data.published import PUBLISHED, cifar_order, imdb_order, published_reference
 from bdlrun.data.references.predictions import read_predictions
 from bdlrun.errors import UsageError
-from bdlrun.likelihoods import Likelihood
+from bdlrun.likelihoods import Auto
 from bdlrun.settings import Config, DatasetSettings, MlpSettings, ModelSettings, UciSettings
 from tests.data.competition import CIFAR_GROUP_ROWS, ENERGY_SAMPLES, write_competition_files
 
@@ -33,7 +33,7 @@ def config_for(kind, model, variance, noise_std=None, **dataset):
         dataset=DatasetSettings(kind=kind, **dataset),
         model=ModelSettings(kind=model) if isinstance(model, str) else model,
         prior=priors.Gaussian(variance=variance),
-        likelihood=Likelihood(noise_std=noise_std),
+        likelihood=Auto(noise_std=noise_std),
     )
 
 

@@ -169,16 +169,16 @@ def test_subsets_and_held_out_rows_follow_the_split(split):
     assert sorted(table[table.part == "train"].patient.value_counts()) == [4] + [6] * 6
     held_out, fitted = (
         set(table[table.part == "train"].patient.iloc[rows])
-        for rows in dataset.held_out_rows(11, np.random.default_rng(0))
+        for rows in dataset.training_rows().held_out(11, np.random.default_rng(0))
     )
     assert (len(held_out), len(fitted), held_out & fitted) == (2, 5, set())
 
     dataset, table = split({"day": DAYS[::-1]}, train_size=40)
     assert table[table.part == "train"].day.tolist() == DAYS[89:49:-1].tolist()
-    assert dataset.held_out_rows(4, np.random.default_rng(0))[0].tolist() == [0, 1, 2, 3]
+    assert dataset.training_rows().held_out(4, np.random.default_rng(0))[0].tolist() == [0, 1, 2, 3]
 
     dataset, _ = split({"day": DAYS}, split="random")
-    held_out, _ = dataset.held_out_rows(9, np.random.default_rng(5))
+    held_out, _ = dataset.training_rows().held_out(9, np.random.default_rng(5))
     assert held_out.tolist() == sorted(np.random.default_rng(5).permutation(90)[:9])
 
 

@@ -59,9 +59,9 @@ def test_the_lower_bound_is_scipys_exact_one(hits):
 
 def test_agreement_and_total_variation():
     ours, theirs = binary([0.9, 0.4, 1.0]), binary([0.6, 0.7, 1.0])
-    assert scorer_for(Categorical(2), Scaling(), ()).distances(ours, theirs) == pytest.approx(
-        {"agreement": 2 / 3, "total_variation": 0.2}
-    )
+    assert scorer_for(Categorical().for_targets(2), Scaling(), ()).distances(
+        ours, theirs
+    ) == pytest.approx({"agreement": 2 / 3, "total_variation": 0.2})
 
 
 @pytest.mark.parametrize("count", [30, 47])

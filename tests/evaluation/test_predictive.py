@@ -27,7 +27,11 @@ def rng():
 
 
 def assessing(dataset, reference=None):
-    likelihood = Categorical(len(dataset.class_names)) if dataset.class_names else Gaussian(None)
+    likelihood = (
+        Categorical().for_targets(len(dataset.class_names))
+        if dataset.class_names
+        else Gaussian(noise_std=None)
+    )
     scorer = scorer_for(likelihood, dataset.target_scaling, dataset.class_names)
     return Assessment(scorer, dataset, reference, EvaluationSettings(), 0)
 
@@ -50,7 +54,7 @@ def test_probabilities_are_averaged_by_chain_and_by_window(rng):
     logits = 3 * rng.normal(size=(4, 20, 6, 3))
     probs, predict = (
         special.softmax(logits, -1),
-        streamed(Categorical(3), logits, starts=(0, 5, 17)),
+        streamed(Categorical().for_targets(3), logits, starts=(0, 5, 17)),
     )
     whole = predict(rng)
     np.testing.assert_allclose(whole.probs, probs.mean((0, 1)))
@@ -64,10 +68,10 @@ def test_probabilities_are_averaged_by_chain_and_by_window(rng):
 def test_regression_scores_are_those_of_the_mixture_in_the_targets_units(rng):
     outputs, standard = rng.normal(size=(2, 30, 200, 2)), rng.normal(0, 2, 200)
     standard[0] = 500  # every density underflows here
-    predictions = streamed(Gaussian(None), outputs, standard)(rng)
+    predictions = streamed(Gaussian(noise_std=None), outputs, standard)(rng)
     flat, targets = outputs.reshape(60, 200, 2), 10 + 3 * standard
     parts = stats.norm(10 + 3 * flat[..., 0], 3 * (np.logaddexp(0, flat[..., 1]) + 1e-6))
-    scorer = scorer_for(Gaussian(None), Scaling(np.array(10.0), np.array(3.0)), ())
+    scorer = scorer_for(Gaussian(noise_std=None), Scaling(np.array(10.0), np.array(3.0)), ())
     found = scorer.against_targets(predictions, targets, EvaluationSettings())
     assert found["nll"] == pytest.approx(
         -special.logsumexp(parts.logpdf(targets), 0, b=1 / 60).mean()
@@ -89,7 +93,7 @@ def test_regression_scores_are_those_of_the_mixture_in_the_targets_units(rng):
 def test_each_sample_has_its_own_noise_and_all_parts_of_a_long_chain_are_sampled(rng):
     means = np.zeros((2, 1500, 3, 1))
     means[1, 750:] = 100
-    samples = streamed(Gaussian(2.0), means)(rng).samples
+    samples = streamed(Gaussian(noise_std=2.0), means)(rng).samples
     np.testing.assert_allclose((samples > 50).mean(1), 0.25, atol=0.005)
     assert stats.kstest(samples[samples < 50] / 2, "norm").pvalue > 0.001
 

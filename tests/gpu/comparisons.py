@@ -115,7 +115,7 @@ def prediction_error(problem, on_cpu):
     results = []
     for each in (problem, on_cpu):
         scorer = scorer_for(each.likelihood, each.dataset.target_scaling, each.dataset.class_names)
-        evaluator = Evaluator(each, scorer)
+        evaluator = Evaluator(each, each.dataset, scorer)
         state = evaluator.init(chains=2, draws=2, traced=True, window_starts=[])
         evaluator.add(state, theta.to(each.device), [0, 1, 0, 1], [0, 0, 1, 1])
         traces = [trace.values for trace in state.traces.values()]

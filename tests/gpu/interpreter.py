@@ -169,5 +169,5 @@ def run_gibbs(engine, defect=None):
         mock.patch.object(choice, "choose_engine", choose),
         mock.patch.object(*DEFECTS[defect]) if defect else nullcontext(),
     ):
-        method = Gibbs(Case().rule().problem, settings, seed=0)
+        method = settings.bind(Case().rule().problem, seed=0)
         return method.plan, all_draws(method)[0]

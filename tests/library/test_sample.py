@@ -25,7 +25,7 @@ x, y = (torch.from_numpy(each) for each in np.load(sys.argv[1]).values())
 known = bdlrun.priors.Gaussian(variance=0.5), bdlrun.likelihoods.Gaussian(noise_std=1.0)
 hmc = bdlrun.methods.HMC(iterations=500, warmup=150, chains=16, leapfrog_steps=3)
 laplace = bdlrun.methods.Laplace(usual_budget=200, chains=16, draws=350)
-draws = [bdlrun.sample(torch.nn.Linear(3, 1), (x, y), each, *known).theta for each in (hmc, laplace)]
+draws = [bdlrun.sample(torch.nn.Linear(3, 1), (x, y), m, *known).theta for m in (hmc, laplace)]
 np.save(sys.argv[2], torch.stack(draws))
 assert not {"hydra", "omegaconf", "bdlrun.settings", "bdlrun.runs"} & set(sys.modules)
 """
@@ -56,7 +56,7 @@ def test_the_command_makes_the_same_draws(kind, tmp_path):
         "likelihood": likelihoods.Gaussian(noise_std=0.5),
     }
     ours = bdlrun.sample(network(), (X, VALUES), seed=3, **chosen)
-    keys = "dataset.standardize=false seed=3 reference=none report.enabled=false".split()
+    keys = ["dataset.standardize=false", "seed=3", "reference=none", "report.enabled=false"]
     result = bdlrun.fit(
         network(), X, VALUES, *keys, f"run_dir={tmp_path}", test=(X, VALUES), **chosen
     )

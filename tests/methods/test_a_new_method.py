@@ -51,9 +51,12 @@ def test_a_subclass_of_method_runs_resumes_and_reports(bdlrun, own, monkeypatch)
     Path("ascent.py").write_text(
         "import os\n" + code.replace("step(self, state):", f"step(self, state):{stop}")
     )
-    keys = (
-        "method=custom method.module=ascent.py:Ascent method.budget=24 checkpoint_seconds=0".split()
-    )
+    keys = [
+        "method=custom",
+        "method.module=ascent.py:Ascent",
+        "method.budget=24",
+        "checkpoint_seconds=0",
+    ]
     monkeypatch.setenv("STOP", "1")
     assert bdlrun(*keys, *PROBLEM, "run_dir=stopped").status == 130
     resumed, unbroken = bdlrun("resume", "stopped", "--trust-code"), bdlrun(*keys, *QUIET)

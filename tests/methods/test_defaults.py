@@ -40,6 +40,12 @@ def test_the_same_check_fails_without_the_climb(kind):
     assert linear.errors(at_defaults(linear.problem, kind, "method.arrival=none")[1])[0] > 2
 
 
+def test_swag_takes_an_outlier_among_its_resampled_rows_for_no_blow_up():
+    linear = RawRegression.make(100, 0.1, 0)
+    linear.problem.targets[0] += 5
+    assert at_defaults(linear.problem, "swag")[2].metrics["blow_ups"] < 8
+
+
 def test_swag_has_a_spread_however_few_the_rows():
     linear = RawRegression.make(20, 1.0, 0)
     assert 0.5 < linear.errors(at_defaults(linear.problem, "swag")[1])[1] < 2

@@ -5,6 +5,8 @@ from bdlrun.backends.autograd import Autograd
 from bdlrun.core.gradients import PosteriorGradients
 from bdlrun.data import Dataset, Split
 from bdlrun.methods import HMC
+from bdlrun.methods.mcmc.hmc import leapfrog
+from bdlrun.methods.mcmc.whole_steps import RepeatedLeapfrog
 from bdlrun.settings import MlpSettings
 from tests.problems import all_draws, make_problem, random_dataset
 
@@ -19,9 +21,9 @@ def test_warm_up_finds_the_scales_and_a_step_that_is_then_frozen():
     for iterations in (301, 500):
         method = HMC(iterations=iterations, warmup=300, leapfrog_steps=8).bind(problem, 0)
         _, state = all_draws(method)
-        steps.append(state.step_size.tolist())
+        steps.append(state.tuning.step_size.tolist())
     variances = 1 / (np.r_[np.square(inputs).sum(0), 200] + 1)
-    np.testing.assert_allclose(state.inverse_mass, np.tile(variances, (4, 1)), rtol=0.3)
+    np.testing.assert_allclose(state.tuning.inverse_mass, np.tile(variances, (4, 1)), rtol=0.3)
     assert 0.65 < method.report(state).metrics["acceptance_rate"] < 0.9
     assert steps[0] == steps[1]
 
@@ -42,12 +44,14 @@ def test_the_compiled_leapfrog_is_the_plain_one():
     problem = make_problem(random_dataset(rows=300), variance=1 / 3)
     theta, momentum, noise = torch.randn(3, 3, problem.size, generator=torch.manual_seed(0))
     step_size = torch.tensor([[0.01], [0.02], [0.005]])
-    rest = step_size, step_size * noise.sigmoid(), 10
-    ours, plain = [theta.clone(), momentum.clone()], [theta.clone(), momentum.clone()]
+    rest = step_size, noise.sigmoid(), 1.0, 10
     kernel = problem.gradients(300)
     kernel.route.on_all_rows = None  # a trajectory in the kernel never comes back for one
-    kernel.leapfrog(*ours, *rest)
-    PosteriorGradients(problem, Autograd(problem, 3), 300).leapfrog(*plain, *rest)
+    autograd = PosteriorGradients(problem, problem.prior, Autograd(problem, 3), 300)
+    ours, plain = (
+        RepeatedLeapfrog(each, leapfrog)(theta.clone(), momentum.clone(), *rest)
+        for each in (kernel, autograd)
+    )
     assert problem.rows_seen == 2 * 3 * 10 * 300
     assert (plain[0] - theta).abs().max() > 0.1
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)

@@ -152,7 +152,7 @@ def test_some_weights_are_inferred_and_the_rest_kept(build, infer, names, is_cac
     result = fit(module, X, LABELS, f"model.infer={infer}")
     posterior = api.load(result, module=module)
     assert [slot.name for slot in posterior.network.slots] == names
-    assert posterior.network.body is not None == is_cached
+    assert (posterior.network.body is not None) == is_cached
     assert ("slower_route" in codes(result, "note")) != is_cached
     np.testing.assert_allclose(
         result.predictions()["probs"], own_probabilities(result, module), atol=1e-5

@@ -7,7 +7,7 @@ from bdlrun.likelihoods import Gaussian
 
 
 def mixture_quantile(means, stds, level):
-    return Gaussian(None).mixture_quantile(np.stack([means, stds]), level)
+    return Gaussian(noise_std=None).mixture_quantile(np.stack([means, stds]), level)
 
 
 @pytest.mark.parametrize("level", [0.0005, 0.05, 0.51, 0.95])

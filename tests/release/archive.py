@@ -1,6 +1,6 @@
 """Makes tests/fixtures/runs-of-format-N.tar.xz with the bdlrun that Python imports.
 
-    python tests/release/archive.py tests/fixtures
+    python -m tests.release.archive tests/fixtures
 
 Run it once for each release. Never make a released format's archive again: it stands for what
 users have stored. For each stopped run, expected.json holds what an unbroken one gave.
@@ -21,8 +21,8 @@ import numpy as np
 from PIL import Image
 
 import bdlrun
-from bdlrun.runs.driver import Driver
 from bdlrun.runs.formats import FORMAT_VERSION
+from tests.steps import after_each_step
 
 COMMON = "reference=none report.enabled=false device=cpu threads=1 data_dir=data"
 MLP = "model.hidden=[3] model.activation=tanh"
@@ -154,20 +154,16 @@ def make(name, folder):
 @contextmanager
 def counting(name, last=None):
     """Yields the steps of that run, apart from its reference's. The `last` one meets Ctrl-C."""
-    take_step, steps = Driver._timed_step, []
+    steps = []
 
-    def counted(driver, state):
-        step = take_step(driver, state)
+    def counted(driver, step):
         if driver.folder.name == name:
             steps.append(step)
             if len(steps) == last:
                 signal.raise_signal(signal.SIGINT)
-        return step
 
-    Driver._timed_step = counted
-    with suppress(KeyboardInterrupt):
+    with after_each_step(counted), suppress(KeyboardInterrupt):
         yield steps
-    Driver._timed_step = take_step
 
 
 def means_of(result):

@@ -19,7 +19,7 @@ from bdlrun import assembly, experiment
 from bdlrun.cli.composition import compose_config
 from bdlrun.cli.main import main
 from bdlrun.errors import StoppedError
-from bdlrun.runs.driver import Driver
+from tests.steps import after_each_step
 
 
 def write_inputs(checkout):
@@ -46,18 +46,15 @@ def write_inputs(checkout):
 
 @contextmanager
 def stopped_in(step):
-    take_step, steps = Driver._timed_step, []
+    steps = []
 
-    def counted(driver, state):
-        steps.append(take_step(driver, state))
+    def counted(_, taken):
+        steps.append(taken)
         if len(steps) == step:
             signal.raise_signal(signal.SIGINT)
-        return steps[-1]
 
-    Driver._timed_step = counted
-    with suppress(StoppedError, KeyboardInterrupt):
+    with after_each_step(counted), suppress(StoppedError, KeyboardInterrupt):
         yield
-    Driver._timed_step = take_step
 
 
 def freeze(make, step):

@@ -24,7 +24,8 @@ from tests.release.conftest import FIXTURES, assert_as_released
 STOPPED = [name for name, (_, share) in archive.RUNS.items() if share]
 FINISHED = [name for name in archive.RUNS if name not in STOPPED]
 # Runs whose remaining steps have changed since, with the version of the method that began them.
-GOES_ON_OTHERWISE = {("sgld_early", 1)}
+# SMC's many resamplings turn another machine's rounding into other particles.
+GOES_ON_OTHERWISE = {("sgld_early", 1), ("sgld_late", 1), ("smc_early", 1), ("smc_early", 2)}
 
 
 @pytest.fixture(params=range(2, FORMAT_VERSION + 1), ids="format {}".format)
@@ -40,7 +41,9 @@ def resume(name):
     python = read_record(folder)["attempts"][0]["versions"]["python"]
     is_upgraded = python.split(".")[1] != str(sys.version_info.minor)
     objects = archive.objects() if name.startswith("fit") else {}
-    return api.resume(folder, trust_code=True, same_code=is_upgraded, **objects)
+    # Format 2 hashed the vectors of spectral norm, whose last bits differ between machines.
+    is_unsure = name == "factory" and read_record(folder)["format_version"] == 2
+    return api.resume(folder, trust_code=True, same_code=is_upgraded or is_unsure, **objects)
 
 
 @pytest.mark.parametrize("name", STOPPED)
@@ -52,7 +55,9 @@ def test_a_stopped_run_ends_as_its_release_would_have(expected, name, caplog):
     assert (result.record["id"], result.record["identity"]) == (before["id"], before["identity"])
     assert sorted(Path("data/references").iterdir()) == cached
     if (name, before["identity"]["method_version"]) in GOES_ON_OTHERWISE:
-        assert result.metrics["draws"] > 0
+        assert result.predictions()["probs"] == pytest.approx(
+            np.array(expected[name]["means"]), abs=0.15
+        )
     else:
         assert_as_released(result, expected[name])
     is_older = (
@@ -65,7 +70,7 @@ def test_upgraded_settings_leave_nothing_to_todays_defaults(expected):
     for folder in Path("outputs").iterdir():
         settings = read_settings(folder)
         unset = dict(flatten(asdict(config_from(settings)))).keys() - dict(flatten(settings)).keys()
-        assert unset <= {"method.usual_budget", "method.usual_epochs"}
+        assert unset <= {"method.usual_budget", "method.usual_epochs", "method.name"}
 
 
 def test_finished_and_resumed_runs_share_the_rows_of_a_table(bdlrun, expected):

@@ -1,7 +1,7 @@
 import pytest
 
-from bdlrun.runs.driver import Driver
 from tests.runs.tiny import GIBBS, config_of, run_in
+from tests.steps import after_each_step
 
 
 @pytest.fixture(scope="package")
@@ -15,20 +15,18 @@ def unbroken(gibbs, tmp_path_factory):
 
 
 @pytest.fixture
-def after_step(monkeypatch):
+def after_step():
     """`after_step(n, action)` acts once, inside the n-th step from now. It returns the steps."""
-    take_step = Driver._timed_step
+    current = {"steps": [], "count": 0}
+
+    def counted(_, step):
+        current["steps"].append(step)
+        if len(current["steps"]) == current["count"]:
+            current["action"]()
 
     def arrange(count=0, action=None):
-        steps = []
+        current.update(steps=[], count=count, action=action)
+        return current["steps"]
 
-        def counted(driver, state):
-            steps.append(take_step(driver, state))
-            if len(steps) == count:
-                action()
-            return steps[-1]
-
-        monkeypatch.setattr(Driver, "_timed_step", counted)
-        return steps
-
-    return arrange
+    with after_each_step(counted):
+        yield arrange

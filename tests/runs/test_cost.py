@@ -24,4 +24,4 @@ def test_seconds_leave_out_compiling_and_evaluation(tmp_path, gibbs, unbroken, m
     monkeypatch.setattr("numba.core.event.timer", lambda: clock[0])
     monkeypatch.setattr(Gibbs, "step", slow_step)
     monkeypatch.setattr(Evaluator, "add", slow_add)
-    assert run_in(tmp_path, gibbs).metrics["seconds"] == 5
+    assert run_in(tmp_path, gibbs, method={"arrival": "none"}).metrics["seconds"] == 5

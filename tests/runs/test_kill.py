@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from bdlrun.experiment import run
-from bdlrun.runs.driver import Driver
 from tests.runs.tiny import (
     METHODS,
     assert_same_result,
@@ -19,6 +18,7 @@ from tests.runs.tiny import (
     regression_overrides,
     run_in,
 )
+from tests.steps import after_each_step
 
 # A forked child starts at once. Its runs have one thread, so it needs no pool of the parent's.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
@@ -29,13 +29,11 @@ def die():
 
 
 def run_until_killed(config, place, count):
-    calls, take_step = itertools.count(1), Driver._timed_step
+    calls = itertools.count(1)
 
-    def step(driver, state):
-        taken = take_step(driver, state)
+    def step(*_):
         if place == "step" and next(calls) == count:
             die()
-        return taken
 
     def fsync(descriptor):
         is_results = Path(config.run_dir, "posterior", "posterior.json").exists()
@@ -43,8 +41,9 @@ def run_until_killed(config, place, count):
             os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
             die()
 
-    Driver._timed_step, os.fsync = step, fsync
-    run(config)
+    os.fsync = fsync
+    with after_each_step(step):
+        run(config)
 
 
 def kill_repeatedly(config, rng):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,9 @@ def test_the_shortcut_sees_a_change_behind_a_link(tmp_path, monkeypatch, unbroke
     Path("store/a/circle").symlink_to(".")
     for path in Path("store").rglob("*.png"):  # so that an edit shows on a coarse clock too
         os.utime(path, (0, 0))
-    config = config_of("dataset=images", "dataset.path=pictures", "model=mlp", "run_dir=run")
+    config = asdict(
+        config_of("dataset=images", "dataset.path=pictures", "model=mlp", "run_dir=run")
+    )
     run = Result.load(shutil.copytree(unbroken.folder, "run"))
     shortcuts.remember(config, run, time.time_ns())
     assert shortcuts.known_result(config) == run

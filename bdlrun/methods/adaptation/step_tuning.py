@@ -79,22 +79,24 @@ class TunedStep:
         self.step = self.step_factor * share * found.variances
         self.last_sound = theta.clone().where(self.level.isinf()[:, None], self.last_sound)
 
-    def take_back_blow_ups(
-        self,
-        problem: Problem,
-        theta: Tensor,
-        before: Tensor,
-        mean_log_likelihood: Tensor,
-        temperature: float,
+    def are_sound(
+        self, problem: Problem, theta: Tensor, before: Tensor, fit: Tensor, temperature: float
     ) -> Tensor:
-        """After an epoch from `before`, a chain that blew up goes back. Returns which did not."""
-        fit, prior = problem.rows * mean_log_likelihood, problem.prior.log_density
+        """Which chains did not blow up in an epoch from `before`, whose log-likelihood is `fit`."""
+        prior, hotter, slack = problem.prior.log_density, max(1, temperature), problem.rows / 10
         level, fit_before = fit + prior(theta), self.level - prior(before)
         # In equilibrium the level lies half a unit below the mode for each parameter, and the fit
         # for each that the data determines. A predicted noise hides a blow-up from the first test.
-        hotter, slack = max(1, temperature), problem.rows / 10
         sound = level.isfinite() & (level > self.level - hotter * (problem.size + 20) - slack)
-        sound &= fit > fit_before - hotter * (min(problem.size, problem.rows) / 4 + 20) - slack
+        determined = min(problem.size, problem.rows)
+        return sound & (fit > fit_before - hotter * (determined / 4 + 20) - slack)
+
+    def take_back_blow_ups(
+        self, problem: Problem, theta: Tensor, before: Tensor, fit: Tensor, temperature: float
+    ) -> Tensor:
+        """A chain that blew up goes back, and halves its step. Returns which did not."""
+        sound = self.are_sound(problem, theta, before, fit, temperature)
+        level = fit + problem.prior.log_density(theta)
         self.level, own = level.where(sound, self.level), sound[:, None]
         self.last_sound = before.where(own, self.last_sound)
         if not sound.all():

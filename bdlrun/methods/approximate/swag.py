@@ -102,7 +102,16 @@ class SWAG(Fitted):
             log_likelihood, gradient = self.gradients.with_likelihood(theta, rows)
             theta.addcmul_(state.tuned.step, gradient)
             found.append(log_likelihood / self._batch_size)
-        state.tuned.take_back_blow_ups(self.problem, theta, before, torch.stack(found).mean(0), 1)
+        problem, tuned = self.problem, state.tuned
+        fit = problem.rows * torch.stack(found).mean(0)
+        if self.resample and not tuned.are_sound(problem, theta, before, fit, 1).all():
+            # The epoch may only have drawn an outlier that the last one missed, so all rows decide.
+            fit, fit_before = (
+                problem.log_likelihood(each, problem.inputs, problem.targets, counted=False)
+                for each in (theta, tuned.last_sound)
+            )
+            tuned.level = fit_before + problem.prior.log_density(tuned.last_sound)
+        tuned.take_back_blow_ups(problem, theta, before, fit, 1)
         self.collect(state)
 
     def collect(self, state: FitState) -> None:

@@ -205,10 +205,11 @@ class SAE(BudgetedMethod[SaeState]):
         return self.trainer.start(group, index, state.theta[group], state.anchors[group])
 
     def _schedule(self, training: Training) -> Schedule:
-        """Later members climb only if Adam alone left a first member short of the bulk."""
+        """After the second member, they climb only if Adam has left one short of the bulk."""
         if training.index == 0:
             return self._first
-        return self._short_with_climb if training.climb.was_needed else self._short
+        climbs = training.index == 1 or training.climb.was_needed
+        return self._short_with_climb if climbs else self._short
 
     def snapshot(self, state: SaeState) -> Draws:
         return Draws.one_per_chain(state.training.best_theta, 0)

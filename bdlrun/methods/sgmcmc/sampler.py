@@ -172,9 +172,8 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
             before = theta.clone()
             log_likelihoods, temperatures = self.sample_epoch(state)
         if tuned:
-            sound = tuned.take_back_blow_ups(
-                self.problem, theta, before, log_likelihoods, self.temperature
-            )
+            fit = self.problem.rows * log_likelihoods
+            sound = tuned.take_back_blow_ups(self.problem, theta, before, fit, self.temperature)
             state.momentum[~sound] = 0
             temperatures = temperatures if sound.all() else None
         else:

@@ -187,7 +187,7 @@ def _setting_columns(rows: list[Row], at_one_budget: bool) -> list[str]:
     """Not those in which methods differ merely by their defaults or by having other keys."""
     everyone = [row.settings for row in rows]
     by_method = [[row.settings for row in same] for same in grouped(rows, lambda row: row.method)]
-    unusual = {key for row in rows for key in unusual_settings(row.settings) if not at_one_budget}
+    unusual = {key for row in rows for key in unusual_settings(row.runs[0]) if not at_one_budget}
 
     def is_shown(key: str) -> bool:
         if any(varies(same, key) for same in by_method):

@@ -92,7 +92,7 @@ def _how_to_read(comparison: Comparison) -> Iterable[str]:
 def _settings_without_a_column(comparison: Comparison) -> Iterable[str]:
     methods = defaultdict(list)
     for method, row in {row.method: row for row in comparison.rows}.items():
-        keys = [k for k in unusual_settings(row.settings) if k not in comparison.setting_columns]
+        keys = [k for k in unusual_settings(row.runs[0]) if k not in comparison.setting_columns]
         methods[", ".join(assignments(row.settings, keys))].append(method)
     return (f"Every {', '.join(names)} row has {text}." for text, names in methods.items() if text)
 

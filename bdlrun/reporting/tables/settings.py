@@ -4,13 +4,10 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
 from typing import Any, TypeVar
 
-from bdlrun.checks import flatten
 from bdlrun.runs.result import Result
 from bdlrun.settings.conf_folder import choices
-from bdlrun.settings.schemas import group_from
 
 Settings = dict[str, Any]
 Item = TypeVar("Item")
@@ -51,13 +48,9 @@ def deciding_draws(settings: Settings) -> Settings:
     }
 
 
-def unusual_settings(settings: Settings) -> Settings:
-    """The method's settings that are not its built-in defaults."""
-    kind, name = settings["method.kind"], settings.get("method.name")
-    defaults = dict(flatten(asdict(group_from("method", {"kind": kind})), "method."))
-    defaults["method.name"] = name  # it stands in the method's own column
-    own = {key: value for key, value in settings.items() if key.startswith("method.")}
-    return {key: value for key, value in own.items() if value != defaults.get(key)}
+def unusual_settings(run: Result) -> list[str]:
+    """The method's keys that did not have their general defaults."""
+    return run.record["unusual_keys"]
 
 
 def setting_text(value: Any) -> str:

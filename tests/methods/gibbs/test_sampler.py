@@ -20,7 +20,7 @@ def problem():
 
 
 def report_of(problem, **settings):
-    method = Gibbs(**settings).bind(problem, 0)
+    method = Gibbs(arrival="none", **settings).bind(problem, 0)
     return method.report(all_draws(method)[1])
 
 

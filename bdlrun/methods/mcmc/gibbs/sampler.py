@@ -133,10 +133,12 @@ class Gibbs(ArrivingMethod[GibbsState]):
     def prepare(self) -> Plan:
         problem, seed = self.problem, self.seed
         if problem.prior.family.is_bounded and (self.start != "prior" or problem.is_started):
-            raise UsageError(
-                "A chain may start outside the bounds of your prior. Use method.start=prior and "
-                "model.start=fresh."
+            remedy = (
+                "method.start=prior and model.start=fresh"
+                if problem.is_started
+                else "method.start=prior"
             )
+            raise UsageError(f"A chain may start outside the bounds of your prior. Use {remedy}.")
         self.blocks = make_blocks(problem.network, self.blocking, self.block_size)
         self._variances = initial_variances(read_variances(self.proposal_variance), self.blocks)
         self._block_of_parameter = torch.from_numpy(self.blocks.block_of_parameter).to(
