@@ -58,6 +58,8 @@ def _check_fields(settings: Any, prefix: str) -> None:
 
 def _converted(key: str, value: Any, annotation: Any) -> Any:
     """The value as the field's type, so that 2e4 serves as a budget and a dict as an optimiser."""
+    if getattr(value, "shape", None) == ():  # such as the `std()` of an array or a tensor
+        value = value.item()
     allowed = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
     if value is None and type(None) in allowed:
         return None

@@ -1,5 +1,6 @@
 """The draws of a posterior, as a module."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,11 +13,13 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional
 
+from bdlrun.core.rows import as_numbers
 from bdlrun.errors import UsageError
 from bdlrun.files.atomic import write_atomically
 from bdlrun.likelihoods import Likelihood
 from bdlrun.likelihoods.custom import likelihood_probe
 from bdlrun.likelihoods.predictive import Mixture, over_classes
+from bdlrun.network.derived_state import fill_singular_vectors
 from bdlrun.network.drawn import DrawnNetworks
 from bdlrun.network.probe import Probe
 from bdlrun.priors import Prior
@@ -30,7 +33,7 @@ FILE_VERSION = 1
 class Origin:
     """What a posterior of `sample` was made with, so that it can be saved and gone on from."""
 
-    # As they were given, and None for one of the user's own that has not been given again.
+    # As passed to `sample`. `prior` is None if it was custom and the posterior was loaded.
     prior: Prior | None
     likelihood: Likelihood
     classes: int
@@ -47,10 +50,25 @@ class Units(nn.Module):
     target_mean: Tensor
     target_std: Tensor
 
-    def __init__(self, **values: Tensor) -> None:
+    def __init__(self, input_shape: tuple[int, ...], **values: Tensor) -> None:
         super().__init__()
+        self.input_shape = input_shape
         for name, value in values.items():
             self.register_buffer(name, value)
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        """As the run's network takes its rows, which is how a run reads arrays of pictures too."""
+        shape, given = self.input_shape, tuple(x.shape[1:])
+        if tuple(x.shape[-len(shape) :]) == shape and len(given) >= len(shape):
+            return x
+        if len(shape) == 3 and given == (*shape[1:], shape[0]):
+            return x.movedim(-1, 1)
+        if shape == (1, *given):
+            return x[:, None]
+        raise UsageError(
+            f"The input has shape {list(x.shape)}, but the posterior was fitted to rows of shape "
+            f"{list(shape)}. Give one or more such rows."
+        )
 
 
 class Posterior(nn.Module):
@@ -110,7 +128,7 @@ class Posterior(nn.Module):
         Returns:
             `[draws, rows, outputs]`. A run's posterior gives means and noises in the target's unit.
         """
-        x = torch.as_tensor(x)
+        x = _as_tensor(x)
         outputs = self.networks(self._network_inputs(x))[..., : self.likelihood.model_outputs]
         if self.units is not None and self.likelihood.of_one_target.has_noise:
             outputs = self._in_target_units(outputs, self.units)
@@ -126,7 +144,7 @@ class Posterior(nn.Module):
             For quantities a mixture, with `mean`, `variance`, `log_prob` and `sample`. For classes
                 a `Categorical`, or for one logit or several labels a `Bernoulli`, with `probs`.
         """
-        x = self._network_inputs(torch.as_tensor(x))
+        x = self._network_inputs(_as_tensor(x))
         if self.likelihood.of_one_target.task == "classification":
             return over_classes(self.likelihood, self.networks.in_groups(x))
         if self.units is None:
@@ -142,13 +160,13 @@ class Posterior(nn.Module):
             index: From 0 to `len(posterior) - 1`, or counted from the end.
 
         Returns:
-            A copy of your module with that draw's weights. For Laplace it is the linearised
-                network, and for a run it includes the run's standardisation.
+            A copy of your module with that draw's weights, which returns `[rows, outputs]`. For
+                Laplace it is the linearised network, and for a run it includes the standardisation.
         """
         index, networks = range(len(self))[index], self.networks
         if networks.centres is None and self.units is None:
-            return networks.with_weights(networks.theta[index])["whole"]
-        units = None if self.units is None else Units(**self.units.state_dict())
+            return fill_singular_vectors(networks.with_weights(networks.theta[index])["whole"])
+        units = copy.deepcopy(self.units)
         return _OnlyDraw(Posterior(networks.take([index]), self.likelihood, [0], {}, units=units))
 
     def save(self, path: str | Path) -> None:
@@ -186,7 +204,7 @@ class Posterior(nn.Module):
 
     def _network_inputs(self, x: Tensor) -> Tensor:
         theta = self.networks.theta
-        x = x.to(theta.device)
+        x = x.to(theta.device) if self.units is None else self.units.laid_out(x.to(theta.device))
         if self.units is not None and self.units.input_std.numel():  # token ids have none
             return ((x - self.units.input_mean) / self.units.input_std).to(theta.dtype)
         return x.to(theta.dtype) if x.is_floating_point() else x
@@ -208,6 +226,10 @@ class _OnlyDraw(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.posterior(x)[0]
+
+
+def _as_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else torch.tensor(as_numbers(x, "inputs").copy())
 
 
 def _keys_of(chosen: Prior | Likelihood) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from bdlrun.compute.devices import exact_arithmetic, resolve_device
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods.custom import likelihood_probe
 from bdlrun.network import adoption
-from bdlrun.network.drawn import DrawnNetworks
+from bdlrun.network.drawn import DrawnNetworks, dtype_of
 from bdlrun.network.flat import FlatNetwork
 from bdlrun.network.probe import Probe, probe_rows
 from bdlrun.network.recognising import difference_from_stored
@@ -46,16 +46,16 @@ def open_posterior(
         likelihood_probe(bound) or 0, probe
     ):
         raise UsageError(f"The likelihood is not the one that {path} was made with. Restore it.")
-    module, stored = adoption.own_copy(module), Probe(**about["probe"])
+    own, stored = adoption.own_copy(module), Probe(**about["probe"])
     rows = probe_rows(stored.rows)[:16]
     if difference := difference_from_stored(
-        module, rows, about["outputs"], about["parameters"], stored
+        own, rows, about["outputs"], about["parameters"], stored
     ):
         raise UsageError(
             f"The module is not the one that {path} was made with: {difference}. Restore its code "
             "and frozen weights as they were."
         )
-    network = FlatNetwork(module, rows.to(resolve_device(device)), noises=bound.shared_noises)
+    network = FlatNetwork(own, rows.to(resolve_device(device)), noises=bound.shared_noises)
     origin = Origin(
         prior=_built(priors, about["prior"]),
         likelihood=chosen,
@@ -64,7 +64,7 @@ def open_posterior(
         rows=stored.rows,
     )
     return Posterior(
-        DrawnNetworks(network, tensors["theta"], tensors.get("centres")),
+        DrawnNetworks(network, tensors["theta"], tensors.get("centres"), dtype_of(module)),
         bound,
         about["chains"],
         about["diagnostics"],

@@ -1,6 +1,6 @@
 """`sample`, and the one loop over a method's steps, which the command uses too."""
 
-import logging
+import copy
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,17 +19,15 @@ from bdlrun.compute.clock import collecting_uncounted
 from bdlrun.core import assembly
 from bdlrun.core.problem import Problem
 from bdlrun.errors import InferenceWarning, UsageError
-from bdlrun.kernels.timing import compiling_times
+from bdlrun.kernels.timing import compiling_uncounted
 from bdlrun.methods import SAE, Method, Plan, Step
 from bdlrun.methods.kept_draws import KeptDraws
 from bdlrun.metrics.diagnostics import convergence_warnings
-from bdlrun.network.drawn import DrawnNetworks
+from bdlrun.network.drawn import DrawnNetworks, dtype_of
 from bdlrun.network.probe import describe_rows
 from bdlrun.network.weights import inferred
 from bdlrun.posterior import Origin, Posterior
 from bdlrun.text.remarks import Remark
-
-log = logging.getLogger(__name__)
 
 _SECONDS_BEFORE_A_BAR = 2.0
 
@@ -90,8 +88,8 @@ def sample(
         module: Any network. Its parameters that require a gradient are inferred. It is copied, and
             left as it is.
         data: The inputs and the targets, as tensors or arrays. Classes are numbered from 0.
-        method: An object of `bdlrun.methods`, or of your own subclass. None is `SAE`, as long as
-            `bdlrun.fit` has it.
+        method: An object of `bdlrun.methods`, or of your own subclass. None is `SAE`, with the
+            same budget and epochs as in `bdlrun.fit`.
         prior: An object of `bdlrun.priors`, or the `torch.distributions` object of one weight.
             None is `Gaussian(variance=0.2)`.
         likelihood: An object of `bdlrun.likelihoods`, or a function from the outputs to the
@@ -117,7 +115,7 @@ def sample(
     """
     if method is None:
         method = SAE(usual_epochs=300, usual_budget=6000, short_epochs=50)
-    expected = "an object such as bdlrun.methods.HMC()"
+    expected = "an object, made with brackets as in bdlrun.methods.HMC()"
     checks.require(isinstance(method, Method), "method", repr(method), expected)
     checks.require(
         isinstance(seed, int | np.integer) and seed >= 0, "seed", seed, "a whole number from 0"
@@ -129,7 +127,7 @@ def sample(
 
         with (
             devices.repeatable(problem.device),
-            shown(method.kind, plan, 0, progress_bar, _SECONDS_BEFORE_A_BAR) as show,
+            showing_progress(method.kind, plan, 0, progress_bar, _SECONDS_BEFORE_A_BAR) as show,
         ):
 
             def after_step(state: Any, step: Step) -> None:
@@ -150,7 +148,7 @@ def sample(
         if plan.is_mcmc:
             diagnostics |= kept.chain_diagnostics()
             doubts += convergence_warnings(diagnostics, plan.chains)
-        networks = DrawnNetworks(problem.network, draws.theta, draws.centres)
+        networks = DrawnNetworks(problem.network, draws.theta, draws.centres, dtype_of(module))
     for doubt in doubts:
         warnings.warn(doubt.text, InferenceWarning, stacklevel=2)
     notes = [*report.notes, *slower_routes(problem)]
@@ -181,16 +179,17 @@ def run_steps(
 @contextmanager
 def _timed(tally: Tally, device: torch.device) -> Iterator[None]:
     # Whichever run of a sweep came first would otherwise be charged for building the kernels.
-    with compiling_times() as compiling, collecting_uncounted(compiling):
+    left_out: list[float] = []
+    with compiling_uncounted(), collecting_uncounted(left_out):
         started = time.perf_counter()
         yield
         devices.wait_for(device)
         elapsed = time.perf_counter() - started
-    tally.seconds += elapsed - sum(compiling)
+    tally.seconds += elapsed - sum(left_out)
 
 
 @contextmanager
-def shown(
+def showing_progress(
     label: str, plan: Plan, done: int, wanted: bool | None = None, delay: float = 0.0
 ) -> Iterator[Callable[[Step], None]]:
     """A progress bar, and the function that advances it."""
@@ -234,7 +233,10 @@ def _problem(
 
     rows = assembly.rows_from(data)
     module, outputs = assembly.adopted(given, rows)
+    rows = assembly.with_class_numbers(rows, outputs, likelihood)
     chosen, classes = assembly.likelihood_for(rows, outputs, likelihood)
+    # The posterior keeps them, and the caller may go on to change theirs.
+    prior, chosen = copy.copy(prior), copy.copy(chosen)
     bound = chosen.for_targets(classes, rows.target_count, outputs)
     rows = replace(rows, targets=assembly.checked_targets(rows, bound, classes, outputs))
     assembly.check_outputs(module, rows, bound)
@@ -247,6 +249,7 @@ def _problem(
     if earlier is not None:
         problem.starts = _starts_from(earlier, problem)
     described = describe_rows(rows.inputs[:: max(1, rows.inputs.size // 2_000_000)])
+    described["dtype"] = rows.inputs.dtype.name
     origin = Origin(
         prior=prior, likelihood=chosen, classes=classes, targets=rows.target_count, rows=described
     )

@@ -16,6 +16,7 @@ from torch.distributions import Distribution
 
 from bdlrun import likelihoods
 from bdlrun.methods import Method
+from bdlrun.network import adoption
 from bdlrun.network.mlp import mlp
 from bdlrun.sampling import sample
 
@@ -54,7 +55,14 @@ class _BayesianNetwork(BaseEstimator):
             likelihood,
             seed=int(seed),
             start="fresh" if self.module is None else None,
-        ).double()  # so that a row's prediction does not depend on the others in its batch
+        )
+        if self.module is None:  # so that rounding does not depend on the other rows of a batch
+            self.posterior_.double()
+
+    def _outputs_of_module(self, X: np.ndarray) -> int | None:
+        if self.module is None:
+            return None
+        return adoption.count_outputs(adoption.own_copy(self.module), torch.zeros(2, X.shape[1]))
 
     def _standardised(self, X: np.ndarray) -> np.ndarray:
         # By hand, since `transform` follows the caller's choice of data frames as output.
@@ -92,15 +100,15 @@ class BayesianRegressor(RegressorMixin, _BayesianNetwork):
     def fit(self, X: Any, y: Any) -> Self:
         """Draw from the posterior, given the rows `X` and their targets `y`."""
         X, y = validate_data(self, X, y, y_numeric=True, dtype=np.float64, ensure_min_samples=2)
-        given = likelihoods.Gaussian() if self.likelihood is None else self.likelihood
-        likelihood = likelihoods.Custom.of_any(given, 1).for_targets(classes=0)
+        outputs, given = self._outputs_of_module(X), self.likelihood
+        if given is None:
+            given = likelihoods.Gaussian(noise_std="shared" if outputs == 1 else None)
+        likelihood = likelihoods.Custom.of_any(given, outputs or 1).for_targets(classes=0)
         y, self.target_mean_, self.target_std_ = y.astype(float), 0.0, 1.0
         if likelihood.is_unbounded:
             self.target_mean_, self.target_std_ = y.mean(), y.std() or 1.0
         targets = (y - self.target_mean_) / self.target_std_
-        # For a module of the user's, `sample` goes by its outputs.
-        chosen = given if self.module is None else self.likelihood
-        self._sample(X, targets, likelihood.model_outputs, chosen)
+        self._sample(X, targets, likelihood.model_outputs, given)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -137,10 +145,9 @@ class BayesianClassifier(ClassifierMixin, _BayesianNetwork):
             raise ValueError("The labels hold only one class. A classifier needs two or more.")
         given = likelihoods.Auto() if self.likelihood is None else self.likelihood
         outputs = likelihoods.Custom.of_any(given, classes).for_targets(classes).model_outputs
-        self._sample(X, labels, outputs, self.likelihood)
-        if (found := self.posterior_.likelihood.model_outputs) > classes:
-            del self.posterior_
+        if (found := self._outputs_of_module(X) or 0) > classes:
             raise ValueError(f"The module has {found} outputs, and the labels {classes} classes.")
+        self._sample(X, labels, outputs, self.likelihood)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -7,18 +7,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bdlrun import checks
-from bdlrun.cli.composition import check_overrides, register_own_method
+from bdlrun.cli.composition import check_overrides, is_own_method, register_own_method
 from bdlrun.cli.launch import hand_over
+from bdlrun.cli.resume import values_of
 from bdlrun.errors import StoppedError, UsageError
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.result import Result
 from bdlrun.runs.search import failures_by_method
-from bdlrun.settings.conf_folder import choices, packaged_keys
+from bdlrun.settings.conf_folder import choices, method_class, packaged_keys
 
 if TYPE_CHECKING:
     from bdlrun.experiment.comparison import Compared
 
 BUDGET, SEEDS = 1000, 3
+_OPTIONS = "method.options."
 _SET_OTHERWISE = {
     "method": "Use --methods.",
     "seed": "Use --seeds.",
@@ -88,19 +90,35 @@ def _names_and_keys(
             kind for kind in choices("method") if kind != "custom" or "method.module" in keys
         ]
     named = list(dict.fromkeys(each.strip() for each in methods if isinstance(each, str)))
-    own = [name for name in named if "." in name or ":" in name]
+    own = [name for name in named if is_own_method(name)]
     if own and "method.module" in keys:
         raise UsageError("Name your own methods in --methods, and leave method.module out.")
     known = {
         key for name in named for key in packaged_keys("method", "custom" if name in own else name)
     }
+    options = [each for each in overrides if own and each.lstrip("+").startswith(_OPTIONS)]
     common = []
-    for each in overrides:
+    for each in (each for each in overrides if each not in options):
         group, _, rest = each.lstrip("+").partition(".")
         if group == "method" and (name := rest.partition("=")[0].partition(".")[0]) not in known:
             raise UsageError(f"None of these methods has the key method.{name}. Leave it out.")
         common.append(f"+every_method.{rest}" if group == "method" else each)
-    return [register_own_method(name) if name in own else name for name in named], common
+    shares = _shared_out(own, values_of(options))
+    return [register_own_method(n, shares.get(n)) if n in own else n for n in named], common
+
+
+def _shared_out(modules: list[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each of the user's methods gets those of the options that it has."""
+    shares: dict[str, dict[str, Any]] = {module: {} for module in modules}
+    for key, value in options.items():
+        name = key.removeprefix(_OPTIONS)
+        for module in modules:
+            names = method_class("custom")(module=module).option_names()
+            if names is None or name in names:
+                shares[module][name] = value
+        if not any(name in share for share in shares.values()):
+            raise UsageError(f"None of your methods has the option {name}. Leave it out.")
+    return shares
 
 
 def _sweep(

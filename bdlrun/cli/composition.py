@@ -3,7 +3,7 @@
 import copy
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cache
@@ -62,12 +62,17 @@ def register_schemas() -> None:
             store.store(group=f"schema/{group}", name=schema.kind, node=schema, package=group)
 
 
-def register_own_method(module: str) -> str:
+def is_own_method(choice: str) -> bool:
+    return re.fullmatch(r"[^(),]*[.:][^(),]*", choice) is not None
+
+
+def register_own_method(module: str, options: Mapping[str, Any] | None = None) -> str:
     """Makes the method in this file a choice that a sweep can take, and returns its name."""
     name = re.sub(r"\W", "_", re.split(r"[:/\\]", module.removesuffix(".py"))[-1])
     while name in choices("method") or _own_methods.setdefault(name, module) != module:
         name = f"own_{name}"
     keys = packaged_keys("method", "custom") | {"module": module.replace("${", "\\${")}
+    keys["options"] = dict(options or {})
     ConfigStore.instance().store(name, keys, group="method", package="method")
     return name
 
@@ -118,6 +123,9 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
         key, equals, names = override.partition("=")
         if key in _OPTIONAL_GROUPS:
             override = key + equals + ",".join(map(preset_file, names.split(",")))
+        elif key == "method":
+            chosen = (register_own_method(n) if is_own_method(n) else n for n in names.split(","))
+            override = key + equals + ",".join(chosen)
         # Hydra first composes a sweep without its swept keys, where the default choice of a group
         # would refuse the keys of the chosen ones. In each job, the later override wins.
         group, swept = _group_choices(override)
@@ -266,8 +274,12 @@ def _unknown_key(key: str, overrides: Sequence[str]) -> UsageError:
     if group not in GROUPS or "kind" not in node:
         return error
     kinds = groups.get(group, []) if group == "method" else []
-    is_shared = any(parts[0] in packaged_keys(group, kind) for kind in kinds)
+    is_shared = any(
+        parts[0] in packaged_keys(group, kind) for kind in kinds if kind in choices(group)
+    )
     remedy = (
         f" For the methods that have it, write +every_method.{rest}=VALUE." if is_shared else ""
     )
+    if node["kind"] == "custom" and group == "method":
+        remedy += f" For a setting of your own, write +method.options.{rest}=VALUE."
     return UsageError(f"For {group}={node['kind']}: {error}{remedy}")

@@ -1,5 +1,6 @@
 """A problem from a module and plain tensors, with nothing rescaled."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from bdlrun import likelihoods
 from bdlrun.core import given_weights
-from bdlrun.core.rows import Rows
+from bdlrun.core.rows import Rows, as_numbers
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
 from bdlrun.network import adoption, weights
@@ -36,11 +37,7 @@ def _as_array(values: Any, name: str) -> np.ndarray:
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() else values
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf" or not array.ndim:
-        raise UsageError(
-            f"The {name} must be a tensor or an array of numbers, with a row for each."
-        )
+    array = as_numbers(values, name)
     with np.errstate(over="ignore"):
         array = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
     if len(bad := np.flatnonzero(~np.isfinite(array).all(tuple(range(1, array.ndim))))):
@@ -61,6 +58,18 @@ def adopted(module: Any, rows: Rows) -> tuple[nn.Module, int]:
     return module, outputs
 
 
+def with_class_numbers(rows: Rows, outputs: int, given: Any) -> Rows:
+    """One-hot rows stand for classes, unless the likelihood says otherwise."""
+    targets = rows.targets
+    may_be_classes = given is None or given in (likelihoods.Auto(), likelihoods.Categorical())
+    is_one_hot = (
+        targets.shape[1:] == (outputs,)
+        and np.isin(targets, (0, 1)).all()
+        and (targets.sum(1) == 1).all()
+    )
+    return replace(rows, targets=targets.argmax(1)) if may_be_classes and is_one_hot else rows
+
+
 def likelihood_for(rows: Rows, outputs: int, given: Any) -> tuple[Likelihood, int]:
     """The likelihood to use, and each target's number of classes, which is 0 for quantities."""
     targets, count = rows.targets, rows.target_count
@@ -69,6 +78,11 @@ def likelihood_for(rows: Rows, outputs: int, given: Any) -> tuple[Likelihood, in
     if given is None or getattr(given, "kind", None) == "auto":
         noise_std = getattr(given, "noise_std", None)
         if noise_std is None and are_whole and targets.max() < classes:
+            if targets.dtype.kind == "f" and targets.min() == targets.max():
+                raise UsageError(
+                    f"Every target is {targets.max():g}, which could be a class or a quantity. "
+                    "Give likelihood=, such as bdlrun.likelihoods.Gaussian(noise_std=0.1)."
+                )
             return likelihoods.Auto(), classes
         if noise_std is None and targets.dtype.kind != "f":
             raise UsageError(

@@ -1,11 +1,27 @@
 """The training rows, as a problem takes them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bdlrun.core.related_rows import leaving_rows
+from bdlrun.errors import UsageError
+
+
+def as_numbers(values: Any, name: str) -> np.ndarray:
+    """From an array, a list or a data frame."""
+    array = np.asarray(values)
+    if array.dtype == object:  # as of a frame with columns of several types
+        with suppress(TypeError, ValueError):
+            array = array.astype(float)
+    if array.dtype.kind not in "biuf" or not array.ndim:
+        raise UsageError(
+            f"The {name} must be a tensor or an array of numbers, with a row for each."
+        )
+    return array
 
 
 @dataclass(frozen=True)

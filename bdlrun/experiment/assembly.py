@@ -165,7 +165,7 @@ def _digests_of_own_code(problem: Problem) -> Identity:
     """Of the objects that were built, wherever their code came from."""
     digests = {}
     if isinstance(own := problem.prior.family, priors.Custom):
-        digests["prior_digest"] = object_digest(own.distribution)
+        digests["prior_digest"] = object_digest(own.distribution, is_copied=True)
         digests["prior_values"] = own.values_digest()
     if problem.likelihood.of_one_target.kind == "custom":
         digests["likelihood_digest"] = likelihood_digest(problem.likelihood)

@@ -22,7 +22,7 @@ from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import describe_posterior, finish_posterior
 from bdlrun.runs.versions import version_warnings
-from bdlrun.sampling import shown, slower_routes
+from bdlrun.sampling import showing_progress, slower_routes
 from bdlrun.settings import Config
 from bdlrun.text.remarks import Remark, filed
 from bdlrun.text.wording import is_valid_sampler
@@ -90,7 +90,7 @@ def infer(
             state = state or (continued_state(earlier, driver) if earlier else driver.fresh_state())
             with (
                 repeatable(problem.device) as lacking,
-                shown(label, plan, state.progress.work) as show,
+                showing_progress(label, plan, state.progress.work) as show,
             ):
                 driver.run(state, assessment, show)
 

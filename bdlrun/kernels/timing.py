@@ -1,14 +1,23 @@
-"""The time that numba spends on compiling or loading kernels."""
+"""Leaving out of a run's seconds the time that numba spends on compiling or loading kernels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack
 
-from numba.core.event import install_timer
+from numba.core.event import Event, Listener, install_listener
+
+from bdlrun.compute.clock import uncounted
 
 
-@contextmanager
-def compiling_times() -> Iterator[list[float]]:
-    """Yields a list, which holds those seconds when the block has ended."""
-    seconds: list[float] = []
-    with install_timer("numba:compiler_lock", seconds.append):
-        yield seconds
+class _Uncounting(Listener):
+    def __init__(self) -> None:
+        self._open: list[ExitStack] = []
+
+    def on_start(self, event: Event) -> None:
+        self._open.append(block := ExitStack())
+        block.enter_context(uncounted())
+
+    def on_end(self, event: Event) -> None:
+        self._open.pop().close()
+
+
+def compiling_uncounted() -> AbstractContextManager[object]:
+    return install_listener("numba:compiler_lock", _Uncounting())

@@ -93,7 +93,7 @@ class Custom(Likelihood):
 class CustomLikelihood(Likelihood):
     def __init__(self, function: Callable[[Tensor], Any], outputs: int) -> None:
         self.function, self.outputs = function, outputs
-        with user_code.blamed_on("Your likelihood"):
+        with user_code.blamed_on(f"Your likelihood, with likelihood.outputs={outputs},"):
             self.trial = self._own(torch.linspace(-1, 1, 6 * outputs).view(2, 3, outputs))
         shape = [*self.trial.batch_shape, *self.trial.event_shape]
         if (self.trial.batch_shape, self.trial.event_shape) != ((2, 3), ()):

@@ -17,15 +17,25 @@ def over_classes(likelihood: Likelihood, groups: Iterable[Tensor]) -> distributi
         log_sum = each.logits(own).log_softmax(-1).logsumexp(0)
         total = log_sum if total is None else total.logaddexp(log_sum)
     assert total is not None
-    if each.kind == "bernoulli" or isinstance(likelihood, Several):
+    if total.shape[-1] == 2 and (each.kind == "bernoulli" or isinstance(likelihood, Several)):
         return _Bernoulli(logits=total[..., 1] - total[..., 0])
-    return distributions.Categorical(logits=total)
+    return _Categorical(logits=total)
+
+
+def _as_targets(value: Any, shape: torch.Size, like: Tensor) -> Tensor:
+    """A column of targets would otherwise be set against every row."""
+    value = torch.as_tensor(value).to(like)
+    return value[..., 0] if value.shape == (*shape, 1) and shape[-1] != 1 else value
 
 
 class _Bernoulli(distributions.Bernoulli):
     def log_prob(self, value: Tensor) -> Tensor:
-        """It takes whole-numbered labels too."""
-        return super().log_prob(value.to(self.logits.dtype))
+        return super().log_prob(_as_targets(value, self.batch_shape, self.logits))
+
+
+class _Categorical(distributions.Categorical):
+    def log_prob(self, value: Tensor) -> Tensor:
+        return super().log_prob(_as_targets(value, self.batch_shape, self.logits))
 
 
 class Mixture(distributions.Distribution):
@@ -78,9 +88,6 @@ class Mixture(distributions.Distribution):
 
     def _for_each_draw(self, value: Tensor) -> Tensor:
         shape = self.batch_shape + self.event_shape
-        standard = (torch.as_tensor(value).to(self._outputs) - self._shift) / self._scale
-        # A column of targets would otherwise be set against every row.
-        if standard.shape == (*shape, 1) and shape[-1] != 1:
-            standard = standard[..., 0]
+        standard = (_as_targets(value, shape, self._outputs) - self._shift) / self._scale
         whole = standard.expand(torch.broadcast_shapes(standard.shape, shape))
         return whole.unsqueeze(-1 - len(shape))

@@ -30,7 +30,7 @@ class Plan:
     is_mcmc: bool = False
     # Sweeps or iterations from one draw to the next.
     thin: int = 1
-    # How it computes: equal bits are promised only for an equal execution.
+    # Describes the compute route. Results are bitwise reproducible only on the same route.
     execution: str = ""
     # The config keys that shorten the run.
     shorten_with: str = ""
@@ -105,8 +105,8 @@ class Keys(Checked):
     version: ClassVar[int] = 1
     # The key that `continue_from` may raise.
     length_key: ClassVar[str | None] = None
-    # Keys that say how many draws are made and how they are computed, but not what they are draws
-    # of. Runs that differ in these can be pooled.
+    # Keys that change the number of draws or how they are computed, but not their distribution.
+    # Runs that differ only in these can be pooled.
     amount_keys: ClassVar[tuple[str, ...]] = ()
     # Keys that may follow from the length, and that a continued run takes from the earlier one.
     inherited_keys: ClassVar[tuple[str, ...]] = ()
@@ -122,7 +122,13 @@ class Keys(Checked):
 
     def with_budget(self, passes: int) -> Self:
         """The same method, in about so many passes. Keys that were left out follow that length."""
-        return replace(self, **self._as_given | self.keys_for_budget(self._as_given, passes))
+        usual = replace(self, **self._as_given)
+        keys = {key: getattr(self, key) for key in self._as_given}
+        for key, given in self._as_given.items():
+            is_open = given is None or (isinstance(given, str) and given == "auto")
+            if is_open and keys[key] == getattr(usual, key):  # and has not been set since
+                keys[key] = given
+        return replace(self, **keys | self.keys_for_budget(keys, passes))
 
     @classmethod
     def report_of_chains(cls, chains: Table) -> Report | None:
@@ -141,11 +147,11 @@ class Keys(Checked):
         return {"method.chains": 4 * 3 * parameters * (getattr(self, "chains", None) or 1)}
 
     def resolved(self) -> Self:
-        """With any file that its keys name read."""
+        """This method, after reading any files that its keys name."""
         return self
 
     def code_digests(self) -> dict[str, str]:
-        """Of what its results depend on besides its keys and its version."""
+        """Hashes of the code that its results depend on, besides its keys and version."""
         return {}
 
 
@@ -164,6 +170,11 @@ class Method(Keys, ABC, Generic[State]):
     takes_bounded_priors: ClassVar[bool] = False
     # Whether its draws come with `centres`, which take as much room again.
     is_linearised: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in {"init", "step", "plan", "report", "problem", "seed"} & self._as_given.keys():
+            raise UsageError(f"A method has its own `{name}`. Give your field another name.")
 
     def bind(self, problem: Problem, seed: int) -> Self:
         """A copy that is ready to run on this problem."""

@@ -77,7 +77,10 @@ class Custom(Keys):
 
     def code_digests(self) -> dict[str, str]:
         if self.given is not None:
-            return {"method_code": object_digest(self.given)}
+            # The keys already tell apart two objects of one class.
+            known = {*self.options, *_CHAIN_KEYS, "_as_given"}
+            others = {name: value for name, value in vars(self.given).items() if name not in known}
+            return {"method_code": object_digest((type(self.given), others))}
         return {"method_code": user_code.source_digest(self._file_and_class()[0], True)}
 
     def bind(self, problem: Problem, seed: int) -> Method[Any]:
@@ -91,10 +94,20 @@ class Custom(Keys):
         file, _, name = self.module.rpartition(":")
         return (file, name) if file and name.isidentifier() else (self.module, "")
 
-    def _loaded(self) -> Method[Any]:
+    def option_names(self) -> set[str] | None:
+        """Those that its class or its `step` takes. None if it takes any."""
+        found = self._found()
+        if not isinstance(found, list):
+            return {each.name for each in fields(found) if each.init}
+        parameters = list(inspect.signature(found[1]).parameters.values())
+        if any(each.kind is each.VAR_KEYWORD for each in parameters):
+            return None
+        return {each.name for each in parameters[2:]}
+
+    def _found(self) -> Any:
+        """The class, or a list of the two functions."""
         file, class_name = self._file_and_class()
         module = user_code.load_module(file)
-        keys = {key: value for key in _CHAIN_KEYS if (value := getattr(self, key)) is not None}
         classes = {
             name: each
             for name, each in vars(module).items()
@@ -103,20 +116,33 @@ class Custom(Keys):
             and (name == class_name if class_name else each.__module__ == module.__name__)
         }
         if not class_name and (not classes or hasattr(module, "step")):
-            functions = [user_code.function_in(module, name) for name in ("init", "step")]
-            return _TwoFunctions(functions=functions, options=self.options, **keys)
+            return [user_code.function_in(module, name) for name in ("init", "step")]
         if len(classes) != 1:
             found = f"several methods, {', '.join(classes)}" if classes else f"no {class_name}"
             raise UsageError(f"{file} defines {found}. Name a subclass of Method, as {file}:NAME.")
-        ((name, kind),) = classes.items()
-        with user_code.blamed_on(f"Making {name}"):
-            return kind(**keys | self.options)
+        return next(iter(classes.values()))
+
+    def _loaded(self) -> Method[Any]:
+        found = self._found()
+        keys = {key: value for key in _CHAIN_KEYS if (value := getattr(self, key)) is not None}
+        if isinstance(found, list):
+            return _TwoFunctions(functions=found, options=self.options, **keys)
+        names = [each.name for each in fields(found) if each.init]
+        if unknown := [key for key in keys | self.options if key not in names]:
+            raise UsageError(
+                f"{found.__name__} has no field {unknown[0]}. Its fields are {', '.join(names)}. "
+                "Is it marked @dataclass(kw_only=True)?"
+            )
+        with user_code.blamed_on(f"Making {found.__name__}"):
+            return found(**keys | self.options)
 
 
 @dataclass(kw_only=True)
 class _TwoFunctions(MarkovChain):
     functions: list[Any]
     options: dict[str, Any]
+
+    _names = "init", "step"
 
     def first_state(self) -> Any:
         return self.functions[0](self.problem, self.chains, **self.options)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bdlrun.checks import at_least, positive, setting
+from bdlrun.checks import at_least, leaves_a_draw, positive, setting
 from bdlrun.compute.randomness import derive
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.base import Draws, Method, Plan, Report, Step
@@ -28,7 +28,7 @@ _UNKNOWN_COST = (
 class ChainState:
     steps: int
     # What `first_state` and `transition` return.
-    users: Any
+    user_state: Any
     # Rows that went through the network, summed over the chains.
     rows: int = 0
 
@@ -44,7 +44,7 @@ class MarkovChain(Method[ChainState]):
         steps: Calls of `transition`. None is as many as `budget` allows, or without one 1,000.
         burn_in: How many of the first steps give no draw.
         chains: How many chains run side by side.
-        budget: Passes over the training rows at which the run ends, even if steps are left.
+        budget: Passes over the training rows, summed over the chains, at which the run ends.
         is_mcmc: Whether to report R-hat, ESS and the noise floor.
     """
 
@@ -56,12 +56,15 @@ class MarkovChain(Method[ChainState]):
 
     length_key = "steps"
     takes_bounded_priors = True
+    # What messages call `first_state` and `transition`.
+    _names = "first_state", "transition"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.steps is None and self.budget is None:
             self.steps = _USUAL_STEPS
-        at_least("method.steps", self.steps, self.burn_in + 1)
+        if self.steps is not None:
+            leaves_a_draw("method.steps", self.steps, "method.burn_in", self.burn_in)
 
     @abstractmethod
     def first_state(self) -> Any:
@@ -84,7 +87,7 @@ class MarkovChain(Method[ChainState]):
             work=steps,
             unit="step",
             is_mcmc=self.is_mcmc,
-            execution="your own init and step",
+            execution="your own code",
             shorten_with="method.steps",
         )
 
@@ -108,9 +111,9 @@ class MarkovChain(Method[ChainState]):
 
     def init(self) -> ChainState:
         seen = self.problem.rows_seen
-        with self._calling("init", 0):
-            users = self.first_state()
-        return ChainState(0, users, self.problem.rows_seen - seen)
+        with self._calling("init", 0, self._names[0]):
+            user_state = self.first_state()
+        return ChainState(0, user_state, self.problem.rows_seen - seen)
 
     def step(self, state: ChainState) -> tuple[ChainState, Step]:
         if state.steps == 0:
@@ -123,37 +126,46 @@ class MarkovChain(Method[ChainState]):
 
     def _advance(self, state: ChainState) -> tuple[ChainState, Draws | None]:
         seen = self.problem.rows_seen
-        with self._calling("step", state.steps):
-            result = self.transition(state.users)
+        with self._calling("step", state.steps, self._names[1]):
+            result = self.transition(state.user_state)
         shape = (self.chains, self.problem.size)
         theta = result[1] if isinstance(result, tuple) and len(result) == 2 else None
         if not isinstance(theta, Tensor) or theta.shape != shape:
             raise UsageError(
-                f"Your step must return (state, theta), with theta of shape {list(shape)}."
+                f"Your {self._names[1]} must return (state, theta), with theta of shape "
+                f"{list(shape)}."
             )
         if not theta.isfinite().all():
-            raise NonFiniteError(f"Your step returned non-finite values in step {state.steps + 1}.")
+            raise NonFiniteError(f"Your method gave non-finite values in step {state.steps + 1}.")
         # A copy, since the next step may change it in place.
         theta = theta.detach().to(self.problem.device, torch.float32, copy=True)
-        index = state.steps - self.burn_in
+        index, prior = state.steps - self.burn_in, self.problem.prior
+        if index >= 0 and prior.family.is_bounded and not prior.log_density(theta).isfinite().all():
+            raise UsageError(
+                f"Your method's draw in step {state.steps + 1} lies outside the prior's bounds. "
+                "Start within them, and reject a proposal that leaves them."
+            )
         rows = state.rows + self.problem.rows_seen - seen
         draws = Draws.one_per_chain(theta, index) if index >= 0 else None
         return ChainState(state.steps + 1, result[0], rows), draws
 
     def report(self, state: ChainState) -> Report:
         with blamed_on("Your metrics"):
-            metrics = {name: float(value) for name, value in self.metrics(state.users).items()}
+            metrics = dict(self.metrics(state.user_state))
+        for name, value in metrics.items():
+            with blamed_on(f"Reading your metric {name} as one number"):
+                metrics[name] = float(value)
         if state.rows:
             return Report(metrics=metrics)
         notes = [Remark("unknown_cost", _UNKNOWN_COST)]
         return Report(metrics=metrics | {"passes": math.nan}, notes=notes)
 
     @contextmanager
-    def _calling(self, purpose: str, position: int) -> Iterator[None]:
+    def _calling(self, purpose: str, position: int, name: str) -> Iterator[None]:
         device = self.problem.device
         seed = int(derive(self.seed, purpose, position).integers(2**63))
         gpus = [device] if device.type != "cpu" else []
-        with torch.random.fork_rng(gpus, device_type=device.type), blamed_on(f"Your {purpose}"):
+        with torch.random.fork_rng(gpus, device_type=device.type), blamed_on(f"Your {name}"):
             if gpus:
                 torch.manual_seed(seed)
             else:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import betaincinv
 
+from bdlrun.checks import require
 from bdlrun.errors import UsageError
 from bdlrun.metrics.shapes import arrays
 
@@ -53,6 +54,7 @@ def expected_calibration_error(probs: Any, labels: Any, bins: int = 15) -> float
 
 def confident_accuracy(probs: Any, labels: Any, share: float = 0.8) -> float:
     """Accuracy on the most confident share. Rows tied at the cut count in equal parts."""
+    require(0 < share <= 1, "share", share, "above 0 and at most 1")
     probs, labels = _with_labels(probs, labels)
     confidence, hits = probs.max(1), correct(probs, labels)
     count = max(1, math.ceil(round(share * len(labels), 9)))

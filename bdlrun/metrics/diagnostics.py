@@ -13,6 +13,7 @@ from bdlrun.text.remarks import Remark
 CONVERGED_RHAT, CONVERGED_ESS = 1.01, 400
 # Any other run is warned at these.
 RHAT_LIMIT, _FEW_EFFECTIVE_DRAWS = 1.05, 50
+_RHAT_OF_STILL_CHAINS = 1e6
 _FEWEST_DRAWS, _MANY_CHAINS, _SUPERCHAINS = 8, 8, 4
 # Both must pass. The nested one is blind to spread, and to chains that differ within a group.
 _RHATS_OF_PREDICTIONS = ("rhat_predictions", "rhat_nested")
@@ -75,7 +76,7 @@ def as_reference(metrics: dict[str, float]) -> dict[str, float]:
 
 def _worst(rhats: np.ndarray) -> float:
     """JSON has no infinity, which is the R-hat of chains that stand still in different places."""
-    return float(np.minimum(np.nan_to_num(rhats, nan=np.inf), 1e6).max())
+    return float(np.minimum(np.nan_to_num(rhats, nan=np.inf), _RHAT_OF_STILL_CHAINS).max())
 
 
 def _at_least_two_chains(traces: np.ndarray) -> np.ndarray:
@@ -89,6 +90,9 @@ def convergence_warnings(metrics: dict[str, float], chains: int) -> list[Remark]
         return [Remark("no_rhat", "The chains are too short, or too still, for R-hat and ESS.")]
     worst = max(metrics.get(name, 0) for name in ("rhat_log_likelihood", *_RHATS_OF_PREDICTIONS))
     size = min(metrics["ess_log_likelihood"], metrics.get("ess_predictions", np.inf))
+    if worst >= _RHAT_OF_STILL_CHAINS:
+        text = "The chains never moved, so the draws are only their starts. Shorten the step."
+        return [Remark("high_rhat", text)]
     if worst > RHAT_LIMIT:
         who = "The chains disagree" if chains > 1 else "The parts of the chain disagree"
         text = (

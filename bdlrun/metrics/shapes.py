@@ -19,11 +19,16 @@ def arrays(shapes: str, **given: Any) -> list[Any]:
         ):
             expected = ", ".join(f"{sizes[n]} {n}" if n in sizes else n for n in names)
             raise UsageError(f"{name} has the shape {list(array.shape)}. Give it as [{expected}].")
+        if not isinstance(array, OnDisk) and np.isnan(array).any():
+            raise UsageError(f"{name} has missing values. Leave those rows out.")
     return found
 
 
 def _as_array(values: Any) -> Any:
     if hasattr(values, "detach"):  # a tensor, on any device and in any precision
         values = values.detach().cpu()
-        return (values.double() if values.is_floating_point() else values).numpy()
-    return values if isinstance(values, OnDisk) else np.asarray(values)
+        values = values.double().numpy()
+    if isinstance(values, OnDisk):
+        return values
+    array = np.asarray(values)
+    return array if array.dtype.kind == "f" else array.astype(float)  # bytes would wrap round

@@ -32,13 +32,18 @@ def definition_digest(module: nn.Module) -> str:
     return _Walk(module).digest(module).hex()
 
 
-def object_digest(value: Any) -> str:
-    """The same for a function or any other object."""
-    return _Walk(nn.Module()).digest(value).hex()
+def object_digest(value: Any, is_copied: bool = False) -> str:
+    """The same for a function or any other object.
+
+    Copying or digesting an object leaves a cache in its class. That counts only for what bdlrun
+    always copies first, since stored digests of those include it.
+    """
+    return _Walk(nn.Module(), () if is_copied else ("__slotnames__",)).digest(value).hex()
 
 
 class _Walk:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, ignored: tuple[str, ...] = ()) -> None:
+        self._ignored = {*_IGNORED_IN_A_CLASS, *ignored}
         self._inferred = {id(tensor): name for name, tensor in inferred(module).items()}
         self._layers = {type(each) for each in module.modules()}
         # The objects are kept, or a later one might take the address of an earlier.
@@ -104,7 +109,7 @@ class _Walk:
             is_patch = isinstance(value, FunctionType) and is_users(value.__code__.co_filename)
             # What a layer's constructor did shows in its attributes.
             is_done = name == "__init__" and any(kind in each.__mro__ for each in self._layers)
-            if (is_own or is_patch) and not is_done and name not in _IGNORED_IN_A_CLASS:
+            if (is_own or is_patch) and not is_done and name not in self._ignored:
                 yield from (name, value)
         yield from kind.__bases__
 

@@ -39,12 +39,19 @@ def refresh_state(module: nn.Module, rows: Tensor) -> None:
 
 
 @torch.no_grad()
-def state_dict_with_state(module: nn.Module, rows: Tensor) -> dict[str, Tensor]:
-    """With which the module as its author wrote it computes the same. `module` is used up."""
+def fill_singular_vectors(module: nn.Module) -> nn.Module:
+    """Ours are never read, but the spectral norms of a module that loads its state need them."""
     for matrix, left, right in _spectral_norms(module):
         lefts, _, rights = torch.linalg.svd(matrix, full_matrices=False)
         left.copy_(lefts[:, 0])
         right.copy_(rights[0])
+    return module
+
+
+@torch.no_grad()
+def state_dict_with_state(module: nn.Module, rows: Tensor) -> dict[str, Tensor]:
+    """With which the module as its author wrote it computes the same. `module` is used up."""
+    fill_singular_vectors(module)
     for layer in module.modules():
         for key, hook in list(layer._forward_hooks.items()):
             if isinstance(getattr(hook, "__self__", None), _Settling):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import debug_unwrap, functional_call, vmap
 from torch.utils.checkpoint import checkpoint
 
 from bdlrun.network.copying import copied
@@ -19,13 +19,25 @@ _VALUES_AT_ONCE = 8_000_000
 _VALUES_KEPT_FOR_BACKWARD = 100_000_000
 
 
+def dtype_of(module: nn.Module) -> torch.dtype:
+    """Draws are made in float32, but those for a module in float64 are handed over in that."""
+    is_double = any(tensor.dtype == torch.float64 for tensor in module.parameters())
+    return torch.float64 if is_double else torch.float32
+
+
 class DrawnNetworks(nn.Module):
     """With `centres`, each draw computes the network linearised at its own one."""
 
     theta: Tensor
     centres: Tensor | None
 
-    def __init__(self, network: FlatNetwork, theta: Tensor, centres: Tensor | None) -> None:
+    def __init__(
+        self,
+        network: FlatNetwork,
+        theta: Tensor,
+        centres: Tensor | None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         super().__init__()
         # Copied together, so that they still share their tensors. A frozen body runs only once.
         parts = {
@@ -34,14 +46,14 @@ class DrawnNetworks(nn.Module):
             "head": network.whole.module,
             "inferred": nn.ParameterList(network.parameters),
         }
-        self.parts: Any = copied(nn.ModuleDict(parts)).requires_grad_(False)
+        self.parts: Any = copied(nn.ModuleDict(parts), dtype).requires_grad_(False)
         self.register_buffer("theta", theta)
         self.register_buffer("centres", centres)
         self.slots, self._head_slots = network.slots, network.whole.slots
         self._values_of_a_row = network.row_cost.values
         self._can_batch, self._batches_well = network.can_batch, network.batches_well
         self._is_functional = network.swaps_weights if centres is None else network.takes_transforms
-        self.to(network.device)
+        self.to(network.device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         """`[draws, rows, outputs]`."""
@@ -56,9 +68,11 @@ class DrawnNetworks(nn.Module):
         size = max(1, _VALUES_AT_ONCE // max(1, values)) if self._batches_well else 1
         chunks = features.split(max(1, _VALUES_AT_ONCE // self._values_of_a_row))
         recomputes = features.requires_grad and draws * values > _VALUES_KEPT_FOR_BACKWARD
+        # Under `torch.func`, whose tensors are wrapped, nothing can be computed again.
+        recomputes &= self._is_functional and debug_unwrap(features) is features
         for first in range(0, draws, size):
             group = slice(first, first + size)
-            if recomputes and self._is_functional:
+            if recomputes:
                 parts = [checkpoint(self._outputs, group, x, use_reentrant=False) for x in chunks]
             else:
                 parts = [self._outputs(group, x) for x in chunks]

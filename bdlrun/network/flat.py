@@ -59,8 +59,8 @@ class FlatNetwork:
     ) -> None:
         """`example` is a batch of inputs, on the device where the network will run.
 
-        The parameters named in `kept` start from their given values. The features of so many
-        `rows` will be held at once. So many shared `noises` follow the parameters, and the outputs.
+        Parameters named in `kept` start from their given values. `rows` is how many rows' features
+        will be cached. `noises` is how many shared noise scales are appended to theta and outputs.
         """
         self.given = torch.cat(
             [each.detach().flatten().cpu() for each in inferred(module).values()]
@@ -80,7 +80,7 @@ class FlatNetwork:
         # By `outputs`, summed over members.
         self.rows_computed = 0
         self.body: nn.Module | None = None
-        self._take(_unwrapped(self.module), example)
+        self._set_module(_unwrapped(self.module), example)
         self._takes_any_weights = True
         try:
             with torch.no_grad():
@@ -104,9 +104,9 @@ class FlatNetwork:
             torch.cat([self.given, torch.full((count,), PRIOR_MEAN)]),
         )
         is_plain = type(head) is nn.Sequential and not is_altered(head)
-        self._take(nn.Sequential(*(head if is_plain else [head]), noise), self.example)  # type: ignore[misc]
+        self._set_module(nn.Sequential(*(head if is_plain else [head]), noise), self.example)  # type: ignore[misc]
 
-    def _take(self, module: nn.Module, example: Tensor) -> None:
+    def _set_module(self, module: nn.Module, example: Tensor) -> None:
         self.whole, self.input_shape = self._stage(module), tuple(example.shape[1:])
         self.row_cost = row_cost(module, example[:2], self.size)
         self.example = example[
@@ -114,7 +114,7 @@ class FlatNetwork:
         ]
 
     def _stage(self, module: nn.Module) -> Stage:
-        """A tied tensor stands under each of its names, and a layer that is used twice once."""
+        """A tied tensor is listed under each of its names. A reused layer is listed once."""
         slots = {id(tensor): slot for tensor, slot in zip(self.parameters, self.slots, strict=True)}
         named = (
             pair
@@ -143,7 +143,7 @@ class FlatNetwork:
                     return
                 self._rows_in_body = self.rows_at_once(1)
                 self.body = body
-                self._take(head, features)
+                self._set_module(head, features)
                 return
 
     @torch.no_grad()
@@ -224,7 +224,7 @@ class FlatNetwork:
         return lambda theta: torch.cat([self._through(stages, t, rows) for t in theta.split(1)])
 
     def _at_once(self, stages: list[Stage]) -> Callable[[Tensor], Tensor]:
-        """Half through rows that the members share, and half through rows of their own."""
+        """Averages the shared-input and per-member-input paths, so that one check covers both."""
 
         def outputs(theta: Tensor) -> Tensor:
             own = torch.stack([self.example] * len(theta))
@@ -282,7 +282,7 @@ class FlatNetwork:
         if not self.swaps_weights:
             return self.own_outputs(theta, inputs[0])
         if stage is self.whole:
-            # One split is one node for autograd, where a slice apiece would fill a vector apiece.
+            # One split is one autograd node. Each slice would allocate a full-size gradient.
             split = theta.split([slot.shape.numel() for slot in self.slots], dim=1)
             pieces = {slot.name: piece for slot, piece in zip(self.slots, split, strict=True)}
         else:

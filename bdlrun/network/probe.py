@@ -93,6 +93,8 @@ def describe_rows(inputs: np.ndarray, unscaled_columns: Sequence[int] = ()) -> d
 
 
 def probe_rows(described: dict[str, Any]) -> Tensor:
+    if dtype := described.get("dtype"):
+        return torch.from_numpy(probe_rows(described | {"dtype": None}).numpy().astype(dtype))
     if "values" in described:
         return torch.tensor(described["values"])
     rng, (low, high), size = derive(0, "probe rows"), described["limits"], (2, *described["shape"])

@@ -125,7 +125,8 @@ class RunPosterior(StoredDraws, Posterior):
         }
         self._modules["networks"] = DrawnNetworks(network, draws.theta, draws.centres)
         units = Units(
-            **{name: precise(torch.tensor(each).to(self.device)) for name, each in values.items()}
+            self.input_shape,
+            **{name: precise(torch.tensor(each).to(self.device)) for name, each in values.items()},
         )
         self._modules["units"], self.chains, self.origin = units, draws.chains, None
         self.diagnostics, self.warnings, self.notes = (

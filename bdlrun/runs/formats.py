@@ -126,7 +126,8 @@ def upgraded_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
 def _regroup_method_state(method: dict[str, Any]) -> None:
     """Format 3 keeps what is tuned apart from the chains, and has plainer names."""
     if tuned := method.get("tuned"):
-        tuned["step_factor"], tuned["last_sound"] = tuned.pop("caution"), tuned.pop("refuge")
+        renamed = {"caution": "step_factor", "refuge": "last_sound", "level": "log_density"}
+        method["tuned"] = {renamed.get(name, name): value for name, value in tuned.items()}
     if "averaging" in method:  # HMC
         names = "step_size", "inverse_mass", "averaging", "window"
         method["tuning"] = {name: method.pop(name) for name in names}

@@ -18,6 +18,7 @@ def test_tensors_arrays_and_lists_serve_alike():
     assert metrics.wasserstein(torch.tensor(a), b) == pytest.approx(expected)
     assert metrics.wasserstein(a, a + 2, order=2) == pytest.approx(2)
     assert metrics.coverage(torch.linspace(0, 1, 101).expand(2, -1), [0.5, 0.99]) == 0.5
+    assert metrics.wasserstein(np.zeros((1, 2), np.uint8), torch.ones(1, 2).byte()) == 1
     assert metrics.rmse(torch.zeros(2).bfloat16(), [3, -3]) == 3
 
 
@@ -35,6 +36,7 @@ def test_chains_are_judged():
         (metrics.total_variation, (P, Q[:1]), "q has the shape"),
         (metrics.total_variation, (P.log(), Q), "logits"),
         (metrics.negative_log_likelihood, (P, [0, -1]), "from 0 to 2"),
+        (metrics.coverage, (torch.zeros(2, 9), [0, np.nan]), "missing values"),
         (metrics.rhat, (torch.zeros(2, 100),), "which vary"),
     ],
 )

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import special, stats
@@ -101,6 +102,9 @@ def test_few_draws_at_a_time_give_the_same_and_keep_no_activations(method, monke
     *in_parts, kept_in_parts = outputs_gradient_and_saved()
     torch.testing.assert_close(in_parts, at_once)
     assert kept > kept_in_parts == 0
+    torch.testing.assert_close(
+        torch.func.grad(lambda at: posterior(at).square().sum())(X), at_once[1]
+    )
 
 
 @pytest.mark.parametrize("method", [ENSEMBLE, LAPLACE], ids=lambda method: method.kind)
@@ -112,6 +116,42 @@ def test_it_is_exported(name, method, tmp_path):
     again = torch.export.load(tmp_path / "program.pt2").module()
     rows = X[:7] if method is ENSEMBLE else -X  # forward mode fixes the shape
     torch.testing.assert_close(again(rows), posterior(rows))
+
+
+def test_frames_bytes_and_numpys_numbers_are_taken_and_saved(tmp_path):
+    frame = pd.DataFrame(X.numpy()).astype({0: bool})
+    noise = likelihoods.Gaussian(noise_std=VALUES.numpy().std())
+    posterior = bdlrun.sample(network().double(), (frame, VALUES), QUICK, likelihood=noise)
+    rows = torch.tensor(frame.to_numpy(float))
+    torch.testing.assert_close(posterior(frame)[1], posterior.draw(1)(rows))
+
+    module = nn.Sequential(Applying(lambda x: x / 255 if x.dtype == torch.uint8 else x), network())
+    pixels = (100 * X + 100).byte()
+    posterior = bdlrun.sample(module, (pixels, VALUES), QUICK, likelihood=noise)
+    noise.noise_std = 5.0
+    posterior.save(tmp_path / "saved")
+    again = bdlrun.load(tmp_path / "saved", module=module)
+    assert torch.equal(again.predictive(pixels).variance, posterior.predictive(pixels).variance)
+
+
+def test_a_draws_state_gives_the_users_spectral_norm_its_vectors():
+    module = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), network())
+    posterior = bdlrun.sample(module, (X, VALUES), QUICK)
+    module.eval().load_state_dict(posterior.draw(0).state_dict())
+    torch.testing.assert_close(module(X), posterior(X)[0])
+
+
+def test_a_runs_posterior_takes_pictures_as_fit_did_and_no_other_shape(tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 2, 4), nn.Flatten())
+    pictures = np.random.default_rng(0).integers(256, size=(30, 4, 4, 3), dtype=np.uint8)
+    keys = "reference=none", "report.enabled=false", f"run_dir={tmp_path}"
+    result = bdlrun.fit(module, pictures, LABELS, *keys, test=(pictures, LABELS), method=QUICK)
+    posterior = bdlrun.load(result, module=module)
+    np.testing.assert_allclose(
+        posterior.predictive(pictures).probs, result.predictions()["probs"], 1e-4
+    )
+    with pytest.raises(UsageError, match=r"rows of shape \[3, 4, 4\]"):
+        posterior(pictures[..., :1])
 
 
 def test_dropout_stays_off_when_a_parent_is_set_to_train():

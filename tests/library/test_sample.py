@@ -105,8 +105,20 @@ def test_the_likelihood_follows_the_targets_and_the_outputs(targets, outputs, ki
     posterior = bdlrun.sample(network(outputs), (X, targets), QUICK)
     each = posterior.likelihood.of_one_target
     assert (each.kind, each.noise_std, posterior(X).shape) == (kind, noise, (2, 30, outputs))
-    log_probs = posterior.predictive(X).log_prob(torch.as_tensor(targets).squeeze())
-    assert (len(log_probs), bool(log_probs.isfinite().all())) == (30, True)
+    log_probs = posterior.predictive(X).log_prob(targets)
+    assert log_probs.shape == ((30, 3) if outputs == 3 else (30,))
+    assert log_probs.isfinite().all()
+
+
+def test_several_classes_keep_their_meaning_as_one_hot_rows_and_as_several_targets():
+    labels = torch.arange(30) % 3
+    plain, one_hot = (
+        bdlrun.sample(network(3), (X, y), QUICK) for y in (labels, torch.eye(3)[labels])
+    )
+    assert torch.equal(plain.theta, one_hot.theta)
+    both = X, torch.stack([labels, labels.roll(1)], 1)
+    several = bdlrun.sample(network(6), both, QUICK, likelihood=likelihoods.Categorical())
+    assert several.predictive(X).probs.shape == (30, 2, 3)
 
 
 def test_a_distribution_and_a_function_serve_as_the_built_in_ones():
@@ -124,6 +136,7 @@ def test_a_distribution_and_a_function_serve_as_the_built_in_ones():
         ({"data": (X, VALUES[1:])}, r"shape \[30, 3\], and the targets \[29\]"),
         ({"data": (X.index_fill(0, torch.tensor(4), torch.nan), VALUES)}, "Row 4 of the inputs"),
         ({"data": (X, ["a"] * 30)}, "array of numbers"),
+        ({"data": (X, torch.zeros(30))}, "a class or a quantity"),
         ({"data": (X, LABELS + 1)}, "number them from 0"),
         ({"data": (X[:, :2], VALUES)}, "Running the model"),
         ({"likelihood": likelihoods.Gaussian()}, "give it a noise_std"),
@@ -228,6 +241,8 @@ def test_an_object_takes_a_budget_as_its_name_does():
     for kind in BRIEF:
         named = compose_config([f"method={kind}", "+every_method.budget=3000"]).method
         assert method_class(kind)().with_budget(3000) == named
+    (changed := methods.SGLD()).burn_in = 7
+    assert changed.with_budget(3000) == methods.SGLD(budget=3000, burn_in=7)
 
 
 def test_arguments_may_be_written_as_python_users_write_them():

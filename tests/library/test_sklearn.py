@@ -7,6 +7,7 @@ from torch import nn
 
 from bdlrun import likelihoods, methods, priors
 from bdlrun.sklearn import BayesianClassifier, BayesianRegressor
+from tests.networks.given import Applying
 
 pytestmark = pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
 SHORT = {"hidden": (8,), "method": methods.MCLMC(budget=120)}
@@ -37,6 +38,14 @@ def test_the_regressor_gives_the_closed_form_in_the_datas_own_units():
         mean, targets.mean() + spread @ (targets - targets.mean()) / 0.25, 2e-3
     )
     np.testing.assert_allclose(std, targets.std() * np.sqrt(0.25 + np.diag(spread)), 0.01)
+
+
+def test_an_own_module_predicts_quantities_in_its_own_precision():
+    module = nn.Sequential(Applying(lambda x: x.float()), nn.Linear(1, 1))
+    regressor = BayesianRegressor(module=module, method=methods.MAP(usual_epochs=20))
+    assert regressor.fit(np.arange(20)[:, None], np.full(20, 5)).predict([[3]]) == pytest.approx(
+        5, abs=0.05
+    )
 
 
 def test_counts_are_not_standardised():

@@ -73,14 +73,42 @@ def test_several_files_are_compared_under_their_own_names(bdlrun, own):
     Path("broken.py").write_text("def init(problem, chains): 1 / 0\nstep = init")
     names = "mala.py,both.py:Langevin,ascent.py,broken.py,mclmc"
     outcome = bdlrun(
-        "compare", *PROBLEM, "--methods", names, "--budget", "20", "--seeds", "2", "--out", "out"
+        "compare",
+        *PROBLEM,
+        "--methods",
+        names,
+        "+method.options.step_size=0.002",
+        "--budget",
+        "20",
+        "--seeds",
+        "2",
+        "--out",
+        "out",
     )
     summary = pd.read_csv("out/summary.csv").set_index("method")
     assert summary.passes.to_dict() == dict.fromkeys(["mala", "Langevin", "ascent", "mclmc"], 20)
     assert {row["method"] for row in read_csv(Path("out/curves.csv"))} == {*summary.index}
     assert "broken: Your init failed" in outcome.out
+    steps = pd.read_csv("out/table.csv").set_index("method")["method.options.step_size"]
+    assert steps.dropna().to_dict() == {"mala": 0.002, "Langevin": 0.002}
     outcome = bdlrun("method=custom", "method.module=both.py", *QUIET)
     assert (outcome.status, "several methods, MALA, Langevin" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("method=mala.py method.step_size=1", "+method.options.step_size=VALUE"),
+        ("method=mala.py +method.options.stepsize=1", "Its fields are steps,"),
+        ("method=mala.py method.burn_in=1000", "lower method.burn_in"),
+        ("compare --methods mala.py +method.options.stepsize=1", "None of your methods"),
+        ("method=langevin.py prior=custom prior.factory=box.py:box", "outside the prior's bounds"),
+    ],
+)
+def test_a_mistake_is_explained(bdlrun, own, arguments, words):
+    Path("box.py").write_text("import torch\ndef box(): return torch.distributions.Uniform(0, 1)")
+    outcome = bdlrun(*arguments.split(), *QUIET)
+    assert (outcome.status, words in outcome.err) == (2, True), outcome.err
 
 
 def test_objects_are_compared_at_one_budget_and_told_apart(own):
@@ -100,6 +128,7 @@ def test_objects_are_compared_at_one_budget_and_told_apart(own):
 
 def test_a_run_of_an_object_is_found_again_and_resumes_only_with_it(own):
     method = own["Langevin"](steps=6)
+    assert "__slotnames__" not in vars(type(method))  # which the first run leaves there
     first = api.run(*QUIET, method=method)
     assert api.run(*QUIET, method=own["Langevin"](steps=6)).folder == first.folder
     assert api.run(*QUIET, method=own["Langevin"](steps=6, step_size=0.01)).folder != first.folder

@@ -2,6 +2,7 @@ import time
 
 from numba.core.compiler_lock import global_compiler_lock
 
+from bdlrun.compute.clock import uncounted
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.methods.mcmc.gibbs.sampler import Gibbs
 from tests.runs.tiny import run_in
@@ -14,6 +15,8 @@ def test_seconds_leave_out_compiling_and_evaluation(tmp_path, gibbs, unbroken, m
         clock[0] += 1
         with global_compiler_lock:
             clock[0] += 10
+        with uncounted(), global_compiler_lock:  # a check that compiles is left out once
+            clock[0] += 10
         return step(method, state)
 
     def slow_add(*arguments):
@@ -21,7 +24,6 @@ def test_seconds_leave_out_compiling_and_evaluation(tmp_path, gibbs, unbroken, m
         add(*arguments)
 
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr("numba.core.event.timer", lambda: clock[0])
     monkeypatch.setattr(Gibbs, "step", slow_step)
     monkeypatch.setattr(Evaluator, "add", slow_add)
     assert run_in(tmp_path, gibbs, method={"arrival": "none"}).metrics["seconds"] == 5

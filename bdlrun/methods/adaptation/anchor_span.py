@@ -1,6 +1,6 @@
 """Choosing the step of SAE's walk, so that a chain's anchors span the prior.
 
-A `Walk` is from a prior, a step and a number of anchors to those anchors, `[anchors, size]`.
+A `Walk` is a function (prior, step_std, count, rng) that returns anchors, `[count, size]`.
 """
 
 from collections.abc import Callable

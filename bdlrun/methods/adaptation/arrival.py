@@ -1,6 +1,6 @@
-"""Reaching the posterior's bulk, from which every method starts.
+"""Reaching the posterior's bulk, from which every built-in method but SMC starts.
 
-The bulk lies half a nat below the mode for each parameter that the data determines. So its depth
+The bulk (typical set) is 1/2 nat below the mode per parameter that the data determines. Its depth
 is at most min(parameters, rows) / 2. A member climbs by L-BFGS on all its rows, and has arrived
 when the latter half of the climb gained less than that depth. Neither the climb nor the rule has a
 rate or a count of epochs that would have to suit the data's scale.
@@ -27,7 +27,7 @@ from bdlrun.text.remarks import Remark
 # The log-density and its gradient, at a point for each of the members with these numbers.
 Objective = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 
-# The least that shows an arrival, and the most that a member takes beyond a budget.
+# The fewest passes in which convergence can be detected, and the cap under `arrival=extra`.
 _FEWEST_PASSES, _MOST_PASSES = 13, 10_000
 _FEWEST_MOVES = 10
 # A shorter climb must gain less in proportion, since L-BFGS idles while it learns the curvature.
@@ -39,9 +39,9 @@ class ArrivingMethod(Method[State]):
     """A method that first climbs to the posterior's bulk.
 
     Args:
-        arrival: Whether the climb to the posterior's bulk takes `extra` passes, or must fit
-            `within` the run's length, or there is `none`. `auto` is `within` a length that was
-            given, and else `extra`.
+        arrival: How the initial L-BFGS climb is paid for. `extra` adds its passes to the run,
+            `within` takes them from the run's length, and `none` skips the climb. `auto` is
+            `within` if you set the length, and otherwise `extra`.
     """
 
     arrival: str = setting("auto", one_of, ("auto", "extra", "within", "none"))
@@ -60,8 +60,8 @@ def share_of_warmup(passes: int) -> int:
     return 2 * passes // 3
 
 
-def after_a_fit(allowance: int) -> int:
-    """Passes that are too few to show an arrival are better left to the minibatches."""
+def usable_allowance(allowance: int) -> int:
+    """The allowance, or 0 if it is too small to detect convergence. Minibatches then use it."""
     return allowance if allowance >= _FEWEST_PASSES else 0
 
 
@@ -76,7 +76,7 @@ class Climb:
 
     search: Lbfgs = field(default_factory=_no_search)
     # Each member's log-density after each of its moves.
-    levels: list[list[float]] = field(default_factory=list)
+    log_densities: list[list[float]] = field(default_factory=list)
     # Of the member that has taken the most.
     passes: int = 0
     is_over: bool = False
@@ -88,7 +88,7 @@ class Climb:
     was_needed: bool = False
 
     def of_next_group(self) -> "Climb":
-        return replace(self, search=_no_search(), levels=[], passes=0, is_over=False)
+        return replace(self, search=_no_search(), log_densities=[], passes=0, is_over=False)
 
 
 class Climber:
@@ -104,7 +104,7 @@ class Climber:
         return self.limit > 0 and not climb.is_over
 
     def charged(self, climb: Climb) -> int:
-        """The passes that each chain has to save elsewhere."""
+        """The climb's passes that count against each chain's budget."""
         return climb.passes if self._mode == "within" else 0
 
     def advance(
@@ -128,11 +128,11 @@ class Climber:
         theta.copy_(climb.search.theta)
         climb.passes += 1
         climb.total_passes += (self._problem.rows_seen - rows_before) / self._problem.rows
-        if climb.passes == self.limit or all(map(self._has_arrived, climb.levels)):
+        if climb.passes == self.limit or all(map(self._has_arrived, climb.log_densities)):
             self._conclude(climb)
 
     def judge_without_climb(self, climb: Climb, gains: list[float]) -> None:
-        """By what the latter half of a training gained. A stalled one gains little anywhere."""
+        """Count members still rising in Adam's second half. A small gain may only be a stall."""
         if self._mode != "none":
             climb.missed += sum(gain > self.depth for gain in gains)
 
@@ -160,48 +160,57 @@ class Climber:
     def _begin(
         self, climb: Climb, theta: Tensor, gradients: PosteriorGradients, objective: Objective
     ) -> None:
-        level, gradient = objective(theta, list(range(len(theta))))
-        if not (level + gradient.sum(1)).isfinite().all():
+        log_density, gradient = objective(theta, list(range(len(theta))))
+        if not (log_density + gradient.sum(1)).isfinite().all():
             raise NonFiniteError(
                 "The log-posterior is not finite at the start. Standardise the data, or lower "
                 "prior.variance."
             )
         axes, variances = None, self._problem.prior.variances()
         # In float32, L-BFGS alone never finds a direction that is millions of times flatter.
-        if curvature.has_fixed_axes(self._problem) and self.limit >= _FEWEST_PASSES:
+        if curvature.is_small_linear_model(self._problem) and self.limit >= _FEWEST_PASSES:
             found = curvature.measure(gradients, theta, derive(0, "axes"), find_axes=True)
             axes, variances = found.axes, found.variances
             climb.passes += curvature.PASSES
-        climb.search = Lbfgs.at(theta, level[:, None], gradient, axes, variances)
-        climb.levels = [[each] for each in level.tolist()]
+        climb.search = Lbfgs.at(theta, log_density[:, None], gradient, axes, variances)
+        climb.log_densities = [[each] for each in log_density.tolist()]
 
     def _move(self, climb: Climb, objective: Objective) -> None:
         search = climb.search
-        members = [m for m, levels in enumerate(climb.levels) if not self._has_arrived(levels)]
+        members = [
+            m
+            for m, log_densities in enumerate(climb.log_densities)
+            if not self._has_arrived(log_densities)
+        ]
         # The others fail their trial, and so stay where they are.
-        level, gradient = torch.full_like(search.level, -math.inf), search.gradient.clone()
-        level[members, 0], gradient[members] = objective(search.trial()[members], members)
-        moved = search.update(level, gradient).tolist()
-        for levels, has_moved, new in zip(climb.levels, moved, level[:, 0].tolist(), strict=True):
+        log_density, gradient = (
+            torch.full_like(search.log_density, -math.inf),
+            search.gradient.clone(),
+        )
+        log_density[members, 0], gradient[members] = objective(search.trial()[members], members)
+        moved = search.update(log_density, gradient).tolist()
+        for log_densities, has_moved, new in zip(
+            climb.log_densities, moved, log_density[:, 0].tolist(), strict=True
+        ):
             if has_moved:
-                levels.append(new)
+                log_densities.append(new)
 
-    def _has_arrived(self, levels: list[float]) -> bool:
-        moves = len(levels) - 1
+    def _has_arrived(self, log_densities: list[float]) -> bool:
+        moves = len(log_densities) - 1
         tolerance = self.depth * min(1, moves / _MOVES_TO_LEARN)
-        return moves >= _FEWEST_MOVES and levels[-1] - levels[moves // 2] < tolerance
+        return moves >= _FEWEST_MOVES and log_densities[-1] - log_densities[moves // 2] < tolerance
 
     def _conclude(self, climb: Climb) -> None:
-        for levels in climb.levels:
-            moves = len(levels) - 1
-            # A climb that was cut short could not spend half of its passes on making sure.
-            if levels[-1] - levels[3 * moves // 4] > self.depth:
+        for log_densities in climb.log_densities:
+            moves = len(log_densities) - 1
+            # The budget may have cut the climb short, so test its last quarter, not its last half.
+            if log_densities[-1] - log_densities[3 * moves // 4] > self.depth:
                 climb.missed += 1
             elif moves >= _FEWEST_MOVES:
                 climb.arrived += 1
-            climb.was_needed |= levels[-1] - levels[0] > self.depth
+            climb.was_needed |= log_densities[-1] - log_densities[0] > self.depth
         axes, variances = climb.search.axes, climb.search.variances
         if axes is not None:
             variances = 1 / curvature.from_axes(axes.square(), 1 / variances)
         climb.search = replace(_no_search(), variances=variances)
-        climb.levels, climb.is_over = [], True
+        climb.log_densities, climb.is_over = [], True

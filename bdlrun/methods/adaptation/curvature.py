@@ -19,7 +19,7 @@ from bdlrun.core.gradients import PosteriorGradients
 
 PASSES = 2
 _PAIRS, _POWER_STEPS, _MOST_ROWS_IN_A_BATCH = 16, 7, 256
-# For the axes: the most parameters, and the least and most pairs of batches for each.
+# To estimate eigenvectors: the most parameters, and the fewest and most batch pairs per parameter.
 _MOST_AXES, _FEWEST_PAIRS_AN_AXIS, _PAIRS_AN_AXIS = 200, 2, 8
 
 
@@ -27,18 +27,18 @@ _MOST_AXES, _FEWEST_PAIRS_AN_AXIS, _PAIRS_AN_AXIS = 200, 2, 8
 class Curvature:
     """All but `axes` and `variances` are `[chains, 1]`."""
 
-    # Orthonormal columns for each chain, which stand in for the coordinates. None is those.
+    # Each chain's orthonormal basis, as columns. None means the coordinate axes.
     axes: Tensor | None
     variances: Tensor
     # The Fisher information of a typical direction in which batches differ, and of a coordinate.
-    typical: Tensor
-    average: Tensor
-    # The Hessian's largest eigenvalue, and its mean one.
-    largest: Tensor
-    mean: Tensor
+    typical_fisher: Tensor
+    mean_fisher: Tensor
+    # Of the Hessian.
+    max_eigenvalue: Tensor
+    mean_eigenvalue: Tensor
 
 
-def has_fixed_axes(problem: LogLikelihood) -> bool:
+def is_small_linear_model(problem: LogLikelihood) -> bool:
     matrices = sum(len(slot.shape) > 1 for slot in problem.network.slots)
     most = min(_MOST_AXES, problem.rows // (2 * _FEWEST_PAIRS_AN_AXIS))
     return matrices <= 1 and problem.size <= most

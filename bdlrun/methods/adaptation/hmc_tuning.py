@@ -25,10 +25,11 @@ class DualAveraging:
     @classmethod
     def around(cls, step_size: Tensor) -> "DualAveraging":
         log_step = step_size.log()
+        # The paper shrinks towards 10 times the step, and this towards twice.
         return cls(log_step + math.log(2), torch.zeros_like(log_step), log_step, 0)
 
     def update(self, shortfall: Tensor) -> Tensor:
-        """Take the target less the acceptance probability, and return the next step to try."""
+        """The next step size to try. `shortfall` is target - acceptance probability."""
         self.updates += 1
         self.mean_shortfall = self.mean_shortfall.lerp(shortfall, 1 / (self.updates + 10))
         # Twice the usual shrinkage: a network's acceptance falls off a cliff, and wide swings

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from bdlrun.methods.adaptation.curvature import along, from_axes
 
-# The pairs that are remembered: as many as fit in so many values, within these limits.
+# The history has _VALUES // parameters pairs (s, y), clipped to these limits.
 _VALUES, _FEWEST_PAIRS, _MOST_PAIRS = 2_000_000, 2, 20
-# Armijo's share of the expected gain, and what rounding may cost a log-density: in nats, and as
-# a share of it.
+# Armijo's constant c1, and the absolute (nats) and relative rounding tolerance of a log-density.
 _SUFFICIENT_GAIN, _ROUNDING, _RELATIVE_ROUNDING = 1e-4, 1e-2, 2e-7
 # The first step, in the deviations that are given.
 _FIRST_STEP = 0.1
@@ -22,10 +21,10 @@ _FIRST_STEP = 0.1
 
 @dataclass
 class Lbfgs:
-    """Tensors are `[members, parameters]`, or `[members, 1]` for `level` and `step`."""
+    """Tensors are `[members, parameters]`, or `[members, 1]` for `log_density` and `step`."""
 
     theta: Tensor
-    level: Tensor
+    log_density: Tensor
     gradient: Tensor
     axes: Tensor | None
     # One over the Hessian's diagonal, as far as it is known: along `axes`, if there are any.
@@ -38,28 +37,33 @@ class Lbfgs:
 
     @classmethod
     def at(
-        cls, theta: Tensor, level: Tensor, gradient: Tensor, axes: Tensor | None, variances: Tensor
+        cls,
+        theta: Tensor,
+        log_density: Tensor,
+        gradient: Tensor,
+        axes: Tensor | None,
+        variances: Tensor,
     ) -> "Lbfgs":
         slope = along(axes, gradient)
         longest = (variances.sqrt() * slope).abs().amax(1, keepdim=True)
         variances = variances * (_FIRST_STEP / longest).clamp(max=1)
         direction, step = from_axes(axes, variances * slope), torch.ones_like(longest)
-        return cls(theta.clone(), level, gradient, axes, variances, direction, step)
+        return cls(theta.clone(), log_density, gradient, axes, variances, direction, step)
 
     def trial(self) -> Tensor:
         return self.theta.addcmul(self.step, self.direction)
 
-    def update(self, level: Tensor, gradient: Tensor) -> Tensor:
+    def update(self, log_density: Tensor, gradient: Tensor) -> Tensor:
         """Take the values at `trial`, and return which members moved there."""
-        trial, gain = self.trial(), (level - self.level).float()
+        trial, gain = self.trial(), (log_density - self.log_density).float()
         move, change = trial - self.theta, self.gradient - gradient
         expected, curvature = _dot(move, self.gradient), _dot(move, change)
-        rounding = _ROUNDING + _RELATIVE_ROUNDING * self.level.abs()
+        rounding = _ROUNDING + _RELATIVE_ROUNDING * self.log_density.abs()
         accepted = (gain >= _SUFFICIENT_GAIN * expected - rounding) & (gain + curvature).isfinite()
         is_concave = accepted & (curvature > 0)
         self._learn(move * curvature.rsqrt(), change * curvature.rsqrt(), is_concave)
         self.theta = trial.where(accepted, self.theta)
-        self.level = level.where(accepted, self.level)
+        self.log_density = log_density.where(accepted, self.log_density)
         self.gradient = gradient.where(accepted, self.gradient)
         self.direction = self._newton_direction().where(accepted, self.direction)
         # A failed step shrinks to the top of its parabola. One that met no curvature grows.

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# Steps between two tunings: at first after a new scale, for how many steps, and later.
+# Tune every _QUICK_BLOCK steps for _QUICK_STEPS steps after a rescaling, then every _BLOCK.
 _QUICK_BLOCK, _QUICK_STEPS, _BLOCK = 4, 40, 20
 _MOST_STEPS_IN_L = 1000
-# What a squared error counts for at most, in its target's units, and the gain after the warm-up.
+# The cap on (energy error / target deviation)^2, and the adaptation rate after the warm-up.
 _MOST_EXCESS, _LATE_GAIN = 25, 2e-4
 # The scales are renewed at these shares of the warm-up.
 _RESCALINGS = (0.1, 0.25, 0.5, 0.75)
@@ -46,7 +46,7 @@ class MclmcTuning:
         return _QUICK_BLOCK if self.since_rescaling < _QUICK_STEPS else _BLOCK
 
     def update_step_size(self, errors: Tensor, steps: int, warmup: int) -> None:
-        """`errors` are the energy's, `[chains, some steps]`, in deviations of their target."""
+        """`errors` is the energy error / its target standard deviation, `[chains, steps]`."""
         excess = errors.square().nan_to_num(math.inf).clamp(max=_MOST_EXCESS)
         excess = excess.mean(1, keepdim=True).float()
         if steps > warmup:

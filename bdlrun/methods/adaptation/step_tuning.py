@@ -18,8 +18,8 @@ from bdlrun.core.problem import Problem
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import curvature
 
-# The batches' noise over the injected noise: in a typical direction that has any, and over all
-# coordinates. Each average, here and below, bounds the share by which a variance is too large.
+# Limits on minibatch noise / injected noise: in a typical noisy direction, and averaged over all
+# coordinates. The _AVERAGE_ limits bound the relative excess of the sampled variance.
 _TYPICAL_NOISE, _AVERAGE_NOISE = 2.5, 0.06
 # A few directions may be noisier, as long as they cost a training row less than this, in nats.
 _HARMLESS_LOSS = 0.03
@@ -28,8 +28,8 @@ _STIFFEST, _AVERAGE_STIFFNESS = 1.0, (0.02, 0.2)
 # A chain of few steps gains more by mixing than it loses by bias. So within that range, its step
 # lets it relax so many times in the burn-in.
 _RELAXATIONS = 8
-# From 0, for steps in proportion to the prior's variances, to 1, for the conditional ones.
-_FOLLOWING = 0.5
+# The preconditioner's exponent: 0 scales h by the prior variances, 1 by the conditional ones.
+_PRECONDITIONER_POWER = 0.5
 _TUNINGS, _MOST_HALVINGS = 3, 20
 PASSES = _TUNINGS * curvature.PASSES
 
@@ -41,15 +41,17 @@ class TunedStep:
     step_factor: Tensor
     # Where the last epoch without a blow-up began, and that epoch's log-posterior.
     last_sound: Tensor
-    level: Tensor
+    log_density: Tensor
     blow_ups: int = 0
-    # Those along which `step` and the momentum are taken, if they are not the coordinates.
+    # The basis of `step` and the momentum. None means the coordinate axes.
     axes: Tensor | None = None
 
     @classmethod
     def at(cls, theta: Tensor) -> "TunedStep":
-        level = precise(theta.new_full((len(theta),), -math.inf))
-        return cls(torch.zeros_like(theta), torch.ones_like(theta[:, :1]), theta.clone(), level)
+        log_density = precise(theta.new_full((len(theta),), -math.inf))
+        return cls(
+            torch.zeros_like(theta), torch.ones_like(theta[:, :1]), theta.clone(), log_density
+        )
 
     @staticmethod
     def epochs(first: int, stop: int) -> set[int]:
@@ -64,40 +66,61 @@ class TunedStep:
         burn_in_steps: float,
         rng: np.random.Generator,
     ) -> None:
-        """`noise` times a step and the Fisher information is the ratio of the two noises."""
-        is_linear = curvature.has_fixed_axes(gradients.problem)
-        found = curvature.measure(gradients, theta, rng, 1 if is_linear else _FOLLOWING, is_linear)
+        """Set h. Minibatch noise variance / injected variance = `noise` * h * Fisher."""
+        is_linear = curvature.is_small_linear_model(gradients.problem)
+        found = curvature.measure(
+            gradients, theta, rng, 1 if is_linear else _PRECONDITIONER_POWER, is_linear
+        )
         self.axes, noise = found.axes, noise + 1e-12
         harmless = 2 * _HARMLESS_LOSS * gradients.problem.rows / gradients.problem.size
         limits = (
-            (_TYPICAL_NOISE / found.typical).maximum(harmless / found.average) / noise,
-            _AVERAGE_NOISE / (noise * found.average),
-            _STIFFEST / found.largest,
-            np.clip(_RELAXATIONS / burn_in_steps, *_AVERAGE_STIFFNESS).item() / found.mean,
+            (_TYPICAL_NOISE / found.typical_fisher).maximum(harmless / found.mean_fisher) / noise,
+            _AVERAGE_NOISE / (noise * found.mean_fisher),
+            _STIFFEST / found.max_eigenvalue,
+            np.clip(_RELAXATIONS / burn_in_steps, *_AVERAGE_STIFFNESS).item()
+            / found.mean_eigenvalue,
         )
         share = torch.stack(limits).amin(0)
         self.step = self.step_factor * share * found.variances
-        self.last_sound = theta.clone().where(self.level.isinf()[:, None], self.last_sound)
+        self.last_sound = theta.clone().where(self.log_density.isinf()[:, None], self.last_sound)
 
     def are_sound(
-        self, problem: Problem, theta: Tensor, before: Tensor, fit: Tensor, temperature: float
+        self,
+        problem: Problem,
+        theta: Tensor,
+        before: Tensor,
+        log_likelihood: Tensor,
+        temperature: float,
     ) -> Tensor:
-        """Which chains did not blow up in an epoch from `before`, whose log-likelihood is `fit`."""
+        """Which chains did not blow up in an epoch from `before`, with this log-likelihood."""
         prior, hotter, slack = problem.prior.log_density, max(1, temperature), problem.rows / 10
-        level, fit_before = fit + prior(theta), self.level - prior(before)
-        # In equilibrium the level lies half a unit below the mode for each parameter, and the fit
-        # for each that the data determines. A predicted noise hides a blow-up from the first test.
-        sound = level.isfinite() & (level > self.level - hotter * (problem.size + 20) - slack)
+        log_density, log_likelihood_before = (
+            log_likelihood + prior(theta),
+            self.log_density - prior(before),
+        )
+        # In equilibrium the log-posterior is 1/2 nat per parameter below its maximum, and the
+        # log-likelihood 1/2 nat per parameter that the data determines. Both are tested, since a
+        # network that predicts its noise can blow up and still pass the first test.
+        sound = log_density.isfinite() & (
+            log_density > self.log_density - hotter * (problem.size + 20) - slack
+        )
         determined = min(problem.size, problem.rows)
-        return sound & (fit > fit_before - hotter * (determined / 4 + 20) - slack)
+        return sound & (
+            log_likelihood > log_likelihood_before - hotter * (determined / 4 + 20) - slack
+        )
 
     def take_back_blow_ups(
-        self, problem: Problem, theta: Tensor, before: Tensor, fit: Tensor, temperature: float
+        self,
+        problem: Problem,
+        theta: Tensor,
+        before: Tensor,
+        log_likelihood: Tensor,
+        temperature: float,
     ) -> Tensor:
         """A chain that blew up goes back, and halves its step. Returns which did not."""
-        sound = self.are_sound(problem, theta, before, fit, temperature)
-        level = fit + problem.prior.log_density(theta)
-        self.level, own = level.where(sound, self.level), sound[:, None]
+        sound = self.are_sound(problem, theta, before, log_likelihood, temperature)
+        log_density = log_likelihood + problem.prior.log_density(theta)
+        self.log_density, own = log_density.where(sound, self.log_density), sound[:, None]
         self.last_sound = before.where(own, self.last_sound)
         if not sound.all():
             theta.copy_(theta.where(own, self.last_sound))

@@ -14,7 +14,7 @@ from bdlrun.compute.devices import sharing_cores
 from bdlrun.compute.randomness import derive
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import curvature
-from bdlrun.methods.adaptation.arrival import Climber, after_a_fit
+from bdlrun.methods.adaptation.arrival import Climber, usable_allowance
 from bdlrun.methods.adaptation.step_tuning import TunedStep
 from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.training import warm_start
@@ -69,7 +69,7 @@ class Fitted(warm_start.WarmStartedMethod[FitState]):
         self.map_epochs = max(1, self.length_of_map(epochs))
         self.epochs = epochs - self.map_epochs
         self.climber = Climber(
-            problem, self.arrival, after_a_fit(int(self.climb_share * self.epochs))
+            problem, self.arrival, usable_allowance(int(self.climb_share * self.epochs))
         )
         self.trainer = Trainer(
             problem, self.batching, seed, chains * epochs, holdout, members=chains
@@ -128,7 +128,9 @@ class Fitted(warm_start.WarmStartedMethod[FitState]):
         if state.steps < self.map_epochs:
             if not state.map_lr:
                 state.map_lr = (
-                    warm_start.searched(self.trainer, optimizer) if self.search_lr else optimizer.lr
+                    warm_start.best_learning_rate(self.trainer, optimizer)
+                    if self.search_lr
+                    else optimizer.lr
                 )
             optimizer = warm_start.with_rate(optimizer, state.map_lr)
             state.map_nll = -self.trainer.run_epoch(state.training, optimizer, self.map_epochs)

@@ -59,7 +59,7 @@ class IVON(Variational):
 
     def begin(self, state: FitState) -> None:
         found, lr = self.measure_curvature(state), self.lr
-        rate = (_STIFFEST / found.largest).clamp(max=_HIGHEST_RATE)
+        rate = (_STIFFEST / found.max_eigenvalue).clamp(max=_HIGHEST_RATE)
         state.own = {
             "precision": 1 / found.variances,
             "momentum": torch.zeros_like(found.variances),

@@ -84,7 +84,9 @@ class SWAG(Fitted):
 
     def begin(self, state: FitState) -> None:
         found, theta, lr = self.measure_curvature(state), state.training.theta, self.lr
-        rate = (_STIFFEST / found.largest).clamp(max=2 * self._batch_size / self.problem.rows)
+        rate = (_STIFFEST / found.max_eigenvalue).clamp(
+            max=2 * self._batch_size / self.problem.rows
+        )
         step = rate * found.variances if lr == "auto" else torch.full_like(theta, lr)
         state.tuned = replace(TunedStep.at(theta), step=step)
         rank = min(self.rank, self.own_epochs(state))
@@ -110,7 +112,7 @@ class SWAG(Fitted):
                 problem.log_likelihood(each, problem.inputs, problem.targets, counted=False)
                 for each in (theta, tuned.last_sound)
             )
-            tuned.level = fit_before + problem.prior.log_density(tuned.last_sound)
+            tuned.log_density = fit_before + problem.prior.log_density(tuned.last_sound)
         tuned.take_back_blow_ups(problem, theta, before, fit, 1)
         self.collect(state)
 

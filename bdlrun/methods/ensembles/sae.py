@@ -2,7 +2,10 @@
 
 A member with the anchor a maximises the anchored objective, as in `training/trainer.py`:
 
-    theta = argmax  log p(D | theta) + log p(theta - a + prior mean).
+    theta = argmax  log p(D | theta) + log prior(theta - a + the prior's mean).
+
+For a Gaussian prior, the second term is the paper's log N(theta; a, prior covariance). A member
+stops short of the maximum if the `holdout` rows prefer an earlier epoch.
 
 A chain draws its first anchor from the prior, and trains its first member from an initialisation.
 Then, again and again, the anchor takes one `guided_walk_step`, and the last member is trained
@@ -93,7 +96,7 @@ class SAE(BudgetedMethod[SaeState]):
     """A sequential anchored ensemble: chains of members whose anchors walk through the prior.
 
     Args:
-        chains: None is the root of budget / epochs: the paper's 1, 2, 3 and 10 at its budgets.
+        chains: None is round(sqrt(budget / epochs)): the paper's 1, 2, 3 and 10 at its budgets.
         short_epochs: The training of each member but a chain's first.
         short_optimizer: An `Adam`, for that training.
         step_std: The walk's step, sigma. `auto` is the smallest with which a chain spans the prior.

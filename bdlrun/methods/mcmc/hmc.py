@@ -5,7 +5,8 @@ An iteration draws a momentum p ~ N(0, M), follows the energy
     H(theta, p) = -log p(theta | D) + p' M^-1 p / 2
 
 by L leapfrog steps of the size epsilon, and accepts their end by the Metropolis rule. Each chain's
-epsilon and diagonal M are tuned in the warm-up, by `adaptation/hmc_tuning.py`.
+epsilon and diagonal M are tuned in the warm-up, by `adaptation/hmc_tuning.py`. For a small MLP on
+the CPU, a kernel takes the place of `leapfrog`: see `whole_steps.py`.
 """
 
 import math
@@ -33,7 +34,7 @@ from bdlrun.methods.mcmc.whole_steps import RepeatedLeapfrog
 from bdlrun.text.remarks import Remark
 
 _DIVERGENT_ENERGY_ERROR = 1000.0
-# Now and then a smaller step, so that a chain can leave a region that is stiffer than most.
+# Each trajectory's epsilon varies by this share, so that a chain can leave a stiff region.
 _STEP_JITTER = 0.2
 _STUCK_ACCEPTANCE = 0.2
 _FEWEST_ITERATIONS = 100
@@ -42,7 +43,10 @@ _FEWEST_ITERATIONS = 100
 def leapfrog(
     theta: Tensor, p: Tensor, epsilon: Tensor, M_inv: Tensor, gradient: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """A step within a trajectory, where two half steps of the momentum join into a whole one."""
+    """A step within a trajectory, where two half steps of the momentum join into a whole one.
+
+    `Transition` takes the first and the last half step. The `gradient` is Neal's -dU/dq.
+    """
     p = p + epsilon * gradient(theta)
     theta = theta + epsilon * M_inv * p
     return theta, p
@@ -75,7 +79,7 @@ class Transition:
     ) -> tuple[Point, Tensor, Tensor]:
         """For z ~ N(0, I) and a uniform u: the next point, its acceptance probability and delta H.
 
-        `beta` is the power of the likelihood.
+        `beta` is the power of the likelihood. The end's momentum is dropped, so it is not negated.
         """
         p_start = z / M_inv.sqrt()
         p = p_start + epsilon / 2 * start.gradient
@@ -250,8 +254,8 @@ class HMC(ArrivingMethod[HmcState]):
         generators = [derive(self.seed, "hmc", c, iteration) for c in range(self.chains)]
         z = np.stack([rng.standard_normal(self.problem.size, np.float32) for rng in generators])
         uniforms = np.stack([rng.random(2, np.float32) for rng in generators], axis=1)
-        jitter, u = torch.from_numpy(uniforms).to(device)
-        return int(L), torch.from_numpy(z).to(device), u, 1 + _STEP_JITTER * (2 * jitter - 1)
+        v, u = torch.from_numpy(uniforms).to(device)
+        return int(L), torch.from_numpy(z).to(device), u, 1 + _STEP_JITTER * (2 * v - 1)
 
     def _climb(self, state: HmcState) -> None:
         theta = state.point.theta

@@ -18,8 +18,11 @@ def optimised(gradients: PosteriorGradients, theta: Tensor, warmup: int) -> Tens
     best, highest, theta = theta, gradients(theta)[0], theta.clone()
     optimizer = torch.optim.Rprop([theta], lr=1e-3, maximize=True, step_sizes=(1e-8, 0.1))
     for _ in range(_OPTIMISER_STEPS * warmup):
-        level, gradient = gradients(theta)
-        best, highest = theta.where((level > highest)[:, None], best), level.fmax(highest)
+        log_density, gradient = gradients(theta)
+        best, highest = (
+            theta.where((log_density > highest)[:, None], best),
+            log_density.fmax(highest),
+        )
         theta.grad = gradient.nan_to_num()
         optimizer.step()
     return best

@@ -2,8 +2,12 @@
 
 A chain in d dimensions has a position theta and a unit velocity u. Each step is `isokinetic_step`,
 of the size epsilon, and then `partially_refresh`, by which u is forgotten over the distance L.
-Nothing is accepted or rejected. Instead `adaptation/mclmc_tuning.py` sets epsilon so that the
-variance of the energy error meets a target, which bounds the bias.
+
+There is no Metropolis test. Instead `adaptation/mclmc_tuning.py` keeps tuning epsilon, slowly even
+after the warm-up, so that the variance of `energy_error` meets a target. That controls the bias.
+L is the prior's width, where the paper tunes it by the ESS. A step with a very large error is
+undone, and u reversed. `whole_steps.py` does that, and for a small MLP on the CPU it lets a kernel
+take the place of the functions here.
 """
 
 import math
@@ -33,10 +37,10 @@ _BLOW_UP, _BLOW_UP_DEVIATIONS, _MANY_BLOW_UPS = 8.0, 6.0, 0.05
 def velocity_update(u: Tensor, g: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:
     """Turns u towards the gradient g. Returns it, and the change of the kinetic energy.
 
-    With e = g / |g| and delta = epsilon |g| / (d - 1), the paper has
+    With e = g / |g| and delta = epsilon |g| / (d - 1), that is
 
         u <- (u + (sinh delta + e.u (cosh delta - 1)) e) / (cosh delta + e.u sinh delta)
-        delta K = (d - 1) log(cosh delta + e.u sinh delta).
+        delta_K = (d - 1) log(cosh delta + e.u sinh delta).
 
     Both parts of the fraction are multiplied by 2 zeta = 2 exp(-delta) here, so none overflows.
     """
@@ -65,6 +69,11 @@ def isokinetic_step(
     value, g = value_and_gradient(theta)
     u, second_delta_K = velocity_update(u, scale * g, epsilon / 2)
     return theta, u, value, g, first_delta_K + second_delta_K
+
+
+def energy_error(delta_K: Tensor, log_p_before: Tensor, log_p_after: Tensor) -> Tensor:
+    """The change of E = K - log p over a step, which is 0 in the exact dynamics."""
+    return delta_K - (log_p_after - log_p_before)
 
 
 def noise_std(epsilon: Tensor, L: Tensor, d: int) -> Tensor:
@@ -133,7 +142,9 @@ class MCLMC(ArrivingMethod[MclmcState]):
         self._prior_variances = problem.prior.variances()
         self.gradients = problem.full_gradients(chains)
         limit = max(_BLOW_UP, _BLOW_UP_DEVIATIONS * self._error_std)
-        self._take_steps = RepeatedMclmc(self.gradients, isokinetic_step, partially_refresh, limit)
+        self._take_steps = RepeatedMclmc(
+            self.gradients, isokinetic_step, energy_error, partially_refresh, limit
+        )
         return Plan(
             chains=chains,
             draws_per_chain=(steps - self._warmup) // thin,

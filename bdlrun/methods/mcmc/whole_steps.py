@@ -1,6 +1,7 @@
 """Taking many steps of HMC or MCLMC at once: in a kernel, as a CUDA graph, or one after another.
 
-The steps themselves stand in `hmc.py` and `mclmc.py`. The kernels compute the same for an MLP.
+The steps themselves stand in `hmc.py` and `mclmc.py`. The kernels compute the same for an MLP,
+and tests hold the two equal. To try out a change to a step, set `gradients.kernels` to None.
 """
 
 import math
@@ -57,11 +58,13 @@ class RepeatedMclmc:
         self,
         gradients: PosteriorGradients,
         dynamics: Callable[..., tuple[Tensor, ...]],
+        energy_error: Callable[[Tensor, Tensor, Tensor], Tensor],
         refresh: Callable[[Tensor, Tensor], Tensor],
         limit: float,
     ) -> None:
         self._gradients, self._dynamics, self._refresh = gradients, dynamics, refresh
-        self._limit, self._replayed = limit, gradients.replayed(self._step)
+        self._energy_error, self._limit = energy_error, limit
+        self._replayed = gradients.replayed(self._step)
 
     def __call__(
         self, chains: Chains, noise: Tensor, scale: Tensor, epsilon: Tensor
@@ -91,8 +94,10 @@ class RepeatedMclmc:
         theta, u, log_likelihood, g, delta_K = self._dynamics(
             old.theta, old.velocity, old.gradient, epsilon, scale, self._gradients.with_likelihood
         )
-        gain = (log_likelihood + prior.log_density(theta) - prior.log_density(old.theta))[:, None]
-        error = delta_K - (gain - old.log_likelihood)
+        before = old.log_likelihood + prior.log_density(old.theta)[:, None]
+        error = self._energy_error(
+            delta_K, before, (log_likelihood + prior.log_density(theta))[:, None]
+        )
         sound = error.abs() < self._limit
         theta, g = theta.where(sound, old.theta), g.where(sound, old.gradient)
         temperature = configurational_temperature(theta, g, prior.mean)[:, None]

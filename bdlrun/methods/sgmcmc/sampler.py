@@ -13,7 +13,7 @@ from bdlrun.compute.devices import precise, sharing_cores
 from bdlrun.compute.randomness import derive, derive_on
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import step_tuning
-from bdlrun.methods.adaptation.arrival import Climber, after_a_fit, share_of_warmup
+from bdlrun.methods.adaptation.arrival import Climber, share_of_warmup, usable_allowance
 from bdlrun.methods.adaptation.curvature import along, from_axes
 from bdlrun.methods.adaptation.step_tuning import TunedStep
 from bdlrun.methods.adaptation.temperature import Readings, configurational_temperature
@@ -106,7 +106,9 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
         problem, chains = self.problem, self.chains
         self.trainer = Trainer(problem, self.batching, self.seed, self.budget, members=chains)
         self.batches, self.gradients = self.trainer.batches, self.trainer.gradients
-        self.climber = Climber(problem, self.arrival, after_a_fit(share_of_warmup(self.burn_in)))
+        self.climber = Climber(
+            problem, self.arrival, usable_allowance(share_of_warmup(self.burn_in))
+        )
         self._first_draw = self.map_epochs + self.burn_in
         self._cycle_steps = self.cycle_epochs * self.batches.per_epoch
         if self._cycle_steps and self.lr == "auto":
@@ -159,7 +161,7 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
     def _fit(self, state: SamplerState) -> float:
         optimizer = self.optimizer
         if self.search_lr:
-            state.map_lr = state.map_lr or warm_start.searched(self.trainer, optimizer)
+            state.map_lr = state.map_lr or warm_start.best_learning_rate(self.trainer, optimizer)
             optimizer = warm_start.with_rate(optimizer, state.map_lr)
         return self.trainer.run_epoch(state.warm_start, optimizer, self.map_epochs)
 

@@ -1,4 +1,4 @@
-"""Stochastic-gradient HMC (Chen, Fox and Guestrin 2014) with cyclical steps (Zhang et al. 2020).
+"""Stochastic-gradient HMC (Chen, Fox and Guestrin 2014) with Zhang et al. 2020's cosine cycles.
 
 There is no accept/reject step, so the chain targets posterior ** (1 / T) only as h goes to 0.
 `sampler.py` has the loop over batches, and `adaptation/step_tuning.py` the automatic h.
@@ -20,8 +20,9 @@ def sghmc_update(
 ) -> tuple[Tensor, Tensor]:
     """The paper's equation 15, whose eta is h, at the temperature T. It returns theta and v.
 
-    g = -grad U is a batch's estimate of the log-posterior's gradient, v the momentum, alpha the
-    friction, and xi ~ N(0, I). The estimate of the batches' own noise, the paper's beta, is 0.
+    g is a batch's estimate of the log-posterior's gradient, which the paper writes as -grad U. v is
+    the momentum, alpha the friction, and xi ~ N(0, I). The paper's beta-hat, its estimate of the
+    batches' own noise, is 0.
     """
     v = (1 - alpha) * v + h * g + torch.sqrt(2 * alpha * T * h) * xi
     return theta + v, v
@@ -32,12 +33,12 @@ class SGHMC(MinibatchSampler):
     """Hamiltonian dynamics with friction, on minibatches.
 
     A number for `lr` gives each coordinate the step h = lr * friction / (rms(g) + damping), whose
-    root mean square gradient is frozen after the burn-in.
+    root mean square gradient is frozen after the burn-in. That preconditioner is not in the paper.
 
     Args:
         cycle_epochs: The length of a cosine cycle of the step. 0 keeps the step constant.
         friction: The share of the momentum that each step loses, alpha.
-        damping: As above. It counts only where `lr` is a number.
+        damping: What is added to rms(g) there. It counts only where `lr` is a number.
     """
 
     cycle_epochs: int = setting(5, at_least, 0)

@@ -1,4 +1,4 @@
-"""Stochastic-gradient Langevin dynamics (Welling and Teh 2011), cyclical as in Zhang et al. 2020.
+"""Stochastic-gradient Langevin dynamics (Welling and Teh 2011).
 
 There is no accept/reject step, so the chain targets posterior ** (1 / T) only as h goes to 0.
 `sampler.py` has the loop over batches, and `adaptation/step_tuning.py` the automatic h.
@@ -15,8 +15,8 @@ from bdlrun.methods.sgmcmc.sampler import MinibatchSampler
 def sgld_update(theta: Tensor, g: Tensor, xi: Tensor, h: Tensor, T: float) -> Tensor:
     """The paper's equation 4, whose epsilon is 2 h, at the temperature T.
 
-    g = grad log p(theta) + N / n sum grad log p(x_i | theta) over a batch, and xi ~ N(0, I). The
-    step h has a value for each coordinate, and does not decay as it does in the paper.
+    g = grad log p(theta) + N / n sum grad log p(x_i | theta), over a batch of n of the N rows, and
+    xi ~ N(0, I). The step h has a value for each coordinate, and does not decay as in the paper.
     """
     return theta + h * g + torch.sqrt(2 * T * h) * xi
 

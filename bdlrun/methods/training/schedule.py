@@ -1,12 +1,12 @@
 """A training of so many epochs, divided between Adam and the climb."""
 
-from bdlrun.methods.adaptation.arrival import Climber, after_a_fit
+from bdlrun.methods.adaptation.arrival import Climber, usable_allowance
 from bdlrun.methods.training.keys import Adam
 from bdlrun.methods.training.trainer import Trainer, Training
 
 
 def kept_for_climb(epochs: int, mode: str) -> int:
-    return after_a_fit(epochs // 4) if mode == "within" else 0
+    return usable_allowance(epochs // 4) if mode == "within" else 0
 
 
 class Schedule:

@@ -31,7 +31,7 @@ _STRONG_EVIDENCE = 5.0
 
 @dataclass
 class Training:
-    """A group of members, each number `index` of its own chain. Tensors are `[members, ...]`."""
+    """Member `index` of each of `chains`, trained together. Tensors are `[members, ...]`."""
 
     chains: list[int]
     index: int
@@ -101,16 +101,16 @@ class Trainer:
 
     def run_epoch(self, training: Training, optimizer: Adam, epochs: int) -> float:
         """The next of `epochs` epochs. Returns the mean log-likelihood of a training row."""
-        # Torch's own threads cannot be switched, so only the kernels flush.
+        # Flush subnormals only in the kernels: the mode cannot be set on torch's threads.
         on_kernels = self.gradients.route.has_own_threads
         with sharing_cores(on_kernels), subnormals.flushed(on_kernels):
             log_likelihood = self.take_steps(training, optimizer, epochs)
         self._require_finite(training, log_likelihood)
         self.keep_best(training)
-        levels = (len(self.batches.rows) * log_likelihood).tolist()
+        totals = (len(self.batches.rows) * log_likelihood).tolist()
         if training.epoch == math.ceil(epochs / 2):
-            training.halfway = levels
-        training.gains = [now - then for now, then in zip(levels, training.halfway, strict=False)]
+            training.halfway = totals
+        training.gains = [now - then for now, then in zip(totals, training.halfway, strict=False)]
         return log_likelihood.mean().item()
 
     def climb(self, training: Training, climber: Climber) -> None:
@@ -132,10 +132,10 @@ class Trainer:
         self, training: Training, theta: Tensor, members: list[int]
     ) -> tuple[Tensor, Tensor]:
         problem, anchors = self.problem, training.anchors[members]
-        level = problem.prior.log_density(theta - anchors + problem.prior.mean)
+        log_density = problem.prior.log_density(theta - anchors + problem.prior.mean)
         if not len(self._held_out) and not self._perturb_targets:
             log_likelihood, gradient = self._on_all_rows.with_likelihood(theta, anchors=anchors)
-            return level + log_likelihood, gradient
+            return log_density + log_likelihood, gradient
         fitted, targets = torch.from_numpy(self.batches.rows), self._targets(training)[members]
         gradient = torch.zeros_like(theta)
         size = max(self.batches.size, problem.network.rows_at_once(64))
@@ -143,9 +143,9 @@ class Trainer:
             log_likelihood, estimate = self._on_all_rows.with_likelihood(
                 theta, rows.expand(len(theta), -1), targets=targets[:, rows], anchors=anchors
             )
-            level += log_likelihood
+            log_density += log_likelihood
             gradient.add_(estimate, alpha=len(rows) / len(fitted))
-        return level, gradient
+        return log_density, gradient
 
     def take_steps(self, training: Training, optimizer: Adam, epochs: int) -> Tensor:
         """An epoch of updates, none of which waits for the host."""

@@ -10,8 +10,8 @@ from bdlrun.methods.base import State
 from bdlrun.methods.training.keys import Adam, MinibatchMethod
 from bdlrun.methods.training.trainer import Trainer
 
-# Shares of `optimizer.lr`, and the epochs that each is tried for. The first epoch alone would
-# favour a rate that kills the units, since that learns the classes' shares soonest.
+# Multiples of `optimizer.lr` to try, and the epochs for each. One epoch would favour a rate so
+# high that it kills the hidden units, since that fits the class frequencies soonest.
 _SHARES, _EPOCHS = (1.0, 0.2, 0.04, 0.008), 2
 
 
@@ -39,7 +39,7 @@ class WarmStartedMethod(MinibatchMethod[State]):
         return len(_SHARES) * _EPOCHS if self.search_lr else 0
 
 
-def searched(trainer: Trainer, optimizer: Adam) -> float:
+def best_learning_rate(trainer: Trainer, optimizer: Adam) -> float:
     """The rate is lowered for as long as that fits the training rows clearly better."""
     best, best_score = optimizer.lr * _SHARES[-1], -math.inf
     start = trainer.problem.initial(trainer.seed, [0])

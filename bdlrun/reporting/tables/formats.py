@@ -84,6 +84,7 @@ def as_csv_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
             labels.append(
                 {"table": comparison.title, "row": position + 1, "seeds": len(row.runs)}
                 | {_heading(key): setting_text(value) for key, value in row.settings.items()}
+                | {"method": row.method}
             )
             scores.append(
                 {
