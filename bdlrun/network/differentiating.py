@@ -75,6 +75,9 @@ class KeepingGraphs(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # The rows that `forward` asks a gradient of may have one already, and then be no leaf.
+        if func == Tensor.requires_grad.__set__ and args[0].requires_grad == args[1]:  # type: ignore[attr-defined]
+            return None
         self.has_called_backward |= func in (Tensor.backward, torch.autograd.backward)
         # The transforms of `torch.func` keep their graphs, and work in any grad mode.
         if func is torch.autograd.grad and debug_unwrap(value := tree_leaves(args)[0]) is value:

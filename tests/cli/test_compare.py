@@ -38,11 +38,11 @@ def test_methods_are_ranked_at_one_budget_and_a_failure_is_listed(bdlrun):
     outcome = bdlrun(*command)
     assert outcome.status == 0, outcome.err
     summary, curves = pd.read_csv("out/summary.csv"), pd.read_csv("out/curves.csv")
-    assert set(summary.method) == set(curves.method) == {"mclmc", "map", "custom"}
+    assert set(summary.method) == set(curves.method) == {"mclmc", "map", "mine"}
     assert summary.set_index("method").passes.round().to_dict() == {
         "mclmc": 40,
         "map": 36,
-        "custom": 40,
+        "mine": 40,
     }
     assert summary.total_variation.is_monotonic_increasing
     last = outcome.out.splitlines()[-1]
@@ -52,7 +52,7 @@ def test_methods_are_ranked_at_one_budget_and_a_failure_is_listed(bdlrun):
         assert len(curve) > 2
         assert curve.passes.is_monotonic_increasing
     ends = curves.groupby(["method", "seed"]).total_variation.last().groupby("method")
-    assert curves.query("method == 'custom'").draws.max() == 78  # after a pass in init
+    assert curves.query("method == 'mine'").draws.max() == 78  # after a pass in init
     np.testing.assert_allclose(ends.mean()[summary.method], summary.total_variation)
     np.testing.assert_allclose(ends.sem()[summary.method], summary.total_variation_se)
     page = Path("out/report.html").read_text()

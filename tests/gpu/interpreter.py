@@ -14,7 +14,7 @@ from triton.runtime.interpreter import interpreter_builder
 from bdlrun.kernels.gpu import forward as triton_forward
 from bdlrun.kernels.gpu import sweep as triton_sweep
 from bdlrun.methods import Gibbs
-from bdlrun.methods.mcmc.gibbs import choice, triton_engine
+from bdlrun.methods.mcmc.gibbs import choice, sampler, triton_engine
 from tests.gpu.sweeps import Case, mlp_of
 from tests.problems import all_draws
 
@@ -166,7 +166,7 @@ def run_gibbs(engine, defect=None):
         sweeps=3, burn_in=1, batch_size=13, blocking="nodes", proposal_variance=0.1, engine=engine
     )
     with (
-        mock.patch.object(choice, "choose_engine", choose),
+        mock.patch.object(sampler, "choose_engine", choose),
         mock.patch.object(*DEFECTS[defect]) if defect else nullcontext(),
     ):
         method = settings.bind(Case().rule().problem, seed=0)

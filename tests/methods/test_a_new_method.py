@@ -122,7 +122,7 @@ def test_objects_are_compared_at_one_budget_and_told_apart(own):
         "map",
         "mclmc",
     ]
-    assert [run.metrics["passes"] for run in compared.results[:4]] == [20] * 4
+    assert sorted(run.metrics["passes"] for run in compared.results) == [18, 20, 20, 20, 20]
     assert 0 < compared.results[1].metrics["acceptance_rate"] <= 1
 
 

@@ -132,9 +132,11 @@ def test_held_out_rows_overrule_a_fit_that_has_learned_the_noise(monkeypatch):
 
 
 @pytest.mark.parametrize("is_hard", [True, False])
-def test_later_members_of_sae_climb_only_if_the_first_needed_to(is_hard):
+def test_later_members_of_sae_climb_only_if_the_second_needed_to(is_hard):
     easy = make_problem(random_dataset(), variance=0.1)
     problem = RawRegression.make(30, 0.01, 2).problem if is_hard else easy
-    passes = run(problem, "sae", usual_budget=110, chains=1)[1].metrics["arrival_passes"]
-    first = run(problem, "ae", usual_budget=100)[1].metrics["arrival_passes"]
-    assert (passes > first) == is_hard
+    two, six = (
+        run(problem, "sae", usual_budget=budget, chains=1)[1].metrics["arrival_passes"]
+        for budget in (102, 110)
+    )
+    assert (six > two) == is_hard

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 
 from bdlrun.checks import flatten
+from bdlrun.runs.identity import unusual_keys
 from bdlrun.runs.result import Result
 from bdlrun.settings.schemas import config_from
 
@@ -15,12 +16,14 @@ def write_run(folder, metrics, method="sae", seed=0, settings=None, **record):
     config = asdict(config_from({"method": {"kind": method}}))
     identity = dict(flatten({group: config[group] for group in _GROUPS}))
     identity |= {"seed": seed, "data": "d" * 64, "method_version": 1, "reference": "hmc:1"}
+    identity |= settings or {}
     values = {
         "format_version": 1,  # whose remarks are bare sentences
         "status": "finished",
         "id": folder.name,
         "problem_id": "0",
-        "identity": identity | (settings or {}),
+        "identity": identity,
+        "unusual_keys": unusual_keys(identity),
         "dataset": "digits",
         "parameters": 10,
         "attempts": [{"hardware": "x86_64", "threads": 1}],

@@ -26,9 +26,12 @@ METHODS = {
     "sae": ["method=sae", *_TRAINING, "method.budget=24", "method.chains=3", "method.group_size=2"],
     "gibbs": [
         *("method=gibbs", "method.sweeps=160", "method.burn_in=50", "method.batch_size=30"),
-        *("method.start=map", "method.map_epochs=3"),
+        *("method.start=map", "method.map_epochs=3", "method.arrival=none"),
     ],
-    "hmc": ["method=hmc", "method.iterations=36", "method.warmup=24", "method.leapfrog_steps=3"],
+    "hmc": [
+        *("method=hmc", "method.iterations=36", "method.warmup=24", "method.leapfrog_steps=3"),
+        "method.arrival=none",
+    ],
     "sghmc": [
         "method=sghmc",
         "method.budget=28",
@@ -37,7 +40,7 @@ METHODS = {
         "method.burn_in=3",
     ],
 }
-GIBBS = ["method=gibbs", "method.sweeps=100", "method.burn_in=20"]
+GIBBS = ["method=gibbs", "method.sweeps=100", "method.burn_in=20", "method.arrival=none"]
 
 
 def config_of(*overrides):
