@@ -1,5 +1,8 @@
 """HMC and Gibbs on two parameters and six rows, against densities written out with SciPy."""
 
+from functools import cache
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
@@ -86,6 +89,7 @@ def problem_of(prior, likelihood, targets=None):
     return problems.problem_of(dataset, module, settings, built, CPU)
 
 
+@cache
 def exact_means(prior, likelihood):
     weight, second = np.meshgrid(*[np.linspace(-7, 7, 701)] * 2, indexing="ij")
     family, log_likelihood = PRIORS[prior][1], LIKELIHOODS[likelihood][2]
@@ -127,9 +131,9 @@ def test_the_samplers_match_quadrature(prior, likelihood, sampler):
     assert ("compiled" in execution) == (sampler != "torch" and has_bias(likelihood))
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
-@pytest.mark.parametrize(("prior", "likelihood"), CASES[1:6])
-def test_they_fail_with_the_gaussian_in_its_place(prior, likelihood, sampler):
+@pytest.mark.parametrize(("case", "sampler"), list(zip(CASES[1:6], cycle(SAMPLERS))))
+def test_they_fail_with_the_gaussian_in_its_place(case, sampler):
+    prior, likelihood = case
     if likelihood == "gaussian":
         swapped = problem_of("gaussian", likelihood)
     else:

@@ -53,9 +53,13 @@ def problem(request):
     return make_problem(random_dataset(classes=request.param))
 
 
-def test_the_planned_draws_are_made_and_depend_on_the_seed_alone(problem, settings):
+def test_the_planned_draws_are_made_within_the_budget_and_from_the_seed_alone(problem, settings):
     global_state = torch.get_rng_state()
-    first, again, other = (all_draws(settings.bind(problem, s))[0] for s in (0, 0, 1))
+    first = all_draws(settings.bind(problem, 0))[0]
+    assert problem.rows_seen > 0
+    if hasattr(settings, "budget") and getattr(settings, "arrival", None) != "extra":
+        assert problem.rows_seen <= settings.budget * problem.rows
+    again, other = (all_draws(settings.bind(problem, seed))[0] for seed in (0, 1))
     assert np.isfinite(first).all()
     assert np.array_equal(first, again)
     assert not np.allclose(first, other)
@@ -110,10 +114,3 @@ class Wrapped(Prior):
 class Tilted(Wrapped):
     def standard_log_prob(self, z):
         return super().standard_log_prob(z) + 300 * z
-
-
-def test_the_passes_are_counted(problem, settings):
-    all_draws(settings.bind(problem, 0))
-    assert problem.rows_seen > 0
-    if hasattr(settings, "budget") and getattr(settings, "arrival", None) != "extra":
-        assert problem.rows_seen <= settings.budget * problem.rows
