@@ -7,22 +7,26 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from bdlrun import experiment, likelihoods, priors
 from bdlrun.checks import require
-from bdlrun.data import Dataset, dataset_from_arrays
+from bdlrun.core.loaders import are_plain_arrays, is_dataset, is_pair
+from bdlrun.data import dataset_from_arrays
+from bdlrun.data.own.loaders import LoadedData
 from bdlrun.errors import UsageError
 from bdlrun.experiment import resumption
 from bdlrun.experiment.assembly import assemble
+from bdlrun.experiment.given_model import Load
 from bdlrun.methods import Method
 from bdlrun.posterior import Posterior
 from bdlrun.posterior_file import open_posterior
 from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.runs.finished import has_finished
 from bdlrun.runs.result import Result
-from bdlrun.settings import Config, DatasetSettings
+from bdlrun.settings import Config
 from bdlrun.settings.config import IN_MEMORY
 
 if TYPE_CHECKING:
@@ -54,23 +58,26 @@ def run(
 def fit(
     module: nn.Module,
     inputs: Any,
-    targets: Any,
+    targets: Any = None,
     *overrides: str,
-    test: tuple[Any, Any] | None = None,
+    test: Any = None,
+    row_weights: Any = None,
     vocabulary_size: int | None = None,
     method: Method[Any] | None = None,
     prior: Any = None,
     likelihood: Any = None,
 ) -> Result:
-    """Run a method on your own module, and arrays or tensors, as `dataset=arrays` would.
+    """Run a method on your own module, and your own data, as `dataset=arrays` would.
 
     Args:
         module: Any PyTorch network. It is copied, and left as it is.
-        inputs: The rows, as an array, a tensor or a data frame.
+        inputs: The rows, as an array, a tensor or a data frame, or several of those in a tuple or
+            a dict. A `Dataset` or a `DataLoader` holds the targets too, so leave those out.
         targets: A class or a value for each row, or a matrix for several targets.
         *overrides: Settings as on the command line.
-        test: The inputs and targets to score on. Without them, `dataset.test_share` of the rows
-            are held out.
+        test: The inputs and targets to score on, or a `Dataset` or `DataLoader`. Without it,
+            `dataset.test_share` of the rows are held out.
+        row_weights: Each row's factor in the log-likelihood.
         vocabulary_size: Given if the inputs are token ids, which are never scaled.
         method: As for `run`.
         prior: As for `run`.
@@ -79,6 +86,8 @@ def fit(
     Returns:
         The finished run.
     """
+    if isinstance(targets, str):
+        targets, overrides = None, (targets, *overrides)
     config = _compose(
         ("dataset=arrays", f"dataset.path={IN_MEMORY}", "model=custom", *overrides),
         method=method,
@@ -89,8 +98,8 @@ def fit(
         raise UsageError(
             "fit takes its data and model as arguments. Leave out dataset= and model=."
         )
-    load = partial(_from_arrays, (inputs, targets, *(test or ())), vocabulary_size)
     with experiment.computing(config):
+        load = _load_of(inputs, targets, test, vocabulary_size, row_weights)
         setup = assemble(config, load, module)
         given = {"module": module, "likelihood": likelihood, "dataset": setup.dataset}
         return replace(experiment.run(config, setup), given=given | {"trust_code": True})
@@ -102,7 +111,8 @@ def resume(
     module: nn.Module | None = None,
     inputs: Any = None,
     targets: Any = None,
-    test: tuple[Any, Any] | None = None,
+    test: Any = None,
+    row_weights: Any = None,
     vocabulary_size: int | None = None,
     method: Method[Any] | None = None,
     prior: Any = None,
@@ -121,6 +131,7 @@ def resume(
         inputs: As for `fit`.
         targets: As for `fit`.
         test: As for `fit`.
+        row_weights: As for `fit`.
         vocabulary_size: As for `fit`.
         method: As for `run`.
         prior: As for `run`.
@@ -140,7 +151,7 @@ def resume(
     given: dict[str, Any] = {"module": module, "likelihood": likelihood, "trust_code": trust_code}
     if has_finished(folder):
         return replace(Result.load(folder), given=given)
-    objects = {"module": module, "inputs": inputs, "targets": targets}
+    objects = {"module": module, "inputs": inputs, "targets": inputs}
     own = {"method": method, "prior": prior, "likelihood": likelihood}
     # The run has stored the keys of a built-in one.
     own = {
@@ -150,9 +161,9 @@ def resume(
     config = _with_own(
         resumption.stored_config(folder, values_of(overrides), trust_code, names), **own
     )
-    load = partial(_from_arrays, (inputs, targets, *(test or ())), vocabulary_size)
     with experiment.computing(config):
-        setup = assemble(config, None if inputs is None else load, module)
+        data = inputs, targets, test, vocabulary_size, row_weights
+        setup = assemble(config, None if inputs is None else _load_of(*data), module)
         result = resumption.resume(folder, config, same_code, setup)
     return replace(result, given=given | {"dataset": setup.dataset})
 
@@ -191,8 +202,8 @@ def compare(
     if is_here and is_launched:
         raise UsageError("A launcher's jobs cannot take Python objects. Give files and factories.")
     own = [objects.pop(name) for name in ("module", "inputs", "targets") if name in objects]
-    if len(own) not in (0, 3):
-        raise UsageError("Give module, inputs and targets together, or none of them.")
+    if len(own) == 1:
+        raise UsageError("Give module and its data together, or neither.")
     here = partial(fit, *own, **objects) if own else partial(run, **objects) if is_here else None
     return comparison.compare(overrides, names, budget, seeds, out, here)
 
@@ -231,10 +242,28 @@ def load(
     return posterior
 
 
-def _from_arrays(
-    arrays: tuple[Any, ...], vocabulary_size: int | None, settings: DatasetSettings
-) -> Dataset:
-    return dataset_from_arrays(*arrays, vocabulary_size=vocabulary_size, **asdict(settings))
+def _load_of(
+    inputs: Any, targets: Any, test: Any, vocabulary_size: int | None, row_weights: Any
+) -> Load:
+    holds_targets = is_dataset(inputs) and not isinstance(inputs, list)
+    if targets is None and not (is_pair(inputs) or is_dataset(inputs)):
+        raise UsageError("The targets are missing. Give them after the inputs, or give a Dataset.")
+    is_repeated = isinstance(inputs, tuple) and is_pair(inputs) and inputs[1] is targets
+    train = inputs if targets is None or holds_targets or is_repeated else (inputs, targets)
+    if are_plain_arrays(train) and (test is None or are_plain_arrays(test)):
+        given = {"vocabulary_size": vocabulary_size, "row_weights": row_weights}
+        arrays = (*train, *(test or ()))
+        return lambda keys: dataset_from_arrays(*arrays, **given | asdict(keys))
+    loaded = LoadedData.of(train, test, row_weights)
+    if holds_targets and targets is not None:
+        found = loaded.parts[0].targets
+        require(
+            np.array_equal(targets, found),
+            "targets",
+            "another array",
+            "the dataset's own, or left out",
+        )
+    return loaded
 
 
 def _compose(overrides: tuple[str, ...], **given: Any) -> Config:

@@ -21,6 +21,7 @@ from bdlrun.likelihoods.custom import likelihood_probe
 from bdlrun.likelihoods.predictive import Mixture, over_classes
 from bdlrun.network.derived_state import fill_singular_vectors
 from bdlrun.network.drawn import DrawnNetworks
+from bdlrun.network.named_inputs import Parts, like_parts
 from bdlrun.network.probe import Probe
 from bdlrun.priors import Prior
 from bdlrun.text.remarks import Remark
@@ -95,9 +96,10 @@ class Posterior(nn.Module):
         notes: Sequence[Remark] = (),
         origin: Origin | None = None,
         units: Units | None = None,
+        parts: Parts = (),
     ) -> None:
         nn.Module.__init__(self)
-        self.networks, self.units = networks, units
+        self.networks, self.units, self.input_parts = networks, units, parts
         self.likelihood, self.origin = likelihood, origin
         self.chains, self.diagnostics = list(chains), dict(diagnostics)
         self.warnings, self.notes = list(warnings), list(notes)
@@ -119,22 +121,25 @@ class Posterior(nn.Module):
         """
         return self.networks.theta
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
         """The module's outputs under each draw.
 
         Args:
-            x: Rows as the module takes them. A run's posterior takes them as its data had them.
+            x: Rows as the module takes them, with several inputs in a tuple or a dict. A run's
+                posterior takes them as its data had them.
 
         Returns:
             `[draws, rows, outputs]`. A run's posterior gives means and noises in the target's unit.
         """
-        x = _as_tensor(x)
+        x = x if self.input_parts else _as_tensor(x)
         outputs = self.networks(self._network_inputs(x))[..., : self.likelihood.model_outputs]
         if self.units is not None and self.likelihood.of_one_target.has_noise:
             outputs = self._in_target_units(outputs, self.units)
-        return outputs.to(torch.promote_types(outputs.dtype, x.dtype))
+        return (
+            outputs if self.input_parts else outputs.to(torch.promote_types(outputs.dtype, x.dtype))
+        )
 
-    def predictive(self, x: Tensor) -> Distribution:
+    def predictive(self, x: Any) -> Distribution:
         """The distribution of each row's target, with the noise and the draws' disagreement.
 
         Args:
@@ -144,7 +149,7 @@ class Posterior(nn.Module):
             For quantities a mixture, with `mean`, `variance`, `log_prob` and `sample`. For classes
                 a `Categorical`, or for one logit or several labels a `Bernoulli`, with `probs`.
         """
-        x = self._network_inputs(_as_tensor(x))
+        x = self._network_inputs(x)
         if self.likelihood.of_one_target.task == "classification":
             return over_classes(self.likelihood, self.networks.in_groups(x))
         if self.units is None:
@@ -167,7 +172,8 @@ class Posterior(nn.Module):
         if networks.centres is None and self.units is None:
             return fill_singular_vectors(networks.with_weights(networks.theta[index])["whole"])
         units = copy.deepcopy(self.units)
-        return _OnlyDraw(Posterior(networks.take([index]), self.likelihood, [0], {}, units=units))
+        own, parts = networks.take([index]), self.input_parts
+        return _OnlyDraw(Posterior(own, self.likelihood, [0], {}, units=units, parts=parts))
 
     def save(self, path: str | Path) -> None:
         """Write the draws to one file, which `bdlrun.load(path, module=module)` opens.
@@ -185,6 +191,7 @@ class Posterior(nn.Module):
             "version": FILE_VERSION,
             "parameters": [{"name": s.name, "shape": list(s.shape)} for s in networks.slots],
             "probe": asdict(Probe.of(module, origin.rows)),
+            "input_parts": self.input_parts,
             "prior": origin.prior and _keys_of(origin.prior),
             "likelihood": _keys_of(origin.likelihood),
             "likelihood_probe": likelihood_probe(self.likelihood),
@@ -202,9 +209,12 @@ class Posterior(nn.Module):
         content = safetensors.torch.save(tensors, {"bdlrun": json.dumps(description)})
         write_atomically(Path(path).expanduser(), content)
 
-    def _network_inputs(self, x: Tensor) -> Tensor:
+    def _network_inputs(self, x: Any) -> Any:
         theta = self.networks.theta
-        x = x.to(theta.device) if self.units is None else self.units.laid_out(x.to(theta.device))
+        if self.input_parts:
+            return like_parts(x, self.input_parts, theta)
+        x = _as_tensor(x).to(theta.device)
+        x = x if self.units is None else self.units.laid_out(x)
         if self.units is not None and self.units.input_std.numel():  # token ids have none
             return ((x - self.units.input_mean) / self.units.input_std).to(theta.dtype)
         return x.to(theta.dtype) if x.is_floating_point() else x
@@ -224,8 +234,8 @@ class _OnlyDraw(nn.Module):
         super().__init__()
         self.posterior = posterior
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.posterior(x)[0]
+    def forward(self, *inputs: Any, **named: Any) -> Tensor:
+        return self.posterior(named or (inputs[0] if len(inputs) == 1 else inputs))[0]
 
 
 def _as_tensor(x: Any) -> Tensor:

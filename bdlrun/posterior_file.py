@@ -16,6 +16,7 @@ from bdlrun.likelihoods.custom import likelihood_probe
 from bdlrun.network import adoption
 from bdlrun.network.drawn import DrawnNetworks, dtype_of
 from bdlrun.network.flat import FlatNetwork
+from bdlrun.network.named_inputs import stored_parts, take_apart_for
 from bdlrun.network.probe import Probe, probe_rows
 from bdlrun.network.recognising import difference_from_stored
 from bdlrun.posterior import FILE_VERSION, Origin, Posterior
@@ -47,6 +48,7 @@ def open_posterior(
     ):
         raise UsageError(f"The likelihood is not the one that {path} was made with. Restore it.")
     own, stored = adoption.own_copy(module), Probe(**about["probe"])
+    take_apart_for(own, parts := stored_parts(about.get("input_parts")))
     rows = probe_rows(stored.rows)[:16]
     if difference := difference_from_stored(
         own, rows, about["outputs"], about["parameters"], stored
@@ -71,6 +73,7 @@ def open_posterior(
         [Remark(*each) for each in about["warnings"]],
         [Remark(*each) for each in about["notes"]],
         origin,
+        parts=parts,
     )
 
 

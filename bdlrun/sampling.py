@@ -18,10 +18,12 @@ from bdlrun.compute import devices
 from bdlrun.compute.clock import collecting_uncounted
 from bdlrun.core import assembly
 from bdlrun.core.problem import Problem
+from bdlrun.core.rows import Rows
 from bdlrun.errors import InferenceWarning, UsageError
 from bdlrun.kernels.timing import compiling_uncounted
 from bdlrun.methods import SAE, Method, Plan, Step
 from bdlrun.methods.kept_draws import KeptDraws
+from bdlrun.methods.tempering import tempering_notes
 from bdlrun.metrics.diagnostics import convergence_warnings
 from bdlrun.network.drawn import DrawnNetworks, dtype_of
 from bdlrun.network.probe import describe_rows
@@ -68,13 +70,14 @@ class Progress(Tally):
 
 def sample(
     module: nn.Module,
-    data: tuple[Any, Any],
+    data: Any,
     method: Method[Any] | None = None,
     prior: Any = None,
     likelihood: Any = None,
     *,
     seed: int = 0,
     start: str | Posterior | None = None,
+    row_weights: Any = None,
     callback: Callable[[Progress], object] | None = None,
     device: str | torch.device | None = None,
     max_bytes: int = 500_000_000,
@@ -87,7 +90,8 @@ def sample(
     Args:
         module: Any network. Its parameters that require a gradient are inferred. It is copied, and
             left as it is.
-        data: The inputs and the targets, as tensors or arrays. Classes are numbered from 0.
+        data: A pair of inputs and targets, a `Dataset` or a `DataLoader`. The inputs are a tensor
+            or an array, or several of them in a tuple or a dict. Classes are numbered from 0.
         method: An object of `bdlrun.methods`, or of your own subclass. None is `SAE`, with the
             same budget and epochs as in `bdlrun.fit`.
         prior: An object of `bdlrun.priors`, or the `torch.distributions` object of one weight.
@@ -101,6 +105,8 @@ def sample(
             keeps them if they have been trained. With an earlier `Posterior`, the chains start from
             its draws, and a prior or likelihood that is left out is its own. Give all the rows
             then, both the earlier and the new.
+        row_weights: Each row's factor in the log-likelihood, so that 2 is as good as a repeated
+            row, and 0 leaves the row out.
         callback: Gets the `Progress` after each step.
         device: Where to compute. None is where the module's parameters are.
         max_bytes: The draws are thinned evenly to fit in so much memory.
@@ -121,7 +127,8 @@ def sample(
         isinstance(seed, int | np.integer) and seed >= 0, "seed", seed, "a whole number from 0"
     )
     with devices.exact_arithmetic(), devices.explained_memory_errors(method):
-        problem, origin = _problem(module, data, prior, likelihood, start, device)
+        rows = assembly.rows_from(data, row_weights)
+        problem, origin = _problem(module, rows, prior, likelihood, start, device)
         bound, tally = method.bind(problem, int(seed)), Tally()
         plan, kept = bound.plan, KeptDraws(bound, max_bytes)
 
@@ -151,11 +158,15 @@ def sample(
         networks = DrawnNetworks(problem.network, draws.theta, draws.centres, dtype_of(module))
     for doubt in doubts:
         warnings.warn(doubt.text, InferenceWarning, stacklevel=2)
-    notes = [*report.notes, *slower_routes(problem)]
-    return Posterior(networks, problem.likelihood, draws.chains, diagnostics, doubts, notes, origin)
+    notes = [*tempering_notes(method), *report.notes, *slower_routes(problem)]
+    likelihood = problem.likelihood.unweighted
+    return Posterior(
+        networks, likelihood, draws.chains, diagnostics, doubts, notes, origin, parts=rows.parts
+    )
 
 
 def first_state(method: Method[Any], tally: Tally) -> Any:
+    method.problem.draw_augmentation(method.seed)
     with _timed(tally, method.problem.device):
         return method.init()
 
@@ -167,6 +178,7 @@ def run_steps(
     problem = method.problem
     while tally.work < method.plan.work:
         rows_before = problem.rows_seen
+        problem.draw_augmentation(method.seed, tally.work)
         with _timed(tally, problem.device):
             state, step = method.step(state)
         tally.work += step.work
@@ -219,7 +231,7 @@ def slower_routes(problem: Problem) -> list[Remark]:
 
 
 def _problem(
-    given: nn.Module, data: Any, prior: Any, likelihood: Any, start: Any, device: Any
+    given: nn.Module, rows: Rows, prior: Any, likelihood: Any, start: Any, device: Any
 ) -> tuple[Problem, Origin]:
     earlier = start if isinstance(start, Posterior) else None
     if earlier is None:
@@ -231,7 +243,6 @@ def _problem(
         prior, likelihood = _as_before(earlier, prior, likelihood)
     prior = priors.Gaussian(variance=0.2) if prior is None else priors.Custom.of_any(prior)
 
-    rows = assembly.rows_from(data)
     module, outputs = assembly.adopted(given, rows)
     rows = assembly.with_class_numbers(rows, outputs, likelihood)
     chosen, classes = assembly.likelihood_for(rows, outputs, likelihood)
@@ -248,8 +259,8 @@ def _problem(
     problem = Problem.build(rows, module, prior, bound, place, kept)
     if earlier is not None:
         problem.starts = _starts_from(earlier, problem)
-    described = describe_rows(rows.inputs[:: max(1, rows.inputs.size // 2_000_000)])
-    described["dtype"] = rows.inputs.dtype.name
+    some = rows.scaled(rows.inputs[:: max(1, rows.inputs.size // 2_000_000)])
+    described = describe_rows(some, parts=rows.parts) | {"dtype": some.dtype.name}
     origin = Origin(
         prior=prior, likelihood=chosen, classes=classes, targets=rows.target_count, rows=described
     )

@@ -55,7 +55,7 @@ def source(tmp_path_factory, real_data):
     return overrides
 
 
-@pytest.fixture(scope="module", params=DATASET_KINDS)
+@pytest.fixture(scope="module", params=[kind for kind in DATASET_KINDS if kind != "custom"])
 def dataset(request, source):
     from bdlrun.settings import data_folder
 

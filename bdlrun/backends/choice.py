@@ -23,7 +23,8 @@ def choose_route(
     problem: LogLikelihood, batch_size: int, group_size: int | None = None, compiled: bool = False
 ) -> Route:
     network = problem.network
-    if problem.device.type == "cpu" and max(problem.size, network.row_cost.values) <= _KERNEL_LIMIT:
+    is_small = max(problem.size, network.row_cost.values) <= _KERNEL_LIMIT
+    if problem.device.type == "cpu" and is_small and not problem.is_streamed:
         kernel = _kernel_for(problem, group_size)
         rows = torch.arange(len(network.example)).expand(len(theta := network.trial_draws()), -1)
         if kernel and agrees_on_batch(problem, KERNEL, kernel.on_batch, theta, rows):

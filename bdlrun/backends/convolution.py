@@ -53,8 +53,8 @@ class _Layer:
 
 
 class _Worker:
-    def __init__(self, net: ConvolutionalNet, table: np.ndarray) -> None:
-        self._net, self._table = net, table
+    def __init__(self, net: ConvolutionalNet, table: np.ndarray, weights: np.ndarray) -> None:
+        self._net, self._table, self._weights = net, table, weights
         self._layers = [_Layer(layout) for layout in net.convolutions]
         self._images = aligned_zeros(*net.convolutions[0].input_shape, LANES)
         self._head = Workspace.for_rows(net.head, LANES)
@@ -67,7 +67,8 @@ class _Worker:
         gather_transposed(self._table, rows, values.reshape(-1, LANES))
         for layer in self._layers:
             values = layer.forward(theta, values)
-        features, head.targets[: len(rows)] = values.reshape(-1, LANES), targets
+        features = values.reshape(-1, LANES)
+        head.targets[0, : len(rows)], head.targets[1, : len(rows)] = targets, self._weights[rows]
         log_likelihood = add_chunk(
             self._net.head, theta[own], features, head.targets, len(rows), head, gradient[own]
         )
@@ -86,16 +87,18 @@ class ConvolutionGradients(Route):
     def __init__(
         self, problem: LogLikelihood, net: ConvolutionalNet, group_size: int | None
     ) -> None:
-        threads, table = torch.get_num_threads(), problem.inputs.flatten(1).contiguous().numpy()
+        threads, table = torch.get_num_threads(), problem.table.numpy()
         self.group_size = group_size or _MEMBERS_PER_THREAD * threads
         self._problem = problem
-        self._workers = [_Worker(net, table) for _ in range(threads)]
+        weights = problem.row_weights.numpy()
+        self._workers = [_Worker(net, table, weights) for _ in range(threads)]
 
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         rows = torch.arange(self._problem.rows).expand(len(theta), -1)
         return self.on_batch(theta, rows, self._problem.targets[rows])
 
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        targets = self._problem.likelihood.without_weights(targets)
         thetas, indices, values = (t.contiguous().numpy() for t in (theta, rows, targets))
         log_likelihoods, gradients = np.zeros(len(thetas)), np.zeros_like(thetas)
 

@@ -30,22 +30,25 @@ class DenseGradients(Route):
     def __init__(self, problem: LogLikelihood, mlp: Mlp, group_size: int | None = None) -> None:
         self.group_size = group_size or max(1, _PARAMETERS_PER_GROUP // problem.size)
         self.mlp = mlp
-        self._table = problem.inputs.flatten(1).contiguous().numpy()
-        self._targets = problem.targets.float().numpy()
+        self._table = problem.table.numpy()
+        self._without_weights = problem.likelihood.without_weights
+        self._targets = self._without_weights(problem.targets).float().numpy()
+        self._weights = problem.row_weights.numpy()
         self.workspaces = [
             Workspace.for_rows(mlp, CHUNK_STRIDE) for _ in range(torch.get_num_threads())
         ]
 
     @cached_property
     def all_rows(self) -> tuple[np.ndarray, np.ndarray, int]:
-        """The inputs and the targets in chunks, and the number of rows."""
+        """The inputs and the weighted targets in chunks, and the number of rows."""
         starts = range(0, len(self._table), CHUNK)
         inputs = aligned_zeros(len(starts), self._table.shape[1], CHUNK_STRIDE)
-        targets = aligned_zeros(len(starts), CHUNK_STRIDE)
+        targets = aligned_zeros(len(starts), 2, CHUNK_STRIDE)
         for chunk, start in enumerate(starts):
             rows = self._table[start : start + CHUNK]
             inputs[chunk, :, : len(rows)] = rows.T
-            targets[chunk, : len(rows)] = self._targets[start : start + CHUNK]
+            targets[chunk, 0, : len(rows)] = self._targets[start : start + CHUNK]
+            targets[chunk, 1, : len(rows)] = self._weights[start : start + CHUNK]
         return inputs, targets, len(self._table)
 
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,12 +56,13 @@ class DenseGradients(Route):
         return self._run(kernels.add_full_gradients, theta, len(self._table), lambda _: data)
 
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        indices, values = rows.contiguous().numpy(), targets.float().contiguous().numpy()
+        indices = rows.contiguous().numpy()
+        values = self._without_weights(targets).float().contiguous().numpy()
         return self._run(
             kernels.add_batch_gradients,
             theta,
             indices.shape[1],
-            lambda members: (self._table, indices[members], values[members]),
+            lambda members: (self._table, self._weights, indices[members], values[members]),
         )
 
     def steps_under(self, prior: PriorDensity) -> StepKernels | None:

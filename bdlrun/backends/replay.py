@@ -25,7 +25,7 @@ class Replay:
         self, problem: LogLikelihood, step: Callable[..., Sequence[Tensor]], wanted: bool = True
     ) -> None:
         self._problem, self._step = problem, step
-        self.is_on = wanted and problem.device.type in self.devices
+        self.is_on = wanted and problem.device.type in self.devices and not problem.is_streamed
         self._replay: Callable[[], None] | None = None
         self._buffers: list[Tensor] = []
         self._rows_in_a_step = 0

@@ -1,5 +1,6 @@
 """From a comparison's arguments to the overrides of its runs."""
 
+import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
@@ -103,6 +104,8 @@ def _names_and_keys(
         if group == "method" and (name := rest.partition("=")[0].partition(".")[0]) not in known:
             raise UsageError(f"None of these methods has the key method.{name}. Leave it out.")
         common.append(f"+every_method.{rest}" if group == "method" else each)
+        if re.fullmatch(r"method\.temperature=[\d.]*[1-9][\d.]*", each):
+            common.insert(0, f"reference_temperature={rest.partition('=')[2]}")  # for `map` too
     shares = _shared_out(own, values_of(options))
     return [register_own_method(n, shares.get(n)) if n in own else n for n in named], common
 

@@ -199,6 +199,7 @@ def overrides_of(config: Config) -> list[str]:
         "reference",
         "reference_hmc",
         "reference_checked",
+        "reference_temperature",
         "ood",
         "shifts",
         "evaluation",

@@ -9,28 +9,37 @@ from torch import Tensor, nn
 
 from bdlrun import likelihoods
 from bdlrun.core import given_weights
-from bdlrun.core.rows import Rows, as_numbers
+from bdlrun.core.loaded_rows import load_rows
+from bdlrun.core.loaders import are_plain_arrays
+from bdlrun.core.rows import Rows, as_numbers, as_row_weights
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
 from bdlrun.network import adoption, weights
 from bdlrun.network.derived_state import refresh_state
+from bdlrun.network.named_inputs import take_apart_for
 
 
-def rows_from(data: Any) -> Rows:
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise UsageError(
-            "data must be a pair (inputs, targets) of tensors or arrays, not a "
-            f"{type(data).__name__}."
-        )
-    inputs, targets = (_as_array(*pair) for pair in zip(data, ("inputs", "targets"), strict=True))
+def rows_from(data: Any, row_weights: Any = None) -> Rows:
+    if are_plain_arrays(data):
+        inputs, targets = _as_array(data[0], "inputs"), _as_array(data[1], "targets")
+        own = None if row_weights is None else as_row_weights(row_weights, len(inputs))
+        rows = Rows(inputs, targets, weights=own)
+    else:
+        (loaded,) = load_rows(data)
+        targets, own = _as_array(loaded.targets, "targets"), loaded.weights_from(row_weights)
+        rows = Rows(loaded.inputs, targets, _in_float32, weights=own, parts=loaded.parts)
     if targets.ndim == 2 and targets.shape[1] == 1:
         targets = targets[:, 0]
-    if len(inputs) != len(targets) or len(inputs) < 2 or targets.ndim > 2:
+    if len(rows.inputs) != len(targets) or len(targets) < 2 or targets.ndim > 2:
         raise UsageError(
-            f"The inputs have the shape {list(inputs.shape)}, and the targets "
+            f"The inputs have the shape {list(rows.inputs.shape)}, and the targets "
             f"{list(targets.shape)}. Give two rows or more, each with its target or targets."
         )
-    return Rows(inputs, targets)
+    return replace(rows, targets=targets)
+
+
+def _in_float32(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32, copy=False) if values.dtype.kind == "f" else values
 
 
 def _as_array(values: Any, name: str) -> np.ndarray:
@@ -51,6 +60,7 @@ def _as_array(values: Any, name: str) -> np.ndarray:
 def adopted(module: Any, rows: Rows) -> tuple[nn.Module, int]:
     """A copy of the module that is ready for inference, and its number of outputs."""
     module, some = adoption.own_copy(module), _some_inputs(rows)
+    take_apart_for(module, rows.parts)
     outputs = adoption.count_outputs(module, some)
     refresh_state(module, some)
     cut_off = weights.cut_off_by_no_grad(module, some)

@@ -1,9 +1,10 @@
 """One posterior, shared by all methods."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +15,9 @@ from bdlrun.core.gradients import PosteriorGradients
 from bdlrun.core.rows import Rows
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
+from bdlrun.likelihoods.weighted import Weighted
 from bdlrun.network.flat import CHECKED_ROWS, FlatNetwork
+from bdlrun.network.streamed_inputs import StreamedInputs
 from bdlrun.priors import Prior
 from bdlrun.priors.density import PriorDensity, density_on
 
@@ -37,29 +40,58 @@ class Problem(LogLikelihood):
         likelihood: Likelihood,
         device: torch.device,
         kept: Collection[str] = (),
-        other_rows: int = 0,
     ) -> "Problem":
-        """The parameters named in `kept` start from the module's own values.
-
-        The features of so many `other_rows` must fit in memory beside those of the training rows.
-        """
+        """The parameters named in `kept` start from the module's own values."""
         example = torch.from_numpy(rows.scaled(rows.inputs[:CHECKED_ROWS])).to(device)
-        held = len(rows.inputs) + other_rows
-        network = FlatNetwork(module, example, kept, held, likelihood.shared_noises)
+        network = FlatNetwork(module, example, kept, likelihood.shared_noises)
         targets = torch.tensor(rows.targets, device="cpu")
-        return cls(
+        problem = cls(
             network=network,
             likelihood=likelihood,
-            inputs=network.features(rows.inputs, rows.scaled),
+            inputs=network.features(rows.inputs, rows.scaled, rows.are_augmented),
             targets=(targets.float() if targets.is_floating_point() else targets).to(device),
             prior=density_on(network, prior),
             source=rows,
         )
+        return problem if rows.weights is None else problem.weighted(torch.tensor(rows.weights))
+
+    def weighted(self, weights: Tensor) -> "Problem":
+        """The same with these row weights, in place of any that it has."""
+        if not weights.any():
+            raise UsageError("Every training row has the weight 0. Give some a higher one.")
+        targets = self.likelihood.without_weights(self.targets)
+        likelihood = Weighted(self.likelihood.unweighted, targets, weights)
+        return replace(self, likelihood=likelihood, targets=likelihood.targets)
+
+    def tempered(self, temperature: float) -> "Problem":
+        """This posterior, with its prior, to the power 1 / temperature."""
+        if temperature == 1:
+            return self
+        weighted = self.weighted(self.row_weights / temperature)
+        return replace(weighted, prior=self.prior.tempered(temperature))
 
     @property
     def is_started(self) -> bool:
         """Whether the chains start from weights that the user gave."""
         return self.starts is not None or bool(self.network.kept)
+
+    def require_fixed_rows(self) -> None:
+        if self.source.are_augmented:
+            raise UsageError(
+                "The dataset draws a random augmentation for each batch, so there is no one "
+                "log-posterior, and this method needs one. Leave the augmentation out, or use a "
+                "method that works on minibatches, such as method=sghmc."
+            )
+
+    def draw_augmentation(self, *draw: int) -> None:
+        """Until the next call, the same batch of rows has the same values."""
+        if isinstance(self.inputs, StreamedInputs):
+            self.inputs.set_draw(draw)
+
+    def read_ahead(self, batches: Iterable[np.ndarray]) -> None:
+        """Names the batches whose gradients come next."""
+        if isinstance(self.inputs, StreamedInputs):
+            self.inputs.read_ahead(batches)
 
     def initial(self, seed: int, chains: Iterable[int]) -> Tensor:
         """Where these chains or members start."""
@@ -74,6 +106,7 @@ class Problem(LogLikelihood):
 
     def log_posterior(self, theta: Tensor) -> Tensor:
         """On all training rows, up to a constant. Autograd can differentiate it."""
+        self.require_fixed_rows()
         return self.log_likelihood(theta, self.inputs, self.targets) + self.prior.log_density(theta)
 
     def value_and_gradient(
@@ -93,7 +126,9 @@ class Problem(LogLikelihood):
             raise UsageError(
                 f"theta has the shape {list(theta.shape)}. Give it as [chains, {self.size}]."
             )
-        if rows is not None:
+        if rows is None:
+            self.require_fixed_rows()
+        else:
             # The kernels check no bounds, and this lookup does.
             numbers = self._row_numbers[torch.as_tensor(rows, device=self.device)]
             rows = numbers.expand(len(theta), -1)
@@ -105,7 +140,7 @@ class Problem(LogLikelihood):
 
     @cached_property
     def _any_gradients(self) -> PosteriorGradients:
-        return self.full_gradients(1)
+        return self.gradients(min(self.rows, self.network.rows_at_once(1)))
 
     def gradients(
         self,
@@ -120,4 +155,5 @@ class Problem(LogLikelihood):
 
     def full_gradients(self, members: int) -> PosteriorGradients:
         """For so many members at once, on all the training rows."""
+        self.require_fixed_rows()
         return self.gradients(min(self.rows, self.network.rows_at_once(members)))

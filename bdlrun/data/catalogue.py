@@ -9,12 +9,13 @@ from bdlrun import checks
 from bdlrun.data import imdb
 from bdlrun.data.builtin import cifar, competition, dermamnist, digits, mnist, noisy_xor, uci
 from bdlrun.data.dataset import Dataset, RawDataset
-from bdlrun.data.own import arrays, images
+from bdlrun.data.own import arrays, images, loaders
 from bdlrun.data.own.table import source as table
 from bdlrun.data.preparation import prepare
 from bdlrun.data.published import PUBLISHED
 from bdlrun.settings import (
     ArraysSettings,
+    CustomDataSettings,
     DatasetSettings,
     ImagesSettings,
     TableSettings,
@@ -44,6 +45,7 @@ SOURCES = {
     "arrays": Source(arrays.read, settings=ArraysSettings),
     "table": Source(table.read, settings=TableSettings),
     "images": Source(images.read, settings=ImagesSettings),
+    "custom": Source(loaders.read, settings=CustomDataSettings),
 }
 DATASET_KINDS = tuple(SOURCES)
 

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from bdlrun.compute.streams import Stream, for_digest
 from bdlrun.core.rows import Rows
 
 if TYPE_CHECKING:
     from bdlrun.data.own.table.encoding import TableEncoding
     from bdlrun.data.pictures import Framing
+    from bdlrun.network.named_inputs import Parts
 
 Task = Literal["classification", "regression"]
 
@@ -27,13 +29,15 @@ class Split:
     targets are `[rows, targets]`.
     """
 
-    inputs: np.ndarray
+    inputs: np.ndarray | Stream
     targets: np.ndarray | None
     # Where the rows stand in the user's own file or array, for messages.
     places: np.ndarray | None = None
     # Rows of one group are never parted, and the latest times are the first to be set aside.
     groups: np.ndarray | None = None
     times: np.ndarray | None = None
+    # Each row's factor in the log-likelihood. No score is weighted.
+    weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -44,7 +48,7 @@ class Split:
         return self.groups is not None or self.times is not None
 
     def take(self, rows: np.ndarray | slice) -> "Split":
-        others = self.targets, self.places, self.groups, self.times
+        others = self.targets, self.places, self.groups, self.times, self.weights
         return Split(self.inputs[rows], *(None if each is None else each[rows] for each in others))
 
 
@@ -111,6 +115,12 @@ class Dataset:
     may_rescale_targets: bool = False
     # Set where the inputs are token ids, which are never scaled.
     vocabulary_size: int | None = None
+    # Set where each row's inputs are several, packed into one vector. They are never scaled.
+    input_parts: "Parts" = ()
+    # Of the tokenizer that made those from text.
+    tokenizer_digest: str | None = None
+    # Without test rows, `test` holds a few training rows, on which the chains are compared.
+    has_test_rows: bool = True
     # Named stretches of the test rows that are also scored on their own.
     test_groups: dict[str, slice] = field(default_factory=dict)
     files: tuple[SourceFile, ...] = ()
@@ -155,7 +165,13 @@ class Dataset:
             (self.input_scaling.mean, self.input_scaling.std) if are_bytes else None,
             train.groups,
             train.times,
+            train.weights,
+            self.input_parts,
         )
+
+    @property
+    def are_inputs_scalable(self) -> bool:
+        return self.vocabulary_size is None and not self.input_parts
 
     @property
     def are_images(self) -> bool:
@@ -183,17 +199,19 @@ class Dataset:
             digest.update(repr((self.feature_names, self.target_name, self.encoding)).encode())
         if self.target_names:
             digest.update(repr(self.target_names).encode())
-        arrays: list[np.ndarray | None] = []
+        if self.input_parts:
+            digest.update(repr(self.input_parts).encode())
+        arrays: list[np.ndarray | Stream | None] = []
         for split in (self.train, self.test, self.validation):
             arrays += [split.inputs, split.targets] if split is not None else []
-        arrays += [self.train.groups, self.train.times]
+        arrays += [self.train.groups, self.train.times, self.train.weights]
         for scaling in (self.input_scaling, self.target_scaling):
             # Rounded, because the last bits of a float64 sum differ between machines.
             arrays += [np.asarray(scaling.mean, np.float32), np.asarray(scaling.std, np.float32)]
         for array in arrays:
             if array is not None:
                 digest.update(repr((array.dtype.str, array.shape)).encode())
-                digest.update(np.ascontiguousarray(array).data)
+                digest.update(np.ascontiguousarray(for_digest(array)).data)
         return digest.hexdigest()
 
 

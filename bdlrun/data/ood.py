@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bdlrun.compute.streams import Stream
 from bdlrun.data.catalogue import load_dataset
 from bdlrun.data.dataset import Dataset
 from bdlrun.data.own.inputs import arrange_inputs
@@ -27,11 +28,13 @@ def load_ood_inputs(name: str, like: Dataset, data_dir: Path) -> np.ndarray:
     """Raw test inputs of a built-in dataset or an .npz file, fit for `like.network_inputs`."""
     if name == like.name:
         raise _same_data(name)
+    if like.input_parts or not like.has_test_rows:
+        raise UsageError("ood needs test rows with a single input to compare with. Leave it out.")
     if name in _IMAGE_DATASETS:
         shape, scale = _IMAGE_DATASETS[name]
         _check_shape(name, shape, like)
         _check_pixel_scale(name, scale, like)
-        inputs = load_dataset(DatasetSettings(kind=name), data_dir).test.inputs
+        inputs = load_dataset(DatasetSettings(kind=name), data_dir).test.inputs[:]
     elif name.lower().endswith(".npz"):
         inputs = _read_file(existing_file(name), like)
         _check_file_inputs(name, inputs, like)
@@ -40,7 +43,7 @@ def load_ood_inputs(name: str, like: Dataset, data_dir: Path) -> np.ndarray:
             f"ood={name} is not valid: it must be the path of an .npz file, or an image dataset "
             f"of the same shape ({', '.join(_IMAGE_DATASETS)})."
         )
-    if np.array_equal(inputs, like.test.inputs):
+    if len(inputs) == len(like.test) and np.array_equal(inputs, like.test.inputs[:]):
         raise _same_data(name)
     return inputs
 
@@ -86,7 +89,7 @@ def _check_pixel_scale(name: str, found: str, like: Dataset) -> None:
         )
 
 
-def _pixel_scale(images: np.ndarray) -> str:
+def _pixel_scale(images: np.ndarray | Stream) -> str:
     lowest, highest = images.min(), images.max()
     for white in (1, 16, 255):
         if lowest >= 0 and highest <= white:

@@ -7,6 +7,7 @@ import numpy as np
 from bdlrun.core.related_rows import leaving_rows, units_in_order
 from bdlrun.data.dataset import Split, Task
 from bdlrun.errors import UsageError
+from bdlrun.settings import OwnDataSettings
 
 
 class Purpose(IntEnum):
@@ -31,6 +32,13 @@ def rows_in_share(key: str, share: float, rows: int) -> int:
             f"and two left to train on. Change {key}, or use more rows."
         )
     return count
+
+
+def set_test_rows_aside(rows: Split, task: Task, settings: OwnDataSettings) -> tuple[Split, Split]:
+    if settings.test_share == 0:
+        return rows, rows.take(slice(0))
+    count = rows_in_share("dataset.test_share", settings.test_share, len(rows))
+    return hold_out(rows, count, task, generator(settings.seed, Purpose.TEST))
 
 
 def hold_out(

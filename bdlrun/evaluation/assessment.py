@@ -44,6 +44,8 @@ class Assessment:
 
     def score(self, predictions: Predictions) -> Metrics:
         """Predictions for the test rows, or for the first of them."""
+        if not self.dataset.has_test_rows:
+            return {}
         metrics = self._on_test_labels(predictions, self.dataset.test)
         metrics |= self.against_reference(predictions) | self.scorer.uncertainties(predictions)
         left_out: tuple[str, ...] = () if predictions.samples_suffice else _FROM_SAMPLES
@@ -101,7 +103,8 @@ class Assessment:
             scores = self._on_test_labels(own, rows) | self.scorer.uncertainties(own)
             metrics |= _prefixed(f"{name}_", scores)
         if state.traces:
-            metrics |= floor(self.scorer, state.predictives["test"])
+            if self.dataset.has_test_rows:
+                metrics |= floor(self.scorer, state.predictives["test"])
             metrics |= diagnose(self.scorer, state)
         return metrics | self.about_reference(test)
 

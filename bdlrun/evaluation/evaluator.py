@@ -14,6 +14,7 @@ from bdlrun.errors import NonFiniteError
 from bdlrun.evaluation.predictive import RunningPredictive
 from bdlrun.evaluation.scorer import Scorer
 from bdlrun.evaluation.thinned import Thinned
+from bdlrun.network.streamed_inputs import subset_of
 
 _OUTPUTS_AT_ONCE = 2_000_000
 _TRACE_LENGTH = 1024
@@ -89,7 +90,8 @@ class Evaluator:
         self.probe_rows, fixed = traced_rows(
             len(dataset.test), problem.rows, problem.likelihood.outputs
         )
-        self._likelihood_rows = problem.inputs[fixed], problem.targets[fixed]
+        self._likelihood_rows = subset_of(problem.inputs, fixed), problem.targets[fixed]
+        self._probe_inputs = subset_of(self._rows["test"][0], self.probe_rows)
 
     def init(
         self,
@@ -154,7 +156,7 @@ class Evaluator:
     def _trace_values(self, theta: Tensor) -> dict[str, Tensor]:
         inputs, targets = self._likelihood_rows
         total = self.problem.log_likelihood(theta, inputs, targets, counted=False)
-        probes = self.problem.network.outputs(theta, self._rows["test"][0][self.probe_rows]).cpu()
+        probes = self.problem.network.outputs(theta, self._probe_inputs).cpu()
         return {"log_likelihood": (total / len(inputs)).cpu(), "probes": self.scorer.traced(probes)}
 
 

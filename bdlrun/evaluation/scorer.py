@@ -16,7 +16,7 @@ from bdlrun.settings import EvaluationSettings
 Metrics = dict[str, float]
 Arrays = dict[str, np.ndarray]
 # The outputs of all stored draws for some rows, a few draws at a time.
-OutputsOf = Callable[[Tensor], Iterable[Tensor]]
+OutputsOf = Callable[[Any], Iterable[Tensor]]
 
 
 @dataclass(frozen=True)

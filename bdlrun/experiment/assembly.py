@@ -17,15 +17,18 @@ from bdlrun.compute.devices import exact_arithmetic, resolve_device
 from bdlrun.compute.randomness import derive
 from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset, load_dataset, load_ood_inputs
+from bdlrun.data.own.loaders import LoadedData
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.scorer import Scorer
 from bdlrun.evaluation.scorers import scorer_for
+from bdlrun.experiment.for_transformers import is_about_text, pair_with_text
 from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
 from bdlrun.experiment.resources import choose_device, require_room_for_model
 from bdlrun.experiment.targets import blaming_likelihood, likelihood_for, suited, with_task
 from bdlrun.likelihoods.custom import likelihood_digest, likelihood_values_digest
 from bdlrun.models import build_model
 from bdlrun.models.torchvision import is_file
+from bdlrun.models.transformers import name_or_folder
 from bdlrun.network.definition import object_digest
 from bdlrun.network.probe import Probe, describe_rows
 from bdlrun.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
@@ -35,11 +38,13 @@ from bdlrun.runs.identity import Identity, problem_part, settings_identity
 from bdlrun.runs.store import describe_posterior
 from bdlrun.settings import (
     Config,
+    CustomDataSettings,
     DatasetSettings,
     GivenModelSettings,
     OwnDataSettings,
     TableSettings,
     TorchvisionSettings,
+    TransformersSettings,
     data_folder,
 )
 from bdlrun.text.remarks import Filed, Remark, filed
@@ -80,6 +85,8 @@ def assemble(
     resolve_device(config.device)  # so that a missing one shows before the data is read
     data_dir = data_folder(config.data_dir)
     load = (lambda _: data) if isinstance(data, Dataset) else data
+    if load is None and isinstance(config.dataset, CustomDataSettings):
+        load = LoadedData.of_factory(config.dataset, data_dir)
     load, model = load or partial(load_dataset, data_dir=data_dir), config.model
     is_given = isinstance(model, GivenModelSettings)
     if config.prior.mean == "weights" and not is_given:
@@ -90,7 +97,10 @@ def assemble(
     again = partial(assemble, data=data, module=module)
     if (tasked := with_task(config.dataset, config.likelihood)) != config.dataset:
         config, load = replace(config, dataset=tasked), blaming_likelihood(load, config.likelihood)
-    pairing = pair(config, load, module) if is_given else _built_in(config, load)
+    if is_about_text(config):
+        pairing = pair_with_text(config, load)
+    else:
+        pairing = pair(config, load, module) if is_given else _built_in(config, load)
     likelihood, model = pairing.likelihood, pairing.model or model
     dataset = suited(pairing.dataset, likelihood, config.likelihood.kind)
     # What was decided about a user's own data and network is worth checking before a long run.
@@ -99,13 +109,15 @@ def assemble(
         log.info("%s", text)
     if isinstance(model, TorchvisionSettings) and model.weights and is_file(model.weights):
         model = replace(model, weights=str(Path(model.weights).expanduser().absolute()))
+    if isinstance(model, TransformersSettings):
+        model = replace(model, name=name_or_folder(model))
     settled: dict[str, Any] = {"dataset": _settled_split(pairing.settings, dataset), "model": model}
     identity = problem_part(settings_identity(replace(config, **settled)))
     identity["data"], probe = pairing.fingerprint, None
     if isinstance(model, GivenModelSettings):
         spread = max(1, dataset.train.inputs.size // _VALUES_FOR_A_PROBE)
         some = dataset.network_inputs(dataset.train.inputs[::spread])
-        rows = describe_rows(some, model.unscaled_columns)
+        rows = describe_rows(some, model.unscaled_columns, dataset.input_parts)
         probe = Probe.of(pairing.module, rows)
     device, why = choose_device(config.device, pairing.module, dataset, config.method)
     if why:
@@ -117,7 +129,6 @@ def assemble(
         likelihood,
         device,
         pairing.kept,
-        len(dataset.test),
     )
     if config.shifts:
         about = describe_posterior(problem, dataset, config)
@@ -129,6 +140,8 @@ def assemble(
             start = torch.cat([start, problem.prior.mean.cpu()])
         identity["model_digest"] = probe.digest(start)
         network = hashlib.sha256(probe.definition.encode() + start.numpy().tobytes()).hexdigest()
+    if dataset.tokenizer_digest:
+        identity["tokenizer"] = dataset.tokenizer_digest
     if dataset.target_classes:
         identity["target_classes"] = [list(each) for each in dataset.target_classes]
     identity |= _digests_of_own_code(problem)
@@ -168,15 +181,20 @@ def _digests_of_own_code(problem: Problem) -> Identity:
         digests["prior_digest"] = object_digest(own.distribution, is_copied=True)
         digests["prior_values"] = own.values_digest()
     if problem.likelihood.of_one_target.kind == "custom":
-        digests["likelihood_digest"] = likelihood_digest(problem.likelihood)
-        digests["likelihood_values"] = likelihood_values_digest(problem.likelihood)
+        digests["likelihood_digest"] = likelihood_digest(problem.likelihood.unweighted)
+        digests["likelihood_values"] = likelihood_values_digest(problem.likelihood.unweighted)
     return digests
 
 
 def _built_in(config: Config, load: Load) -> Pairing:
     dataset = load(settings := as_built_in(config.dataset))
     likelihood = likelihood_for(dataset, config.likelihood)
-    facts = dataset.input_shape, likelihood.model_outputs, dataset.vocabulary_size
+    facts = (
+        dataset.input_shape,
+        likelihood.model_outputs,
+        dataset.vocabulary_size,
+        dataset.input_parts,
+    )
     require_room_for_model(config.model, *facts[:2])
     return Pairing(
         settings, dataset, dataset.fingerprint, build_model(config.model, *facts), likelihood

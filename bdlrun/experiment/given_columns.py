@@ -19,7 +19,7 @@ def has_scalable_inputs(dataset: Dataset, settings: DatasetSettings) -> bool:
         False,
         "targets",
     )
-    return is_own and dataset.vocabulary_size is None
+    return is_own and dataset.are_inputs_scalable
 
 
 def unscaled_columns(

@@ -32,6 +32,7 @@ from bdlrun.models import build_model
 from bdlrun.models.input_use import input_use
 from bdlrun.network import adoption, weights
 from bdlrun.network.derived_state import refresh_state
+from bdlrun.network.named_inputs import take_apart_for
 from bdlrun.settings import (
     ArraysSettings,
     DatasetSettings,
@@ -85,10 +86,14 @@ def pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairin
     assert isinstance(model, GivenModelSettings)
 
     def module_for(dataset: Dataset) -> nn.Module:
-        if given is not None:
-            return adoption.own_copy(given)
-        outputs = likelihood_for(dataset, config.likelihood).model_outputs
-        return build_model(model, dataset.input_shape, outputs, dataset.vocabulary_size)
+        if given is None:
+            outputs = likelihood_for(dataset, config.likelihood).model_outputs
+            facts = dataset.input_shape, outputs, dataset.vocabulary_size, dataset.input_parts
+            module = build_model(model, *facts)
+        else:
+            module = adoption.own_copy(given)
+        take_apart_for(module, dataset.input_parts)
+        return module
 
     settings, dataset, module = _laid_out(config, load, module_for)
     rows = _first_rows(dataset, settings, model)
@@ -217,8 +222,9 @@ def _choose_inferred(
     if model.infer == "all":
         weights.infer_only(module, set(before) - set(weights.cut_off_by_no_grad(module, rows)))
     else:
-        is_last = model.infer == "last_layer"
-        weights.infer_only(module, last if is_last else weights.matching(module, model.infer))
+        patterns = [model.infer] if isinstance(model.infer, str) else model.infer
+        named = weights.matching(module, (each for each in patterns if each != "last_layer"))
+        weights.infer_only(module, [*named, *last] if "last_layer" in patterns else named)
     after = list(weights.inferred(module))
     note = Remark("inferred", f"Only these parameters are inferred: {listed(after)}.")
     return last, [note] if after != before else []
@@ -232,7 +238,7 @@ def _check(module: nn.Module, dataset: Dataset, columns: list[int], likelihood: 
         )
     # An index beyond the module's table would otherwise show only once the fit is done.
     for split in (dataset.train, dataset.validation, dataset.test):
-        if split is not None and len(split) and columns and split.inputs.ndim == 2:
+        if split and columns and isinstance(split.inputs, np.ndarray) and split.inputs.ndim == 2:
             ends = split.inputs[:, columns].argmin(0), split.inputs[:, columns].argmax(0)
             rows = dataset.network_inputs(split.inputs[np.unique(ends)])
             adoption.require_running(

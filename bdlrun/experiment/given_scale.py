@@ -127,7 +127,7 @@ def standardize_setting(
     head: Head = "kept" if is_asked or is_frozen else "unknown" if start == "weights" else "fresh"
     has_body = keeps_body(module, config, start) or bool(use and use.has_fixed_layer)
     which = scales.choose(last, has_body, head)
-    return which._replace(inputs=which.inputs or bool(dataset.vocabulary_size)).setting
+    return which._replace(inputs=which.inputs or not dataset.are_inputs_scalable).setting
 
 
 def unscaled_note(which: bool | str) -> Remark:

@@ -13,6 +13,7 @@ from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.location import ReferenceChoice
 from bdlrun.experiment.resources import require_room_for_method
+from bdlrun.methods.tempering import tempering_notes
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import continued_state, final_state
 from bdlrun.runs.driver import Driver, window_starts
@@ -103,6 +104,7 @@ def infer(
             }
             finish_posterior(folder.path, state.store, description, state.progress.draws)
             remarks = setup.remarks + filed("note", "run", slower_routes(problem))
+            remarks += filed("note", "method", tempering_notes(method))
             remarks += filed("note", "reference", reference.notes)
             remarks += filed("warning", "method", outdated)
             remarks += filed("warning", "run", map(_unrepeatable, lacking))

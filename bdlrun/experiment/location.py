@@ -47,5 +47,6 @@ def locate(config: Config, setup: Setup, reference: ReferenceChoice) -> RunFolde
         setup.problem, setup.dataset, run_identity(config, setup) | inputs, reference.hmc_version
     )
     record["network"] = setup.network
+    record["reference_temperature"] = config.temperature_of_reference
     name = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}-{record['id']}"
     return RunFolder(Path(config.run_dir or Path(config.output_dir, name)).expanduser(), record)

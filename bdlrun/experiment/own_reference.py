@@ -44,7 +44,7 @@ class CachedRun:
     def of(cls, config: Config, setup: Setup, hmc: HMC, seed: int = SEED) -> "CachedRun":
         own = replace(
             config,
-            method=hmc,
+            method=replace(hmc, temperature=config.temperature_of_reference),
             seed=seed,
             reference="none",
             precision="float32",

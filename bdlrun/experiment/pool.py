@@ -53,6 +53,11 @@ def pool(
 ) -> Result:
     """`config` is the first run's, with the user's choices for the pool."""
     _check_members(runs, trust_code)
+    if (factory := getattr(config.dataset, "factory", None)) and not trust_code:
+        raise UsageError(
+            f"The runs get their data by importing and running {factory}. If you trust that code, "
+            "add --trust-code."
+        )
     dataset = load_dataset(config.dataset, data_folder(config.data_dir))
     if dataset.fingerprint != runs[0].record["identity"]["data"]:
         raise UsageError(
@@ -152,6 +157,7 @@ def _target(run: Result) -> Identity:
         names = ("reference_hmc", "reference_checked") if kind == "checked" else ("reference_hmc",)
         own = asdict(run.config)
         del own["reference_hmc"]["arrival"]
+        own["reference_hmc"]["temperature"] = float(run.config.temperature_of_reference)
         target["reference"] = f"{kind}:{digest({name: own[name] for name in names})}"
     return target
 

@@ -43,11 +43,11 @@ def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
     problem, dataset, published = setup.problem, setup.dataset, published_reference(config)
     if config.reference == "none":
         return ReferenceChoice()
-    if problem.prior.family.is_bounded and config.reference in ("auto", "hmc", "checked"):
-        text = "HMC would leave the bounds of your prior. Give a long Gibbs run as reference=PATH"
+    is_ours = config.reference in ("auto", "hmc", "checked")
+    if (is_ours or not dataset.has_test_rows) and (obstacle := _obstacle(setup)):
         if config.reference != "auto":
-            raise UsageError(f"{text}, or use reference=none.")
-        return ReferenceChoice(notes=(Remark("no_reference", f"No reference: {text}."),))
+            raise UsageError(f"{obstacle}, or use reference=none.")
+        return ReferenceChoice(notes=(Remark("no_reference", f"No reference: {obstacle}."),))
     if config.reference == "hmc":
         return own_hmc(config, setup)
     if config.reference == "checked":
@@ -60,7 +60,9 @@ def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
         return ReferenceChoice.of(_published(published, config, dataset))
     if config.reference != "auto":
         path, is_hidden = Path(config.reference).expanduser(), config.evaluation.hide_test_scores
-        return ReferenceChoice.of(reference_at(path, setup, is_hidden))
+        given = reference_at(path, setup, is_hidden)
+        temperature = Result.load(path).config.method.aimed_temperature if path.is_dir() else 1
+        return ReferenceChoice.of(_at_temperature(temperature, given, config))
 
     mismatches = published.mismatches(config) if published else []
     if published and not mismatches:
@@ -85,10 +87,24 @@ def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
     return ReferenceChoice(notes=(Remark("no_reference", text),))
 
 
+def _obstacle(setup: Setup) -> str | None:
+    """To our own HMC, with a remedy."""
+    if not setup.dataset.has_test_rows:
+        return "A distance is taken on test rows, and there are none. Raise dataset.test_share"
+    if setup.problem.prior.family.is_bounded:
+        return "HMC would leave the bounds of your prior. Give a long Gibbs run as reference=PATH"
+    if setup.problem.source.are_augmented:
+        return "HMC cannot follow a random augmentation. Give a long SGHMC run as reference=PATH"
+    return None
+
+
 def kept_reference(run: Result, config: Config, setup: Setup) -> ReferenceChoice:
     """For a command on a finished run: its own reference, unless another one is asked for."""
     theirs = problem_part(run.record["identity"])
-    asked = [(c.reference, c.reference_hmc, c.reference_checked) for c in (run.config, config)]
+    asked = [
+        (c.reference, c.reference_hmc, c.reference_checked, c.temperature_of_reference)
+        for c in (run.config, config)
+    ]
     is_a_path = config.reference not in ("auto", "hmc", "checked")
     if is_a_path or asked[0] != asked[1] or as_stored(setup, theirs, run.folder).identity != theirs:
         return choose_reference(config, setup)
@@ -161,13 +177,22 @@ def reference_at(path: Path, setup: Setup, hide_test_scores: bool = False) -> Re
 
 def _published(published: PublishedReference, config: Config, dataset: Dataset) -> Reference:
     reference = published.load(dataset, data_folder(config.data_dir))
-    return replace(reference, notes=not_comparable(published.mismatches(config)) + reference.notes)
+    notes = not_comparable(published.mismatches(config)) + reference.notes
+    return _at_temperature(1, replace(reference, notes=notes), config)
+
+
+def _at_temperature(temperature: float, reference: Reference, config: Config) -> Reference:
+    """For one that was not made for this run."""
+    if temperature == config.temperature_of_reference:
+        return reference
+    text = f"The reference is at temperature {temperature:g}, so the distance includes tempering."
+    return replace(reference, notes=(*reference.notes, text))
 
 
 def _is_cheap(config: Config, problem: Problem) -> bool:
     """By counting, not timing, so that every job of a sweep decides alike."""
     limit = _CHEAP if recognise(problem.network, problem.likelihood) else _CHEAP_WITHOUT_KERNEL
-    return _multiplications(config, problem) <= limit
+    return not problem.is_streamed and _multiplications(config, problem) <= limit
 
 
 def _multiplications(config: Config, problem: Problem) -> int:

@@ -33,7 +33,8 @@ def score(path: Path, config: Config) -> Scores:
     with computing(config):
         setup = assemble(config)
         config = replace(config, **setup.settled)
-        dataset = setup.dataset
+        if not (dataset := setup.dataset).has_test_rows:
+            raise UsageError("There are no test rows to score. Raise dataset.test_share.")
         run = Result.load(path) if path.is_dir() else None
         if run and run.config.evaluation != config.evaluation:
             raise UsageError(

@@ -82,6 +82,14 @@ class Likelihood(Checked):
         return self
 
     @property
+    def unweighted(self) -> "Likelihood":
+        return self
+
+    def without_weights(self, targets: Tensor) -> Tensor:
+        """From the targets that `log_prob` takes."""
+        return targets
+
+    @property
     def model_outputs(self) -> int:
         return self.outputs - self.shared_noises
 

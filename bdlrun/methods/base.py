@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from torch import Tensor
 
-from bdlrun.checks import Checked
+from bdlrun.checks import Checked, is_number
 from bdlrun.core.problem import Problem
 from bdlrun.errors import UsageError
 from bdlrun.text.remarks import Remark
@@ -141,6 +141,15 @@ class Keys(Checked):
         if "budget" not in given:
             raise UsageError(f"{cls.__name__} cannot keep to a budget. Give it a field `budget`.")
         return {"budget": passes}
+
+    @property
+    def aimed_temperature(self) -> float:
+        """Of the posterior that it is meant to approximate.
+
+        A temperature of 0, or one that the method picks itself, is only a means to the plain one.
+        """
+        given = None if self.kind == "custom" else getattr(self, "temperature", None)
+        return given if is_number(given) and given else 1.0
 
     def least_memory(self, parameters: int) -> dict[str, int]:
         """Bytes that a run cannot do without, by the config key that makes them so many."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.base import Draws, Method
 from bdlrun.metrics.diagnostics import chain_diagnostics
+from bdlrun.network.streamed_inputs import subset_of
 
 _TRACE_LENGTH, _TRACED_ROWS, _LIKELIHOOD_ROWS, _OUTPUTS_AT_ONCE = 1024, 32, 2000, 2_000_000
 
@@ -83,7 +84,7 @@ class KeptDraws:
             return {}
         traced = self._theta[:, : length : -(-length // _TRACE_LENGTH)]
         rows = np.linspace(0, problem.rows - 1, min(problem.rows, _LIKELIHOOD_ROWS), dtype=int)
-        inputs, targets = problem.inputs[rows.tolist()], problem.targets[rows.tolist()]
+        inputs, targets = subset_of(problem.inputs, rows.tolist()), problem.targets[rows.tolist()]
         at_once = max(1, _OUTPUTS_AT_ONCE // (len(rows) * problem.likelihood.outputs))
         fits, predictions = [], []
         for theta in (some for chain in traced for some in chain.split(at_once)):

@@ -7,6 +7,9 @@ Class probabilities are `[rows, classes]`. Samples of a quantity are `[rows, sam
 from bdlrun.metrics.classification import (
     accuracy,
     agreement,
+    auroc,
+    average_precision,
+    balanced_accuracy,
     brier,
     confident_accuracy,
     expected_calibration_error,
@@ -19,6 +22,9 @@ from bdlrun.metrics.regression import coverage, crps, rmse, wasserstein
 __all__ = [
     "accuracy",
     "agreement",
+    "auroc",
+    "average_precision",
+    "balanced_accuracy",
     "brier",
     "confident_accuracy",
     "coverage",

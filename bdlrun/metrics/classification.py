@@ -20,6 +20,35 @@ def accuracy(probs: Any, labels: Any) -> float:
     return float(correct(*_with_labels(probs, labels)).mean())
 
 
+def balanced_accuracy(probs: Any, labels: Any) -> float:
+    """The accuracy within each class that has rows, averaged over those classes."""
+    probs, labels = _with_labels(probs, labels)
+    rows, hits = np.bincount(labels), np.bincount(labels, correct(probs, labels))
+    return float(np.mean(hits[rows > 0] / rows[rows > 0]))
+
+
+def auroc(probs: Any, labels: Any) -> float:
+    """For two classes, the area under the ROC curve. It is NaN if one of them has no rows."""
+    return _of_ranking("roc_auc_score", probs, labels)
+
+
+def average_precision(probs: Any, labels: Any) -> float:
+    """For two classes, the precision in finding the second, averaged over its rows."""
+    return _of_ranking("average_precision_score", probs, labels)
+
+
+def _of_ranking(score: str, probs: Any, labels: Any) -> float:
+    import sklearn.metrics  # slow to import
+
+    probs, labels = _with_labels(probs, labels)
+    require(probs.shape[1] == 2, "The number of classes", probs.shape[1], "2 for this score")
+    if labels.min() == labels.max():
+        return math.nan
+    # Odds still rank the rows whose probability has been rounded to 1.
+    logs = np.log(np.maximum(probs.astype(float), np.finfo(float).tiny))
+    return float(getattr(sklearn.metrics, score)(labels, logs[:, 1] - logs[:, 0]))
+
+
 def negative_log_likelihood(probs: Any, labels: Any) -> float:
     """Of a row's label, in nats, averaged over the rows."""
     probs, labels = _with_labels(probs, labels)

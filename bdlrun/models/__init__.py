@@ -13,9 +13,17 @@ from bdlrun.models.custom import custom
 from bdlrun.models.lenet import lenet
 from bdlrun.models.resnet import resnet20
 from bdlrun.models.torchvision import torchvision_model
+from bdlrun.models.transformers import transformers_model
 from bdlrun.network.adoption import own_copy
 from bdlrun.network.mlp import mlp
-from bdlrun.settings import CustomModelSettings, MlpSettings, ModelSettings, TorchvisionSettings
+from bdlrun.network.named_inputs import Parts, described, shapes_of
+from bdlrun.settings import (
+    CustomModelSettings,
+    MlpSettings,
+    ModelSettings,
+    TorchvisionSettings,
+    TransformersSettings,
+)
 
 __all__ = ["MODEL_KINDS", "build_model"]
 
@@ -24,7 +32,7 @@ _IMAGE_MODELS: dict[str, Callable[[tuple[int, ...], int], nn.Sequential]] = {
     "alexnet": alexnet,
     "resnet20": resnet20,
 }
-MODEL_KINDS = ("mlp", *_IMAGE_MODELS, "cnn_lstm", "custom", "torchvision")
+MODEL_KINDS = ("mlp", *_IMAGE_MODELS, "cnn_lstm", "custom", "torchvision", "transformers")
 
 
 def build_model(
@@ -32,6 +40,7 @@ def build_model(
     input_shape: tuple[int, ...],
     outputs: int,
     vocabulary_size: int | None = None,
+    parts: Parts = (),
 ) -> nn.Module:
     """The network for rows of `input_shape`, which are token ids if there is a vocabulary."""
     kind = settings.kind
@@ -41,7 +50,15 @@ def build_model(
         # Whatever is drawn and then kept, such as fixed features, must be the same in every run.
         torch.default_generator.manual_seed(0)
         if isinstance(settings, CustomModelSettings):
-            return own_copy(custom(settings, input_shape, outputs, vocabulary_size))
+            shape = shapes_of(parts) if parts else input_shape
+            return own_copy(custom(settings, shape, outputs, vocabulary_size))
+        if isinstance(settings, TransformersSettings):
+            return transformers_model(settings, outputs)
+        if len(parts) > 1 or any(len(part.shape) > 1 for part in parts):
+            raise UsageError(
+                f"model={kind} does not take the inputs {described(parts)}. Use model=custom, or "
+                "give each row one input of floats."
+            )
         if isinstance(settings, TorchvisionSettings):
             return torchvision_model(settings, input_shape, outputs).eval()
         _check_fit(kind, input_shape, vocabulary_size)

@@ -13,7 +13,7 @@ from bdlrun.settings import CustomModelSettings
 
 def custom(
     settings: CustomModelSettings,
-    input_shape: tuple[int, ...],
+    input_shape: Any,
     outputs: int,
     vocabulary_size: int | None,
 ) -> Any:

@@ -3,7 +3,7 @@
 All is judged by what the module computes in eval mode, and nothing by the classes of its layers.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -91,6 +91,9 @@ def count_outputs(
         torch.default_generator.manual_seed(0)  # lazy layers initialise in their first call
         let_differentiate(module, rows)
         found = _forward(module, rows.clone())
+    if (logits := _logits(module, rows, found)) is not None:
+        module.register_forward_hook(_logits)
+        found = logits
     shape = list(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
     if allowed is None:
         allowed = (shape[-1] if isinstance(shape, list) and len(shape) == 2 else 1,)
@@ -107,6 +110,13 @@ def count_outputs(
         f"For {len(rows)} rows the model must return shape {[len(rows), allowed[0]]}, not "
         f"{shape}. {advice}"
     )
+
+
+def _logits(module: nn.Module, inputs: Any, outputs: Any) -> Tensor | None:
+    """Of an output such as those of Hugging Face's classifiers."""
+    if isinstance(outputs, Mapping):
+        return outputs.get("logits")
+    return getattr(outputs, "logits", None)
 
 
 def _as_column(module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:

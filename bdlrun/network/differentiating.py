@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bdlrun.errors import UsageError
 
@@ -43,18 +43,20 @@ class _WithGradients:
     def __init__(self, module: nn.Module) -> None:
         self.module, self.forward = module, module.forward
 
-    def __call__(self, rows: Tensor) -> Any:
-        is_wanted = torch.is_grad_enabled()
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        def with_gradient(rows: Tensor) -> Tensor:
+            if rows.requires_grad:
+                return rows
+            return rows.detach().requires_grad_(rows.is_floating_point())
+
+        is_wanted, given = torch.is_grad_enabled(), (arguments, keywords)
+        have_gradient = any(getattr(each, "requires_grad", False) for each in tree_leaves(given))
         with torch.enable_grad(), KeepingGraphs():
-            own = (
-                rows
-                if rows.requires_grad
-                else rows.detach().requires_grad_(rows.is_floating_point())
-            )
-            outputs = self.forward(own)
+            arguments, keywords = tree_map_only(Tensor, with_gradient, given)
+            outputs = self.forward(*arguments, **keywords)
         if not isinstance(outputs, Tensor):
             return outputs
-        if is_wanted and (rows.requires_grad or self._is_trainable(outputs)):
+        if is_wanted and (have_gradient or self._is_trainable(outputs)):
             return outputs
         return outputs.detach()
 

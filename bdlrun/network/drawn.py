@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import debug_unwrap, functional_call, vmap
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from bdlrun.network.copying import copied
@@ -55,21 +56,24 @@ class DrawnNetworks(nn.Module):
         self._is_functional = network.swaps_weights if centres is None else network.takes_transforms
         self.to(network.device, dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
         """`[draws, rows, outputs]`."""
         if torch.compiler.is_exporting() and self._can_batch:  # as one graph, for any batch size
             return self._outputs(slice(None), self.parts["body"](x))
         return torch.cat([*self.in_groups(x)])
 
-    def in_groups(self, x: Tensor) -> Iterator[Tensor]:
+    def in_groups(self, x: Any) -> Iterator[Tensor]:
         """The same for a few draws at a time, so that their activations fit in memory."""
         features, draws = self.parts["body"](x), len(self.theta)
-        values = len(x) * self._values_of_a_row
+        tensors, structure = tree_flatten(features)  # several, for named inputs
+        values = len(tensors[0]) * self._values_of_a_row
         size = max(1, _VALUES_AT_ONCE // max(1, values)) if self._batches_well else 1
-        chunks = features.split(max(1, _VALUES_AT_ONCE // self._values_of_a_row))
-        recomputes = features.requires_grad and draws * values > _VALUES_KEPT_FOR_BACKWARD
+        at_once = max(1, _VALUES_AT_ONCE // self._values_of_a_row)
+        pieces = zip(*(each.split(at_once) for each in tensors), strict=True)
+        chunks = [tree_unflatten(list(piece), structure) for piece in pieces]
+        recomputes = _require_grad(features) and draws * values > _VALUES_KEPT_FOR_BACKWARD
         # Under `torch.func`, whose tensors are wrapped, nothing can be computed again.
-        recomputes &= self._is_functional and debug_unwrap(features) is features
+        recomputes &= self._is_functional and all(debug_unwrap(each) is each for each in tensors)
         for first in range(0, draws, size):
             group = slice(first, first + size)
             if recomputes:
@@ -94,7 +98,7 @@ class DrawnNetworks(nn.Module):
         some._modules = {"parts": copied(self.parts, self.theta.dtype).to(self.theta.device)}
         return some
 
-    def _outputs(self, group: slice, x: Tensor) -> Tensor:
+    def _outputs(self, group: slice, x: Any) -> Tensor:
         theta, centres = self.theta[group], None if self.centres is None else self.centres[group]
         if not self._is_functional:
             return torch.cat([self._by_a_copy(i, x) for i in range(len(self.theta))[group]])
@@ -102,14 +106,14 @@ class DrawnNetworks(nn.Module):
             return self._by_functional_call(theta, x)
         return first_order(lambda at: self._by_functional_call(at, x), centres, theta)
 
-    def _by_functional_call(self, theta: Tensor, x: Tensor) -> Tensor:
+    def _by_functional_call(self, theta: Tensor, x: Any) -> Tensor:
         def network(own: Tensor) -> Tensor:
             tensors = {name: own[s.span].view(s.shape) for name, s in self._head_slots.items()}
             return functional_call(self.parts["head"], tensors, (x,), tie_weights=False)
 
         return vmap(network)(theta) if len(theta) > 1 else network(theta[0])[None]
 
-    def _by_a_copy(self, draw: int, x: Tensor) -> Tensor:
+    def _by_a_copy(self, draw: int, x: Any) -> Tensor:
         """For a module that reaches its weights in a way that `torch.func` cannot follow."""
         theta = self.theta[draw]
         if self.centres is None:
@@ -117,4 +121,8 @@ class DrawnNetworks(nn.Module):
         parts = self.with_weights(centre := self.centres[draw])
         offsets = (theta - centre)[None]
         outputs = by_two_backward_passes(parts["head"], list(parts["inferred"]), offsets, x)
-        return outputs if x.requires_grad and torch.is_grad_enabled() else outputs.detach()
+        return outputs if _require_grad(x) and torch.is_grad_enabled() else outputs.detach()
+
+
+def _require_grad(inputs: Any) -> bool:
+    return any(each.requires_grad for each in tree_leaves(inputs))

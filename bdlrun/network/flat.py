@@ -15,14 +15,17 @@ from torch.func import functional_call, vmap
 from bdlrun.compute.clock import uncounted
 from bdlrun.compute.precision import ROUNDING
 from bdlrun.compute.randomness import derive
+from bdlrun.compute.streams import Stream
 from bdlrun.network.adoption import is_altered
 from bdlrun.network.cost import row_cost
+from bdlrun.network.features import CACHING, cached_features
 from bdlrun.network.frozen_body import cut_between_layers, cut_in_the_graph
 from bdlrun.network.initial_weights import initial_weights
 from bdlrun.network.linearised import by_two_backward_passes, first_order
 from bdlrun.network.own_pass import Computation, OwnPass, difference, with_gradient
 from bdlrun.network.shared_noise import NAME, PRIOR_MEAN, SharedNoise
 from bdlrun.network.slots import Slot, slots_of
+from bdlrun.network.streamed_inputs import Inputs, StreamedInputs
 from bdlrun.network.weights import assign, inferred, trial_weights
 
 # Values in flight in one forward pass. A CPU is fastest when they stay in its cache.
@@ -31,7 +34,6 @@ _VALUES_AT_ONCE_ON_A_GPU = 256_000_000
 # Above this size, one member alone keeps a CPU busy and batching only adds copies.
 _CPU_BATCHING_LIMIT = 100_000
 CHECKED_ROWS, _VALUES_IN_A_CHECK = 16, 1_000_000
-_MOST_CACHED_BYTES = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,12 @@ class FlatNetwork:
         module: nn.Module,
         example: Tensor,
         kept: Collection[str] = (),
-        rows: int = 0,
         noises: int = 0,
     ) -> None:
         """`example` is a batch of inputs, on the device where the network will run.
 
-        Parameters named in `kept` start from their given values. `rows` is how many rows' features
-        will be cached. `noises` is how many shared noise scales are appended to theta and outputs.
+        Parameters named in `kept` start from their given values. `noises` is how many shared noise
+        scales are appended to theta and the outputs.
         """
         self.given = torch.cat(
             [each.detach().flatten().cpu() for each in inferred(module).values()]
@@ -88,7 +89,7 @@ class FlatNetwork:
         except ValueError:  # such as a distribution's check that its scale is positive
             self._takes_any_weights = False
         if len(named) < len(list(self.module.parameters())):
-            self._cut_off_body(rows)
+            self._cut_off_body()
         if noises:
             self._add_noise(SharedNoise(noises).to(self.device))
         # Whether `functional_call` reaches all its weights. The check itself needs this set.
@@ -123,7 +124,7 @@ class FlatNetwork:
         )
         return Stage(module, {name: slots[id(p)] for name, p in named if id(p) in slots})
 
-    def _cut_off_body(self, rows: int) -> None:
+    def _cut_off_body(self) -> None:
         for propose in (cut_between_layers, cut_in_the_graph):
             found: list[Any] = []
 
@@ -136,24 +137,39 @@ class FlatNetwork:
                     features = torch.cat([body(part) for part in self.example.tensor_split([1])])
                 return self._own(head, theta, features)
 
-            if self.agrees("Caching the frozen layers", through_cut):
+            if self.agrees(CACHING, through_cut):
                 body, head, features = found
-                if rows * features[0].nbytes > _MOST_CACHED_BYTES:
-                    self.declined["Caching the frozen layers"] = "their features would not fit"
-                    return
                 self._rows_in_body = self.rows_at_once(1)
                 self.body = body
                 self._set_module(head, features)
                 return
 
-    @torch.no_grad()
-    def features(self, inputs: np.ndarray, scaled: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+    def features(
+        self,
+        inputs: np.ndarray | Stream,
+        scaled: Callable[[np.ndarray], np.ndarray],
+        is_drawn_anew: bool = False,
+    ) -> Inputs:
         """What `run` and `outputs` take for these rows, once they are `scaled`."""
-        if self.body is None:
-            return torch.from_numpy(scaled(inputs)).to(self.device)
-        starts = range(0, len(inputs), self._rows_in_body)
-        batches = (torch.from_numpy(scaled(inputs[i : i + self._rows_in_body])) for i in starts)
-        return torch.cat([self.body(batch.to(self.device)).clone() for batch in batches])
+
+        @torch.no_grad()
+        def convert(rows: np.ndarray) -> Tensor:
+            values = torch.from_numpy(scaled(rows)).to(self.device)
+            if self.body is None:
+                return values
+            return torch.cat([self.body(each) for each in values.split(self._rows_in_body)])
+
+        if self.body is not None and not is_drawn_anew:
+            cached = cached_features(inputs, convert, self.example[0], self._rows_in_body)
+            if cached is not None:
+                return cached
+            self.declined[CACHING] = (
+                "their features would not fit in the folder for temporary files"
+            )
+            inputs = Stream.of(inputs)
+        if isinstance(inputs, Stream):
+            return StreamedInputs(inputs, convert, self.device)
+        return convert(inputs)
 
     def trial_draws(self) -> Tensor:
         rng, shapes = derive(0, "check"), [slot.shape for slot in self.slots]
@@ -272,7 +288,7 @@ class FlatNetwork:
             return False
         return True
 
-    def by_forward_mode(self, theta: Tensor, inputs: Tensor, centres: Tensor) -> Tensor:
+    def by_forward_mode(self, theta: Tensor, inputs: Inputs, centres: Tensor) -> Tensor:
         """The outputs of the network linearised at `centres`."""
         _ = self.batches_well and self.stages  # checked now, and not under the derivative
         return first_order(lambda at: self.outputs(at, inputs), centres, theta)
@@ -320,7 +336,7 @@ class FlatNetwork:
         hidden = self.row_cost.values - math.prod(self.input_shape)
         return max(min(32, 8 * budget // max(hidden, 1) + 1), budget // (members * max(hidden, 1)))
 
-    def outputs(self, theta: Tensor, inputs: Tensor, centres: Tensor | None = None) -> Tensor:
+    def outputs(self, theta: Tensor, inputs: Inputs, centres: Tensor | None = None) -> Tensor:
         """`[members, rows, outputs]` for shared inputs, in pieces that fit in memory.
 
         With `centres`, they are those of the network linearised at these.
@@ -335,7 +351,7 @@ class FlatNetwork:
             groups.append(torch.cat([self._through(stages, group, c[None]) for c in chunks], 1))
         return torch.cat(groups)
 
-    def _linearised(self, theta: Tensor, inputs: Tensor, centres: Tensor) -> Tensor:
+    def _linearised(self, theta: Tensor, inputs: Inputs, centres: Tensor) -> Tensor:
         if self.takes_transforms:
             return self.by_forward_mode(theta, inputs, centres)
         self.rows_computed += len(theta) * len(inputs)

@@ -125,5 +125,6 @@ def cut_in_the_graph(module: nn.Module, rows: Tensor) -> Cut:
     body.output(of_body[crossing[0]])
     first, second = fx.GraphModule(module, body), fx.GraphModule(module, head)
     first._forward_pre_hooks.update(module._forward_pre_hooks)
+    first._forward_pre_hooks_with_kwargs.update(module._forward_pre_hooks_with_kwargs)
     second._forward_hooks.update(module._forward_hooks)
     return first, second

@@ -19,12 +19,15 @@ from torch import Tensor, nn
 from bdlrun.compute.randomness import derive
 from bdlrun.network.copying import copied
 from bdlrun.network.definition import definition_digest
+from bdlrun.network.named_inputs import Parts, whole_columns
 from bdlrun.network.weights import assign, inferred, trial_weights
 
 # Large weights reach the clamps and branches that ordinary ones seldom do.
 _SCALES = (1.0, 4.0, 16.0)
 _TOLERANCE = 1e-4
 _MOST_STORED_VALUES, _MOST_ROWS, _MOST_OUTPUTS = 16_384, 64, 256
+# Each token of a text is a pass through a language model.
+_MOST_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,14 @@ class Probe:
         return None
 
 
-def describe_rows(inputs: np.ndarray, unscaled_columns: Sequence[int] = ()) -> dict[str, Any]:
+def describe_rows(
+    inputs: np.ndarray, unscaled_columns: Sequence[int] = (), parts: Parts = ()
+) -> dict[str, Any]:
     """From some rows as the network takes them. Flags, codes and padding keep their own values."""
     shape, count = inputs.shape[1:], min(_MOST_ROWS, _MOST_STORED_VALUES // inputs[0].size)
+    if parts:
+        unscaled_columns = whole_columns(parts)
+        count = min(count, max(4, _MOST_TOKENS // max(1, len(unscaled_columns))))
     if count < 4:
         described: dict[str, Any] = {
             "shape": shape,

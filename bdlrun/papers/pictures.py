@@ -26,7 +26,9 @@ def sure_and_unsure(_: str, run: Result | None) -> dict[str, "Figure"]:
     order, figures = np.argsort(-probs.max(1), kind="stable"), {}
     for name, rows in (("sure", order[:_IMAGES_SHOWN]), ("unsure", order[::-1][:_IMAGES_SHOWN])):
         shown = dataset.test.take(rows)
-        figures[name] = image_cards(shown.inputs, probs[rows], shown.targets, dataset.class_names)
+        figures[name] = image_cards(
+            shown.inputs[:], probs[rows], shown.targets, dataset.class_names
+        )
     return figures
 
 

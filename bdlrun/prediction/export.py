@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from bdlrun.compute.devices import exact_arithmetic
+from bdlrun.compute.streams import Stream
 from bdlrun.data import Dataset, load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.evaluator import traced_rows
@@ -85,7 +86,11 @@ def _training_data(run: FinishedRun, dataset: Dataset | None, draws: int) -> Dat
             "it would take over 1 GB. A lower posterior.max_bytes stores fewer draws"
         )
     if dataset is not None:
+        if isinstance(dataset.train.inputs, Stream):
+            raise _NoRowsError("the training rows are not held in memory")
         return dataset
+    if run.config.dataset.kind == "custom":
+        raise _NoRowsError("the training data comes from code, which a stored run may not choose")
     try:
         dataset = load_dataset(run.config.dataset, data_folder(run.config.data_dir))
     except UsageError as error:
@@ -117,7 +122,7 @@ def _add_fit(
         return np.array([[found[chain, index] for chain, index in row] for row in labels.tolist()])
 
     pointwise = of_each_draw(
-        dataset.train.inputs, lambda o: posterior.likelihood.log_prob(o, targets)
+        dataset.train.inputs[:], lambda o: posterior.likelihood.log_prob(o, targets)
     )
     probes = of_each_draw(dataset.test.inputs[probed], lambda outputs: scorer.traced(outputs.cpu()))
     groups["posterior"]["mean_log_likelihood"] = pointwise[..., fixed].mean(-1, dtype=float)

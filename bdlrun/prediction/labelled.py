@@ -19,6 +19,7 @@ from bdlrun.data.own.inputs import require_finite
 from bdlrun.data.own.table import limits, totals
 from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput
 from bdlrun.data.own.table.files import open_like
+from bdlrun.data.own.table.fitting import texts_of
 from bdlrun.data.own.table.values import is_missing, value_reader
 from bdlrun.data.own.targets import one_per_row
 from bdlrun.data.reading import existing_file
@@ -47,6 +48,8 @@ def labelled_rows(
     source: str | Path, about: About, likelihood: Likelihood, options: ReadOptions | None = None
 ) -> Split:
     path, expected = Path(source).expanduser(), Expected.of(about)
+    if expected.parts and not expected.tokenizer:
+        raise UsageError(f"This run takes several inputs, which {path} cannot hold. Leave it out.")
     if path.is_dir():
         rows = _from_folders(path, about, expected)
     elif existing_file(path).suffix.lower() == ".npz":
@@ -142,7 +145,11 @@ def _from_table(path: Path, about: About, expected: Expected, options: ReadOptio
     if not known.any():
         raise UsageError(f"No row of {path} has a target. Use bdlrun predict for such rows.")
     values = {name: column[known] for name, column in values.items()}
-    features, filled = encoding.encode(values)
+    if expected.tokenizer:
+        texts = texts_of(table, columns, encoding.inputs[0].name)[known]
+        features, filled = expected.tokenizer()(texts), dict[str, np.ndarray]()
+    else:
+        features, filled = encoding.encode(values)
     if not known.all():
         log.warning(
             "Skipped %s of %s without a target.", counted(int((~known).sum()), "row"), path.name

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +30,8 @@ from bdlrun.methods.base import Draws
 from bdlrun.network.derived_state import state_dict_with_state
 from bdlrun.network.drawn import DrawnNetworks
 from bdlrun.network.flat import FlatNetwork
+from bdlrun.network.named_inputs import like_parts
+from bdlrun.network.streamed_inputs import Inputs
 from bdlrun.network.weights import assign, inferred
 from bdlrun.own_code.user_code import blamed_on
 from bdlrun.posterior import Posterior, Units
@@ -87,6 +89,7 @@ class RunPosterior(StoredDraws, Posterior):
         self._given = {"module": module, "likelihood": likelihood}
         self._trust_code = trust_code
         self._expected = Expected.of(about)
+        self.input_parts = self._expected.parts
         self.class_names = tuple(about["class_names"])
         self.input_shape = tuple(about["input_shape"])
         self.input_scaling, self.target_scaling = (
@@ -215,13 +218,19 @@ class RunPosterior(StoredDraws, Posterior):
         """The predictive distribution of each row.
 
         Args:
-            inputs: Raw rows like the dataset's own, as an array or a tensor.
+            inputs: Raw rows like the dataset's own, as an array or a tensor, as a tuple or a dict
+                of those, or as a list of texts.
 
         Returns:
             `probs` for classes, or `mean` and `samples` for values, and the two parts of the
                 uncertainty. Values are standardised until you call its `in_target_units()`.
         """
-        rows = self.network_rows(inputs)
+        if self.input_parts and not (self._expected.tokenizer and _are_texts(inputs)):
+            named = like_parts(inputs, self.input_parts, self.networks.theta)
+            with torch.no_grad():
+                count = len(next(iter(named.values())))
+                return predict(self.scorer, self.networks.in_groups(named), count, len(self))
+        rows = self.network_rows([inputs] if isinstance(inputs, str) else inputs)
         return predict(self.scorer, self._outputs(rows), len(rows), len(self))
 
     @exact_arithmetic()
@@ -339,8 +348,10 @@ class RunPosterior(StoredDraws, Posterior):
                 f"{self._folder} holds no draws. Run again with a higher posterior.max_bytes."
             )
 
-    def network_rows(self, inputs: Any) -> Tensor:
+    def network_rows(self, inputs: Any) -> Any:
         self._require_draws()
+        if self._expected.tokenizer and _are_texts(inputs):
+            inputs = self._expected.tokenizer()(list(inputs))
         names = self.description.get("feature_names")
         if names and list(map(str, getattr(inputs, "columns", names))) != names:
             raise UsageError("predict takes columns in order. Use predict_frame to match by name.")
@@ -361,10 +372,10 @@ class RunPosterior(StoredDraws, Posterior):
             return blamed_on("Running the model on these inputs")
         return nullcontext()
 
-    def _outputs(self, rows: Tensor) -> Iterator[Tensor]:
+    def _outputs(self, rows: Inputs) -> Iterator[Tensor]:
         return (outputs for _, outputs in self.draws_and_outputs(rows))
 
-    def draws_and_outputs(self, rows: Tensor) -> Iterator[tuple[Draws, Tensor]]:
+    def draws_and_outputs(self, rows: Inputs) -> Iterator[tuple[Draws, Tensor]]:
         """`[draws, rows, outputs]`, some draws at a time."""
         at_once = max(1, _OUTPUTS_AT_ONCE // (len(rows) * self.likelihood.outputs))
         is_small = 4 * len(self) * self.network.size <= _CACHED_BYTES
@@ -388,3 +399,7 @@ class RunPosterior(StoredDraws, Posterior):
     @cached_property
     def _cached_draws(self) -> list[Draws]:
         return list(self._by_chain())
+
+
+def _are_texts(inputs: Any) -> bool:
+    return not isinstance(inputs, Mapping) and all(isinstance(each, str) for each in inputs)

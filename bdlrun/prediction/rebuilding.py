@@ -15,6 +15,7 @@ from bdlrun.likelihoods.custom import Custom, likelihood_probe
 from bdlrun.models import build_model
 from bdlrun.models.torchvision import is_file
 from bdlrun.network import adoption
+from bdlrun.network.named_inputs import stored_parts, take_apart_for
 from bdlrun.network.probe import Probe, probe_rows
 from bdlrun.network.recognising import difference_from_stored
 from bdlrun.settings import CustomModelSettings, GivenModelSettings
@@ -66,6 +67,7 @@ def rebuilt(
             f"{run} needs its network's weights, and {weights} is not there. Say where the file is "
             "now, with --weights FILE, or weights= in Python."
         )
+    parts = stored_parts(about.get("input_parts"))
     shape, classes = about["input_shape"], len(about["class_names"])
     if given is None:
         # A factory was asked for a logit for each class, whatever it then returned.
@@ -74,9 +76,11 @@ def rebuilt(
             if (about["likelihood"].get("kind", "auto"), classes, outputs) == ("auto", 2, 1)
             else outputs
         )
-        module = build_model(settings, tuple(shape), asked, vocabulary)
+        module = build_model(settings, tuple(shape), asked, vocabulary, parts)
     else:
         module = adoption.own_copy(given)
+    if isinstance(settings, GivenModelSettings):
+        take_apart_for(module, parts)
     stored = Probe(**about["probe"]) if about.get("probe") else None
     limits = [0, vocabulary - 1] if vocabulary else [0.0, 1.0]
     rows = probe_rows(stored.rows if stored else {"shape": shape, "limits": limits})[:16]

@@ -57,6 +57,10 @@ class Prior(Checked, ABC):
         """Ready to compute, with any code that it names imported."""
         return self
 
+    def tempered(self, temperature: float) -> "Prior":
+        """This density to the power 1 / temperature."""
+        return Powered(self, 1 / temperature)
+
     @property
     def is_bounded(self) -> bool:
         return False
@@ -65,3 +69,24 @@ class Prior(Checked, ABC):
     def kernel_form(self) -> KernelForm | None:
         """None keeps away every kernel that would compute the prior itself."""
         return None
+
+
+class Powered(Prior):
+    """A prior's density to a power, up to a constant. Its draws serve only as starting points."""
+
+    def __init__(self, plain: Prior, power: float) -> None:
+        self._plain, self._power = plain, power
+        self.variance, self.centre = plain.variance, plain.centre
+
+    def standard_log_prob(self, z: Tensor) -> Tensor:
+        return self._power * self._plain.standard_log_prob(z)
+
+    def standard_slope(self, z: Tensor) -> Tensor:
+        return self._power * self._plain.standard_slope(z)
+
+    def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        return self._plain.standard_sample(size, rng)
+
+    @property
+    def is_bounded(self) -> bool:
+        return self._plain.is_bounded

@@ -47,6 +47,10 @@ class PriorDensity(ABC):
     def of_some(self, count: int) -> "PriorDensity":
         """The prior of `count` evenly spread coordinates, on the CPU."""
 
+    @abstractmethod
+    def tempered(self, temperature: float) -> "PriorDensity":
+        """This density to the power 1 / temperature."""
+
     @property
     @abstractmethod
     def relative_std(self) -> Tensor | float:
@@ -116,6 +120,9 @@ class Weights(PriorDensity):
         spread = None if self.spread is None else self.spread.cpu()[chosen]
         return replace(self, mean=self.mean.cpu()[chosen], spread=spread)
 
+    def tempered(self, temperature: float) -> Self:
+        return replace(self, family=self.family.tempered(temperature))
+
 
 class CentredGaussian(Weights):
     """With one variance and no mean, fewer operations do."""
@@ -182,6 +189,9 @@ class WithNoise(PriorDensity):
             return self.weights.of_some(count)
         weights = self.weights.of_some(count - len(self.noise.mean))
         return WithNoise.of(weights, self.noise.of_some(len(self.noise.mean)))
+
+    def tempered(self, temperature: float) -> PriorDensity:
+        return WithNoise.of(self.weights.tempered(temperature), self.noise.tempered(temperature))
 
 
 def density_on(network: FlatNetwork, prior: Prior) -> PriorDensity:

@@ -1,7 +1,7 @@
 """The built-in priors. They are final, since a subclass would inherit a kernel not its own."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import final
 
 import numpy as np
@@ -30,6 +30,9 @@ class Gaussian(Prior):
     def standard_slope(self, z: Tensor) -> Tensor:
         return -z
 
+    def tempered(self, temperature: float) -> Prior:
+        return replace(self, variance=self.variance * temperature)
+
     @property
     def kernel_form(self) -> KernelForm:
         return KernelForm("gaussian")
@@ -54,6 +57,9 @@ class Laplace(Prior):
 
     def standard_slope(self, z: Tensor) -> Tensor:
         return -_LAPLACE_RATE * z.sign()
+
+    def tempered(self, temperature: float) -> Prior:
+        return replace(self, variance=self.variance * temperature**2)
 
     @property
     def kernel_form(self) -> KernelForm:
@@ -82,6 +88,11 @@ class StudentT(Prior):
 
     def standard_slope(self, z: Tensor) -> Tensor:
         return -(self.df + 1) * z / (self.df - 2 + z.square())
+
+    def tempered(self, temperature: float) -> Prior:
+        if (df := (self.df + 1) / temperature - 1) <= 2:  # it then has no variance
+            return super().tempered(temperature)
+        return replace(self, df=df, variance=self.variance * (self.df - 2) / (df - 2))
 
     @property
     def kernel_form(self) -> KernelForm:

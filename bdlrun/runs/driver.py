@@ -136,7 +136,8 @@ class Driver:
         progress = state.progress
         # Few points, since scoring them is extra work, and none in the first steps of a long run.
         last = progress.curve[-1]["passes"] if progress.curve else 0
-        is_early = progress.work < _FIRST_SNAPSHOT * self.plan.work
+        # A climb may take many passes before any of the planned work is done.
+        is_early = 0 < progress.work < _FIRST_SNAPSHOT * self.plan.work
         if is_early or progress.passes < assessment.curve_growth**4 * last:
             return
         if draws := self.method.snapshot(state.method):

@@ -28,16 +28,17 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
         ("evaluation", "", {"hide_test_scores": False}),
     ],
     3: [
+        ("", "", {"reference_temperature": 1}),
         ("dataset", "arrays table", {"target_scale": "deviation"}),
         ("dataset", "table", {"dates": "ignore", "measured": ["all"], "group": None, "time": None}),
         ("dataset", "images", {"eight_bits": True}),
-        ("dataset", "table", {"verbatim": True}),
+        ("dataset", "table", {"verbatim": True, "weight": None, "text": None}),
         ("model", "custom torchvision", {"unscaled_columns": [], "refresh_state": False}),
         ("method", "map deep_ensemble ae sae hmc mclmc gibbs", {"arrival": "none"}),
         ("method", "sgld sghmc laplace swag ivon vi", {"arrival": "none"}),
         ("method", "sghmc", {"search_lr": False}),
         ("method", "smc", {"jumps": 0}),
-        ("method", "ivon vi", {"temperature": 1}),
+        ("method", "ivon vi hmc mclmc gibbs smc ae sae laplace swag", {"temperature": 1}),
         ("method", "swag", {"resample": False, "holdout": 0}),
     ],
 }
@@ -128,6 +129,8 @@ def _regroup_method_state(method: dict[str, Any]) -> None:
     if tuned := method.get("tuned"):
         renamed = {"caution": "step_factor", "refuge": "last_sound", "level": "log_density"}
         method["tuned"] = {renamed.get(name, name): value for name, value in tuned.items()}
+    if "users" in method:  # a user's own method
+        method["user_state"] = method.pop("users")
     if "averaging" in method:  # HMC
         names = "step_size", "inverse_mass", "averaging", "window"
         method["tuning"] = {name: method.pop(name) for name in names}

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bdlrun.checks import flatten
+from bdlrun.compute.streams import Stream, for_digest
 from bdlrun.files.large_arrays import row_blocks
 from bdlrun.settings import Config, ProblemSettings
 from bdlrun.settings.conf_folder import method_class
@@ -30,7 +31,7 @@ _UNCOUNTED = {
     # These count through the digests of the data, the network and the reference.
     *("dataset.layout", "dataset.target_scale", "dataset.dates", "dataset.measured"),
     *("dataset.eight_bits", "dataset.verbatim", "model.refresh_state"),
-    *("reference_hmc", "reference_checked"),
+    *("reference_hmc", "reference_checked", "reference_temperature"),
     # These count through the length that they stand in for.
     *("method.usual_budget", "method.usual_epochs"),
 }
@@ -48,6 +49,7 @@ CODE_DIGESTS = {
 LATER_DIGESTS = ("target_classes", "prior_values", "likelihood_values")
 _PROBLEM_KEYS = {
     "data",
+    "tokenizer",
     *LATER_DIGESTS,
     *(CODE_DIGESTS.keys() - {"method_code"}),
     *(each.name for each in fields(ProblemSettings)),
@@ -77,8 +79,8 @@ def digest(identity: Identity) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def array_digest(values: np.ndarray) -> str:
-    hasher = hashlib.sha256()
+def array_digest(given: np.ndarray | Stream) -> str:
+    hasher, values = hashlib.sha256(), for_digest(given)
     for rows in row_blocks(len(values)):
         hasher.update(np.ascontiguousarray(values[rows]).data)
     return hasher.hexdigest()

@@ -111,4 +111,6 @@ def _trace_table(evaluation: Evaluation) -> Table:
 def _prediction_arrays(predictions: Predictions, assessment: Assessment) -> dict[str, np.ndarray]:
     scorer, targets = assessment.scorer, assessment.dataset.test.targets
     targets = None if assessment.settings.hide_test_scores else targets
+    if not assessment.dataset.has_test_rows:
+        return {name: values[:0] for name, values in scorer.stored(predictions).items()}
     return ({} if targets is None else {"targets": targets}) | scorer.stored(predictions)

@@ -32,7 +32,7 @@ def new_record(
         "target_names": list(dataset.target_names),
         "parameters": problem.size,
         "train_rows": problem.rows,
-        "test_rows": len(dataset.test),
+        "test_rows": len(dataset.test) if dataset.has_test_rows else 0,
         "test_inputs_sha256": array_digest(dataset.test.inputs),
         "source_digest": dataset.source_digest,
         "data_files": [asdict(file) for file in dataset.files],

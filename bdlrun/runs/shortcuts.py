@@ -15,6 +15,7 @@ from bdlrun.runs.files import read_json, write_json
 from bdlrun.runs.identity import digest
 from bdlrun.runs.result import Result
 from bdlrun.settings import data_folder
+from bdlrun.settings.schemas import GROUPS
 
 # A command's composed settings, as plain values.
 Command = dict[str, Any]
@@ -49,12 +50,12 @@ def remember(command: Command, result: Result, started_ns: int) -> None:
 
 
 def _has_shortcut(command: Command) -> bool:
-    kinds = {command[group]["kind"] for group in ("model", "prior", "likelihood", "method")}
+    kinds = {command[group]["kind"] for group in GROUPS}
     return not (
         any(command[key] for key in ("restart", "continue_from", "ood", "shifts"))
         or command["report"]["along"] is not None
         or command["reference"] not in ("auto", "none", "hmc", "checked", "published")
-        or kinds & {"custom", "torchvision"}
+        or kinds & {"custom", "torchvision", "transformers"}
         or isinstance(command["method"].get("proposal_variance"), str)
     )
 

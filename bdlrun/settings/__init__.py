@@ -10,6 +10,7 @@ from bdlrun.settings.config import (
 )
 from bdlrun.settings.dataset import (
     ArraysSettings,
+    CustomDataSettings,
     DatasetSettings,
     ImagesSettings,
     OwnDataSettings,
@@ -22,11 +23,13 @@ from bdlrun.settings.model import (
     MlpSettings,
     ModelSettings,
     TorchvisionSettings,
+    TransformersSettings,
 )
 
 __all__ = [
     "ArraysSettings",
     "Config",
+    "CustomDataSettings",
     "CustomModelSettings",
     "DatasetSettings",
     "EvaluationSettings",
@@ -40,6 +43,7 @@ __all__ = [
     "ReportSettings",
     "TableSettings",
     "TorchvisionSettings",
+    "TransformersSettings",
     "UciSettings",
     "data_folder",
 ]

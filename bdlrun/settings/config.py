@@ -15,10 +15,27 @@ from bdlrun.settings.dataset import DatasetSettings
 from bdlrun.settings.model import MlpSettings, ModelSettings
 
 # Metrics begin with these, as they do with the name of a shifted set or of a target.
-TAKEN_NAMES = ("test", "val", "reference", "floor", "ood", "confident", "data", "model", "energy")
+TAKEN_NAMES = (
+    "test",
+    "val",
+    "reference",
+    "floor",
+    "ood",
+    "confident",
+    "data",
+    "model",
+    "energy",
+    "balanced",
+)
 # The dataset.path of a run that `bdlrun.fit` made.
 IN_MEMORY = "memory"
-KEYS_THAT_NAME_CODE = ("model.factory", "method.module", "prior.factory", "likelihood.function")
+KEYS_THAT_NAME_CODE = (
+    "dataset.factory",
+    "model.factory",
+    "method.module",
+    "prior.factory",
+    "likelihood.function",
+)
 
 
 def code_named_by(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -108,6 +125,8 @@ class Config(ProblemSettings):
     reference: str = "auto"
     reference_hmc: Any = field(default_factory=lambda: named_class("method", "hmc")())
     reference_checked: CheckedReferenceSettings = field(default_factory=CheckedReferenceSettings)
+    # Of our own HMC reference. None is the method's.
+    reference_temperature: float | None = setting(None, positive)
     ood: str | None = None
     # Further labelled test sets: a path for each name.
     shifts: dict[str, str] = field(default_factory=dict)
@@ -134,9 +153,15 @@ class Config(ProblemSettings):
             is_free = re.fullmatch(r"[^\W_]\w*", name) and name.split("_")[0] not in TAKEN_NAMES
             expected = f"under a name of letters and digits, but not {', '.join(TAKEN_NAMES)}"
             checks.require(bool(is_free), f"shifts.{name}", self.shifts[name], expected)
+        own = self.reference_hmc.temperature
+        checks.require(own == 1, "reference_hmc.temperature", own, "set by reference_temperature")
         if self.precision != "float32" and self.method.needs_float32:
             raise UsageError(
                 f"precision={self.precision} is for methods that only follow gradients, and "
                 f"method={self.method.kind} may accept or reject by exact densities. Leave "
                 "precision out, or use method=sghmc."
             )
+
+    @property
+    def temperature_of_reference(self) -> float:
+        return self.reference_temperature or self.method.aimed_temperature

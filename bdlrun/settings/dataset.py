@@ -10,7 +10,6 @@ from bdlrun.checks import (
     given,
     one_of,
     positive,
-    proper_share,
     setting,
     share,
 )
@@ -26,7 +25,7 @@ UCI_SETS = {
     "wine": 11,
     "yacht": 6,
 }
-OWN_KINDS = ("table", "arrays", "images")
+OWN_KINDS = ("table", "arrays", "images", "custom")
 DECIMAL_MARKS = ("auto", "point", "comma")
 DATE_CHOICES = ("auto", "day_first", "month_first", "year_first", "ignore")
 HEADER_CHOICES = ("auto", "true", "false")
@@ -64,7 +63,8 @@ class OwnDataSettings(DatasetSettings):
 
     path: str | None = setting(None, given, "the path of your data")
     test_path: str | None = None
-    test_share: float = setting(0.25, proper_share)
+    # With 0, all rows are fitted and none is scored.
+    test_share: float = setting(0.25, share)
     # True, False, `inputs` or `targets`. `auto` is all that no kept weights expect unscaled.
     standardize: Any = "auto"
 
@@ -89,6 +89,16 @@ class ArraysSettings(OwnDataSettings):
 
 
 @dataclass(kw_only=True)
+class CustomDataSettings(ArraysSettings):
+    kind: str = "custom"
+    # `package.module.function` or `file.py:function`. It gets the `options`, and whichever of
+    # `path`, `test_path` and `data_dir` it has arguments for.
+    factory: str | None = setting(None, given, "the function that returns your Datasets")
+    options: dict[str, Any] = field(default_factory=dict)
+    path: str | None = None
+
+
+@dataclass(kw_only=True)
 class ImagesSettings(OwnDataSettings):
     kind: str = "images"
     # A picture's shorter side is scaled to `resize`, and a square of `size` cut from its middle.
@@ -109,6 +119,10 @@ class TableSettings(ArraysSettings):
     kind: str = "table"
     # One column, or a list of several.
     target: Any = None
+    # The column of row weights.
+    weight: str | None = None
+    # The column of text, for `model=transformers`. It is then the only input.
+    text: str | None = None
     # These six take one name or a list of names.
     ignore: Any = field(default_factory=list)
     categories: Any = field(default_factory=list)
@@ -155,7 +169,9 @@ class TableSettings(ArraysSettings):
                 self.gap_column,
                 "the column whose middle values are the test rows",
             )
+            positive("dataset.test_share", self.test_share)
             expected = "null with dataset.split=gap"
+            checks.require(not self.text, "dataset.text", self.text, expected)
             checks.require(not self.test_path, "dataset.test_path", self.test_path, expected)
         else:
             expected = "null unless dataset.split=gap"

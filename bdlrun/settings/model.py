@@ -35,7 +35,7 @@ class GivenModelSettings(ModelSettings):
     # `fresh` initialises what is inferred anew, and `weights` starts from the given values.
     # `auto` starts from them if they have been trained.
     start: str = "auto"
-    # `all` that require a gradient, `last_layer`, or patterns of parameters' names.
+    # `all` that require a gradient, `last_layer`, or a list of it and of parameters' names.
     infer: Any = "all"
     # Positions of the input columns that are never standardised. `auto` is those that the module
     # uses as indices, compares, or rescales itself.
@@ -86,4 +86,20 @@ class TorchvisionSettings(GivenModelSettings):
             )
         if self.start == "auto":
             self.start = "weights" if self.weights else "fresh"
+        super().__post_init__()
+
+
+@dataclass(kw_only=True)
+class TransformersSettings(GivenModelSettings):
+    kind: str = "transformers"
+    # A name on the Hugging Face Hub, or a folder.
+    name: str | None = None
+    infer: Any = "last_layer"
+    # Texts are cut after so many tokens. None is the model's limit, and 512 at most.
+    max_length: int | None = None
+
+    def __post_init__(self) -> None:
+        checks.given("model.name", self.name, "the name or the folder of a Hugging Face model")
+        checks.at_least("model.max_length", self.max_length, 4)
+        self.start = self.start.replace("auto", "weights")
         super().__post_init__()

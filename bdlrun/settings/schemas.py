@@ -10,6 +10,7 @@ from bdlrun.settings.conf_folder import named_class
 from bdlrun.settings.config import Config
 from bdlrun.settings.dataset import (
     ArraysSettings,
+    CustomDataSettings,
     DatasetSettings,
     ImagesSettings,
     TableSettings,
@@ -20,12 +21,26 @@ from bdlrun.settings.model import (
     MlpSettings,
     ModelSettings,
     TorchvisionSettings,
+    TransformersSettings,
 )
 
 # For each of these groups: the class of the choices with no keys of their own, then the others.
 SCHEMAS: dict[str, tuple[Any, ...]] = {
-    "dataset": (DatasetSettings, UciSettings, ArraysSettings, TableSettings, ImagesSettings),
-    "model": (ModelSettings, MlpSettings, CustomModelSettings, TorchvisionSettings),
+    "dataset": (
+        DatasetSettings,
+        UciSettings,
+        ArraysSettings,
+        TableSettings,
+        ImagesSettings,
+        CustomDataSettings,
+    ),
+    "model": (
+        ModelSettings,
+        MlpSettings,
+        CustomModelSettings,
+        TorchvisionSettings,
+        TransformersSettings,
+    ),
 }
 # The YAML files of these name the library's classes. Each has its default choice here.
 LIBRARY_GROUPS = {"prior": "gaussian", "likelihood": "auto", "method": "sae"}

@@ -1,6 +1,7 @@
 # Blocked Metropolis-within-Gibbs.
 _target_: bdlrun.methods.Gibbs
 kind: gibbs
+temperature: 1.0
 arrival: auto
 sweeps: null
 burn_in: null

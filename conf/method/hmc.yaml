@@ -1,6 +1,7 @@
 # Full-batch Hamiltonian Monte Carlo.
 _target_: bdlrun.methods.HMC
 kind: hmc
+temperature: 1.0
 arrival: auto
 iterations: null
 warmup: null

@@ -1,6 +1,7 @@
 # Microcanonical Langevin Monte Carlo.
 _target_: bdlrun.methods.MCLMC
 kind: mclmc
+temperature: 1.0
 arrival: auto
 budget: null
 usual_budget: 4000

@@ -1,6 +1,7 @@
 # Sequential anchored ensembles.
 _target_: bdlrun.methods.SAE
 kind: sae
+temperature: 1.0
 arrival: auto
 batch_size: 64
 optimizer: {lr: 0.01, final_lr: 1.0e-05, beta1: 0.9, beta2: 0.999}

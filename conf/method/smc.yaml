@@ -1,6 +1,7 @@
 # Sequential Monte Carlo with adaptive tempering.
 _target_: bdlrun.methods.SMC
 kind: smc
+temperature: 1.0
 budget: 2000000
 chains: 4
 particles: 128

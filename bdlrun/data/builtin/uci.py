@@ -62,7 +62,7 @@ def read(settings: UciSettings, data_dir: Path) -> RawDataset:
     if settings.standardize_on == "train":
         return RawDataset(dataset, standardize=True)
     scalings = {
-        "input_scaling": fit_scaling(rows.inputs),
+        "input_scaling": fit_scaling(rows.inputs[:]),
         "target_scaling": fit_scaling(table[:, target]),
     }
     note = "Inputs and target are standardised over all rows, the test rows included."

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun.core.rows import as_row_weights
 from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.own.inputs import (
     arrange_inputs,
@@ -19,7 +20,7 @@ from bdlrun.data.own.targets import encode_targets
 from bdlrun.data.preparation import prepare
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import array_names, existing_file, read_user_arrays
-from bdlrun.data.splitting import Purpose, generator, hold_out, rows_in_share
+from bdlrun.data.splitting import set_test_rows_aside
 from bdlrun.errors import UsageError
 from bdlrun.settings import ArraysSettings
 from bdlrun.settings.schemas import group_from
@@ -51,6 +52,7 @@ def dataset_from_arrays(
     y_test: Any = None,
     *,
     vocabulary_size: int | None = None,
+    row_weights: Any = None,
     **options: Any,
 ) -> Dataset:
     """What `dataset=arrays` makes of these arrays or tensors. `options` are its other keys.
@@ -68,7 +70,7 @@ def dataset_from_arrays(
     columns = [tuple(map(str, getattr(x, "columns", ()))) for x, _ in given.values()]
     if all(columns) and columns[0] != columns[-1]:
         raise UsageError("x_train and x_test have different columns. Give both the same, in order.")
-    dataset = _assemble(parts, settings, vocabulary_size)
+    dataset = _assemble(parts, settings, vocabulary_size, row_weights)
     dataset = replace(dataset, feature_names=columns[0], source_digest=_digest(parts))
     if dataset.target_names and hasattr(y_train, "columns"):
         dataset = replace(dataset, target_names=tuple(map(str, y_train.columns)))
@@ -84,7 +86,10 @@ def _digest(parts: list[Part]) -> str:
 
 
 def _assemble(
-    parts: list[Part], settings: ArraysSettings, vocabulary_size: int | None = None
+    parts: list[Part],
+    settings: ArraysSettings,
+    vocabulary_size: int | None = None,
+    row_weights: Any = None,
 ) -> Dataset:
     as_given = settings.layout == "given" and is_rearranged(parts[0].inputs.shape)
     inputs = [
@@ -96,12 +101,12 @@ def _assemble(
     _check_sizes(parts, inputs)
     targets = encode_targets([(part.targets_name, part.targets) for part in parts], settings.task)
     splits = [Split(x, y, np.arange(len(y))) for x, y in zip(inputs, targets.values, strict=True)]
+    if row_weights is not None:
+        splits[0] = replace(splits[0], weights=as_row_weights(row_weights, len(splits[0])))
     if len(splits) == 2:
         train, test = splits
     else:
-        count = rows_in_share("dataset.test_share", settings.test_share, len(splits[0]))
-        random = generator(settings.seed, Purpose.TEST)
-        train, test = hold_out(splits[0], count, targets.task, random)
+        train, test = set_test_rows_aside(splits[0], targets.task, settings)
     return Dataset(
         name="arrays",
         task=targets.task,

@@ -17,7 +17,7 @@ from bdlrun.data.deep_pictures import (
 from bdlrun.data.pictures import SUFFIXES, Framing, pixels_of, read_picture
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import files_below
-from bdlrun.data.splitting import Purpose, generator, hold_out, rows_in_share
+from bdlrun.data.splitting import set_test_rows_aside
 from bdlrun.errors import UsageError
 from bdlrun.settings import ImagesSettings
 from bdlrun.text.wording import counted, listed
@@ -39,13 +39,11 @@ def read(settings: ImagesSettings, data_dir: Path) -> RawDataset:
     _check_classes(folders, names, listings[-1])
     files = [_labelled(listing, names) for listing in listings]
     if len(files) == 1:
-        count = rows_in_share("dataset.test_share", settings.test_share, len(files[0]))
-        random = generator(settings.seed, Purpose.TEST)
-        files = list(hold_out(files[0], count, "classification", random))
+        files = list(set_test_rows_aside(files[0], "classification", settings))
     changes: Counter[str] = Counter()
-    are_deep = not settings.eight_bits and _are_deep([p for each in files for p in each.inputs])
+    are_deep = not settings.eight_bits and _are_deep([p for each in files for p in each.inputs[:]])
     train, test = (
-        Split(_pixels(each.inputs, framing, are_deep, changes), each.targets) for each in files
+        Split(_pixels(each.inputs[:], framing, are_deep, changes), each.targets) for each in files
     )
     white = white_level(train.inputs.max())
     # The same for every split of one folder.
@@ -53,7 +51,7 @@ def read(settings: ImagesSettings, data_dir: Path) -> RawDataset:
         sorted(
             f"{part if settings.test_path else ''} {path.parent.name}/{path.name} {zlib.crc32(own)}"
             for part, (paths, split) in enumerate(zip(files, (train, test), strict=True))
-            for path, own in zip(paths.inputs, split.inputs, strict=True)
+            for path, own in zip(paths.inputs[:], split.inputs[:], strict=True)
         )
     )
     dataset = Dataset(

@@ -40,8 +40,9 @@ class ClassScorer(Scorer):
     ) -> Metrics:
         probs, rows = predictions.probs, len(targets)
         hits = int(classification.correct(probs, targets).sum())
-        return {
+        metrics = {
             "accuracy": hits / rows,
+            "balanced_accuracy": classification.balanced_accuracy(probs, targets),
             "nll": classification.negative_log_likelihood(probs, targets),
             "ece": classification.expected_calibration_error(probs, targets, settings.ece_bins),
             "brier": classification.brier(probs, targets),
@@ -52,6 +53,10 @@ class ClassScorer(Scorer):
                 hits, rows, settings.confidence_level
             ),
         }
+        if probs.shape[1] == 2:
+            metrics["auroc"] = classification.auroc(probs, targets)
+            metrics["average_precision"] = classification.average_precision(probs, targets)
+        return metrics
 
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
         return {

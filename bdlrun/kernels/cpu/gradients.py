@@ -27,14 +27,14 @@ class Workspace(NamedTuple):
     """One thread's memory for a chunk of rows."""
 
     inputs: np.ndarray
-    targets: np.ndarray
+    targets: np.ndarray  # [2, rows]: the targets, and the rows' weights
     pre: np.ndarray
     post: np.ndarray
 
     @classmethod
     def for_rows(cls, mlp: Mlp, rows: int) -> "Workspace":
         inputs, units = mlp.widths[0], mlp.first_unit[-1]
-        shapes = ((inputs, rows), (rows,), (units, rows), (units, rows))
+        shapes = ((inputs, rows), (2, rows), (units, rows), (units, rows))
         return cls(*(aligned_zeros(*shape) for shape in shapes))
 
 
@@ -112,9 +112,11 @@ def add_chunk(
     outputs = units_of(mlp, work.pre, last_layer)
     summed = 0.0
     for row in range(0, rows, LANES):
-        present, tile_targets = first_lanes(rows - row), load(targets, row)
-        summed += total(where(present, log_likelihood(mlp, outputs, row, tile_targets), 0))
-        replace_by_derivative(mlp, outputs, row, tile_targets, present)
+        present, y, weight = first_lanes(rows - row), load(targets[0], row), load(targets[1], row)
+        summed += total(where(present, weight * log_likelihood(mlp, outputs, row, y), 0))
+        replace_by_derivative(mlp, outputs, row, y, present)
+        for k in range(len(outputs)):
+            store(outputs[k], row, weight * load(outputs[k], row))
     for layer in range(last_layer, -1, -1):
         below = inputs if layer == 0 else units_of(mlp, work.post, layer - 1)
         _add_layer_gradient(mlp, layer, below, units_of(mlp, work.pre, layer), rows, gradient)
@@ -149,6 +151,7 @@ def add_batch_gradients(
     mlp: Mlp,
     thetas: np.ndarray,
     table: np.ndarray,
+    row_weights: np.ndarray,
     rows: np.ndarray,
     targets: np.ndarray,
     work: Workspace,
@@ -161,7 +164,8 @@ def add_batch_gradients(
             chosen = rows[m][first : first + CHUNK]
             gather_transposed(table, chosen, work.inputs)
             for i in range(len(chosen)):
-                work.targets[i] = targets[m, first + i]
+                work.targets[0, i] = targets[m, first + i]
+                work.targets[1, i] = row_weights[chosen[i]]
             log_likelihoods[m] += add_chunk(
                 mlp, thetas[m], work.inputs, work.targets, len(chosen), work, gradients[m]
             )

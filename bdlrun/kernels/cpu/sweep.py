@@ -48,9 +48,10 @@ class Cache(NamedTuple):
 
     rows: int
     targets: np.ndarray
+    row_weights: np.ndarray
     pre: np.ndarray  # every unit before its activation
     post: np.ndarray  # and after
-    log_probs: np.ndarray  # each row's log-likelihood
+    log_probs: np.ndarray  # each row's weighted log-likelihood
     proposed_pre: np.ndarray  # the visited unit under a proposal
     moved: np.ndarray  # the rows in which that changes its activation
     proposed_log_probs: np.ndarray  # for those rows, in their order
@@ -86,7 +87,8 @@ def decide(decisions: Decisions, block: int, likelihood_gain: float) -> bool:
 def score_rows(mlp: Mlp, cache: Cache) -> None:
     outputs = units_of(mlp, cache.pre, len(mlp.widths) - 2)
     for row in range(0, cache.rows, LANES):
-        store(cache.log_probs, row, log_likelihood(mlp, outputs, row, load(cache.targets, row)))
+        log_probs = log_likelihood(mlp, outputs, row, load(cache.targets, row))
+        store(cache.log_probs, row, load(cache.row_weights, row) * log_probs)
 
 
 @inline
@@ -167,6 +169,7 @@ def _score_moved(
             activate_tile(mlp, pre, post, mlp.widths[later], np.int64(0))  # type: ignore[arg-type]
             linear_tile(mlp, theta, later, post, pre, 0)
         log_probs = log_likelihood(mlp, pre, 0, _gather(cache.targets, rows))
+        log_probs = _gather(cache.row_weights, rows) * log_probs
         store(cache.proposed_log_probs, first, log_probs)
         change = log_probs - _gather(cache.log_probs, rows)
         gain += total(where(first_lanes(count - first), change, 0))

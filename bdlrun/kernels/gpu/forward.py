@@ -130,7 +130,8 @@ def record_log_probs(
 ) -> tl.tensor:
     """Write the rows' log-likelihoods, zero in the padding, to one side of `log_probs`."""
     targets = tl.load(tables.targets + _training_rows(chain, rows, shape))
-    log_probs = tl.where(rows < shape.rows, log_likelihood(outputs, targets, shape), 0.0)
+    weights = tl.load(tables.row_weights + _training_rows(chain, rows, shape))
+    log_probs = tl.where(rows < shape.rows, weights * log_likelihood(outputs, targets, shape), 0.0)
     tl.store(chain.log_probs + side * shape.padded_rows + rows, log_probs)
     return log_probs.to(tl.float64)
 

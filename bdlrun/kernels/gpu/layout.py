@@ -75,6 +75,7 @@ class Tables(NamedTuple):
 
     inputs: Array  # [training rows, features]
     targets: Array
+    row_weights: Array
     widths: Array  # this and the next two as in `Mlp`
     first_parameter: Array
     first_unit: Array

@@ -96,6 +96,8 @@ class Climber:
 
     def __init__(self, problem: Problem, mode: str, allowance: int) -> None:
         """`mode` is `method.arrival`. `within` a budget, a member has `allowance` passes."""
+        if problem.source.are_augmented and mode != "none":  # it would fit one draw of the rows
+            mode, allowance = "within", 0
         self._problem, self._mode = problem, mode
         self.limit = {"extra": _MOST_PASSES, "within": allowance, "none": 0}[mode]
         self.depth = min(problem.size, problem.rows) / 2

@@ -72,7 +72,7 @@ def measure(
     batches = order[: 2 * pairs * size].reshape(pairs, 2, size)
     # The differences are independent, and their covariance is the Fisher information.
     differences = torch.stack([gradient(theta, a) - gradient(theta, b) for a, b in batches], 1)
-    differences *= (size / problem.rows / 2) ** 0.5
+    differences *= (size / problem.rows / 2 / problem.typical_weight) ** 0.5
     axes, prior = None, gradients.prior.variances()
     if find_axes:
         exact = differences.cpu().double()

@@ -71,8 +71,9 @@ class TunedStep:
         found = curvature.measure(
             gradients, theta, rng, 1 if is_linear else _PRECONDITIONER_POWER, is_linear
         )
-        self.axes, noise = found.axes, noise + 1e-12
-        harmless = 2 * _HARMLESS_LOSS * gradients.problem.rows / gradients.problem.size
+        problem = gradients.problem
+        self.axes, noise = found.axes, noise * problem.typical_weight + 1e-12
+        harmless = 2 * _HARMLESS_LOSS * problem.rows * problem.typical_weight / problem.size
         limits = (
             (_TYPICAL_NOISE / found.typical_fisher).maximum(harmless / found.mean_fisher) / noise,
             _AVERAGE_NOISE / (noise * found.mean_fisher),
@@ -93,7 +94,8 @@ class TunedStep:
         temperature: float,
     ) -> Tensor:
         """Which chains did not blow up in an epoch from `before`, with this log-likelihood."""
-        prior, hotter, slack = problem.prior.log_density, max(1, temperature), problem.rows / 10
+        prior, hotter = problem.prior.log_density, max(1, temperature)
+        slack = problem.rows * problem.typical_weight / 10
         log_density, log_likelihood_before = (
             log_likelihood + prior(theta),
             self.log_density - prior(before),

@@ -20,6 +20,7 @@ from bdlrun.core import gauss_newton
 from bdlrun.errors import UsageError
 from bdlrun.methods.approximate.fitted import FitState, Fitted
 from bdlrun.methods.base import Draws, Plan, Report
+from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.methods.training.schedule import kept_for_climb
 from bdlrun.priors import Gaussian
 from bdlrun.text.wording import listed
@@ -29,7 +30,7 @@ _FULL_UP_TO, _ALL_WEIGHTS_UP_TO, _FULL_AT_MOST, _LONGEST_SIDE = 3000, 30_000, 20
 
 
 @dataclass(kw_only=True)
-class Laplace(Fitted):
+class Laplace(Fitted, TemperedMethod[FitState]):
     """A Gaussian at each of some MAP fits. Its draws predict through the linearised network.
 
     Args:
@@ -80,7 +81,7 @@ class Laplace(Fitted):
         return self.prepare_fit(begin_passes=problem.likelihood.outputs)
 
     def length_of_map(self, epochs: int) -> int:
-        return epochs - kept_for_climb(epochs, self.arrival)
+        return epochs - kept_for_climb(self.problem, epochs, self.arrival)
 
     def begin(self, state: FitState) -> None:
         if self.form == "full":

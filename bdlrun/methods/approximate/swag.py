@@ -20,6 +20,7 @@ from bdlrun.compute.randomness import derive
 from bdlrun.methods.adaptation.step_tuning import TunedStep
 from bdlrun.methods.approximate.fitted import FitState, Fitted
 from bdlrun.methods.base import Plan, Report
+from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.text.remarks import Remark
 
 _STIFFEST, _FEWEST_BATCHES = 1.0, 8
@@ -38,7 +39,7 @@ def swag_deviations(std: Tensor, D: Tensor, z1: Tensor, z2: Tensor) -> Tensor:
 
 
 @dataclass(kw_only=True)
-class SWAG(Fitted):
+class SWAG(Fitted, TemperedMethod[FitState]):
     """Gaussians that are fitted to the path of SGD.
 
     Args:
@@ -76,7 +77,7 @@ class SWAG(Fitted):
         rows, size = self.problem.rows, self._batch_size
         generators = [derive(self.seed, "resample", chain, epoch) for chain in chains]
         drawn = [rng.integers(rows, size=(rows // size, size)) for rng in generators]
-        return torch.from_numpy(np.stack(drawn, 1)).to(self.problem.device)
+        return self.batches.announced(np.stack(drawn, 1))
 
     def init(self) -> FitState:
         state = super().init()
@@ -85,7 +86,7 @@ class SWAG(Fitted):
     def begin(self, state: FitState) -> None:
         found, theta, lr = self.measure_curvature(state), state.training.theta, self.lr
         rate = (_STIFFEST / found.max_eigenvalue).clamp(
-            max=2 * self._batch_size / self.problem.rows
+            max=2 * self._batch_size / (self.problem.rows * self.problem.typical_weight)
         )
         step = rate * found.variances if lr == "auto" else torch.full_like(theta, lr)
         state.tuned = replace(TunedStep.at(theta), step=step)

@@ -36,7 +36,9 @@ class Variational(Fitted):
     temperature: Any = setting("auto", auto_or_positive)
 
     def prepare(self) -> Plan:
-        automatic = min(1.0, self.problem.rows / self.problem.size)
+        automatic = min(
+            1.0, float(self.problem.row_weights.cpu().double().sum()) / self.problem.size
+        )
         self.T = automatic if self.temperature == "auto" else self.temperature
         return self.prepare_fit()
 
@@ -66,13 +68,12 @@ class Variational(Fitted):
         return (1 + math.cos(math.pi * step / self.total_steps(state))) / 2
 
     def tempered(self) -> list[Remark]:
-        if self.T == 1:
+        if self.T == 1 or self.temperature != "auto":
             return []
-        text = f"At temperature {self.T:.2g}, {self.title} aims at a tempered posterior."
-        if self.temperature == "auto":
-            text += (
-                " With more parameters than rows, it would lose the fit at method.temperature=1."
-            )
+        text = (
+            f"At temperature {self.T:.2g}, {self.title} aims at a tempered posterior. With more "
+            "parameters than rows, it would lose the fit at method.temperature=1."
+        )
         return [Remark("tempered", text)]
 
     def underfit(self, state: FitState) -> list[Remark]:

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from bdlrun.methods.base import Plan
 from bdlrun.methods.ensembles.ensemble import BudgetedMethod, Ensemble
+from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.methods.training.trainer import Training
 
 
 @dataclass(kw_only=True)
-class AE(BudgetedMethod[Training], Ensemble):
+class AE(BudgetedMethod[Training], Ensemble, TemperedMethod[Training]):
     """An anchored ensemble: each member is pulled towards its own draw from the prior.
 
     Args:
@@ -32,6 +33,7 @@ class AE(BudgetedMethod[Training], Ensemble):
     kind = "ae"
     title = "Anchored ensemble"
     version = 2
+    draws_from_prior = True
 
     def prepare(self) -> Plan:
         return self.prepare_members(self.budget // self.epochs, self.perturb_targets)

@@ -28,6 +28,7 @@ from bdlrun.errors import UsageError
 from bdlrun.methods.adaptation import anchor_span
 from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.ensembles.ensemble import BudgetedMethod
+from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.methods.training.keys import Adam
 from bdlrun.methods.training.schedule import Schedule
 from bdlrun.methods.training.trainer import Trainer, Training
@@ -92,7 +93,7 @@ class SaeState:
 
 
 @dataclass(kw_only=True)
-class SAE(BudgetedMethod[SaeState]):
+class SAE(BudgetedMethod[SaeState], TemperedMethod[SaeState]):
     """A sequential anchored ensemble: chains of members whose anchors walk through the prior.
 
     Args:
@@ -113,6 +114,7 @@ class SAE(BudgetedMethod[SaeState]):
     kind = "sae"
     title = "Sequential anchored ensemble"
     version = 2
+    draws_from_prior = True
     amount_keys = ("budget", "chains", "group_size", "compile")
 
     def __post_init__(self) -> None:

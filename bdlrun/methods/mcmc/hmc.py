@@ -31,6 +31,7 @@ from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.mcmc import hmc_starts
 from bdlrun.methods.mcmc.particles import Populations
 from bdlrun.methods.mcmc.whole_steps import RepeatedLeapfrog
+from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.text.remarks import Remark
 
 _DIVERGENT_ENERGY_ERROR = 1000.0
@@ -108,7 +109,7 @@ class HmcState:
 
 
 @dataclass(kw_only=True)
-class HMC(ArrivingMethod[HmcState]):
+class HMC(ArrivingMethod[HmcState], TemperedMethod[HmcState]):
     """Hamiltonian Monte Carlo, with full gradients and an accept/reject step.
 
     Args:

@@ -26,6 +26,7 @@ from bdlrun.methods.adaptation.mclmc_tuning import MclmcTuning, rescalings
 from bdlrun.methods.adaptation.temperature import Readings
 from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.mcmc.whole_steps import Chains, RepeatedMclmc
+from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.text.remarks import Remark
 
 _STEPS_AT_ONCE, _NOISE_AT_ONCE = 100, 20_000_000
@@ -99,7 +100,7 @@ class MclmcState:
 
 
 @dataclass(kw_only=True)
-class MCLMC(ArrivingMethod[MclmcState]):
+class MCLMC(ArrivingMethod[MclmcState], TemperedMethod[MclmcState]):
     """Microcanonical Langevin Monte Carlo, with full gradients and no accept/reject step.
 
     Args:

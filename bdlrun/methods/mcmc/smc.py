@@ -15,9 +15,10 @@ from scipy.special import logsumexp
 from bdlrun.checks import at_least, positive, proper_share, setting
 from bdlrun.compute.randomness import derive
 from bdlrun.errors import UsageError
-from bdlrun.methods.base import Draws, Method, Plan, Report, Step, Table
+from bdlrun.methods.base import Draws, Plan, Report, Step, Table
 from bdlrun.methods.mcmc.hmc import Transition
 from bdlrun.methods.mcmc.particles import Populations
+from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.text.remarks import Remark
 
 _FEW_ANCESTORS, _DISAGREEING = 3, 1.0
@@ -34,7 +35,7 @@ class SmcState:
 
 
 @dataclass(kw_only=True)
-class SMC(Method[SmcState]):
+class SMC(TemperedMethod[SmcState]):
     """Sequential Monte Carlo, which also estimates the evidence. It always starts from the prior.
 
     Args:
@@ -59,6 +60,7 @@ class SMC(Method[SmcState]):
     kind = "smc"
     title = "Sequential Monte Carlo"
     version = 2
+    draws_from_prior = True
     needs_float32 = True
     amount_keys = ("budget", "chains")
 

@@ -285,9 +285,6 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
     def report(self, state: SamplerState) -> Report:
         aim, notes, warnings = self.temperature, [], []
         metrics: dict[str, float] = {"epochs": self.plan.work}
-        if aim != 1:
-            text = f"At temperature {aim:g}, {self.title} aims at a tempered posterior."
-            notes.append(Remark("tempered", text))
         if state.tuned:
             metrics["step_size"] = state.tuned.step.median().item()
             metrics["blow_ups"] = state.tuned.blow_ups

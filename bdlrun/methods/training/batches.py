@@ -60,7 +60,12 @@ class Batches:
         repeats = orders[:, : self.per_epoch * self.size - len(self.rows)]
         self._problem.rows_seen -= repeats.size  # an epoch counts each row once
         by_batch = np.hstack([orders, repeats]).reshape(len(positions), self.per_epoch, self.size)
-        return torch.from_numpy(by_batch.swapaxes(0, 1).copy()).to(self._problem.device)
+        return self.announced(by_batch.swapaxes(0, 1).copy())
+
+    def announced(self, rows: np.ndarray) -> Tensor:
+        """Row numbers `[batch, member, row]` on the device. A stream starts to read them."""
+        self._problem.read_ahead(rows.reshape(-1, rows.shape[-1]))
+        return torch.from_numpy(rows).to(self._problem.device)
 
 
 def _compiling_pays(problem: Problem, steps: int, batch_size: int, members: int) -> bool:

@@ -1,18 +1,20 @@
 """A training of so many epochs, divided between Adam and the climb."""
 
+from bdlrun.core.problem import Problem
 from bdlrun.methods.adaptation.arrival import Climber, usable_allowance
 from bdlrun.methods.training.keys import Adam
 from bdlrun.methods.training.trainer import Trainer, Training
 
 
-def kept_for_climb(epochs: int, mode: str) -> int:
-    return usable_allowance(epochs // 4) if mode == "within" else 0
+def kept_for_climb(problem: Problem, epochs: int, mode: str) -> int:
+    climbs = mode == "within" and not problem.source.are_augmented
+    return usable_allowance(epochs // 4) if climbs else 0
 
 
 class Schedule:
     def __init__(self, trainer: Trainer, optimizer: Adam, epochs: int, mode: str) -> None:
         self._trainer, self.optimizer, self.epochs = trainer, optimizer, epochs
-        reserve = kept_for_climb(epochs, mode)
+        reserve = kept_for_climb(trainer.problem, epochs, mode)
         self._adam_epochs = epochs - reserve
         self.climber = Climber(trainer.problem, mode, reserve)
 

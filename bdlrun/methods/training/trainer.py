@@ -23,6 +23,7 @@ from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.adaptation.arrival import Climb, Climber
 from bdlrun.methods.training.batches import Batches, Batching
 from bdlrun.methods.training.keys import Adam
+from bdlrun.network.streamed_inputs import subset_of
 
 # The log Bayes factor by which held-out rows must prefer an earlier epoch to the finished fit.
 # Among a hundred epochs, one suits a few rows better by chance.
@@ -70,7 +71,7 @@ class Trainer:
         self._group_size = batching.group_size
         held_out, fitted = _hold_out(problem, holdout, seed)
         self._held_out = torch.from_numpy(held_out).to(problem.device)
-        self._held_out_inputs = problem.inputs[self._held_out]
+        self._held_out_inputs = subset_of(problem.inputs, self._held_out)
         self.batches = Batches(problem, fitted, batching, seed, total_epochs, members)
         self.gradients = self.batches.gradients
 
@@ -139,6 +140,7 @@ class Trainer:
         fitted, targets = torch.from_numpy(self.batches.rows), self._targets(training)[members]
         gradient = torch.zeros_like(theta)
         size = max(self.batches.size, problem.network.rows_at_once(64))
+        problem.read_ahead(rows.numpy() for rows in fitted.split(size))
         for rows in fitted.to(theta.device).split(size):
             log_likelihood, estimate = self._on_all_rows.with_likelihood(
                 theta, rows.expand(len(theta), -1), targets=targets[:, rows], anchors=anchors

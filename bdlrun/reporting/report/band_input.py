@@ -12,8 +12,9 @@ _NAMES_LISTED = 12
 
 
 def has_bands(dataset: Dataset) -> bool:
-    is_vector = len(dataset.input_shape) == 1 and dataset.vocabulary_size is None
-    return dataset.task == "regression" and is_vector
+    is_vector = len(dataset.input_shape) == 1 and dataset.are_inputs_scalable
+    are_held = all(isinstance(each.inputs, np.ndarray) for each in (dataset.train, dataset.test))
+    return dataset.task == "regression" and is_vector and are_held
 
 
 def input_name(dataset: Dataset, index: int) -> str:
@@ -31,7 +32,7 @@ def some_training_rows(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
     """Inputs and targets of enough rows to make a choice by."""
     rows = dataset.train.take(slice(None, None, -(-len(dataset.train) // _ROWS_TO_CHOOSE_BY)))
     assert rows.targets is not None
-    return rows.inputs.astype(float), rows.targets
+    return rows.inputs[:].astype(float), rows.targets
 
 
 def _index_of(along: str, dataset: Dataset) -> int:

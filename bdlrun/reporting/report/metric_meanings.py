@@ -22,6 +22,12 @@ DISTANCES = {
 }
 SCORES = {
     "accuracy": ("Accuracy", "Share of rows whose top class is the true one."),
+    "balanced_accuracy": ("Balanced accuracy", "The mean of each class's own accuracy."),
+    "auroc": ("AUROC", "How well the rows are ranked by class. 0.5 is chance and 1 is perfect."),
+    "average_precision": (
+        "Average precision",
+        "Precision in finding the second class. By chance it is that class's share of the rows.",
+    ),
     "accuracy_lower_bound": (
         "Accuracy, lower bound",
         "With {confidence_level} confidence, accuracy on new rows like these is at least this.",

@@ -51,7 +51,11 @@ def write_report(
         dataset = replace(dataset, test=replace(dataset.test, targets=None))
     panels = [
         *cost_panels(result),
-        *prediction_panels(result, dataset, settings.along, posterior),
+        *(
+            prediction_panels(result, dataset, settings.along, posterior)
+            if dataset.has_test_rows
+            else []
+        ),
         *shift_panels(result),
         *([prior_panel(problem, dataset, posterior)] if problem else []),
         *method_panels(result, problem.prior if problem else None),

@@ -10,6 +10,7 @@ from bdlrun.compute.randomness import derive
 from bdlrun.data.dataset import Dataset
 from bdlrun.evaluation.scorers.several import SeveralScorer
 from bdlrun.evaluation.scorers.values import ValueScorer
+from bdlrun.network.streamed_inputs import Inputs
 from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.reporting.report.band_input import some_training_rows
 
@@ -73,9 +74,7 @@ def typical_row(dataset: Dataset) -> tuple[np.ndarray, float]:
 
 
 @exact_arithmetic()
-def some_outputs(
-    posterior: RunPosterior, rows: torch.Tensor, most: int = _MOST_DRAWS
-) -> torch.Tensor:
+def some_outputs(posterior: RunPosterior, rows: Inputs, most: int = _MOST_DRAWS) -> torch.Tensor:
     """Of some draws, at random. A regular choice of draws could skip whole chains."""
     chosen = torch.from_numpy(derive(0, "bands").permutation(len(posterior)) < most)
     outputs, seen = [], 0

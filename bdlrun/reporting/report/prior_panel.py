@@ -32,7 +32,7 @@ def prior_panel(problem: Problem, dataset: Dataset, posterior: RunPosterior | No
     if posterior is not None and len(posterior):
         outputs["posterior"] = some_outputs(posterior, rows, draws)
     values = {
-        name: _predicted(problem.likelihood, dataset, each.cpu().double())
+        name: _predicted(problem.likelihood.unweighted, dataset, each.cpu().double())
         for name, each in outputs.items()
     }
     caption = f"Each of {draws} networks from the prior, on {len(rows)} training rows"

@@ -114,6 +114,7 @@ def setting_groups(result: Result) -> dict[str, dict[str, str]]:
     kind = str(values.get("reference")).partition(":")[0]
     if kind in ("hmc", "checked"):
         values |= dict(flatten(result.settings["reference_hmc"], "reference_hmc."))
+        values["reference_hmc.temperature"] = result.config.temperature_of_reference
     if kind == "checked":
         values |= dict(flatten(result.settings["reference_checked"], "reference_checked."))
         for key in ("iterations", "warmup", "chains", "start"):  # its rounds set these

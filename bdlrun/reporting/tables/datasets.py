@@ -69,6 +69,7 @@ def _outside_the_identity(run: Result) -> Settings:
     kind = str(run.record["identity"].get("reference")).partition(":")[0]
     groups = _REFERENCE_GROUPS.get(kind, ())
     found = {"reference_hmc.version": run.record.get("hmc_version")} if groups else {}
+    found |= {"reference_temperature": run.record.get("reference_temperature", 1)} if groups else {}
     with suppress(UsageError):  # a table needs no more than the record and the metrics
         found |= flatten({k: v for k, v in run.settings.items() if k in ("dataset", *groups)})
     return {key: value for key, value in found.items() if key not in (*_FOLD_KEYS, *CIRCUMSTANCES)}

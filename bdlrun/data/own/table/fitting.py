@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from bdlrun.data.dataset import Dataset, Scaling, Split
-from bdlrun.data.own.table.cells import key, quoted
+from bdlrun.data.own.table.cells import Column, as_text, key, quoted
 from bdlrun.data.own.table.dates import date_text
 from bdlrun.data.own.table.decisions import override
 from bdlrun.data.own.table.encoding import (
@@ -18,6 +18,7 @@ from bdlrun.data.own.table.encoding import (
     Values,
 )
 from bdlrun.data.own.table.limits import check_encoded_size
+from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import is_missing
 from bdlrun.data.preparation import is_constant, standardize
 from bdlrun.data.splitting import gap_of
@@ -36,7 +37,9 @@ def encode_rows(
     settings: TableSettings,
 ) -> Dataset:
     """The inputs of `dataset` are still indices into `values`."""
-    train = {name: column[dataset.train.inputs] for name, column in values.items()}
+    if settings.text:
+        return _with_texts(dataset, values, kinds[0], layouts, time, settings)
+    train = {name: column[dataset.train.inputs[:]] for name, column in values.items()}
     empty = [kind for kind in kinds if is_missing(train[kind.name]).all()]
     if len(empty) == len(kinds):
         raise UsageError("No training row has a value in any input column. Fill some in.")
@@ -46,22 +49,12 @@ def encode_rows(
     check_encoded_size(len(values[kinds[0].name]), len(names))
     features, filled = encoding.encode(values)
 
-    def encoded(split: Split) -> Split:
-        return replace(split, inputs=features[split.inputs])
-
     notes = [f"Left out {quoted(kind.name)}: no training row has a value." for kind in empty]
     notes += _describe(encoding, values, train, filled)
     trained = set(np.unique(np.asarray(dataset.train.targets)).tolist())
     if absent := [quoted(name) for i, name in enumerate(dataset.class_names) if i not in trained]:
         notes.append(f"No training row has the class {listed(absent)}.")
-    dataset = replace(
-        dataset,
-        train=encoded(dataset.train),
-        test=encoded(dataset.test),
-        validation=None if dataset.validation is None else encoded(dataset.validation),
-        feature_names=names,
-        encoding=encoding,
-    )
+    dataset = replace(_with_inputs(dataset, features), feature_names=names, encoding=encoding)
     is_number = np.array([isinstance(c, NumberInput) for c in inputs for _ in c.feature_names])
     if gap is not None:
         feature = next(i for i, name in enumerate(names) if name == gap and is_number[i])
@@ -72,6 +65,41 @@ def encode_rows(
         std = np.where(is_number, dataset.input_scaling.std, 1.0)
         dataset = replace(dataset, input_scaling=Scaling(dataset.input_scaling.mean, std))
     return replace(dataset, notes=(*dataset.notes, *notes, _sizes(dataset, time, settings)))
+
+
+def texts_of(table: Table, columns: list[Column], name: str) -> np.ndarray:
+    cells = columns[table.position(name, "should hold the texts")].cells
+    return np.array([as_text(cell) for cell in cells], object)
+
+
+def _with_texts(
+    dataset: Dataset,
+    values: Values,
+    kind: Kind,
+    layouts: tuple[tuple[str, ...], ...],
+    time: Kind | None,
+    settings: TableSettings,
+) -> Dataset:
+    """The inputs are the texts themselves, until the model's tokenizer gets them."""
+    dataset = _with_inputs(dataset, values[kind.name])
+    if settings.standardize in (True, "targets", "auto"):
+        dataset = standardize(dataset, "targets")
+    encoding = TableEncoding((kind,), tuple(settings.missing), layouts)
+    notes = (*dataset.notes, f"Text: {quoted(kind.name)}.", _sizes(dataset, time, settings))
+    return replace(dataset, encoding=encoding, notes=notes)
+
+
+def _with_inputs(dataset: Dataset, inputs: np.ndarray) -> Dataset:
+    def filled(split: Split) -> Split:
+        return replace(split, inputs=inputs[split.inputs[:]])
+
+    train, test, validation = dataset.train, dataset.test, dataset.validation
+    return replace(
+        dataset,
+        train=filled(train),
+        test=filled(test),
+        validation=validation and filled(validation),
+    )
 
 
 def _describe(
@@ -140,7 +168,9 @@ def spelling_note(kind: CategoryInput, labels: np.ndarray) -> str:
 
 
 def _sizes(dataset: Dataset, time: Kind | None, settings: TableSettings) -> str:
-    if settings.test_path:
+    if not len(dataset.test):
+        how = "dataset.test_share=0"
+    elif settings.test_path:
         how = "from dataset.test_path"
     elif dataset.gap and dataset.encoding:
         feature, low, high = dataset.gap
@@ -157,5 +187,5 @@ def _sizes(dataset: Dataset, time: Kind | None, settings: TableSettings) -> str:
     scaled = "standardised by the training rows" if is_scaled else "not standardised"
     return (
         f"{len(dataset.train):,} rows for training{validation} and {len(dataset.test):,} for "
-        f"testing ({how}). Numbers are {scaled}."
-    )
+        f"testing ({how})."
+    ) + ("" if settings.text else f" Numbers are {scaled}.")

@@ -65,6 +65,8 @@ def find_relations(table: Table, columns: list[Column], settings: TableSettings)
     if settings.split in ("random", "gap"):
         return Relations(f"{settings.split}, as dataset.split asks.")
     targets = {table.position(name, "dataset.target names") for name in settings.targets}
+    if settings.weight:
+        targets.add(table.position(settings.weight, "dataset.weight names"))
     others = [column for i, column in enumerate(columns) if column.name and i not in targets]
     group, about_group = _group(table, columns, others, settings)
     time, times, about_time = _time(table, columns, others, settings, group is not None)

@@ -24,6 +24,9 @@ from bdlrun.text.wording import listed
 _FEWEST_ROWS_OF_A_SORTED_CLASS = 5
 _IGNORED = "named in dataset.ignore"
 _GROUPS = "it names the groups, which are new in the rows that are set aside"
+_WEIGHTS = "it holds the rows' weights"
+_NOT_THE_TEXT = "the model takes only the text"
+_DECLARED = (_IGNORED, _GROUPS, _WEIGHTS, _NOT_THE_TEXT)
 
 
 def select_columns(
@@ -55,7 +58,7 @@ def select_columns(
         else:
             kinds.append(kind)
     notes = [f"Left out {listed(names, 30)}: {reason}." for reason, names in left_out.items()]
-    if undeclared := [i for i, reason in enumerate(left_out) if reason not in (_IGNORED, _GROUPS)]:
+    if undeclared := [i for i, reason in enumerate(left_out) if reason not in _DECLARED]:
         notes[undeclared[-1]] += " dataset.numbers or dataset.categories keeps a column."
     if len(kinds) <= len(settings.targets):
         problem = f"{table.source} has no column left to predict from: add one."
@@ -83,8 +86,10 @@ def _ask_about_row_numbers(first: Column, target: Column) -> None:
 def _roles(table: Table, settings: TableSettings) -> dict[int, str]:
     """The key that names each column, by position."""
     roles = {table.position(name, "dataset.target names"): "target" for name in settings.targets}
-    for role in ("ignore", "categories", "numbers"):
-        for name in getattr(settings, role):
+    single = {"weight": settings.weight, "text": settings.text}
+    named = {role: getattr(settings, role) for role in ("ignore", "categories", "numbers")}
+    for role, names in (named | {role: [name] for role, name in single.items() if name}).items():
+        for name in names:
             for position in table.positions(name, f"dataset.{role} names"):
                 if roles.setdefault(position, role) != role:
                     raise UsageError(
@@ -100,6 +105,12 @@ def _kind_for(
     task = settings.task if role == "target" else None
     if role == "ignore":
         return _IGNORED
+    if role == "weight":
+        return _WEIGHTS
+    if role == "text":
+        return CategoryInput(column.name, is_exact=True)
+    if settings.text and not task:
+        return _NOT_THE_TEXT
     if role == "numbers" and settings.dates != "ignore" and (dates := date_kind(column, settings)):
         return replace(dates, cycles=[])
     if role == "numbers" or task == "regression":

@@ -13,8 +13,8 @@ from bdlrun.data.own.table.cells import Column, as_text, quoted
 from bdlrun.data.own.table.decisions import UndecidedError, decided
 from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput, Values
 from bdlrun.data.own.table.files import open_like, open_table
-from bdlrun.data.own.table.fitting import encode_rows, spelling_note
-from bdlrun.data.own.table.kinds import check_label_count
+from bdlrun.data.own.table.fitting import encode_rows, spelling_note, texts_of
+from bdlrun.data.own.table.kinds import check_label_count, number_kind
 from bdlrun.data.own.table.missing_codes import ask_about_codes
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.own.table.relations import find_relations
@@ -24,7 +24,7 @@ from bdlrun.data.own.table.values import is_missing, value_reader
 from bdlrun.data.own.targets import Targets, encode_targets, side_by_side
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import existing_file
-from bdlrun.data.splitting import Purpose, generator, hold_out, middle_rows, rows_in_share
+from bdlrun.data.splitting import middle_rows, rows_in_share, set_test_rows_aside
 from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
 from bdlrun.text.wording import counted, listed
@@ -96,6 +96,8 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
     gap = _gap_column(table, inputs, parts[0], settings) if settings.split == "gap" else None
     count = len(targets.values[0])
     train = relations.of(rows.take(slice(count)), parts[0].in_file)
+    if settings.weight:
+        train = replace(train, weights=_row_weights(table, columns, parts[0], settings))
     if len(parts) == 2:
         test = rows.take(slice(count, None))
     else:
@@ -117,6 +119,10 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
     )
     unlabelled = tuple(name for name in table.names if name not in target_names)
     layouts = (tuple(table.names), unlabelled, tuple(kind.name for kind in inputs))
+    if settings.text:  # as it was typed, even where it looks like a missing value
+        name = inputs[0].name
+        own = (texts_of(*file, name)[part.in_file] for file, part in zip(files, parts, strict=True))
+        values[name] = np.concatenate(list(own))
     encode = partial(
         encode_rows,
         values=values,
@@ -140,11 +146,27 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
 def _split(
     rows: Split, task: Task, gap: np.ndarray | None, settings: TableSettings
 ) -> tuple[Split, Split]:
-    count = rows_in_share("dataset.test_share", settings.test_share, len(rows))
     if gap is None:
-        return hold_out(rows, count, task, generator(settings.seed, Purpose.TEST))
-    inside = middle_rows(gap, count)
+        return set_test_rows_aside(rows, task, settings)
+    inside = middle_rows(gap, rows_in_share("dataset.test_share", settings.test_share, len(rows)))
     return rows.take(np.flatnonzero(~inside)), rows.take(np.flatnonzero(inside))
+
+
+def _row_weights(
+    table: Table, columns: list[Column], part: _Part, settings: TableSettings
+) -> np.ndarray:
+    column = columns[table.position(str(settings.weight), "dataset.weight names")]
+    kinds = [number_kind(column)]
+    read_block, _ = value_reader(
+        table, lambda: [columns], kinds, settings.missing, settings.decimal
+    )
+    weights = read_block(columns)[column.name][part.in_file]
+    for bad in np.flatnonzero(~(weights >= 0)):
+        raise UsageError(
+            f"Column {column} has {column.describe(int(part.in_file[bad]))}, and a weight cannot "
+            "be negative or missing. Correct it, or give 0 to leave the row out."
+        )
+    return weights
 
 
 def _row_parts(dataset: Dataset, in_file: np.ndarray) -> dict[int, str]:
@@ -153,7 +175,7 @@ def _row_parts(dataset: Dataset, in_file: np.ndarray) -> dict[int, str]:
         int(in_file[index]): part
         for part in ("train", "validation", "test")
         if (split := getattr(dataset, part)) is not None
-        for index in split.inputs[split.inputs < len(in_file)]
+        for index in split.inputs[split.inputs[:] < len(in_file)]
     }
     return dict(sorted(parts.items()))
 

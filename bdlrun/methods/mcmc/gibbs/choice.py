@@ -25,7 +25,14 @@ _MULTIPLICATIONS_FOR_WHOLE_GPU = 100_000_000
 
 def choose_engine(rule: SweepRule, name: str, chains: int) -> Engine:
     problem = rule.problem
-    mlp = None if name == "torch" else recognise(problem.network, problem.likelihood)
+    if problem.is_streamed and rule.batch_size == problem.rows:
+        problem.require_fixed_rows()
+        raise UsageError(
+            "A sweep of Gibbs holds its rows in memory, and these are too many. Set "
+            "method.batch_size, or use method=mclmc."
+        )
+    has_kernel = name != "torch" and not problem.is_streamed
+    mlp = recognise(problem.network, problem.likelihood) if has_kernel else None
     if mlp is not None and problem.device.type == "cpu":
         from bdlrun.methods.mcmc.gibbs.compiled_engine import CompiledEngine
 
@@ -35,7 +42,8 @@ def choose_engine(rule: SweepRule, name: str, chains: int) -> Engine:
     if name == "compiled":
         raise UsageError(
             "method.engine=compiled needs a plain MLP on the CPU or on a CUDA device, with one "
-            "target, a built-in likelihood and no shared noise. Use method.engine=auto."
+            "target, a built-in likelihood, no shared noise and its rows in memory. Use "
+            "method.engine=auto."
         )
     return TorchEngine(rule)
 
@@ -110,7 +118,7 @@ def _estimate_sweep_seconds(engine: TorchEngine, rule: SweepRule, chains: int) -
     together = chains if network.batches_well else 1
     rows = min(rows, network.rows_at_once(together))
     theta = torch.zeros(together, problem.size, device=problem.device)
-    values, seconds = problem.inputs[None, :rows], []
+    values, seconds = problem.inputs[:rows][None], []
     for stage in engine.stages:
         network.run(stage, theta, values)  # the first call sets up
         wait_for(problem.device)

@@ -16,12 +16,13 @@ class TrainingTable:
 
     def __init__(self, problem: Problem) -> None:
         source = problem.source
-        self.targets = problem.targets.float().numpy()
+        self.targets = problem.likelihood.without_weights(problem.targets).float().numpy()
+        self.row_weights = problem.row_weights.numpy()
         self.byte_scaling: tuple[np.ndarray, np.ndarray] | None = None
         if source.byte_scaling is None or problem.network.body is not None:
-            self.rows = problem.inputs.flatten(1).contiguous().numpy()
+            self.rows = problem.table.numpy()
             return
-        pixels = source.inputs.reshape(problem.rows, -1)
+        pixels = source.inputs[:].reshape(problem.rows, -1)
         if pixels.shape[1] % 4:
             pixels = np.pad(pixels, ((0, 0), (0, -pixels.shape[1] % 4)))
         self.rows = np.require(pixels, requirements=["C", "A", "W"]).view("<u4")
@@ -43,6 +44,7 @@ class CompiledBatch:
         self.cache = Cache(
             rows=size,
             targets=aligned_zeros(length),
+            row_weights=aligned_zeros(length),
             pre=aligned_zeros(units, length),
             post=aligned_zeros(units, length),
             log_probs=aligned_zeros(length),
@@ -61,4 +63,5 @@ class CompiledBatch:
         chosen = np.arange(self.cache.rows) if rows is None else rows
         # The kernels do not check bounds, and this lookup does.
         self.cache.targets[: self.cache.rows] = self._table.targets[chosen]
+        self.cache.row_weights[: self.cache.rows] = self._table.row_weights[chosen]
         gather_transposed(self._table.rows, chosen, self._columns)

@@ -32,7 +32,7 @@ class HostNumbers:
         generators = [derive(self._seed, "sweep", chain, sweep) for chain in self._chains]
         noise = np.stack([rng.standard_normal(problem.size, np.float32) for rng in generators])
         log_uniforms = -np.stack([rng.standard_exponential(blocks) for rng in generators])
-        thresholds = torch.from_numpy(log_uniforms).to(precise(problem.inputs[:0]).dtype)
+        thresholds = torch.from_numpy(log_uniforms).to(precise(problem.prior.mean[:0]).dtype)
         rows = None
         if self._rule.batch_size < problem.rows:
             chosen = np.stack([self._batches.rows(chain, sweep) for chain in self._chains])

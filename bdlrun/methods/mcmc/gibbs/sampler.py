@@ -30,6 +30,7 @@ from bdlrun.methods.mcmc.gibbs.tuning import (
     initial_variances,
     read_variances,
 )
+from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.methods.training.batches import Batching
 from bdlrun.methods.training.keys import Adam
 from bdlrun.methods.training.trainer import Trainer, Training
@@ -55,7 +56,7 @@ class GibbsState:
 
 
 @dataclass(kw_only=True)
-class Gibbs(ArrivingMethod[GibbsState]):
+class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
     """Blocked Metropolis-within-Gibbs, which needs no gradient. `torch_engine.py` has the sweep.
 
     Args:

@@ -29,8 +29,9 @@ class TritonEngine:
         self.shape = Shape.of(mlp, len(blocks), rule.batch_size, rule.keep_rejected)
         self.constants, self._prior = as_constants(self.shape), problem.prior
         self.tables = Tables(
-            inputs=problem.inputs.flatten(1).contiguous(),
-            targets=problem.targets.contiguous(),
+            inputs=problem.table,
+            targets=problem.likelihood.without_weights(problem.targets).contiguous(),
+            row_weights=problem.row_weights.contiguous(),
             widths=on_device(mlp.widths),
             first_parameter=on_device(mlp.first_parameter),
             first_unit=on_device(mlp.first_unit),

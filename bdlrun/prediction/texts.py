@@ -1,4 +1,4 @@
-"""New rows from raw review text, for a posterior fitted to IMDB."""
+"""New rows from raw text, for a posterior fitted to IMDB or with a tokenizer."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,12 +19,17 @@ from bdlrun.settings import data_folder
 
 log = logging.getLogger(__name__)
 
-_USUAL_COLUMNS = ("review", "text")
 # The word index was made from text with plain punctuation.
 _PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026", "''\"\"--.")
 
 
-def review_batch(texts: Sequence[str], labels: dict[str, Any], options: ReadOptions) -> Batch:
+def text_batch(
+    texts: Sequence[str], labels: dict[str, Any], expected: Expected, options: ReadOptions
+) -> Batch:
+    if expected.tokenizer:
+        rows = (tokenizer := expected.tokenizer())(texts)
+        notes = np.where(tokenizer.fill_their_length(rows), f"cut at {tokenizer.length} tokens", "")
+        return Batch(rows, labels | {"note": notes.tolist()})
     plain = (tidy(stripped(text).translate(_PLAIN)) for text in texts)
     ids = imdb.encode_reviews(plain, data_folder(options.data_dir))
     notes = np.where(imdb.has_known_words(ids), "", "no known word").tolist()
@@ -32,11 +37,11 @@ def review_batch(texts: Sequence[str], labels: dict[str, Any], options: ReadOpti
 
 
 def line_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
-    log.info("Each line of %s that is not blank was taken as one review.", path.name)
+    log.info("Each line of %s that is not blank was taken as one text.", path.name)
     lines = (pair for pair in enumerate(_lines(path, options), 1) if pair[1].strip())
     while block := list(islice(lines, expected.batch_rows)):
         numbers, texts = zip(*block, strict=True)
-        yield review_batch(texts, {"row": numbers}, options)
+        yield text_batch(texts, {"row": numbers}, expected, options)
 
 
 def folder_batches(
@@ -45,26 +50,31 @@ def folder_batches(
     for start in range(0, len(files), expected.batch_rows):
         paths = files[start : start + expected.batch_rows]
         texts = ["".join(_lines(path, options)) for path in paths]
-        yield review_batch(
-            texts, {"file": [p.relative_to(root).as_posix() for p in paths]}, options
+        yield text_batch(
+            texts, {"file": [p.relative_to(root).as_posix() for p in paths]}, expected, options
         )
 
 
 def file_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
-    wanted = [options.name] if options.name else _USUAL_COLUMNS
+    wanted = [options.name] if options.name else _usual_columns(expected)
     return table_batches(open_like(path, wanted, False, file_options(options)), expected, options)
 
 
 def table_batches(table: Table, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
-    present = (name for name in _USUAL_COLUMNS if name in map(key, table.names))
-    name = options.name or next(present, _USUAL_COLUMNS[0])
-    position = table.position(name, "should hold the reviews (--name chooses another)")
+    usual = _usual_columns(expected)
+    present = (name for name in usual if key(name) in map(key, table.names))
+    name = options.name or next(present, usual[0])
+    position = table.position(name, "should hold the texts (--name chooses another)")
     kept = kept_positions(table, options)
     for block in table.blocks(expected.batch_rows):
         texts = [as_text(cell) for cell in block[position].cells]
-        yield review_batch(texts, row_labels(block, kept), options)
+        yield text_batch(texts, row_labels(block, kept), expected, options)
     for note in table.notes:
         log.info("%s", note)
+
+
+def _usual_columns(expected: Expected) -> list[str]:
+    return [expected.encoding.inputs[0].name] if expected.encoding else ["review", "text"]
 
 
 def _lines(path: Path, options: ReadOptions) -> Iterator[str]:

@@ -1,0 +1,137 @@
+"""A user's own torch Datasets or DataLoaders, given in Python or by `dataset.factory`."""
+
+import hashlib
+import inspect
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bdlrun.compute.randomness import seeded_globally
+from bdlrun.compute.streams import Stream, for_digest
+from bdlrun.core.loaded_rows import LoadedRows, load_rows
+from bdlrun.core.loaders import is_dataset, is_pair
+from bdlrun.data.dataset import Dataset, RawDataset, Split
+from bdlrun.data.own.inputs import is_rearranged
+from bdlrun.data.own.targets import encode_targets
+from bdlrun.data.preparation import prepare
+from bdlrun.data.splitting import set_test_rows_aside
+from bdlrun.errors import UsageError
+from bdlrun.network.named_inputs import described
+from bdlrun.own_code import user_code
+from bdlrun.settings import ArraysSettings, CustomDataSettings
+
+_AUGMENTED = "The training rows are augmented at random, anew for each batch."
+_ONE_DRAW = (
+    "The rows that are scored are augmented too, by one fixed draw. To score plain rows, give "
+    "test rows without the augmentation."
+)
+
+
+def read(settings: CustomDataSettings, data_dir: Path) -> RawDataset:
+    return LoadedData.of_factory(settings, data_dir).raw(settings)
+
+
+@dataclass
+class LoadedData:
+    """It is read once, and can then be split and scaled by any settings."""
+
+    # The training rows, and the test rows if they are given.
+    parts: list[LoadedRows]
+    row_weights: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, train: Any, test: Any = None, row_weights: Any = None) -> "LoadedData":
+        parts = load_rows(train, *([] if test is None else [test]), packs_whole_numbers=True)
+        return cls(parts, parts[0].weights_from(row_weights))
+
+    @classmethod
+    def of_factory(cls, settings: CustomDataSettings, data_dir: Path) -> "LoadedData":
+        module_name, name = user_code.split_function(str(settings.factory))
+        factory = user_code.function_in(user_code.load_module(module_name), name)
+        facts = {"path": settings.path, "test_path": settings.test_path, "data_dir": data_dir}
+        asked = {key: facts[key] for key in inspect.signature(factory).parameters if facts.get(key)}
+        for key in {"path", "test_path"} - asked.keys():
+            if facts[key]:
+                raise UsageError(
+                    f"{settings.factory} has no argument {key}. Leave dataset.{key} out."
+                )
+        with user_code.importing_beside(module_name):
+            # A split that it makes at random must be the same in every run.
+            with seeded_globally(settings.seed), user_code.blamed_on(f"Calling {settings.factory}"):
+                found = factory(**asked | settings.options)
+            given = list(found) if is_pair(found) else [found]
+            if not is_dataset(given[0]):
+                raise UsageError(
+                    f"{settings.factory} returned a {type(given[0]).__name__} as the data. Return a "
+                    "Dataset or a DataLoader, or one for training and one for testing."
+                )
+            return cls.of(*given)
+
+    def __call__(self, settings: Any) -> Dataset:
+        return prepare(self.raw(settings), settings)
+
+    def raw(self, settings: ArraysSettings) -> RawDataset:
+        """Until they are encoded, its inputs are row numbers, with those of the test rows last."""
+        if settings.augment != "none":
+            raise UsageError("dataset.augment is for arrays. Augment the rows in your Dataset.")
+        first, names = self.parts[0], ("the training targets", "the test targets")
+        named = [(name, each.targets) for name, each in zip(names, self.parts, strict=False)]
+        targets, count = encode_targets(named, settings.task), len(first.targets)
+        train = Split(np.arange(count), targets.values[0], first.numbers, weights=self.row_weights)
+        if len(self.parts) == 1:
+            train, test = set_test_rows_aside(train, targets.task, settings)
+        else:
+            numbers = self.parts[1].numbers
+            test = Split(count + np.arange(len(numbers)), targets.values[1], numbers)
+        digest = hashlib.sha256()
+        for array in (a for each in self.parts for a in (for_digest(each.inputs), each.targets)):
+            digest.update(np.ascontiguousarray(array).data)
+        dataset = Dataset(
+            name=settings.kind,
+            task=targets.task,
+            train=train,
+            test=test,
+            class_names=targets.class_names,
+            target_names=targets.names,
+            target_classes=targets.classes,
+            notes=targets.notes,
+            as_given=is_rearranged(first.inputs.shape),
+            input_parts=first.parts,
+            source_digest=digest.hexdigest(),
+        )
+        return RawDataset(dataset, settings.standardize, self._with_inputs)
+
+    def _with_inputs(self, dataset: Dataset) -> Dataset:
+        count, notes = len(self.parts[0].targets), []
+
+        def filled(split: Split, is_trained_on: bool = False) -> Split:
+            numbers = split.inputs[:]
+            part = int(numbers[0] >= count)
+            inputs, numbers = self.parts[part].inputs, numbers - part * count
+            if not isinstance(inputs, Stream):
+                return replace(
+                    split, inputs=inputs if len(numbers) == len(inputs) else inputs[numbers]
+                )
+            some = inputs.subset(numbers)
+            if inputs.reader.is_random:
+                notes.append(_AUGMENTED if is_trained_on else _ONE_DRAW)
+            return replace(
+                split, inputs=some if is_trained_on and inputs.reader.is_random else some.held()
+            )
+
+        train = filled(dataset.train, is_trained_on=True)
+        if dataset.input_parts:
+            notes.append(
+                f"These inputs reach the model as they are: {described(dataset.input_parts)}."
+            )
+        if isinstance(train.inputs, Stream):
+            notes.append("The training rows are not held in memory, but read in each pass.")
+        return replace(
+            dataset,
+            train=train,
+            test=filled(dataset.test) if len(dataset.test) else dataset.test,
+            validation=dataset.validation and filled(dataset.validation),
+            notes=(*dataset.notes, *dict.fromkeys(notes)),
+        )

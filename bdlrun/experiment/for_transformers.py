@@ -1,0 +1,55 @@
+"""Fitting a table's column of text to a Hugging Face model."""
+
+from dataclasses import replace
+
+from bdlrun.data import Dataset, Split
+from bdlrun.errors import UsageError
+from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
+from bdlrun.models.transformers import Tokenizer
+from bdlrun.network.weights import inferred
+from bdlrun.settings import ProblemSettings, TransformersSettings
+from bdlrun.text.remarks import Remark
+from bdlrun.text.wording import listed
+
+
+def is_about_text(config: ProblemSettings) -> bool:
+    has_text = getattr(config.dataset, "text", None) is not None
+    is_transformer = isinstance(config.model, TransformersSettings)
+    if has_text and not is_transformer:
+        raise UsageError("dataset.text needs a tokenizer. Add model=transformers model.name=NAME.")
+    if is_transformer and not has_text and config.dataset.kind != "custom":
+        raise UsageError(
+            "model=transformers takes text. Use dataset=table with dataset.text=COLUMN, or "
+            "dataset=custom for rows that you have tokenized."
+        )
+    return has_text
+
+
+def pair_with_text(config: ProblemSettings, load: Load) -> Pairing:
+    assert isinstance(config.model, TransformersSettings)
+    texts, tokenizer = load(settings := as_built_in(config.dataset)), Tokenizer(config.model)
+
+    def tokenized(split: Split) -> Split:
+        return replace(split, inputs=tokenizer(split.inputs[:]))
+
+    dataset: Dataset = replace(
+        texts,
+        train=tokenized(texts.train),
+        test=tokenized(texts.test),
+        validation=texts.validation and tokenized(texts.validation),
+        input_parts=tokenizer.parts,
+        tokenizer_digest=tokenizer.digest,
+    )
+    pairing = pair(replace(config, dataset=settings), lambda _: dataset, None)
+    notes = list(pairing.notes)
+    if cut := int(tokenizer.fill_their_length(dataset.train.inputs[:]).sum()):
+        text = f"{cut:,} of the training texts reach {tokenizer.length} tokens, and are cut there."
+        notes.append(Remark("cut_texts", text))
+    layers = {name.rpartition(".")[0] for name in inferred(pairing.module)}
+    if frozen := [name for name in getattr(pairing.module, "new_layers", ()) if name not in layers]:
+        text = (
+            f"These layers come without weights, and keep random ones: {listed(frozen)}. "
+            "model.infer can name them."
+        )
+        notes.append(Remark("random_layers", text))
+    return replace(pairing, fingerprint=texts.fingerprint, notes=notes)
