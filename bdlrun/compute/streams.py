@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 # Fixed rows of up to so many bytes are held in memory. The fast routes keep a few copies of them.
-MOST_HELD_BYTES = 500_000_000
+MOST_HELD_BYTES = 250_000_000
 ROWS_IN_A_READ = 64
 # Names one outcome of a random augmentation. The empty one is for all that is not training.
 Draw = tuple[int, ...]

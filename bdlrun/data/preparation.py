@@ -19,7 +19,7 @@ _PLAINLY_MORE_EVEN = 3
 # The median deviation would bear more outliers, but it shrinks to nothing where half the targets
 # lie close together.
 _SHARE_OF_THE_BULK = 0.8
-_STAND_INS, _VALUES_TO_SCALE_A_STREAM = 64, 20_000_000
+_STAND_INS, _VALUES_TO_SCALE_A_STREAM = 64, 10_000_000
 _WEIGHTED = "The training rows count by their weights. The scores count each row once."
 
 

@@ -23,7 +23,7 @@ _FROM_SAMPLES = ("crps", "w1", "w2")
 _BESIDE_THE_REFERENCE = ("nll", "ece", "brier", "crps", "coverage")
 _OF_THE_REFERENCE = ("reference_accuracy", "reference_rmse", "reference_nll")
 _NOTABLE_SHORTFALL, _BY_CHANCE = 0.03, 0.025
-_MANY_ROWS = 50_000
+_MANY_ROWS, _MANY_ROWS_TO_SAMPLE = 50_000, 5000
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,15 @@ class Assessment:
     # For samples that are too many for memory.
     folder: Path | None = None
 
-    def predictions(self, state: Evaluation, name: str = "test", start: int = 0) -> Predictions:
+    def predictions(
+        self, state: Evaluation, name: str = "test", start: int = 0, with_samples: bool = True
+    ) -> Predictions:
         # A reference that is a run with this seed must not have drawn the same noise.
         against = f" against {self.reference.identity}" if self.reference else ""
         rng = derive(self.seed, f"samples of {name}{against}", 0)
-        return state.predictives[name].predictions(self.scorer, rng, None, start, self.folder)
+        return state.predictives[name].predictions(
+            self.scorer, rng, None, start, self.folder, with_samples
+        )
 
     def score(self, predictions: Predictions) -> Metrics:
         """Predictions for the test rows, or for the first of them."""
@@ -73,8 +77,9 @@ class Assessment:
         return metrics
 
     def running_metrics(self, state: Evaluation, test: Predictions | None = None) -> Metrics:
-        """`test` are the predictions for the test rows, if they have been made already."""
-        metrics = self.score(test or self.predictions(state))
+        """`test` are the final predictions for the test rows. Without them, it is for the curve."""
+        is_sampled = self.reference is not None or len(self.dataset.test) <= _MANY_ROWS_TO_SAMPLE
+        metrics = self.score(test or self.predictions(state, with_samples=is_sampled))
         if (rows := self.dataset.validation) is not None:
             predictions = self.predictions(state, "validation")
             metrics |= _prefixed("val_", self._against_targets(predictions, rows))
@@ -82,8 +87,9 @@ class Assessment:
 
     @property
     def is_quick(self) -> bool:
-        """Sampling for many rows is slow."""
-        return self.scorer.values_name != "samples" or len(self.dataset.test) <= _MANY_ROWS
+        """Sampling for many rows is slow, and each distance to a reference needs it."""
+        limit = _MANY_ROWS if self.reference is None else _MANY_ROWS_TO_SAMPLE
+        return self.scorer.values_name != "samples" or len(self.dataset.test) <= limit
 
     @property
     def curve_growth(self) -> float:

@@ -20,6 +20,8 @@ class Components(NamedTuple):
     # For some rows: `[draws, numbers of the distribution, rows]`.
     of_rows: Callable[[slice], np.ndarray]
     folder: Path | None
+    # If not, samples are taken only where the coverage needs them.
+    are_wanted: bool = True
 
 
 class _Parts:

@@ -133,6 +133,7 @@ class RunningPredictive:
         chains: Sequence[int] | None = None,
         start: int = 0,
         folder: Path | None = None,
+        with_samples: bool = True,
     ) -> Predictions:
         """From the chosen chains' draws, number `start` (one of `starts`) and later.
 
@@ -152,7 +153,7 @@ class RunningPredictive:
         kept, components = self.components, None
         if kept is not None:
             components = Components(
-                kept.count(chains, start), partial(kept.pooled, chains, start), folder
+                kept.count(chains, start), partial(kept.pooled, chains, start), folder, with_samples
             )
         return scorer.predictions(means, components, count, rng)
 

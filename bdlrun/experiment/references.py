@@ -196,4 +196,5 @@ def _is_cheap(config: Config, problem: Problem) -> bool:
 
 
 def _multiplications(config: Config, problem: Problem) -> int:
-    return config.reference_hmc.passes * problem.rows * problem.network.row_cost.multiplications
+    cost = problem.network.row_cost  # pooling has no multiplications, but takes time too
+    return config.reference_hmc.passes * problem.rows * max(cost.multiplications, cost.values)

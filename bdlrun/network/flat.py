@@ -1,6 +1,7 @@
 """A module seen as a function of one flat parameter vector."""
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ _VALUES_AT_ONCE = {"cpu": 4_000_000}
 _VALUES_AT_ONCE_ON_A_GPU = 256_000_000
 # Above this size, one member alone keeps a CPU busy and batching only adds copies.
 _CPU_BATCHING_LIMIT = 100_000
+_VALUES_IN_A_READ = 4_000_000
 CHECKED_ROWS, _VALUES_IN_A_CHECK = 16, 1_000_000
 
 
@@ -81,6 +83,8 @@ class FlatNetwork:
         # By `outputs`, summed over members.
         self.rows_computed = 0
         self.body: nn.Module | None = None
+        # In one pass. Rows that are streamed take memory of their own.
+        self._most_rows = sys.maxsize
         self._set_module(_unwrapped(self.module), example)
         self._takes_any_weights = True
         try:
@@ -159,6 +163,9 @@ class FlatNetwork:
                 return values
             return torch.cat([self.body(each) for each in values.split(self._rows_in_body)])
 
+        if isinstance(inputs, Stream):
+            values = max(math.prod(inputs.shape[1:]), math.prod(self.input_shape))
+            self._most_rows = max(1, _VALUES_IN_A_READ // values)
         if self.body is not None and not is_drawn_anew:
             cached = cached_features(inputs, convert, self.example[0], self._rows_in_body)
             if cached is not None:
@@ -334,7 +341,8 @@ class FlatNetwork:
     def rows_at_once(self, members: int) -> int:
         budget = self._budget
         hidden = self.row_cost.values - math.prod(self.input_shape)
-        return max(min(32, 8 * budget // max(hidden, 1) + 1), budget // (members * max(hidden, 1)))
+        fewest = min(32, 8 * budget // max(hidden, 1) + 1)
+        return min(self._most_rows, max(fewest, budget // (members * max(hidden, 1))))
 
     def outputs(self, theta: Tensor, inputs: Inputs, centres: Tensor | None = None) -> Tensor:
         """`[members, rows, outputs]` for shared inputs, in pieces that fit in memory.

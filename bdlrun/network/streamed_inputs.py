@@ -49,6 +49,8 @@ class StreamedInputs:
         if self._coming and np.array_equal(numbers, self._coming[0]):
             self._coming.popleft()
             self._last = numbers, self._convert(next(self._reading))
+            if not self._coming:
+                self.read_ahead([])  # which ends the workers
         elif self._last is None or not np.array_equal(numbers, self._last[0]):
             self._last = numbers, self._convert(self.stream.reader.read(numbers, self._draw))
         return self._last[1]
@@ -60,7 +62,7 @@ class StreamedInputs:
         """Rows that are scored again and again, under one draw. A few are kept in memory."""
         rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
         some = StreamedInputs(self.stream.subset(rows), self._convert, self.device)
-        if len(some) and 4 * some.stream.size <= streams.MOST_HELD_BYTES // 4:
+        if len(some) and 4 * some.stream.size <= streams.MOST_HELD_BYTES // 2:
             return torch.cat([*some.split(ROWS_IN_A_READ)])
         return some
 

@@ -38,6 +38,7 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
         ("method", "sgld sghmc laplace swag ivon vi", {"arrival": "none"}),
         ("method", "sghmc", {"search_lr": False}),
         ("method", "smc", {"jumps": 0}),
+        ("method", "laplace", {"directions": None}),
         ("method", "ivon vi hmc mclmc gibbs smc ae sae laplace swag", {"temperature": 1}),
         ("method", "swag", {"resample": False, "holdout": 0}),
     ],

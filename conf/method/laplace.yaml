@@ -14,3 +14,4 @@ chains: 4
 draws: 250
 weights: auto
 curvature: auto
+directions: 16

@@ -161,3 +161,18 @@ def test_a_fit_with_weights_is_one_with_repeated_rows_even_in_its_scale(tmp_path
     for name in ("mean", "std"):
         found, expected = (each.predictions()[name] for each in (weighted, repeated))
         np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("curvature", ["full", "kronecker"])
+def test_laplace_with_many_classes_is_near_its_exact_curvature(curvature):
+    labels = torch.arange(400) % 40
+    inputs = torch.randn(40, 4)[labels] + 0.5 * torch.randn(400, 4)
+    module, weights, found = nn.Linear(4, 40), 1 + labels % 3, []
+    for directions, budget in ((16, 16 + 70), (None, 40 + 70)):
+        method = methods.Laplace(
+            budget=budget, chains=1, curvature=curvature, directions=directions, draws=4000
+        )
+        posterior = bdlrun.sample(module, (inputs, labels), method, row_weights=weights)
+        found.append(posterior(inputs[:40]).log_softmax(-1).std(0))
+    assert (found[0] / found[1]).mean() == pytest.approx(1, abs=0.02)
+    assert (found[0] / found[1]).std() < 0.04

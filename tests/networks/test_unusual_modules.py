@@ -144,7 +144,8 @@ def test_a_derivative_has_the_outputs_gradient_and_curvature_of_its_closed_form(
     )
     linearised = problem.network.outputs(theta, POSITIONS, theta.flip(0))
     torch.testing.assert_close(linearised[..., 0], theta @ FEATURES.T)
-    roots = torch.cat([each for (each,) in root_rows(problem, theta[0], problem.network.slots)])
+    parts = root_rows(problem, theta[0], problem.network.slots, 1, None)
+    roots = torch.cat([each for (each,) in parts])
     torch.testing.assert_close(
         roots[:, 0].T @ roots[:, 0], FEATURES.T @ FEATURES / 0.09, rtol=1e-4, atol=0
     )

@@ -64,8 +64,8 @@ class LoadedData:
             given = list(found) if is_pair(found) else [found]
             if not is_dataset(given[0]):
                 raise UsageError(
-                    f"{settings.factory} returned a {type(given[0]).__name__} as the data. Return a "
-                    "Dataset or a DataLoader, or one for training and one for testing."
+                    f"{settings.factory} returned a {type(given[0]).__name__} as the data. Return "
+                    "a Dataset or a DataLoader, or one for training and one for testing."
                 )
             return cls.of(*given)
 
@@ -117,9 +117,7 @@ class LoadedData:
             some = inputs.subset(numbers)
             if inputs.reader.is_random:
                 notes.append(_AUGMENTED if is_trained_on else _ONE_DRAW)
-            return replace(
-                split, inputs=some if is_trained_on and inputs.reader.is_random else some.held()
-            )
+            return replace(split, inputs=some if is_trained_on else some.held())
 
         train = filled(dataset.train, is_trained_on=True)
         if dataset.input_parts:

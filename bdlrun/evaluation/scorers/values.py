@@ -58,11 +58,12 @@ class ValueScorer(Scorer):
             own = components.of_rows(block).swapaxes(0, 1)
             return self.likelihood.sample(own[:, places, np.c_[: len(places)]], rng)
 
+        is_sampled = components.are_wanted or "cdf" not in means
         return ValuePredictions(
             mean=means["mean"],
             uncertainty=means["variance"] + np.maximum(means["square"] - means["mean"] ** 2, 0),
-            samples=by_rows(rows, sample, components.folder),
-            samples_suffice=count >= min(draws, _FEWEST_COMPONENTS),
+            samples=by_rows(rows, sample, components.folder) if is_sampled else np.zeros((rows, 1)),
+            samples_suffice=is_sampled and count >= min(draws, _FEWEST_COMPONENTS),
             data_uncertainty=means["variance"],
             log_density=means.get("log_density"),
             cdf=np.clip(0.5, means["cdf_below"], means["cdf"])

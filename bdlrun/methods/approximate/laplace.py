@@ -8,6 +8,7 @@ over the rows' gradients G, and each vector's as its diagonal.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.checks import one_of, setting
+from bdlrun.checks import one_of, positive, setting
+from bdlrun.compute.randomness import derive
 from bdlrun.core import gauss_newton
+from bdlrun.core.problem import Problem
 from bdlrun.errors import UsageError
 from bdlrun.methods.approximate.fitted import FitState, Fitted
 from bdlrun.methods.base import Draws, Plan, Report
@@ -38,10 +41,13 @@ class Laplace(Fitted, TemperedMethod[FitState]):
             the MAP. `auto` is all of up to 30,000.
         curvature: `full`, `kronecker` or `diagonal`. `auto` is full for up to 3,000 weights, and
             Kronecker for more.
+        directions: The most backward passes that a row's curvature may take. With more outputs than
+            that, it is estimated without bias. None is exact, with one for each output.
     """
 
     weights: str = setting("auto", one_of, ("auto", "all", "last_layer"))
     curvature: str = setting("auto", one_of, ("auto", "full", "kronecker", "diagonal"))
+    directions: int | None = setting(16, positive)
 
     kind = "laplace"
     title = "Laplace approximation"
@@ -77,8 +83,14 @@ class Laplace(Fitted, TemperedMethod[FitState]):
             )
         # The first use of torch's transforms takes a second, which is no cost of the method.
         few = replace(problem, inputs=problem.inputs[:2], targets=problem.targets[:2])
-        next(gauss_newton.root_rows(few, problem.initial(self.seed, [0])[0], self.slots))
-        return self.prepare_fit(begin_passes=problem.likelihood.outputs)
+        outputs = problem.likelihood.outputs
+        self._directions = min(outputs, self.directions or outputs)
+        next(self._root_rows(few, problem.initial(self.seed, [0])[0]))
+        return self.prepare_fit(begin_passes=self._directions)
+
+    def _root_rows(self, problem: Problem, theta: Tensor) -> Iterator[list[Tensor]]:
+        rng = derive(self.seed, "directions")
+        return gauss_newton.root_rows(problem, theta, self.slots, self._directions, rng)
 
     def length_of_map(self, epochs: int) -> int:
         return epochs - kept_for_climb(self.problem, epochs, self.arrival)
@@ -93,7 +105,7 @@ class Laplace(Fitted, TemperedMethod[FitState]):
     def _full(self, theta: Tensor) -> tuple[Tensor, float]:
         """A triangular root of the precision, and the share that was added to its diagonal."""
         precision = (1 / self.problem.prior.variances()[self._places]).cpu().double().diag()
-        for parts in gauss_newton.root_rows(self.problem, theta, self.slots):
+        for parts in self._root_rows(self.problem, theta):
             rows = torch.cat([part.reshape(len(part), -1) for part in parts], 1)
             precision += (rows.T @ rows).cpu()
         # Rounding in float32 may outweigh the prior in directions that the data leaves free.
@@ -108,7 +120,7 @@ class Laplace(Fitted, TemperedMethod[FitState]):
     def _by_tensor(self, theta: Tensor) -> Any:
         """For each tensor its deviations, and for a matrix the two bases that they are in."""
         sums: list[Any] = [[0, 0] for _ in self.slots]
-        for parts in gauss_newton.root_rows(self.problem, theta, self.slots):
+        for parts in self._root_rows(self.problem, theta):
             for own, part, slot in zip(sums, parts, self.slots, strict=True):
                 if self._is_factorised(slot.shape):
                     part = part.flatten(2)
@@ -163,6 +175,8 @@ class Laplace(Fitted, TemperedMethod[FitState]):
         matrices = [slot for slot in self.slots if self.form == "kronecker" and len(slot.shape) > 1]
         if too_large := [slot.name for slot in matrices if not self._is_factorised(slot.shape)]:
             more += f" It is diagonal for {listed(too_large)}, with a side over {_LONGEST_SIDE:,}."
+        if self._directions < self.problem.likelihood.outputs:
+            more += f" It is estimated from {self._directions} directions for each row."
         if damping := state.own.get("damping"):
             more += f" Its diagonal was raised by the share {damping:g}, to outweigh rounding."
         return Report(notes=self.tuning_notes(state, more))
