@@ -1,16 +1,16 @@
 """The examples of docs/python.md, run one after another as they are written."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import bdlrun
+from tests.test_tutorial import DOCS, follow
 
 pytestmark = pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
-PAGE = (Path(__file__).parents[2] / "docs/python.md").read_text()
+PAGE = (DOCS / "python.md").read_text()
 
 
 def test_each_example_does_what_the_page_says(tmp_path, monkeypatch):
@@ -38,3 +38,12 @@ def test_each_example_does_what_the_page_says(tmp_path, monkeypatch):
         for name in ("before", "after")
     )
     assert after > before + 0.03
+
+
+def test_the_page_on_loaders_runs(bdlrun):
+    library, command = (DOCS / "loaders.md").read_text().split("## From the command")
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", library, re.DOTALL)[1], names)
+    assert names["predictive"].mean.tolist() == pytest.approx([0, 0.5, 1], abs=0.1)
+    (printed,) = follow(bdlrun, command)
+    assert float(re.search(r"accuracy +([\d.]+)", printed)[1]) > 0.85
