@@ -21,7 +21,7 @@ from bdlrun.core.problem import Problem
 from bdlrun.core.rows import Rows
 from bdlrun.errors import InferenceWarning, UsageError
 from bdlrun.kernels.timing import compiling_uncounted
-from bdlrun.methods import SAE, Method, Plan, Step
+from bdlrun.methods import Auto, Method, Plan, Step, empirical_bayes
 from bdlrun.methods.kept_draws import KeptDraws
 from bdlrun.methods.tempering import tempering_notes
 from bdlrun.metrics.diagnostics import convergence_warnings
@@ -92,10 +92,9 @@ def sample(
             left as it is.
         data: A pair of inputs and targets, a `Dataset` or a `DataLoader`. The inputs are a tensor
             or an array, or several of them in a tuple or a dict. Classes are numbered from 0.
-        method: An object of `bdlrun.methods`, or of your own subclass. None is `SAE`, with the
-            same budget and epochs as in `bdlrun.fit`.
+        method: An object of `bdlrun.methods`, or of your own subclass. None is `Auto()`.
         prior: An object of `bdlrun.priors`, or the `torch.distributions` object of one weight.
-            None is `Gaussian(variance=0.2)`.
+            None is `Gaussian(variance="auto")`, which is learned from the rows.
         likelihood: An object of `bdlrun.likelihoods`, or a function from the outputs to the
             target's distribution. None is categorical or Bernoulli for class numbers. For
             quantities it is Gaussian, with a predicted noise if there are two outputs for each,
@@ -119,8 +118,7 @@ def sample(
     Raises:
         UsageError: For a mistake in the arguments. The message has the remedy.
     """
-    if method is None:
-        method = SAE(usual_epochs=300, usual_budget=6000, short_epochs=50)
+    method = Auto() if method is None else method
     expected = "an object, made with brackets as in bdlrun.methods.HMC()"
     checks.require(isinstance(method, Method), "method", repr(method), expected)
     checks.require(
@@ -128,7 +126,10 @@ def sample(
     )
     with devices.exact_arithmetic(), devices.explained_memory_errors(method):
         rows = assembly.rows_from(data, row_weights)
-        problem, origin = _problem(module, rows, prior, likelihood, start, device)
+        problem, origin = problem_of(module, rows, prior, likelihood, start, device)
+        if learned := learned_for(problem, origin, progress_bar):
+            origin = replace(origin, prior=learned.fixed(origin.prior))  # type: ignore[arg-type]
+            problem = problem.under(origin.prior)  # type: ignore[arg-type]
         bound, tally = method.bind(problem, int(seed)), Tally()
         plan, kept = bound.plan, KeptDraws(bound, max_bytes)
 
@@ -152,6 +153,7 @@ def sample(
 
         report, draws = bound.report(state), kept.all()
         diagnostics, doubts = tally.cost | report.metrics, list(report.warnings)
+        diagnostics |= learned.cost if learned else {}
         if plan.is_mcmc:
             diagnostics |= kept.chain_diagnostics()
             doubts += convergence_warnings(diagnostics, plan.chains)
@@ -159,6 +161,7 @@ def sample(
     for doubt in doubts:
         warnings.warn(doubt.text, InferenceWarning, stacklevel=2)
     notes = [*tempering_notes(method), *report.notes, *slower_routes(problem)]
+    notes += [learned.note] if learned else []
     likelihood = problem.likelihood.unweighted
     return Posterior(
         networks, likelihood, draws.chains, diagnostics, doubts, notes, origin, parts=rows.parts
@@ -230,7 +233,17 @@ def slower_routes(problem: Problem) -> list[Remark]:
     ]
 
 
-def _problem(
+def learned_for(
+    problem: Problem, origin: Origin, progress_bar: bool | None = None
+) -> empirical_bayes.Learned | None:
+    assert origin.prior is not None
+    if not empirical_bayes.is_open(problem, origin.prior):
+        return None
+    is_noise_open = origin.likelihood.noise_std == "auto"
+    return empirical_bayes.learn(problem, origin.prior, is_noise_open, progress_bar)
+
+
+def problem_of(
     given: nn.Module, rows: Rows, prior: Any, likelihood: Any, start: Any, device: Any
 ) -> tuple[Problem, Origin]:
     earlier = start if isinstance(start, Posterior) else None
@@ -241,7 +254,7 @@ def _problem(
         checks.require(is_known, "start", start, "fresh, weights or an earlier Posterior")
     else:
         prior, likelihood = _as_before(earlier, prior, likelihood)
-    prior = priors.Gaussian(variance=0.2) if prior is None else priors.Custom.of_any(prior)
+    prior = priors.Gaussian(variance="auto") if prior is None else priors.Custom.of_any(prior)
 
     module, outputs = assembly.adopted(given, rows)
     rows = assembly.with_class_numbers(rows, outputs, likelihood)

@@ -15,10 +15,11 @@ from torch import nn
 from torch.distributions import Distribution
 
 from bdlrun import likelihoods
-from bdlrun.methods import Method
+from bdlrun.core.assembly import rows_from
+from bdlrun.methods import Method, empirical_bayes
 from bdlrun.network import adoption
 from bdlrun.network.mlp import mlp
-from bdlrun.sampling import sample
+from bdlrun.sampling import learned_for, problem_of, sample
 
 _ROWS_AT_ONCE = 2048
 
@@ -39,25 +40,28 @@ class _BayesianNetwork(BaseEstimator):
         self.method, self.prior, self.likelihood = method, prior, likelihood
         self.random_state = random_state
 
-    def _sample(self, X: np.ndarray, targets: np.ndarray, outputs: int, likelihood: Any) -> None:
-        self.input_scaler_ = StandardScaler().fit(X)
-        module, seed = self.module, self.random_state
-        if module is None:
-            with torch.random.fork_rng(devices=[]):
-                module = mlp(X.shape[1:], self.hidden, self.activation, outputs)
+    def _sample(
+        self, X: np.ndarray, targets: np.ndarray, outputs: int, prior: Any, likelihood: Any
+    ) -> None:
+        module = self._mlp(X, outputs) if self.module is None else self.module
+        seed = self.random_state
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
         self.posterior_ = sample(
             module,
             (self._standardised(X), targets),
             self.method,
-            self.prior,
+            prior,
             likelihood,
             seed=int(seed),
             start="fresh" if self.module is None else None,
         )
         if self.module is None:  # so that rounding does not depend on the other rows of a batch
             self.posterior_.double()
+
+    def _mlp(self, X: np.ndarray, outputs: int) -> nn.Module:
+        with torch.random.fork_rng(devices=[]):
+            return mlp(X.shape[1:], self.hidden, self.activation, outputs)
 
     def _outputs_of_module(self, X: np.ndarray) -> int | None:
         if self.module is None:
@@ -89,8 +93,9 @@ class BayesianRegressor(RegressorMixin, _BayesianNetwork):
         module: A network of your own in place of that MLP. It sees standardised inputs and targets.
         method: As for `bdlrun.sample`.
         prior: As for `bdlrun.sample`.
-        likelihood: As for `bdlrun.sample`. None lets the MLP predict each row's noise. A
-            `noise_std` is in deviations of the target. Counts are left as they are.
+        likelihood: As for `bdlrun.sample`. None is Gaussian, with a noise that is shared or
+            predicted as the rows favour. A `noise_std` is in deviations of the target.
+            Counts are left as they are.
         random_state: The seed, a NumPy `RandomState`, or None for a random one.
 
     Attributes:
@@ -100,16 +105,34 @@ class BayesianRegressor(RegressorMixin, _BayesianNetwork):
     def fit(self, X: Any, y: Any) -> Self:
         """Draw from the posterior, given the rows `X` and their targets `y`."""
         X, y = validate_data(self, X, y, y_numeric=True, dtype=np.float64, ensure_min_samples=2)
-        outputs, given = self._outputs_of_module(X), self.likelihood
-        if given is None:
-            given = likelihoods.Gaussian(noise_std="shared" if outputs == 1 else None)
-        likelihood = likelihoods.Custom.of_any(given, outputs or 1).for_targets(classes=0)
+        self.input_scaler_, outputs = StandardScaler().fit(X), self._outputs_of_module(X)
+        given = (
+            likelihoods.Gaussian(noise_std="auto") if self.likelihood is None else self.likelihood
+        )
+        given = likelihoods.Custom.of_any(given, outputs or 1)
+        likelihood, prior = given.for_targets(classes=0), self.prior
         y, self.target_mean_, self.target_std_ = y.astype(float), 0.0, 1.0
         if likelihood.is_unbounded:
             self.target_mean_, self.target_std_ = y.mean(), y.std() or 1.0
         targets = (y - self.target_mean_) / self.target_std_
-        self._sample(X, targets, likelihood.model_outputs, given)
+        outputs = likelihood.model_outputs
+        if self.module is None and likelihood.has_noise and given.noise_std == "auto":
+            outputs, prior = self._with_favoured_noise(X, targets, given)
+        self._sample(X, targets, outputs, prior, given)
         return self
+
+    def _with_favoured_noise(
+        self, X: np.ndarray, targets: np.ndarray, likelihood: Any
+    ) -> tuple[int, Any]:
+        """The MLP's outputs, of which a second predicts the noise, and the prior."""
+        if empirical_bayes.need_a_shared_noise(targets):
+            return 1, self.prior
+        is_learned = self.prior is None or getattr(self.prior, "variance", None) == "auto"
+        rows, own = rows_from((self._standardised(X), targets)), self.prior if is_learned else None
+        problem, origin = problem_of(self._mlp(X, 2), rows, own, likelihood, "fresh", None)
+        if (learned := learned_for(problem, origin)) and not learned.noise_varies:
+            return 1, self.prior
+        return 2, learned.fixed(origin.prior) if learned and is_learned else self.prior  # type: ignore[arg-type]
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, and with `return_std` its deviation, which includes the noise."""
@@ -147,7 +170,8 @@ class BayesianClassifier(ClassifierMixin, _BayesianNetwork):
         outputs = likelihoods.Custom.of_any(given, classes).for_targets(classes).model_outputs
         if (found := self._outputs_of_module(X) or 0) > classes:
             raise ValueError(f"The module has {found} outputs, and the labels {classes} classes.")
-        self._sample(X, labels, outputs, self.likelihood)
+        self.input_scaler_ = StandardScaler().fit(X)
+        self._sample(X, labels, outputs, self.prior, self.likelihood)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

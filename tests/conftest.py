@@ -1,10 +1,16 @@
 import gc
 import logging
 import os
+import signal
+from functools import cache
 
 import pytest
 import torch
 
+from bdlrun.experiment import learning
+from bdlrun.experiment.caches import cache_folder
+from bdlrun.methods import empirical_bayes
+from bdlrun.methods.auto import choice
 from bdlrun.settings import data_folder
 
 pytest_plugins = ["tests.commands"]
@@ -12,6 +18,8 @@ pytest_plugins = ["tests.commands"]
 REAL_DATA = data_folder()
 # No test may reach a real address. The download tests lift this for their own local server.
 os.environ["BDLRUN_OFFLINE"] = "1"
+# A shell starts background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
@@ -40,6 +48,27 @@ def real_data():
 def seeded_layers():
     """Layers draw their first weights from torch's own generator."""
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def short_pilots(request, monkeypatch):
+    """A prior takes ten seconds to learn. Only tests marked `full_length` care how good it is."""
+    if not request.node.get_closest_marker("full_length"):
+        monkeypatch.setattr(empirical_bayes, "_MOST_ROUNDS", 30)
+        monkeypatch.setattr(empirical_bayes, "VERSION", "short")
+        monkeypatch.setattr(choice, "_MOST_STEPS", 400)
+
+
+@pytest.fixture(autouse=True)
+def no_real_priors(monkeypatch, tmp_path_factory):
+    """Each test learns its own, and leaves none beside the real data."""
+    own = cache(lambda: tmp_path_factory.mktemp("priors"))
+
+    def folder(config, name):
+        found = cache_folder(config, name)
+        return own() if found.parent == REAL_DATA.absolute() else found
+
+    monkeypatch.setattr(learning, "cache_folder", folder)
 
 
 @pytest.fixture(autouse=True)

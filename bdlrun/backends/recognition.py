@@ -52,6 +52,8 @@ def _as_described(mlp: Mlp, theta: Tensor, rows: Tensor) -> Tensor:
         own = theta[:, mlp.first_parameter[layer] : mlp.first_parameter[layer + 1]]
         values = _ACTIVATIONS[mlp.activation][1](values) if layer else values
         values = values @ own[:, :-units].view(-1, units, inputs).mT + own[:, None, -units:]
+    if mlp.likelihood == layout.SHARED_NOISE:
+        return functional.pad(values, (0, 1)) + functional.pad(theta[:, None, -1:], (1, 0))
     return values
 
 

@@ -87,9 +87,8 @@ def _names_and_keys(
     for key in keys & _SET_OTHERWISE.keys():
         raise UsageError(f"compare sets {key} itself. {_SET_OTHERWISE[key]}")
     if methods is None:
-        methods = [
-            kind for kind in choices("method") if kind != "custom" or "method.module" in keys
-        ]
+        left_out = ("auto",) if "method.module" in keys else ("auto", "custom")
+        methods = [kind for kind in choices("method") if kind not in left_out]
     named = list(dict.fromkeys(each.strip() for each in methods if isinstance(each, str)))
     own = [name for name in named if is_own_method(name)]
     if own and "method.module" in keys:

@@ -87,6 +87,7 @@ def likelihood_for(rows: Rows, outputs: int, given: Any) -> tuple[Likelihood, in
     classes = max(2, outputs // count)
     if given is None or getattr(given, "kind", None) == "auto":
         noise_std = getattr(given, "noise_std", None)
+        noise_std = None if noise_std == "auto" else noise_std
         if noise_std is None and are_whole and targets.max() < classes:
             if targets.dtype.kind == "f" and targets.min() == targets.max():
                 raise UsageError(
@@ -101,8 +102,7 @@ def likelihood_for(rows: Rows, outputs: int, given: Any) -> tuple[Likelihood, in
                 "output. For counts, give likelihood=bdlrun.likelihoods.Poisson(). For quantities, "
                 "give the targets as floats."
             )
-        is_shared = noise_std is None and outputs == count
-        return likelihoods.Gaussian(noise_std="shared" if is_shared else noise_std), 0
+        return likelihoods.Gaussian(noise_std=noise_std or "auto"), 0
     chosen = likelihoods.Custom.of_any(given, outputs // count)
     if chosen.kind == "custom":
         return chosen, chosen.classes() if isinstance(chosen, likelihoods.Custom) else 0

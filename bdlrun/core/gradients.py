@@ -75,9 +75,9 @@ class PosteriorGradients:
         self.prior.add_gradient(gradient, theta, prior_weight, anchors)
         return log_likelihood, gradient
 
-    def replayed(self, step: Callable[..., Sequence[Tensor]]) -> Replay:
+    def replayed(self, step: Callable[..., Sequence[Tensor]], wanted: bool = True) -> Replay:
         """A step that takes these gradients. A compiled route is a CUDA graph already."""
-        return Replay(self.problem, step, wanted=not self.route.is_compiled)
+        return Replay(self.problem, step, wanted and not self.route.is_compiled)
 
     def _factor(self, rows: Tensor | None) -> float:
         return 1.0 if rows is None else self._population / rows.shape[1]

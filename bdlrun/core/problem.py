@@ -63,6 +63,9 @@ class Problem(LogLikelihood):
         likelihood = Weighted(self.likelihood.unweighted, targets, weights)
         return replace(self, likelihood=likelihood, targets=likelihood.targets)
 
+    def under(self, prior: Prior) -> "Problem":
+        return replace(self, prior=density_on(self.network, prior))
+
     def tempered(self, temperature: float) -> "Problem":
         """This posterior, with its prior, to the power 1 / temperature."""
         if temperature == 1:
@@ -99,6 +102,11 @@ class Problem(LogLikelihood):
             return self.starts[[chain % len(self.starts) for chain in chains]]
         starts = [self.network.initial(derive(seed, "initial", chain)) for chain in chains]
         return torch.stack(starts).to(self.device)
+
+    def initial_within(self, prior: PriorDensity, seed: int, chains: Iterable[int]) -> Tensor:
+        """The same, but no fresh weight lies far out, as it would under a learned variance."""
+        theta, reach = self.initial(seed, chains), 2 * prior.variances().sqrt()
+        return theta if self.is_started else theta.clamp(prior.mean - reach, prior.mean + reach)
 
     def from_prior(self, seed: int, purpose: str, chains: Iterable[int]) -> Tensor:
         draws = [self.prior.sample(derive(seed, purpose, chain)) for chain in chains]

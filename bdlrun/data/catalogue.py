@@ -9,7 +9,7 @@ from bdlrun import checks
 from bdlrun.data import imdb
 from bdlrun.data.builtin import cifar, competition, dermamnist, digits, mnist, noisy_xor, uci
 from bdlrun.data.dataset import Dataset, RawDataset
-from bdlrun.data.own import arrays, images, loaders
+from bdlrun.data.own import arrays, images
 from bdlrun.data.own.table import source as table
 from bdlrun.data.preparation import prepare
 from bdlrun.data.published import PUBLISHED
@@ -31,6 +31,12 @@ class Source:
     settings: type[DatasetSettings] = DatasetSettings
 
 
+def _read_custom(settings: CustomDataSettings, data_dir: Path) -> RawDataset:
+    from bdlrun.data.own import loaders  # it needs torch
+
+    return loaders.read(settings, data_dir)
+
+
 SOURCES = {
     "digits": Source(digits.read),
     "mnist": Source(mnist.MNIST.read, mnist.MNIST.fetch),
@@ -45,7 +51,7 @@ SOURCES = {
     "arrays": Source(arrays.read, settings=ArraysSettings),
     "table": Source(table.read, settings=TableSettings),
     "images": Source(images.read, settings=ImagesSettings),
-    "custom": Source(loaders.read, settings=CustomDataSettings),
+    "custom": Source(_read_custom, settings=CustomDataSettings),
 }
 DATASET_KINDS = tuple(SOURCES)
 

@@ -54,7 +54,9 @@ class PublishedReference:
         found = self._model_mismatches(config.model)
         variance, dataset = config.prior.variance, config.dataset
         variances = self.prior_variances
-        if not any(math.isclose(variance, v, rel_tol=_VARIANCE_TOLERANCE) for v in variances):
+        if variance == "auto":
+            found.append("prior.variance=auto instead of a fixed one")
+        elif not any(math.isclose(variance, v, rel_tol=_VARIANCE_TOLERANCE) for v in variances):
             expected = " or ".join(f"{v:.4g}" for v in variances)
             found.append(f"prior.variance={variance:g} instead of {expected}")
         if self.is_regression and config.likelihood.noise_std is not None:

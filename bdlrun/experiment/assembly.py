@@ -3,8 +3,8 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,11 @@ from bdlrun.evaluation.scorer import Scorer
 from bdlrun.evaluation.scorers import scorer_for
 from bdlrun.experiment.for_transformers import is_about_text, pair_with_text
 from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
+from bdlrun.experiment.learning import outcome_for
 from bdlrun.experiment.resources import choose_device, require_room_for_model
 from bdlrun.experiment.targets import blaming_likelihood, likelihood_for, suited, with_task
 from bdlrun.likelihoods.custom import likelihood_digest, likelihood_values_digest
+from bdlrun.methods.empirical_bayes import Learned
 from bdlrun.models import build_model
 from bdlrun.models.torchvision import is_file
 from bdlrun.models.transformers import name_or_folder
@@ -71,6 +73,8 @@ class Setup:
     network: str | None
     # Assembles the same data and module with other settings.
     again: Callable[[Config], "Setup"]
+    # Its variances, if they were learned.
+    learned_prior: Learned | None = None
     # Cached HMC runs of an earlier release, against which a stored run goes on.
     earlier_references: Sequence[RunFolder] = ()
 
@@ -112,6 +116,10 @@ def assemble(
     if isinstance(model, TransformersSettings):
         model = replace(model, name=name_or_folder(model))
     settled: dict[str, Any] = {"dataset": _settled_split(pairing.settings, dataset), "model": model}
+    chooses_noise = not is_given and likelihood.of_one_target.has_noise
+    chooses_noise &= config.likelihood.noise_std == "auto"
+    if not likelihood.of_one_target.has_noise and config.likelihood.noise_std == "auto":
+        settled["likelihood"] = config.likelihood.with_noise(None)
     identity = problem_part(settings_identity(replace(config, **settled)))
     identity["data"], probe = pairing.fingerprint, None
     if isinstance(model, GivenModelSettings):
@@ -122,17 +130,17 @@ def assemble(
     device, why = choose_device(config.device, pairing.module, dataset, config.method)
     if why:
         log.info("device=auto picks %s, because %s.", device, why)
-    problem = Problem.build(
-        dataset.training_rows(),
-        pairing.module,
-        config.prior,
-        likelihood,
-        device,
-        pairing.kept,
-    )
-    if config.shifts:
-        about = describe_posterior(problem, dataset, config)
-        dataset = with_shifts(dataset, config.shifts, about, likelihood)
+
+    def problem_of(pairing: Pairing) -> Problem:
+        rows, prior = dataset.training_rows(), config.prior
+        return Problem.build(rows, pairing.module, prior, pairing.likelihood, device, pairing.kept)
+
+    @cache
+    def with_shared_noise() -> Problem:
+        shared = replace(config, likelihood=config.likelihood.with_noise("shared"))
+        return problem_of(_built_in(shared, lambda _: pairing.dataset))
+
+    problem = problem_of(pairing)
     network = None
     if probe:
         start = problem.network.initial(derive(0, "identity"))
@@ -145,7 +153,17 @@ def assemble(
     if dataset.target_classes:
         identity["target_classes"] = [list(each) for each in dataset.target_classes]
     identity |= _digests_of_own_code(problem)
-    notes = [*pairing.notes, *_notes_on_problem(problem)]
+    outcome = outcome_for(config, identity, problem, with_shared_noise if chooses_noise else None)
+    settled["learned"] = asdict(outcome) if outcome else {}
+    if outcome:
+        identity["learned"] = outcome.digest
+        problem = with_shared_noise() if outcome.is_noise_shared else problem
+        problem = problem.under(outcome.prior.fixed(config.prior)) if outcome.prior else problem
+    likelihood = problem.likelihood.unweighted
+    if config.shifts:
+        about = describe_posterior(problem, dataset, config)
+        dataset = with_shifts(dataset, config.shifts, about, likelihood)
+    notes = [*pairing.notes, *(outcome.notes() if outcome else ()), *_notes_on_problem(problem)]
     return Setup(
         problem=problem,
         dataset=dataset,
@@ -163,6 +181,7 @@ def assemble(
         probe=probe,
         network=network,
         again=again,
+        learned_prior=outcome.prior if outcome else None,
     )
 
 

@@ -11,6 +11,7 @@ from bdlrun.errors import UsageError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.learning import prior_table
 from bdlrun.experiment.location import ReferenceChoice
 from bdlrun.experiment.resources import require_room_for_method
 from bdlrun.methods.tempering import tempering_notes
@@ -96,6 +97,9 @@ def infer(
                 driver.run(state, assessment, show)
 
             report = method.report(state.method)
+            if learned := setup.learned_prior:
+                report.metrics.update(learned.cost)
+                report.tables["prior"] = prior_table(learned, setup.dataset.feature_names)
             description = describe_posterior(problem, setup.dataset, config) | {
                 "method": kind,
                 "probe": asdict(setup.probe) if setup.probe else None,

@@ -1,7 +1,6 @@
 """HMC runs of our own that serve as references. They are kept with the data, for all later runs."""
 
 import logging
-import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from bdlrun.compute.devices import sharing_cores, wait_for
 from bdlrun.data import Reference
 from bdlrun.errors import DamagedError, UsageError
 from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.caches import cache_folder
 from bdlrun.experiment.inference import infer
 from bdlrun.experiment.location import ReferenceChoice, locate, run_identity
 from bdlrun.experiment.run_as_reference import from_run
@@ -25,7 +25,7 @@ from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import digest, problem_part, settings_identity
 from bdlrun.runs.result import Result
-from bdlrun.settings import Config, EvaluationSettings, PosteriorSettings, data_folder
+from bdlrun.settings import Config, EvaluationSettings, PosteriorSettings
 from bdlrun.text.wording import duration
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class CachedRun:
             shifts={},
             evaluation=EvaluationSettings(),
             posterior=PosteriorSettings(max_bytes=0),
-            output_dir=str(_cache_folder(config)),
+            output_dir=str(cache_folder(config, "references")),
             run_dir=None,
             restart=False,
             continue_from=None,
@@ -132,7 +132,9 @@ def own_hmc(config: Config, setup: Setup) -> ReferenceChoice:
 def cached_runs(config: Config, setup: Setup, version: int) -> list[RunFolder]:
     """The sound runs of this problem that are in the cache, by that version of HMC."""
     found = []
-    for path in sorted(_cache_folder(config).glob(f"{config.dataset.kind}-{config.model.kind}-*")):
+    for path in sorted(
+        cache_folder(config, "references").glob(f"{config.dataset.kind}-{config.model.kind}-*")
+    ):
         with suppress(UsageError):
             record = read_record(path)
             record["format_version"] = FORMAT_VERSION  # in case it is yet to be finished
@@ -176,10 +178,3 @@ def _repair(folder: RunFolder) -> None:
     except DamagedError:
         pass
     folder.clear()
-
-
-def _cache_folder(config: Config) -> Path:
-    """With the data, unless that is a read-only share."""
-    folder = data_folder(config.data_dir).absolute() / "references"
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    return folder if os.access(nearest, os.W_OK) else Path(config.output_dir, "references")

@@ -70,6 +70,9 @@ def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
             return ReferenceChoice.of(_published(published, config, dataset))
         except MissingDataError as error:
             raise MissingDataError(f"{error}\nOr run without it: reference=none.") from error
+    if config.method.kind == "auto":
+        text = "No reference: method=auto makes none. For the distance to HMC, add reference=hmc."
+        return ReferenceChoice(notes=(Remark("no_reference", text),))
     if _is_cheap(config, problem):
         return own_hmc(config, setup)
     why = (

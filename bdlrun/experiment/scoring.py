@@ -31,11 +31,11 @@ class Scores:
 def score(path: Path, config: Config) -> Scores:
     """`config` gives the problem and the reference."""
     with computing(config):
-        setup = assemble(config)
+        run = Result.load(path) if path.is_dir() else None
+        setup = assemble(replace(config, learned=run.config.learned) if run else config)
         config = replace(config, **setup.settled)
         if not (dataset := setup.dataset).has_test_rows:
             raise UsageError("There are no test rows to score. Raise dataset.test_share.")
-        run = Result.load(path) if path.is_dir() else None
         if run and run.config.evaluation != config.evaluation:
             raise UsageError(
                 f"The scores of {path} on the test targets come from all its draws, so evaluation "

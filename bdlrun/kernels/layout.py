@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 RELU, TANH, SIGMOID, SWISH, LEAKY_RELU, ELU, SOFTPLUS, GELU = range(8)
-CATEGORICAL, FIXED_NOISE, LEARNED_NOISE, BERNOULLI, POISSON = range(5)
+CATEGORICAL, FIXED_NOISE, LEARNED_NOISE, BERNOULLI, POISSON, SHARED_NOISE = range(6)
 CENTRED_GAUSSIAN, GAUSSIAN, LAPLACE, STUDENT_T = range(4)
 
 # By the name of their `KernelForm`. Any other likelihood is left to autograd.
@@ -15,6 +15,7 @@ LIKELIHOODS = {
     "categorical": CATEGORICAL,
     "fixed_noise": FIXED_NOISE,
     "learned_noise": LEARNED_NOISE,
+    "shared_noise": SHARED_NOISE,
     "bernoulli": BERNOULLI,
     "poisson": POISSON,
 }
@@ -45,6 +46,7 @@ class Mlp(NamedTuple):
     """Layer `l` maps `widths[l]` values to `widths[l + 1]`.
 
     Its weights, a unit after another, and then its biases start at `theta[first_parameter[l]]`.
+    The logarithm of a shared noise's deviation is the last of theta.
     Where all units are stacked in one array, its own start at `first_unit[l]`.
     """
 

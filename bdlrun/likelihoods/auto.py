@@ -21,4 +21,4 @@ class Auto(Likelihood):
         family: type[Likelihood] = Gaussian
         if classes:
             family = Bernoulli if outputs == 1 or count > 1 else Categorical
-        return family(noise_std=self.noise_std).for_targets(classes, count)
+        return family(noise_std=self.noise_std).for_targets(classes, count, outputs)

@@ -18,8 +18,8 @@ _PROBABILITY_TOLERANCE = 1e-10
 
 
 def _noise(key: str, value: Any) -> None:
-    if value not in (None, "shared"):
-        checks.require(checks.is_number(value), key, value, "a number, shared or null")
+    if value not in (None, "shared", "auto"):
+        checks.require(checks.is_number(value), key, value, "a number, auto, shared or null")
         checks.positive(key, value)
 
 
@@ -57,7 +57,9 @@ class Likelihood(Checked):
                 f"likelihood={'categorical' if classes else 'gaussian'}."
             )
         each = self.for_one_target(classes)
-        if self.noise_std is not None and not each.has_noise:
+        if self.noise_std == "auto":
+            each = each.with_noise("shared" if each.has_noise and outputs == count else None)
+        elif self.noise_std is not None and not each.has_noise:
             raise UsageError(
                 "likelihood.noise_std is for regression with Gaussian or Student's t noise, and "
                 f"this is {task} with likelihood={self.kind}. Use likelihood.noise_std=null."
@@ -66,6 +68,11 @@ class Likelihood(Checked):
 
     def for_one_target(self, classes: int) -> "Likelihood":
         return copy.copy(self)
+
+    def with_noise(self, noise_std: Any) -> "Likelihood":
+        own = copy.copy(self)
+        own.noise_std = noise_std
+        return own
 
     @property
     def has_noise(self) -> bool:

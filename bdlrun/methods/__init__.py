@@ -4,6 +4,7 @@ from bdlrun.methods.approximate.ivon import IVON
 from bdlrun.methods.approximate.laplace import Laplace
 from bdlrun.methods.approximate.swag import SWAG
 from bdlrun.methods.approximate.vi import VI
+from bdlrun.methods.auto.method import Auto
 from bdlrun.methods.base import Draws, Method, Plan, Report, Step
 from bdlrun.methods.ensembles.ae import AE
 from bdlrun.methods.ensembles.deep_ensemble import DeepEnsemble
@@ -31,6 +32,7 @@ __all__ = [
     "SWAG",
     "VI",
     "Adam",
+    "Auto",
     "DeepEnsemble",
     "Draws",
     "Gibbs",

@@ -2,15 +2,21 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bdlrun import checks
-from bdlrun.checks import Checked, one_of, positive, setting
+from bdlrun.checks import Checked, auto_or_positive, one_of, positive, setting
 from bdlrun.kernels.layout import KernelForm
+
+# A number or `auto`. A prior that computes has a number.
+if TYPE_CHECKING:
+    Variance = Any
+else:
+    Variance = float | str
 
 
 @dataclass(kw_only=True)
@@ -18,16 +24,18 @@ class Prior(Checked, ABC):
     """The weights are independent. Each is its mean, plus its deviation times a standard draw.
 
     Args:
-        variance: The true variance of a weight, in every family.
+        variance: The true variance of a weight, in every family. `auto` learns one for each input
+            and each layer from the training rows, and then fixes them.
         scaling: `fan_in` divides the variance of a layer's weights by the number of inputs of each
             unit. `none` leaves it.
-        layers: A variance for each named layer or parameter, which is not scaled.
+        layers: A variance for each named layer or parameter, which is neither scaled nor learned.
+            A list is broadcast to the parameter's shape.
         mean: `zero`, or `weights` to centre the prior on the module's own weights.
     """
 
     prefix = "prior."
     kind: str = field(default="custom", init=False, repr=False)
-    variance: float = setting(1.0, positive)
+    variance: Variance = setting(1.0, auto_or_positive)
     scaling: str = setting("none", one_of, ("none", "fan_in"))
     layers: dict[str, Any] = field(default_factory=dict)
     mean: str = setting("zero", one_of, ("zero", "weights"))
@@ -39,8 +47,9 @@ class Prior(Checked, ABC):
         checks.require(isinstance(self.layers, dict), "prior.layers", self.layers, "a mapping")
         for name, variance in checks.flatten(self.layers):
             key = f"prior.layers.{name}"
-            checks.require(checks.is_number(variance), key, variance, "a variance")
-            positive(key, variance)
+            for each in np.array(variance, object).flat:
+                checks.require(checks.is_number(each), key, each, "a variance")
+                positive(key, each)
 
     @abstractmethod
     def standard_log_prob(self, z: Tensor) -> Tensor:

@@ -37,7 +37,8 @@ class Custom(Prior):
     Args:
         factory: `file.py:function`, which returns the distribution.
         options: Passed to the factory by name.
-        variance: Passed to the factory, if that has such an argument.
+        variance: Passed to the factory, if that has such an argument. Your distribution is never
+            learned, so `auto` is 0.2.
         mean: `zero`, or `weights` to add the module's own weights to the distribution's mean.
     """
 
@@ -45,6 +46,11 @@ class Custom(Prior):
     options: dict[str, Any] = field(default_factory=dict)
     # These are not fields, since a stored run cannot hold them.
     distribution = _unvalidated = cast(Any, None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.variance == "auto":
+            self.variance = 0.2
 
     @classmethod
     def of(cls, distribution: Distribution, **keys: Any) -> "Custom":

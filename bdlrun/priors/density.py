@@ -48,6 +48,10 @@ class PriorDensity(ABC):
         """The prior of `count` evenly spread coordinates, on the CPU."""
 
     @abstractmethod
+    def with_variances(self, variances: Tensor) -> "PriorDensity":
+        """The same with these variances, by coordinate. A shared noise keeps its own."""
+
+    @abstractmethod
     def tempered(self, temperature: float) -> "PriorDensity":
         """This density to the power 1 / temperature."""
 
@@ -120,6 +124,9 @@ class Weights(PriorDensity):
         spread = None if self.spread is None else self.spread.cpu()[chosen]
         return replace(self, mean=self.mean.cpu()[chosen], spread=spread)
 
+    def with_variances(self, variances: Tensor) -> "Weights":
+        return Weights(self.family, self.mean, (variances / self.variance).sqrt())
+
     def tempered(self, temperature: float) -> Self:
         return replace(self, family=self.family.tempered(temperature))
 
@@ -184,19 +191,29 @@ class WithNoise(PriorDensity):
             torch.cat([self.weights.variances(), self.noise.variances()]) / self.variance
         ).sqrt()
 
+    @property
+    def kernel_form(self) -> KernelForm | None:
+        """The noise's prior is Gaussian, and a kernel computes one family."""
+        return self.family.kernel_form if isinstance(self.family, Gaussian) else None
+
     def of_some(self, count: int) -> PriorDensity:
         if count < len(self.mean):
             return self.weights.of_some(count)
         weights = self.weights.of_some(count - len(self.noise.mean))
         return WithNoise.of(weights, self.noise.of_some(len(self.noise.mean)))
 
+    def with_variances(self, variances: Tensor) -> PriorDensity:
+        return WithNoise.of(self.weights.with_variances(self._parts(variances)[0]), self.noise)
+
     def tempered(self, temperature: float) -> PriorDensity:
         return WithNoise.of(self.weights.tempered(temperature), self.noise.tempered(temperature))
 
 
 def density_on(network: FlatNetwork, prior: Prior) -> PriorDensity:
+    """A variance that is yet to be learned counts as 1."""
     prior, device = prior.loaded(), network.device
-    slots = [slot for slot in network.slots if slot.name != shared_noise.NAME]
+    prior = replace(prior, variance=1.0) if prior.variance == "auto" else prior
+    slots = _own_slots(network)
     size, fresh_layer = slots[-1].span.stop, f"{getattr(network.module, 'fresh_layer', '')}."
     mean, spread = torch.zeros(size), None
     for slot in slots:
@@ -221,7 +238,7 @@ def _variances(prior: Prior, slots: list[Slot], module: nn.Module) -> Tensor:
             variances[slot.span] /= slot.shape[1:].numel()
     # The longer of two names is the more particular, and wins.
     for name, variance in sorted(flatten(prior.layers), key=lambda pair: len(pair[0])):
-        named = [slot for slot in slots if f"{slot.name}.".startswith(f"{name}.")]
+        named = [slot for slot in slots if _is_named(slot, name)]
         if not named:
             layers = list(dict.fromkeys(slot.owner or slot.name for slot in slots))
             raise UsageError(
@@ -229,5 +246,26 @@ def _variances(prior: Prior, slots: list[Slot], module: nn.Module) -> Tensor:
                 f"{listed(layers, 30)}. Name one, as in +prior.layers.{layers[-1]}={variance}."
             )
         for slot in named:
-            variances[slot.span] = variance
+            try:
+                variances[slot.span] = torch.tensor(variance).expand(slot.shape).flatten()
+            except RuntimeError:
+                raise UsageError(
+                    f"prior.layers.{name} has the shape {list(np.shape(variance))}, which does not "
+                    f"broadcast to the {list(slot.shape)} of {slot.name}. Give one number, or a "
+                    "list with one for each input of a weight matrix."
+                ) from None
     return variances
+
+
+def open_slots(network: FlatNetwork, prior: Prior) -> list[Slot]:
+    """Those that have no variance in `prior.layers`."""
+    names = dict(flatten(prior.layers))
+    return [s for s in _own_slots(network) if not any(_is_named(s, name) for name in names)]
+
+
+def _own_slots(network: FlatNetwork) -> list[Slot]:
+    return [slot for slot in network.slots if slot.name != shared_noise.NAME]
+
+
+def _is_named(slot: Slot, name: str) -> bool:
+    return f"{slot.name}.".startswith(f"{name}.")

@@ -31,8 +31,10 @@ _DIAGNOSTICS = (
     "ancestors",
     "stages",
     "arrived",
+    "prediction_change",
 )
 _COST = ("draws", "stored_draws", "epochs", "passes", "arrival_passes", "seconds")
+_COST_OF_PRIOR = ("prior_passes", "prior_seconds")
 _ALSO_SHOWN = (
     "ece",
     "coverage",
@@ -43,6 +45,7 @@ _ALSO_SHOWN = (
     "log_evidence",
 )
 _CHECKS = (
+    "prediction_change",
     "rhat_predictions",
     "ess_predictions",
     "acceptance_rate",
@@ -116,7 +119,7 @@ def score_rows(metrics: Mapping[str, float], reference: str | None) -> list[dict
     names = [
         n
         for n in metrics
-        if not n.startswith(("reference_", "valid_sampler", *_DIAGNOSTICS, *_COST))
+        if not n.startswith(("reference_", "valid_sampler", *_DIAGNOSTICS, *_COST, *_COST_OF_PRIOR))
         and not n.endswith("_mcse")
     ]
     names.sort(key=lambda name: _HEADLINE.index(name) if name in _HEADLINE else len(_HEADLINE))
@@ -161,7 +164,7 @@ def print_result(result: Result) -> None:
         if rows:
             cut = f", {_MOST_ROWS} of {len(rows)}" if len(rows) > _MOST_ROWS else ""
             out.print(make_table(labelled(title + cut, flaw), rows[:_MOST_ROWS], is_tight=True))
-    for title, names in (("Diagnostics", _CHECKS), ("Cost", _COST_SHOWN)):
+    for title, names in (("Diagnostics", _CHECKS), ("Cost", _COST_SHOWN + _COST_OF_PRIOR)):
         if known := [f"{n.replace('_', ' ')} {number(metrics[n])}" for n in names if n in metrics]:
             out.print(f"{title}: {', '.join(known)}")
     settings, reference = record["identity"], record["reference"]

@@ -28,7 +28,7 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
         ("evaluation", "", {"hide_test_scores": False}),
     ],
     3: [
-        ("", "", {"reference_temperature": 1}),
+        ("", "", {"reference_temperature": 1, "learned": {}}),
         ("dataset", "arrays table", {"target_scale": "deviation"}),
         ("dataset", "table", {"dates": "ignore", "measured": ["all"], "group": None, "time": None}),
         ("dataset", "images", {"eight_bits": True}),

@@ -32,6 +32,8 @@ _UNCOUNTED = {
     *("dataset.layout", "dataset.target_scale", "dataset.dates", "dataset.measured"),
     *("dataset.eight_bits", "dataset.verbatim", "model.refresh_state"),
     *("reference_hmc", "reference_checked", "reference_temperature"),
+    # This counts through a digest under its own name.
+    "learned",
     # These count through the length that they stand in for.
     *("method.usual_budget", "method.usual_epochs"),
 }

@@ -69,6 +69,8 @@ def describe_posterior(
 ) -> dict[str, Any]:
     """All that predicting needs besides the draws."""
     scalings = {"input_scaling": dataset.input_scaling, "target_scaling": dataset.target_scaling}
+    is_open = settings.likelihood.noise_std == "auto"
+    noise = {"noise_std": problem.likelihood.of_one_target.noise_std} if is_open else {}
     return {
         "dataset": settings.dataset.kind,
         "task": dataset.task,
@@ -90,7 +92,7 @@ def describe_posterior(
         "table": asdict(dataset.encoding) if dataset.encoding else None,
         "model": asdict(settings.model),
         "prior": asdict(settings.prior),
-        "likelihood": asdict(settings.likelihood),
+        "likelihood": asdict(settings.likelihood) | noise,
         "parameters": [{"name": s.name, "shape": list(s.shape)} for s in problem.network.slots],
     } | {name: {"mean": s.mean.tolist(), "std": s.std.tolist()} for name, s in scalings.items()}
 

@@ -113,6 +113,8 @@ class ProblemSettings(Checked):
     # Objects of `bdlrun.priors` and `bdlrun.likelihoods`.
     prior: Any = field(default_factory=lambda: named_class("prior", "gaussian")())
     likelihood: Any = field(default_factory=lambda: named_class("likelihood", "auto")())
+    # What `auto` in those two came to. The run fills it in.
+    learned: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)

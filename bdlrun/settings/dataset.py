@@ -22,6 +22,7 @@ UCI_SETS = {
     "kin8nm": 8,
     "naval": 16,
     "power": 4,
+    "protein": 9,
     "wine": 11,
     "yacht": 6,
 }
@@ -32,7 +33,9 @@ HEADER_CHOICES = ("auto", "true", "false")
 
 
 def fold_count(name: str, split: str) -> int:
-    return UCI_SETS[name] if split == "gap" else 20
+    if split == "gap":
+        return UCI_SETS[name]
+    return 5 if name == "protein" else 20
 
 
 @dataclass(kw_only=True)

@@ -3,6 +3,9 @@ defaults:
   - /schema/dataset@dataset: custom
   - _self_
   - override /model: mlp
+  - override /method: auto
 
 prior:
-  variance: 0.2
+  variance: auto
+likelihood:
+  noise_std: auto

@@ -4,6 +4,7 @@ defaults:
   - /schema/dataset@dataset: images
   - _self_
   - override /model: lenet
+  - override /method: auto
 
 prior:
-  variance: 0.2
+  variance: auto

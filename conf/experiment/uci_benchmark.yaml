@@ -1,7 +1,7 @@
 # @package _global_
-# The standard splits, with one network and prior for all sets. With -m it sweeps all of these.
+# The standard splits, with the defaults for a user's own table. With -m it sweeps all nine sets.
 defaults:
-  - override /method: mclmc
+  - override /method: auto
   - override /dataset: uci
 
 dataset:
@@ -10,10 +10,13 @@ model:
   hidden: [32, 32]
   activation: gelu
 prior:
-  variance: 0.2
+  variance: auto
+likelihood:
+  noise_std: auto
 reference: none
 hydra:
   sweeper:
     params:
-      dataset.name: boston,concrete,energy,yacht
-      dataset.fold: range(20)
+      dataset.name: boston,concrete,energy,kin8nm,naval,power,protein,wine,yacht
+      # Protein has five splits. The other sets have twenty: dataset.fold='range(20)'.
+      dataset.fold: range(5)

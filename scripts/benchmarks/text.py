@@ -25,10 +25,9 @@ def main() -> None:
             *("model.name=sentence-transformers/all-MiniLM-L6-v2", "method=mclmc"),
             *("reference=none", *options.overrides),
         )
-        seconds = time.perf_counter() - started
+        seconds, setup = time.perf_counter() - started, assemble(result.config)
     rows = [{"method": "bdlrun", **{name: result.metrics[name] for name in ("accuracy", "nll")}}]
 
-    setup = assemble(result.config)
     problem, train, test = setup.problem, setup.dataset.train, setup.dataset.test
     features = problem.network.features(test.inputs, setup.dataset.network_inputs).cpu()
     peers = {

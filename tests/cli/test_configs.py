@@ -14,6 +14,8 @@ REQUIRED = {
     "dataset=images": ["dataset.path=pictures"],
     "dataset=arrays": ["dataset.path=a.npz"],
     "dataset=table": ["dataset.path=a.csv", "dataset.target=y"],
+    "dataset=custom": ["dataset.factory=mine.py:rows"],
+    "model=transformers": ["model.name=mine"],
     "method=custom": ["method.module=mine.py"],
 }
 

@@ -174,8 +174,8 @@ def test_laplace_has_the_closed_form_of_its_curvature(linear, curvature, monkeyp
     expected = np.linalg.inv(precision * kept[curvature])
     keys = FIT | {"budget": 300, "curvature": curvature}
     assert errors(run(linear.problem, "laplace", **keys)[0], linear.mean, expected) < 0.04
-    root = gauss_newton._root_of_curvature
-    monkeypatch.setattr(gauss_newton, "_root_of_curvature", lambda *given: root(*given) / 1.5)
+    root = gauss_newton._roots
+    monkeypatch.setattr(gauss_newton, "_roots", lambda *given: root(*given) / 1.5)
     assert errors(run(linear.problem, "laplace", **keys)[0], linear.mean, expected) > 0.25
 
 

@@ -12,7 +12,7 @@ from bdlrun.models import MODEL_KINDS
 from bdlrun.settings import MlpSettings
 from tests.problems import all_draws, make_problem, random_dataset, small_problem
 
-BUILT_IN = [kind for kind in MODEL_KINDS if kind not in ("custom", "torchvision")]
+BUILT_IN = [kind for kind in MODEL_KINDS if kind not in ("custom", "torchvision", "transformers")]
 
 
 def started(trainer, chains):

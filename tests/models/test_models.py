@@ -33,7 +33,9 @@ def randomised(module):
     return module
 
 
-@pytest.fixture(params=[kind for kind in MODEL_KINDS if kind not in ("custom", "torchvision")])
+@pytest.fixture(
+    params=[kind for kind in MODEL_KINDS if kind not in ("custom", "torchvision", "transformers")]
+)
 def small(request):
     """Each architecture with two rows for it. The images have odd, unequal sides."""
     if request.param == "cnn_lstm":

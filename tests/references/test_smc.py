@@ -18,7 +18,8 @@ def run(known, folder, *keys):
 @pytest.mark.parametrize(("make", "limit"), [(linear, 0.035), (two_modes, 0.02)])
 def test_the_evidence_and_the_predictions_are_the_known_ones(make, limit, tmp_path):
     known = make(0)
-    result, error = run(known, tmp_path, "method.particles=256")
+    # From four runs, the stated error would itself be off by half too often.
+    result, error = run(known, tmp_path, "method.particles=256", "method.chains=8")
     stated = result.metrics["log_evidence_mcse"]
     assert abs(result.metrics["log_evidence"] - known.log_evidence) < 3 * stated < 0.3
     assert error < limit

@@ -1,4 +1,4 @@
-"""Eight UCI regression sets, with the standard splits and the gap splits of Foong et al. (2019)."""
+"""Nine UCI regression sets, with the standard splits and the gap splits of Foong et al. (2019)."""
 
 from dataclasses import replace
 from pathlib import Path

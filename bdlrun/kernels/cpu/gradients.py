@@ -13,7 +13,7 @@ from bdlrun.kernels.cpu.forward import (
     weights_of,
 )
 from bdlrun.kernels.cpu.likelihoods import log_likelihood, replace_by_derivative
-from bdlrun.kernels.layout import Mlp
+from bdlrun.kernels.layout import SHARED_NOISE, Mlp
 from bdlrun.kernels.simd.buffers import aligned_zeros
 from bdlrun.kernels.simd.jit import inline, kernel
 from bdlrun.kernels.simd.lanes import LANES, Lanes, first_lanes, load, repeat, store, total, where
@@ -33,7 +33,7 @@ class Workspace(NamedTuple):
 
     @classmethod
     def for_rows(cls, mlp: Mlp, rows: int) -> "Workspace":
-        inputs, units = mlp.widths[0], mlp.first_unit[-1]
+        inputs, units = mlp.widths[0], mlp.first_unit[-1] + (mlp.likelihood == SHARED_NOISE)
         shapes = ((inputs, rows), (2, rows), (units, rows), (units, rows))
         return cls(*(aligned_zeros(*shape) for shape in shapes))
 
@@ -109,14 +109,19 @@ def add_chunk(
     """Add one chunk's gradient, and return its log-likelihood."""
     last_layer = len(mlp.widths) - 2
     forward(mlp, theta, inputs, np.int64(0), work.pre, work.post, rows)  # type: ignore[arg-type]
-    outputs = units_of(mlp, work.pre, last_layer)
+    # A shared noise is one more output, which is the same in all rows.
+    outputs, is_shared = work.pre[mlp.first_unit[last_layer] :], mlp.likelihood == SHARED_NOISE
     summed = 0.0
     for row in range(0, rows, LANES):
+        if is_shared:
+            store(outputs[1], row, repeat(theta[len(theta) - 1]))
         present, y, weight = first_lanes(rows - row), load(targets[0], row), load(targets[1], row)
         summed += total(where(present, weight * log_likelihood(mlp, outputs, row, y), 0))
         replace_by_derivative(mlp, outputs, row, y, present)
         for k in range(len(outputs)):
             store(outputs[k], row, weight * load(outputs[k], row))
+        if is_shared:
+            gradient[len(theta) - 1] += total(load(outputs[1], row))
     for layer in range(last_layer, -1, -1):
         below = inputs if layer == 0 else units_of(mlp, work.post, layer - 1)
         _add_layer_gradient(mlp, layer, below, units_of(mlp, work.pre, layer), rows, gradient)

@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from bdlrun.kernels.layout import BERNOULLI, CATEGORICAL, FIXED_NOISE, LOG_ROOT_TWO_PI, POISSON, Mlp
+from bdlrun.kernels.layout import (
+    BERNOULLI,
+    CATEGORICAL,
+    FIXED_NOISE,
+    LOG_ROOT_TWO_PI,
+    POISSON,
+    SHARED_NOISE,
+    Mlp,
+)
 from bdlrun.kernels.simd.functions import exp, log, log1p, sigmoid, softplus
 from bdlrun.kernels.simd.jit import inline
 from bdlrun.kernels.simd.lanes import Lanes, Mask, load, repeat, store, where
@@ -12,6 +20,8 @@ from bdlrun.kernels.simd.lanes import Lanes, Mask, load, repeat, store, where
 def _noise_std(mlp: Mlp, outputs: np.ndarray, row: int) -> Lanes:
     if mlp.likelihood == FIXED_NOISE:
         return repeat(mlp.noise_std)
+    if mlp.likelihood == SHARED_NOISE:
+        return exp(load(outputs[1], row)) + mlp.noise_std
     return softplus(load(outputs[1], row)) + mlp.noise_std
 
 
@@ -86,4 +96,6 @@ def replace_by_derivative(
     store(outputs[0], row, where(present, weighted / std, 0))
     if mlp.likelihood != FIXED_NOISE:
         by_std = (weighted * residual - 1) / std
-        store(outputs[1], row, where(present, by_std * sigmoid(load(outputs[1], row)), 0))
+        second = load(outputs[1], row)
+        slope = exp(second) if mlp.likelihood == SHARED_NOISE else sigmoid(second)
+        store(outputs[1], row, where(present, by_std * slope, 0))

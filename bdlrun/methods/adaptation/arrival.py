@@ -60,6 +60,11 @@ def share_of_warmup(passes: int) -> int:
     return 2 * passes // 3
 
 
+def mode_is_near_the_bulk(problem: Problem) -> bool:
+    """With few rows for each parameter, a network's mode fits their noise, which then collapses."""
+    return problem.rows >= 2 * problem.size
+
+
 def usable_allowance(allowance: int) -> int:
     """The allowance, or 0 if it is too small to detect convergence. Minibatches then use it."""
     return allowance if allowance >= _FEWEST_PASSES else 0
@@ -101,6 +106,10 @@ class Climber:
         self._problem, self._mode = problem, mode
         self.limit = {"extra": _MOST_PASSES, "within": allowance, "none": 0}[mode]
         self.depth = min(problem.size, problem.rows) / 2
+        # A network can idle where it predicts a constant. Outlast that, where it costs little.
+        is_patient = mode_is_near_the_bulk(problem) and self.limit >= 10 * _MOVES_TO_LEARN
+        is_patient &= not curvature.is_small_linear_model(problem)
+        self._fewest_moves = _MOVES_TO_LEARN if is_patient else _FEWEST_MOVES
 
     def is_due(self, climb: Climb) -> bool:
         return self.limit > 0 and not climb.is_over
@@ -200,7 +209,8 @@ class Climber:
     def _has_arrived(self, log_densities: list[float]) -> bool:
         moves = len(log_densities) - 1
         tolerance = self.depth * min(1, moves / _MOVES_TO_LEARN)
-        return moves >= _FEWEST_MOVES and log_densities[-1] - log_densities[moves // 2] < tolerance
+        gain = log_densities[-1] - log_densities[moves // 2]
+        return moves >= self._fewest_moves and gain < tolerance
 
     def _conclude(self, climb: Climb) -> None:
         for log_densities in climb.log_densities:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bdlrun.core.problem import Problem
+
 # Tune every _QUICK_BLOCK steps for _QUICK_STEPS steps after a rescaling, then every _BLOCK.
 _QUICK_BLOCK, _QUICK_STEPS, _BLOCK = 4, 40, 20
 _MOST_STEPS_IN_L = 1000
@@ -19,6 +21,15 @@ def rescalings(warmup: range) -> list[int]:
     steps = (warmup.start + int(share * len(warmup)) for share in _RESCALINGS)
     # The step size must have time to follow a new scale.
     return [at for at in steps if warmup.start < at <= warmup.stop - _QUICK_STEPS / 2]
+
+
+def scale_for(mean_squares: Tensor, prior_variances: Tensor, problem: Problem) -> Tensor:
+    """In equilibrium, a gradient's mean square is the curvature along its coordinate."""
+    curvatures = mean_squares.clone()
+    if noises := problem.likelihood.shared_noises:
+        # Out of equilibrium theirs is up to rows^2, which would freeze them there.
+        curvatures[:, -noises:].clamp_(max=4 * problem.row_weights.sum())
+    return torch.maximum(curvatures, 1 / prior_variances).rsqrt()
 
 
 @dataclass
@@ -59,9 +70,10 @@ class MclmcTuning:
         self.step_size = self.step_size * change.clamp(-0.5, 0.5).exp()
         self.since_rescaling += errors.shape[1]
 
-    def rescale(self, squared_gradients: Tensor, prior_variances: Tensor) -> None:
-        """In equilibrium, a gradient's mean square is the curvature along its coordinate."""
-        scale = torch.maximum(squared_gradients / self.since_rescaling, 1 / prior_variances).rsqrt()
+    def rescale(self, squared_gradients: Tensor, problem: Problem) -> None:
+        scale = scale_for(
+            squared_gradients / self.since_rescaling, problem.prior.variances(), problem
+        )
         shrinking = (self.scale / scale).square().mean(1, keepdim=True).sqrt()
         self.scale, self.step_size = scale, self.step_size * shrinking.clamp(max=3)
         self.since_rescaling = 0

@@ -25,6 +25,7 @@ from bdlrun.methods.approximate.fitted import FitState, Fitted
 from bdlrun.methods.base import Draws, Plan, Report
 from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.methods.training.schedule import kept_for_climb
+from bdlrun.network.slots import Slot
 from bdlrun.priors import Gaussian
 from bdlrun.text.wording import listed
 
@@ -66,6 +67,7 @@ class Laplace(Fitted, TemperedMethod[FitState]):
             raise UsageError(
                 f"The network cannot be linearised, because {obstacle}. Use method=swag."
             )
+        self._variances = problem.prior.variances()
         is_large = self.weights == "auto" and problem.size > _ALL_WEIGHTS_UP_TO
         self._is_last = is_large or self.weights == "last_layer"
         self.slots = (
@@ -104,7 +106,7 @@ class Laplace(Fitted, TemperedMethod[FitState]):
 
     def _full(self, theta: Tensor) -> tuple[Tensor, float]:
         """A triangular root of the precision, and the share that was added to its diagonal."""
-        precision = (1 / self.problem.prior.variances()[self._places]).cpu().double().diag()
+        precision = (1 / self._variances[self._places]).cpu().double().diag()
         for parts in self._root_rows(self.problem, theta):
             rows = torch.cat([part.reshape(len(part), -1) for part in parts], 1)
             precision += (rows.T @ rows).cpu()
@@ -123,12 +125,12 @@ class Laplace(Fitted, TemperedMethod[FitState]):
         for parts in self._root_rows(self.problem, theta):
             for own, part, slot in zip(sums, parts, self.slots, strict=True):
                 if self._is_factorised(slot.shape):
-                    part = part.flatten(2)
+                    part = part.flatten(2) * self._units(slot)
                     own[0] += torch.einsum("roi,rpi->op", part, part)
                     own[1] += part.flatten(0, 1).T @ part.flatten(0, 1)
                 else:
                     own[0] += part.square().sum(0).flatten()
-        factors, variances = [], self.problem.prior.variances()
+        factors, variances = [], self._variances
         for (first, second), slot in zip(sums, self.slots, strict=True):
             if not self._is_factorised(slot.shape):
                 factors.append([(first + 1 / variances[slot.span]).rsqrt()])
@@ -140,6 +142,11 @@ class Laplace(Fitted, TemperedMethod[FitState]):
             stds = (curvature + 1 / variances[slot.span.start].item()).rsqrt()
             factors.append([each.to(theta).contiguous() for each in (stds, left, right)])
         return factors
+
+    def _units(self, slot: Slot) -> Tensor:
+        """In these, all of a matrix has one prior variance, as the Kronecker form needs."""
+        variances = self._variances[slot.span]
+        return (variances / variances[0]).sqrt().view(slot.shape[0], -1)
 
     def _is_factorised(self, shape: Any) -> bool:
         return (
@@ -155,12 +162,14 @@ class Laplace(Fitted, TemperedMethod[FitState]):
         if self.form == "full":
             noise = torch.linalg.solve_triangular(factors, noise, upper=False, left=False)
         else:
-            parts = []
-            for part, (stds, *bases) in zip(
-                noise.split([s.shape.numel() for s in self.slots], 1), factors, strict=True
+            parts, sizes = [], [slot.shape.numel() for slot in self.slots]
+            for slot, part, (stds, *bases) in zip(
+                self.slots, noise.split(sizes, 1), factors, strict=True
             ):
                 scaled = part.view(count, *stds.shape) * stds
-                parts.append((bases[0] @ scaled @ bases[1].T).flatten(1) if bases else scaled)
+                if bases:
+                    scaled = (bases[0] @ scaled @ bases[1].T * self._units(slot)).flatten(1)
+                parts.append(scaled)
             noise = torch.cat(parts, 1)
         return noise.new_zeros(count, self.problem.size).index_copy_(1, self._places, noise)
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from bdlrun.checks import Count, enough_budget, positive, proper_share, setting
 from bdlrun.compute.devices import precise, sharing_cores
 from bdlrun.compute.randomness import derive, derive_on
+from bdlrun.core.gradients import PosteriorGradients
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.adaptation.arrival import ArrivingMethod, Climb, Climber, share_of_warmup
 from bdlrun.methods.adaptation.mclmc_tuning import MclmcTuning, rescalings
@@ -30,7 +31,7 @@ from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.text.remarks import Remark
 
 _STEPS_AT_ONCE, _NOISE_AT_ONCE = 100, 20_000_000
-_GRADIENTS_FOR_A_CHAIN, _MOST_CHAINS, _MOST_DRAWS, _READINGS = 10_000, 8, 1000, 20
+_GRADIENTS_FOR_A_CHAIN, _MOST_CHAINS, _READINGS = 10_000, 8, 20
 # An energy error over so many, and over so many of its target deviations, is a blow-up.
 _BLOW_UP, _BLOW_UP_DEVIATIONS, _MANY_BLOW_UPS = 8.0, 6.0, 0.05
 
@@ -88,6 +89,13 @@ def partially_refresh(u: Tensor, nu_z: Tensor) -> Tensor:
     return u / u.norm(dim=1, keepdim=True)
 
 
+def repeated_steps(
+    gradients: PosteriorGradients, error_std: float, replay: bool = True
+) -> RepeatedMclmc:
+    limit = max(_BLOW_UP, _BLOW_UP_DEVIATIONS * error_std)
+    return RepeatedMclmc(gradients, isokinetic_step, energy_error, partially_refresh, limit, replay)
+
+
 @dataclass
 class MclmcState:
     steps: int
@@ -123,6 +131,8 @@ class MCLMC(ArrivingMethod[MclmcState], TemperedMethod[MclmcState]):
     version = 2
     amount_keys = ("budget", "arrival", "chains", "warmup")
     summed_metrics = ("blow_ups", "arrival_passes")
+    # Of one chain, or of each pair of chains.
+    most_draws = 1000
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -137,15 +147,12 @@ class MCLMC(ArrivingMethod[MclmcState], TemperedMethod[MclmcState]):
             raise UsageError("MCLMC needs two parameters or more. Use method=hmc.")
         steps = self.budget // chains - 1  # the start takes a gradient too
         self._warmup = min(math.ceil(self.warmup * steps), steps - 1)
-        thin = math.ceil((steps - self._warmup) * chains / (_MOST_DRAWS * max(1, chains / 2)))
+        thin = math.ceil((steps - self._warmup) * chains / (self.most_draws * max(1, chains / 2)))
         self.climber = Climber(problem, self.arrival, share_of_warmup(self._warmup))
         self._error_std = math.sqrt(self.energy_variance * problem.size)
         self._prior_variances = problem.prior.variances()
         self.gradients = problem.full_gradients(chains)
-        limit = max(_BLOW_UP, _BLOW_UP_DEVIATIONS * self._error_std)
-        self._take_steps = RepeatedMclmc(
-            self.gradients, isokinetic_step, energy_error, partially_refresh, limit
-        )
+        self._take_steps = repeated_steps(self.gradients, self._error_std)
         return Plan(
             chains=chains,
             draws_per_chain=(steps - self._warmup) // thin,
@@ -190,7 +197,7 @@ class MCLMC(ArrivingMethod[MclmcState], TemperedMethod[MclmcState]):
             state.steps += positions.shape[1]
             tuning.update_step_size(readings[..., 0] / self._error_std, state.steps, self._warmup)
             if state.steps in self._rescalings(state):
-                tuning.rescale(state.chains.squares, self._prior_variances)
+                tuning.rescale(state.chains.squares, self.problem)
                 state.chains.squares.zero_()
             if is_warm:
                 draws = self._record(state, positions, readings)
@@ -240,7 +247,7 @@ class MCLMC(ArrivingMethod[MclmcState], TemperedMethod[MclmcState]):
         return Draws.one_per_chain(state.chains.theta, 0)
 
     def report(self, state: MclmcState) -> Report:
-        steps, (blow_ups, errors) = self.plan.work - self._warmup, state.sums.sum(0).tolist()
+        steps, (blow_ups, errors) = state.steps - self._warmup, state.sums.sum(0).tolist()
         metrics = {
             "step_size": state.tuning.step_size.mean().item(),
             "energy_variance": errors / (steps * state.chains.theta.numel()),

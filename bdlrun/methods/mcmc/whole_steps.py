@@ -61,10 +61,11 @@ class RepeatedMclmc:
         energy_error: Callable[[Tensor, Tensor, Tensor], Tensor],
         refresh: Callable[[Tensor, Tensor], Tensor],
         limit: float,
+        replay: bool = True,
     ) -> None:
         self._gradients, self._dynamics, self._refresh = gradients, dynamics, refresh
         self._energy_error, self._limit = energy_error, limit
-        self._replayed = gradients.replayed(self._step)
+        self._replayed = gradients.replayed(self._step, replay)
 
     def __call__(
         self, chains: Chains, noise: Tensor, scale: Tensor, epsilon: Tensor

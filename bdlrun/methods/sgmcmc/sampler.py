@@ -284,7 +284,7 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
 
     def report(self, state: SamplerState) -> Report:
         aim, notes, warnings = self.temperature, [], []
-        metrics: dict[str, float] = {"epochs": self.plan.work}
+        metrics: dict[str, float] = {"epochs": state.epoch * self.chains}
         if state.tuned:
             metrics["step_size"] = state.tuned.step.median().item()
             metrics["blow_ups"] = state.tuned.blow_ups

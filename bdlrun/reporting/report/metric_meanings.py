@@ -65,6 +65,10 @@ SCORES = {
 }
 DIAGNOSTICS = {
     "arrived": ("Arrived", "1 if the run reached the posterior's bulk within its budget, or 0."),
+    "prediction_change": (
+        "Prediction change",
+        "How much a training row's log-density differs between the halves of the draws.",
+    ),
     "rhat_predictions": (
         "R-hat, predictions",
         f"The worst over fixed test rows. Above {RHAT_LIMIT}, the chains disagree.",
@@ -121,6 +125,8 @@ COSTS = {
     "passes": ("Passes", "Times through the training rows, summed over members or chains."),
     "arrival_passes": ("Passes to arrive", "Those of the passes that went on reaching the bulk."),
     "seconds": ("Seconds", "Of inference alone, without evaluation or the reference."),
+    "prior_passes": ("Passes of the prior", "For learning it, once for all runs of the problem."),
+    "prior_seconds": ("Seconds of the prior", "The same in time. Neither counts as the method's."),
 }
 _KNOWN = DISTANCES | SCORES | DIAGNOSTICS | COSTS
 

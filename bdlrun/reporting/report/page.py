@@ -44,6 +44,7 @@ def write_report(
     from bdlrun.reporting.report.method_panels import cost_panels, method_panels
     from bdlrun.reporting.report.prediction_panels import prediction_panels
     from bdlrun.reporting.report.prior_panel import prior_panel
+    from bdlrun.reporting.report.relevance_panel import relevance_panels
     from bdlrun.reporting.report.shift_panel import shift_panels
 
     flaw = flaw_of(result.metrics)
@@ -57,6 +58,7 @@ def write_report(
             else []
         ),
         *shift_panels(result),
+        *relevance_panels(result, dataset),
         *([prior_panel(problem, dataset, posterior)] if problem else []),
         *method_panels(result, problem.prior if problem else None),
     ]

@@ -16,7 +16,7 @@ from bdlrun.settings.dataset import OWN_KINDS, fold_count
 # A fold is one of the published splits, or a random one.
 _FOLD_KEYS = ("dataset.fold", "dataset.seed")
 # These follow from the fold's rows.
-_DIGESTS = ("data", "model_digest", "reference")
+_DIGESTS = ("data", "model_digest", "learned", "reference")
 _NETWORK = "model.network"
 _REFERENCE_GROUPS = {"hmc": ("reference_hmc",), "checked": ("reference_hmc", "reference_checked")}
 

@@ -31,7 +31,7 @@ def choose_engine(rule: SweepRule, name: str, chains: int) -> Engine:
             "A sweep of Gibbs holds its rows in memory, and these are too many. Set "
             "method.batch_size, or use method=mclmc."
         )
-    has_kernel = name != "torch" and not problem.is_streamed
+    has_kernel = not (name == "torch" or problem.is_streamed or problem.likelihood.shared_noises)
     mlp = recognise(problem.network, problem.likelihood) if has_kernel else None
     if mlp is not None and problem.device.type == "cpu":
         from bdlrun.methods.mcmc.gibbs.compiled_engine import CompiledEngine

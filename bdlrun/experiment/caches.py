@@ -1,0 +1,13 @@
+"""Where what is made once for a problem is kept."""
+
+import os
+from pathlib import Path
+
+from bdlrun.settings import Config, data_folder
+
+
+def cache_folder(config: Config, name: str) -> Path:
+    """With the data, unless that is a read-only share."""
+    folder = data_folder(config.data_dir).absolute() / name
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    return folder if os.access(nearest, os.W_OK) else Path(config.output_dir, name)

@@ -1,0 +1,1 @@
+"""The method that picks another, and decides how long it runs."""

@@ -1,0 +1,145 @@
+"""Running the chosen method until its predictions are stable.
+
+The chains first settle, and their draws are only watched. If the predictions of the first and the
+second half of those draws agree, as many again are made, and count. If not, the settling doubles.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.checks import positive, setting
+from bdlrun.methods.auto.choice import choose
+from bdlrun.methods.base import Draws, Plan, Report, Step
+from bdlrun.methods.tempering import TemperedMethod
+from bdlrun.network.streamed_inputs import subset_of
+from bdlrun.text.remarks import Remark
+
+_WATCHED_ROWS = 128
+# A chain's draws that count, and how often the settling may double.
+_FEWEST_DRAWS, _MOST_DRAWS, _MOST_DOUBLINGS = 64, 128, 3
+
+
+@dataclass
+class AutoState:
+    chosen: Any
+    work: int
+    # In each chain: the draws that are only watched, and those that follow them and may count.
+    settling: int
+    counting: int
+    # For each draw's number and each watched row, its target's density, summed over the chains.
+    densities: Tensor
+
+
+@dataclass(kw_only=True)
+class Auto(TemperedMethod[AutoState]):
+    """The method that suits the problem's size, for as long as its predictions still change.
+
+    Args:
+        seconds: The most time for it, on two ordinary cores. That is estimated by counting
+            operations, so every machine gives the same result. The method's shortest useful run is
+            made even if it takes longer.
+        tolerance: The predictions are stable if a row's log-density differs by less than this, on
+            average, between the two halves of the draws.
+        budget: Passes over the training rows, summed over the chains. It replaces both keys above.
+    """
+
+    seconds: float = setting(60.0, positive)
+    tolerance: float = setting(0.03, positive)
+    budget: int | None = setting(None, positive)
+
+    kind = "auto"
+    title = "Automatic method"
+    amount_keys = ("seconds", "tolerance", "budget")
+
+    def prepare(self) -> Plan:
+        choice = choose(self.problem, self.seconds, self.budget, self.seed)
+        self.chosen, self._reason = choice.method.bind(choice.problem, self.seed), choice.reason
+        self.problem, plan = self.chosen.problem, self.chosen.plan
+        self.is_linearised = self.chosen.is_linearised  # type: ignore[misc]
+        rows = np.linspace(
+            0, self.problem.rows - 1, min(self.problem.rows, _WATCHED_ROWS), dtype=int
+        )
+        self._watched = subset_of(self.problem.inputs, rows.tolist()), self.problem.targets[rows]
+        draws = plan.draws_per_chain
+        doublings = min(_MOST_DOUBLINGS, int(math.log2(max(1, draws / (2 * _FEWEST_DRAWS)))))
+        is_open = doublings and plan.is_mcmc and not self.budget
+        self._first_settling = draws // 2 ** (doublings + 1) if is_open else 0
+        return replace(
+            plan,
+            draws_per_chain=min(_MOST_DRAWS, self._first_settling) or draws,
+            execution=f"{self.chosen.title}, {plan.execution}",
+            shorten_with="method.seconds, method.budget",
+        )
+
+    def init(self) -> AutoState:
+        draws, rows = self.chosen.plan.draws_per_chain, len(self._watched[1])
+        densities = torch.zeros(draws, rows, dtype=torch.float64, device="cpu")
+        settling = self._first_settling
+        return AutoState(self.chosen.init(), 0, settling, settling or draws, densities)
+
+    def step(self, state: AutoState) -> tuple[AutoState, Step]:
+        state.chosen, step = self.chosen.step(state.chosen)
+        state.work += step.work
+        if (draws := step.draws) is None:
+            return state, step
+        self._watch(state, draws)
+        before, made = min(draws.indices), max(draws.indices) + 1
+        while before < state.settling <= made and self._must_double(state):
+            state.settling = state.counting = 2 * state.settling
+        is_over = made >= state.settling + state.counting and state.settling
+        rest = self.plan.work - state.work if is_over else 0
+        return state, replace(step, work=step.work + rest, draws=self._counted(state, draws))
+
+    def _must_double(self, state: AutoState) -> bool:
+        is_possible = 4 * state.settling <= len(state.densities)
+        return is_possible and _change(state.densities[: state.settling]) > self.tolerance
+
+    @torch.no_grad()
+    def _watch(self, state: AutoState, draws: Draws) -> None:
+        (inputs, targets), likelihood = self._watched, self.problem.likelihood
+        outputs = self.problem.network.outputs(draws.theta, inputs, draws.centres)
+        log_densities = likelihood.unweighted.log_prob(outputs, likelihood.without_weights(targets))
+        numbers = torch.tensor(draws.indices, device="cpu")
+        state.densities.index_add_(0, numbers, log_densities.cpu().double().exp())
+
+    def _counted(self, state: AutoState, draws: Draws) -> Draws | None:
+        """The plan's number of them, evenly spread over all that follow the settling."""
+        count = self.plan.draws_per_chain
+        numbers = {state.settling + (n + 1) * state.counting // count - 1: n for n in range(count)}
+        kept = draws.take([at for at, index in enumerate(draws.indices) if index in numbers])
+        return replace(kept, indices=[numbers[i] for i in kept.indices]) if kept.indices else None
+
+    def snapshot(self, state: AutoState) -> Draws | None:
+        return self.chosen.snapshot(state.chosen)
+
+    def report(self, state: AutoState) -> Report:
+        report = self.chosen.report(state.chosen)
+        change = _change(state.densities[state.settling :][: state.counting])
+        text = f"method=auto chose {self.chosen.title}, because {self._reason}."
+        verdict = (
+            f"Between the two halves of the draws, a training row's log-density differs by "
+            f"{change:.3f} on average"
+        )
+        notes, warnings = [Remark("chosen_method", text), *report.notes], list(report.warnings)
+        if change <= self.tolerance:
+            notes.append(Remark("stable", f"{verdict}, so the predictions are stable."))
+        elif state.settling and 4 * state.settling <= len(state.densities):
+            notes.append(
+                Remark("not_stable", f"{verdict}. For steadier ones, lower method.tolerance.")
+            )
+        else:
+            key = "method.budget" if self.budget else f"method.seconds from {self.seconds:g}"
+            notes.append(Remark("not_stable", f"{verdict}. For steadier ones, raise {key}."))
+        metrics = report.metrics | {"prediction_change": change}
+        return replace(report, metrics=metrics, notes=notes, warnings=warnings)
+
+
+def _change(densities: Tensor) -> float:
+    """The mean difference in a row's log-density between the halves of these draws."""
+    first, second = (half.mean(0).clamp(min=1e-300).log() for half in densities.tensor_split(2))
+    return (first - second).abs().mean().item()
