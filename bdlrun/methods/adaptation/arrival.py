@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from bdlrun.checks import one_of, setting
 from bdlrun.compute.devices import precise, sharing_cores
@@ -130,7 +131,7 @@ class Climber:
         `objective` replaces the log-posterior.
         """
         rows_before = self._problem.rows_seen
-        objective = objective or (lambda at, _: gradients(at))
+        objective = self._holding_the_noise(objective or (lambda at, _: gradients(at)))
         with sharing_cores(gradients.route.has_own_threads):
             if climb.passes:
                 self._move(climb, objective)
@@ -167,6 +168,18 @@ class Climber:
             )
             warnings.insert(0, Remark("not_arrived", text))
         return replace(report, metrics=metrics, warnings=warnings)
+
+    def _holding_the_noise(self, objective: Objective) -> Objective:
+        """A shared noise stays as it is, if at the mode it could be 0."""
+        noises = self._problem.likelihood.shared_noises
+        if not noises or mode_is_near_the_bulk(self._problem):
+            return objective
+
+        def held(theta: Tensor, members: list[int]) -> tuple[Tensor, Tensor]:
+            log_density, gradient = objective(theta, members)
+            return log_density, functional.pad(gradient[:, :-noises], (0, noises))
+
+        return held
 
     def _begin(
         self, climb: Climb, theta: Tensor, gradients: PosteriorGradients, objective: Objective

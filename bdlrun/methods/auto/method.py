@@ -54,6 +54,7 @@ class Auto(TemperedMethod[AutoState]):
 
     kind = "auto"
     title = "Automatic method"
+    takes_bounded_priors = True
     amount_keys = ("seconds", "tolerance", "budget")
 
     def prepare(self) -> Plan:

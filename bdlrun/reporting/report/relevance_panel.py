@@ -12,7 +12,8 @@ _MOST_INPUTS = 15
 
 def relevance_panels(result: Result, dataset: Dataset) -> Iterator[Panel]:
     by_layer = (result.config.learned.get("prior") or {}).get("relevance", {})
-    if len(shares := next(iter(by_layer.values()), [])) < 2:
+    shares: list[float] = next(iter(by_layer.values()), [])
+    if len(shares) < 2:
         return
     names = dataset.feature_names or [f"input {number}" for number in range(len(shares))]
     shown = sorted(range(len(shares)), key=lambda number: -shares[number])[:_MOST_INPUTS]

@@ -162,13 +162,13 @@ def _problem_of(run: Result) -> Settings:
 def _titles(firsts: list[Result]) -> list[str]:
     """Each names the settings that tell its problem from the others on the same dataset."""
     problems = [_problem_of(run) for run in firsts]
-    titles = []
+    titles, follow_the_rows = [], {"data": "", "learned": ""}
     for run, problem in zip(firsts, problems, strict=True):
         kin = [other for other in problems if other["dataset.kind"] == problem["dataset.kind"]]
-        named = {*_NAMING_KEYS, *telling_keys(problem, kin)} - {"data", "model.kind"}
+        named = {*_NAMING_KEYS, *telling_keys(problem, kin)} - {*follow_the_rows, "model.kind"}
         keys = [key for key in problem if key in named]
-        twins = [other for other in kin if other | {"data": ""} == problem | {"data": ""}]
-        keys += ["data"] if varies(twins, "data") else []
+        twins = [other for other in kin if other | follow_the_rows == problem | follow_the_rows]
+        keys += [key for key in follow_the_rows if varies(twins, key)][:1]
         words = [run.record["dataset"], problem["model.kind"]]
         if run.record["dataset"] in OWN_KINDS and run.record.get("data_files"):
             words[0] += f" {data_title(run.record)}"

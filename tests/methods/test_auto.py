@@ -1,0 +1,91 @@
+"""`method=auto`: what it picks, and when it stops."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Uniform
+
+import bdlrun
+from bdlrun import likelihoods, priors
+from bdlrun.methods import MCLMC, Auto
+from bdlrun.methods.auto import choice
+from tests.library import linear
+
+pytestmark = pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
+DATA = linear.X, linear.Y
+
+
+def network():
+    return nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+def notes_of(posterior):
+    return dict(posterior.notes)
+
+
+@pytest.mark.full_length
+def test_it_gives_a_linear_models_posterior_and_stops_early():
+    posterior = linear.sampled(DATA, Auto())
+    linear.assert_exact(posterior)
+    assert "MCLMC" in notes_of(posterior)["chosen_method"]
+    assert "stable" in notes_of(posterior)
+    assert posterior.diagnostics["passes"] < 40_000
+
+
+@pytest.mark.full_length
+def test_a_lower_tolerance_makes_it_go_on_until_the_time_is_up():
+    usual, strict = (linear.sampled(DATA, Auto(tolerance=each)) for each in (0.03, 1e-5))
+    assert strict.diagnostics["passes"] > 3 * usual.diagnostics["passes"]
+    assert "method.seconds" in notes_of(strict)["not_stable"]
+
+
+def test_where_full_gradients_are_too_dear_one_layer_gets_laplace():
+    posterior = linear.sampled(DATA, Auto(seconds=1e-4))
+    assert "Laplace" in notes_of(posterior)["chosen_method"]
+    linear.assert_exact(posterior)
+
+
+def test_where_full_gradients_are_too_dear_a_network_gets_minibatches():
+    prior = priors.Gaussian(variance=1.0)
+    posterior = linear.sampled(DATA, Auto(seconds=1e-4), network(), prior=prior)
+    assert "SGHMC" in notes_of(posterior)["chosen_method"]
+    assert (posterior.predictive(linear.X).mean - linear.Y).std() < 1.2 * linear.NOISE
+
+
+def test_a_bounded_prior_gets_gibbs():
+    posterior = linear.sampled(DATA, Auto(budget=600), prior=Uniform(-0.4, 0.4))
+    assert "Gibbs" in notes_of(posterior)["chosen_method"]
+    assert posterior.theta.abs().max() <= 0.4
+
+
+def test_a_budget_is_kept():
+    assert 900 < linear.sampled(DATA, Auto(budget=1000), network()).diagnostics["passes"] <= 1000
+
+
+def test_no_chain_stays_where_the_network_predicts_a_constant(monkeypatch):
+    """The target is the small difference of two inputs, and nearly free of noise."""
+    monkeypatch.setattr(choice, "_MOST_STEPS", 2000)
+    common, y = torch.randn(2, 2000)
+    x = torch.stack([common, common + 0.02 * y], 1)
+    posterior = bdlrun.sample(
+        network(), (x, y + 0.05 * torch.randn(2000)), prior=priors.Gaussian(variance=100.0)
+    )
+    assert posterior.theta[:, -1].exp().max() < 0.1
+
+
+def test_a_shared_noise_that_starts_far_off_is_not_frozen_there():
+    x = torch.randn(5000, 1)
+    data, method = (
+        (x, x[:, 0] + 0.002 * torch.randn(5000)),
+        MCLMC(budget=20_000, chains=1, arrival="none"),
+    )
+    prior, likelihood = priors.Gaussian(variance=1.0), likelihoods.Gaussian(noise_std="shared")
+    posterior = bdlrun.sample(nn.Linear(1, 1), data, method, prior, likelihood, start="fresh")
+    assert posterior.theta[-1, -1].exp().item() == pytest.approx(0.002, rel=0.2)
+
+
+def test_the_climb_does_not_collapse_a_shared_noise_when_parameters_outnumber_rows():
+    wide = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 1))
+    x = torch.randn(60, 8)
+    data, prior = (x, x[:, 0] + 0.4 * torch.randn(60)), priors.Gaussian(variance=1.0)
+    assert bdlrun.sample(wide, data, MCLMC(), prior, start="fresh").theta[:, -1].exp().mean() > 0.05
