@@ -17,7 +17,7 @@ _SAMPLED = {"map_epochs": 1, "burn_in": 1, "budget": 9, "chains": 1, "search_lr"
 # Every method that needs no code of the user's, with keys for a few steps on any network.
 BRIEF = {
     "ae": {"epochs": 1, "budget": 2},
-    "auto": {"budget": 200},
+    "auto": {"budget": 60},
     "deep_ensemble": {"epochs": 1, "budget": 2},
     "gibbs": {"sweeps": 2, "thin": 1, "batch_size": 4, "blocking": "layers", "chains": 1},
     "hmc": {"iterations": 2, "leapfrog_steps": 2, "chains": 1, "warmup": 0},

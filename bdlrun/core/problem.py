@@ -1,5 +1,6 @@
 """One posterior, shared by all methods."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
 from bdlrun.likelihoods.weighted import Weighted
 from bdlrun.network.flat import CHECKED_ROWS, FlatNetwork
-from bdlrun.network.streamed_inputs import StreamedInputs
+from bdlrun.network.streamed_inputs import StreamedInputs, subset_of
 from bdlrun.priors import Prior
 from bdlrun.priors.density import PriorDensity, density_on
 
@@ -77,6 +78,11 @@ class Problem(LogLikelihood):
     def is_started(self) -> bool:
         """Whether the chains start from weights that the user gave."""
         return self.starts is not None or bool(self.network.kept)
+
+    def some_rows(self, most: int) -> tuple[Tensor, Tensor]:
+        """Inputs and targets from all over the training rows, in memory."""
+        rows = list(range(0, self.rows, math.ceil(self.rows / most)))
+        return torch.cat([*subset_of(self.inputs, rows).split(most)]), self.targets[rows]
 
     def require_fixed_rows(self) -> None:
         if self.source.are_augmented:

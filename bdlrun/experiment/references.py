@@ -39,7 +39,8 @@ _NO_BETTER_THAN_A_CONSTANT = (
 )
 
 
-def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
+def choose_reference(config: Config, setup: Setup, is_wanted: bool = False) -> ReferenceChoice:
+    """Under `method=auto`, none is made unless it is named or `is_wanted`."""
     problem, dataset, published = setup.problem, setup.dataset, published_reference(config)
     if config.reference == "none":
         return ReferenceChoice()
@@ -70,7 +71,7 @@ def choose_reference(config: Config, setup: Setup) -> ReferenceChoice:
             return ReferenceChoice.of(_published(published, config, dataset))
         except MissingDataError as error:
             raise MissingDataError(f"{error}\nOr run without it: reference=none.") from error
-    if config.method.kind == "auto":
+    if config.method.kind == "auto" and not is_wanted:
         text = "No reference: method=auto makes none. For the distance to HMC, add reference=hmc."
         return ReferenceChoice(notes=(Remark("no_reference", text),))
     if _is_cheap(config, problem):

@@ -46,7 +46,7 @@ def score(path: Path, config: Config) -> Scores:
         if run and run.record["reference"]:
             choice = kept_reference(run, config, setup)
         else:
-            choice = choose_reference(config, setup)
+            choice = choose_reference(config, setup, is_wanted=True)
         reference = choice.get()
 
     assessment = Assessment(setup.scorer, dataset, reference, config.evaluation, config.seed)

@@ -14,10 +14,8 @@ if hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 warnings.simplefilter("ignore", FutureWarning)
 
-import jax_peers
 import numpy as np
 import torch
-import torch_peers
 from harness import Point, show, show_hardware
 from sklearn.datasets import load_wine
 
@@ -61,6 +59,9 @@ def rows_for(overrides: list[str], seeds: int, with_peers: bool) -> Iterator[Row
         yield row_of(method, [curve for curve, _ in runs])
     if not with_peers:
         return
+    import jax_peers
+    import torch_peers
+
     setup, reference = assemble(compose_config(overrides)), runs[0][1].reference().values
     problem, scorer, dataset = setup.problem, setup.scorer, setup.dataset
     test = problem.network.features(dataset.test.inputs, dataset.network_inputs)

@@ -104,7 +104,13 @@ def epoch_row(workers: int) -> dict[str, float]:
     keys = {"chains": 1, "map_epochs": 1, "burn_in": 1, "search_lr": False}
     method = bdlrun.methods.SGHMC(budget=8 + _EPOCHS, batch_size=_BATCH_SIZE, **keys)
     with warnings.catch_warnings(action="ignore"):
-        bdlrun.sample(convolutional(), loader, method, callback=plain_epoch)
+        bdlrun.sample(
+            convolutional(),
+            loader,
+            method,
+            bdlrun.priors.Gaussian(variance=0.2),
+            callback=plain_epoch,
+        )
     plain_seconds, seconds = statistics.median(theirs), float(np.median(np.diff(ours)))
     return {
         "workers": workers,

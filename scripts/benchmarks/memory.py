@@ -39,7 +39,7 @@ def many_members(members: int) -> dict[str, float]:
 
 
 def many_test_rows(rows: int) -> dict[str, float]:
-    """The default method on a regression, with its report."""
+    """SAE on a regression, with its report."""
     with tempfile.TemporaryDirectory() as folder:
         inputs = np.random.default_rng(0).standard_normal((500 + rows, 10), np.float32)
         parts = {"train": inputs[:500], "test": inputs[500:]}
@@ -48,7 +48,9 @@ def many_test_rows(rows: int) -> dict[str, float]:
             f"{folder}/rows.npz", **arrays, **{f"y_{n}": np.sin(x[:, 0]) for n, x in parts.items()}
         )
         own = ("dataset=arrays", f"dataset.path={folder}/rows.npz", "reference=none", "device=cpu")
-        result, peak = peak_of(*own)
+        result, peak = peak_of(
+            *own, "method=sae", "prior.variance=0.2", "likelihood.noise_std=null"
+        )
     return {"test rows": rows, "members": result.metrics["draws"], "peak MB": peak}
 
 

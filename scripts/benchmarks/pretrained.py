@@ -40,7 +40,7 @@ def main() -> None:
         result = bdlrun.run(
             *("dataset=images", f"dataset.path='{pictures}'", f"output_dir='{name}'"),
             *("model=torchvision", f"model.weights='{weights}'", "model.infer=last_layer"),
-            *("method=hmc", "reference=none", "device=cpu"),
+            *("method=hmc", "prior.variance=0.2", "reference=none", "device=cpu"),
         )
         seconds = time.perf_counter() - started
         setup = assemble(result.config)

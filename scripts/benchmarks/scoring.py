@@ -15,6 +15,7 @@ def timed(name: str, arrays: dict[str, np.ndarray], *overrides: str) -> dict[str
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/rows.npz", **arrays)
         keys = ["dataset=arrays", f"dataset.path={folder}/rows.npz", "reference=none", "device=cpu"]
+        keys += ["prior.variance=0.2", "likelihood.noise_std=null"]
         command = [sys.executable, "-m", "bdlrun", *keys, *overrides, f"run_dir={folder}/run"]
         started = time.perf_counter()
         subprocess.run(command, check=True, capture_output=True)
@@ -43,7 +44,7 @@ def classification(classes: int, rows: int = 2000) -> dict[str, np.ndarray]:
 if __name__ == "__main__":
     show_hardware()
     rows = [
-        timed("50,000 test rows, sae", regression(50_000)),
+        timed("50,000 test rows, sae", regression(50_000), "method=sae"),
         timed("50,000 test rows, mclmc", regression(50_000), "method=mclmc"),
         timed(
             "200 classes, laplace",

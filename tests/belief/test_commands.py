@@ -155,7 +155,7 @@ def test_scores_and_intervals_are_those_of_the_true_mixture(case, of_outputs):
 
 
 def test_several_targets_are_scored_each_and_together():
-    result, test = api.run(*on("pair"), *HMC), np.load("pair.npz")
+    result, test = api.run(*on("pair likelihood.noise_std=null"), *HMC), np.load("pair.npz")
     posterior, targets = api.load(result), test["y_test"]
     outputs, scaling = mixture(posterior, test["x_test"]), posterior.target_scaling
     each = stats.norm(
@@ -184,7 +184,7 @@ def test_several_targets_are_scored_each_and_together():
 @pytest.mark.parametrize("likelihood", ["auto", "bernoulli", "poisson", "custom"])
 def test_references_reports_pools_and_scores_follow(bdlrun, likelihood):
     short = ["reference=hmc", "reference_hmc.iterations=12", "reference_hmc.leapfrog_steps=2"]
-    sae = ["method.budget=8", "method.epochs=2", "method.chains=2"]
+    sae = ["method=sae", "method.budget=8", "method.epochs=2", "method.chains=2"]
     command = [*on(f"{LIKELIHOODS[likelihood]} prior=laplace prior.scaling=fan_in"), *short, *sae]
     first, second = bdlrun(*command, "report.enabled=true"), bdlrun(*command, "seed=1")
     distance = "total_variation" if likelihood == "bernoulli" else "w1"
@@ -299,12 +299,12 @@ NET = "model=custom model.factory=own.py:net +model.options.width="
         "binary likelihood=custom likelihood.function=own.py:laplace",
         "values prior.mean=weights",
         "values +prior.layers.last=0.1",
-        f"values {PRIORS['bounded']}",
+        f"values {PRIORS['bounded']} method=sae",
         f"values {PRIORS['bounded']} method=gibbs method.start=init",
         f"values {PRIORS['bounded']} method=gibbs reference=hmc",
         "values method=ae method.perturb_targets=true likelihood=student_t likelihood.noise_std=1",
-        f"values {NET}1",
-        f"pair {NET}2",
+        f"values {NET}1 likelihood.noise_std=null",
+        f"pair {NET}2 likelihood.noise_std=null",
         f"values {NET}2 likelihood.noise_std=0.1",
         f"binary {NET}2 likelihood=bernoulli",
         f"values {NET}2 likelihood=custom likelihood.function=own.py:laplace",

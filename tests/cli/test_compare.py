@@ -138,7 +138,7 @@ def test_in_python_it_takes_a_module_and_ranks_without_a_reference():
 def test_folds_are_averaged_and_missing_ones_are_told(bdlrun, real_data):
     keys = ["experiment=uci_benchmark", f"data_dir={real_data('uci')}", QUICK[-1], "-m"]
     keys += ["+every_method.budget=24", "+every_method.arrival=none"]
-    bdlrun(*keys, "dataset.name=yacht,boston", "dataset.fold=0,1,2", "seed=0,1")
+    bdlrun(*keys, "dataset.name=yacht,boston", "dataset.fold=0,1,2", "seed=0,1", "method=mclmc")
     bdlrun(*keys, "dataset.name=yacht", "dataset.fold=0,1", "method=map")
     out = bdlrun("table", "outputs", "--out", "out").out
     summary = pd.read_csv("out/summary.csv").set_index(["dataset", "method"])

@@ -68,6 +68,7 @@ def test_a_late_fault_leaves_the_earlier_output_whole(folder, tmp_path, capsys, 
     assert (out.read_text(), sorted(tmp_path.iterdir())) == ("earlier", [source, out])
 
 
+@pytest.mark.full_length
 def test_a_spreadsheet_gives_good_intervals_in_two_commands(real_data, tmp_path):
     table = np.loadtxt(real_data("uci") / "uci/standard/energy/data/data.txt")
     header = [*(f"X{i}" for i in range(1, 9)), "Y1", "Y2"]
@@ -75,7 +76,7 @@ def test_a_spreadsheet_gives_good_intervals_in_two_commands(real_data, tmp_path)
     book = save_workbook(tmp_path / "energy.xlsx", data=[header, *rows], spare=[])
     run, out = tmp_path / "run", tmp_path / "out.csv"
     keys = [f"dataset.path={book}", "dataset.target=Y1", "dataset.ignore=Y2", f"run_dir={run}"]
-    assert main(["dataset=table", *keys, "reference=none", "report.enabled=false"]) == 0
+    assert main(["dataset=table", *keys, "method.seconds=5", "report.enabled=false"]) == 0
     assert predict(run, book, "--out", out, "--keep", "Y1") == 0
 
     found, own = pd.read_csv(out), own_predictions(run)

@@ -20,7 +20,7 @@ def test_scoring_afterwards_gives_what_the_run_would_have(bdlrun, task):
     if task == "regression":
         inputs = np.random.default_rng(0).normal(size=(100, 2))
         np.savez("line.npz", x=inputs, y=100 + 20 * inputs[:, 0])
-        data = ["dataset=arrays", "dataset.path=line.npz"]
+        data = ["dataset=arrays", "dataset.path=line.npz", "method=sae"]
     expected = bdlrun(*data, *QUICK, *SHORT_HMC).metrics
     folder = bdlrun(*data, *QUICK, *SHORT_HMC, "reference=none").folder
     before = (folder / "metrics.json").read_bytes()
@@ -67,7 +67,7 @@ def test_a_rounded_zero_gives_no_nll_and_a_misordered_reference_is_doubted(bdlru
 def test_few_samples_are_warned_of_and_a_run_never_shares_its_references_noise(bdlrun):
     inputs = np.random.default_rng(0).normal(size=(100, 2))
     np.savez("line.npz", x=inputs, y=100 + 20 * inputs[:, 0])
-    data = ["dataset=arrays", "dataset.path=line.npz"]
+    data = ["dataset=arrays", "dataset.path=line.npz", "method=sae"]
     folder = bdlrun(*data, *QUICK, "reference=none").folder
     assert bdlrun(*data, *QUICK, f"reference={folder}").metrics["w1"] > 0.01
     np.save("few.npy", np.load(folder / "predictions.npz")["samples"][:, :10])

@@ -13,7 +13,7 @@ from bdlrun.runs import shortcuts
 from bdlrun.settings.conf_folder import method_class
 from tests.commands import QUICK
 
-OWN = (*QUICK, "reference=none", "dataset=arrays", "dataset.path=rows.npz")
+OWN = (*QUICK, "reference=none", "dataset=arrays", "dataset.path=rows.npz", "method=sae")
 
 
 def save_rows(seed):

@@ -174,7 +174,7 @@ def test_fetch_gets_a_dataset_with_its_reference(server, publish, tmp_path, caps
 
 def test_fetch_finds_every_uci_file_in_place(real_data, capsys):
     fetch.main(["uci", f"data_dir={real_data('uci')}"])
-    assert "uci: 492 files" in capsys.readouterr().out
+    assert "uci: 523 files" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("words", "message"), [(["mnist", "mnst"], "=mnst"), ([], "No dataset")])

@@ -157,6 +157,10 @@ def test_methods_that_need_one_log_posterior_refuse_augmentation(kind):
         assert "arrival_passes" not in sampled(Rows(jittered), method).diagnostics
 
 
+def test_an_unlucky_augmentation_is_no_blow_up():
+    assert sampled(Rows(jittered), methods.SGHMC(budget=200)).diagnostics["blow_ups"] == 0
+
+
 def test_randomness_is_found_however_rare_and_only_where_it_has_an_effect():
     late = Rows(lambda i: jittered(i) if i == ROWS - 1 else (X[i], Y[i]))
     assert rows_from(late).are_augmented

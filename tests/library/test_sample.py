@@ -68,14 +68,16 @@ def test_the_command_makes_the_same_draws(kind, tmp_path):
 
 
 def test_what_is_left_out_is_as_for_fit(monkeypatch):
-    def stop(method, problem, seed):
-        raise KeyboardInterrupt(method, problem.prior.family)
+    def stop(problem, prior, *_):
+        raise KeyboardInterrupt(prior)
 
-    monkeypatch.setattr(methods.Method, "bind", stop)
+    config = compose_config(["dataset=arrays", "dataset.path=x.npz"])
+    assert config.method == methods.Auto()
+    assert "chosen_method" in dict(bdlrun.sample(network(), (X, VALUES)).notes)
+    monkeypatch.setattr(methods.empirical_bayes, "learn", stop)
     with pytest.raises(KeyboardInterrupt) as found:
         bdlrun.sample(network(), (X, VALUES))
-    config = compose_config(["dataset=arrays", "dataset.path=x.npz"])
-    assert found.value.args == (config.method, config.prior)
+    assert found.value.args == (config.prior,)
 
 
 def test_the_module_the_data_the_method_and_the_generator_are_left_alone():

@@ -36,6 +36,7 @@ SHORT = [
     method_class("ivon")(budget=46, chains=1, draws=3, batch_size=None),
     method_class("sgld")(budget=34, map_epochs=1, burn_in=5, batch_size=16),
     method_class("mclmc")(budget=600, chains=2),
+    method_class("auto")(),
     *(
         method_class(kind)(budget=24, chains=2, draws=3, batch_size=16)
         for kind in ("vi", "ivon", "swag")
@@ -55,10 +56,10 @@ def problem(request):
 
 def test_the_planned_draws_are_made_within_the_budget_and_from_the_seed_alone(problem, settings):
     global_state = torch.get_rng_state()
-    first = all_draws(settings.bind(problem, 0))[0]
-    assert problem.rows_seen > 0
-    if hasattr(settings, "budget") and getattr(settings, "arrival", None) != "extra":
-        assert problem.rows_seen <= settings.budget * problem.rows
+    first = all_draws(method := settings.bind(problem, 0))[0]
+    assert method.problem.rows_seen > 0
+    if getattr(settings, "budget", None) and getattr(settings, "arrival", None) != "extra":
+        assert method.problem.rows_seen <= settings.budget * problem.rows
     again, other = (all_draws(settings.bind(problem, seed))[0] for seed in (0, 1))
     assert np.isfinite(first).all()
     assert np.array_equal(first, again)

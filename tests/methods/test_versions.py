@@ -16,6 +16,7 @@ _FITTED = _CLIMB | {"budget": 24, "chains": 1, "draws": 4}
 _SAMPLED = _CLIMB | {"budget": 24, "chains": 1, "map_epochs": 2, "burn_in": 5}
 # Long enough to pass through every phase, and too short for rounding to grow.
 KEYS = {
+    "auto": {"budget": 60},
     "map": _CLIMB | {"epochs": 4},
     **dict.fromkeys(("deep_ensemble", "ae"), _CLIMB | {"budget": 6, "epochs": 3}),
     "sae": _CLIMB | {"budget": 9, "epochs": 3, "chains": 1},
@@ -28,6 +29,7 @@ KEYS = {
 }
 PINNED = {
     ("ae", 2): (0.4052, 0.1342),
+    ("auto", 1): (-0.0473, -0.0825),
     ("deep_ensemble", 2): (-0.0331, 0.0240),
     ("gibbs", 2): (-0.1310, -0.0045),
     ("hmc", 2): (0.0424, -0.2860),

@@ -117,8 +117,9 @@ def test_one_output_is_a_binary_classifier(end):
 def test_a_flat_output_is_a_mean_and_the_remedy_for_its_noise_works():
     module = mlp(1).append(nn.Flatten(0))
     with pytest.raises(UsageError, match=r"likelihood\.noise_std=0\.1"):
-        fit(module, X, VALUES)
-    flat, column = (fit(m, X, VALUES, "likelihood.noise_std=0.1") for m in (module, mlp(1)))
+        fit(module, X, VALUES, "likelihood.noise_std=null")
+    keys = "likelihood.noise_std=0.1", "prior.variance=0.2"
+    flat, column = (fit(m, X, VALUES, *keys) for m in (module, mlp(1)))
     assert flat.metrics["rmse"] == pytest.approx(column.metrics["rmse"], rel=1e-4)
 
 

@@ -91,10 +91,13 @@ def test_a_wrapper_changes_nothing(name):
     keys = ("method=laplace", *(f"method.{key}={value}" for key, value in BRIEF["laplace"].items()))
     wrapped = WRAPPERS[name](mlp(1))
     plain, result = (
-        fit(m, X, VALUES, *keys, "likelihood.noise_std=0.3") for m in (mlp(1), wrapped)
+        fit(m, X, VALUES, *keys, "likelihood.noise_std=0.3", "prior.variance=0.2")
+        for m in (mlp(1), wrapped)
     )
     predicted = api.load(result, module=wrapped).predict_frame(X)["prediction"]
     np.testing.assert_allclose(predicted, plain.predictions()["mean"], atol=2e-3)
+    (shares,) = fit(wrapped, X, VALUES).config.learned["prior"]["relevance"].values()
+    assert len(shares) == 4
 
 
 class Force(nn.Module):

@@ -79,6 +79,7 @@ RUNS = {
     ),
     "factory": (f"{CLASSES} model=custom model.factory=own.py:normed {AE}", EARLY),
     "factory_finished": (f"{CLASSES} model=custom model.factory=own.py:normed {AE} seed=1", None),
+    "auto": (f"{VALUES} {MLP} method=auto method.budget=400", LATE),  # from format 3 on
     "fit": (AE, EARLY),
     "fit_finished": (f"{AE} seed=1", None),
 }

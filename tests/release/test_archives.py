@@ -48,6 +48,8 @@ def resume(name):
 
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_stopped_run_ends_as_its_release_would_have(expected, name, caplog):
+    if name == "auto" and name not in expected:
+        pytest.skip("format 2 had no such method")
     caplog.set_level("INFO")
     before, cached = read_record(Path("outputs", name)), sorted(Path("data/references").iterdir())
     result = resume(name)
@@ -114,6 +116,8 @@ def test_a_run_is_scored_and_continued_against_its_own_reference(bdlrun, expecte
 
 def test_a_run_serves_as_the_reference_of_a_new_one(bdlrun, expected):
     command = " ".join([archive.VALUES, archive.MLP, archive.AE, "report.enabled=false"]).split()
+    if not Result.load("outputs/finished").config.learned:
+        command += ["prior.variance=0.2", "likelihood.noise_std=null"]
     new = Result.load(bdlrun(*command, "reference=outputs/finished").folder)
     assert new.metrics["w1"] > 0
     assert not [note for note in new.reference_notes if "Not comparable" in note]

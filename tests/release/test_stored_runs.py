@@ -19,6 +19,9 @@ STOPPED = [*cases.INTERRUPTED, "fit_interrupted"]
 FINISHED = [*cases.FINISHED, "fit", "fit_pictures"]
 
 
+RELEASED_BELIEF = "prior.variance=0.2", "likelihood.noise_std=null"
+
+
 def give(name, *more):
     if name in cases.FITS:
         return cases.fit(name, *more)
@@ -126,7 +129,7 @@ def test_a_table_run_predicts_by_column_name(bdlrun, released):
     ("name", "like", "key"), [("pool", "first_chains", "probs"), ("regression",) * 2 + ("mean",)]
 )
 def test_old_runs_pool_with_new_ones(bdlrun, released, name, like, key):
-    members = [Result.load(released[name]["folder"]), give(like, "seed=5")]
+    members = [Result.load(released[name]["folder"]), give(like, "seed=5", *RELEASED_BELIEF)]
     pool = Result.load(bdlrun("pool", *(m.folder for m in members), "--out", "more").folder)
     weights = [member.metrics["draws"] for member in members]
     expected = np.average([member.predictions()[key] for member in members], 0, weights)
@@ -161,7 +164,7 @@ def test_a_posterior_without_a_probe_checks_what_it_can(released, monkeypatch, c
 
 
 def test_an_old_run_of_an_own_network_pools_with_a_new_one(bdlrun, released):
-    new = give("factory_finished", "seed=5")
+    new = give("factory_finished", "seed=5", *RELEASED_BELIEF)
     command = "pool", released["factory_finished"]["folder"], new.folder, "--out", "both"
     assert "--trust-code" in bdlrun(*command).err
     assert bdlrun(*command, "--trust-code").metrics["draws"] == 6

@@ -95,11 +95,13 @@ class TunedStep:
     ) -> Tensor:
         """Which chains did not blow up in an epoch from `before`, with this log-likelihood."""
         prior, hotter = problem.prior.log_density, max(1, temperature)
-        slack = problem.rows * problem.typical_weight / 10
+        slack: Tensor | float = problem.rows * problem.typical_weight / 10
         log_density, log_likelihood_before = (
             log_likelihood + prior(theta),
             self.log_density - prior(before),
         )
+        if problem.source.are_augmented:  # each epoch has other rows, which fit better or worse
+            slack = slack + 10 * log_likelihood_before.abs() / problem.rows**0.5
         # In equilibrium the log-posterior is 1/2 nat per parameter below its maximum, and the
         # log-likelihood 1/2 nat per parameter that the data determines. Both are tested, since a
         # network that predicts its noise can blow up and still pass the first test.

@@ -8,15 +8,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.checks import positive, setting
+from bdlrun.checks import at_least, positive, setting
 from bdlrun.methods.auto.choice import choose
 from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.tempering import TemperedMethod
-from bdlrun.network.streamed_inputs import subset_of
 from bdlrun.text.remarks import Remark
 
 _WATCHED_ROWS = 128
@@ -50,7 +48,7 @@ class Auto(TemperedMethod[AutoState]):
 
     seconds: float = setting(60.0, positive)
     tolerance: float = setting(0.03, positive)
-    budget: int | None = setting(None, positive)
+    budget: int | None = setting(None, at_least, 60)
 
     kind = "auto"
     title = "Automatic method"
@@ -62,10 +60,7 @@ class Auto(TemperedMethod[AutoState]):
         self.chosen, self._reason = choice.method.bind(choice.problem, self.seed), choice.reason
         self.problem, plan = self.chosen.problem, self.chosen.plan
         self.is_linearised = self.chosen.is_linearised  # type: ignore[misc]
-        rows = np.linspace(
-            0, self.problem.rows - 1, min(self.problem.rows, _WATCHED_ROWS), dtype=int
-        )
-        self._watched = subset_of(self.problem.inputs, rows.tolist()), self.problem.targets[rows]
+        self._watched = self.problem.some_rows(_WATCHED_ROWS)
         draws = plan.draws_per_chain
         doublings = min(_MOST_DOUBLINGS, int(math.log2(max(1, draws / (2 * _FEWEST_DRAWS)))))
         is_open = doublings and plan.is_mcmc and not self.budget

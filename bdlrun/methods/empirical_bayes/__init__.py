@@ -17,7 +17,7 @@ from bdlrun.core.problem import Problem
 from bdlrun.kernels.timing import compiling_uncounted
 from bdlrun.likelihoods.weighted import Weighted
 from bdlrun.methods.empirical_bayes import laplace_em, pilot
-from bdlrun.methods.empirical_bayes.groups import Groups, predicts_noise, some_rows
+from bdlrun.methods.empirical_bayes.groups import SOME_ROWS, Groups, predicts_noise
 from bdlrun.network.streamed_inputs import subset_of
 from bdlrun.priors import Prior
 from bdlrun.priors.density import open_slots
@@ -170,6 +170,6 @@ def _relevance(groups: Groups, name: str, log_v: Tensor) -> list[float]:
 
 @torch.no_grad()
 def _noise_varies(problem: Problem, theta: Tensor, rows: int) -> bool:
-    outputs = problem.network.outputs(theta, some_rows(problem)[0])
+    outputs = problem.network.outputs(theta, problem.some_rows(SOME_ROWS)[0])
     log_stds = problem.likelihood.unweighted.distribution(outputs).stddev.log()
     return rows * log_stds.mean(0).var(0, correction=0).max().item() >= _NATS_FOR_A_PREDICTED_NOISE

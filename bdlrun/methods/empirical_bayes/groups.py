@@ -13,10 +13,9 @@ from bdlrun.core.gauss_newton import last_layer_slots
 from bdlrun.core.problem import Problem
 from bdlrun.network.flat import FlatNetwork
 from bdlrun.network.slots import Slot
-from bdlrun.network.streamed_inputs import subset_of
 from bdlrun.priors.density import PriorDensity
 
-_SOME_ROWS = 1000
+SOME_ROWS = 1000
 _SHARE_OF_A_STEADY_NOISE = 1e-5
 
 
@@ -52,7 +51,7 @@ class Groups:
         for slot in slots:
             mean_squares, of_noise, gains = torch.ones(()), torch.tensor(False), torch.ones(())
             if by_input := _takes_the_inputs(problem, slot):
-                rows = some_rows(problem)[0].cpu()
+                rows = problem.some_rows(SOME_ROWS)[0].cpu()
                 input_variances[slot.name] = rows.var(0, correction=0)
                 gains = 1 + rows.shape[1] * _clear_correlations(problem, rows)
                 # A rare or constant input gets no more room than a standardised one.
@@ -116,18 +115,12 @@ def predicts_noise(problem: Problem) -> bool:
     return each.has_noise and each.model_outputs == 2
 
 
-def some_rows(problem: Problem) -> tuple[Tensor, Tensor]:
-    """Inputs and targets from all over the training rows."""
-    rows = list(range(0, problem.rows, math.ceil(problem.rows / _SOME_ROWS)))
-    return torch.cat([*subset_of(problem.inputs, rows).split(_SOME_ROWS)]), problem.targets[rows]
-
-
 def _clear_correlations(problem: Problem, inputs: Tensor) -> Tensor:
     """Each input's squared correlation with the targets, less the most that chance would give.
 
     Among thousands of inputs, the pilot chains would take too long to find these.
     """
-    targets = problem.likelihood.without_weights(some_rows(problem)[1]).cpu()
+    targets = problem.likelihood.without_weights(problem.some_rows(SOME_ROWS)[1]).cpu()
     if not targets.is_floating_point() and targets.ndim == 1:
         targets = functional.one_hot(targets)
     x, y = (
@@ -151,16 +144,16 @@ def _mean_square_of_targets(problem: Problem) -> float:
 
 
 def _takes_the_inputs(problem: Problem, slot: Slot) -> bool:
-    """Whether column j multiplies input j: then it gets no gradient where that input is 0."""
+    """Whether column j multiplies input j: then one row's gradient is in proportion to it."""
     network = problem.network
     if network.body is not None or len(slot.shape) != 2 or slot.shape[1:] != network.input_shape:
         return False
     if problem.source.parts or not network.example.is_floating_point():
         return False
-    is_odd = torch.arange(slot.shape[1], device=problem.device) % 2 == 1
-    theta = network.trial_draws()[:1].requires_grad_()
+    theta, row = network.trial_draws()[:1].requires_grad_(), network.example.norm(dim=1).argmax()
     with torch.enable_grad():
-        outputs = network.own_outputs(theta, torch.where(is_odd, 0.0, network.example))
-        (gradient,) = torch.autograd.grad(outputs.sum(), theta)
+        outputs = network.own_outputs(theta, network.example)
+        (gradient,) = torch.autograd.grad(outputs[0, row].sum(), theta)
     columns = gradient[0, slot.span].view(slot.shape)
-    return bool(columns.any() and not columns[:, is_odd].any())
+    along = columns @ functional.normalize(network.example[row], dim=0)
+    return bool(along.norm() > 0.9999 * columns.norm())
