@@ -144,3 +144,11 @@ def test_the_estimator_predicts_a_noise_that_varies():
     regressor = BayesianRegressor(hidden=(8,), random_state=0).fit(x, y)
     low, high = regressor.predict([[0, -1.5], [0, 1.5]], return_std=True)[1]
     assert high > 3 * low
+
+
+@pytest.mark.usefixtures("longer_pilots")
+def test_classes_that_can_be_separated_do_not_carry_the_variances_off():
+    module, x = nn.Sequential(nn.Linear(2, 32), nn.GELU(), nn.Linear(32, 2)), torch.randn(100, 2)
+    posterior = bdlrun.sample(module, (x, (x[:, 0] > 0).long()), methods.MCLMC(budget=2000))
+    log_odds = posterior(x).diff().abs().median()
+    assert 3 < log_odds < 25

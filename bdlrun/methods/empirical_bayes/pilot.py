@@ -37,6 +37,8 @@ _TUNING_ROUNDS = 20
 _FORGETTING, _LANGEVIN_STEP = 0.1, 1.0
 _ROUNDS_TO_HALVE_FORGETTING = 30
 _ENERGY_VARIANCE = 5e-4
+# Once the median row's class is this sure, the variances rise no further.
+_LEAST_DOUBT, _WATCHED_ROWS = 1e-4, 64
 
 
 class Pilot:
@@ -47,6 +49,8 @@ class Pilot:
         self._hyperprior, self._noise = Hyperprior(groups.is_of_input), groups.sizes / 2
         self._route = problem.full_gradients(CHAINS).route
         self._generator = derive_on(torch.device("cpu"), 0, "pilot")
+        self._watched = problem.some_rows(_WATCHED_ROWS)
+        self._ceiling: Tensor | None = None
         self._set(groups.first_guess)
 
     def _set(self, log_v: Tensor) -> None:
@@ -114,6 +118,27 @@ class Pilot:
         h = _LANGEVIN_STEP / (centring * n / 2 + self._hyperprior.information())
         xi = torch.randn(len(h), generator=self._generator, device="cpu")
         change = (h / 2 * slope + h.sqrt() * xi).clamp(-1, 1) * ~groups.is_held
+        if self._ceiling is None and self._is_too_sure(theta):
+            self._ceiling = self._highest_so_far(w)
+        if self._ceiling is not None:
+            change = change.minimum(self._ceiling - self.log_v)
         self._set(self.log_v + change)
         stretch = ((1 - centring) * change / 2).expm1()
         return theta + w * groups.spread(stretch, torch.zeros_like(prior.mean))
+
+    def _highest_so_far(self, w: Tensor) -> Tensor:
+        """With room for weights that were given. All inputs get that of the highest."""
+        groups = self._groups
+        mean_squares = groups.sums(w.square()).mean(0) / self._sizes
+        log_v = self.log_v.maximum(groups.usual).maximum(mean_squares.log())
+        return log_v.where(groups.is_of_input, -math.inf).max().where(groups.is_of_input, log_v)
+
+    @torch.no_grad()
+    def _is_too_sure(self, theta: Tensor) -> bool:
+        """Classes that can be separated set the variances no limit, and they would drift up."""
+        (inputs, targets), likelihood = self._watched, self._problem.likelihood
+        if likelihood.task != "classification":
+            return False
+        outputs = self._problem.network.outputs(theta, inputs)
+        log_probs = likelihood.unweighted.log_prob(outputs, likelihood.without_weights(targets))
+        return log_probs.median().item() > -_LEAST_DOUBT
