@@ -21,3 +21,7 @@ def seconds_for_a_step(problem: Problem, chains: int, rows: int | None = None) -
     if recognise(problem.network, problem.likelihood) and problem.prior.kernel_form:
         return update + multiplications / _KERNEL_RATE
     return update + multiplications / _AUTOGRAD_RATE + _SECONDS_FOR_AUTOGRAD
+
+
+def seconds_for_an_epoch(problem: Problem, chains: int, batch_size: int) -> float:
+    return max(1, problem.rows / batch_size) * seconds_for_a_step(problem, chains, batch_size)

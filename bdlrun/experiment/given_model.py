@@ -189,10 +189,11 @@ def _spread_rows(dataset: Dataset, count: int) -> Tensor:
 
 
 def _count_outputs(module: nn.Module, rows: Tensor, chosen: Likelihood, dataset: Dataset) -> int:
-    outputs = likelihood_for(dataset, chosen).model_outputs
+    likelihood = likelihood_for(dataset, chosen)
+    outputs = likelihood.model_outputs
     is_binary = (len(dataset.class_names), outputs) == (2, 2) and not dataset.target_names
     allowed: tuple[int, ...] = (outputs, 1) if is_binary and chosen.kind == "auto" else (outputs,)
-    if chosen.noise_std == "auto" and likelihood_for(dataset, chosen).of_one_target.has_noise:
+    if chosen.noise_std == "auto" and likelihood.of_one_target.has_noise:
         allowed = (outputs, dataset.target_count)
     return adoption.count_outputs(module, rows, allowed, _outputs_remedy(chosen, dataset))
 

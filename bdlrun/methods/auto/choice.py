@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.core.pace import seconds_for_a_step
+from bdlrun.core.pace import seconds_for_a_step, seconds_for_an_epoch
 from bdlrun.core.problem import Problem
 from bdlrun.methods.adaptation.arrival import mode_is_near_the_bulk
 from bdlrun.methods.approximate.laplace import Laplace
@@ -72,6 +72,5 @@ def choose(problem: Problem, seconds: float, budget: int | None, seed: int) -> C
 
 def _affordable_epochs(problem: Problem, seconds: float) -> int:
     """Summed over two chains."""
-    batches = max(1, problem.rows / _BATCH_SIZE)
-    epochs = 2 * seconds / (batches * seconds_for_a_step(problem, 2, _BATCH_SIZE))
+    epochs = 2 * seconds / seconds_for_an_epoch(problem, 2, _BATCH_SIZE)
     return int(np.clip(epochs, _FEWEST_EPOCHS, _MOST_EPOCHS))

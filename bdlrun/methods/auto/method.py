@@ -32,6 +32,10 @@ class AutoState:
     # For each draw's number and each watched row, its target's density, summed over the chains.
     densities: Tensor
 
+    @property
+    def can_double(self) -> bool:
+        return 0 < 4 * self.settling <= len(self.densities)
+
 
 @dataclass(kw_only=True)
 class Auto(TemperedMethod[AutoState]):
@@ -92,8 +96,7 @@ class Auto(TemperedMethod[AutoState]):
         return state, replace(step, work=step.work + rest, draws=self._counted(state, draws))
 
     def _must_double(self, state: AutoState) -> bool:
-        is_possible = 4 * state.settling <= len(state.densities)
-        return is_possible and _change(state.densities[: state.settling]) > self.tolerance
+        return state.can_double and _change(state.densities[: state.settling]) > self.tolerance
 
     @torch.no_grad()
     def _watch(self, state: AutoState, draws: Draws) -> None:
@@ -124,7 +127,7 @@ class Auto(TemperedMethod[AutoState]):
         notes, warnings = [Remark("chosen_method", text), *report.notes], list(report.warnings)
         if change <= self.tolerance:
             notes.append(Remark("stable", f"{verdict}, so the predictions are stable."))
-        elif state.settling and 4 * state.settling <= len(state.densities):
+        elif state.can_double:
             notes.append(
                 Remark("not_stable", f"{verdict}. For steadier ones, lower method.tolerance.")
             )

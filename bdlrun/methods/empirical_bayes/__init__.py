@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from bdlrun.compute.clock import collecting_uncounted
 from bdlrun.compute.devices import repeatable
 from bdlrun.compute.randomness import derive
-from bdlrun.core.pace import seconds_for_a_step
+from bdlrun.core.pace import seconds_for_a_step, seconds_for_an_epoch
 from bdlrun.core.problem import Problem
 from bdlrun.kernels.timing import compiling_uncounted
 from bdlrun.likelihoods.weighted import Weighted
@@ -156,8 +156,7 @@ def _affordable(problem: Problem) -> tuple[Problem, int]:
 
 
 def _affordable_epochs(problem: Problem) -> int:
-    batches = max(1, problem.rows / laplace_em.BATCH_SIZE)
-    seconds = laplace_em.ROUNDS * batches * seconds_for_a_step(problem, 1, laplace_em.BATCH_SIZE)
+    seconds = laplace_em.ROUNDS * seconds_for_an_epoch(problem, 1, laplace_em.BATCH_SIZE)
     return int(np.clip(2 * _SECONDS / seconds, 1, _MOST_EPOCHS))
 
 
