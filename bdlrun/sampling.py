@@ -4,7 +4,7 @@ import copy
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -124,19 +124,17 @@ def sample(
     checks.require(
         isinstance(seed, int | np.integer) and seed >= 0, "seed", seed, "a whole number from 0"
     )
-    with devices.exact_arithmetic(), devices.explained_memory_errors(method):
+    with devices.exact_arithmetic(), devices.explained_memory_errors(method), ExitStack() as held:
         rows = assembly.rows_from(data, row_weights)
         problem, origin = problem_of(module, rows, prior, likelihood, start, device)
+        held.enter_context(devices.repeatable(problem.device))
         if learned := learned_for(problem, origin, progress_bar):
             origin = replace(origin, prior=learned.fixed(origin.prior))  # type: ignore[arg-type]
             problem = problem.under(origin.prior)  # type: ignore[arg-type]
         bound, tally = method.bind(problem, int(seed)), Tally()
         plan, kept = bound.plan, KeptDraws(bound, max_bytes)
 
-        with (
-            devices.repeatable(problem.device),
-            showing_progress(method.kind, plan, 0, progress_bar, _SECONDS_BEFORE_A_BAR) as show,
-        ):
+        with showing_progress(method.kind, plan, 0, progress_bar, _SECONDS_BEFORE_A_BAR) as show:
 
             def after_step(state: Any, step: Step) -> None:
                 if step.draws is not None:

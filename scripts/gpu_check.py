@@ -277,6 +277,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="tiny sizes: the speeds mean nothing")
     models = comparisons.MODELS
     parser.add_argument("--models", nargs="+", choices=models, default=models)
+    parser.add_argument("--only", choices=("checks", "speeds"), help="leave the others out")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--seconds", type=float, default=460, help="stop after this long")
     arguments = parser.parse_args()
@@ -299,8 +300,8 @@ def main() -> int:
     options = device, list(dict.fromkeys(arguments.models)), arguments.quick
     compiled = not arguments.no_compile and device.type != "mps"
     sections = {
-        "Against the CPU": list(Checks(*options).lines()),
-        "Speed": list(Speeds(*options, compiled).lines()),
+        "Against the CPU": [] if arguments.only == "speeds" else list(Checks(*options).lines()),
+        "Speed": [] if arguments.only == "checks" else list(Speeds(*options, compiled).lines()),
     }
     outcome = Outcome(device, [name for lines in sections.values() for name, _ in lines])
     timer = threading.Timer(arguments.seconds, outcome.give_up)

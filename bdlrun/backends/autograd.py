@@ -43,10 +43,7 @@ class Autograd(Route):
     def _compile(self) -> ByRow:
         # All runs of a process share this function, and torch compiles one only so many times.
         torch.compiler.reset()
-        on_cuda = self.problem.device.type == "cuda"
-        return torch.compile(
-            self._by_row, dynamic=False, mode="reduce-overhead" if on_cuda else None
-        )
+        return torch.compile(self._by_row, dynamic=False)
 
     def _differentiate(
         self, by_row: ByRow, theta: Tensor, inputs: Tensor, targets: Tensor
@@ -58,8 +55,7 @@ class Autograd(Route):
             theta = theta.detach().requires_grad_()
             values = by_row(theta, inputs, targets)
             (gradient,) = torch.autograd.grad(values.sum(), theta)
-        # A CUDA graph reuses its output's memory at the next call.
-        return precise(values.detach()).sum(-1), gradient.clone() if self.is_compiled else gradient
+        return precise(values.detach()).sum(-1), gradient
 
     def _by_group(
         self, members: int, compute: Callable[[slice], tuple[Tensor, Tensor]]

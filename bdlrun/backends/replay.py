@@ -1,6 +1,8 @@
 """Replaying a step as a CUDA graph: one launch in place of one for each of its operations."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,79 +11,116 @@ from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.compute.clock import uncounted
 
 NAME = "A CUDA graph"
-_WARM_UP_STEPS = 3
+_WARM_UP_STEPS = 2
+
+Tensors = Sequence[Tensor]
+
+
+class _Recording(NamedTuple):
+    replay: Callable[[], None]
+    # A graph always works on the same memory. These are the step's arguments.
+    buffers: list[Tensor]
+    rows: int
 
 
 class Replay:
-    """Repeats `state = step(*state, *inputs)`, for a pure function of tensors.
+    """Repeats `state = step(*state, *inputs)`. The step may overwrite the state.
 
-    All that varies between calls must be among those tensors, whose shapes stay the same. The step
-    may not read a value back or draw random numbers. If its graph fails, it runs as it is.
+    All that varies between calls must be among those tensors. The step may not read a value back
+    or draw random numbers. If its graph fails, it runs as it is.
     """
 
     devices: tuple[str, ...] = ("cuda",)
 
     def __init__(
-        self, problem: LogLikelihood, step: Callable[..., Sequence[Tensor]], wanted: bool = True
+        self, problem: LogLikelihood, step: Callable[..., Tensors], wanted: bool = True
     ) -> None:
         self._problem, self._step = problem, step
         self.is_on = wanted and problem.device.type in self.devices and not problem.is_streamed
-        self._replay: Callable[[], None] | None = None
-        self._buffers: list[Tensor] = []
-        self._rows_in_a_step = 0
+        self._by_shapes: dict[tuple[torch.Size, ...], _Recording] = {}
 
-    def __call__(
-        self, state: Sequence[Tensor], inputs: Sequence[Tensor], times: int = 1
-    ) -> Sequence[Tensor]:
-        if self.is_on and self._replay is None:
-            self._prepare(state, inputs)
-        if self._replay is None:
-            for _ in range(times):
-                state = self._step(*state, *inputs)
+    def __call__(self, state: Tensors, inputs: Tensors, times: int = 1) -> Tensors:
+        return self.scan(state, inputs, [()] * times)
+
+    def scan(self, state: Tensors, inputs: Tensors, by_step: Sequence[Tensors]) -> Tensors:
+        """A step for each entry of `by_step`, which holds that step's last arguments."""
+        recording = self._recording(state, [*inputs, *by_step[0]]) if by_step else None
+        if recording is None:
+            for own in by_step:
+                state = self._step(*state, *inputs, *own)
             return state
-        torch._foreach_copy_(self._buffers, [*state, *inputs])
-        for _ in range(times):
-            self._replay()
-        self._problem.rows_seen += times * self._rows_in_a_step
-        return [each.clone() for each in self._buffers[: len(state)]]
+        shared = len(state) + len(inputs)
+        _copy(recording.buffers[:shared], [*state, *inputs])
+        for own in by_step:
+            _copy(recording.buffers[shared:], own)
+            recording.replay()
+        self._problem.rows_seen += len(by_step) * recording.rows
+        return _clones(recording.buffers[: len(state)])
+
+    def _recording(self, state: Tensors, inputs: Tensors) -> _Recording | None:
+        if not self.is_on:
+            return None
+        shapes = tuple(each.shape for each in (*state, *inputs))
+        if shapes not in self._by_shapes and (made := self._record(state, inputs)):
+            self._by_shapes[shapes] = made
+        return self._by_shapes.get(shapes)
 
     @uncounted()
-    def _prepare(self, state: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    def _record(self, state: Tensors, inputs: Tensors) -> _Recording | None:
         problem, seen = self._problem, self._problem.rows_seen
-        once = self._step(*state, *inputs)
-        self._rows_in_a_step = problem.rows_seen - seen
-        twice, reason = self._step(*once, *inputs), None
-        buffers = [each.clone() for each in (*state, *inputs)]
+        once = self._step(*_clones(state), *inputs)
+        rows = problem.rows_seen - seen
+        twice, buffers = self._step(*once, *inputs), _clones([*state, *inputs])
 
-        def step_in_place() -> None:  # a graph always works on the same memory
-            torch._foreach_copy_(buffers[: len(state)], list(self._step(*buffers)))
+        def step_in_place() -> None:
+            _copy(buffers[: len(state)], self._step(*buffers))
 
         try:
             replay = record(step_in_place, problem.device)
-            torch._foreach_copy_(buffers, [*state, *inputs])
+            _copy(buffers, [*state, *inputs])
             replay()
             replay()
             pairs = zip(buffers, twice, strict=False)
-            if not all(torch.allclose(*pair, 1e-4, 1e-6, equal_nan=True) for pair in pairs):
-                reason = "its results differ from those of the plain steps"
+            if all(torch.allclose(*pair, 1e-4, 1e-6, equal_nan=True) for pair in pairs):
+                return _Recording(replay, buffers, rows)
+            reason = "its results differ from those of the plain steps"
         except RuntimeError as error:  # such as for a module that reads a value back
             reason = f"it raised {str(error).strip().partition(chr(10))[0][:200]}"
-        problem.rows_seen = seen
-        if reason:
-            problem.network.declined[NAME], self.is_on = reason, False
-        else:
-            self._replay, self._buffers = replay, buffers
+        finally:
+            problem.rows_seen = seen
+        problem.network.declined[NAME], self.is_on = reason, False
+        return None
+
+
+def _copy(buffers: Tensors, values: Tensors) -> None:
+    for buffer, each in zip(buffers, values, strict=True):
+        buffer.copy_(each)
+
+
+def _clones(tensors: Tensors) -> list[Tensor]:
+    return [each.clone() for each in tensors]
 
 
 def record(work: Callable[[], object], device: torch.device) -> Callable[[], None]:
-    """As torch's notes on CUDA graphs ask, the work is first warmed up on a side stream."""
-    with torch.cuda.device(device):
-        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(_WARM_UP_STEPS):
+    """As torch's notes on CUDA graphs ask, the work is first warmed up on a side stream.
+
+    A wait for the host is an error already then, since a capture that fails leaves torch's
+    generator and allocator half way through it.
+    """
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    debug_mode = torch.cuda.get_sync_debug_mode()
+    side.wait_stream(torch.cuda.current_stream(device))
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(side), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                for _ in range(_WARM_UP_STEPS):
+                    work()
+            finally:
+                torch.cuda.set_sync_debug_mode(debug_mode)
+            with torch.cuda.graph(graph, stream=side):
                 work()
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph, stream=side):
-            work()
+    finally:
+        torch.cuda.current_stream(device).wait_stream(side)
     return graph.replay

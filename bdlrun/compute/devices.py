@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bdlrun.errors import BdlrunError, UsageError
 
@@ -28,13 +29,20 @@ def resolve_device(name: str | torch.device) -> torch.device:
         name = "cuda" if usable_gpus() else "mps" if torch.backends.mps.is_available() else "cpu"
     # Parsed here, because torch wraps a large index round: its cuda:256 is cuda:0.
     if cuda := re.fullmatch(r"cuda(?::(\d+))?", name):
-        index, gpus = int(cuda[1] or 0), usable_gpus()
-        if index < gpus:
+        gpus = usable_gpus()
+        index = int(cuda[1]) if cuda[1] else min(gpus, default=0)
+        if index in gpus:
             # cuBLAS repeats its results only with a fixed workspace, which it reads when it starts.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             return torch.device("cuda", index)
+        if torch.cuda.is_available() and index < torch.cuda.device_count():
+            capability = ".".join(map(str, torch.cuda.get_device_capability(index)))
+            raise UsageError(
+                f"device={name} has the compute capability {capability}, for which this torch has "
+                "no kernels. Install a build of torch that has, or use device=cpu."
+            )
         if gpus:
-            names = " or ".join(f"cuda:{gpu}" for gpu in range(gpus))
+            names = " or ".join(f"cuda:{gpu}" for gpu in gpus)
             raise UsageError(f"device={name} is not there. Use {names}.")
         raise UsageError(
             f"device={name} is not there: torch finds no usable GPU. Check the driver and "
@@ -47,9 +55,20 @@ def resolve_device(name: str | torch.device) -> torch.device:
     return torch.device(name)
 
 
-def usable_gpus() -> int:
+def usable_gpus() -> list[int]:
     # The count alone includes GPUs whose driver is too old for this torch.
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [gpu for gpu in range(count) if _has_kernels(*torch.cuda.get_device_capability(gpu))]
+
+
+def _has_kernels(major: int, minor: int) -> bool:
+    """Machine code (`sm_80`) serves the rest of its generation, and PTX every later GPU."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # A build for AMD's GPUs names neither.
+    return not built or any(
+        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major)
+        for kind, a, b in built
+    )
 
 
 def precise(values: Tensor) -> Tensor:
@@ -142,7 +161,8 @@ def repeatable(device: torch.device) -> Iterator[list[str]]:
     torch.use_deterministic_algorithms(True, warn_only=True)
     settings.fill_uninitialized_memory = False  # nothing here reads before it has written
     try:
-        with warnings.catch_warnings():
+        # The fused kernels of attention repeat their results only where a lack is an error.
+        with warnings.catch_warnings(), sdpa_kernel(SDPBackend.MATH):
             warnings.filterwarnings("always", ".*deterministic")
             warnings.showwarning = note  # type: ignore[assignment]
             yield lacking

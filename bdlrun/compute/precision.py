@@ -15,9 +15,8 @@ def lacks_hardware_for(precision: str, device: torch.device) -> str | None:
     if device.type == "cuda":
         is_supported = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        has_instructions = (
-            torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        )
+        cpu = torch.cpu.get_capabilities()
+        has_instructions = any(cpu.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
         is_supported = precision == "bfloat16" and (device.type == "mps" or has_instructions)
     if precision == "float32" or is_supported:
         return None

@@ -1,13 +1,11 @@
 """The log-posterior's gradient: the likelihood, its factor N / n and the prior, in one place."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from bdlrun.backends.base import Route
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.backends.replay import Replay
 from bdlrun.priors.density import PriorDensity
 
 
@@ -74,10 +72,6 @@ class PosteriorGradients:
             gradient.mul_(weight)
         self.prior.add_gradient(gradient, theta, prior_weight, anchors)
         return log_likelihood, gradient
-
-    def replayed(self, step: Callable[..., Sequence[Tensor]], wanted: bool = True) -> Replay:
-        """A step that takes these gradients. A compiled route is a CUDA graph already."""
-        return Replay(self.problem, step, wanted and not self.route.is_compiled)
 
     def _factor(self, rows: Tensor | None) -> float:
         return 1.0 if rows is None else self._population / rows.shape[1]

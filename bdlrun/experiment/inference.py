@@ -41,6 +41,19 @@ def infer(
     wait: bool = False,
 ) -> Result:
     """`label` names it in messages. With `wait`, it waits for a process that has begun it."""
+    with repeatable(setup.problem.device) as lacking:
+        return _infer(config, setup, reference, folder, label, wait, lacking)
+
+
+def _infer(
+    config: Config,
+    setup: Setup,
+    reference: ReferenceChoice,
+    folder: RunFolder,
+    label: str | None,
+    wait: bool,
+    lacking: list[str],
+) -> Result:
     problem, kind, lengths = setup.problem, config.method.kind, config.evaluation.chain_lengths
     earlier = _continued(config, folder)
     versions = [each.record["identity"]["method_version"] for each in (folder, earlier) if each]
@@ -90,10 +103,7 @@ def infer(
             log.info("%s on %s (%s): %s", label, problem.device, plan.execution, folder.path)
             state = driver.resumed_state()
             state = state or (continued_state(earlier, driver) if earlier else driver.fresh_state())
-            with (
-                repeatable(problem.device) as lacking,
-                showing_progress(label, plan, state.progress.work) as show,
-            ):
+            with showing_progress(label, plan, state.progress.work) as show:
                 driver.run(state, assessment, show)
 
             report = method.report(state.method)

@@ -43,7 +43,11 @@ class Preprocessing:
         if images.shape[2:] != (size, size):
             images = functional.resize(images, [resize], InterpolationMode(interpolation))
             images = functional.center_crop(images, [size])
-        mean, std = (images.new_tensor(each)[:, None, None] for each in (self.mean, self.std))
+        # Filled in on the device, since a CUDA graph cannot copy from the host.
+        mean, std = (
+            torch.stack([images.new_full((1, 1), value) for value in by_channel])
+            for by_channel in (self.mean, self.std)
+        )
         return (images - mean) / std
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
+from torch.overrides import TorchFunctionMode
 
 from bdlrun.errors import UsageError
 from bdlrun.own_code import user_code
@@ -59,6 +60,21 @@ def unvalidated(distribution: Distribution) -> Distribution:
             vars(own)[name] = unvalidated(part)
     own._validate_args = False
     return own
+
+
+def moved_to(device: torch.device, distribution: Distribution) -> Distribution:
+    """A copy with every tensor on the device, however deep in its parts, transforms or bounds."""
+
+    class Moving(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func is Tensor.__deepcopy__:
+                return args[0].detach().to(device)
+            return func(*args, **(kwargs or {}))
+
+    with Moving():
+        return copy.deepcopy(distribution)
 
 
 def log_prob_in_support(distribution: Distribution, values: Tensor) -> Tensor:

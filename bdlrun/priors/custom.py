@@ -18,6 +18,7 @@ from bdlrun.own_code.distributions import (
     checked_distribution,
     is_unbounded,
     log_prob_in_support,
+    moved_to,
     require_complete,
     sample_with,
     unvalidated,
@@ -45,7 +46,7 @@ class Custom(Prior):
     factory: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     # These are not fields, since a stored run cannot hold them.
-    distribution = _unvalidated = cast(Any, None)
+    distribution = _by_device = cast(Any, None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,7 +84,7 @@ class Custom(Prior):
             raise UsageError("A custom prior must be continuous. Give one with a density.")
         own._validate_args = False
         loaded = replace(self, variance=_variance_of(own))
-        loaded.distribution, loaded._unvalidated = own, unvalidated(own)
+        loaded.distribution, loaded._by_device = own, {}
         # A bounded one is widened about 0, so that positive weights stay positive.
         loaded.centre = _centre_of(own) if is_unbounded(own) else 0.0
         return loaded
@@ -93,8 +94,10 @@ class Custom(Prior):
         return not is_unbounded(self.distribution)
 
     def standard_log_prob(self, z: Tensor) -> Tensor:
-        std = math.sqrt(self.variance)
-        return log_prob_in_support(self._unvalidated, z * std + self.centre) + math.log(std)
+        if z.device not in self._by_device:
+            self._by_device[z.device] = moved_to(z.device, unvalidated(self.distribution))
+        own, std = self._by_device[z.device], math.sqrt(self.variance)
+        return log_prob_in_support(own, z * std + self.centre) + math.log(std)
 
     def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
         draws = sample_with(self.distribution, rng, size).flatten().cpu().numpy()

@@ -17,7 +17,7 @@ def least_used_gpu(device: str, sweep_folder: Path) -> Iterator[str]:
     gpus = usable_gpus()
     if not gpus or device not in ("auto", "cuda"):
         raise UsageError(
-            f"spread_gpus=true needs device=auto or cuda, and a GPU; torch sees {gpus}. "
+            f"spread_gpus=true needs device=auto or cuda, and a GPU; torch sees {len(gpus)}. "
             "Leave spread_gpus out."
         )
     with ExitStack() as held:
@@ -26,5 +26,5 @@ def least_used_gpu(device: str, sweep_folder: Path) -> Iterator[str]:
                 held.enter_context(FileLock(sweep_folder / f".gpu-place-{place}", timeout=0))
             except Timeout:
                 continue
-            yield f"cuda:{place % gpus}"
+            yield f"cuda:{gpus[place % len(gpus)]}"
             return

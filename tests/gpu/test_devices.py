@@ -30,7 +30,9 @@ PRESENT = ["cuda:0"] * torch.cuda.is_available() + ["mps:0"] * torch.backends.mp
 def machine(monkeypatch):
     import torch._dynamo  # it looks at the real functions when it is imported
 
-    def with_devices(gpus=0, driver=True, mps=False):
+    def with_devices(gpus=0, driver=True, mps=False, capabilities=((8, 6),) * 4):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu=0: capabilities[gpu])
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_80", "sm_90", "compute_90"])
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: driver and gpus > 0)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
@@ -45,6 +47,8 @@ def machine(monkeypatch):
         ({"mps": True}, "auto", "mps"),
         ({"gpus": 2}, "auto", "cuda:0"),
         ({"gpus": 2, "driver": False}, "auto", "cpu"),
+        ({"gpus": 1, "capabilities": [(7, 0)]}, "auto", "cpu"),
+        ({"gpus": 2, "capabilities": [(7, 0), (12, 0)]}, "auto", "cuda:1"),
         ({"gpus": 2}, "cuda", "cuda:0"),
         ({"gpus": 2}, "cuda:1", "cuda:1"),
         ({"gpus": 2}, "cpu", "cpu"),
@@ -58,6 +62,7 @@ def test_device_names(machine, devices, name, expected):
 @pytest.mark.parametrize(
     ("devices", "name", "remedy"),
     [
+        ({"gpus": 1, "capabilities": [(7, 0)]}, "cuda", "capability 7.0"),
         ({}, "cuda", "CUDA_VISIBLE_DEVICES"),
         ({"gpus": 1, "driver": False}, "cuda", "Check the driver"),
         ({"gpus": 2}, "cuda:2", "Use cuda:0 or cuda:1"),

@@ -16,6 +16,8 @@ from tests.gpu.comparisons import MODELS
 from tests.problems import make_problem, random_dataset, small_problem
 
 META = torch.device("meta")
+# Torch lacks this for an Adam whose learning rate is a tensor. It works in place.
+torch.library.register_fake("aten::_fused_adam_.tensor_lr", lambda *tensors, **options: None)
 
 
 @cache

@@ -57,7 +57,7 @@ def test_a_method_that_accepts_or_rejects_refuses_it(bdlrun):
 
 
 def test_a_run_says_where_it_gains_nothing(bdlrun, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     assert lacks_hardware_for("bfloat16", CPU) is None
     outcome = bdlrun(*QUICK, *SHORT_HMC, "precision=tf32")
     assert "changes nothing" in outcome.err

@@ -3,6 +3,8 @@
 It repeats the recorded operations on the very same memory, and no Python in between.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,12 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bdlrun.backends import replay
-from bdlrun.methods import HMC, MCLMC, SGHMC, SGLD
+from bdlrun.methods import AE, HMC, MCLMC, SGHMC, SGLD
 from tests.networks.given import Applying
 from tests.problems import all_draws, make_problem, random_dataset
 
 HMC = HMC(iterations=12, warmup=8, chains=2, leapfrog_steps=4)
 OTHERS = [
+    AE(budget=6, epochs=2, batch_size=16, group_size=2),
+    replace(HMC, start="smc"),
     MCLMC(budget=24, chains=2),
     SGLD(budget=30, map_epochs=1, burn_in=2, batch_size=16),
     SGHMC(budget=12, map_epochs=1, burn_in=2, batch_size=16, lr=1e-3, search_lr=False),
@@ -70,7 +74,8 @@ def run(settings, function, monkeypatch, devices):
 def test_replayed_steps_are_the_plain_ones_and_count_alike(settings, recordings, monkeypatch):
     plain, counted = run(settings, torch.sin, monkeypatch, ())
     replayed, problem = run(settings, torch.sin, monkeypatch, ("cpu",))
-    assert (len(recordings), problem.network.declined) == (1, {})
+    assert 1 <= len(recordings) <= 3  # one for each kind of step, and each shape of its state
+    assert not problem.network.declined
     np.testing.assert_allclose(replayed, plain, atol=1e-6)
     assert problem.rows_seen == counted.rows_seen
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bdlrun.backends.replay import Replay
 from bdlrun.core.gradients import PosteriorGradients
 from bdlrun.methods.adaptation.temperature import configurational_temperature
 
@@ -26,7 +27,7 @@ class RepeatedLeapfrog:
                 theta, p, epsilon, M_inv, lambda at: gradients.with_likelihood(at, beta=beta)[1]
             )
 
-        self._gradients, self._replayed = gradients, gradients.replayed(step)
+        self._gradients, self._replayed = gradients, Replay(gradients.problem, step)
 
     def __call__(
         self, theta: Tensor, p: Tensor, epsilon: Tensor, M_inv: Tensor, beta: float, times: int
@@ -65,7 +66,7 @@ class RepeatedMclmc:
     ) -> None:
         self._gradients, self._dynamics, self._refresh = gradients, dynamics, refresh
         self._energy_error, self._limit = energy_error, limit
-        self._replayed = gradients.replayed(self._step, replay)
+        self._replayed = Replay(gradients.problem, self._step, replay)
 
     def __call__(
         self, chains: Chains, noise: Tensor, scale: Tensor, epsilon: Tensor

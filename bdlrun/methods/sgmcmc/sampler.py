@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bdlrun.backends.replay import Replay
 from bdlrun.checks import Count, at_least, auto_or_positive, enough_budget, positive, setting
 from bdlrun.compute.devices import precise, sharing_cores
 from bdlrun.compute.randomness import derive, derive_on
@@ -113,7 +114,7 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
         self._cycle_steps = self.cycle_epochs * self.batches.per_epoch
         if self._cycle_steps and self.lr == "auto":
             self._cycle_steps = max(self._cycle_steps, round(_SHORTEST_CYCLE / self.momentum_loss))
-        self._replayed_step = self.gradients.replayed(self._step_on_batch)
+        self._replayed_step = Replay(problem, self._step_on_batch)
         epochs = (self.budget - self._tuning_passes) // chains
         return Plan(
             chains=chains,

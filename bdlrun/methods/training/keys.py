@@ -1,6 +1,10 @@
 """The config keys of the methods that follow gradients on minibatches."""
 
+import math
 from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
 
 from bdlrun.checks import at_least, positive, setting, share
 from bdlrun.methods.adaptation.arrival import ArrivingMethod
@@ -23,6 +27,12 @@ class Adam:
     final_lr: float = setting(1e-5, at_least, 0)
     beta1: float = setting(0.9, share)
     beta2: float = setting(0.999, share)
+
+    def rates(self, steps: range, total: int) -> Tensor:
+        """The learning rates of these among a training's `total` steps."""
+        remaining = [(1 + math.cos(math.pi * step / total)) / 2 for step in steps]
+        drop = self.lr - self.final_lr
+        return self.final_lr + drop * torch.tensor(remaining, dtype=torch.float64, device="cpu")
 
 
 @dataclass(kw_only=True)

@@ -7,15 +7,16 @@ minibatches, and then the member climbs for as long as `arrival` finds it short 
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from bdlrun.backends.replay import Replay
 from bdlrun.compute import subnormals
-from bdlrun.compute.devices import precise, sharing_cores
+from bdlrun.compute.devices import precise, sent_to, sharing_cores
 from bdlrun.compute.randomness import derive
 from bdlrun.core.gradients import PosteriorGradients
 from bdlrun.core.problem import Problem
@@ -74,6 +75,8 @@ class Trainer:
         self._held_out_inputs = subset_of(problem.inputs, self._held_out)
         self.batches = Batches(problem, fitted, batching, seed, total_epochs, members)
         self.gradients = self.batches.gradients
+        # A recorded step holds a step's memory, so only the last optimiser's is kept.
+        self._replayed = lru_cache(1)(self._adam_steps)
 
     def group_from(self, first: int, chains: int) -> list[int]:
         """The next chains to train together, in groups as even as their limit allows."""
@@ -158,33 +161,46 @@ class Trainer:
             torch.arange(len(theta), device=rows.device)[:, None], rows
         ]
         first_step = training.epoch * batches.per_epoch
-        steps_taken = theta.new_full((), first_step)
-        log_likelihoods = []
-        for batch in range(batches.per_epoch):
+        rates = optimizer.rates(range(first_step, first_step + len(rows)), epochs * len(rows))
+        # CUDA's Adam takes its rate in float32.
+        rates = rates if theta.is_cpu else sent_to(theta.device, rates.float())
+        moving = theta, training.first_moment, training.second_moment
+        *moved, _, total = self._replayed(optimizer.beta1, optimizer.beta2).scan(
+            [*moving, theta.new_full((), first_step), precise(theta.new_zeros(len(theta)))],
+            [training.anchors],
+            list(zip(rows, targets, rates, strict=True)),
+        )
+        for old, new in zip(moving, moved, strict=True):
+            old.copy_(new)
+        training.epoch += 1
+        return total / (len(rows) * batches.size)
+
+    def _adam_steps(self, beta1: float, beta2: float) -> Replay:
+        def step(*tensors: Tensor) -> tuple[Tensor, ...]:
+            theta, first_moment, second_moment, taken, total, anchors, rows, targets, lr = tensors
             # Adam ignores a gradient's scale, and that of one batch does not overflow.
             log_likelihood, gradient = self.gradients.with_likelihood(
-                theta, rows[batch], targets=targets[batch], anchors=training.anchors, per_batch=True
+                theta, rows, targets=targets, anchors=anchors, per_batch=True
             )
-            remaining = (1 + math.cos(math.pi * (first_step + batch) / (epochs * len(rows)))) / 2
             adam(
                 [theta],
                 [gradient],
-                [training.first_moment],
-                [training.second_moment],
+                [first_moment],
+                [second_moment],
                 [],
-                [steps_taken],
+                [taken],
                 fused=True,
                 amsgrad=False,
-                beta1=optimizer.beta1,
-                beta2=optimizer.beta2,
-                lr=optimizer.final_lr + (optimizer.lr - optimizer.final_lr) * remaining,
+                beta1=beta1,
+                beta2=beta2,
+                lr=lr,
                 weight_decay=0.0,
                 eps=1e-8,
                 maximize=True,
             )
-            log_likelihoods.append(log_likelihood)
-        training.epoch += 1
-        return torch.stack(log_likelihoods).mean(0) / batches.size
+            return theta, first_moment, second_moment, taken, total + log_likelihood
+
+        return Replay(self.problem, step)
 
     def keep_best(self, training: Training, head_start: float = 0.0) -> None:
         """Keep each member's weights with the best anchored objective on the held-out rows.
