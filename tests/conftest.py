@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 import torch
 
-from bdlrun.experiment import learning
+from bdlrun.experiment import growing_reference, learning
 from bdlrun.experiment.caches import cache_folder
 from bdlrun.methods import empirical_bayes
 from bdlrun.methods.auto import choice
@@ -52,11 +52,13 @@ def seeded_layers():
 
 @pytest.fixture(autouse=True)
 def short_pilots(request, monkeypatch):
-    """A prior takes ten seconds to learn. Only tests marked `full_length` care how good it is."""
+    """A prior or a reference takes long. Only tests marked `full_length` care how good it is."""
     if not request.node.get_closest_marker("full_length"):
         monkeypatch.setattr(empirical_bayes, "_MOST_ROUNDS", 30)
         monkeypatch.setattr(empirical_bayes, "VERSION", "short")
         monkeypatch.setattr(choice, "_MOST_STEPS", 400)
+        monkeypatch.setattr(growing_reference, "_SECONDS", 0)
+        monkeypatch.setattr(growing_reference, "_FEWEST_PASSES", 10_000)
 
 
 @pytest.fixture(autouse=True)

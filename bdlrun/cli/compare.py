@@ -7,11 +7,21 @@ from bdlrun.cli.comparison import BUDGET, SEEDS, compare
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="bdlrun compare",
-        description="Run methods at one budget over several seeds, and rank them by their distance "
-        "to one reference. Runs that exist are reused, and stopped ones resume.",
-    )
+    options = parser_for(
+        "compare",
+        "Run methods at one budget over several seeds, and rank them by their distance to one "
+        "reference. Runs that exist are reused, and stopped ones resume.",
+    ).parse_intermixed_args(arguments)
+    compare(options.overrides, options.methods, options.budget, options.seeds, options.out)
+    return 0
+
+
+def names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def parser_for(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"bdlrun {command}", description=description)
     add = parser.add_argument
     add(
         "overrides",
@@ -21,6 +31,7 @@ def main(arguments: list[str]) -> int:
     )
     add(
         "--methods",
+        type=names,
         metavar="A,B",
         help="names, and your own as FILE.py or FILE.py:CLASS (default: all built-in ones)",
     )
@@ -33,7 +44,4 @@ def main(arguments: list[str]) -> int:
     )
     add("--seeds", type=int, default=SEEDS, metavar="N", help="default: %(default)s")
     add("--out", type=Path, metavar="DIR", help="for the tables and the report")
-    options = parser.parse_intermixed_args(arguments)
-    names = None if options.methods is None else options.methods.split(",")
-    compare(options.overrides, names, options.budget, options.seeds, options.out)
-    return 0
+    return parser

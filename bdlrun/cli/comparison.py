@@ -37,6 +37,7 @@ def compare(
     seeds: int,
     out: str | Path | None,
     run_here: Callable[..., Result] | None = None,
+    is_suite: bool = False,
 ) -> "Compared":
     """As a Hydra sweep, or with `run_here` one run after another in this process.
 
@@ -53,6 +54,8 @@ def compare(
     check_overrides(overrides)
     names, common = _names_and_keys(overrides, methods)
     common = ["report.enabled=false", *common, f"+every_method.budget={budget}"]
+    if "dataset.labels=teacher" in overrides:  # each seed has its own, unless one is named
+        common.insert(0, "dataset.seed=${seed}")
     if out is not None and Path(out).expanduser().is_file():
         raise UsageError(f"--out {out} is a file. Name a folder.")
 
@@ -76,7 +79,7 @@ def compare(
         )
         base = results[0].folder.parent if results else Path()
         folder = base / "sweeps" / f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
-    return conclude(results, failures, budget, Path(out).expanduser() if out else folder)
+    return conclude(results, failures, budget, Path(out).expanduser() if out else folder, is_suite)
 
 
 def _names_and_keys(

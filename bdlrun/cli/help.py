@@ -12,6 +12,7 @@ Usage
   bdlrun -m KEY=A,B ...           a sweep: a run for each combination, then one table
   bdlrun resume RUN               go on with a stopped run of any release, in its folder
   bdlrun compare [KEY=VALUE ...]  all methods at one budget: a ranked table and cost curves
+  bdlrun suite [--methods A,B]    the same on ten small problems whose posteriors are known
   bdlrun predict RUN INPUT        a stored posterior on new inputs
   bdlrun score FILE [KEY=VALUE]   a run, or another tool's predictions, against a reference
   bdlrun score RUN --on FILE      a stored posterior on other labelled rows

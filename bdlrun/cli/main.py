@@ -11,7 +11,18 @@ from bdlrun.files.atomic import UNWRITABLE, cannot_write
 from bdlrun.version import __version__
 
 # Each is a module beside this one with a function `main(arguments) -> exit status`.
-COMMANDS = ("fetch", "resume", "table", "pool", "predict", "score", "paper", "compare", "export")
+COMMANDS = (
+    "fetch",
+    "resume",
+    "table",
+    "pool",
+    "predict",
+    "score",
+    "paper",
+    "compare",
+    "suite",
+    "export",
+)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -61,7 +61,7 @@ class SweepStart(Callback):
 
 def objective(metrics: Mapping[str, float]) -> float:
     """Never a score on the test labels, which must not steer a search."""
-    names = ("val_nll", "total_variation", "w1")
+    names = ("teacher_kl", "val_nll", "w1", "total_variation")
     return next((metrics[name] for name in names if name in metrics), math.nan)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from bdlrun import checks
 from bdlrun.data import imdb
-from bdlrun.data.builtin import cifar, competition, dermamnist, digits, mnist, noisy_xor, uci
+from bdlrun.data.builtin import cifar, competition, dermamnist, digits, mnist, noisy_xor, suite, uci
 from bdlrun.data.dataset import Dataset, RawDataset
 from bdlrun.data.own import arrays, images
 from bdlrun.data.own.table import source as table
@@ -18,6 +18,7 @@ from bdlrun.settings import (
     CustomDataSettings,
     DatasetSettings,
     ImagesSettings,
+    SuiteSettings,
     TableSettings,
     UciSettings,
 )
@@ -48,6 +49,7 @@ SOURCES = {
     "uci": Source(uci.read, uci.fetch, UciSettings),
     "uci_gap": Source(competition.read_energy, competition.ENERGY_FILE.fetch),
     "noisy_xor": Source(noisy_xor.read),
+    "suite": Source(suite.read, settings=SuiteSettings),
     "arrays": Source(arrays.read, settings=ArraysSettings),
     "table": Source(table.read, settings=TableSettings),
     "images": Source(images.read, settings=ImagesSettings),

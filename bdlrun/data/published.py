@@ -79,6 +79,8 @@ class PublishedReference:
             found.append(f"dataset.validation={dataset.validation:g} instead of 0")
         if dataset.augment != "none":
             found.append(f"dataset.augment={dataset.augment} instead of none")
+        if dataset.labels != "given":
+            found.append(f"dataset.labels={dataset.labels} instead of given")
         return found
 
     def load(self, dataset: Dataset, data_dir: Path) -> Reference:

@@ -1,25 +1,29 @@
 """Turning what was kept of the draws into a run's metrics, tables and warnings."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from bdlrun.compute.randomness import derive
 from bdlrun.data.dataset import Dataset, Split
 from bdlrun.data.references.reference import Reference
-from bdlrun.evaluation.chain_errors import floor, monte_carlo_errors
+from bdlrun.evaluation.chain_errors import floor, monte_carlo_errors, sketch, stride_for
 from bdlrun.evaluation.evaluator import Evaluation
-from bdlrun.evaluation.predictions import ClassPredictions, Predictions
+from bdlrun.evaluation.predictions import ClassPredictions, Predictions, compared
 from bdlrun.evaluation.scorer import Metrics, Scorer
+from bdlrun.evaluation.teacher import teacher_scores
 from bdlrun.files.large_arrays import row_blocks
 from bdlrun.metrics.diagnostics import chain_diagnostics
+from bdlrun.metrics.resolution import DISTANCES
 from bdlrun.settings import EvaluationSettings
 from bdlrun.text.remarks import Remark
 
 _ALL = slice(None)
-_FROM_SAMPLES = ("crps", "w1", "w2")
+_FROM_SAMPLES = ("crps", *DISTANCES)
 _BESIDE_THE_REFERENCE = ("nll", "ece", "brier", "crps", "coverage")
 _OF_THE_REFERENCE = ("reference_accuracy", "reference_rmse", "reference_nll")
 _NOTABLE_SHORTFALL, _BY_CHANCE = 0.03, 0.025
@@ -35,6 +39,8 @@ class Assessment:
     seed: int
     # For samples that are too many for memory.
     folder: Path | None = None
+    # Our own HMC is made after the run.
+    awaits_reference: bool = False
 
     def predictions(
         self, state: Evaluation, name: str = "test", start: int = 0, with_samples: bool = True
@@ -59,15 +65,37 @@ class Assessment:
         """Over the rows that both cover, and over each of the dataset's named groups of rows."""
         if self.reference is None:
             return {}
-        ours, theirs = predictions.values, self.reference.values
+        ours = predictions.values if self.reference.cdfs is None else compared(predictions)
+        theirs, convert = self._side_of(self.reference, ours)
         metrics: Metrics = {}
         for group, rows in {"": _ALL, **self.dataset.test_groups}.items():
             if both := range(min(len(ours), len(theirs)))[rows]:
-                distances = self._distances(ours, theirs, both, self.scorer.standardised)
+                distances = self._distances(ours, theirs, both, convert)
                 metrics |= _prefixed(group and f"{group}_", distances)
         return metrics
 
-    def _distances(self, ours: Any, theirs: Any, rows: range, convert: Any = np.asarray) -> Metrics:
+    def _side_of(self, reference: Reference, ours: Any) -> tuple[Any, Callable[..., np.ndarray]]:
+        """Its predictions in the form of ours, and what brings them into our unit."""
+        if len(ours.shape) > len(reference.values.shape):
+            return reference.cdfs, np.asarray
+        return reference.values, self.scorer.standardised
+
+    def judging(self, predictions: Predictions) -> Callable[[Reference], Metrics]:
+        """Their distances to any reference."""
+        return lambda other: replace(self, reference=other).against_reference(predictions)
+
+    def sketch(self, state: Evaluation) -> np.ndarray:
+        some = state.predictives["test"].every(stride_for(self.scorer, len(self.dataset.test)))
+        return sketch(self.scorer, some, derive(self.seed, "sketch"))
+
+    def distances_of_sketch(self, ours: Tensor | None) -> Metrics:
+        if ours is None or self.reference is None:
+            return {}
+        theirs, convert = self._side_of(self.reference, ours)
+        stride = stride_for(self.scorer, len(theirs))
+        return self.scorer.distances(ours.cpu().numpy(), convert(theirs[::stride]))
+
+    def _distances(self, ours: Any, theirs: Any, rows: range, convert: Any) -> Metrics:
         """Each is a mean over rows, so it can be taken a block at a time."""
         metrics: Metrics = {}
         for block in row_blocks(rows.stop, rows.start):
@@ -80,6 +108,8 @@ class Assessment:
         """`test` are the final predictions for the test rows. Without them, it is for the curve."""
         is_sampled = self.reference is not None or len(self.dataset.test) <= _MANY_ROWS_TO_SAMPLE
         metrics = self.score(test or self.predictions(state, with_samples=is_sampled))
+        own = state.predictives["test"]
+        metrics |= teacher_scores(own.means(range(own.chains))[0])
         if (rows := self.dataset.validation) is not None:
             predictions = self.predictions(state, "validation")
             metrics |= _prefixed("val_", self._against_targets(predictions, rows))
@@ -88,7 +118,8 @@ class Assessment:
     @property
     def is_quick(self) -> bool:
         """Sampling for many rows is slow, and each distance to a reference needs it."""
-        limit = _MANY_ROWS if self.reference is None else _MANY_ROWS_TO_SAMPLE
+        is_judged = self.reference is not None or self.awaits_reference
+        limit = _MANY_ROWS_TO_SAMPLE if is_judged else _MANY_ROWS
         return self.scorer.values_name != "samples" or len(self.dataset.test) <= limit
 
     @property
@@ -126,7 +157,10 @@ class Assessment:
                 scores.pop("nll", None)
             metrics = {f"reference_{n}": scores[n] for n in _BESIDE_THE_REFERENCE if n in scores}
         if reference.chains and predictions.samples_suffice:
-            metrics |= monte_carlo_errors(self.scorer, predictions.values, reference.chains)
+            ours = predictions.values if reference.cdfs is None else predictions.cdfs
+            metrics |= (
+                {} if ours is None else monte_carlo_errors(self.scorer, ours, reference.chains)
+            )
         hidden = _OF_THE_REFERENCE if self.settings.hide_test_scores else ()
         return metrics | {n: v for n, v in reference.quality.items() if n not in hidden}
 

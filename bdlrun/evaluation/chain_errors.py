@@ -9,6 +9,7 @@ import numpy as np
 
 from bdlrun.compute.randomness import derive
 from bdlrun.data.references.reference import ChainValues
+from bdlrun.evaluation.predictions import compared
 from bdlrun.evaluation.predictive import RunningPredictive
 from bdlrun.evaluation.scorer import Metrics, Scorer
 
@@ -29,28 +30,48 @@ def floor(scorer: Scorer, predictive: RunningPredictive) -> Metrics:
     """One half of the chains scored against the other, as a mean over halvings."""
     if predictive.chains < 2:
         return {}
-    some, rng = predictive.every(_stride(scorer, predictive)), derive(0, "floor")
-    found = [
-        scorer.distances(*(some.predictions(scorer, rng, half).values for half in halves))
-        for halves in halvings(some.chains)
-    ]
-    return {f"floor_{name}": float(np.mean([own[name] for own in found])) for name in found[0]}
+    some, rng = predictive.every(stride_for(scorer, predictive.rows)), derive(0, "floor")
+    if some.predictions(scorer, rng, [0]).cdfs is not None:  # too slow to make for each half
+        found = between_halves(scorer, chain_values(scorer, predictive, 0).values)
+    else:
+        found = _mean(
+            scorer.distances(*(some.predictions(scorer, rng, half).values for half in halves))
+            for halves in halvings(some.chains)
+        )
+    return {f"floor_{name}": value for name, value in found.items()}
+
+
+def between_halves(scorer: Scorer, chains: np.ndarray) -> Metrics:
+    return _mean(between(scorer, chains[a], chains[b]) for a, b in halvings(len(chains)))
+
+
+def _mean(each: Iterable[Metrics]) -> Metrics:
+    found = list(each)
+    return {name: float(np.mean([own[name] for own in found])) for name in found[0]}
+
+
+def sketch(
+    scorer: Scorer,
+    predictive: RunningPredictive,
+    rng: np.random.Generator,
+    chains: list[int] | None = None,
+) -> np.ndarray:
+    """Predictions in a small form, which distances can be taken from."""
+    values = compared(predictive.predictions(scorer, rng, chains))
+    return scorer.pooled([values], _QUANTILES).astype(np.float32)
 
 
 def chain_values(scorer: Scorer, predictive: RunningPredictive, seed: int) -> ChainValues:
     """Many chains are joined in groups."""
-    stride, rng = _stride(scorer, predictive), derive(seed, "chains")
+    stride, rng = stride_for(scorer, predictive.rows), derive(seed, "chains")
     some = predictive.every(stride)
     groups = np.array_split(np.arange(some.chains), min(some.chains, _MOST_GROUPS))
-    values = (some.predictions(scorer, rng, group.tolist()).values for group in groups)
-    pooled = [scorer.pooled([each], _QUANTILES) for each in values]
-    return ChainValues(np.stack(pooled).astype(np.float32), stride)
+    return ChainValues(np.stack([sketch(scorer, some, rng, g.tolist()) for g in groups]), stride)
 
 
-def distance(scorer: Scorer, first: np.ndarray, second: np.ndarray) -> float:
-    """Between the pooled answers of two sets of chains."""
-    ours, theirs = (scorer.pooled(list(each), _QUANTILES) for each in (first, second))
-    return scorer.distances(ours, theirs)[scorer.distance]
+def between(scorer: Scorer, first: np.ndarray, second: np.ndarray) -> Metrics:
+    """The distances between the pooled answers of two sets of chains."""
+    return scorer.distances(*(scorer.pooled(list(each), _QUANTILES) for each in (first, second)))
 
 
 def monte_carlo_errors(scorer: Scorer, ours: np.ndarray, chains: ChainValues) -> Metrics:
@@ -79,5 +100,6 @@ def _agreement_error(ours: np.ndarray, chains: np.ndarray) -> float:
     return float(np.std(agreements, ddof=1))
 
 
-def _stride(scorer: Scorer, predictive: RunningPredictive) -> int:
-    return math.ceil(predictive.rows / scorer.compared_rows)
+def stride_for(scorer: Scorer, rows: int) -> int:
+    """From one of the rows that chains are compared on to the next."""
+    return math.ceil(rows / scorer.compared_rows)

@@ -13,8 +13,10 @@ from bdlrun.data.dataset import Dataset, Split
 from bdlrun.errors import NonFiniteError
 from bdlrun.evaluation.predictive import RunningPredictive
 from bdlrun.evaluation.scorer import Scorer
+from bdlrun.evaluation.teacher import Teacher
 from bdlrun.evaluation.thinned import Thinned
 from bdlrun.network.streamed_inputs import subset_of
+from bdlrun.settings import EvaluationSettings
 
 _OUTPUTS_AT_ONCE = 2_000_000
 _TRACE_LENGTH = 1024
@@ -72,8 +74,11 @@ class Evaluator:
         dataset: Dataset,
         scorer: Scorer,
         ood_inputs: np.ndarray | None = None,
+        teacher: Teacher | None = None,
+        mixture_size: int = EvaluationSettings.mixture_size,
     ) -> None:
-        self.problem, self.scorer = problem, scorer
+        self.problem, self.scorer, self._mixture_size = problem, scorer, mixture_size
+        self._teachers = {"test": teacher if dataset.has_test_rows else None}
         ood = None if ood_inputs is None else Split(ood_inputs, None)
         splits = {"test": dataset.test, "validation": dataset.validation, "ood": ood}
         splits |= {f"shift-{name}": rows for name, rows in dataset.shifts.items()}
@@ -116,6 +121,8 @@ class Evaluator:
                 draws,
                 starts,
                 _file(folder, name),
+                self._mixture_size,
+                self._teachers.get(name),
             )
         if traced:
             probes = torch.zeros(len(self.probe_rows), self.problem.likelihood.outputs)
@@ -146,7 +153,12 @@ class Evaluator:
                         f"the {name} rows. Standardise the data, or lower prior.variance."
                     )
                 state.predictives[name].add(
-                    self.scorer, outputs, targets, chains[part], indices[part]
+                    self.scorer,
+                    outputs,
+                    targets,
+                    chains[part],
+                    indices[part],
+                    self._teachers.get(name),
                 )
         if state.traces and (kept := state.traces["probes"].wanted(indices)):
             for name, values in self._trace_values(theta[kept]).items():

@@ -41,7 +41,7 @@ class ClassPredictions(_Parts):
     probs: np.ndarray
     # The mean, over draws, of each draw's own entropy.
     data_uncertainty: np.ndarray | None = None
-    samples_suffice = True
+    samples_suffice, cdfs = True, None
     unit = "probability; uncertainties are in nats"
 
     @property
@@ -73,6 +73,13 @@ class ValuePredictions(_Parts):
     samples_suffice: bool = True
     scaling: Scaling = field(default_factory=Scaling, repr=False)
     unit: str = "standardised"
+    # Makes the `cdfs`, if the mixture's components and their distribution function are known.
+    tabulate: Callable[[], np.ndarray] | None = field(default=None, repr=False)
+
+    @cached_property
+    def cdfs(self) -> np.ndarray | None:
+        """Each row's distribution function, as a table of `metrics.mixtures`."""
+        return self.tabulate() if self.tabulate else None
 
     def in_target_units(self) -> "ValuePredictions":
         scaling, square = self.scaling, self.scaling.std**2
@@ -89,6 +96,7 @@ class ValuePredictions(_Parts):
             else self.log_density - np.log(scaling.std),
             scaling=Scaling(),
             unit="the target's unit",
+            tabulate=None,
         )
 
     @classmethod
@@ -118,6 +126,11 @@ class SeveralPredictions:
     def values(self) -> np.ndarray:
         return stacked([each.values for each in self.by_target.values()])
 
+    @cached_property
+    def cdfs(self) -> np.ndarray | None:
+        tables = [each.cdfs for each in self.by_target.values()]
+        return None if tables[0] is None else stacked(tables)
+
     @property
     def unit(self) -> str:
         return next(iter(self.by_target.values())).unit
@@ -145,3 +158,8 @@ def stacked(arrays: list[Any]) -> Any:
 
 
 Predictions = ClassPredictions | ValuePredictions | SeveralPredictions
+
+
+def compared(predictions: Predictions) -> np.ndarray:
+    """What distances are best taken between."""
+    return predictions.values if predictions.cdfs is None else predictions.cdfs

@@ -14,10 +14,11 @@ from torch import Tensor
 from bdlrun.compute.randomness import derive
 from bdlrun.evaluation.predictions import Components, Predictions
 from bdlrun.evaluation.scorer import Scorer
+from bdlrun.evaluation.teacher import Teacher
 from bdlrun.evaluation.thinned import Thinned
+from bdlrun.settings import EvaluationSettings
 
 _IN_CPU_CACHE = 100_000  # outputs
-_COMPONENTS = 1024
 
 
 @dataclass
@@ -44,12 +45,15 @@ class RunningPredictive:
         draws_per_chain: int,
         starts: list[int],
         file: Path | None = None,
+        mixture_size: int = EvaluationSettings.mixture_size,
+        teacher: Teacher | None = None,
     ) -> "RunningPredictive":
         nothing = torch.zeros(1, rows, scorer.likelihood.outputs, dtype=torch.float64)
         terms = scorer.terms(nothing, scorer.blank_targets(rows) if has_targets else None)
+        terms |= teacher.terms(nothing) if teacher else {}
         components = None
         if (kept := terms.pop("components", None)) is not None:
-            capacity = max(1, _COMPONENTS // chains)
+            capacity = max(1, mixture_size // chains)
             components = Thinned.empty(
                 chains, draws_per_chain, capacity, *kept.shape[1:], file=file
             )
@@ -64,15 +68,16 @@ class RunningPredictive:
         targets: Tensor | None,
         chains: list[int],
         indices: list[int],
+        teacher: Teacher | None = None,
     ) -> None:
         """`outputs` is `[draws, rows, outputs]`."""
         outputs = outputs if outputs.is_cuda else outputs.cpu()
         at_once = len(outputs) if outputs.is_cuda else max(1, _IN_CPU_CACHE // outputs[0].numel())
         for first in range(0, len(outputs), at_once):
             part = slice(first, first + at_once)
-            self._add_terms(
-                scorer.terms(outputs[part].double(), targets), chains[part], indices[part]
-            )
+            some = outputs[part].double()
+            terms = scorer.terms(some, targets) | (teacher.terms(some) if teacher else {})
+            self._add_terms(terms, chains[part], indices[part])
 
     def _add_terms(self, terms: dict[str, Tensor], chains: list[int], indices: list[int]) -> None:
         if self.components is not None:
@@ -139,23 +144,24 @@ class RunningPredictive:
 
         Samples that are too many for memory go to a file in `folder`.
         """
-        chosen = (
-            slice(self.starts.index(start), None),
-            slice(None) if chains is None else [*chains],
-        )
         chains = range(self.chains) if chains is None else chains
-        count = int(self.counts[chosen].sum())
-        totals = {n: _total(n, sums[chosen].flatten(0, 1)).numpy() for n, sums in self.sums.items()}
-        means = {
-            name: total - np.log(count) if name.endswith("log_density") else total / count
-            for name, total in totals.items()
-        }
+        means, count = self.means(chains, start)
         kept, components = self.components, None
         if kept is not None:
             components = Components(
                 kept.count(chains, start), partial(kept.pooled, chains, start), folder, with_samples
             )
         return scorer.predictions(means, components, count, rng)
+
+    def means(self, chains: Sequence[int], start: int = 0) -> tuple[dict[str, np.ndarray], int]:
+        """Of each term over those chains' draws from number `start` on, and the draws' count."""
+        chosen = slice(self.starts.index(start), None), [*chains]
+        count = int(self.counts[chosen].sum())
+        totals = {n: _total(n, sums[chosen].flatten(0, 1)).numpy() for n, sums in self.sums.items()}
+        return {
+            name: total - np.log(count) if name.endswith("log_density") else total / count
+            for name, total in totals.items()
+        }, count
 
     def _accumulate(self, name: str, cell: tuple[int, int], total: Tensor) -> None:
         sums = self.sums[name]

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ class Scorer(ABC):
     likelihood: Any
     scaling: Scaling
     class_names: tuple[str, ...]
+    # Whether a quantity's distances are between samples even where the mixtures are known.
+    by_samples: bool = field(default=False, kw_only=True)
 
     # The names of the values, of the distance to judge by, and of the three uncertainties.
     values_name: ClassVar[str]
@@ -56,11 +58,11 @@ class Scorer(ABC):
 
     @abstractmethod
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
-        """Between the `values` of two predictions."""
+        """Between the `values` of two predictions, or between their `cdfs`."""
 
     @abstractmethod
     def pooled(self, parts: Sequence[np.ndarray], size: int = 0) -> np.ndarray:
-        """The `values` of an even mixture. Samples are cut down to `size` quantiles, if given."""
+        """The same of an even mixture. Samples are cut down to `size` quantiles, if given."""
 
     @abstractmethod
     def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:
@@ -81,6 +83,10 @@ class Scorer(ABC):
     @abstractmethod
     def unit_of(self, column: str) -> str | None:
         """Of one of the `columns`."""
+
+    def with_distances(self, form: str) -> Self:
+        """`form` is `evaluation.distances`."""
+        return replace(self, by_samples=form == "samples")
 
     def blank_targets(self, rows: int) -> Tensor:
         return torch.zeros(rows, dtype=torch.int64 if self.class_names else torch.float64)

@@ -1,9 +1,8 @@
 """One plain verdict on whether a reference can bear the distances that are measured from it."""
 
-import math
-
 from bdlrun.evaluation.scorer import Metrics
 from bdlrun.metrics.diagnostics import CONVERGED_ESS, CONVERGED_RHAT
+from bdlrun.metrics.resolution import bounds, reference_error
 from bdlrun.text.remarks import Remark
 
 
@@ -20,21 +19,21 @@ def convergence_faults(quality: Metrics) -> list[str]:
 
 def reference_warnings(metrics: Metrics, distance: str) -> list[Remark]:
     """`metrics` are a run's, with what is known of its reference."""
-    faults, error = convergence_faults(metrics), metrics.get("reference_error")
+    faults, error = convergence_faults(metrics), reference_error(metrics, distance)
     word, remedy = "floor", "Use reference=checked, which runs until it knows its error."
-    if error is None:
-        error = metrics.get(f"reference_floor_{distance}")
-    else:
+    if "reference_error" in metrics:
         word, remedy = "error", "Raise reference_checked.budget."
     said = f"its own {word}, {error or 0:.4f} in {distance.replace('_', ' ')},"
     if error is not None and error > metrics.get("reference_tolerance", error):
         faults.insert(0, f"{said} is over the tolerance, {metrics['reference_tolerance']:g}")
-    elif error is not None and error > metrics.get(distance, math.inf) / 2:
-        faults.insert(0, f"{said} is over half of this run's distance, {metrics[distance]:.4f}")
+    elif distance in bounds(metrics):
         if metrics.get("reference_trusted"):
-            text = f"The reference is trusted, but {faults[0]}. Lower reference_checked.tolerance."
-            return [Remark("poor_reference", text)]
+            return []  # the bound says all that there is to say
+        faults.insert(0, f"{said} is over half of this run's distance")
     if not faults and metrics.get("reference_trusted") == 0:
         faults = ["its chains are too short for R-hat"]
-    text = f"The reference is too poor to judge by: {' and '.join(faults)}. {remedy}"
-    return [Remark("poor_reference", text)] if faults else []
+    if faults and "reference_error" in metrics and distance not in bounds(metrics):
+        text = f"The reference resolves this distance, but is not trusted: {' and '.join(faults)}."
+    else:
+        text = f"The reference is too poor to judge by: {' and '.join(faults)}."
+    return [Remark("poor_reference", f"{text} {remedy}")] if faults else []

@@ -21,11 +21,13 @@ from bdlrun.data.own.loaders import LoadedData
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.scorer import Scorer
 from bdlrun.evaluation.scorers import scorer_for
+from bdlrun.evaluation.teacher import Teacher
 from bdlrun.experiment.for_transformers import is_about_text, pair_with_text
 from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
 from bdlrun.experiment.learning import outcome_for
 from bdlrun.experiment.resources import choose_device, require_room_for_model
 from bdlrun.experiment.targets import blaming_likelihood, likelihood_for, suited, with_task
+from bdlrun.experiment.teaching import taught
 from bdlrun.likelihoods.custom import likelihood_digest, likelihood_values_digest
 from bdlrun.methods.empirical_bayes import Learned
 from bdlrun.models import build_model
@@ -36,7 +38,7 @@ from bdlrun.network.probe import Probe, describe_rows
 from bdlrun.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
 from bdlrun.prediction.labelled import with_shifts
 from bdlrun.runs.folder import RunFolder
-from bdlrun.runs.identity import Identity, problem_part, settings_identity
+from bdlrun.runs.identity import Identity, digest, problem_part, settings_identity
 from bdlrun.runs.store import describe_posterior
 from bdlrun.settings import (
     Config,
@@ -75,6 +77,7 @@ class Setup:
     again: Callable[[Config], "Setup"]
     # Its variances, if they were learned.
     learned_prior: Learned | None = None
+    teacher: Teacher | None = None
     # Cached HMC runs of an earlier release, against which a stored run goes on.
     earlier_references: Sequence[RunFolder] = ()
 
@@ -163,6 +166,11 @@ def assemble(
     if config.shifts:
         about = describe_posterior(problem, dataset, config)
         dataset = with_shifts(dataset, config.shifts, about, likelihood)
+    teacher = None
+    if config.dataset.labels == "teacher":
+        # The labels follow from the rest of the identity, and their last bits from the device.
+        identity["data"] = digest({"data": identity["data"], "teacher": config.dataset.seed})
+        problem, dataset, teacher = taught(problem, dataset, config.dataset.seed)
     notes = [*pairing.notes, *(outcome.notes() if outcome else ()), *_notes_on_problem(problem)]
     return Setup(
         problem=problem,
@@ -173,7 +181,7 @@ def assemble(
             dataset.class_names,
             dataset.target_names,
             dataset.target_classes,
-        ),
+        ).with_distances(config.evaluation.distances),
         identity=identity,
         ood_inputs=load_ood_inputs(config.ood, dataset, data_dir) if config.ood else None,
         settled=settled,
@@ -182,6 +190,7 @@ def assemble(
         network=network,
         again=again,
         learned_prior=outcome.prior if outcome else None,
+        teacher=teacher,
     )
 
 

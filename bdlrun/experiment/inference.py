@@ -1,15 +1,14 @@
 """One run in its folder: draws -> predictive -> metrics."""
 
 import logging
-from dataclasses import asdict
-from functools import cache
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from bdlrun.compute.devices import repeatable
 from bdlrun.compute.precision import lacks_hardware_for
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.assessment import Assessment
-from bdlrun.evaluation.evaluator import Evaluator
+from bdlrun.evaluation.evaluator import Evaluation, Evaluator
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.learning import prior_table
 from bdlrun.experiment.location import ReferenceChoice
@@ -30,6 +29,8 @@ from bdlrun.text.remarks import Remark, filed
 from bdlrun.text.wording import is_valid_sampler
 
 log = logging.getLogger(__name__)
+
+_TOLD_AT_ONCE = ("accuracy", "rmse", "nll", "coverage", "val_nll")
 
 
 def infer(
@@ -65,7 +66,10 @@ def _infer(
     require_room_for_method(config.method, problem, len(setup.dataset.test))
     problem.precision = config.precision
     method = config.method.bind(problem, config.seed)
-    plan, evaluator = method.plan, Evaluator(problem, setup.dataset, setup.scorer, setup.ood_inputs)
+    plan, size = method.plan, config.evaluation.mixture_size
+    evaluator = Evaluator(
+        problem, setup.dataset, setup.scorer, setup.ood_inputs, setup.teacher, size
+    )
     driver = Driver(
         method,
         evaluator,
@@ -75,12 +79,9 @@ def _infer(
         config.checkpoint_seconds,
     )
 
-    get_reference = cache(reference.get)
-
     with folder.claimed(wait):
         if config.restart and (folder.path / "run.json").exists():
             # Nothing is deleted until all that the new run starts from has been seen to work.
-            get_reference()
             if earlier:
                 final_state(earlier)
             method.step(method.init())
@@ -94,10 +95,11 @@ def _infer(
             assessment = Assessment(
                 setup.scorer,
                 setup.dataset,
-                get_reference(),
+                None if reference.is_own else reference.get(lambda _: {}),
                 config.evaluation,
                 config.seed,
                 folder.path,
+                awaits_reference=reference.is_own,
             )
             label = label or getattr(config.method, "name", kind)
             log.info("%s on %s (%s): %s", label, problem.device, plan.execution, folder.path)
@@ -117,6 +119,8 @@ def _infer(
                 "valid_sampler": is_valid_sampler(report.metrics),
             }
             finish_posterior(folder.path, state.store, description, state.progress.draws)
+            if reference.is_own:
+                assessment = _with_reference(assessment, state.evaluation, reference, label)
             remarks = setup.remarks + filed("note", "run", slower_routes(problem))
             remarks += filed("note", "method", tempering_notes(method))
             remarks += filed("note", "reference", reference.notes)
@@ -125,6 +129,17 @@ def _infer(
             folder.record["thin"] = plan.thin
             write_outputs(folder, state, assessment, report, window_starts(plan, lengths), remarks)
     return Result.load(folder.path)
+
+
+def _with_reference(
+    assessment: Assessment, evaluation: Evaluation, choice: ReferenceChoice, label: str
+) -> Assessment:
+    """The run's own scores are told first, since its reference may take minutes."""
+    predictions = assessment.predictions(evaluation)
+    scores = assessment.running_metrics(evaluation, predictions)
+    if known := [f"{name} {scores[name]:.4g}" for name in _TOLD_AT_ONCE if name in scores]:
+        log.info("%s has finished, with %s.", label, ", ".join(known))
+    return replace(assessment, reference=choice.get(assessment.judging(predictions)))
 
 
 def _continued(config: Config, folder: RunFolder) -> Result | None:

@@ -14,20 +14,27 @@ from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 from bdlrun.text.remarks import Remark
 
+# The distances to a reference, of the predictions that it is to judge.
+Judge = Callable[[Reference], dict[str, float]]
+
 
 @dataclass(frozen=True)
 class ReferenceChoice:
-    """Settled before any long work. Where it is our own HMC, `get` does that work."""
+    """Settled before any long work. For our own HMC, `get` does that work, after the run."""
 
     identity: str | None = None
-    get: Callable[[], Reference | None] = lambda: None
+    get: Callable[[Judge], Reference | None] = lambda _: None
     notes: tuple[Remark, ...] = ()
     # By this a later release finds our own HMC in the cache, when it resumes the run.
     hmc_version: int = HMC.version
 
     @classmethod
     def of(cls, reference: Reference) -> "ReferenceChoice":
-        return cls(reference.identity, lambda: reference)
+        return cls(reference.identity, lambda _: reference)
+
+    @property
+    def is_own(self) -> bool:
+        return str(self.identity).startswith(("hmc:", "checked:"))
 
 
 def run_identity(config: Config, setup: Setup) -> Identity:

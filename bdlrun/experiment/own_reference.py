@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from bdlrun.compute.devices import sharing_cores, wait_for
 from bdlrun.data import Reference
@@ -13,7 +13,7 @@ from bdlrun.errors import DamagedError, UsageError
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.caches import cache_folder
 from bdlrun.experiment.inference import infer
-from bdlrun.experiment.location import ReferenceChoice, locate, run_identity
+from bdlrun.experiment.location import Judge, ReferenceChoice, locate, run_identity
 from bdlrun.experiment.run_as_reference import from_run
 from bdlrun.experiment.stored_problem import reproduces
 from bdlrun.methods.mcmc.hmc import HMC, leapfrog
@@ -41,7 +41,9 @@ class CachedRun:
     setup: Setup
 
     @classmethod
-    def of(cls, config: Config, setup: Setup, hmc: HMC, seed: int = SEED) -> "CachedRun":
+    def of(
+        cls, config: Config, setup: Setup, hmc: HMC, seed: int = SEED, **evaluation: Any
+    ) -> "CachedRun":
         own = replace(
             config,
             method=replace(hmc, temperature=config.temperature_of_reference),
@@ -50,7 +52,7 @@ class CachedRun:
             precision="float32",
             ood=None,
             shifts={},
-            evaluation=EvaluationSettings(),
+            evaluation=EvaluationSettings(distances=config.evaluation.distances, **evaluation),
             posterior=PosteriorSettings(max_bytes=0),
             output_dir=str(cache_folder(config, "references")),
             run_dir=None,
@@ -74,6 +76,12 @@ class CachedRun:
 
     def is_finished(self) -> bool:
         return _is_sound(self.folder.path) and self.folder.is_finished()
+
+    def lengthened(self, iterations: int) -> "CachedRun":
+        """The run that goes on from this one, once that has finished."""
+        longer = replace(self.hmc, iterations=iterations)
+        config = replace(self.config, method=longer, continue_from=str(self.folder.path))
+        return replace(self, config=config)
 
     def on_its_device(self) -> "CachedRun":
         """HMC may suit another device than the run that it judges."""
@@ -112,10 +120,11 @@ class CachedRun:
         return seconds / (steps * chains)
 
 
-def own_hmc(config: Config, setup: Setup) -> ReferenceChoice:
+def single_run(config: Config, setup: Setup) -> ReferenceChoice:
+    """Of the length that `reference_hmc.iterations` gives."""
     run = CachedRun.of(config, setup, config.reference_hmc)
 
-    def get() -> Reference:
+    def get(_: Judge) -> Reference:
         if not run.folder.path.exists():
             seconds = run.seconds_for_a_pass() * config.reference_hmc.passes
             if seconds > LONG_WAIT_SECONDS:

@@ -59,6 +59,8 @@ def pool(
             "add --trust-code."
         )
     dataset = load_dataset(config.dataset, data_folder(config.data_dir))
+    if config.dataset.labels == "teacher":
+        raise UsageError("A teacher's runs cannot be pooled. Make one run with more chains.")
     if dataset.fingerprint != runs[0].record["identity"]["data"]:
         raise UsageError(
             f"The data is not what {runs[0].folder} was made from. Restore it, or say where it is "
@@ -82,6 +84,7 @@ def _join(
     reference = _scored(runs).reference()
     about = StoredDraws(runs[0].folder).description
     scorer = stored_scorer(runs[0].folder, about, None, trust_code)
+    scorer = scorer.with_distances(config.evaluation.distances)
     dataset = with_shifts(dataset, config.shifts, about, scorer.likelihood)
     for name, rows in dataset.shifts.items():
         if rows_digest(rows) != runs[0].record["identity"][f"shifts.{name}"]:
@@ -163,8 +166,15 @@ def _target(run: Result) -> Identity:
 
 
 def _scored(runs: Sequence[Result]) -> Result:
-    """The member whose reference the pool is scored against: the newest that has one."""
-    return max(runs, key=lambda run: (bool(run.record["reference"]), run.record["hmc_version"]))
+    """The member whose reference the pool is scored against: the newest, and the longest."""
+    return max(
+        runs,
+        key=lambda run: (
+            bool(run.record["reference"]),
+            run.record["hmc_version"],
+            run.metrics.get("reference_passes", 0),
+        ),
+    )
 
 
 def _record(runs: Sequence[Result], config: Config) -> dict[str, Any]:

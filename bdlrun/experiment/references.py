@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,18 @@ from bdlrun.data.published import PublishedReference, published_reference
 from bdlrun.data.references.prediction_checks import few_samples_note
 from bdlrun.data.references.predictions import read_predictions
 from bdlrun.data.references.reference import UNKNOWN_ERROR
+from bdlrun.data.references.shipped import shipped_reference
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import Setup
-from bdlrun.experiment.checked_reference import checked_reference
+from bdlrun.experiment.growing_reference import growing_reference
 from bdlrun.experiment.location import ReferenceChoice
-from bdlrun.experiment.own_reference import SEED, CachedRun, cached_runs, own_hmc
+from bdlrun.experiment.own_reference import SEED, CachedRun, cached_runs, single_run
+from bdlrun.experiment.released_rounds import released_reference
 from bdlrun.experiment.run_as_reference import from_run, not_comparable
 from bdlrun.experiment.stored_problem import as_stored
 from bdlrun.runs.identity import Identity, array_digest, problem_part
 from bdlrun.runs.result import Result
-from bdlrun.settings import Config, data_folder
+from bdlrun.settings import Config, SuiteSettings, data_folder
 from bdlrun.text.remarks import Remark
 from bdlrun.text.wording import duration
 
@@ -49,10 +52,8 @@ def choose_reference(config: Config, setup: Setup, is_wanted: bool = False) -> R
         if config.reference != "auto":
             raise UsageError(f"{obstacle}, or use reference=none.")
         return ReferenceChoice(notes=(Remark("no_reference", f"No reference: {obstacle}."),))
-    if config.reference == "hmc":
-        return own_hmc(config, setup)
-    if config.reference == "checked":
-        return checked_reference(config, setup)
+    if config.reference in ("hmc", "checked"):
+        return _own_hmc(config, setup)
     if config.reference == "published":
         if published is None:
             raise UsageError(
@@ -65,30 +66,40 @@ def choose_reference(config: Config, setup: Setup, is_wanted: bool = False) -> R
         temperature = Result.load(path).config.method.aimed_temperature if path.is_dir() else 1
         return ReferenceChoice.of(_at_temperature(temperature, given, config))
 
+    is_plain = isinstance(config.dataset, SuiteSettings) and config.temperature_of_reference == 1
+    if is_plain and (shipped := shipped_reference(dataset.name, setup.identity)):
+        return ReferenceChoice.of(shipped)
     mismatches = published.mismatches(config) if published else []
     if published and not mismatches:
         try:
             return ReferenceChoice.of(_published(published, config, dataset))
         except MissingDataError as error:
             raise MissingDataError(f"{error}\nOr run without it: reference=none.") from error
+    if setup.teacher and not is_wanted:
+        text = "No reference: the teacher judges instead. For one as well, add reference=hmc."
+        return ReferenceChoice(notes=(Remark("no_reference", text),))
     if config.method.kind == "auto" and not is_wanted:
         text = "No reference: method=auto makes none. For the distance to HMC, add reference=hmc."
         return ReferenceChoice(notes=(Remark("no_reference", text),))
     if _is_cheap(config, problem):
-        return own_hmc(config, setup)
+        return _own_hmc(config, setup)
     why = (
         f"the published one is for another problem ({'; '.join(mismatches)})"
         if published
         else "none is published"
     )
-    passes = config.reference_hmc.passes
+    passes = _passes(config)
     text = (
         f"No reference: {why}, and HMC is not cheap here: {passes:,} passes, or roughly "
         f"{duration(_multiplications(config, problem) / _USUAL_RATE)} on one CPU core. Use "
-        "reference=hmc to run it anyway, reference=checked for one that knows its error, or "
-        "reference=PATH for a run or a file of predictions."
+        "reference=hmc to run it anyway, or reference=PATH for a run or a file of predictions. To "
+        "rank methods here without one: bdlrun compare dataset.labels=teacher, with these keys."
     )
     return ReferenceChoice(notes=(Remark("no_reference", text),))
+
+
+def _own_hmc(config: Config, setup: Setup) -> ReferenceChoice:
+    return (growing_reference if config.reference_grows else single_run)(config, setup)
 
 
 def _obstacle(setup: Setup) -> str | None:
@@ -126,9 +137,10 @@ def reference_of(
                 return choice  # with the reason why there is none
         return ReferenceChoice()
     kind = stored.partition(":")[0]
-    if kind in ("hmc", "checked", "published"):
-        config = replace(config, reference=kind)  # `auto` might decide otherwise today
     is_cached = kind in ("hmc", "checked")
+    if config.reference == "auto" and (is_cached or kind == "published"):
+        # It might decide otherwise today.
+        config = replace(config, reference="hmc" if is_cached else kind)
     todays = choose_reference(config, setup if is_cached else in_its_terms)
     if todays.identity == stored:
         return todays
@@ -139,13 +151,12 @@ def reference_of(
         )
     earlier = cached_runs(config, in_its_terms, record["hmc_version"])
     in_its_terms = replace(in_its_terms, earlier_references=earlier)
-    if kind == "hmc":
-        is_kept = CachedRun.of(config, in_its_terms, config.reference_hmc).folder in earlier
-    else:
-        is_kept = any(each.record["identity"]["seed"] != SEED for each in earlier)
-    if is_kept:
-        choice = choose_reference(config, in_its_terms)
-        return replace(choice, identity=stored, hmc_version=record["hmc_version"])
+    kept = ReferenceChoice(stored, hmc_version=record["hmc_version"])
+    if kind == "hmc" and CachedRun.of(config, in_its_terms, config.reference_hmc).folder in earlier:
+        return replace(kept, get=single_run(config, in_its_terms).get)
+    is_released = kind == "checked" and record["hmc_version"] == 1
+    if is_released and any(each.record["identity"]["seed"] != SEED for each in earlier):
+        return replace(kept, get=partial(released_reference, config, in_its_terms))
     text = (
         "The reference that the run began with is no longer in the cache, so it is scored against "
         "a new one with the same settings."
@@ -201,4 +212,9 @@ def _is_cheap(config: Config, problem: Problem) -> bool:
 
 def _multiplications(config: Config, problem: Problem) -> int:
     cost = problem.network.row_cost  # pooling has no multiplications, but takes time too
-    return config.reference_hmc.passes * problem.rows * max(cost.multiplications, cost.values)
+    return _passes(config) * problem.rows * max(cost.multiplications, cost.values)
+
+
+def _passes(config: Config) -> int:
+    """If it grows, those of a run of the usual length."""
+    return replace(config.reference_hmc).passes

@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 
+from bdlrun.compute.randomness import derive
 from bdlrun.data import Reference
 from bdlrun.errors import UsageError
 from bdlrun.evaluation.chain_errors import chain_values, floor
 from bdlrun.evaluation.evaluator import Evaluation
+from bdlrun.evaluation.predictive import RunningPredictive
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.stored_problem import as_stored
 from bdlrun.metrics.diagnostics import as_reference
@@ -38,14 +40,14 @@ def from_run(run: Result, setup: Setup, label: str) -> Reference:
         )
     theirs = problem_part(run.record["identity"])
     ours = as_stored(setup, theirs, run.folder).identity
-    notes, metrics, chains = not_comparable(differences(theirs, ours)), run.metrics, None
-    if not notes and run.record["chains"] > 1:
-        with suppress(UsageError):  # a run still serves without its checkpoints
-            predictive = evaluation_of(run).predictives["test"]
+    notes, metrics = not_comparable(differences(theirs, ours)), run.metrics
+    chains, cdfs = None, None
+    if not notes and (predictive := predictive_of(run)):
+        cdfs = predictive.predictions(setup.scorer, derive(run.seeds[0], "cdfs")).cdfs
+        if run.record["chains"] > 1:
             chains = chain_values(setup.scorer, predictive, run.seeds[0])
-            # Format 1 took one halving, and only a Markov chain has a floor of its own.
-            if run.record["format_version"] == 1 or f"floor_{setup.scorer.distance}" not in metrics:
-                metrics = metrics | floor(setup.scorer, predictive)
+            # Only a Markov chain has a floor of its own, and it may be of another form.
+            metrics = metrics | floor(setup.scorer, predictive)
     kept = [name for name in metrics if name in OWN_SCORES or name.startswith("floor_")]
     quality = {f"reference_{name}": metrics[name] for name in kept} | as_reference(metrics)
     if (method := run.record["identity"]["method.kind"]) != "hmc":
@@ -57,6 +59,7 @@ def from_run(run: Result, setup: Setup, label: str) -> Reference:
         label=label,
         identity=f"run:{array_digest(values)}",
         values=values,
+        cdfs=cdfs,
         quality=quality,
         chains=chains,
         notes=(*notes, *(f"Of the reference: {text}" for text in warnings)),
@@ -65,6 +68,13 @@ def from_run(run: Result, setup: Setup, label: str) -> Reference:
 
 def evaluation_of(run: Result) -> Evaluation:
     return Evaluation.from_saved(final_state(run)["evaluation"])
+
+
+def predictive_of(run: Result) -> RunningPredictive | None:
+    """On the test rows. A run still serves without its checkpoints, by its samples."""
+    with suppress(UsageError):
+        return evaluation_of(run).predictives["test"]
+    return None
 
 
 def not_comparable(mismatches: list[str]) -> tuple[str, ...]:

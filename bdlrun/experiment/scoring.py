@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bdlrun.compute.randomness import derive
 from bdlrun.data.references.prediction_checks import few_samples_note
 from bdlrun.data.references.predictions import read_predictions
 from bdlrun.errors import UsageError
@@ -11,13 +12,13 @@ from bdlrun.evaluation.verdict import reference_warnings
 from bdlrun.experiment import computing
 from bdlrun.experiment.assembly import Setup, assemble
 from bdlrun.experiment.references import choose_reference, kept_reference
+from bdlrun.experiment.run_as_reference import predictive_of
 from bdlrun.experiment.stored_problem import as_stored
+from bdlrun.metrics.resolution import DISTANCES, resolution
 from bdlrun.runs.identity import differences, problem_part
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 from bdlrun.text.wording import counted
-
-_AGAINST_A_REFERENCE = ("agreement", "total_variation", "w1", "w2")
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,17 @@ def score(path: Path, config: Config) -> Scores:
             )
         values = read_predictions(path if run is None else _predictions_of(run, setup), dataset)
         predictions = setup.scorer.from_values(values)
+        if run and setup.scorer.values_name == "samples" and (predictive := predictive_of(run)):
+            mixtures = predictive.predictions(setup.scorer, derive(run.seeds[0], "cdfs"))
+            predictions = predictions if mixtures.cdfs is None else mixtures
         if run and run.record["reference"]:
             choice = kept_reference(run, config, setup)
         else:
             choice = choose_reference(config, setup, is_wanted=True)
-        reference = choice.get()
+        assessment = Assessment(setup.scorer, dataset, None, config.evaluation, config.seed)
+        reference = choice.get(assessment.judging(predictions))
 
-    assessment = Assessment(setup.scorer, dataset, reference, config.evaluation, config.seed)
+    assessment = replace(assessment, reference=reference)
     notes = [*dataset.notes, *(note.text for note in choice.notes)]
     warnings: list[str] = []
     if run is None:
@@ -71,16 +76,16 @@ def score(path: Path, config: Config) -> Scores:
         warnings = [text for code, text in run.remarks("warning") if code != "poor_reference"]
     if reference is not None:
         metrics |= assessment.about_reference(predictions)
+        metrics |= resolution(metrics)
         notes += reference.notes
         warnings += [warning.text for warning in reference_warnings(metrics, setup.scorer.distance)]
     return Scores(metrics, reference.label if reference else None, notes, warnings)
 
 
 def _is_relative(name: str) -> bool:
-    is_distance = name.removesuffix("_mcse").endswith(_AGAINST_A_REFERENCE) and not name.startswith(
-        "floor_"
-    )
-    return is_distance or name.startswith("reference_")
+    plain = name.removesuffix("_mcse").removesuffix("_bound")
+    is_distance = plain.endswith(("agreement", *DISTANCES)) and not name.startswith("floor_")
+    return is_distance or name == "resolved" or name.startswith("reference_")
 
 
 def _predictions_of(run: Result, setup: Setup) -> Path:

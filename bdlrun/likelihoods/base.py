@@ -169,6 +169,8 @@ class ValueLikelihood(Likelihood, ABC):
     task: ClassVar[str | None] = "regression"
     # Whether the targets are whole numbers.
     is_discrete = False
+    # If `cdf` is not known, samples have to stand in.
+    has_cdf = True
 
     @abstractmethod
     def parameters(self, outputs: Tensor) -> Tensor:
@@ -181,8 +183,7 @@ class ValueLikelihood(Likelihood, ABC):
     def sample(self, parameters: np.ndarray, rng: np.random.Generator) -> np.ndarray: ...
 
     @abstractmethod
-    def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray | None:
-        """None if it is not known, so that samples have to stand in."""
+    def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray: ...
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         return self.from_parameters(self.parameters(outputs))
@@ -192,7 +193,7 @@ class ValueLikelihood(Likelihood, ABC):
         from scipy.optimize.elementwise import find_root
 
         def excess(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            return np.mean(self.cdf(parameters[:, rows], points[:, None]), 1) - level  # type: ignore[arg-type]
+            return np.mean(self.cdf(parameters[:, rows], points[:, None]), 1) - level
 
         (low, high), rows = self._around_quantile(parameters, level), np.arange(parameters.shape[1])
         if not self.is_discrete:

@@ -134,10 +134,10 @@ class CustomValues(CustomLikelihood, ValueLikelihood):
         require_complete(self.trial, "Your likelihood")
         self.is_unbounded = is_unbounded(self.trial)
         self.is_discrete = getattr(self.trial.support, "is_discrete", False)
-        has_moments, self._has_cdf = False, False
+        has_moments, self.has_cdf = False, False
         with suppress(NotImplementedError):
             has_moments = bool((self.trial.mean + self.trial.variance).isfinite().all())
-            self._has_cdf = self.is_unbounded and self.trial.cdf(self.trial.mean) is not None
+            self.has_cdf = self.is_unbounded and self.trial.cdf(self.trial.mean) is not None
         if not has_moments:
             raise UsageError(
                 "Your likelihood has no finite mean and variance, from which predictions and their "
@@ -160,13 +160,11 @@ class CustomValues(CustomLikelihood, ValueLikelihood):
     def sample(self, parameters: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return sample_with(self.from_parameters(torch.from_numpy(parameters)), rng).numpy()
 
-    def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray | None:
-        if not self._has_cdf:
-            return None
+    def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray:
         return self.from_parameters(torch.from_numpy(parameters)).cdf(torch.tensor(values)).numpy()
 
     def mixture_quantile(self, parameters: np.ndarray, level: float) -> np.ndarray:
-        if self._has_cdf:
+        if self.has_cdf:
             return super().mixture_quantile(parameters, level)
         draws = parameters.shape[2]
         picks = np.arange(draws * -(-_SAMPLES_FOR_A_QUANTILE // draws)) % draws

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import final
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+import torch
+from scipy.special import ndtri
 from torch import Tensor, distributions
 
 from bdlrun.kernels.layout import LOG_ROOT_TWO_PI
@@ -36,7 +37,8 @@ class Gaussian(MeanAndNoise):
         return mean + std * rng.standard_normal(mean.shape, np.float32)
 
     def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return ndtr((values - parameters[0]) / parameters[1])
+        mean, std = torch.as_tensor(parameters)  # torch's is ten times as fast as SciPy's
+        return torch.special.ndtr((torch.tensor(values) - mean).div_(std)).numpy()
 
     def _around_quantile(
         self, parameters: np.ndarray, level: float

@@ -8,6 +8,7 @@ from torch import nn
 from bdlrun import checks
 from bdlrun.errors import UsageError
 from bdlrun.models.alexnet import alexnet
+from bdlrun.models.cnn import cnn
 from bdlrun.models.cnn_lstm import cnn_lstm
 from bdlrun.models.custom import custom
 from bdlrun.models.lenet import lenet
@@ -28,6 +29,7 @@ from bdlrun.settings import (
 __all__ = ["MODEL_KINDS", "build_model"]
 
 _IMAGE_MODELS: dict[str, Callable[[tuple[int, ...], int], nn.Sequential]] = {
+    "cnn": cnn,
     "lenet": lenet,
     "alexnet": alexnet,
     "resnet20": resnet20,

@@ -1,10 +1,11 @@
 """An exhibit filled in from its runs: ours, the published value, the difference, and caveats."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
+from bdlrun.metrics.resolution import bounds
 from bdlrun.papers.exhibit import Cell, Exhibit, Job
 from bdlrun.reporting.estimates import Estimate
 from bdlrun.runs.result import Result
@@ -53,6 +54,8 @@ class Entry:
     values: list[float]
     marks: str
     runs: JobRuns | None
+    # Of the mean, if a reference does not resolve the distance.
+    bound: float | None = None
 
     @property
     def mean(self) -> float | None:
@@ -75,6 +78,8 @@ class Entry:
             return "not in its run" if self.runs and self.runs.finished else "not run"
         text = self._number(self.mean)
         text += f" ± {self._number(self.standard_error)}" if self.standard_error is not None else ""
+        if self.bound is not None:
+            text = f"{'<' if self.bound > self.mean else '>'} {self._number(self.bound)}"
         if self.runs and len(self.values) < self.runs.wanted:
             text += f" ({len(self.values)} of {self.runs.wanted} seeds)"
         return text + (f" [{self.marks}]" if self.marks else "")
@@ -199,7 +204,10 @@ class Sheet:
             return Entry(cell, [cell.compute()] if cell.compute else [], "", None)
         values = [value for run in runs.finished if (value := cell.read(run)) is not None]
         marks = {mark for run in runs.finished for mark in self._marks_of(run)} if values else set()
-        return Entry(cell, values, "".join(mark for mark in _MARKS if mark in marks), runs)
+        widest = (replace(run, metrics=run.metrics | bounds(run.metrics)) for run in runs.finished)
+        limits = [value for run in widest if (value := cell.read(run)) is not None]
+        bound = Estimate.of(limits).mean if limits != values else None
+        return Entry(cell, values, "".join(mark for mark in _MARKS if mark in marks), runs, bound)
 
     def _marks_of(self, run: Result) -> list[str]:
         record, source = run.record, run.record["identity"]["reference"] or "published"

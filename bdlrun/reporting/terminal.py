@@ -9,11 +9,22 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bdlrun.metrics.resolution import DISTANCES, bounds
 from bdlrun.reporting.titles import data_title
 from bdlrun.runs.result import Result
 from bdlrun.text.wording import flaw_of, labelled
 
-_HEADLINE = ("accuracy", "rmse", "agreement", "total_variation", "w1", "w2", "nll")
+_HEADLINE = (
+    "accuracy",
+    "rmse",
+    "agreement",
+    "total_variation",
+    "w1",
+    "w2",
+    "teacher_kl",
+    "joint_kl",
+    "nll",
+)
 _DIAGNOSTICS = (
     "rhat_",
     "ess_",
@@ -31,6 +42,8 @@ _DIAGNOSTICS = (
     "ancestors",
     "stages",
     "arrived",
+    "resolved",
+    "leapfrog_",
     "prediction_change",
 )
 _COST = ("draws", "stored_draws", "epochs", "passes", "arrival_passes", "seconds")
@@ -72,6 +85,12 @@ def number(value: Any) -> str:
     return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
 
 
+def shown(metrics: Mapping[str, float], name: str) -> str:
+    """A distance that the reference does not resolve is a bound."""
+    bound = bounds(metrics).get(name)
+    return number(metrics[name]) if bound is None else f"< {number(bound)}"
+
+
 def _suits_four_decimals(value: float) -> bool:
     return 0.001 <= abs(value) < 10
 
@@ -89,7 +108,9 @@ def make_table(title: str, rows: Sequence[Mapping[str, Any]], is_tight: bool = F
     )
     for position, column in enumerate(columns):
         # A number has a digit near its start. Words read better from the left.
-        is_numeric = any(c.isdigit() for row in rows for c in number(row.get(column, ""))[:2])
+        is_numeric = any(
+            c.isdigit() for row in rows for c in number(row.get(column, "")).removeprefix("< ")[:2]
+        )
         table.add_column(
             Text(column), justify="right" if position and is_numeric else "left", overflow="fold"
         )
@@ -120,15 +141,15 @@ def score_rows(metrics: Mapping[str, float], reference: str | None) -> list[dict
         n
         for n in metrics
         if not n.startswith(("reference_", "valid_sampler", *_DIAGNOSTICS, *_COST, *_COST_OF_PRIOR))
-        and not n.endswith("_mcse")
+        and not n.endswith(("_mcse", *(f"{distance}_bound" for distance in DISTANCES)))
     ]
     names.sort(key=lambda name: _HEADLINE.index(name) if name in _HEADLINE else len(_HEADLINE))
     beside = {"reference_": reference or "reference", "reference_floor_": "its noise floor"}
     return [
-        {"metric": name.replace("_", " "), "value": metrics[name]}
+        {"metric": name.replace("_", " "), "value": shown(metrics, name)}
         | (
             {"±": _error(metrics[f"{name}_mcse"], metrics[name])}
-            if f"{name}_mcse" in metrics
+            if f"{name}_mcse" in metrics and name not in bounds(metrics)
             else {}
         )
         | {
@@ -171,17 +192,18 @@ def print_result(result: Result) -> None:
     title = f"{settings['method.kind']} on {data_title(record)}, {settings['model.kind']}"
     title += f" with {record['parameters']:,} parameters"
     title += f", against {reference}" if reference else ""
-    shown = {name.replace("_", " ") for name in (*_HEADLINE, *_ALSO_SHOWN)}
+    chosen = {name.replace("_", " ") for name in (*_HEADLINE, *_ALSO_SHOWN)}
     rows = score_rows(metrics, reference)
-    rows = [row for row in rows if row["metric"] in shown] or rows
+    rows = [row for row in rows if row["metric"] in chosen] or rows
     out.print(make_table(labelled(title, flaw), rows, is_tight=True))
     out.print(f"Run folder: {result.folder}", soft_wrap=True)
 
 
 def _details(result: Result) -> dict[str, list[dict[str, Any]]]:
-    def headline(values: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    def headline(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
         names = [n for n in (*_HEADLINE, "ece", "coverage") if values.get(prefix + n, "") != ""]
-        return {name.replace("_", " "): float(values[prefix + name]) for name in names}
+        metrics = result.metrics | {prefix + name: float(values[prefix + name]) for name in names}
+        return {name.replace("_", " "): shown(metrics, prefix + name) for name in names}
 
     parts = (*result.shifts, *result.record.get("target_names", ()), "first_half", "second_half")
     return {

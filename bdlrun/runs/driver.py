@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from bdlrun.errors import NonFiniteError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluation, Evaluator
@@ -29,8 +32,15 @@ _SECONDS_TO_KNOW_THE_PACE = 5
 @dataclass
 class Progress(Tally):
     curve: list[dict[str, float]] = field(default_factory=list)
+    # By the number of a point of the curve: its predictions, for a reference that is yet to come.
+    sketches: dict[str, Tensor] = field(default_factory=dict)
     # The work of each finished run that this one lengthens.
     continued_at: list[int] = field(default_factory=list)
+
+    def add_point(self, evaluation: Evaluation, assessment: Assessment) -> None:
+        if assessment.awaits_reference:
+            self.sketches[str(len(self.curve))] = torch.from_numpy(assessment.sketch(evaluation))
+        self.curve.append(self.cost | assessment.running_metrics(evaluation))
 
 
 @dataclass
@@ -130,7 +140,7 @@ class Driver:
             not progress.curve
             or progress.draws >= assessment.curve_growth * progress.curve[-1]["draws"]
         ):
-            progress.curve.append(progress.cost | assessment.running_metrics(state.evaluation))
+            progress.add_point(state.evaluation, assessment)
 
     def _score_snapshot(self, state: RunState, assessment: Assessment) -> None:
         progress = state.progress
@@ -144,7 +154,7 @@ class Driver:
             apart = self.evaluator.init(max(draws.chains) + 1, max(draws.indices) + 1, False, [])
             with suppress(NonFiniteError):  # the method may yet recover
                 self.evaluator.add(apart, draws.theta, draws.chains, draws.indices, draws.centres)
-                progress.curve.append(progress.cost | assessment.running_metrics(apart))
+                progress.add_point(apart, assessment)
 
 
 class _Forecast:

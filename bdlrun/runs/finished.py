@@ -99,18 +99,14 @@ class FinishedRun:
 
     def reference(self) -> "Reference | None":
         """What the run was scored against."""
-        from bdlrun.data.references.reference import ChainValues, Reference
+        from bdlrun.data.references.reference import Reference
 
         if self.record["reference"] is None:
             return None
-        arrays, chains = self._arrays("reference.npz"), None
-        if "chains" in arrays:
-            chains = ChainValues(np.asarray(arrays["chains"]), int(arrays["stride"][0]))
-        return Reference(
+        return Reference.of_arrays(
+            self._arrays("reference.npz"),
             label=self.record["reference"],
             identity=self.record["identity"]["reference"],
-            values=arrays["values"],
-            chains=chains,
             quality=self.record["reference_quality"],
             notes=tuple(self.reference_notes),
         )

@@ -29,6 +29,8 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
     ],
     3: [
         ("", "", {"reference_temperature": 1, "learned": {}}),
+        ("dataset", "", {"labels": "given"}),
+        ("evaluation", "", {"distances": "samples", "mixture_size": 1024}),
         ("dataset", "arrays table", {"target_scale": "deviation"}),
         ("dataset", "table", {"dates": "ignore", "measured": ["all"], "group": None, "time": None}),
         ("dataset", "images", {"eight_bits": True}),
@@ -37,6 +39,7 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
         ("method", "map deep_ensemble ae sae hmc mclmc gibbs", {"arrival": "none"}),
         ("method", "sgld sghmc laplace swag ivon vi", {"arrival": "none"}),
         ("method", "sghmc", {"search_lr": False}),
+        ("method", "hmc", {"max_leapfrog_steps": 1024}),
         ("method", "smc", {"jumps": 0}),
         ("method", "laplace", {"directions": None}),
         ("method", "ivon vi hmc mclmc gibbs smc ae sae laplace swag", {"temperature": 1}),

@@ -12,6 +12,7 @@ from bdlrun.evaluation.verdict import reference_warnings
 from bdlrun.files.large_arrays import write_npz
 from bdlrun.methods.base import Report, Table
 from bdlrun.metrics.diagnostics import convergence_warnings
+from bdlrun.metrics.resolution import resolution
 from bdlrun.runs.driver import RunState
 from bdlrun.runs.files import write_csv, write_json
 from bdlrun.runs.folder import RunFolder
@@ -32,7 +33,7 @@ def write_outputs(
     test = assessment.predictions(evaluation)
     scores = assessment.running_metrics(evaluation, test)
     metrics = scores | assessment.final_metrics(evaluation, test) | progress.cost | report.metrics
-    metrics["stored_draws"] = state.store.draws
+    metrics |= resolution(metrics) | {"stored_draws": state.store.draws}
     chains = evaluation.predictives["test"].chains
     warnings, notes = reference_warnings(metrics, assessment.scorer.distance), []
     warnings += assessment.coverage_warnings(metrics)
@@ -55,7 +56,11 @@ def write_outputs(
             f"posterior.max_bytes, {state.store.draws:,} of them are stored."
         )
         notes.append(Remark("thinned", text))
-    tables["curve"] = [point for point in progress.curve if point["draws"] < progress.draws]
+    tables["curve"] = [
+        point | assessment.distances_of_sketch(progress.sketches.get(str(number)))
+        for number, point in enumerate(progress.curve)
+        if point["draws"] < progress.draws
+    ]
     tables["curve"].append(progress.cost | scores)
     if evaluation.traces:
         warnings += convergence_warnings(metrics, chains)
@@ -68,13 +73,7 @@ def write_outputs(
     write_npz(folder.path / "predictions.npz", _prediction_arrays(test, assessment))
     if reference:
         # A pool is scored against this copy, on a machine that may never have had the original.
-        arrays = {"values": reference.values}
-        if reference.chains:
-            arrays |= {
-                "chains": reference.chains.values,
-                "stride": np.array([reference.chains.stride]),
-            }
-        write_npz(folder.path / "reference.npz", arrays)
+        write_npz(folder.path / "reference.npz", reference.arrays())
         folder.record["reference_quality"] = reference.quality
     write_json(folder.path / "metrics.json", {n: v for n, v in metrics.items() if math.isfinite(v)})
     caveats = reference.notes if reference else ()

@@ -14,6 +14,7 @@ from bdlrun.settings.dataset import (
     DatasetSettings,
     ImagesSettings,
     OwnDataSettings,
+    SuiteSettings,
     TableSettings,
     UciSettings,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "PosteriorSettings",
     "ProblemSettings",
     "ReportSettings",
+    "SuiteSettings",
     "TableSettings",
     "TorchvisionSettings",
     "TransformersSettings",

@@ -71,6 +71,10 @@ class EvaluationSettings(Checked):
     chain_lengths: list[int] = field(default_factory=list)
     # Leave out all that is computed from the test labels, while settings are being chosen.
     hide_test_scores: bool = False
+    # A quantity's distances are between the predictive `mixtures`, or between 1,000 `samples`.
+    distances: str = setting("mixtures", checks.one_of, ("mixtures", "samples"))
+    # The most draws whose distributions are kept as that mixture.
+    mixture_size: int = setting(1024, positive)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,13 +99,15 @@ class ReportSettings:
 @dataclass(kw_only=True)
 class CheckedReferenceSettings(Checked):
     prefix = "reference_checked."
-    # Of its error, in the unit of the distance. None is 0.005 in total variation, and 0.03 in W1.
+    # The error to reach, in the unit of the distance. None is half of the run's distance, but under
+    # `reference=checked` 0.005 in total variation, and 0.03 in W1.
     tolerance: float | None = setting(None, positive)
-    # The most passes over the training rows, for all its runs together.
-    budget: int = setting(4_000_000, positive)
-    # At each length: the runs from each kind of start, and the chains of a run.
-    runs: int = setting(2, positive)
-    chains: int = setting(4, at_least, 2)
+    # The most passes over the training rows, for all its runs together. None is as many as take
+    # about five minutes on two cores.
+    budget: int | None = setting(None, positive)
+    # The runs from each kind of start, and the chains of a run. None is `reference_hmc.chains`.
+    runs: int = setting(1, positive)
+    chains: int | None = setting(None, at_least, 2)
 
 
 @dataclass(kw_only=True)
@@ -155,6 +161,7 @@ class Config(ProblemSettings):
             is_free = re.fullmatch(r"[^\W_]\w*", name) and name.split("_")[0] not in TAKEN_NAMES
             expected = f"under a name of letters and digits, but not {', '.join(TAKEN_NAMES)}"
             checks.require(bool(is_free), f"shifts.{name}", self.shifts[name], expected)
+        self.reference_hmc = self.reference_hmc.with_open_length()
         own = self.reference_hmc.temperature
         checks.require(own == 1, "reference_hmc.temperature", own, "set by reference_temperature")
         if self.precision != "float32" and self.method.needs_float32:
@@ -163,6 +170,11 @@ class Config(ProblemSettings):
                 f"method={self.method.kind} may accept or reject by exact densities. Leave "
                 "precision out, or use method=sghmc."
             )
+
+    @property
+    def reference_grows(self) -> bool:
+        """Whether our own HMC would, or is one run of a given length."""
+        return self.reference == "checked" or self.reference_hmc.iterations is None
 
     @property
     def temperature_of_reference(self) -> float:

@@ -26,6 +26,10 @@ UCI_SETS = {
     "wine": 11,
     "yacht": 6,
 }
+SUITE_PROBLEMS = (
+    *("logistic", "moons", "spirals", "digits", "convolution"),
+    *("linear", "gap", "few_rows", "outliers", "uneven_noise"),
+)
 OWN_KINDS = ("table", "arrays", "images", "custom")
 DECIMAL_MARKS = ("auto", "point", "comma")
 DATE_CHOICES = ("auto", "day_first", "month_first", "year_first", "ignore")
@@ -48,6 +52,8 @@ class DatasetSettings(Checked):
     train_size: int | None = setting(None, at_least, 2)
     validation: float = setting(0.0, share)
     augment: str = setting("none", one_of, ("none", "rotation", "blur", "inversion"))
+    # A `teacher` is a network that is drawn from the prior, by `seed`.
+    labels: str = setting("given", one_of, ("given", "teacher"))
 
 
 @dataclass(kw_only=True)
@@ -58,6 +64,12 @@ class UciSettings(DatasetSettings):
     fold: int = setting(0, at_least, 0)
     # The rows whose means and deviations scale the inputs and the target.
     standardize_on: str = setting("train", one_of, ("train", "all"))
+
+
+@dataclass(kw_only=True)
+class SuiteSettings(DatasetSettings):
+    kind: str = "suite"
+    name: str = setting("gap", one_of, SUITE_PROBLEMS)
 
 
 @dataclass(kw_only=True)

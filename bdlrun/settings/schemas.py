@@ -13,6 +13,7 @@ from bdlrun.settings.dataset import (
     CustomDataSettings,
     DatasetSettings,
     ImagesSettings,
+    SuiteSettings,
     TableSettings,
     UciSettings,
 )
@@ -29,6 +30,7 @@ SCHEMAS: dict[str, tuple[Any, ...]] = {
     "dataset": (
         DatasetSettings,
         UciSettings,
+        SuiteSettings,
         ArraysSettings,
         TableSettings,
         ImagesSettings,

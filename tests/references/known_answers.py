@@ -35,15 +35,20 @@ class Known:
         return config, assemble(config, self.dataset, self.module)
 
     def error_of(self, values, scorer):
-        return scorer.distances(self.truth, values)[scorer.distance]
+        truth = self.truth
+        if values.ndim > truth.ndim:  # tables of the distribution function
+            scores = np.broadcast_to(stats.norm.ppf((np.arange(1000) + 0.5) / 1000), truth.shape)
+            truth = np.stack([truth, scores], 1)
+        return scorer.distances(truth, values)[scorer.distance]
 
     def checked(self, data_dir, *overrides):
         """The reference, and its true error."""
-        keys = ["reference=checked", "reference_hmc.leapfrog_steps=8", f"data_dir={data_dir}"]
+        keys = ["reference=checked", f"data_dir={data_dir}"]
         config, setup = self.assembled(*keys, *overrides)
         with computing(config):
-            reference = choose_reference(config, setup).get()
-        return reference, self.error_of(reference.values, setup.scorer)
+            reference = choose_reference(config, setup).get(lambda _: {})
+        values = reference.values if reference.cdfs is None else reference.cdfs
+        return reference, self.error_of(values, setup.scorer)
 
 
 def linear(seed, scales=(1, 1, 1, 1), correlation=0.5):

@@ -8,7 +8,8 @@ from bdlrun.data.references.reference import ChainValues
 from bdlrun.errors import UsageError
 from bdlrun.evaluation import chain_errors
 from bdlrun.evaluation.verdict import reference_warnings
-from bdlrun.experiment import checked_reference, own_reference
+from bdlrun.experiment import growing_reference, own_reference
+from bdlrun.experiment.reference_rounds import Round
 from bdlrun.metrics.diagnostics import as_reference, chain_diagnostics
 from tests.commands import QUICK, SHORT_HMC
 from tests.references.known_answers import badly_scaled, linear, two_modes
@@ -17,9 +18,7 @@ SMALL = "reference_checked.budget=10000"
 
 
 def test_an_easy_problem_is_trusted_and_as_close_as_it_says(tmp_path):
-    keys = ["reference_checked.runs=1", "reference_checked.chains=3"]
-    keys += ["reference_hmc.leapfrog_steps=5", "reference_checked.budget=1200000"]
-    reference, error = linear(0).checked(tmp_path, *keys)
+    reference, error = linear(0).checked(tmp_path, "reference_checked.budget=1200000")
     quality = reference.quality
     assert quality["reference_trusted"] == 1
     assert error < 2 * quality["reference_error"] <= 2 * quality["reference_tolerance"]
@@ -28,7 +27,7 @@ def test_an_easy_problem_is_trusted_and_as_close_as_it_says(tmp_path):
 
 @pytest.mark.parametrize("make", [badly_scaled, two_modes])
 def test_a_poor_one_owns_up(make, tmp_path):
-    reference, error = make(0).checked(tmp_path, SMALL)
+    reference, error = make(0).checked(tmp_path, SMALL, "reference_hmc.leapfrog_steps=8")
     assert reference.quality["reference_trusted"] == 0
     assert (
         reference.quality["reference_tolerance"] < error < 2 * reference.quality["reference_error"]
@@ -39,20 +38,23 @@ def test_a_larger_budget_goes_on_from_the_rounds_that_exist(tmp_path):
     def runs():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/metrics.json")}
 
-    known = badly_scaled(0)
-    first = known.checked(tmp_path, SMALL)[0]
-    before = runs()
-    np.testing.assert_array_equal(known.checked(tmp_path, SMALL)[0].values, first.values)
+    def made(budget):
+        keys = f"reference_checked.budget={budget}", "reference_hmc.leapfrog_steps=2"
+        return badly_scaled(0).checked(tmp_path, *keys)[0]
+
+    first, before = made(82_500), runs()
+    np.testing.assert_array_equal(made(82_500).values, first.values)
     assert runs() == before
-    longer = known.checked(tmp_path, "reference_checked.budget=25000")[0]
+    assert 0.8 * 82_500 < first.quality["reference_passes"] < 1.02 * 82_500
+    longer = made(100_000)
     assert before.items() < runs().items()
-    assert len(runs()) == len(before) + 4
+    assert len(runs()) <= len(before) + 4
     assert longer.identity != first.identity
 
 
 def test_a_job_takes_other_runs_while_one_is_busy(tmp_path, monkeypatch):
-    config, setup = linear(0).assembled("reference=checked", f"data_dir={tmp_path}")
-    runs = checked_reference._plan(config, setup)[0]
+    keys = "reference=checked", "reference_checked.runs=2", f"data_dir={tmp_path}"
+    runs = growing_reference._first_runs(*linear(0).assembled(*keys))
     (busy := runs[0].folder.path).mkdir(parents=True)
     (lock := FileLock(busy / ".lock")).acquire()
     make, waited_after = own_reference.CachedRun.made, []
@@ -64,7 +66,7 @@ def test_a_job_takes_other_runs_while_one_is_busy(tmp_path, monkeypatch):
         return make(run, label, wait)
 
     monkeypatch.setattr(own_reference.CachedRun, "made", release_when_waited_for)
-    assert len(checked_reference._complete(runs, setup.scorer).runs) == 4
+    assert len(Round.of(runs).runs) == 4
     assert waited_after == [3]
 
 

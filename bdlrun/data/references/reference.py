@@ -1,7 +1,8 @@
 """The predictions that a run is judged against."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,23 @@ class Reference:
     values: np.ndarray
     # What is known of the reference's own error, by metric name.
     quality: dict[str, float] = field(default_factory=dict)
+    # For quantities whose mixture is known: tables of `metrics.mixtures`, in the network's unit.
+    cdfs: np.ndarray | None = None
+    # In that form too, if there is one.
     chains: ChainValues | None = None
     # Sentences that belong under any score against this reference.
     notes: tuple[str, ...] = ()
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """As `reference.npz` holds them."""
+        arrays = {"values": self.values} | ({} if self.cdfs is None else {"cdfs": self.cdfs})
+        if self.chains:
+            arrays |= {"chains": self.chains.values, "stride": np.array([self.chains.stride])}
+        return arrays
+
+    @classmethod
+    def of_arrays(cls, arrays: Mapping[str, Any], **about: Any) -> "Reference":
+        chains = None
+        if "chains" in arrays:
+            chains = ChainValues(np.asarray(arrays["chains"]), int(arrays["stride"][0]))
+        return cls(values=arrays["values"], cdfs=arrays.get("cdfs"), chains=chains, **about)

@@ -1,8 +1,8 @@
 """Scoring several targets: each by its own scorer and under its own name, and all together."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -33,6 +33,9 @@ class SeveralScorer(Scorer):
 
     def outputs_of_target(self, outputs: Tensor, index: int) -> Tensor:
         return self.likelihood.by_target(outputs)[..., index, :]
+
+    def with_distances(self, form: str) -> Self:
+        return replace(self, by_target={n: s.with_distances(form) for _, n, s in self._each()})
 
     def blank_targets(self, rows: int) -> Tensor:
         return torch.stack([self._first.blank_targets(rows)] * len(self.by_target), 1)
@@ -94,7 +97,8 @@ class SeveralScorer(Scorer):
         return self._metrics(lambda _, name, s: s.uncertainties(predictions.by_target[name]))
 
     def pooled(self, parts: Sequence[np.ndarray], size: int = 0) -> np.ndarray:
-        return self._first.pooled(parts, size)
+        found = [s.pooled([part[:, i] for part in parts], size) for i, _, s in self._each()]
+        return np.stack(found, 1)
 
     def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:
         found = [scorer.quality(values[:, i], targets[:, i]) for i, _, scorer in self._each()]

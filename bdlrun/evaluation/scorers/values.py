@@ -1,6 +1,7 @@
 """Scoring a predicted quantity. Uncertainties are variances."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from bdlrun.evaluation.predictions import ValuePredictions
 from bdlrun.evaluation.scorer import Arrays, Metrics, OutputsOf, Scorer
 from bdlrun.files.large_arrays import OnDisk, by_rows
 from bdlrun.likelihoods.base import ValueLikelihood
-from bdlrun.metrics import regression
+from bdlrun.metrics import mixtures, regression
 from bdlrun.settings import EvaluationSettings
 
 PREDICTIVE_SAMPLES = 1000
@@ -33,6 +34,7 @@ class ValueScorer(Scorer):
         if targets is not None:
             targets = targets.to(outputs.device)
             terms["log_density"] = self.likelihood.log_prob(outputs, targets)
+        if targets is not None and self.likelihood.has_cdf:
             # A count takes up a stretch of the distribution function, from the count below it.
             ends = (
                 {"cdf": targets, "cdf_below": targets - 1}
@@ -40,10 +42,8 @@ class ValueScorer(Scorer):
                 else {"cdf": targets}
             )
             for name, values in ends.items():
-                if (
-                    cdf := self.likelihood.cdf(parameters.cpu().numpy(), values.cpu().numpy())
-                ) is not None:
-                    terms[name] = torch.from_numpy(cdf)
+                cdf = self.likelihood.cdf(parameters.cpu().numpy(), values.cpu().numpy())
+                terms[name] = torch.from_numpy(cdf)
         return terms | {"components": parameters.transpose(0, 1)}
 
     def predictions(
@@ -59,10 +59,17 @@ class ValueScorer(Scorer):
             return self.likelihood.sample(own[:, places, np.c_[: len(places)]], rng)
 
         is_sampled = components.are_wanted or "cdf" not in means
+        samples = by_rows(rows, sample, components.folder) if is_sampled else np.zeros((rows, 1))
+
+        def table(block: slice) -> np.ndarray:
+            cdf = partial(self._mixture_cdf, components.of_rows(block).transpose(1, 2, 0))
+            return mixtures.tabulated(cdf, samples[block], self.likelihood.is_discrete)
+
+        has_tables = is_sampled and self.likelihood.has_cdf and not self.by_samples
         return ValuePredictions(
             mean=means["mean"],
             uncertainty=means["variance"] + np.maximum(means["square"] - means["mean"] ** 2, 0),
-            samples=by_rows(rows, sample, components.folder) if is_sampled else np.zeros((rows, 1)),
+            samples=samples,
             samples_suffice=is_sampled and count >= min(draws, _FEWEST_COMPONENTS),
             data_uncertainty=means["variance"],
             log_density=means.get("log_density"),
@@ -70,7 +77,17 @@ class ValueScorer(Scorer):
             if "cdf_below" in means
             else means.get("cdf"),
             scaling=self.scaling,
+            tabulate=partial(by_rows, rows, table, components.folder) if has_tables else None,
         )
+
+    def _mixture_cdf(self, parameters: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """For `parameters[numbers, rows, draws]` at `points[rows, knots]`."""
+        found = np.empty(points.shape)
+        for row, own in enumerate(points):
+            distinct, places = np.unique(own, return_inverse=True)  # counts have few
+            each = self.likelihood.cdf(parameters[:, row, None].copy(), distinct[:, None])
+            found[row] = each.mean(1)[places]
+        return found
 
     def from_values(self, values: np.ndarray) -> ValuePredictions:
         return ValuePredictions.from_samples(self.standardised(values).astype(float))
@@ -94,9 +111,13 @@ class ValueScorer(Scorer):
         return metrics | {"coverage": coverage}
 
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
+        if _are_tables(ours):
+            return mixtures.distances(ours, theirs, self.likelihood.is_discrete)
         return dict(zip(("w1", "w2"), regression.w1_and_w2(ours, theirs), strict=True))
 
     def pooled(self, parts: Sequence[np.ndarray], size: int = 0) -> np.ndarray:
+        if _are_tables(parts[0]):
+            return mixtures.pooled(parts)
         samples = np.sort(np.concatenate(parts, -1))
         count = samples.shape[-1]
         return samples[..., (2 * np.arange(size) + 1) * count // (2 * size)] if size else samples
@@ -155,3 +176,8 @@ class ValueScorer(Scorer):
 
     def diagnosed(self, traces: np.ndarray) -> np.ndarray:
         return np.zeros(traces.shape[2], int)
+
+
+def _are_tables(values: np.ndarray) -> bool:
+    """As against samples, which are `[rows, samples]`."""
+    return len(values.shape) == 3

@@ -30,13 +30,13 @@ def share_out(items: int, workers: int, work: Callable[[int, slice], None]) -> N
     """Call `work(worker, its slice of the items)` on each worker. This thread is worker 0."""
     workers = min(workers, items)
     shares = [slice(w * items // workers, (w + 1) * items // workers) for w in range(workers)]
-    is_flushing = subnormals.are_flushed()
 
-    def alike(worker: int) -> None:
-        with subnormals.flushed(is_flushing):
+    def do_share(worker: int) -> None:
+        # The tail of a smooth activation is full of them, and would triple the time.
+        with subnormals.flushed(True):
             work(worker, shares[worker])
 
-    others = [_pool(workers - 1).submit(alike, worker) for worker in range(1, workers)]
-    work(0, shares[0])
+    others = [_pool(workers - 1).submit(do_share, worker) for worker in range(1, workers)]
+    do_share(0)
     for other in others:
         other.result()

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from bdlrun.compute.devices import precise
 from bdlrun.core.gradients import Point
+from bdlrun.methods.adaptation.curvature import along
+from bdlrun.methods.adaptation.trajectory_length import TrajectoryLength
 
 _STEP_IN_DEVIATIONS = 0.1
 
@@ -75,6 +77,9 @@ class HmcTuning:
     inverse_mass: Tensor
     averaging: DualAveraging
     window: MassWindow
+    # Each chain's basis, in which the mass is diagonal. None is that of the coordinates.
+    axes: Tensor | None = None
+    length: TrajectoryLength | None = None
 
     @classmethod
     def at(cls, theta: Tensor, step_size: float) -> "HmcTuning":
@@ -96,7 +101,7 @@ class HmcTuning:
         self.step_size = self.averaging.update(shortfall)
         window = next((w for w in mass_windows(warmup.start, warmup.stop) if iteration in w), None)
         if window is not None and adapt_mass:
-            self.window.add(point.theta, point.gradient)
+            self.window.add(along(self.axes, point.theta), along(self.axes, point.gradient))
             if iteration == window[-1]:
                 inverse_mass = self.window.inverse_mass(self.inverse_mass)
                 # Carry the step over at the same typical distance per step.

@@ -20,25 +20,37 @@ class RepeatedLeapfrog:
     def __init__(
         self, gradients: PosteriorGradients, leapfrog: Callable[..., tuple[Tensor, Tensor]]
     ) -> None:
-        def step(
-            theta: Tensor, p: Tensor, epsilon: Tensor, M_inv: Tensor, beta: Tensor
-        ) -> tuple[Tensor, Tensor]:
+        def step(*tensors: Tensor) -> tuple[Tensor, Tensor]:
+            theta, p, epsilon, M_inv, beta, *axes = tensors
             return leapfrog(
-                theta, p, epsilon, M_inv, lambda at: gradients.with_likelihood(at, beta=beta)[1]
+                theta,
+                p,
+                epsilon,
+                M_inv,
+                lambda at: gradients.with_likelihood(at, beta=beta)[1],
+                *axes,
             )
 
         self._gradients, self._replayed = gradients, Replay(gradients.problem, step)
 
     def __call__(
-        self, theta: Tensor, p: Tensor, epsilon: Tensor, M_inv: Tensor, beta: float, times: int
+        self,
+        theta: Tensor,
+        p: Tensor,
+        epsilon: Tensor,
+        M_inv: Tensor,
+        beta: float,
+        times: int,
+        axes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """It may overwrite `theta` and `p`."""
         problem, kernels = self._gradients.problem, self._gradients.kernels
-        if kernels:
+        if kernels and axes is None:
             problem.rows_seen += times * len(theta) * problem.rows
             kernels.leapfrog([theta, p, epsilon, epsilon * M_inv], times, beta)
         else:
-            theta, p = self._replayed([theta, p], [epsilon, M_inv, theta.new_full((), beta)], times)
+            inputs = [epsilon, M_inv, theta.new_full((), beta), *([] if axes is None else [axes])]
+            theta, p = self._replayed([theta, p], inputs, times)
         return theta, p
 
 

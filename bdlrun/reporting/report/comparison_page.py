@@ -9,6 +9,7 @@ import numpy as np
 
 from bdlrun.files.atomic import write_atomically
 from bdlrun.metrics import classification, regression
+from bdlrun.metrics.resolution import reference_error
 from bdlrun.reporting.figures import methods
 from bdlrun.reporting.figures.canvas import to_svg
 from bdlrun.reporting.report.metric_meanings import inline_title
@@ -31,20 +32,24 @@ def write_comparison(
     verdict: str,
     failures: Sequence[str],
     folder: Path,
+    overview: tuple[dict[str, list[list[str]]], list[str]] | None = None,
 ) -> None:
+    """An `overview`, of tables by their titles and of notes, replaces the summary's."""
     comparisons = [each for each in comparisons if not each.spans_problems]
     write_csv(folder / "curves.csv", (point for each in comparisons for point in _points(each)))
     # Of a dataset with folds, the first stands for all.
     firsts = {entries[0].runs[0].folder for entries in summary.by_dataset}
     drawn = [each for each in comparisons if firsts & {run.folder for run in each.runs}]
-    sections = [_section(each, folder, n) for n, each in enumerate(drawn[:_MOST_PROBLEMS_DRAWN], 1)]
+    drawn = drawn if overview else drawn[:_MOST_PROBLEMS_DRAWN]
+    sections = [_section(each, folder, n) for n, each in enumerate(drawn, 1)]
     tables = {label(n): summary_grid(summary, n, Cell.for_terminal) for n in summary.metrics}
+    tables, notes = overview or (tables if len(comparisons) > 1 else {}, summary_notes(summary))
     page = rendered(
         "comparison.html",
         verdict=verdict,
         failures=failures,
-        summary=tables if len(comparisons) > 1 else {},
-        summary_notes=summary_notes(summary),
+        summary=tables,
+        summary_notes=notes,
         sections=sections,
         not_drawn=len(comparisons) - len(sections),
     )
@@ -80,18 +85,15 @@ def _section(comparison: Comparison, folder: Path, number: int) -> dict[str, Any
 
 
 def _cost_panels(comparison: Comparison, rows: dict[str, Row]) -> Iterator[Panel]:
-    score, metrics = comparison.distance or comparison.ranked_by, comparison.runs[0].metrics
+    score = comparison.distance or comparison.ranked_by
     if score is None:
         return
-    known = {
-        "reference's error": "reference_error",
-        "reference's floor": f"reference_floor_{score}",
-    }
-    band = next(((text, metrics[key]) for text, key in known.items() if key in metrics), None)
+    errors = [error for run in comparison.runs if (error := reference_error(run.metrics, score))]
+    band = ("not resolved", 2 * max(errors)) if errors else None
     caption = "Each method's answer so far, as a mean over its seeds. Lower is better."
     if comparison.distance:
         caption += (
-            " Within the band, the reference cannot rank."
+            " The band is twice the reference's error. Within it, a distance is only a bound."
             if band
             else " The reference's own error is unknown."
         )
@@ -101,7 +103,7 @@ def _cost_panels(comparison: Comparison, rows: dict[str, Row]) -> Iterator[Panel
             figure = methods.cost_curves(
                 lines, cost, inline_title(score), bool(comparison.distance), band
             )
-            subject = "Distance" if comparison.distance else "NLL"
+            subject = "Distance" if comparison.distance else "KL" if "kl" in score else "NLL"
             yield Panel(cost, f"{subject} against {cost}", caption, figure)
 
 

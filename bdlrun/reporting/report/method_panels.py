@@ -8,6 +8,7 @@ import torch
 
 from bdlrun.compute.randomness import derive
 from bdlrun.methods.ensembles.sae import SAE, replayed_anchors, simulated_anchors
+from bdlrun.metrics.resolution import reference_error
 from bdlrun.priors.density import PriorDensity, WithNoise
 from bdlrun.reporting.figures import anchors, chains, curves
 from bdlrun.reporting.report.metric_meanings import inline_title, title_of
@@ -23,16 +24,16 @@ _MOST_VALUES_REPLAYED = 10_000_000
 
 def cost_panels(result: Result) -> Iterator[Panel]:
     curve = result.table("curve")
-    name = _first_column(curve[-1:], "total_variation", "w1", "nll")
+    name = _first_column(curve[-1:], "w1", "total_variation", "nll")
     if name is None or "seconds" not in curve[0]:
         return
     curve = [point for point in curve if point[name]]
-    is_distance, floor = name != "nll", result.metrics.get(f"reference_floor_{name}")
+    is_distance, error = name != "nll", reference_error(result.metrics, name)
     subject = f"Distance to {result.record['reference']}" if is_distance else "Test NLL"
     when = "as draws accumulate" if len(curve) > 1 else "at the end, the only point scored"
     caption = f"{subject} {when}. Lower is better."
-    if floor is not None:
-        caption += " Near the dashed line, much of what remains is the reference's own error."
+    if error is not None:
+        caption += " Under the dashed line, the reference does not resolve a distance."
     yield Panel(
         "cost",
         f"{'Distance' if is_distance else 'NLL'} against cost",
@@ -42,7 +43,7 @@ def cost_panels(result: Result) -> Iterator[Panel]:
             _column(curve, name),
             "seconds of inference",
             inline_title(name),
-            level=None if floor is None else ("noise floor of the reference", floor),
+            level=None if error is None else ("twice the reference's error", 2 * error),
             from_zero=is_distance,
         ),
     )
@@ -54,7 +55,7 @@ def method_panels(result: Result, prior: PriorDensity | None) -> Iterator[Panel]
     if layers := result.table("acceptance"):
         yield _acceptance(layers, result.table("blocks"))
     lengths = result.table("chain_length")
-    if name := _first_column(lengths, "accuracy", "rmse", "total_variation", "w1"):
+    if name := _first_column(lengths, "accuracy", "rmse", "w1", "total_variation"):
         yield _chain_lengths(lengths, name)
     settings = result.config.method
     if prior and isinstance(settings, SAE):

@@ -21,6 +21,11 @@ DISTANCES = {
     "w2": ("W2", "The same with squared distances, so that the tails weigh more."),
 }
 SCORES = {
+    "teacher_kl": (
+        "KL from the teacher",
+        "From the network that made the labels. It is least, but not 0, for the true posterior.",
+    ),
+    "joint_kl": ("Joint KL from the teacher", "The same for ten labels of two rows together."),
     "accuracy": ("Accuracy", "Share of rows whose top class is the true one."),
     "balanced_accuracy": ("Balanced accuracy", "The mean of each class's own accuracy."),
     "auroc": ("AUROC", "How well the rows are ranked by class. 0.5 is chance and 1 is perfect."),
@@ -92,7 +97,12 @@ DIAGNOSTICS = {
         "Start against start",
         "From the prior, and from optimised weights.",
     ),
-    "reference_error_lengths": ("Length against length", "Against a round that was half as long."),
+    "reference_error_lengths": (
+        "Length against length",
+        "Its last round's draws against the earlier ones.",
+    ),
+    "resolved": ("Resolved", "1 if the distance is over twice that error. If 0, it is a bound."),
+    "leapfrog_steps": ("Leapfrog steps", "The mean length of a trajectory, as it was tuned."),
     "reference_tolerance": ("Tolerance", "What the reference's error must be under."),
     "reference_trusted": ("Reference trusted", "1 if it met the tolerance, R-hat and ESS, or 0."),
     "reference_passes": ("Passes of the reference", "Over all its rounds."),
@@ -168,12 +178,14 @@ def meaning_of(name: str, settings: EvaluationSettings) -> Meaning:
     prefix, _, rest = name.partition("_")
     if prefix == "val" and rest in SCORES:
         return Meaning(f"{title_of(rest)}, validation", "The same on the validation rows.")
+    if (distance := name.removeprefix("reference_error_")) in DISTANCES:
+        return Meaning(f"Error of the reference in {inline_title(distance)}", "By the same checks.")
     if prefix == "floor" and rest in DISTANCES:
         text = "Half of this run's chains scored against the others, as a mean over halvings."
         return Meaning(f"{title_of(rest)}, own floor", text)
-    if distance := distance_in(name):
-        group = name.removesuffix(f"_{distance}").replace("_", " ")
-        return Meaning(f"{title_of(distance)}, {group}", f"The same for {group} alone.")
+    if known := distance_in(name):
+        group = name.removesuffix(f"_{known}").replace("_", " ")
+        return Meaning(f"{title_of(known)}, {group}", f"The same for {group} alone.")
     return Meaning(title_of(name), "")
 
 

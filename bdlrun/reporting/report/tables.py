@@ -6,11 +6,20 @@ from typing import Any
 
 from bdlrun.checks import flatten
 from bdlrun.reporting.report import metric_meanings as meanings
-from bdlrun.reporting.terminal import number
+from bdlrun.reporting.terminal import number, shown
 from bdlrun.runs.identity import settings_identity
 from bdlrun.runs.result import Result
 
-_HEADLINE = ("total_variation", "agreement", "w1", "accuracy", "rmse", "coverage", "nll")
+_HEADLINE = (
+    "teacher_kl",
+    "total_variation",
+    "agreement",
+    "w1",
+    "accuracy",
+    "rmse",
+    "coverage",
+    "nll",
+)
 _BESIDE = {"reference_": "reference", "reference_floor_": "noise floor"}
 _DETAILS = {
     "acceptance": "Acceptance by layer",
@@ -50,8 +59,13 @@ def metric_tables(result: Result) -> dict[str, MetricTable]:
     ordered = list(dict.fromkeys([*(name for name in known if name in metrics), *metrics]))
     ordered.sort(key=lambda name: name in meanings.COSTS)
     names = [name for name in ordered if name not in shown_beside and name != "valid_sampler"]
+    names = [name for name in names if not name.endswith("_bound") or name in meanings.SCORES]
     distances = [
-        n for n in names if meanings.distance_in(n.removesuffix("_mcse")) and "floor_" not in n
+        n
+        for n in names
+        if meanings.distance_in(n.removesuffix("_mcse"))
+        and "floor_" not in n
+        and "reference_" not in n
     ]
     scores = [
         n
@@ -75,7 +89,7 @@ def _rows(result: Result, names: Iterable[str]) -> list[MetricRow]:
     return [
         MetricRow(
             meanings.meaning_of(name, settings),
-            number(metrics[name]),
+            shown(metrics, name),
             {col: number(metrics[p + name]) for p, col in _BESIDE.items() if p + name in metrics},
         )
         for name in names
@@ -117,7 +131,7 @@ def setting_groups(result: Result) -> dict[str, dict[str, str]]:
         values["reference_hmc.temperature"] = result.config.temperature_of_reference
     if kind == "checked":
         values |= dict(flatten(result.settings["reference_checked"], "reference_checked."))
-        for key in ("iterations", "warmup", "chains", "start"):  # its rounds set these
+        for key in ("iterations", "start"):  # its rounds set these
             del values[f"reference_hmc.{key}"]
     groups: dict[str, dict[str, str]] = {}
     for key, value in values.items():

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bdlrun.reporting.tables.ranking import DISTANCES, ON_TEST_LABELS, Contender, Marks, marks_for
+from bdlrun.metrics.resolution import main_distance
+from bdlrun.reporting.tables.ranking import BY_TEACHER, ON_TEST_LABELS, Contender, Marks, marks_for
 from bdlrun.reporting.tables.settings import (
     Settings,
     assignments,
@@ -22,7 +23,7 @@ from bdlrun.runs.result import Result
 from bdlrun.settings.dataset import OWN_KINDS
 
 # The first that the runs have. The last is a score on test labels, so only `compare` ranks by it.
-RANKED_BY = ("val_nll", *DISTANCES, "nll")
+RANKED_BY = ("teacher_kl", "val_nll", "w1", "total_variation", "nll")
 _VALIDATION = ("val_nll", "val_accuracy", "val_rmse")
 _ON_REFERENCE = ("agreement", "total_variation", "w1", "w2")
 _NAMING_KEYS = ("dataset.name", "dataset.split", "dataset.fold", "dataset.target")
@@ -74,7 +75,7 @@ class Comparison:
 
     @property
     def distance(self) -> str | None:
-        return next((name for name in DISTANCES if name in self.metric_columns), None)
+        return main_distance(self.metric_columns)
 
 
 def compare(
@@ -110,14 +111,18 @@ def _comparison(
     at_one_budget: bool = False,
 ) -> Comparison:
     rows, repeats = _rows(runs, failed)
-    names = (*_VALIDATION, *(() if spans_problems else _ON_REFERENCE), *ON_TEST_LABELS)
+    names = (
+        *_VALIDATION,
+        *(() if spans_problems else (*BY_TEACHER, *_ON_REFERENCE)),
+        *ON_TEST_LABELS,
+    )
     scores = [name for name in names if any(name in run.metrics for run in runs)]
     ranked_by = next(
         (name for name in RANKED_BY[: None if at_one_budget else -1] if name in scores), None
     )
 
     def rank(row: Row) -> tuple[bool, float]:
-        if ranked_by and row.is_ranked_by(ranked_by):
+        if ranked_by and row.flaw is None and ranked_by in row.scores:
             return False, row.estimates[ranked_by].mean
         return row.flaw is not None, math.inf
 

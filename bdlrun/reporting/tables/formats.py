@@ -12,6 +12,7 @@ from bdlrun.reporting.estimates import Estimate
 from bdlrun.reporting.tables.comparison import Comparison
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
 from bdlrun.reporting.tables.notes import label, notes_under, warnings_under
+from bdlrun.reporting.tables.ranking import Contender
 from bdlrun.reporting.tables.settings import setting_text
 from bdlrun.reporting.terminal import make_table, print_remarks
 from bdlrun.text.escaping import for_markdown
@@ -129,7 +130,7 @@ def grid(comparison: Comparison, show: Callable[[Cell], str]) -> tuple[list[str]
         cells.append(Cell("pooled" if row.runs[0].is_pool else str(len(row.runs))))
         cells += [
             Cell(
-                figures(name, row.estimates.get(name)),
+                score_text(row, name),
                 position in comparison.best.get(name, []),
                 position in comparison.tied.get(name, []),
             )
@@ -142,6 +143,13 @@ def grid(comparison: Comparison, show: Callable[[Cell], str]) -> tuple[list[str]
 def _short(heading: str, header: list[str]) -> str:
     short = heading.removeprefix("method.")
     return heading if short in header else short
+
+
+def score_text(contender: Contender, name: str) -> str:
+    """A distance that is not resolved is a bound."""
+    if (bound := contender.bound(name)) is not None:
+        return f"< {figures(name, Estimate(bound, None))}"
+    return figures(name, contender.estimates.get(name))
 
 
 def figures(name: str, estimate: Estimate | None) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from bdlrun.metrics.resolution import DISTANCES
 from bdlrun.reporting.estimates import LEVEL
 from bdlrun.reporting.tables.comparison import Comparison
 from bdlrun.reporting.tables.ranking import Contender, Marks
@@ -18,6 +19,10 @@ _TIED = (
     "= marks a tie: the best mean, and those that it does not lead by a paired t-test at "
     f"{LEVEL:.0%} with Hochberg's correction. More seeds or folds may part them."
 )
+_BOUND = (
+    "< marks a bound: the distance is under twice the reference's own error, which is added to it. "
+    "It is not ranked, and may be the best."
+)
 _ONE_SEED = "One seed gives no error, so such a result neither wins nor loses. Add seeds."
 
 
@@ -30,6 +35,8 @@ def notes_on_ranking(
             "Not ranked, since a run did not arrive at the posterior within its budget: "
             f"{', '.join(late)}."
         )
+    if any(each.bound(name) is not None for each in contenders for name in DISTANCES):
+        yield _BOUND
     if any(each.best for each in marks):
         yield _BEST
     if any(each.tied for each in marks):
@@ -85,6 +92,8 @@ def _how_to_read(comparison: Comparison) -> Iterable[str]:
         yield "Ranked by the NLL of the test rows. To choose settings, use dataset.validation."
     elif comparison.ranked_by == "val_nll":
         yield "Ranked by the NLL of the validation rows. Scores on the test labels are not marked."
+    elif comparison.ranked_by == "teacher_kl":
+        yield "Ranked by the KL from the teacher. Only differences count: the best is not at 0."
     elif comparison.ranked_by:
         yield f"Ranked by {label(comparison.ranked_by)} to the reference."
 

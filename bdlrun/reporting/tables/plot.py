@@ -4,6 +4,7 @@ import io
 
 from matplotlib.figure import Figure
 
+from bdlrun.reporting.estimates import Estimate
 from bdlrun.reporting.figures.canvas import logarithmic_x, styled
 from bdlrun.reporting.tables.comparison import Comparison, Row
 from bdlrun.reporting.tables.notes import label
@@ -16,7 +17,7 @@ _MOST_NUMBERED_ROWS = 30
 
 @styled()
 def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
-    """A point for each row, numbered as in the table, with standard errors as bars."""
+    """A point for each row, numbered as in the table, with errors as bars and bounds as arrows."""
     figure = Figure(figsize=(7.5, 4.5), dpi=150, layout="constrained")
     axes = figure.subplots()
     series: dict[tuple[str, str], list[tuple[int, Row]]] = {}
@@ -25,11 +26,14 @@ def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
             series.setdefault((row.flaw or "", row.method), []).append((number, row))
     for position, ((flaw, method), rows) in enumerate(sorted(series.items())):
         costs, gaps = ([row.estimates[name] for _, row in rows] for name in ("seconds", distance))
+        limits = [row.bound(distance) for _, row in rows]
+        gaps = [g if b is None else Estimate(b, b / 2) for g, b in zip(gaps, limits, strict=True)]
         axes.errorbar(
             [cost.mean for cost in costs],
             [gap.mean for gap in gaps],
             xerr=[cost.standard_error or 0 for cost in costs],
             yerr=[gap.standard_error or 0 for gap in gaps],
+            uplims=[limit is not None for limit in limits],
             fmt="x" if flaw else _MARKERS[position % len(_MARKERS)],
             color="0.5" if flaw else f"C{position}",
             elinewidth=1,

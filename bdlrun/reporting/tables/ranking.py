@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from bdlrun.metrics.resolution import DISTANCES, bounds, main_distance, reference_error
 from bdlrun.reporting.estimates import Estimate, Losses, leaders
 from bdlrun.reporting.tables.settings import Settings, deciding_draws, grouped, method_name, varies
 from bdlrun.runs.result import Result
@@ -12,7 +13,7 @@ from bdlrun.text.wording import NOT_ARRIVED, NOT_VALID, has_arrived, is_valid_sa
 
 Metrics = Mapping[str, float]
 
-DISTANCES = ("total_variation", "w1")
+BY_TEACHER = ("teacher_kl", "joint_kl")
 ON_TEST_LABELS = ("accuracy", "rmse", "nll", "ece", "coverage", "ood_auroc")
 _HIGHER_IS_BETTER = ("val_accuracy", "accuracy", "agreement", "ood_auroc")
 # The setting that says what such a score measures.
@@ -88,8 +89,23 @@ class Contender:
             )
         return _LOST_SEEDS if self.has_lost_seeds else None
 
+    def bound(self, name: str) -> float | None:
+        """If the reference of any run does not resolve this distance: the most that its mean is."""
+        runs = self.distinct_runs
+        if name not in self.scores or not any(name in bounds(metrics) for metrics in runs):
+            return None
+        return statistics.fmean(
+            statistics.fmean(m[name] + (reference_error(m, name) or 0) for m in seeds.values())
+            for seeds in self.folds.values()
+        )
+
+    def is_too_close(self, name: str) -> bool:
+        """Whether it would be ranked by this score, if the reference were sharper."""
+        distance = main_distance(self.scores) if name == "agreement" else name
+        return self.flaw is None and self.bound(distance or name) is not None
+
     def is_ranked_by(self, name: str) -> bool:
-        return self.flaw is None and name in self.scores
+        return self.flaw is None and name in self.scores and not self.is_too_close(name)
 
     def losses(self, name: str) -> Losses:
         sign = -1 if name in _HIGHER_IS_BETTER else 1
@@ -102,7 +118,7 @@ class Contender:
         # Each fold has its own reference, whose noise is then part of the scatter over folds.
         noise = metrics.get(f"{name}_mcse", 0) if len(self.folds) == 1 else 0
         is_doubted = name in DISTANCES and metrics.get("reference_trusted") == 0
-        return max(noise, metrics["reference_error"]) if is_doubted else noise
+        return max(noise, reference_error(metrics, name) or 0) if is_doubted else noise
 
 
 @dataclass(frozen=True)
@@ -118,6 +134,9 @@ def marks_for(contenders: Sequence[Contender], name: str) -> Marks:
     # Marking test scores beside validation scores would invite choosing by them.
     has_validation = any("val_nll" in each.scores for each in contenders)
     if name == "coverage" or (has_validation and name in ON_TEST_LABELS):
+        return Marks()
+    # One that is too close to resolve may well be the best.
+    if any(each.is_too_close(name) for each in contenders):
         return Marks()
     if not are_comparable(list(ranked.values()), name):
         return Marks()

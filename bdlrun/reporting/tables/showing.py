@@ -22,6 +22,7 @@ def show_comparison(
     left_out: Sequence[str] = (),
     failed_methods: Collection[str] = (),
     at_one_budget: bool = False,
+    is_printed: bool = True,
 ) -> tuple[list[Comparison], Summary]:
     out, comparisons = console(), compare(results, at_one_budget, failed_methods)
     summary = summarise(comparisons)
@@ -33,11 +34,11 @@ def show_comparison(
     # A ranking across problems, or a mean over folds, says it better than a table for each.
     ranked = {run.folder for each in comparisons if each.spans_problems for run in each.runs}
     averaged = {run.folder for each in summary.entries if len(each.folds) > 1 for run in each.runs}
-    for each in comparisons:
+    for each in comparisons if is_printed else ():
         is_said = len(each.rows) == 1 and each.runs[0].folder in ranked
         if each.spans_problems or not (is_said or averaged >= {run.folder for run in each.runs}):
             print_comparison(out, each)
-    if summary.has_folds:
+    if summary.has_folds and is_printed:
         print_summary(out, summary)
     if left_out:
         out.print("\n  ".join(["Not counted:", *left_out]), soft_wrap=True)

@@ -24,6 +24,8 @@ from bdlrun.runs.identity import problem_part
 from bdlrun.text.wording import counted
 
 _HEADLINES = (
+    "teacher_kl",
+    "joint_kl",
     "val_nll",
     "total_variation",
     "agreement",

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from bdlrun.files.atomic import write_atomically
-from bdlrun.reporting.tables.formats import Cell, figures, print_grid
+from bdlrun.reporting.tables.formats import Cell, print_grid, score_text
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, markdown_table
 from bdlrun.reporting.tables.notes import label, notes_on_ranking
 from bdlrun.reporting.tables.ranking import Marks, marks_for
@@ -36,7 +36,7 @@ def _text(entry: Entry, name: str) -> str:
     if entry.flaw and not entry.has_arrived:
         return entry.flaw
     about = ", ".join(filter(None, (entry.count, entry.flaw)))
-    return f"{figures(name, entry.estimates.get(name))} ({about})"
+    return f"{score_text(entry, name)} ({about})"
 
 
 def summary_notes(summary: Summary) -> list[str]:

@@ -9,7 +9,11 @@ from bdlrun.reporting.tables.ranking import Contender, are_comparable, marks_for
 from bdlrun.reporting.tables.summary import Entry, Summary
 from bdlrun.text.wording import counted
 
-_SCORES = {"val_nll": "the lowest validation NLL", "nll": "the lowest test NLL"}
+_SCORES = {
+    "teacher_kl": "the least KL from the teacher",
+    "val_nll": "the lowest validation NLL",
+    "nll": "the lowest test NLL",
+}
 
 
 def verdict(comparisons: list[Comparison], summary: Summary, budget: int) -> str:
@@ -30,6 +34,8 @@ def _on_one_problem(comparison: Comparison) -> str:
     if name is None:
         return "nothing ranks the methods: add a reference, or dataset.validation=0.1"
     marks, ranked = comparison.marks[name], [row for row in rows if row.is_ranked_by(name)]
+    if close := [n for n, row in zip(names, rows, strict=True) if row.is_too_close(name)]:
+        return _too_close(close)
     score = figures(name, rows[0].estimates.get(name))
     if len(ranked) == 1:
         only = "ran" if len(rows) == 1 else "can be ranked"
@@ -52,15 +58,17 @@ def _on_several(summary: Summary) -> str:
             by_score.setdefault(known[0], []).append(entries)
     if not by_score or len(summary.methods) == 1:
         return "there is nothing to rank"
-    return "; ".join(_by_one_score(name, datasets) for name, datasets in by_score.items())
+    return "; ".join(by_one_score(name, datasets) for name, datasets in by_score.items())
 
 
-def _by_one_score(name: str, datasets: list[list[Entry]]) -> str:
+def by_one_score(name: str, datasets: list[list[Entry]]) -> str:
     parts, leaders = [], list[Entry]()
     for entries in datasets:
         marks = marks_for(entries, name)
         ahead = [entries[position] for position in marks.best or marks.tied]
-        if marks.best:
+        if close := [entry.name for entry in entries if entry.is_too_close(name)]:
+            who = _too_close(close)
+        elif marks.best:
             who = f"{ahead[0].name} leads"
         elif marks.tied:
             who = f"{_and([entry.name for entry in ahead])} tie"
@@ -69,6 +77,10 @@ def _by_one_score(name: str, datasets: list[list[Entry]]) -> str:
         parts.append(f"{who} on {entries[0].dataset}")
         leaders += ahead
     return f"by {label(name)}, {'; '.join(parts)}{_caveat(leaders, name)}"
+
+
+def _too_close(names: list[str]) -> str:
+    return f"{_and(names)} {'are' if len(names) > 1 else 'is'} closer than the reference resolves"
 
 
 def _why_no_lead(ranked: Sequence[Contender], name: str) -> str:

@@ -1,0 +1,33 @@
+"""`bdlrun suite`."""
+
+from bdlrun import checks
+from bdlrun.cli.compare import names, parser_for
+from bdlrun.cli.comparison import compare
+from bdlrun.errors import UsageError
+from bdlrun.settings.dataset import SUITE_PROBLEMS
+
+# Any change to these would make another problem than the one that a reference is for.
+_FIXED = ("dataset", "model", "prior", "likelihood", "reference", "evaluation.distances")
+
+
+def main(arguments: list[str]) -> int:
+    parser = parser_for(
+        "suite",
+        "Rank methods at one budget on small problems whose posteriors come with bdlrun. It needs "
+        "no download. Runs that exist are reused, and stopped ones resume.",
+    )
+    about = f"of {', '.join(SUITE_PROBLEMS)} (default: all)"
+    parser.add_argument("--problems", type=names, default=SUITE_PROBLEMS, metavar="P,Q", help=about)
+    options = parser.parse_intermixed_args(arguments)
+    problems = dict.fromkeys(name.strip() for name in options.problems)
+    for name in problems:
+        checks.one_of("--problems", name, SUITE_PROBLEMS)
+    for override in options.overrides:
+        if (key := override.lstrip("+~").partition("=")[0]).startswith(_FIXED):
+            raise UsageError(
+                f"The suite's problems and references are fixed, so {key} cannot be set. To alter "
+                f"one, use bdlrun compare dataset=suite/{next(iter(problems))} {override}."
+            )
+    overrides = [f"dataset={','.join(f'suite/{name}' for name in problems)}", *options.overrides]
+    compare(overrides, options.methods, options.budget, options.seeds, options.out, is_suite=True)
+    return 0

@@ -1,0 +1,89 @@
+"""Distances between predictive distributions themselves, free of the noise of samples.
+
+A row's distribution is a table `[2, knots]`: ascending points x, and the normal scores z of its
+distribution function there, F(x) = Phi(z). Between knots z is taken as linear, which is exact for
+a Gaussian. The tables of many rows are `[rows, 2, knots]`.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.special import ndtr, ndtri
+
+# Quantiles follow narrow peaks, and even steps follow the gaps between them.
+_QUANTILES, _EVEN_STEPS = 64, 56
+# Beyond the samples, in units of their range.
+_TAILS = np.array([0.1, 0.3, 1, 3])
+# Float32 resolves no smaller probability next to 1.
+_LEAST_PROBABILITY = 1e-7
+_SCORES_FOR_W2 = torch.linspace(-4, 4, 161, dtype=torch.float64, device="cpu")
+
+
+def tabulated(
+    cdf: Callable[[np.ndarray], np.ndarray], samples: np.ndarray, is_discrete: bool = False
+) -> np.ndarray:
+    """`cdf` takes points `[rows, knots]`. The `samples` only say where to put the knots."""
+    ordered = np.sort(samples)
+    low, high = ordered[:, :1], ordered[:, -1:]
+    reach = (high - low + is_discrete) * _TAILS
+    places = np.linspace(0, samples.shape[1] - 1, _QUANTILES + 2)[1:-1].astype(int)
+    even = low + (high - low) * np.linspace(0, 1, _EVEN_STEPS)
+    points = np.sort(np.c_[low - reach, ordered[:, places], even, high + reach]).astype(np.float32)
+    points = points.round() if is_discrete else points
+    return _table(torch.from_numpy(points), torch.from_numpy(cdf(points)))
+
+
+def pooled(tables: Sequence[np.ndarray]) -> np.ndarray:
+    """The even mixture, on as many knots as each part has."""
+    points = _joint_knots(tables)
+    points = points[..., np.linspace(0, points.shape[-1] - 1, tables[0].shape[-1]).astype(int)]
+    return _table(points, torch.stack([_cdf(each, points) for each in tables]).mean(0))
+
+
+def distances(ours: np.ndarray, theirs: np.ndarray, is_discrete: bool = False) -> dict[str, float]:
+    """Means over the rows. W1 is the integral of |F - G|, and total variation half of |f - g|'s."""
+    points = _joint_knots([ours, theirs])
+    gap = _cdf(ours, points) - _cdf(theirs, points)
+    edge = torch.zeros_like(gap[..., :1])
+    weights = (-_SCORES_FOR_W2.square() / 2).softmax(0)
+    first, second = (_quantiles(each, _SCORES_FOR_W2) for each in (ours, theirs))
+    shift = first.ceil() - second.ceil() if is_discrete else first - second
+    by_row = {
+        "w1": torch.trapezoid(gap.abs(), points),
+        "w2": (shift.square() @ weights).sqrt(),
+        "total_variation": gap.diff(prepend=edge, append=edge).abs().sum(-1) / 2,
+    }
+    return {name: float(values.mean()) for name, values in by_row.items()}
+
+
+def quantiles(table: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    return _quantiles(table, ndtri(torch.from_numpy(levels))).numpy()
+
+
+def _table(points: Tensor, probabilities: Tensor) -> np.ndarray:
+    scores = ndtri(probabilities.double().clamp(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+    return torch.stack([points.float(), scores.cummax(-1).values.float()], -2).numpy()
+
+
+def _joint_knots(tables: Sequence[np.ndarray]) -> Tensor:
+    points = np.concatenate([each[..., 0, :] for each in tables], -1)
+    return torch.from_numpy(np.sort(points).astype(float))
+
+
+def _cdf(table: np.ndarray, points: Tensor) -> Tensor:
+    knots, scores = torch.from_numpy(table.astype(float)).unbind(-2)
+    return ndtr(_interpolated(points, knots, scores))
+
+
+def _quantiles(table: np.ndarray, at_scores: Tensor) -> Tensor:
+    knots, scores = torch.from_numpy(table.astype(float)).unbind(-2)
+    return _interpolated(at_scores.expand(*knots.shape[:-1], -1), scores, knots)
+
+
+def _interpolated(x: Tensor, xs: Tensor, ys: Tensor) -> Tensor:
+    """As `numpy.interp`, for each row."""
+    right = torch.searchsorted(xs.contiguous(), x.contiguous()).clamp(1, xs.shape[-1] - 1)
+    (x0, x1), (y0, y1) = ((v.gather(-1, right - 1), v.gather(-1, right)) for v in (xs, ys))
+    return y0.lerp(y1, ((x - x0) / (x1 - x0)).nan_to_num(0).clamp(0, 1))

@@ -1,0 +1,5 @@
+defaults:
+  - /schema/model@_here_: plain
+  - _self_
+
+kind: cnn

@@ -1,0 +1,62 @@
+"""`bdlrun suite`, and the references that ship with it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bdlrun.cli.composition import compose_config
+from bdlrun.data.references import shipped
+from bdlrun.experiment.assembly import assemble
+from bdlrun.experiment.references import choose_reference
+from bdlrun.runs.files import read_csv
+from bdlrun.settings.conf_folder import choices
+from bdlrun.settings.dataset import SUITE_PROBLEMS
+
+
+def chosen(name, *keys):
+    config = compose_config([f"dataset=suite/{name}", *keys])
+    return choose_reference(config, assemble(config))
+
+
+@pytest.mark.parametrize("name", SUITE_PROBLEMS)
+def test_each_problem_has_a_trusted_reference(name):
+    choice = chosen(name)
+    assert choice.identity.startswith("suite:")
+    assert choice.get(None).quality["reference_trusted"] == 1
+
+
+def test_the_files_are_those_of_the_problems_and_are_small():
+    files = list(shipped.FOLDER.iterdir())
+    assert sorted(file.stem for file in files) == choices("dataset/suite") == sorted(SUITE_PROBLEMS)
+    assert sum(file.stat().st_size for file in files) < 3_000_000
+
+
+@pytest.mark.parametrize(
+    "key", ["prior.variance=2", "dataset.seed=1", "model.hidden=[8]", "method.temperature=0.5"]
+)
+def test_an_altered_problem_does_not_get_the_shipped_reference(key):
+    assert chosen("gap", key).is_own
+
+
+def test_one_table_ranks_the_methods_by_their_mean(bdlrun):
+    keys = "--methods", "map,mclmc", "--problems", "gap,moons,linear", "--seeds", "2"
+    outcome = bdlrun("suite", *keys, "--out", "s")
+    assert outcome.status == 0, outcome.err
+    rows, cells = read_csv(Path("s/suite.csv")), read_csv(Path("s/summary.csv"))
+    assert [row["method"] for row in rows] == ["mclmc", "map"]
+    of_map = [float(cell["total_variation"]) for cell in cells if cell["method"] == "map"]
+    assert len(of_map) == 3
+    assert f"{np.mean(of_map):.4f}" in rows[1]["mean"]
+    assert outcome.out.count("Total variation to the posterior") == 1
+    assert "Total variation to the posterior" in Path("s/report.html").read_text()
+    assert not list(Path().rglob("references"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(["--problems", "gaps"], "few_rows"), (["prior.variance=2"], "compare dataset=suite/")],
+)
+def test_what_the_suite_cannot_do_has_a_remedy(bdlrun, arguments, words):
+    outcome = bdlrun("suite", *arguments)
+    assert (outcome.status, words in outcome.err) == (2, True)
