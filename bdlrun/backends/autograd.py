@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bdlrun.backends.base import Route, agrees_on_batch
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.compute.devices import float32_precision, precise
+from bdlrun.compute.devices import float32_precision, precise, side_by_side
 from bdlrun.compute.precision import in_bfloat16
 
 ByRow = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -21,6 +21,10 @@ class Autograd(Route):
     def __init__(self, problem: LogLikelihood, group_size: int, compiled: bool = False) -> None:
         self.problem, self.group_size, self.is_compiled = problem, group_size, compiled
         self._precision = problem.precision
+        # vmap would make grouped convolutions of images, which cuDNN computes slowly.
+        self._on_streams = problem.device.type == "cuda" and any(
+            len(slot.shape) > 3 for slot in problem.network.slots
+        )
         self._on_a_batch = self._compile() if compiled else self._by_row
         self._verified: dict[torch.Size, bool] = {}
         rows = torch.arange(len(problem.network.example), device=problem.device).expand(3, -1)
@@ -60,14 +64,17 @@ class Autograd(Route):
     def _by_group(
         self, members: int, compute: Callable[[slice], tuple[Tensor, Tensor]]
     ) -> tuple[Tensor, Tensor]:
-        size = (
-            self.group_size
-            if min(members, self.group_size) > 1 and self.problem.network.can_batch
-            else 1
-        )
-        if members <= size:
+        size = min(members, self.group_size)
+        if size > 1 and not self.problem.network.can_batch:
+            size = 1
+        if size > 1 and self._on_streams:
+            alone = [partial(compute, slice(member, member + 1)) for member in range(members)]
+            groups = (alone[first : first + size] for first in range(0, members, size))
+            results = [each for g in groups for each in side_by_side(self.problem.device, g)]
+        elif size == members:
             return compute(slice(None))
-        results = [compute(slice(first, first + size)) for first in range(0, members, size)]
+        else:
+            results = [compute(slice(first, first + size)) for first in range(0, members, size)]
         values, gradients = zip(*results, strict=True)
         return torch.cat(values), torch.cat(gradients)
 

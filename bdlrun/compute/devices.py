@@ -3,15 +3,18 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bdlrun.errors import BdlrunError, UsageError
+
+T = TypeVar("T")
 
 # Only the CUDA allocator has an error class for running out of memory.
 _OUT_OF_MEMORY_SIGNS = (
@@ -34,6 +37,8 @@ def resolve_device(name: str | torch.device) -> torch.device:
         if index in gpus:
             # cuBLAS repeats its results only with a fixed workspace, which it reads when it starts.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            # cuDNN's quick rule picks Fourier transforms for small kernels, up to six times slower.
+            os.environ.setdefault("TORCH_CUDNN_USE_HEURISTIC_MODE_B", "1")
             return torch.device("cuda", index)
         if torch.cuda.is_available() and index < torch.cuda.device_count():
             capability = ".".join(map(str, torch.cuda.get_device_capability(index)))
@@ -85,6 +90,27 @@ def wait_for(device: torch.device) -> None:
     """Let queued work finish, so that a clock read next includes it."""
     if device.type in ("cuda", "mps"):
         torch.accelerator.synchronize(device)
+
+
+def side_by_side(device: torch.device, tasks: Sequence[Callable[[], T]]) -> list[T]:
+    """Each on a CUDA stream of its own, so that kernels too small to fill the GPU overlap."""
+    main, results = torch.cuda.current_stream(device), []
+    streams = [_stream(device, number) for number in range(len(tasks))]
+    try:
+        for stream, task in zip(streams, tasks, strict=True):
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                results.append(task())
+    finally:
+        for stream in streams:
+            main.wait_stream(stream)
+    return results
+
+
+@cache
+def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    """Kept, since each stream has its own pool of memory."""
+    return torch.cuda.Stream(device)
 
 
 @contextmanager

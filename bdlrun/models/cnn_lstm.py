@@ -41,6 +41,19 @@ class Lstm(nn.Module):
         return hidden
 
 
+class WindowConv1d(nn.Conv1d):
+    """On a GPU, one product with the windows: it batches over members better than cuDNN does."""
+
+    def forward(self, sequences: Tensor) -> Tensor:
+        if sequences.is_cpu:
+            return super().forward(sequences)
+        steps, (kernel,) = sequences.transpose(1, 2), self.kernel_size
+        length = steps.shape[1] - kernel + 1
+        windows = torch.cat([steps[:, first : first + length] for first in range(kernel)], -1)
+        weight = self.weight.transpose(1, 2).flatten(1)
+        return functional.linear(windows, weight, self.bias).transpose(1, 2)
+
+
 class StepsLast(nn.Module):
     def forward(self, sequences: Tensor) -> Tensor:
         return sequences.transpose(1, 2)
@@ -61,7 +74,7 @@ def cnn_lstm(length: int, vocabulary_size: int, outputs: int) -> nn.Sequential:
         OrderedDict(
             embedding=nn.Embedding(vocabulary_size, 128),
             steps_last=StepsLast(),
-            conv=nn.Conv1d(128, 64, _KERNEL),
+            conv=WindowConv1d(128, 64, _KERNEL),
             conv_relu=nn.ReLU(),
             pool=nn.MaxPool1d(_POOL),
             lstm=Lstm(64, 128),
