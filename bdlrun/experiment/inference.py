@@ -85,6 +85,7 @@ def _infer(
             if earlier:
                 final_state(earlier)
             method.step(method.init())
+            reference.get(lambda _: {})
             folder.clear()
         if folder.is_finished():  # by the process that was waited for
             return Result.load(folder.path)

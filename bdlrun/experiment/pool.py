@@ -45,6 +45,7 @@ _OWN_KEYS = (
     "pooled_from",
     "posterior.max_bytes",
     "evaluation.chain_lengths",
+    "evaluation.distances",
 )
 
 
@@ -154,14 +155,9 @@ def _amounts(identity: Identity) -> list[str]:
 def _target(run: Result) -> Identity:
     identity = run.record["identity"]
     target = {k: v for k, v in identity.items() if k not in (*_amounts(identity), *_OWN_KEYS)}
-    # Each release makes our own HMC anew, and its settings are what must agree.
-    kind = str(identity["reference"]).partition(":")[0]
-    if kind in ("hmc", "checked"):
-        names = ("reference_hmc", "reference_checked") if kind == "checked" else ("reference_hmc",)
-        own = asdict(run.config)
-        del own["reference_hmc"]["arrival"]
-        own["reference_hmc"]["temperature"] = float(run.config.temperature_of_reference)
-        target["reference"] = f"{kind}:{digest({name: own[name] for name in names})}"
+    # Our own HMC differs by release and length. The pool is scored against the best of them.
+    if str(identity["reference"]).startswith(("hmc:", "checked:")):
+        target["reference"] = f"our own HMC at temperature {run.config.temperature_of_reference:g}"
     return target
 
 

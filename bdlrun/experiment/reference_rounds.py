@@ -115,4 +115,5 @@ def _errors(scorer: Scorer, earlier: Round, last: Round) -> Metrics:
         for name in lengths
         if name.endswith(DISTANCES)
     }
+    errors |= {f"reference_floor_{name}": value for name, value in checks["chains"].items()}
     return errors | {f"reference_error_{n}": check[scorer.distance] for n, check in checks.items()}

@@ -28,6 +28,8 @@ def tabulated(
     ordered = np.sort(samples)
     low, high = ordered[:, :1], ordered[:, -1:]
     reach = (high - low + is_discrete) * _TAILS
+    if is_discrete:  # the first step of a count may be its largest
+        reach[:, 0] = 1
     places = np.linspace(0, samples.shape[1] - 1, _QUANTILES + 2)[1:-1].astype(int)
     even = low + (high - low) * np.linspace(0, 1, _EVEN_STEPS)
     points = np.sort(np.c_[low - reach, ordered[:, places], even, high + reach]).astype(np.float32)

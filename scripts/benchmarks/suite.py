@@ -72,7 +72,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", nargs="+", choices=SUITE_PROBLEMS, default=SUITE_PROBLEMS)
     parser.add_argument("--remake", action="store_true", help="write them into the package")
-    parser.add_argument("--draws", type=int, default=1500, help="of each chain of NUTS")
+    parser.add_argument("--draws", type=int, default=500, help="of each chain of NUTS")
     options = parser.parse_args()
     show_hardware()
     for name in options.problems if options.remake else ():

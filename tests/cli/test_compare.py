@@ -11,10 +11,12 @@ from torch import nn
 
 import bdlrun as api
 from bdlrun.cli.composition import compose_config
-from tests.commands import QUICK, SHORT_HMC
+from tests.commands import QUICK
 from tests.problems import BRIEF
 
-SMALL = ("dataset.train_size=60", "model.hidden=[4]", *SHORT_HMC)
+# The reference is long enough to resolve these methods' distances.
+SMALL = ("dataset.train_size=60", "model.hidden=[4]", "reference_hmc.iterations=600")
+SMALL += ("reference_hmc.leapfrog_steps=10",)
 LANGEVIN = """
 import torch
 

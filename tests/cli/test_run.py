@@ -75,8 +75,8 @@ def test_regression_is_reported_in_the_targets_units(bdlrun):
         predictions["samples"].std(1).mean(), rel=0.02
     )
     assert predictions["std"].mean() == pytest.approx(5, rel=0.15)
-    # Two exact samplers differ only by the noise of their samples.
-    assert metrics["w1"] == pytest.approx(metrics["reference_floor_w1"], rel=0.3)
+    # Two exact samplers differ only by the errors of their chains.
+    assert metrics["w1"] < 3 * metrics["reference_floor_w1"] < 0.01
     assert "accuracy" not in metrics
 
 

@@ -21,6 +21,7 @@ def test_scoring_afterwards_gives_what_the_run_would_have(bdlrun, task):
         inputs = np.random.default_rng(0).normal(size=(100, 2))
         np.savez("line.npz", x=inputs, y=100 + 20 * inputs[:, 0])
         data = ["dataset=arrays", "dataset.path=line.npz", "method=sae"]
+        data += ["evaluation.distances=samples"]
     expected = bdlrun(*data, *QUICK, *SHORT_HMC).metrics
     folder = bdlrun(*data, *QUICK, *SHORT_HMC, "reference=none").folder
     before = (folder / "metrics.json").read_bytes()
@@ -69,7 +70,9 @@ def test_few_samples_are_warned_of_and_a_run_never_shares_its_references_noise(b
     np.savez("line.npz", x=inputs, y=100 + 20 * inputs[:, 0])
     data = ["dataset=arrays", "dataset.path=line.npz", "method=sae"]
     folder = bdlrun(*data, *QUICK, "reference=none").folder
-    assert bdlrun(*data, *QUICK, f"reference={folder}").metrics["w1"] > 0.01
+    again = (*data, *QUICK, f"reference={folder}")
+    assert bdlrun(*again).metrics["w1"] < 1e-4
+    assert bdlrun(*again, "evaluation.distances=samples").metrics["w1"] > 0.01
     np.save("few.npy", np.load(folder / "predictions.npz")["samples"][:, :10])
     assert "10 samples a row" in bdlrun("score", "few.npy", *data, "reference=none").out
     chain = ["method=gibbs", "method.sweeps=4100", "method.burn_in=0", "method.chains=1"]

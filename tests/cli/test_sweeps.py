@@ -159,6 +159,8 @@ def test_a_mistake_stops_the_sweep_before_any_job(
 def test_jobs_fill_every_gpu_before_they_share_one(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_90"])
     place = partial(least_used_gpu, "auto", tmp_path)
     with ExitStack() as running:
         with place() as first:

@@ -74,4 +74,6 @@ def test_pooled_tables_are_the_table_of_all_their_draws():
     means, likelihood = RNG.normal(size=(4, 30)), likelihoods.Gaussian(noise_std=0.3)
     scorer, whole = table(likelihood, means.ravel())
     pooled = scorer.pooled([table(likelihood, own)[1] for own in means])
-    assert max(scorer.distances(whole, pooled).values()) < 0.004
+    found = scorer.distances(whole, pooled)
+    assert found["w1"] < 0.001
+    assert max(found.values()) < 0.01

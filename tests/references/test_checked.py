@@ -42,10 +42,10 @@ def test_a_larger_budget_goes_on_from_the_rounds_that_exist(tmp_path):
         keys = f"reference_checked.budget={budget}", "reference_hmc.leapfrog_steps=2"
         return badly_scaled(0).checked(tmp_path, *keys)[0]
 
-    first, before = made(82_500), runs()
-    np.testing.assert_array_equal(made(82_500).values, first.values)
+    first, before = made(90_000), runs()
+    np.testing.assert_array_equal(made(90_000).values, first.values)
     assert runs() == before
-    assert 0.8 * 82_500 < first.quality["reference_passes"] < 1.02 * 82_500
+    assert 0.8 * 90_000 < first.quality["reference_passes"] < 1.02 * 90_000
     longer = made(100_000)
     assert before.items() < runs().items()
     assert len(runs()) <= len(before) + 4

@@ -24,8 +24,8 @@ def test_it_grows_as_far_as_the_distance_asks_whatever_is_in_the_cache(tmp_path)
         with computing(config):
             return choose_reference(config, setup).get(lambda _: {"w1": distance}).quality
 
-    far, near, again = quality_for(0.5), quality_for(0.03), quality_for(0.5)
-    assert near["reference_error"] < 0.015 < far["reference_error"] < 0.25
+    far, near, again = quality_for(0.5), quality_for(0.016), quality_for(0.5)
+    assert near["reference_error"] < 0.008 < far["reference_error"] < 0.25
     assert far["reference_passes"] < near["reference_passes"] < 300_000
     assert far["reference_trusted"] == near["reference_trusted"] == 1
     assert again == far

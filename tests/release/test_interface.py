@@ -48,7 +48,7 @@ def test_the_settings_classes_make_a_run_without_hydra(released):
     command = [*cases.CLASSES, *cases.MLP, *cases.MAP, "reference=none", "report.enabled=false"]
     assert experiment.run(config).folder == experiment.run(compose_config(command)).folder
     assert asdict(settings.Config())["method"] == asdict(methods.SAE())
-    assert settings.Config().reference_hmc == methods.HMC()
+    assert settings.Config().reference_hmc == methods.HMC().with_open_length()
 
 
 def test_the_readmes_example(released):

@@ -129,7 +129,8 @@ def test_a_table_run_predicts_by_column_name(bdlrun, released):
     ("name", "like", "key"), [("pool", "first_chains", "probs"), ("regression",) * 2 + ("mean",)]
 )
 def test_old_runs_pool_with_new_ones(bdlrun, released, name, like, key):
-    members = [Result.load(released[name]["folder"]), give(like, "seed=5", *RELEASED_BELIEF)]
+    keys = ["seed=5", *RELEASED_BELIEF, *["method.target_acceptance=0.75"] * (name == "pool")]
+    members = [Result.load(released[name]["folder"]), give(like, *keys)]
     pool = Result.load(bdlrun("pool", *(m.folder for m in members), "--out", "more").folder)
     weights = [member.metrics["draws"] for member in members]
     expected = np.average([member.predictions()[key] for member in members], 0, weights)

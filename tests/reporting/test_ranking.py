@@ -75,7 +75,8 @@ def test_table_summary_and_verdict_go_by_one_rule(seeds, tmp_path, rival, best, 
     [
         ({"w1_mcse": 0.01}, {"w1": [0]}),
         ({"w1_mcse": 0.5}, {}),
-        ({"reference_trusted": 1, "reference_error": 0.5}, {"w1": [0]}),
+        ({"reference_trusted": 1, "reference_error": 0.49}, {"w1": [0]}),
+        ({"reference_trusted": 1, "reference_error": 0.5}, {}),
         ({"reference_trusted": 0, "reference_error": 0.5}, {}),
     ],
 )

@@ -141,7 +141,7 @@ def test_an_invalid_sampler_is_labelled_everywhere_and_metrics_stand_by_the_refe
     figures, rows = figure_texts(result), table_rows(page)
     assert {"traces", "acceptance", "chain_length"} <= set(figures)
     assert all("not a valid sampler" in texts for texts in figures.values())
-    assert {"total variation", "noise floor of the reference"} <= set(figures["cost"])
+    assert {"total variation", "twice the reference's error"} <= set(figures["cost"])
     assert "not a valid sampler" in re.search("<h1>.*</h1>", page)[0]
     assert page.index("Beware.") < page.index("0.2500")
     assert rows["Total variation"][:2] == ["0.2500", "0.1250"]
