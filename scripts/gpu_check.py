@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bdlrun.backends import compiling, replay
 from bdlrun.compute.devices import exact_arithmetic, repeatable, resolve_device, wait_for
 from bdlrun.core.problem import Problem
 from bdlrun.errors import UsageError
@@ -39,7 +40,6 @@ _TASKS = {
     "resnet20": ((3, 32, 32), 10, 155, 3),
     "cnn_lstm": ((100,), 2, 141, 3),
 }
-_GRADIENT_TOLERANCE = 1e-2
 _PRECISION_TOLERANCES = {"tf32": 0.05, "bfloat16": 0.3}
 
 # A line of the report: its name, and a function that returns its text or raises.
@@ -158,7 +158,7 @@ class Speeds:
             yield f"AE, {model}, eager", partial(self.ensemble, model, False)
         # Last, because compiling is what may use up the time.
         for model in self.models if self.compiled else []:
-            yield f"AE, {model}, torch.compile", partial(self.ensemble, model, True)
+            yield f"AE, {model}, compiled", partial(self.ensemble, model, True)
 
     def gibbs(self, chains: int, engine: str) -> str:
         case = sweeps.Case() if self.quick else replace(sweeps.LARGE_CASES["paper"], rows=60_000)
@@ -175,6 +175,7 @@ class Speeds:
         dataset = random_dataset((64,), 10, 20 if self.quick else 1347)
         model = MlpSettings(hidden=[32], activation="tanh")
         settings = HMC(iterations=10**6, chains=chains, jitter=0, arrival="none")
+        settings = replace(settings, leapfrog_steps=60, compile=False)
         method = settings.bind(make_problem(dataset, model, 0.2, device=self.device), 0)
         state = method.init()
         rate = chains * settings.leapfrog_steps / self._seconds(lambda: method.step(state))
@@ -196,13 +197,10 @@ class Speeds:
         state = method.init()
         rate = len(state.chains) * rows / self._seconds(lambda: method.step(state))
         text = f"{rate:,.0f} rows/s over {members} members, {method.plan.execution}"
-        if not compiled:
-            return text
-        if self.device.type == "cuda" and "torch.compile" not in method.plan.execution:
-            raise CheckError(f"not compiled: {text}")
-        eager: Any = replace(settings, compile=False).bind(problem, 0)
-        trainers = method.trainer, eager.trainer
-        return f"{text}; {below(_GRADIENT_TOLERANCE, _gradient_error, state.theta, *trainers)}"
+        # Each compiled step has been checked against the plain one.
+        if refused := problem.network.declined.keys() & {compiling.NAME, replay.NAME}:
+            raise CheckError("; ".join(problem.network.declined[name] for name in refused))
+        return text
 
     def _seconds(self, work: Callable[[], object]) -> float:
         """Of one call, once compiling and the recording of CUDA graphs are over."""
@@ -214,17 +212,6 @@ class Speeds:
             wait_for(self.device)
             calls += 1
         return (time.perf_counter() - started) / calls
-
-
-def _gradient_error(theta: torch.Tensor, *trainers: Any) -> float:
-    """Of two batches in a row, so that one call overwriting the last one's result shows."""
-    problem = trainers[0].problem
-    batches = trainers[0].batches.epoch([(m,) for m in range(len(theta))])[:2]
-    ours, theirs = (
-        torch.stack([route.on_batch(theta, b, problem.targets[b])[1] for b in batches])
-        for route in (trainer.gradients.route for trainer in trainers)
-    )
-    return float((ours - theirs).norm() / theirs.norm())
 
 
 @dataclass
@@ -278,7 +265,7 @@ def parse_arguments() -> argparse.Namespace:
     models = comparisons.MODELS
     parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--only", choices=("checks", "speeds"), help="leave the others out")
-    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--no-compile", action="store_true", help="leave compiled steps out")
     parser.add_argument("--seconds", type=float, default=460, help="stop after this long")
     arguments = parser.parse_args()
     if arguments.device == "cpu" and not arguments.quick:

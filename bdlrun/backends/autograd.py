@@ -1,5 +1,6 @@
 """The plain route, and the oracle of the others."""
 
+import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -7,59 +8,60 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from bdlrun.backends import compiling
 from bdlrun.backends.base import Route, agrees_on_batch
+from bdlrun.backends.compiling import Tensors
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.compute.devices import float32_precision, precise, side_by_side
 from bdlrun.compute.precision import in_bfloat16
-
-ByRow = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Autograd(Route):
     """Works for any model on any device."""
 
-    def __init__(self, problem: LogLikelihood, group_size: int, compiled: bool = False) -> None:
-        self.problem, self.group_size, self.is_compiled = problem, group_size, compiled
-        self._precision = problem.precision
+    def __init__(self, problem: LogLikelihood, group_size: int) -> None:
+        self.problem, self.group_size, self._precision = problem, group_size, problem.precision
         # vmap would make grouped convolutions of images, which cuDNN computes slowly.
         self._on_streams = problem.device.type == "cuda" and any(
             len(slot.shape) > 3 for slot in problem.network.slots
         )
-        self._on_a_batch = self._compile() if compiled else self._by_row
-        self._verified: dict[torch.Size, bool] = {}
-        rows = torch.arange(len(problem.network.example), device=problem.device).expand(3, -1)
-        if self._precision != "float32" and not self._agrees(
-            f"precision={self._precision}", self._by_row, rows
-        ):
+        self._piece: Callable[..., Tensors] = self._by_autograd
+        if self._precision != "float32" and not self._agrees_in_its_precision():
             self._precision = "float32"
-        self.description = "torch.compile" if compiled else "autograd"
+        self.description = "autograd"
         self.description += "" if self._precision == "float32" else f" in {self._precision}"
 
-    def _by_row(self, theta: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
-        network = self.problem.network
-        if self._precision == "bfloat16":
-            with in_bfloat16(self.problem.device):
-                outputs = network.run(network.whole, theta, inputs).float()
-        else:
-            outputs = network.run(network.whole, theta, inputs)
-        return self.problem.likelihood.log_prob(outputs, targets)
+    def compiled(self) -> "Autograd":
+        problem = self.problem
+        if not problem.network.swaps_weights:
+            problem.network.declined[compiling.NAME] = "the module's weights cannot be swapped"
+        elif not compiling.has_a_compiler():
+            problem.network.declined[compiling.NAME] = "no C++ compiler was found"
+        if compiling.NAME in problem.network.declined:
+            return self
+        own = copy.copy(self)
+        own._piece = compiling.Compiled(problem, self._by_autograd)
+        own.description = self.description.replace("autograd", "compiled autograd")
+        # A graph holds neither the switch to TF32 nor the reading of rows.
+        own.fuses = self._precision == "float32" and not problem.is_streamed
+        return own
 
-    def _compile(self) -> ByRow:
-        # All runs of a process share this function, and torch compiles one only so many times.
-        torch.compiler.reset()
-        return torch.compile(self._by_row, dynamic=False)
-
-    def _differentiate(
-        self, by_row: ByRow, theta: Tensor, inputs: Tensor, targets: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        products = (
-            float32_precision(tf32_on_cuda=True) if self._precision == "tf32" else nullcontext()
-        )
-        with torch.enable_grad(), products:
+    def _by_autograd(self, theta: Tensor, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        network, is_lower = self.problem.network, self._precision == "bfloat16"
+        with torch.enable_grad():
             theta = theta.detach().requires_grad_()
-            values = by_row(theta, inputs, targets)
+            with in_bfloat16(self.problem.device) if is_lower else nullcontext():
+                outputs = network.run(network.whole, theta, inputs).float()
+            values = self.problem.likelihood.log_prob(outputs, targets)
             (gradient,) = torch.autograd.grad(values.sum(), theta)
         return precise(values.detach()).sum(-1), gradient
+
+    def _differentiate(
+        self, theta: Tensor, inputs: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        with float32_precision(tf32_on_cuda=True) if self._precision == "tf32" else nullcontext():
+            log_likelihood, gradient = self._piece(theta, inputs, targets)
+        return log_likelihood, gradient
 
     def _by_group(
         self, members: int, compute: Callable[[slice], tuple[Tensor, Tensor]]
@@ -79,33 +81,18 @@ class Autograd(Route):
         return torch.cat(values), torch.cat(gradients)
 
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return self._in_groups(None, theta, rows, targets)
-
-    def _in_groups(
-        self, by_row: ByRow | None, theta: Tensor, rows: Tensor, targets: Tensor
-    ) -> tuple[Tensor, Tensor]:
         def compute(group: slice) -> tuple[Tensor, Tensor]:
-            chosen, inputs = (
-                by_row or self._for_shape(rows[group]),
-                self.problem.inputs[rows[group]],
-            )
-            return self._differentiate(chosen, theta[group], inputs, targets[group])
+            inputs = self.problem.inputs[rows[group]]
+            return self._differentiate(theta[group], inputs, targets[group])
 
         return self._by_group(len(theta), compute)
 
-    def _for_shape(self, rows: Tensor) -> ByRow:
-        """Each shape is a graph of its own, which is compiled and checked when it is first met."""
-        if self.is_compiled and rows.shape not in self._verified:
-            self._verified[rows.shape] = self._agrees("torch.compile", self._on_a_batch, rows)
-        return self._on_a_batch if self._verified.get(rows.shape) else self._by_row
-
-    def _agrees(self, name: str, by_row: ByRow, rows: Tensor) -> bool:
-        draws, route = self.problem.network.trial_draws(), partial(self._in_groups, by_row)
-        trials = torch.cat([draws] * len(rows)).split(len(rows))[: -(-len(draws) // len(rows))]
-        return all(
-            agrees_on_batch(self.problem, name, route, theta, rows, self._precision)
-            for theta in trials
-        )
+    def _agrees_in_its_precision(self) -> bool:
+        problem, name = self.problem, f"precision={self._precision}"
+        theta = problem.network.trial_draws()
+        rows = torch.arange(len(problem.network.example), device=problem.device)
+        rows = rows.expand(len(theta), -1)
+        return agrees_on_batch(problem, name, self.on_batch, theta, rows, self._precision)
 
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         def compute(group: slice) -> tuple[Tensor, Tensor]:
@@ -114,7 +101,7 @@ class Autograd(Route):
             size = self.problem.network.rows_at_once(len(members))
             chunks = self.problem.inputs.split(size), self.problem.targets.split(size)
             for inputs, targets in zip(*chunks, strict=True):
-                chunk = self._differentiate(self._by_row, members, inputs[None], targets)
+                chunk = self._differentiate(members, inputs[None], targets)
                 total += chunk[0]
                 gradient += chunk[1]
             return total, gradient

@@ -14,7 +14,7 @@ from bdlrun.priors.density import PriorDensity
 
 
 class StepKernels(ABC):
-    """Whole steps of a sampler on all rows, in place, for one prior."""
+    """Whole steps of a method, in place, for one prior. `steps` have a step in front."""
 
     @abstractmethod
     def leapfrog(self, chains: Sequence[Tensor], steps: int, beta: float) -> None:
@@ -26,6 +26,22 @@ class StepKernels(ABC):
         scale and the step; each step's noise, which its position replaces; and its two readings.
         """
 
+    @abstractmethod
+    def langevin(
+        self, chains: Sequence[Tensor], steps: Sequence[Tensor], numbers: Sequence[float]
+    ) -> None:
+        """For theta, the momentum, the summed log-likelihood, the last gradient and the peak step;
+        rows, targets, noise and shares of that peak; N / n, the friction and the temperature.
+        """
+
+    @abstractmethod
+    def adam(
+        self, chains: Sequence[Tensor], steps: Sequence[Tensor], numbers: Sequence[float]
+    ) -> None:
+        """For theta, the two moments, the summed log-likelihood and the anchors; rows, targets and
+        learning rates; N / n, the two betas and the number of earlier steps.
+        """
+
 
 class Route(ABC):
     """Both gradients come after the summed log-likelihood, `[members]`."""
@@ -33,7 +49,8 @@ class Route(ABC):
     group_size: int  # how many members are best computed together
     description: str
     has_own_threads = False
-    is_compiled = False
+    # Whether a method's whole step is compiled with its gradients.
+    fuses = False
 
     @abstractmethod
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,6 +58,10 @@ class Route(ABC):
 
     @abstractmethod
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def compiled(self) -> "Route":
+        """Its like for a call that is made many times, if torch's compiler can speed that up."""
+        return self
 
     def steps_under(self, prior: PriorDensity) -> StepKernels | None:
         """If there are kernels that compute this prior."""

@@ -1,9 +1,5 @@
 """Choosing the fastest route that can compute a problem."""
 
-import logging
-import os
-import shutil
-
 import torch
 
 from bdlrun.backends.autograd import Autograd
@@ -11,17 +7,13 @@ from bdlrun.backends.base import Route, agrees_on_batch
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.backends.recognition import KERNEL, recognise, recognise_convolutional
 
-log = logging.getLogger(__name__)
-
 # Parameters, or values for one row. Our kernels rely on a network that fits in the CPU's cache.
 _KERNEL_LIMIT = 200_000
 # Saved activations, their gradients and workspace; and weights, anchor, moments, gradient, best.
 _COPIES_OF_ACTIVATIONS, _COPIES_OF_PARAMETERS = 4, 8
 
 
-def choose_route(
-    problem: LogLikelihood, batch_size: int, group_size: int | None = None, compiled: bool = False
-) -> Route:
+def choose_route(problem: LogLikelihood, batch_size: int, group_size: int | None = None) -> Route:
     network = problem.network
     is_small = max(problem.size, network.row_cost.values) <= _KERNEL_LIMIT
     if problem.device.type == "cpu" and is_small and not problem.is_streamed:
@@ -31,10 +23,7 @@ def choose_route(
             if problem.precision != "float32":
                 network.declined[f"precision={problem.precision}"] = "the float32 kernel is faster"
             return kernel
-    if compiled and (obstacle := _obstacle_to_compiling(problem.device)):
-        log.warning("%s, so the model runs eagerly, without torch.compile.", obstacle)
-        compiled = False
-    return Autograd(problem, group_size or _members_that_fit(problem, batch_size), compiled)
+    return Autograd(problem, group_size or _members_that_fit(problem, batch_size))
 
 
 def _kernel_for(problem: LogLikelihood, group_size: int | None) -> Route | None:
@@ -46,17 +35,6 @@ def _kernel_for(problem: LogLikelihood, group_size: int | None) -> Route | None:
         from bdlrun.backends.convolution import ConvolutionGradients
 
         return ConvolutionGradients(problem, net, group_size)
-    return None
-
-
-def _obstacle_to_compiling(device: torch.device) -> str | None:
-    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++", "cl"]
-    if not any(shutil.which(name) for name in names):
-        return "No C++ compiler was found"
-    try:
-        torch.compile(lambda x: x * x + 1)(torch.ones(2, device=device))
-    except RuntimeError as error:  # such as for want of Python's headers, or of triton
-        return f"A trial compilation failed ({str(error).strip().splitlines()[0]})"
     return None
 
 

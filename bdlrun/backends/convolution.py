@@ -68,7 +68,8 @@ class _Worker:
         for layer in self._layers:
             values = layer.forward(theta, values)
         features = values.reshape(-1, LANES)
-        head.targets[0, : len(rows)], head.targets[1, : len(rows)] = targets, self._weights[rows]
+        head.targets[:-1, : len(rows)] = targets.T
+        head.targets[-1, : len(rows)] = self._weights[rows]
         log_likelihood = add_chunk(
             self._net.head, theta[own], features, head.targets, len(rows), head, gradient[own]
         )

@@ -27,6 +27,8 @@ class LogLikelihood:
     rows_seen: int = 0
     # Of the network's passes in a gradient.
     precision: str = "float32"
+    # Among so many, the rows of a gradient are divided.
+    processes: int = 1
 
     @property
     def device(self) -> torch.device:

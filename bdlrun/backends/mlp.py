@@ -11,7 +11,7 @@ from torch import Tensor
 from bdlrun.backends.base import Route, StepKernels
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.kernels.cpu import gradients as kernels
-from bdlrun.kernels.cpu import leapfrog, microcanonical
+from bdlrun.kernels.cpu import leapfrog, microcanonical, minibatches
 from bdlrun.kernels.cpu.gradients import CHUNK, CHUNK_STRIDE, Workspace
 from bdlrun.kernels.cpu.priors import KernelPrior
 from bdlrun.kernels.layout import PRIORS, Mlp
@@ -30,39 +30,42 @@ class DenseGradients(Route):
     def __init__(self, problem: LogLikelihood, mlp: Mlp, group_size: int | None = None) -> None:
         self.group_size = group_size or max(1, _PARAMETERS_PER_GROUP // problem.size)
         self.mlp = mlp
-        self._table = problem.table.numpy()
+        self.table, self.weights = problem.table.numpy(), problem.row_weights.numpy()
         self._without_weights = problem.likelihood.without_weights
-        self._targets = self._without_weights(problem.targets).float().numpy()
-        self._weights = problem.row_weights.numpy()
+        self._targets = self.plain(problem.targets).numpy()
         self.workspaces = [
             Workspace.for_rows(mlp, CHUNK_STRIDE) for _ in range(torch.get_num_threads())
         ]
 
+    def plain(self, targets: Tensor) -> Tensor:
+        """As the kernels take them: `[..., targets]`, without the rows' weights."""
+        values = self._without_weights(targets).float().contiguous()
+        return values[..., None] if self.mlp.targets == 1 else values
+
     @cached_property
     def all_rows(self) -> tuple[np.ndarray, np.ndarray, int]:
         """The inputs and the weighted targets in chunks, and the number of rows."""
-        starts = range(0, len(self._table), CHUNK)
-        inputs = aligned_zeros(len(starts), self._table.shape[1], CHUNK_STRIDE)
-        targets = aligned_zeros(len(starts), 2, CHUNK_STRIDE)
+        starts = range(0, len(self.table), CHUNK)
+        inputs = aligned_zeros(len(starts), self.table.shape[1], CHUNK_STRIDE)
+        targets = aligned_zeros(len(starts), self.mlp.targets + 1, CHUNK_STRIDE)
         for chunk, start in enumerate(starts):
-            rows = self._table[start : start + CHUNK]
+            rows = self.table[start : start + CHUNK]
             inputs[chunk, :, : len(rows)] = rows.T
-            targets[chunk, 0, : len(rows)] = self._targets[start : start + CHUNK]
-            targets[chunk, 1, : len(rows)] = self._weights[start : start + CHUNK]
-        return inputs, targets, len(self._table)
+            targets[chunk, :-1, : len(rows)] = self._targets[start : start + CHUNK].T
+            targets[chunk, -1, : len(rows)] = self.weights[start : start + CHUNK]
+        return inputs, targets, len(self.table)
 
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         data = self.all_rows
-        return self._run(kernels.add_full_gradients, theta, len(self._table), lambda _: data)
+        return self._run(kernels.add_full_gradients, theta, len(self.table), lambda _: data)
 
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        indices = rows.contiguous().numpy()
-        values = self._without_weights(targets).float().contiguous().numpy()
+        indices, values = rows.contiguous().numpy(), self.plain(targets).numpy()
         return self._run(
             kernels.add_batch_gradients,
             theta,
             indices.shape[1],
-            lambda members: (self._table, self._weights, indices[members], values[members]),
+            lambda members: (self.table, self.weights, indices[members], values[members]),
         )
 
     def steps_under(self, prior: PriorDensity) -> StepKernels | None:
@@ -93,20 +96,39 @@ class _DenseSteps(StepKernels):
     prior: KernelPrior
 
     def leapfrog(self, chains: Sequence[Tensor], steps: int, beta: float) -> None:
-        self._run(leapfrog.leapfrog, chains, 1, steps, np.float32(beta))
+        self._run(leapfrog.leapfrog, chains, steps, np.float32(beta), self.route.all_rows)
 
     def microcanonical(self, chains: Sequence[Tensor], limit: float) -> None:
-        self._run(microcanonical.advance, chains, 3, limit)
+        self._run(microcanonical.advance, chains, limit, self.route.all_rows)
 
-    def _run(
-        self, kernel: Callable[..., None], chains: Sequence[Tensor], vectors: int, *numbers: object
+    def langevin(
+        self, chains: Sequence[Tensor], steps: Sequence[Tensor], numbers: Sequence[float]
     ) -> None:
-        """The kernel needs room for so many `vectors`."""
-        route, arrays, rows = self.route, [each.numpy() for each in chains], self.route.all_rows
+        rows, targets, noise, shares = steps
+        chains = *chains, *self._by_chain(rows, targets), noise.transpose(0, 1).contiguous()
+        self._on_batches(minibatches.langevin, chains, shares, tuple(map(np.float32, numbers)))
+
+    def adam(
+        self, chains: Sequence[Tensor], steps: Sequence[Tensor], numbers: Sequence[float]
+    ) -> None:
+        rows, targets, rates = steps
+        chains = *chains, *self._by_chain(rows, targets)
+        self._on_batches(minibatches.adam, chains, rates, tuple(map(float, numbers)))
+
+    def _by_chain(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return rows.transpose(0, 1).contiguous(), self.route.plain(targets.transpose(0, 1))
+
+    def _on_batches(
+        self, kernel: Callable[..., None], chains: Sequence[Tensor], by_step: Tensor, numbers: tuple
+    ) -> None:
+        self._run(kernel, chains, by_step.numpy(), numbers, (self.route.table, self.route.weights))
+
+    def _run(self, kernel: Callable[..., None], chains: Sequence[Tensor], *shared: object) -> None:
+        route, arrays = self.route, [each.numpy() for each in chains]
 
         def work(worker: int, some: slice) -> None:
-            room = np.empty((vectors, arrays[0].shape[1]), np.float32)
+            room = np.empty((3, arrays[0].shape[1]), np.float32)
             scratch = route.workspaces[worker], np.zeros(1), room
-            kernel(route.mlp, tuple(a[some] for a in arrays), self.prior, *numbers, rows, scratch)
+            kernel(route.mlp, tuple(a[some] for a in arrays), self.prior, *shared, scratch)
 
         share_out(len(chains[0]), len(route.workspaces), work)

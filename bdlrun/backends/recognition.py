@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -53,7 +54,8 @@ def _as_described(mlp: Mlp, theta: Tensor, rows: Tensor) -> Tensor:
         values = _ACTIVATIONS[mlp.activation][1](values) if layer else values
         values = values @ own[:, :-units].view(-1, units, inputs).mT + own[:, None, -units:]
     if mlp.likelihood == layout.SHARED_NOISE:
-        return functional.pad(values, (0, 1)) + functional.pad(theta[:, None, -1:], (1, 0))
+        noises = theta[:, None, -mlp.targets :].expand_as(values)
+        return torch.cat([values, noises], -1)
     return values
 
 
@@ -142,4 +144,5 @@ def _mlp_from(
         noise_std=float(form.value),
         df=float(form.df),
         log_constant=layout.student_t_constant(form.df) if form.df else -layout.LOG_ROOT_TWO_PI,
+        targets=form.targets,
     )

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bdlrun.backends.compiling import Tensors, clones, first_line
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.compute.clock import uncounted
 
 NAME = "A CUDA graph"
 _WARM_UP_STEPS = 2
-
-Tensors = Sequence[Tensor]
 
 
 class _Recording(NamedTuple):
@@ -36,7 +35,8 @@ class Replay:
         self, problem: LogLikelihood, step: Callable[..., Tensors], wanted: bool = True
     ) -> None:
         self._problem, self._step = problem, step
-        self.is_on = wanted and problem.device.type in self.devices and not problem.is_streamed
+        is_at_hand = not problem.is_streamed and problem.processes == 1
+        self.is_on = wanted and problem.device.type in self.devices and is_at_hand
         self._by_shapes: dict[tuple[torch.Size, ...], _Recording] = {}
 
     def __call__(self, state: Tensors, inputs: Tensors, times: int = 1) -> Tensors:
@@ -55,7 +55,7 @@ class Replay:
             _copy(recording.buffers[shared:], own)
             recording.replay()
         self._problem.rows_seen += len(by_step) * recording.rows
-        return _clones(recording.buffers[: len(state)])
+        return clones(recording.buffers[: len(state)])
 
     def _recording(self, state: Tensors, inputs: Tensors) -> _Recording | None:
         if not self.is_on:
@@ -68,9 +68,9 @@ class Replay:
     @uncounted()
     def _record(self, state: Tensors, inputs: Tensors) -> _Recording | None:
         problem, seen = self._problem, self._problem.rows_seen
-        once = self._step(*_clones(state), *inputs)
+        once = self._step(*clones(state), *inputs)
         rows = problem.rows_seen - seen
-        twice, buffers = self._step(*once, *inputs), _clones([*state, *inputs])
+        twice, buffers = self._step(*once, *inputs), clones([*state, *inputs])
 
         def step_in_place() -> None:
             _copy(buffers[: len(state)], self._step(*buffers))
@@ -85,7 +85,7 @@ class Replay:
                 return _Recording(replay, buffers, rows)
             reason = "its results differ from those of the plain steps"
         except RuntimeError as error:  # such as for a module that reads a value back
-            reason = f"it raised {str(error).strip().partition(chr(10))[0][:200]}"
+            reason = f"it raised {first_line(error)}"
         finally:
             problem.rows_seen = seen
         problem.network.declined[NAME], self.is_on = reason, False
@@ -95,10 +95,6 @@ class Replay:
 def _copy(buffers: Tensors, values: Tensors) -> None:
     for buffer, each in zip(buffers, values, strict=True):
         buffer.copy_(each)
-
-
-def _clones(tensors: Tensors) -> list[Tensor]:
-    return [each.clone() for each in tensors]
 
 
 def record(work: Callable[[], object], device: torch.device) -> Callable[[], None]:

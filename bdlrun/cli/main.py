@@ -29,7 +29,7 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     show_messages()
     try:
-        status = _dispatch(arguments)
+        status = (_divided if _is_under_torchrun() else _dispatch)(arguments)
         sys.stdout.flush()
         return status
     except BdlrunError as error:
@@ -48,6 +48,21 @@ def main(arguments: list[str] | None = None) -> int:
         # Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+
+
+def _is_under_torchrun() -> bool:
+    return "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _divided(arguments: list[str]) -> int:
+    from bdlrun.compute.processes import joined
+    from bdlrun.experiment.division import help_the_first
+
+    with joined() as rank:
+        if rank == 0:
+            return _dispatch(arguments)
+        help_the_first()
+    return 0
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -3,17 +3,19 @@
 import argparse
 import logging
 import shlex
+from collections.abc import Collection
 from pathlib import Path
 
 from bdlrun import checks
 from bdlrun.cli.composition import compose_config
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.papers.catalogue import EXHIBITS, commands_of, part_of
+from bdlrun.papers.costs import Costs
 from bdlrun.papers.exhibit import Job
 from bdlrun.papers.sheet import JobRuns, Sheet
 from bdlrun.papers.writing import write_sheet
 from bdlrun.reporting.terminal import console, make_table, print_remarks
-from bdlrun.text.wording import duration
+from bdlrun.text.wording import counted, duration
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ def main(arguments: list[str]) -> int:
             if not _gather([command], make=False).finished:
                 print(shlex.join(["bdlrun", *command]))
         return 0
+    if commands and not (smoke or options.collect):
+        log.info("In all: %s, without scoring or references.", _cost(commands.values(), Costs()))
     folder = options.out or Path("outputs", "paper-smoke" if smoke else "paper")
     gathered: dict[Job, JobRuns] = {}
     for name, exhibit in exhibits.items():
@@ -74,15 +78,17 @@ def _show(sheet: Sheet, folder: Path, name: str) -> None:
     out.print(f"Written: {', '.join(map(str, write_sheet(sheet, folder, name)))}\n", soft_wrap=True)
 
 
-def _list_exhibits(overrides: list[str], seeds: int | None) -> None:
-    from bdlrun.papers.costs import Costs
+def _cost(jobs: Collection[list[list[str]]], costs: Costs) -> str:
+    seconds = sum(len(runs) * costs.seconds(compose_config(runs[0])) for runs in jobs)
+    return f"{counted(sum(map(len, jobs)), 'run')}, {duration(seconds)}"
 
+
+def _list_exhibits(overrides: list[str], seeds: int | None) -> None:
     log.info("Timing a few steps of each run. The first time, its kernels are compiled too.")
     costs, rows = Costs(), []
     for name, exhibit in EXHIBITS.items():
         jobs = [commands_of(job, False, seeds, overrides) for job in exhibit.jobs]
-        seconds = sum(len(runs) * costs.seconds(compose_config(runs[0])) for runs in jobs)
-        cost = f"{sum(map(len, jobs))} runs, {duration(seconds)}" if jobs else "no runs"
+        cost = _cost(jobs, costs) if jobs else "no runs"
         rows.append({"name": name, "rough cost": cost, "shows": exhibit.title})
     title = "bdlrun paper NAME. Costs are for the full scale here, without scoring or references."
     console().print(make_table(title, rows))

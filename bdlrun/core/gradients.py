@@ -1,10 +1,12 @@
 """The log-posterior's gradient: the likelihood, its factor N / n and the prior, in one place."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from bdlrun.backends.base import Route
+from bdlrun.backends.compiling import Compiled, Tensors, compiling_pays
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.priors.density import PriorDensity
 
@@ -34,6 +36,17 @@ class PosteriorGradients:
     ) -> None:
         self.problem, self.prior, self.route, self._population = problem, prior, route, population
         self.kernels = route.steps_under(prior)
+
+    def repeated(self, calls: int, rows: int, wish: bool | None = None) -> "PosteriorGradients":
+        """For so many calls of one shape, on so many rows in all: compiled, where that pays."""
+        pays = compiling_pays(self.problem, calls, rows) if wish is None else wish
+        if not pays or (route := self.route.compiled()) is self.route:
+            return self
+        return PosteriorGradients(self.problem, self.prior, route, self._population)
+
+    def fused(self, step: Callable[..., Tensors]) -> Callable[..., Tensors]:
+        """A step that takes one of these gradients, compiled with it where they are."""
+        return Compiled(self.problem, step) if self.route.fuses else step
 
     def __call__(
         self, theta: Tensor, rows: Tensor | None = None, *, beta: float = 1.0

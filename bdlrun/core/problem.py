@@ -1,7 +1,7 @@
 """One posterior, shared by all methods."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bdlrun.backends.choice import choose_route
+from bdlrun.backends.divided import Divided
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.compute.randomness import derive
 from bdlrun.core.gradients import PosteriorGradients
@@ -31,6 +32,7 @@ class Problem(LogLikelihood):
     source: Rows
     # Where the chains start, if they go on from an earlier posterior.
     starts: Tensor | None = None
+    expected: tuple[int, int, bool | None] = (0, 0, False)
 
     @classmethod
     def build(
@@ -140,31 +142,37 @@ class Problem(LogLikelihood):
             raise UsageError(
                 f"theta has the shape {list(theta.shape)}. Give it as [chains, {self.size}]."
             )
+        theta = theta.detach().to(self.device, torch.float32)
         if rows is None:
             self.require_fixed_rows()
+            value, gradient = self._own_gradients(theta)
         else:
             # The kernels check no bounds, and this lookup does.
             numbers = self._row_numbers[torch.as_tensor(rows, device=self.device)]
-            rows = numbers.expand(len(theta), -1)
-        return self._any_gradients(theta.detach().to(self.device, torch.float32), rows)
+            value, gradient = self._own_gradients(theta, numbers.expand(len(theta), -1))
+        return value, gradient
+
+    def expect_gradients(self, calls: int, rows: int, wish: bool | None = None) -> None:
+        """Of `value_and_gradient`, which is compiled if that pays."""
+        self.expected = calls, rows, wish
+        vars(self).pop("_own_gradients", None)
 
     @cached_property
     def _row_numbers(self) -> Tensor:
         return torch.arange(self.rows, device=self.device)
 
     @cached_property
-    def _any_gradients(self) -> PosteriorGradients:
-        return self.gradients(min(self.rows, self.network.rows_at_once(1)))
+    def _own_gradients(self) -> Callable[..., Sequence[Tensor]]:
+        gradients = self.gradients(min(self.rows, self.network.rows_at_once(1)))
+        gradients = gradients.repeated(*self.expected)
+        return gradients.fused(gradients)
 
     def gradients(
-        self,
-        batch_size: int,
-        group_size: int | None = None,
-        compiled: bool = False,
-        population: int | None = None,
+        self, batch_size: int, group_size: int | None = None, population: int | None = None
     ) -> PosteriorGradients:
         """By the fastest route for such batches. They stand for `population` rows, or for all."""
-        route = choose_route(self, batch_size, group_size, compiled)
+        choose = choose_route if self.processes == 1 else Divided
+        route = choose(self, batch_size, group_size)
         return PosteriorGradients(self, self.prior, route, population or self.rows)
 
     def full_gradients(self, members: int) -> PosteriorGradients:

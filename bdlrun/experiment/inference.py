@@ -10,6 +10,7 @@ from bdlrun.errors import UsageError
 from bdlrun.evaluation.assessment import Assessment
 from bdlrun.evaluation.evaluator import Evaluation, Evaluator
 from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.division import divide
 from bdlrun.experiment.learning import prior_table
 from bdlrun.experiment.location import ReferenceChoice
 from bdlrun.experiment.resources import require_room_for_method
@@ -64,7 +65,10 @@ def _infer(
             log.warning(warning.text)
         return Result.load(folder.path)
     require_room_for_method(config.method, problem, len(setup.dataset.test))
+    if config.restart:  # nothing is deleted for a run whose reference cannot be made
+        reference.get(lambda _: {})
     problem.precision = config.precision
+    divide(config, problem)
     method = config.method.bind(problem, config.seed)
     plan, size = method.plan, config.evaluation.mixture_size
     evaluator = Evaluator(
@@ -85,7 +89,6 @@ def _infer(
             if earlier:
                 final_state(earlier)
             method.step(method.init())
-            reference.get(lambda _: {})
             folder.clear()
         if folder.is_finished():  # by the process that was waited for
             return Result.load(folder.path)

@@ -40,13 +40,14 @@ class KernelForm(NamedTuple):
     value: float = 1.0
     # Of a Student's t. A noise with 0 is Gaussian.
     df: float = 0.0
+    targets: int = 1
 
 
 class Mlp(NamedTuple):
     """Layer `l` maps `widths[l]` values to `widths[l + 1]`.
 
     Its weights, a unit after another, and then its biases start at `theta[first_parameter[l]]`.
-    The logarithm of a shared noise's deviation is the last of theta.
+    The logarithms of a shared noise's deviations, one for each target, are the last of theta.
     Where all units are stacked in one array, its own start at `first_unit[l]`.
     """
 
@@ -60,6 +61,8 @@ class Mlp(NamedTuple):
     df: float = 0.0
     # The noise's log-density at 0, for a deviation of 1.
     log_constant: float = -LOG_ROOT_TWO_PI
+    # The outputs are the first of each target, and then the second of each.
+    targets: int = 1
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,11 @@ class Several(Likelihood):
     def of_one_target(self) -> Likelihood:
         return self.each
 
+    @property
+    def kernel_form(self) -> KernelForm | None:
+        form = self.each.kernel_form
+        return form and form._replace(targets=self.count)
+
     def by_target(self, outputs: Tensor) -> Tensor:
         """`[..., targets, outputs of one]`."""
         return outputs.unflatten(-1, (self.each.outputs, self.count)).mT

@@ -15,7 +15,7 @@ from bdlrun.methods.markov_chain import MarkovChain
 from bdlrun.network.definition import object_digest
 from bdlrun.own_code import user_code
 
-_CHAIN_KEYS = ("steps", "burn_in", "chains", "budget", "is_mcmc")
+_CHAIN_KEYS = ("steps", "burn_in", "chains", "budget", "is_mcmc", "compile")
 
 
 @dataclass(kw_only=True)
@@ -40,13 +40,14 @@ class Custom(Keys):
     chains: int | None = setting(None, positive)
     budget: int | None = setting(None, positive)
     is_mcmc: bool | None = None
+    compile: bool | None = None
     options: dict[str, Any] = field(default_factory=dict)
     # The method as an object. It is not a field, since a stored run cannot hold it.
     given = cast(Any, None)
 
     length_key = "steps"
     needs_float32 = True
-    amount_keys = ("steps", "burn_in", "chains", "budget")
+    amount_keys = ("steps", "burn_in", "chains", "budget", "compile")
 
     def __post_init__(self) -> None:
         super().__post_init__()

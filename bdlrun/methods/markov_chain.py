@@ -46,6 +46,7 @@ class MarkovChain(Method[ChainState]):
         chains: How many chains run side by side.
         budget: Passes over the training rows, summed over the chains, at which the run ends.
         is_mcmc: Whether to report R-hat, ESS and the noise floor.
+        compile: Whether to compile `value_and_gradient`. None does so if that pays.
     """
 
     steps: int | None = None
@@ -53,6 +54,7 @@ class MarkovChain(Method[ChainState]):
     chains: int = setting(1, positive)
     budget: int | None = setting(None, positive)
     is_mcmc: bool = True
+    compile: bool | None = None
 
     length_key = "steps"
     takes_bounded_priors = True
@@ -81,6 +83,7 @@ class MarkovChain(Method[ChainState]):
     def prepare(self) -> Plan:
         limits = self.steps, self._steps_within(self.budget) if self.budget else None
         steps = min(limit for limit in limits if limit)
+        self.problem.expect_gradients(steps, (self.budget or 0) * self.problem.rows, self.compile)
         return Plan(
             chains=self.chains,
             draws_per_chain=steps - self.burn_in,

@@ -4,22 +4,21 @@ So the costs can be listed before anything is downloaded.
 """
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from bdlrun import experiment
-from bdlrun.compute.devices import sharing_cores, wait_for
+from bdlrun.compute.devices import resolve_device, wait_for
 from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset, Split
 from bdlrun.data.imdb import TRAIN_ROWS, VOCABULARY_SIZE
 from bdlrun.experiment.assembly import assemble
+from bdlrun.methods import AE, Method
 from bdlrun.settings import Config
 
-_TIMED_SECONDS = 0.1
+_TIMED_SECONDS, _BATCHES, _MOST_MEMBERS = 0.1, 3, 10
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Costs:
     """Seconds of inference. Scoring, compiling and any reference of our own come on top."""
 
     def __init__(self) -> None:
-        self._seconds_a_row: dict[str, float] = {}
+        self._seconds_a_row: dict[tuple[str, int], float] = {}
 
     def seconds(self, config: Config) -> float:
         settings: Any = config.method
@@ -70,11 +69,19 @@ class Costs:
         batch = min(settings.batch_size or rows, rows)
         with experiment.computing(config):
             if settings.kind == "gibbs":
-                return settings.sweeps * _sweep(_stand_in(config, batch), config)
-            # The gradient is most of the work in every other method.
-            if name not in self._seconds_a_row:
-                self._seconds_a_row[name] = _gradient(_stand_in(config, batch)) / batch
-        return settings.budget * rows * self._seconds_a_row[name]
+                return settings.sweeps * _pace(_stand_in(config, batch), settings)
+            # Training is most of the work in every other method. A GPU takes members together.
+            members = getattr(settings, "chains", None) or settings.budget // settings.epochs
+            members = (
+                min(members, _MOST_MEMBERS) if resolve_device(config.device).type != "cpu" else 1
+            )
+            if (name, members) not in self._seconds_a_row:
+                problem = _stand_in(config, min(rows, _BATCHES * batch))
+                problem.precision = config.precision
+                keys = {"epochs": 10**6, "batch_size": batch, "holdout": 0, "compile": False}
+                ensemble = AE(budget=members * 10**6, **keys)  # type: ignore[arg-type]
+                self._seconds_a_row[name, members] = _pace(problem, ensemble) / problem.rows
+        return settings.budget * rows * self._seconds_a_row[name, members]
 
 
 def _stand_in(config: Config, rows: int) -> Problem:
@@ -82,31 +89,14 @@ def _stand_in(config: Config, rows: int) -> Problem:
     return assemble(config, SHAPES[name].random(name, rows)).problem
 
 
-def _sweep(problem: Problem, config: Config) -> float:
-    method = config.method.bind(problem, config.seed)
-    state = method.init()
-
-    def step() -> int:
-        nonlocal state
-        state, done = method.step(state)
-        return done.work
-
-    return _pace(step, problem.device)
-
-
-def _gradient(problem: Problem) -> float:
-    gradients, theta = problem.gradients(problem.rows), problem.initial(0, [0])
-    rows = torch.arange(problem.rows, device=problem.device)[None]
-    with sharing_cores(gradients.route.has_own_threads):
-        return _pace(lambda: len(gradients.with_likelihood(theta, rows)[0]), problem.device)
-
-
-def _pace(step: Callable[[], int], device: torch.device) -> float:
-    """Seconds for each unit of the work that `step` reports. Its first call may compile."""
-    step()
-    wait_for(device)
+def _pace(problem: Problem, settings: Method[Any]) -> float:
+    """Seconds for each unit of the method's work. Its first step may compile."""
+    method = settings.bind(problem, 0)
+    state = method.step(method.init())[0]
+    wait_for(problem.device)
     started, work = time.perf_counter(), 0
     while (seconds := time.perf_counter() - started) < _TIMED_SECONDS:
-        work += step()
-        wait_for(device)
+        state, step = method.step(state)
+        work += step.work
+        wait_for(problem.device)
     return seconds / work

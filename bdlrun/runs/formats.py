@@ -41,6 +41,7 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
         ("method", "sghmc", {"search_lr": False}),
         ("method", "hmc", {"max_leapfrog_steps": 1024}),
         ("method", "smc", {"jumps": 0}),
+        ("method", "hmc mclmc smc custom", {"compile": None}),
         ("method", "laplace", {"directions": None}),
         ("method", "ivon vi hmc mclmc gibbs smc ae sae laplace swag", {"temperature": 1}),
         ("method", "swag", {"resample": False, "holdout": 0}),

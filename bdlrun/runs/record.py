@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from bdlrun.compute import processes
 from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset
 from bdlrun.runs.formats import FORMAT_VERSION
@@ -53,6 +54,7 @@ def describe_attempt(device: torch.device, execution: str) -> dict[str, Any]:
         if device.type == "cuda"
         else platform.machine(),
         "threads": torch.get_num_threads(),
+        "processes": processes.count(),
         "execution": execution,
         "versions": {"bdlrun": __version__, "python": platform.python_version()}
         | {name: str(import_module(name).__version__) for name in libraries},

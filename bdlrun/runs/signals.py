@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 # Slurm warns with the user signals: submitit asks for the second, job scripts often the first.
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+STOPPING = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextmanager
@@ -40,8 +41,7 @@ class DeferredSignals:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-        with handling(numbers, self._note) as self._handlers:
+        with handling(STOPPING, self._note) as self._handlers:
             yield
         self.deliver()
 

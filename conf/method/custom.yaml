@@ -8,4 +8,5 @@ burn_in: null
 chains: null
 budget: null
 is_mcmc: null
+compile: null
 options: {}

@@ -13,3 +13,4 @@ step_size: 0.001
 target_acceptance: 0.8
 adapt_mass: true
 start: init
+compile: null

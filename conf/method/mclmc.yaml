@@ -8,3 +8,4 @@ usual_budget: 4000
 chains: null
 warmup: 0.2
 energy_variance: 0.0005
+compile: null

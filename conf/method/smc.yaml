@@ -9,3 +9,4 @@ ess_share: 0.9
 moves: 2
 leapfrog_steps: 8
 jumps: 4
+compile: null

@@ -48,7 +48,7 @@ def training_row(name: str) -> dict[str, object]:
     problem, settings = configured(*overrides)
     if rows is not None:
         # Whether to compile is decided for the run on all the rows.
-        compiled = "torch.compile" in settings.bind(problem, 0).plan.execution
+        compiled = "compiled autograd" in settings.bind(problem, 0).plan.execution
         problem, settings = configured(
             *overrides, f"dataset.train_size={rows}", f"method.compile={compiled}"
         )

@@ -1,6 +1,3 @@
-import logging
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -114,36 +111,6 @@ def test_chunks_of_rows_add_up_to_the_whole(monkeypatch):
     expected = fit.detach(), torch.autograd.grad(fit.sum(), theta)[0]
     monkeypatch.setitem(network._VALUES_AT_ONCE, "cpu", 1)
     assert_same(Autograd(problem, 1).on_all_rows(theta.detach()), expected)
-
-
-def test_the_compiled_model_agrees_with_the_eager_one():
-    problem = make_problem(
-        random_dataset((1, 3, 3)), nn.Sequential(nn.Conv2d(1, 3, 3), nn.Flatten())
-    )
-    compiled = choose_route(problem, 8, compiled=True)
-    if compiled.description != "torch.compile":
-        pytest.skip("needs a C++ compiler")
-    rows = torch.arange(24).view(3, 8)
-    arguments = members(problem), rows, problem.targets[rows]
-    assert_same(compiled.on_batch(*arguments), Autograd(problem, 1).on_batch(*arguments))
-
-
-def test_without_a_compiler_it_runs_eagerly_and_says_so(monkeypatch, caplog):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with caplog.at_level(logging.WARNING):
-        assert choose_route(small_problem("resnet20"), 8, compiled=True).description == "autograd"
-    assert "No C++ compiler" in caplog.text
-
-
-def test_with_a_compiler_that_fails_it_runs_eagerly_and_says_why(monkeypatch, caplog):
-    def fail(_):
-        raise RuntimeError("Python.h: No such file or directory")
-
-    monkeypatch.setenv("CXX", sys.executable)
-    monkeypatch.setattr(torch, "compile", lambda function: fail)
-    gradients = choose_route(small_problem("resnet20"), 8, compiled=True)
-    assert gradients.description == "autograd"
-    assert "Python.h" in caplog.text
 
 
 class Doubled(nn.Linear):

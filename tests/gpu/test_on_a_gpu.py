@@ -4,10 +4,11 @@ import torch
 from bdlrun.compute.devices import explained_memory_errors
 from bdlrun.errors import BdlrunError
 from bdlrun.methods import AE, Gibbs
+from bdlrun.settings.conf_folder import method_class
 from tests.gpu import comparisons
 from tests.gpu.comparisons import EXACT_SAMPLERS, MODELS, SHORT_RUNS, problem_on
 from tests.gpu.sweeps import CASES, LARGE_CASES, Case, repeats_exactly, triton_engine
-from tests.problems import CPU
+from tests.problems import BRIEF, CPU, all_draws
 
 pytestmark = pytest.mark.gpu
 
@@ -67,3 +68,12 @@ def test_a_sweep_does_not_wait_for_the_host(cuda, triton):
 def test_running_out_of_gpu_memory_is_explained(cuda):
     with pytest.raises(BdlrunError, match="group_size"), explained_memory_errors(AE()):
         torch.empty(2**46, device=cuda)
+
+
+@pytest.mark.parametrize("method", ["ae", "hmc", "mclmc", "sghmc"])
+def test_compiled_steps_pass_their_check_and_are_replayed(cuda, triton, method):
+    problem = problem_on("mlp", cuda)
+    bound = method_class(method)(**BRIEF[method], compile=True).bind(problem, 0)
+    all_draws(bound)
+    assert bound.plan.execution.startswith("compiled autograd")
+    assert not problem.network.declined

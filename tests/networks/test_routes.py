@@ -178,17 +178,3 @@ def test_a_patch_of_torch_itself_is_noticed_and_the_record_says_why(monkeypatch,
     assert "compiled" not in result.record["attempts"][0]["execution"]
     reason = "The compiled kernel is not used, because its outputs differ from the module's own."
     assert reason in result.record["notes"]
-
-
-def test_a_compiled_graph_that_differs_steps_aside(monkeypatch):
-    monkeypatch.setattr(
-        torch, "compile", lambda function, **_: lambda *given: 1.1 * function(*given)
-    )
-    problem = make_problem(random_dataset(), seeded(lambda: altered(["subclass"])))
-    theta, rows = problem.initial(0, range(2)), torch.arange(16).view(2, 8)
-    compiled, plain = (
-        Autograd(problem, 2, each).on_batch(theta, rows, problem.targets[rows])
-        for each in (True, False)
-    )
-    torch.testing.assert_close(compiled, plain)
-    assert "differ" in problem.network.declined["torch.compile"]

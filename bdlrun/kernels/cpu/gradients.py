@@ -27,15 +27,15 @@ class Workspace(NamedTuple):
     """One thread's memory for a chunk of rows."""
 
     inputs: np.ndarray
-    targets: np.ndarray  # [2, rows]: the targets, and the rows' weights
+    targets: np.ndarray  # [targets + 1, rows]: the last are the rows' weights
     pre: np.ndarray
     post: np.ndarray
 
     @classmethod
     def for_rows(cls, mlp: Mlp, rows: int) -> "Workspace":
-        inputs, units = mlp.widths[0], mlp.first_unit[-1] + (mlp.likelihood == SHARED_NOISE)
-        shapes = ((inputs, rows), (2, rows), (units, rows), (units, rows))
-        return cls(*(aligned_zeros(*shape) for shape in shapes))
+        units = mlp.first_unit[-1] + mlp.targets * (mlp.likelihood == SHARED_NOISE)
+        counts = mlp.widths[0], mlp.targets + 1, units, units
+        return cls(*(aligned_zeros(count, rows) for count in counts))
 
 
 @kernel
@@ -109,19 +109,22 @@ def add_chunk(
     """Add one chunk's gradient, and return its log-likelihood."""
     last_layer = len(mlp.widths) - 2
     forward(mlp, theta, inputs, np.int64(0), work.pre, work.post, rows)  # type: ignore[arg-type]
-    # A shared noise is one more output, which is the same in all rows.
-    outputs, is_shared = work.pre[mlp.first_unit[last_layer] :], mlp.likelihood == SHARED_NOISE
-    summed = 0.0
-    for row in range(0, rows, LANES):
-        if is_shared:
-            store(outputs[1], row, repeat(theta[len(theta) - 1]))
-        present, y, weight = first_lanes(rows - row), load(targets[0], row), load(targets[1], row)
-        summed += total(where(present, weight * log_likelihood(mlp, outputs, row, y), 0))
-        replace_by_derivative(mlp, outputs, row, y, present)
-        for k in range(len(outputs)):
-            store(outputs[k], row, weight * load(outputs[k], row))
-        if is_shared:
-            gradient[len(theta) - 1] += total(load(outputs[1], row))
+    summed, count = 0.0, mlp.targets
+    for target in range(count):
+        outputs = work.pre[mlp.first_unit[last_layer] + target :]
+        # A shared noise is one more output, which is the same in all rows.
+        is_shared, noise = mlp.likelihood == SHARED_NOISE, len(theta) - count + target
+        for row in range(0, rows, LANES):
+            if is_shared:
+                store(outputs[count], row, repeat(theta[noise]))
+            present = first_lanes(rows - row)
+            y, weight = load(targets[target], row), load(targets[count], row)
+            summed += total(where(present, weight * log_likelihood(mlp, outputs, row, y), 0))
+            replace_by_derivative(mlp, outputs, row, y, present)
+            for k in range(0, len(outputs), count):
+                store(outputs[k], row, weight * load(outputs[k], row))
+            if is_shared:
+                gradient[noise] += total(load(outputs[count], row))
     for layer in range(last_layer, -1, -1):
         below = inputs if layer == 0 else units_of(mlp, work.post, layer - 1)
         _add_layer_gradient(mlp, layer, below, units_of(mlp, work.pre, layer), rows, gradient)
@@ -163,14 +166,15 @@ def add_batch_gradients(
     log_likelihoods: np.ndarray,
     gradients: np.ndarray,
 ) -> None:
-    """Each member on its own rows of the table."""
+    """Each member on its own rows of the table. `targets` is `[members, rows, targets]`."""
     for m in range(len(thetas)):
         for first in range(0, rows.shape[1], CHUNK):
             chosen = rows[m][first : first + CHUNK]
             gather_transposed(table, chosen, work.inputs)
             for i in range(len(chosen)):
-                work.targets[0, i] = targets[m, first + i]
-                work.targets[1, i] = row_weights[chosen[i]]
+                for target in range(mlp.targets):
+                    work.targets[target, i] = targets[m, first + i, target]
+                work.targets[mlp.targets, i] = row_weights[chosen[i]]
             log_likelihoods[m] += add_chunk(
                 mlp, thetas[m], work.inputs, work.targets, len(chosen), work, gradients[m]
             )

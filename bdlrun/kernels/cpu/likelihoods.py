@@ -1,4 +1,7 @@
-"""The log-likelihood of a tile of rows, and its derivative. Outputs are `[outputs, rows]`."""
+"""The log-likelihood of a tile of rows, and its derivative.
+
+Outputs are `[outputs, rows]`, from a target's first on. Its others follow `mlp.targets` apart.
+"""
 
 import numpy as np
 
@@ -21,19 +24,19 @@ def _noise_std(mlp: Mlp, outputs: np.ndarray, row: int) -> Lanes:
     if mlp.likelihood == FIXED_NOISE:
         return repeat(mlp.noise_std)
     if mlp.likelihood == SHARED_NOISE:
-        return exp(load(outputs[1], row)) + mlp.noise_std
-    return softplus(load(outputs[1], row)) + mlp.noise_std
+        return exp(load(outputs[mlp.targets], row)) + mlp.noise_std
+    return softplus(load(outputs[mlp.targets], row)) + mlp.noise_std
 
 
 @inline
-def _softmax_terms(outputs: np.ndarray, classes: int, row: int) -> tuple[Lanes, Lanes]:
+def _softmax_terms(mlp: Mlp, outputs: np.ndarray, row: int) -> tuple[Lanes, Lanes]:
     """The largest logit, and the sum of the exponentials of the logits less that one."""
     top = load(outputs[0], row)
-    for k in range(1, classes):
+    for k in range(mlp.targets, mlp.widths[-1], mlp.targets):
         logit = load(outputs[k], row)
         top = where(logit > top, logit, top)
     mass = repeat(0)
-    for k in range(classes):
+    for k in range(0, mlp.widths[-1], mlp.targets):
         mass += exp(load(outputs[k], row) - top)
     return top, mass
 
@@ -54,10 +57,10 @@ def _poisson(log_rate: Lanes, counts: Lanes) -> Lanes:
 @inline
 def log_likelihood(mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes) -> Lanes:
     if mlp.likelihood == CATEGORICAL:
-        top, mass = _softmax_terms(outputs, mlp.widths[-1], row)
+        top, mass = _softmax_terms(mlp, outputs, row)
         target_logit = repeat(0)
-        for k in range(mlp.widths[-1]):
-            target_logit = where(targets == k, load(outputs[k], row), target_logit)
+        for k in range(0, mlp.widths[-1], mlp.targets):
+            target_logit = where(targets * mlp.targets == k, load(outputs[k], row), target_logit)
         return target_logit - top - log(mass)
     first = load(outputs[0], row)
     if mlp.likelihood == BERNOULLI:
@@ -78,11 +81,15 @@ def replace_by_derivative(
 ) -> None:
     """Overwrite the outputs with the log-likelihood's derivative, 0 in rows not `present`."""
     if mlp.likelihood == CATEGORICAL:
-        top, mass = _softmax_terms(outputs, mlp.widths[-1], row)
+        top, mass = _softmax_terms(mlp, outputs, row)
         normaliser = 1 / mass
-        for k in range(mlp.widths[-1]):
+        for k in range(0, mlp.widths[-1], mlp.targets):
             probability = exp(load(outputs[k], row) - top) * normaliser
-            store(outputs[k], row, where(present, where(targets == k, 1, 0) - probability, 0))
+            store(
+                outputs[k],
+                row,
+                where(present, where(targets * mlp.targets == k, 1, 0) - probability, 0),
+            )
         return
     first = load(outputs[0], row)
     if mlp.likelihood in (BERNOULLI, POISSON):
@@ -96,6 +103,6 @@ def replace_by_derivative(
     store(outputs[0], row, where(present, weighted / std, 0))
     if mlp.likelihood != FIXED_NOISE:
         by_std = (weighted * residual - 1) / std
-        second = load(outputs[1], row)
+        second = load(outputs[mlp.targets], row)
         slope = exp(second) if mlp.likelihood == SHARED_NOISE else sigmoid(second)
-        store(outputs[1], row, where(present, by_std * slope, 0))
+        store(outputs[mlp.targets], row, where(present, by_std * slope, 0))

@@ -69,7 +69,7 @@ class IVON(Variational):
     def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> Tensor:
         m, own = state.training.theta, state.own
         theta = m + noise / torch.sqrt(own["precision"] / self.T)
-        log_likelihood, g = self.gradients.with_likelihood(theta, rows)
+        log_likelihood, g = self.batches.repeated.with_likelihood(theta, rows)
         r = min(0.01, self.renewals / self.total_steps(state))
         own["precision"] = precision_update(own["precision"], g, noise, r, self.T)
         own["momentum"].lerp_(g, 1 - _MOMENTUM)

@@ -102,7 +102,7 @@ class SWAG(Fitted, TemperedMethod[FitState]):
         assert state.tuned
         theta, before, found = state.training.theta, state.training.theta.clone(), []
         for rows in self._batches(state.training.chains, epoch):
-            log_likelihood, gradient = self.gradients.with_likelihood(theta, rows)
+            log_likelihood, gradient = self.batches.repeated.with_likelihood(theta, rows)
             theta.addcmul_(state.tuned.step, gradient)
             found.append(log_likelihood / self._batch_size)
         problem, tuned = self.problem, state.tuned

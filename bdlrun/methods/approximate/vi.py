@@ -55,7 +55,7 @@ class VI(Variational):
     def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> Tensor:
         mean, log_std = state.training.theta, state.own["log_std"]
         offset = log_std.exp() * noise
-        log_likelihood, gradient = self.gradients.with_likelihood(mean + offset, rows)
+        log_likelihood, gradient = self.batches.repeated.with_likelihood(mean + offset, rows)
         both, (first, second) = elbo_gradients(gradient, offset, self.T), state.own["moments"]
         first.lerp_(both, 0.1)
         second.lerp_(both.square(), 0.001)

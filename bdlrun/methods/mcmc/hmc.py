@@ -152,6 +152,7 @@ class HMC(ArrivingMethod[HmcState], TemperedMethod[HmcState]):
         adapt_mass: False keeps M the identity.
         start: What comes before the warm-up. `init` is the climb from an initialisation,
             `optimised` a long run of Rprop, and `smc` a small SMC for each chain.
+        compile: Whether to compile its steps. None does so if the run is long enough to repay it.
     """
 
     iterations: Count = setting(None, positive)
@@ -164,6 +165,7 @@ class HMC(ArrivingMethod[HmcState], TemperedMethod[HmcState]):
     target_acceptance: float = setting(0.8, proper_share)
     adapt_mass: bool = True
     start: str = setting("init", one_of, ("init", "optimised", "smc"))
+    compile: bool | None = None
 
     # The same class holds `reference_hmc`, so the messages name the keys without a group.
     prefix = ""
@@ -172,7 +174,7 @@ class HMC(ArrivingMethod[HmcState], TemperedMethod[HmcState]):
     version = 2
     length_key = "iterations"
     needs_float32 = True
-    amount_keys = ("iterations", "warmup", "chains", "start", "arrival")
+    amount_keys = ("iterations", "warmup", "chains", "start", "arrival", "compile")
     inherited_keys = ("arrival",)
     summed_metrics = ("divergences", "non_finite_proposals", "arrival_passes")
 
@@ -233,7 +235,11 @@ class HMC(ArrivingMethod[HmcState], TemperedMethod[HmcState]):
             self.problem, mode, share_of_warmup(self.warmup) * self.expected_steps
         )
         self.gradients = self.problem.full_gradients(self.chains)
-        self._transition = Transition(self.gradients)
+        passes = self.passes
+        repeated = self.gradients.repeated(
+            passes // self.chains, passes * self.problem.rows, self.compile
+        )
+        self._transition = Transition(repeated)
         self._probes = self.problem.some_rows(PROBE_ROWS) if self.is_tuned else None
         steps = {"init": 0, "optimised": 1, "smc": hmc_starts.stages(self._effort)}
         self._start_steps = steps[self.start]
@@ -243,7 +249,7 @@ class HMC(ArrivingMethod[HmcState], TemperedMethod[HmcState]):
             work=self._start_steps + self.iterations,
             unit="iteration",
             is_mcmc=True,
-            execution=self.gradients.route.description,
+            execution=repeated.route.description,
             shorten_with="method.iterations, method.leapfrog_steps, method.chains",
         )
 

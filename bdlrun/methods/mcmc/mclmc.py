@@ -118,6 +118,7 @@ class MCLMC(ArrivingMethod[MclmcState], TemperedMethod[MclmcState]):
         warmup: The share of each chain in which it is tuned, and gives no draw.
         energy_variance: The target for the variance of a step's energy error, over the number of
             parameters. Lower is more exact, and slower.
+        compile: Whether to compile its steps. None does so if the run is long enough to repay it.
     """
 
     budget: Count = setting(None, positive)
@@ -125,11 +126,12 @@ class MCLMC(ArrivingMethod[MclmcState], TemperedMethod[MclmcState]):
     chains: Count = setting(None, positive)
     warmup: float = setting(0.2, proper_share)
     energy_variance: float = setting(5e-4, positive)
+    compile: bool | None = None
 
     kind = "mclmc"
     title = "MCLMC"
     version = 2
-    amount_keys = ("budget", "arrival", "chains", "warmup")
+    amount_keys = ("budget", "arrival", "chains", "warmup", "compile")
     summed_metrics = ("blow_ups", "arrival_passes")
     # Of one chain, or of each pair of chains.
     most_draws = 1000
@@ -152,7 +154,8 @@ class MCLMC(ArrivingMethod[MclmcState], TemperedMethod[MclmcState]):
         self._error_std = math.sqrt(self.energy_variance * problem.size)
         self._prior_variances = problem.prior.variances()
         self.gradients = problem.full_gradients(chains)
-        self._take_steps = repeated_steps(self.gradients, self._error_std)
+        repeated = self.gradients.repeated(steps, self.budget * problem.rows, self.compile)
+        self._take_steps = repeated_steps(repeated, self._error_std)
         return Plan(
             chains=chains,
             draws_per_chain=(steps - self._warmup) // thin,
@@ -160,7 +163,7 @@ class MCLMC(ArrivingMethod[MclmcState], TemperedMethod[MclmcState]):
             unit="step",
             is_mcmc=True,
             thin=thin,
-            execution=self.gradients.route.description,
+            execution=repeated.route.description,
             shorten_with="method.budget",
         )
 

@@ -23,6 +23,8 @@ from bdlrun.text.remarks import Remark
 
 _FEW_ANCESTORS, _DISAGREEING = 3, 1.0
 _PARTICLES_FOR_A_PARAMETER = 4
+# Of one particle. The budget is only a limit.
+_USUAL_GRADIENTS = 1000
 
 
 @dataclass
@@ -47,6 +49,7 @@ class SMC(TemperedMethod[SmcState]):
         moves: HMC's trajectories at each stage.
         leapfrog_steps: The length of each.
         jumps: Proposals from a Gaussian at each stage, where there are particles enough to fit one.
+        compile: Whether to compile its steps. None does so if the run is long enough to repay it.
     """
 
     budget: int = setting(2_000_000, positive)
@@ -56,20 +59,25 @@ class SMC(TemperedMethod[SmcState]):
     moves: int = setting(2, positive)
     leapfrog_steps: int = setting(8, positive)
     jumps: int = setting(4, at_least, 0)
+    compile: bool | None = None
 
     kind = "smc"
     title = "Sequential Monte Carlo"
     version = 2
     draws_from_prior = True
     needs_float32 = True
-    amount_keys = ("budget", "chains")
+    amount_keys = ("budget", "chains", "compile")
 
     def least_memory(self, parameters: int) -> dict[str, int]:
         return {"method.particles": 4 * 8 * parameters * self.particles}
 
     def prepare(self) -> Plan:
         self.gradients = self.problem.full_gradients(self.particles)
-        self._transition = Transition(self.gradients)
+        passes = min(self.budget, self.chains * self.particles * _USUAL_GRADIENTS)
+        repeated = self.gradients.repeated(
+            passes // self.particles, passes * self.problem.rows, self.compile
+        )
+        self._transition = Transition(repeated)
         can_jump = self.particles >= _PARTICLES_FOR_A_PARAMETER * self.problem.size
         self._jumps = self.jumps if can_jump else 0
         self._stage_cost = self.particles * (self.moves * self.leapfrog_steps + 1 + self._jumps)
@@ -80,7 +88,7 @@ class SMC(TemperedMethod[SmcState]):
             draws_per_chain=self.particles,
             work=self.budget,
             unit="pass",
-            execution=self.gradients.route.description,
+            execution=repeated.route.description,
             shorten_with="method.particles, method.chains",
         )
 

@@ -1,4 +1,4 @@
-"""Taking many steps of HMC or MCLMC at once: in a kernel, as a CUDA graph, or one after another.
+"""Taking many steps of HMC or MCLMC at once: in a kernel, compiled, or one after another.
 
 The steps themselves stand in `hmc.py` and `mclmc.py`. The kernels compute the same for an MLP,
 and tests hold the two equal. To try out a change to a step, set `gradients.kernels` to None.
@@ -31,7 +31,8 @@ class RepeatedLeapfrog:
                 *axes,
             )
 
-        self._gradients, self._replayed = gradients, Replay(gradients.problem, step)
+        self._gradients = gradients
+        self._replayed = Replay(gradients.problem, gradients.fused(step))
 
     def __call__(
         self,
@@ -78,7 +79,7 @@ class RepeatedMclmc:
     ) -> None:
         self._gradients, self._dynamics, self._refresh = gradients, dynamics, refresh
         self._energy_error, self._limit = energy_error, limit
-        self._replayed = Replay(gradients.problem, self._step, replay)
+        self._replayed = Replay(gradients.problem, gradients.fused(self._step), replay)
 
     def __call__(
         self, chains: Chains, noise: Tensor, scale: Tensor, epsilon: Tensor

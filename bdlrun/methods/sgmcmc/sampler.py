@@ -3,22 +3,23 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bdlrun.backends.replay import Replay
+from bdlrun.backends.compiling import clones
 from bdlrun.checks import Count, at_least, auto_or_positive, enough_budget, positive, setting
-from bdlrun.compute.devices import precise, sharing_cores
+from bdlrun.compute.devices import precise, sent_to, sharing_cores
 from bdlrun.compute.randomness import derive, derive_on
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import step_tuning
 from bdlrun.methods.adaptation.arrival import Climber, share_of_warmup, usable_allowance
-from bdlrun.methods.adaptation.curvature import along, from_axes
 from bdlrun.methods.adaptation.step_tuning import TunedStep
 from bdlrun.methods.adaptation.temperature import Readings, configurational_temperature
 from bdlrun.methods.base import Draws, Plan, Report, Step
+from bdlrun.methods.sgmcmc.whole_epochs import RepeatedUpdate
 from bdlrun.methods.training import warm_start
 from bdlrun.methods.training.trainer import Trainer, Training
 from bdlrun.text.remarks import Remark
@@ -26,6 +27,7 @@ from bdlrun.text.remarks import Remark
 # In lifetimes of the momentum. If the step size changes faster than the momentum can follow, the
 # chain runs too hot.
 _SHORTEST_CYCLE = 20
+_NOISE_AT_ONCE = 250_000
 
 
 @dataclass
@@ -114,7 +116,10 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
         self._cycle_steps = self.cycle_epochs * self.batches.per_epoch
         if self._cycle_steps and self.lr == "auto":
             self._cycle_steps = max(self._cycle_steps, round(_SHORTEST_CYCLE / self.momentum_loss))
-        self._replayed_step = Replay(problem, self._step_on_batch)
+        # The kernel computes the two built-in updates, and not that of a user's subclass.
+        is_built_in = self.update.__module__.startswith(f"{__package__}.")
+        numbers = (self.momentum_loss, self.temperature) if is_built_in else None
+        self._steps = RepeatedUpdate(self.batches.repeated, self.update, numbers)
         epochs = (self.budget - self._tuning_passes) // chains
         return Plan(
             chains=chains,
@@ -193,53 +198,40 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
         targets = self.problem.targets[rows]
         generators = [derive_on(theta.device, self.seed, "sghmc", c, state.epoch) for c in chains]
         first_step = (state.epoch - self._first_epoch(state)) * len(rows)
+        shares = [self._share_of_peak(first_step + batch) for batch in range(len(rows))]
         is_burning_in, temperatures = state.epoch < self._first_draw, None
+        total, g = precise(theta.new_zeros(len(theta))), torch.zeros_like(theta)
         peak = state.tuned.step if state.tuned else self.fixed_step(state)
-        axes = [state.tuned.axes] if state.tuned and state.tuned.axes is not None else []
-        xi, g = torch.empty_like(theta), torch.zeros_like(theta)
-        total = precise(theta.new_zeros(len(theta)))
-        for batch in range(len(rows)):
-            for noise, generator in zip(xi, generators, strict=True):
-                noise.normal_(generator=generator)
-            share = self._share_of_peak(first_step + batch)
-            if is_burning_in and not state.tuned:  # the step follows this very gradient
-                fit, g = self.gradients.with_likelihood(theta, rows[batch], targets=targets[batch])
-                self.observe(state, g, first_step + batch)
-                theta, momentum = self.update(
-                    theta, momentum, g, xi, share * self.fixed_step(state)
+        axes = state.tuned.axes if state.tuned else None
+        # The temperatures are read at one step, which is therefore taken alone.
+        read = state.epoch % len(rows)
+        is_read = not is_burning_in and shares[read] >= 0.5
+        is_adapting = is_burning_in and not state.tuned
+        at_once = 1 if is_adapting else max(1, _NOISE_AT_ONCE // theta.numel())
+        cuts = {*range(0, len(rows), at_once), len(rows), *((read, read + 1) if is_read else ())}
+        for first, stop in pairwise(sorted(cuts)):
+            xi = theta.new_empty(len(theta), stop - first, theta.shape[1])
+            for own, generator in zip(xi, generators, strict=True):
+                for noise in own.unbind():
+                    noise.normal_(generator=generator)
+            if is_adapting:  # the step follows this very gradient
+                fit, g = self.batches.repeated.with_likelihood(
+                    theta, rows[first], targets=targets[first]
                 )
+                self.observe(state, g, first_step + first)
+                h = shares[first] * self.fixed_step(state)
+                theta, momentum = self.update(theta, momentum, g, xi[:, 0], h)
                 total = total + fit
                 continue
-            h, before = peak if share == 1 else share * peak, (theta, momentum)
-            theta, momentum, total, g = self._replayed_step(
-                [theta, momentum, total, g], [rows[batch], targets[batch], xi, h, *axes]
-            )
-            if not is_burning_in and share >= 0.5 and batch == state.epoch % len(rows):
-                temperatures = self._temperatures(state, *before, g, h)
+            before = clones([theta, momentum]) if is_read and first == read else None
+            some = sent_to(theta.device, torch.tensor(shares[first:stop], device="cpu"))
+            steps = rows[first:stop], targets[first:stop], xi.transpose(0, 1), some
+            theta, momentum, total, g = self._steps([theta, momentum, total, g], steps, peak, axes)
+            if before:
+                temperatures = self._temperatures(state, before[0], before[1], g, some * peak)
         state.warm_start.theta.copy_(theta)
         state.momentum.copy_(momentum)
         return total / (len(rows) * self.batches.size), temperatures
-
-    def _step_on_batch(
-        self,
-        theta: Tensor,
-        momentum: Tensor,
-        total: Tensor,
-        _: Tensor,
-        rows: Tensor,
-        targets: Tensor,
-        xi: Tensor,
-        h: Tensor,
-        axes: Tensor | None = None,
-    ) -> tuple[Tensor, ...]:
-        """The next position and momentum, the epoch's log-likelihood so far, and the gradient."""
-        log_likelihood, g = self.gradients.with_likelihood(theta, rows, targets=targets)
-        if axes is None:
-            theta, momentum = self.update(theta, momentum, g, xi, h)
-        else:  # the momentum and h are along these axes, and so is the move
-            move, momentum = self.update(torch.zeros_like(theta), momentum, along(axes, g), xi, h)
-            theta = theta + from_axes(axes, move)
-        return theta, momentum, total + log_likelihood, g
 
     def _share_of_peak(self, step: int) -> float:
         """The cosine cycle of Zhang et al. 2020."""

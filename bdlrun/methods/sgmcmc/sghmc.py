@@ -1,7 +1,8 @@
 """Stochastic-gradient HMC (Chen, Fox and Guestrin 2014) with Zhang et al. 2020's cosine cycles.
 
 There is no accept/reject step, so the chain targets posterior ** (1 / T) only as h goes to 0.
-`sampler.py` has the loop over batches, and `adaptation/step_tuning.py` the automatic h.
+`whole_epochs.py` repeats the update, in a kernel for a small MLP on the CPU, and
+`adaptation/step_tuning.py` has the automatic h.
 """
 
 from dataclasses import dataclass

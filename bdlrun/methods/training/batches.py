@@ -11,13 +11,6 @@ from torch import Tensor
 from bdlrun.compute.randomness import derive
 from bdlrun.core.problem import Problem
 
-# Compiling takes up to a minute. It is repaid by a run of roughly five minutes or more.
-_COMPILE_FROM_STEPS = 100_000
-_COMPILE_FROM_MULTIPLICATIONS = 5e12
-# A GPU gains by the launches that a graph saves, and a little for each multiplication. These are
-# estimates, and not measured.
-_SECONDS_TO_COMPILE, _SECONDS_TO_LAUNCH_A_TENSOR, _SECONDS_SAVED_ON_A_GPU = 60, 5e-5, 5e-14
-
 
 class Batching(NamedTuple):
     """As the config keys of these names."""
@@ -47,10 +40,10 @@ class Batches:
         self.rows, self._problem, self._seed = rows, problem, seed
         self.per_epoch = math.ceil(len(rows) / (batching.batch_size or len(rows)))
         self.size = math.ceil(len(rows) / self.per_epoch)
-        compiled = batching.compile
-        if compiled is None:
-            compiled = _compiling_pays(problem, epochs * self.per_epoch, self.size, members)
-        self.gradients = problem.gradients(self.size, batching.group_size, compiled, len(rows))
+        self.gradients = problem.gradients(self.size, batching.group_size, len(rows))
+        calls = epochs * self.per_epoch // min(members, self.gradients.route.group_size)
+        # For the steps on these batches. Any other shape would be compiled anew.
+        self.repeated = self.gradients.repeated(calls, epochs * len(rows), batching.compile)
 
     def epoch(self, positions: Sequence[Sequence[int]]) -> Tensor:
         """Row numbers `[batch, member, row]`, a shuffle for each member's position."""
@@ -66,19 +59,3 @@ class Batches:
         """Row numbers `[batch, member, row]` on the device. A stream starts to read them."""
         self._problem.read_ahead(rows.reshape(-1, rows.shape[-1]))
         return torch.from_numpy(rows).to(self._problem.device)
-
-
-def _compiling_pays(problem: Problem, steps: int, batch_size: int, members: int) -> bool:
-    """`steps` are summed over the members."""
-    multiplications = steps * batch_size * problem.network.row_cost.multiplications
-    if problem.device.type == "cuda":
-        # Members that are computed together share their launches.
-        launches = (
-            steps / (members if problem.network.batches_well else 1) * len(problem.network.slots)
-        )
-        seconds = launches * _SECONDS_TO_LAUNCH_A_TENSOR + multiplications * _SECONDS_SAVED_ON_A_GPU
-        return seconds >= _SECONDS_TO_COMPILE
-    # The attribute is set by models whose time goes to library calls, which gain nothing.
-    if problem.device.type != "cpu" or getattr(problem.network.module, "eager_on_cpu", False):
-        return False
-    return steps >= _COMPILE_FROM_STEPS or multiplications >= _COMPILE_FROM_MULTIPLICATIONS

@@ -43,7 +43,7 @@ class MinibatchMethod(ArrivingMethod[State]):
         batch_size: The most rows in a batch. None is all of them.
         optimizer: An `Adam`, for a training that starts from an initialisation.
         group_size: How many members or chains are computed at once. None chooses by the device.
-        compile: Whether to use `torch.compile`. None does so if the run is long enough to repay it.
+        compile: Whether to compile its steps. None does so if the run is long enough to repay it.
     """
 
     batch_size: int | None = setting(64, positive)

@@ -7,21 +7,20 @@ minibatches, and then the member climbs for as long as `arrival` finds it short 
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from bdlrun.backends.replay import Replay
 from bdlrun.compute import subnormals
 from bdlrun.compute.devices import precise, sent_to, sharing_cores
 from bdlrun.compute.randomness import derive
-from bdlrun.core.gradients import PosteriorGradients
 from bdlrun.core.problem import Problem
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.adaptation.arrival import Climb, Climber
+from bdlrun.methods.training import adam
 from bdlrun.methods.training.batches import Batches, Batching
 from bdlrun.methods.training.keys import Adam
 from bdlrun.network.streamed_inputs import subset_of
@@ -69,7 +68,6 @@ class Trainer:
                 "method.perturb_targets needs Gaussian noise that is known, as given by "
                 "likelihood.noise_std. Use method.perturb_targets=false, or method=hmc."
             )
-        self._group_size = batching.group_size
         held_out, fitted = _hold_out(problem, holdout, seed)
         self._held_out = torch.from_numpy(held_out).to(problem.device)
         self._held_out_inputs = subset_of(problem.inputs, self._held_out)
@@ -85,7 +83,8 @@ class Trainer:
         return list(range(first, first + math.ceil(left / groups)))
 
     def describe(self, chains: int) -> str:
-        return f"{self.gradients.route.description}, {len(self.group_from(0, chains))} at a time"
+        together = len(self.group_from(0, chains))
+        return f"{self.batches.repeated.route.description}, {together} at a time"
 
     def start(
         self, chains: list[int], index: int, theta: Tensor, anchors: Tensor | None = None
@@ -120,17 +119,9 @@ class Trainer:
     def climb(self, training: Training, climber: Climber) -> None:
         """The next pass of the climb that follows Adam's epochs."""
         objective = partial(self._objective, training)
-        climber.advance(training.climb, training.theta, self._on_all_rows, objective)
+        climber.advance(training.climb, training.theta, self.gradients, objective)
         if training.climb.is_over:
             self.keep_best(training, head_start=_STRONG_EVIDENCE)
-
-    @cached_property
-    def _on_all_rows(self) -> PosteriorGradients:
-        if not self.gradients.route.is_compiled:
-            return self.gradients
-        # Other shapes than the batches' would each be compiled anew.
-        population = len(self.batches.rows)
-        return self.problem.gradients(self.batches.size, self._group_size, False, population)
 
     def _objective(
         self, training: Training, theta: Tensor, members: list[int]
@@ -138,14 +129,14 @@ class Trainer:
         problem, anchors = self.problem, training.anchors[members]
         log_density = problem.prior.log_density(theta - anchors + problem.prior.mean)
         if not len(self._held_out) and not self._perturb_targets:
-            log_likelihood, gradient = self._on_all_rows.with_likelihood(theta, anchors=anchors)
+            log_likelihood, gradient = self.gradients.with_likelihood(theta, anchors=anchors)
             return log_density + log_likelihood, gradient
         fitted, targets = torch.from_numpy(self.batches.rows), self._targets(training)[members]
         gradient = torch.zeros_like(theta)
         size = max(self.batches.size, problem.network.rows_at_once(64))
         problem.read_ahead(rows.numpy() for rows in fitted.split(size))
         for rows in fitted.to(theta.device).split(size):
-            log_likelihood, estimate = self._on_all_rows.with_likelihood(
+            log_likelihood, estimate = self.gradients.with_likelihood(
                 theta, rows.expand(len(theta), -1), targets=targets[:, rows], anchors=anchors
             )
             log_density += log_likelihood
@@ -162,45 +153,39 @@ class Trainer:
         ]
         first_step = training.epoch * batches.per_epoch
         rates = optimizer.rates(range(first_step, first_step + len(rows)), epochs * len(rows))
-        # CUDA's Adam takes its rate in float32.
-        rates = rates if theta.is_cpu else sent_to(theta.device, rates.float())
         moving = theta, training.first_moment, training.second_moment
-        *moved, _, total = self._replayed(optimizer.beta1, optimizer.beta2).scan(
-            [*moving, theta.new_full((), first_step), precise(theta.new_zeros(len(theta)))],
-            [training.anchors],
-            list(zip(rows, targets, rates, strict=True)),
-        )
-        for old, new in zip(moving, moved, strict=True):
-            old.copy_(new)
+        total, betas = precise(theta.new_zeros(len(theta))), (optimizer.beta1, optimizer.beta2)
+        if kernels := self.gradients.kernels:
+            self.problem.rows_seen += rows.numel()
+            numbers = len(batches.rows) / batches.size, *betas, first_step
+            chains = *moving, total, training.anchors.contiguous()
+            kernels.adam(chains, (rows, targets, rates), numbers)
+        else:
+            # CUDA's Adam takes its rate in float32.
+            rates = rates if theta.is_cpu else sent_to(theta.device, rates.float())
+            *moved, _, total = self._replayed(*betas).scan(
+                [*moving, theta.new_full((), first_step), total],
+                [training.anchors],
+                list(zip(rows, targets, rates, strict=True)),
+            )
+            for old, new in zip(moving, moved, strict=True):
+                old.copy_(new)
         training.epoch += 1
         return total / (len(rows) * batches.size)
 
     def _adam_steps(self, beta1: float, beta2: float) -> Replay:
+        update = adam.traceable if self.batches.repeated.route.fuses else adam.fused
+
         def step(*tensors: Tensor) -> tuple[Tensor, ...]:
             theta, first_moment, second_moment, taken, total, anchors, rows, targets, lr = tensors
             # Adam ignores a gradient's scale, and that of one batch does not overflow.
-            log_likelihood, gradient = self.gradients.with_likelihood(
+            log_likelihood, gradient = self.batches.repeated.with_likelihood(
                 theta, rows, targets=targets, anchors=anchors, per_batch=True
             )
-            adam(
-                [theta],
-                [gradient],
-                [first_moment],
-                [second_moment],
-                [],
-                [taken],
-                fused=True,
-                amsgrad=False,
-                beta1=beta1,
-                beta2=beta2,
-                lr=lr,
-                weight_decay=0.0,
-                eps=1e-8,
-                maximize=True,
-            )
+            update(theta, gradient, first_moment, second_moment, taken, lr, beta1, beta2)
             return theta, first_moment, second_moment, taken, total + log_likelihood
 
-        return Replay(self.problem, step)
+        return Replay(self.problem, self.batches.repeated.fused(step))
 
     def keep_best(self, training: Training, head_start: float = 0.0) -> None:
         """Keep each member's weights with the best anchored objective on the held-out rows.

@@ -33,6 +33,7 @@ def choose_engine(rule: SweepRule, name: str, chains: int) -> Engine:
         )
     has_kernel = not (name == "torch" or problem.is_streamed or problem.likelihood.shared_noises)
     mlp = recognise(problem.network, problem.likelihood) if has_kernel else None
+    mlp = mlp if mlp and mlp.targets == 1 else None
     if mlp is not None and problem.device.type == "cpu":
         from bdlrun.methods.mcmc.gibbs.compiled_engine import CompiledEngine
 

@@ -1,0 +1,85 @@
+"""The processes that torchrun starts. The first runs the command, and the others help it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+
+from bdlrun.errors import BdlrunError
+
+# A helper waits for as long as the first process does anything but take gradients.
+_PATIENCE = timedelta(days=30)
+_MESSAGE = -1
+_is_joined = False
+
+
+def count() -> int:
+    """Of this job. A group that the caller of the library has made is not ours."""
+    return distributed.get_world_size() if _is_joined else 1
+
+
+@contextmanager
+def joined() -> Iterator[int]:
+    """Yields this process's rank. When the first leaves, it sends the others home."""
+    global _is_joined
+    has_gpus = distributed.is_nccl_available() and torch.cuda.is_available()
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo", timeout=_PATIENCE)
+    _is_joined, rank = True, distributed.get_rank()
+    try:
+        yield rank
+    finally:
+        with suppress(BdlrunError):
+            if rank == 0:
+                send(None)
+        _is_joined = False
+        distributed.destroy_process_group()
+
+
+def own_gpu() -> str:
+    return f"cuda:{os.environ['LOCAL_RANK']}"
+
+
+def share_of(items: int) -> slice:
+    rank, size = distributed.get_rank(), count()
+    return slice(rank * items // size, (rank + 1) * items // size)
+
+
+def send(message: Any) -> None:
+    """To the helpers: anything that pickles."""
+    call(_MESSAGE, 0, 0)
+    with talking():
+        distributed.broadcast_object_list([message], 0, device=torch.device("cpu"))
+
+
+def call(*numbers: int) -> None:
+    """To the helpers: three numbers, which is much quicker."""
+    with talking():
+        distributed.broadcast(torch.tensor(numbers, device="cpu"), 0)
+
+
+def received() -> Iterator[Any]:
+    """In a helper: each message, and each call as a list, until the first process leaves."""
+    while True:
+        numbers, box = torch.zeros(3, dtype=torch.int64, device="cpu"), [None]
+        with talking():
+            distributed.broadcast(numbers, 0)
+            if numbers[0] == _MESSAGE:
+                distributed.broadcast_object_list(box, 0, device=torch.device("cpu"))
+        if numbers[0] == _MESSAGE and box[0] is None:
+            return
+        yield box[0] or numbers.tolist()
+
+
+@contextmanager
+def talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise BdlrunError(
+            "Another process of this job has stopped, or cannot be reached. The same command "
+            "goes on from the last checkpoint."
+        ) from error

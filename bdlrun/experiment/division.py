@@ -1,0 +1,86 @@
+"""One run over the processes of a job: what the first tells the others, and what those do."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bdlrun.backends.divided import Order, Share
+from bdlrun.compute import processes
+from bdlrun.compute.devices import exact_arithmetic, repeatable, thread_limit
+from bdlrun.core.problem import Problem
+from bdlrun.errors import UsageError
+from bdlrun.experiment.assembly import assemble
+from bdlrun.runs.signals import STOPPING, handling
+from bdlrun.settings import Config
+from bdlrun.settings.schemas import config_from
+
+# Each process checks a faster route on some rows of its own.
+_FEWEST_ROWS = 16
+
+
+@dataclass(frozen=True)
+class _Subject:
+    settings: dict[str, Any]
+    device_type: str
+    witness: Tensor
+
+
+def divide(config: Config, problem: Problem) -> None:
+    """From here on, the problem's gradients are divided among the job's processes."""
+    count = processes.count()
+    if count == 1:
+        return
+    remedy = "Start it without torchrun"
+    if config.method.kind == "gibbs":
+        raise UsageError(
+            f"Gibbs takes no gradients, so its rows are not divided among processes. {remedy}. "
+            "For more chains, sweep over seeds and use bdlrun pool."
+        )
+    if problem.is_streamed:
+        raise UsageError(f"Rows that are read batch by batch cannot be divided. {remedy}.")
+    if problem.rows < count * _FEWEST_ROWS:
+        raise UsageError(f"{problem.rows} rows are too few for {count} processes. {remedy}.")
+    problem.processes = count
+    processes.send(_Subject(asdict(config), problem.device.type, _witness(problem)))
+
+
+def help_the_first() -> None:
+    """A signal to stop is left to the first process, which needs the others until it has saved."""
+    logging.disable(logging.WARNING)
+    shares: dict[int, Share] = {}
+    with handling(STOPPING, lambda *_: None), exact_arithmetic(), ExitStack() as held:
+        for message in processes.received():
+            if isinstance(message, _Subject):
+                held.close()
+                held.enter_context(thread_limit(message.settings["threads"]))
+                problem = _assembled(message)
+                held.enter_context(repeatable(problem.device))
+                shares.clear()
+            elif isinstance(message, Order):
+                shares[message.number] = Share(problem, message)
+            else:
+                shares[message[0]].help_with(*message[1:])
+
+
+def _assembled(subject: _Subject) -> Problem:
+    device = processes.own_gpu() if subject.device_type == "cuda" else subject.device_type
+    problem = assemble(replace(config_from(subject.settings), device=device)).problem
+    witness = _witness(problem)
+    if witness.shape != subject.witness.shape or not witness.allclose(subject.witness, 1e-3, 1e-3):
+        raise UsageError(
+            "This process has other data or another network than the first. Give every machine "
+            "the same files, and seed whatever your code draws at random."
+        )
+    return problem
+
+
+@torch.no_grad()
+def _witness(problem: Problem) -> Tensor:
+    """Some rows' log-likelihoods, which tell whether two processes have one problem."""
+    inputs, targets = problem.some_rows(256)
+    outputs = problem.network.outputs(problem.network.trial_draws()[:1], inputs)
+    return problem.likelihood.log_prob(outputs, targets).cpu().nan_to_num()

@@ -1,0 +1,78 @@
+"""One run over two processes, on the loopback interface."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+SMALL = ["dataset.train_size=101", "model.hidden=[4]", "reference=none", "report.enabled=false"]
+GRADIENTS = """
+import torch
+
+def init(problem, chains):
+    return 0
+
+def step(problem, state):
+    theta, rows = problem.initial(0, [0]), [None, torch.arange(3, 40), torch.tensor([5])]
+    tempered = problem.tempered(2.0) if state > 2 else problem
+    value, gradient = tempered.value_and_gradient(theta, rows[state % 3])
+    gradient[0, 0] = value[0]
+    return state + 1, gradient
+"""
+
+
+def started(*arguments):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[2])
+    command = [*TORCHRUN, "-m", "bdlrun", *arguments]
+    return subprocess.Popen(command, env=environment, text=True, stderr=subprocess.PIPE)
+
+
+def finished(*arguments):
+    job = started(*arguments)
+    errors = job.communicate(timeout=300)[1]
+    assert job.returncode == 0, errors
+
+
+def draws_in(folder):
+    from bdlrun.runs.stored_draws import StoredDraws
+
+    return np.concatenate([each.theta for each in StoredDraws(Path(folder)).draws()])
+
+
+def test_two_processes_give_the_gradients_of_one(bdlrun):
+    Path("own.py").write_text(GRADIENTS)
+    keys = [*SMALL, "method=custom", "method.module=own.py", "method.steps=6"]
+    finished(*keys, "run_dir=two")
+    expected = draws_in(bdlrun(*keys).folder)
+    assert len(np.unique(expected[:, 0])) == 6
+    np.testing.assert_allclose(draws_in("two"), expected, rtol=1e-4, atol=1e-4)
+    assert json.loads(Path("two/run.json").read_text())["attempts"][0]["processes"] == 2
+
+
+def test_a_job_that_loses_a_process_resumes_to_the_same_bits(bdlrun):
+    keys = [*SMALL, "method=sghmc", "method.budget=400", "checkpoint_seconds=0"]
+    job = started(*keys, "run_dir=killed")
+    while not any(Path("killed").glob("checkpoint/*")):
+        assert job.poll() is None, job.stderr.read()
+        time.sleep(0.01)
+    children = psutil.Process(job.pid).children()
+    next(each for each in children if each.environ().get("RANK") == "1").kill()
+    assert "Another process of this job has stopped" in job.communicate(timeout=300)[1]
+    assert not Path("killed/metrics.json").exists()
+    finished(*keys[:-1], "run_dir=killed")
+    finished(*keys[:-1], "run_dir=whole")
+    np.testing.assert_array_equal(draws_in("killed"), draws_in("whole"))
+
+
+def test_gibbs_says_that_it_does_not_divide(bdlrun, monkeypatch):
+    monkeypatch.setattr("bdlrun.compute.processes.count", lambda: 2)
+    outcome = bdlrun(*SMALL, "method=gibbs")
+    assert (outcome.status, "its rows are not divided" in outcome.err) == (2, True)
