@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,7 +24,12 @@ _MOST_SHAPES = 4
 # How far results may differ, as a share of the change that a call makes.
 _TOLERANCES = {"float32": 0.01, "tf32": 0.1, "bfloat16": 0.5}
 # Torch's own tanh would take longer than a small layer's product.
-_ON_A_CPU = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}
+_ON_A_CPU = {
+    "cpp_wrapper": True,
+    "cpp.use_decompose_tanh": True,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
+_LARGEST_BLOCK_KEPT = 30_000_000
 
 Tensors = Sequence[Tensor]
 _inner_calls: ContextVar[list["Compiled"] | None] = ContextVar("inner_calls", default=None)
@@ -78,7 +84,7 @@ class Compiled:
         if len(calls) > 1:
             return self._function
         try:
-            with _inlining():
+            with _inlining(), warnings.catch_warnings(action="ignore"):
                 graph = compile_graph(self._function, clones(example))
             found = graph(*clones(example))
             reason = None if self._agree(found, expected, example) else "its results differ"
@@ -117,6 +123,8 @@ def compile_graph(function: Callable[..., Tensors], example: Tensors) -> Callabl
     import torch._inductor as inductor  # slow to import
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    # It would tell every machine without a GPU that it has none.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     # Fake tensors have no values, so a module that reads one fails instead of having it fixed.
     traced = make_fx(
         lambda *tensors: tuple(function(*tensors)),
@@ -126,6 +134,8 @@ def compile_graph(function: Callable[..., Tensors], example: Tensors) -> Callabl
     constants = _lift_constants(traced)
     options = _ON_A_CPU if example[0].is_cpu else {}
     graph: Any = inductor.compile(traced, [*constants, *example], options)
+    # Having freed a large block, malloc keeps smaller ones, and a step asks for no new pages.
+    torch.empty(_LARGEST_BLOCK_KEPT, dtype=torch.uint8, device="cpu")
     return lambda *tensors: graph(*constants, *[each.contiguous() for each in tensors])
 
 

@@ -20,9 +20,9 @@ PAPER = ("method=gibbs", "dataset=mnist", "method.chains=1", "method.batch_size=
 SETTLING_SWEEPS, TIMED_SWEEPS = 200, 100
 
 
-def our_sweeps(problem: Problem, settings: object, count: int) -> Callable[[], None]:
+def our_sweeps(problem: Problem, settings: Gibbs, count: int) -> Callable[[], None]:
     """Whole sweeps of a settled chain: random numbers, batch, decisions and counts."""
-    method = Gibbs(problem, replace(settings, burn_in=SETTLING_SWEEPS), seed=0)
+    method = replace(settings, burn_in=SETTLING_SWEEPS).bind(problem, 0)
     state = method.init()
 
     def sweeps(count: int = count) -> None:
