@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.references.known_answers import PROBLEMS
 
 # The seeds take turns. The first two budgets are too small on purpose.
-BUDGETS = (10_000, 25_000, 50_000, 250_000)
+BUDGETS = (10_000, 25_000, 50_000, 250_000, 1_000_000)
 
 
 def main() -> None:
@@ -41,6 +41,7 @@ def main() -> None:
                 "largest": np.max(true / stated),
                 "beyond the tolerance": int((true > tolerance).sum()),
                 "trusted": int(trusted.sum()),
+                "trusted at the last budget": int(trusted[len(BUDGETS) - 1 :: len(BUDGETS)].sum()),
                 "trusted and beyond it": int((trusted * (true > tolerance)).sum()),
             }
         )

@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from bdlrun.compute.devices import (
     resolve_device,
     thread_limit,
 )
+from bdlrun.core.gradients import PosteriorGradients
 from bdlrun.core.problem import Problem
 from bdlrun.errors import BdlrunError, UsageError
 from bdlrun.experiment.resources import choose_device
@@ -208,3 +210,23 @@ def test_a_gpu_gets_repeatable_algorithms_and_the_others_are_named(machine, monk
 def test_tritons_version_does_not_depend_on_its_distributions_name(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="9.9"))
     assert describe_attempt(torch.device("cpu"), "triton engine")["versions"]["triton"] == "9.9"
+
+
+def test_every_gradient_of_a_run_is_taken_in_the_repeatable_mode(bdlrun, monkeypatch):
+    depth, seen, plain = [], [], PosteriorGradients.with_likelihood
+
+    @contextmanager
+    def counting(_):
+        depth.append(1)
+        yield []
+        depth.pop()
+
+    def watched(*arguments, **named):
+        seen.append(len(depth))
+        return plain(*arguments, **named)
+
+    monkeypatch.setattr("bdlrun.experiment.inference.repeatable", counting)
+    monkeypatch.setattr(PosteriorGradients, "with_likelihood", watched)
+    keys = "dataset.train_size=40", "method.iterations=3", "reference=none", "report.enabled=false"
+    assert bdlrun("method=hmc", *keys).status == 0
+    assert set(seen) == {1}
