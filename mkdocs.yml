@@ -9,7 +9,13 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: {show_root_heading: true, show_root_full_path: false, show_source: false}
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            force_inspection: true
+            members: false
 nav:
   - Start: [index.md, tutorial.md, python.md, examples.md]
   - Methods and verdicts: [methods.md, comparing.md, references.md, outputs.md, report.md]

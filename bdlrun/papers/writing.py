@@ -21,7 +21,9 @@ def write_sheet(sheet: Sheet, folder: Path, name: str) -> list[Path]:
     paths = [folder / f"{name}.{suffix}" for suffix in ("csv", "md", "tex")]
     write_csv(paths[0], sheet.csv_rows())
     write_atomically(paths[1], markdown_table(title, as_markdown, alignment, remarks))
-    write_atomically(paths[2], LATEX_PREAMBLE + latex_table(title, as_latex, alignment, remarks))
+    write_atomically(
+        paths[2], LATEX_PREAMBLE + latex_table(title, as_latex, alignment, remarks, str)
+    )
     return paths + _write_figures(sheet, folder, name)
 
 

@@ -14,12 +14,12 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.references.known_answers import PROBLEMS
 
 # The seeds take turns. The first two budgets are too small on purpose.
-BUDGETS = (10_000, 25_000, 50_000, 250_000, 1_000_000)
+BUDGETS = (10_000, 25_000, 50_000, 250_000)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=12)
     seeds, rows = parser.parse_args().seeds, []
     torch.set_num_threads(1)
     show_hardware()

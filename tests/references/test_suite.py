@@ -48,6 +48,8 @@ def test_one_table_ranks_the_methods_by_their_mean(bdlrun):
     of_map = [float(cell["total_variation"]) for cell in cells if cell["method"] == "map"]
     assert len(of_map) == 3
     assert f"{np.mean(of_map):.4f}" in rows[1]["mean"]
+    assert "<" in rows[0]["moons"]  # which leaves the mean resolved
+    assert "<" not in rows[0]["mean"]
     assert outcome.out.count("Total variation to the posterior") == 1
     assert "Total variation to the posterior" in Path("s/report.html").read_text()
     assert not list(Path().rglob("references"))

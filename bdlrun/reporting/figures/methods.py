@@ -16,11 +16,22 @@ _MARKERS, _DASHES, _HEIGHT = "os^", ("-", "--", ":"), 4.4
 
 @canvas.styled()
 def cost_curves(
-    lines: Lines, cost: str, score: str, is_distance: bool, band: tuple[str, float] | None
+    lines: Lines,
+    cost: str,
+    score: str,
+    is_distance: bool,
+    band: tuple[str, float] | None,
+    spreads: Mapping[str, np.ndarray] | None = None,
 ) -> Figure:
-    """A marker ends each line. `band` names a distance that is shaded from below."""
+    """A marker ends each line. `band` names a distance that is shaded from below.
+
+    `spreads` are shaded around the lines: the least and the most at each of their points.
+    """
     figure, axes = canvas.with_axes(cost, score, _HEIGHT)
     _draw(axes, lines, [-1])
+    for line, (name, (costs, _)) in zip(axes.lines, lines.items(), strict=True):
+        if spreads and name in spreads:
+            axes.fill_between(costs, *spreads[name], color=line.get_color(), alpha=0.15, lw=0)
     canvas.logarithmic_x(axes)
     if is_distance:
         axes.set_yscale("log")

@@ -17,7 +17,7 @@ from bdlrun.reporting.report.page import rendered
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.reporting.tables.comparison import Comparison, Row
 from bdlrun.reporting.tables.formats import Cell, grid
-from bdlrun.reporting.tables.notes import label, notes_under, warnings_under
+from bdlrun.reporting.tables.notes import label, limits_of, notes_under, warnings_under
 from bdlrun.reporting.tables.summary import Summary
 from bdlrun.reporting.tables.summary_formats import summary_grid, summary_notes
 from bdlrun.runs.files import write_csv
@@ -42,12 +42,17 @@ def write_comparison(
     drawn = [each for each in comparisons if firsts & {run.folder for run in each.runs}]
     drawn = drawn if overview else drawn[:_MOST_PROBLEMS_DRAWN]
     sections = [_section(each, folder, n) for n, each in enumerate(drawn, 1)]
-    tables = {label(n): summary_grid(summary, n, Cell.for_terminal) for n in summary.metrics}
+    # With a line for each method, since those are usually many and the datasets few.
+    grids = {label(n): summary_grid(summary, n, Cell.for_terminal) for n in summary.metrics}
+    tables = {name: [*map(list, zip(*lines, strict=True))] for name, lines in grids.items()}
+    for lines in tables.values():
+        lines[0][0] = "method"
     tables, notes = overview or (tables if len(comparisons) > 1 else {}, summary_notes(summary))
     page = rendered(
         "comparison.html",
         verdict=verdict,
-        failures=failures,
+        limits=[*limits_of(comparisons), *(f"Not run: {text}" for text in failures)],
+        command="suite" if overview else "compare",
         summary=tables,
         summary_notes=notes,
         sections=sections,
@@ -77,11 +82,21 @@ def _section(comparison: Comparison, folder: Path, number: int) -> dict[str, Any
         panels.append((panel, base64.b64encode(content).decode()))
     return {
         "title": comparison.title,
-        "grid": [header, *rows],
+        "grid": _with_settings_joined(header, rows, len(comparison.setting_columns)),
         "notes": notes_under(comparison),
         "warnings": warnings_under(comparison),
         "panels": panels,
     }
+
+
+def _with_settings_joined(header: list[str], rows: list[list[str]], count: int) -> list[list[str]]:
+    """The row's number, method and settings become one cell, which can wrap."""
+    lines = [["method", *header[count + 1 :]]]
+    for number, method, *cells in rows:
+        pairs = zip(header[2 : count + 1], cells, strict=False)
+        settings = (f"{key}={value}" for key, value in pairs if value)
+        lines.append([" ".join([f"{number}.", method, *settings]), *cells[count - 1 :]])
+    return lines
 
 
 def _cost_panels(comparison: Comparison, rows: dict[str, Row]) -> Iterator[Panel]:
@@ -90,25 +105,28 @@ def _cost_panels(comparison: Comparison, rows: dict[str, Row]) -> Iterator[Panel
         return
     errors = [error for run in comparison.runs if (error := reference_error(run.metrics, score))]
     band = ("not resolved", 2 * max(errors)) if errors else None
-    caption = "Each method's answer so far, as a mean over its seeds. Lower is better."
+    caption = (
+        "Each method's answer so far: the mean of its seeds, and their range. Lower is better."
+    )
     if comparison.distance:
         caption += (
-            " The band is twice the reference's error. Within it, a distance is only a bound."
+            " The grey band is twice the reference's error. Within it, a distance is only a bound."
             if band
             else " The reference's own error is unknown."
         )
     for cost in ("passes", "seconds"):
-        curves = {name: _mean_curve(row, cost, score) for name, row in rows.items()}
-        if lines := {name: curve for name, curve in curves.items() if curve}:
+        curves = {n: found for n, row in rows.items() if (found := _curves(row, cost, score))}
+        if lines := {name: (costs, each.mean(0)) for name, (costs, each) in curves.items()}:
+            spreads = {name: np.quantile(each, [0, 1], 0) for name, (_, each) in curves.items()}
             figure = methods.cost_curves(
-                lines, cost, inline_title(score), bool(comparison.distance), band
+                lines, cost, inline_title(score), bool(comparison.distance), band, spreads
             )
             subject = "Distance" if comparison.distance else "KL" if "kl" in score else "NLL"
             yield Panel(cost, f"{subject} against {cost}", caption, figure)
 
 
-def _mean_curve(row: Row, cost: str, score: str) -> tuple[np.ndarray, np.ndarray] | None:
-    """Seeds are lined up by the share of their own whole cost."""
+def _curves(row: Row, cost: str, score: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """Costs, and each seed's scores at them. They are lined up by shares of their whole cost."""
     curves = [
         np.array([(p[cost], p[score]) for p in run.table("curve") if p.get(score)], float).reshape(
             -1, 2
@@ -121,7 +139,7 @@ def _mean_curve(row: Row, cost: str, score: str) -> tuple[np.ndarray, np.ndarray
         return None
     shares = np.geomspace(max(curve[0, 0] / curve[-1, 0] for curve in curves), 1, _POINTS)
     scores = [np.interp(np.log(shares * c[-1, 0]), np.log(c[:, 0]), c[:, 1]) for c in curves]
-    return shares * np.mean([curve[-1, 0] for curve in curves]), np.mean(scores, 0)
+    return shares * np.mean([curve[-1, 0] for curve in curves]), np.array(scores)
 
 
 def _calibration(rows: dict[str, Row]) -> Iterator[Panel]:

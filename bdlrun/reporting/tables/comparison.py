@@ -169,9 +169,10 @@ def _titles(firsts: list[Result]) -> list[str]:
     problems = [_problem_of(run) for run in firsts]
     titles, follow_the_rows = [], {"data": "", "learned": ""}
     for run, problem in zip(firsts, problems, strict=True):
-        kin = [other for other in problems if other["dataset.kind"] == problem["dataset.kind"]]
+        same = ["dataset.kind", *["dataset.name"] * (problem["dataset.kind"] == "suite")]
+        kin = [other for other in problems if all(other.get(k) == problem[k] for k in same)]
         named = {*_NAMING_KEYS, *telling_keys(problem, kin)} - {*follow_the_rows, "model.kind"}
-        keys = [key for key in problem if key in named]
+        keys = [key for key in problem if key in named and key not in same]
         twins = [other for other in kin if other | follow_the_rows == problem | follow_the_rows]
         keys += [key for key in follow_the_rows if varies(twins, key)][:1]
         words = [run.record["dataset"], problem["model.kind"]]

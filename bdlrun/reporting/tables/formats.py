@@ -34,7 +34,8 @@ class Cell:
         return f"**{self.text}**" if self.is_best else for_markdown(self._plain)
 
     def for_latex(self) -> str:
-        return rf"\textbf{{{latex_text(self.text)}}}" if self.is_best else latex_text(self._plain)
+        text = latex_text(self.text + "†" * self.is_tied)
+        return rf"\textbf{{{text}}}" if self.is_best else text
 
     @property
     def _plain(self) -> str:

@@ -1,7 +1,8 @@
 """A table as Markdown or LaTeX. Its lines, the header first, come already escaped."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from bdlrun.reporting.tables.notes import in_print
 from bdlrun.text.escaping import for_latex, for_markdown
 
 LATEX_PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx, a wide table shrinks to fit.
@@ -19,16 +20,23 @@ def markdown_table(
 
 
 def latex_text(text: str) -> str:
-    return for_latex(text).replace("±", r"$\pm$")
+    return for_latex(text).replace("±", r"$\pm$").replace("†", r"$^\dagger$")
 
 
 def latex_table(
-    title: str, lines: Sequence[Sequence[str]], alignment: str, remarks: Sequence[str]
+    title: str,
+    lines: Sequence[Sequence[str]],
+    alignment: str,
+    remarks: Sequence[str],
+    wording: Callable[[str], str | None] = in_print,
 ) -> str:
+    """A remark that has no `wording` for print follows the table as a comment."""
     head, *body = (" & ".join(cells) + r" \\" for cells in lines)
     parts = [r"\begin{table}", r"\centering", r"\footnotesize", rf"\caption{{{latex_text(title)}}}"]
     parts += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
     parts += [rf"\begin{{tabular}}{{{alignment}}}"]
     parts += [r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}"]
-    parts += [r"\par\smallskip\raggedright", *map(latex_text, remarks), r"\end{table}", ""]
-    return "\n".join(parts)
+    printed = map(latex_text, filter(None, map(wording, remarks)))
+    parts += [r"\par\smallskip\raggedright", *printed, r"\end{table}"]
+    parts += [f"% {latex_text(text)}" for text in remarks if not wording(text)]
+    return "\n".join([*parts, ""])

@@ -24,6 +24,28 @@ _BOUND = (
     "It is not ranked, and may be the best."
 )
 _ONE_SEED = "One seed gives no error, so such a result neither wins nor loses. Add seeds."
+# How a table is read, as a paper would print it.
+_IN_PRINT = {
+    _BEST: f"Bold: ahead of every other, by a paired t-test at {LEVEL:.0%}.",
+    _TIED: f"†: the best mean, and those not behind it by a paired t-test at {LEVEL:.0%}.",
+    _BOUND: "<: an upper bound, where the reference does not resolve the distance.",
+}
+
+
+def in_print(note: str) -> str | None:
+    """None for what is meant for the author, and not for a paper's reader."""
+    is_kept = note.startswith(("Mean ±", "Not ranked", "A cell is"))
+    return _IN_PRINT.get(note, note if is_kept else None)
+
+
+def limits_of(comparisons: Sequence[Comparison]) -> list[str]:
+    """What a reader must know before trusting the ranking."""
+    notes = [note for each in comparisons for note in _how_to_read(each)]
+    limits = [note for note in notes if note in (_BOUND, _ONE_SEED) or note.startswith("Not rank")]
+    warnings = [w for each in comparisons for run in each.runs for w in run.remarks("warning")]
+    limits += [text for code, text in warnings if code == "poor_reference"][:1]
+    limits += [note for note in notes if "NLL of the test rows" in note]
+    return list(dict.fromkeys(limits))
 
 
 def notes_on_ranking(

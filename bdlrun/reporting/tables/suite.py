@@ -1,13 +1,15 @@
 """Methods by the suite's problems: one table, in the order of their mean over those."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
 from bdlrun.files.atomic import write_atomically
+from bdlrun.reporting.estimates import Losses
 from bdlrun.reporting.tables.formats import Cell, score_text
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, markdown_table
 from bdlrun.reporting.tables.notes import notes_on_ranking
-from bdlrun.reporting.tables.ranking import marks_for
+from bdlrun.reporting.tables.ranking import Marks, marks_for
 from bdlrun.reporting.tables.settings import grouped
 from bdlrun.reporting.tables.summary import Entry, Summary
 from bdlrun.reporting.tables.verdict import by_one_score
@@ -17,13 +19,26 @@ from bdlrun.text.wording import counted
 TITLE, _SCORE = "Total variation to the posterior", "total_variation"
 
 
+class _Mean(Entry):
+    def bound(self, name: str) -> float | None:
+        """The mean is resolved by the mean error, though one problem's distance may not be."""
+        if (bound := super().bound(name)) is None:
+            return None
+        mean = self.estimates[name].mean
+        return bound if bound - mean >= mean / 2 else None
+
+    def losses(self, name: str) -> Losses:
+        """As logarithms, or the hardest problems would drown out the others."""
+        return Losses({unit: math.log(score) for unit, score in self.scores[name].items()})
+
+
 class SuiteTable:
     """In the mean, each problem counts as a fold, so methods are compared problem by problem."""
 
     def __init__(self, summary: Summary) -> None:
         self._problems = summary.by_dataset
-        means = [
-            Entry(
+        means: list[Entry] = [
+            _Mean(
                 own[0].settings,
                 [run for entry in own for run in entry.runs],
                 len(own) < len(self._problems) or any(entry.has_lost_seeds for entry in own),
@@ -39,8 +54,8 @@ class SuiteTable:
         return f"At a budget of {budget:,} passes, {by_one_score(_SCORE, [self._means])}."
 
     def grid(self, show: Callable[[Cell], str]) -> list[list[str]]:
-        columns = [_cells(self._means, score_text)]
-        columns += [_cells(entries, _brief) for entries in self._problems]
+        columns = [_cells(self._means, score_text, marks_for(self._means, _SCORE))]
+        columns += [_cells(entries, _brief, Marks()) for entries in self._problems]
         header = ["method", "mean", *(entries[0].dataset for entries in self._problems)]
         lines = [[*map(Cell, header)]] + [
             [Cell(each.name), *(column.get(each.name, Cell("failed")) for column in columns)]
@@ -49,13 +64,13 @@ class SuiteTable:
         return [[show(cell) for cell in line] for line in lines]
 
     def notes(self) -> list[str]:
-        lines = [self._means, *self._problems]
         entries = [entry for line in self._problems for entry in line]
         places = [f"{entry.name} on {entry.dataset}" for entry in entries]
         return [
             "A cell is the mean over seeds, whose error is in summary.csv. The mean over the "
-            "problems has the standard error between them. Brackets hold what is not ranked.",
-            *notes_on_ranking(entries, places, [marks_for(line, _SCORE) for line in lines]),
+            "problems has the standard error between them, and its marks test the ratios on each. "
+            "Brackets hold what is not ranked.",
+            *notes_on_ranking(entries, places, [marks_for(self._means, _SCORE)]),
         ]
 
     def write(self, folder: Path) -> None:
@@ -68,8 +83,9 @@ class SuiteTable:
         write_csv(folder / "suite.csv", [dict(zip(header, each, strict=True)) for each in lines])
 
 
-def _cells(entries: list[Entry], text: Callable[[Entry, str], str]) -> dict[str, Cell]:
-    marks = marks_for(entries, _SCORE)
+def _cells(
+    entries: list[Entry], text: Callable[[Entry, str], str], marks: Marks
+) -> dict[str, Cell]:
     return {
         entry.name: Cell(
             f"({text(entry, _SCORE)})" if entry.flaw else text(entry, _SCORE),
