@@ -1,5 +1,6 @@
 import gc
 import logging
+import math
 import os
 import signal
 from functools import cache
@@ -7,6 +8,7 @@ from functools import cache
 import pytest
 import torch
 
+from bdlrun.backends import compiling
 from bdlrun.experiment import growing_reference, learning
 from bdlrun.experiment.caches import cache_folder
 from bdlrun.methods import empirical_bayes
@@ -52,13 +54,14 @@ def seeded_layers():
 
 @pytest.fixture(autouse=True)
 def short_pilots(request, monkeypatch):
-    """A prior or a reference takes long. Only tests marked `full_length` care how good it is."""
+    """Priors, references and compiling take long. Only tests marked `full_length` get them."""
     if not request.node.get_closest_marker("full_length"):
         monkeypatch.setattr(empirical_bayes, "_MOST_ROUNDS", 30)
         monkeypatch.setattr(empirical_bayes, "VERSION", "short")
         monkeypatch.setattr(choice, "_MOST_STEPS", 400)
         monkeypatch.setattr(growing_reference, "_SECONDS", 0)
         monkeypatch.setattr(growing_reference, "_FEWEST_PASSES", 10_000)
+        monkeypatch.setattr(compiling, "_SECONDS_TO_COMPILE", math.inf)
 
 
 @pytest.fixture(autouse=True)

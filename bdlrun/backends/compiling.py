@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 NAME = "Torch's compiler"
 # What compiling takes, and what it saves for a call and for a forward multiplication, in seconds.
 _SECONDS_TO_COMPILE, _SECONDS_SAVED = 20, {"cpu": (1e-3, 4e-12), "cuda": (2e-4, 2e-13)}
-_MOST_SHAPES = 4
+_MOST_SHAPES = 8
 # How far results may differ, as a share of the change that a call makes.
 _TOLERANCES = {"float32": 0.01, "tf32": 0.1, "bfloat16": 0.5}
 # Torch's own tanh would take longer than a small layer's product.
@@ -62,13 +62,13 @@ class Compiled:
 
     def __init__(self, problem: LogLikelihood, function: Callable[..., Tensors]) -> None:
         self._problem, self._function = problem, function
-        self._by_shapes: dict[tuple[torch.Size, ...], Callable[..., Tensors]] = {}
+        self._by_shapes: dict[tuple[Any, ...], Callable[..., Tensors]] = {}
 
     def __call__(self, *tensors: Tensor) -> Tensors:
         if (calls := _inner_calls.get()) is not None:
             calls.append(self)
             return self._function(*tensors)
-        shapes = tuple([each.shape for each in tensors])
+        shapes = tuple([(each.shape, each.dtype) for each in tensors])  # a graph checks neither
         if shapes not in self._by_shapes and len(self._by_shapes) < _MOST_SHAPES:
             self._by_shapes[shapes] = self._compiled([each.contiguous() for each in tensors])
         return self._by_shapes.get(shapes, self._function)(*tensors)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -24,19 +24,15 @@ def count() -> int:
 
 @contextmanager
 def joined() -> Iterator[int]:
-    """Yields this process's rank. When the first leaves, it sends the others home."""
+    """Yields this process's rank. The helpers leave when the first process has gone."""
     global _is_joined
     has_gpus = distributed.is_nccl_available() and torch.cuda.is_available()
     distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo", timeout=_PATIENCE)
-    _is_joined, rank = True, distributed.get_rank()
-    try:
-        yield rank
-    finally:
-        with suppress(BdlrunError):
-            if rank == 0:
-                send(None)
-        _is_joined = False
-        distributed.destroy_process_group()
+    _is_joined = True
+    yield distributed.get_rank()
+    # Not after an error, when it might wait for a sum that will never be finished.
+    distributed.destroy_process_group()
+    _is_joined = False
 
 
 def own_gpu() -> str:
@@ -63,15 +59,16 @@ def call(*numbers: int) -> None:
 
 def received() -> Iterator[Any]:
     """In a helper: each message, and each call as a list, until the first process leaves."""
+    numbers, box = torch.zeros(3, dtype=torch.int64, device="cpu"), [None]
     while True:
-        numbers, box = torch.zeros(3, dtype=torch.int64, device="cpu"), [None]
-        with talking():
+        try:
             distributed.broadcast(numbers, 0)
-            if numbers[0] == _MESSAGE:
-                distributed.broadcast_object_list(box, 0, device=torch.device("cpu"))
-        if numbers[0] == _MESSAGE and box[0] is None:
+        except RuntimeError:  # the connection is closed
             return
-        yield box[0] or numbers.tolist()
+        if numbers[0] == _MESSAGE:
+            with talking():
+                distributed.broadcast_object_list(box, 0, device=torch.device("cpu"))
+        yield box[0] if numbers[0] == _MESSAGE else numbers.tolist()
 
 
 @contextmanager

@@ -84,6 +84,7 @@ def test_a_step_over_several_chunks_has_each_chunk_compiled(graphs, monkeypatch)
     assert all(str(graph.graph).count("aten.sin") == 1 for graph in graphs)
 
 
+@pytest.mark.full_length
 def test_only_a_long_run_is_compiled_unasked(graphs):
     problem = run(METHODS[0], None)[1]
     assert not graphs

@@ -150,6 +150,7 @@ def test_a_column_of_weights_counts_as_repeated_rows(bdlrun):
     frame, keys = write_table(np.arange(ROWS) % 3)
     keys += ["dataset.test_path=test.csv", "method=laplace", "model.hidden=[]", "method.chains=1"]
     keys += ["method.budget=150", "method.batch_size=null", "likelihood.noise_std=0.5"]
+    keys += ["prior.variance=0.5"]  # two learned ones would differ by their chains' noise
     weighted = bdlrun(*keys, "dataset.weight=count").metrics
     frame.loc[frame.index.repeat(frame["count"])].to_csv("rows.csv", index=False)
     repeated = bdlrun(*keys, "dataset.ignore=count", "dataset.split=random").metrics

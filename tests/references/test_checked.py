@@ -169,3 +169,9 @@ def test_the_nested_rhat_or_a_run_that_did_not_arrive_faults_a_reference_too():
     assert not reference_warnings(as_reference(sound), "w1")
     for change, words in (({"rhat_nested": 1.02}, "1.020"), ({"arrived": 0}, "did not arrive")):
         assert words in reference_warnings(as_reference(sound | change), "w1")[0].text
+
+
+def test_the_badly_scaled_problem_is_solved(tmp_path):
+    reference, error = badly_scaled(0).checked(tmp_path, "reference_checked.budget=250000")
+    assert reference.quality["reference_trusted"] == 1
+    assert error < reference.quality["reference_tolerance"]

@@ -116,7 +116,6 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
         self._cycle_steps = self.cycle_epochs * self.batches.per_epoch
         if self._cycle_steps and self.lr == "auto":
             self._cycle_steps = max(self._cycle_steps, round(_SHORTEST_CYCLE / self.momentum_loss))
-        # The kernel computes the two built-in updates, and not that of a user's subclass.
         is_built_in = self.update.__module__.startswith(f"{__package__}.")
         numbers = (self.momentum_loss, self.temperature) if is_built_in else None
         self._steps = RepeatedUpdate(self.batches.repeated, self.update, numbers)

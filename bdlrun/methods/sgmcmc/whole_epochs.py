@@ -12,7 +12,10 @@ from bdlrun.methods.adaptation.curvature import along, from_axes
 
 
 class RepeatedUpdate:
-    """`numbers` are the friction and the temperature, if the kernel computes this `update`."""
+    """`numbers` are the friction and the temperature of a built-in `update`.
+
+    Any other may keep state in Python, so it is called at every step.
+    """
 
     def __init__(
         self,
@@ -21,7 +24,8 @@ class RepeatedUpdate:
         numbers: tuple[float, float] | None,
     ) -> None:
         self._gradients, self._update, self._numbers = gradients, update, numbers
-        self._replayed = Replay(gradients.problem, gradients.fused(self._step))
+        step = gradients.fused(self._step) if numbers else self._step
+        self._replayed = Replay(gradients.problem, step, wanted=bool(numbers))
 
     def __call__(
         self, chains: Tensors, steps: Tensors, peak: Tensor, axes: Tensor | None
