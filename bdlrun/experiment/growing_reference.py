@@ -43,7 +43,7 @@ def growing_reference(config: Config, setup: Setup) -> ReferenceChoice:
     is_checked = config.reference == "checked"
     tolerance = settings.tolerance or (setup.scorer.tolerance if is_checked else None)
     identity = run_identity(runs[0].config, runs[0].setup) | asdict(settings)
-    identity["tolerance"] = tolerance
+    identity |= {"tolerance": tolerance, "runs": config.reference_runs}
 
     def get(judge: Judge) -> Reference:
         return first_that_suffices(_rounds(runs, settings.budget), setup, tolerance, judge)
@@ -77,12 +77,12 @@ def first_that_suffices(
 def _first_runs(config: Config, setup: Setup) -> list[CachedRun]:
     """Such that the budget holds two rounds. It goes by counting, so that a sweep's jobs agree."""
     settings, given = config.reference_checked, config.reference_hmc
-    chains, count = settings.chains or given.chains, len(STARTS) * settings.runs
+    chains, count = settings.chains or given.chains, len(STARTS) * config.reference_runs
     budget = settings.budget or _usual_budget(setup, chains, given.max_leapfrog_steps)
     is_warmup_given = given.iterations is None and given.warmup
     for warmup in [given.warmup] if is_warmup_given else _WARMUPS:
         hmc = replace(given, iterations=2 * warmup, warmup=warmup, chains=chains, arrival="none")
-        needed = settings.runs * sum(replace(hmc, start=start).passes for start in STARTS)
+        needed = config.reference_runs * sum(replace(hmc, start=start).passes for start in STARTS)
         if needed <= budget:
             break
     else:
@@ -101,7 +101,7 @@ def _first_runs(config: Config, setup: Setup) -> list[CachedRun]:
             replace(hmc, start=start, iterations=warmup + math.ceil(warmup / 2)),
             int(derive(SEED, "checked", kind, number).integers(2**31, 2**32)),
         )
-        for (kind, start), number in product(enumerate(STARTS), range(settings.runs))
+        for (kind, start), number in product(enumerate(STARTS), range(config.reference_runs))
     ]
 
 

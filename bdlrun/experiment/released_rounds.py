@@ -20,7 +20,7 @@ def released_reference(config: Config, setup: Setup, judge: Judge) -> Reference:
 
     def runs(iterations: int) -> Iterator[CachedRun]:
         keys = {"iterations": iterations, "warmup": None, "chains": settings.chains}
-        for (kind, start), number in product(enumerate(STARTS), range(settings.runs)):
+        for (kind, start), number in product(enumerate(STARTS), range(config.reference_runs)):
             seed = int(derive(SEED, "checked", iterations, kind, number).integers(2**31, 2**32))
             hmc = replace(config.reference_hmc, start=start, **keys)
             yield CachedRun.of(config, setup, hmc, seed)

@@ -105,8 +105,10 @@ class CheckedReferenceSettings(Checked):
     # The most passes over the training rows, for all its runs together. None is as many as take
     # about five minutes on two cores.
     budget: int | None = setting(None, positive)
-    # The runs from each kind of start, and the chains of a run. None is `reference_hmc.chains`.
-    runs: int = setting(1, positive)
+    # The runs from each kind of start. None is 1, but 2 under `reference=checked`: eight chains may
+    # well all miss a small mode.
+    runs: int | None = setting(None, positive)
+    # The chains of a run. None is `reference_hmc.chains`.
     chains: int | None = setting(None, at_least, 2)
 
 
@@ -175,6 +177,10 @@ class Config(ProblemSettings):
     def reference_grows(self) -> bool:
         """Whether our own HMC would, or is one run of a given length."""
         return self.reference == "checked" or self.reference_hmc.iterations is None
+
+    @property
+    def reference_runs(self) -> int:
+        return self.reference_checked.runs or (2 if self.reference == "checked" else 1)
 
     @property
     def temperature_of_reference(self) -> float:

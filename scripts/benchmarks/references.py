@@ -15,6 +15,8 @@ from tests.references.known_answers import PROBLEMS
 
 # The seeds take turns. The first two budgets are too small on purpose.
 BUDGETS = (10_000, 25_000, 50_000, 250_000)
+# In place of the last. Its predictive is so wide that the tolerance takes this many draws.
+LARGER = {"badly scaled": 1_000_000}
 
 
 def main() -> None:
@@ -24,10 +26,10 @@ def main() -> None:
     torch.set_num_threads(1)
     show_hardware()
     for name, make in PROBLEMS.items():
-        found = []
+        found, budgets = [], (*BUDGETS[:-1], LARGER.get(name, BUDGETS[-1]))
         for seed in range(seeds):
             with tempfile.TemporaryDirectory() as folder:
-                budget = f"reference_checked.budget={BUDGETS[seed % len(BUDGETS)]}"
+                budget = f"reference_checked.budget={budgets[seed % len(budgets)]}"
                 reference, error = make(seed).checked(folder, budget)
             keys = ("error", "tolerance", "trusted")
             found.append((error, *(reference.quality[f"reference_{key}"] for key in keys)))

@@ -37,8 +37,10 @@ class Known:
     def error_of(self, values, scorer):
         truth = self.truth
         if values.ndim > truth.ndim:  # tables of the distribution function
-            scores = np.broadcast_to(stats.norm.ppf((np.arange(1000) + 0.5) / 1000), truth.shape)
-            truth = np.stack([truth, scores], 1)
+            # A Gaussian's is a straight line, which must reach as far into the tails as they do.
+            scores = np.broadcast_to([-6.0, 6.0], (len(truth), 2))
+            stds = np.ptp(truth, 1, keepdims=True) / (2 * stats.norm.ppf(0.9995))
+            truth = np.stack([truth.mean(1, keepdims=True) + stds * scores, scores], 1)
         return scorer.distances(truth, values)[scorer.distance]
 
     def checked(self, data_dir, *overrides):

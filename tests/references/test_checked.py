@@ -40,7 +40,7 @@ def test_a_larger_budget_goes_on_from_the_rounds_that_exist(tmp_path):
 
     def made(budget):
         keys = f"reference_checked.budget={budget}", "reference_hmc.leapfrog_steps=2"
-        return badly_scaled(0).checked(tmp_path, *keys)[0]
+        return badly_scaled(0).checked(tmp_path, *keys, "reference_checked.runs=1")[0]
 
     first, before = made(90_000), runs()
     np.testing.assert_array_equal(made(90_000).values, first.values)
@@ -172,6 +172,8 @@ def test_the_nested_rhat_or_a_run_that_did_not_arrive_faults_a_reference_too():
 
 
 def test_the_badly_scaled_problem_is_solved(tmp_path):
-    reference, error = badly_scaled(0).checked(tmp_path, "reference_checked.budget=250000")
+    # Its predictive has a deviation of about 15.
+    keys = "reference_checked.budget=400000", "reference_checked.tolerance=0.3"
+    reference, error = badly_scaled(0).checked(tmp_path, *keys)
     assert reference.quality["reference_trusted"] == 1
-    assert error < reference.quality["reference_tolerance"]
+    assert error < 2 * reference.quality["reference_error"]

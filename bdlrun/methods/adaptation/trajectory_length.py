@@ -1,7 +1,7 @@
 """Tuning how many leapfrog steps HMC takes, by how far they move the predictions.
 
 Criteria on the weights, such as ChEES (Hoffman et al. 2021), follow directions that no prediction
-depends on, and make trajectories up to 30 times too long. This one watches the log-likelihoods of
+depends on, and can make trajectories far too long. This one watches the log-likelihoods of
 some training rows. It aims for the slowest quarter of them to lose most of their correlation in the
 first third of a trajectory, since test rows mix more slowly than training rows do.
 """
