@@ -73,11 +73,11 @@ class Share:
             found = self.on_batches.on_batch(theta, *own)
         else:
             found = precise(theta.new_zeros(len(theta))), torch.zeros_like(theta)
-        log_likelihood, gradient = (each.contiguous() for each in found)
+        # As one message, since each costs more than its length does.
+        both = torch.column_stack([found[0], precise(found[1])])
         with processes.talking():
-            for each in (log_likelihood, gradient):
-                distributed.reduce(each, 0)
-        return log_likelihood, gradient
+            distributed.reduce(both, 0)
+        return both[:, 0], both[:, 1:].float()
 
     def help_with(self, members: int, batch_size: int) -> None:
         problem, shape = self.problem, (members, batch_size)

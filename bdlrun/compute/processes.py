@@ -29,10 +29,11 @@ def joined() -> Iterator[int]:
     has_gpus = distributed.is_nccl_available() and torch.cuda.is_available()
     distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo", timeout=_PATIENCE)
     _is_joined = True
-    yield distributed.get_rank()
-    # Not after an error, when it might wait for a sum that will never be finished.
-    distributed.destroy_process_group()
-    _is_joined = False
+    try:
+        yield distributed.get_rank()
+    finally:
+        distributed.destroy_process_group()
+        _is_joined = False
 
 
 def own_gpu() -> str:

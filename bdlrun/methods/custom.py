@@ -25,11 +25,12 @@ class Custom(Keys):
     Args:
         module: `file.py` or `package.module`. Add `:Class` if it defines several methods.
         name: What tables call it. None is the name of the class, or else of the file.
-        steps: As for `MarkovChain`. None leaves it to the method, as for the next four keys.
+        steps: As for `MarkovChain`. None leaves it to the method, as for the next five keys.
         burn_in: As for `MarkovChain`.
         chains: As for `MarkovChain`.
         budget: As for `MarkovChain`.
         is_mcmc: As for `MarkovChain`.
+        compile: As for `MarkovChain`.
         options: Passed by name to the class, or to both functions.
     """
 

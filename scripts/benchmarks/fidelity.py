@@ -27,7 +27,7 @@ from bdlrun.experiment.assembly import assemble
 PASSES, CLOSE = 1000, 0.01
 _SMALL = "model.hidden=[32] model.activation=tanh prior.variance=0.2"
 PROBLEMS = {
-    "digits": "dataset=digits",
+    "digits": "dataset=digits reference_hmc.iterations=500 reference_hmc.leapfrog_steps=60",
     "boston": f"dataset=uci dataset.name=boston {_SMALL} likelihood.noise_std=0.3 reference=hmc "
     "reference_hmc.leapfrog_steps=100 reference_hmc.iterations=600",
     "wine": f"dataset=arrays dataset.path={{folder}}/wine.npz {_SMALL}",

@@ -12,7 +12,7 @@ from bdlrun.methods import SGLD, MarkovChain
 from bdlrun.methods.sgmcmc.sgld import sgld_update
 
 KEYS = ["dataset=digits", "device=cpu", "threads=1", "report.enabled=false", "restart=true"]
-STEP, SEEDS = 1e-3, 3
+STEP, SEEDS = 2e-4, 3
 
 
 @dataclass(kw_only=True)

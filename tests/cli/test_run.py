@@ -20,12 +20,14 @@ def rows_of(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
+@pytest.mark.full_length
 def test_the_default_job_comes_close_to_a_sound_reference(bdlrun):
     outcome = bdlrun()
     metrics, folder = outcome.metrics, outcome.folder
     assert metrics["accuracy"] >= 0.96
     assert metrics["reference_floor_total_variation"] < 0.02 < 3 * metrics["total_variation"] < 0.15
-    assert metrics["reference_rhat"] < 1.05
+    assert metrics["reference_trusted"] == metrics["resolved"] == 1
+    assert "Warning" not in outcome.out
     assert all(
         word in outcome.out for word in ("accuracy", "agreement", "total variation", "floor")
     )

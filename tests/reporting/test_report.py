@@ -125,7 +125,7 @@ def test_an_invalid_sampler_is_labelled_everywhere_and_metrics_stand_by_the_refe
     image_run, tmp_path
 ):
     metrics = {"valid_sampler": 0, "accuracy": 0.5, "reference_accuracy": 0.75}
-    metrics |= {"total_variation": 0.25, "reference_floor_total_variation": 0.125}
+    metrics |= {"total_variation": 0.25, "reference_floor_total_variation": 0.0625}
     result = copy_of(image_run[0], tmp_path, metrics, reference="HMC", warnings=["Beware."])
     tables = {
         "curve": [{"seconds": 1, "nll": 2, "total_variation": 0.25}],
@@ -144,7 +144,7 @@ def test_an_invalid_sampler_is_labelled_everywhere_and_metrics_stand_by_the_refe
     assert {"total variation", "twice the reference's error"} <= set(figures["cost"])
     assert "not a valid sampler" in re.search("<h1>.*</h1>", page)[0]
     assert page.index("Beware.") < page.index("0.2500")
-    assert rows["Total variation"][:2] == ["0.2500", "0.1250"]
+    assert rows["Total variation"][:2] == ["0.2500", "0.0625"]
     assert rows["Accuracy"][:2] == ["0.5000", "0.7500"]
     assert rows["1"] == ["007", "0.3000"]
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bdlrun.compute.randomness import derive
 from bdlrun.evaluation.predictions import ValuePredictions
 from bdlrun.evaluation.scorer import Arrays, Metrics, OutputsOf, Scorer
 from bdlrun.files.large_arrays import OnDisk, by_rows
@@ -62,8 +63,12 @@ class ValueScorer(Scorer):
         samples = by_rows(rows, sample, components.folder) if is_sampled else np.zeros((rows, 1))
 
         def table(block: slice) -> np.ndarray:
-            cdf = partial(self._mixture_cdf, components.of_rows(block).transpose(1, 2, 0))
-            return mixtures.tabulated(cdf, samples[block], self.likelihood.is_discrete)
+            own = components.of_rows(block)
+            # Samples of their own place the knots, so that the same draws give the same table.
+            places = np.arange(PREDICTIVE_SAMPLES) * count // PREDICTIVE_SAMPLES
+            knots = self.likelihood.sample(own[places].transpose(1, 2, 0), derive(0, "knots"))
+            cdf = partial(self._mixture_cdf, own.transpose(1, 2, 0))
+            return mixtures.tabulated(cdf, knots, self.likelihood.is_discrete)
 
         has_tables = is_sampled and self.likelihood.has_cdf and not self.by_samples
         return ValuePredictions(
