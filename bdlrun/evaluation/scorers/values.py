@@ -66,7 +66,8 @@ class ValueScorer(Scorer):
             own = components.of_rows(block)
             # Samples of their own place the knots, so that the same draws give the same table.
             places = np.arange(PREDICTIVE_SAMPLES) * count // PREDICTIVE_SAMPLES
-            knots = self.likelihood.sample(own[places].transpose(1, 2, 0), derive(0, "knots"))
+            by_row = own[places].transpose(2, 1, 0)
+            knots = np.stack([self.likelihood.sample(row, derive(0, "knots")) for row in by_row])
             cdf = partial(self._mixture_cdf, own.transpose(1, 2, 0))
             return mixtures.tabulated(cdf, knots, self.likelihood.is_discrete)
 
