@@ -14,6 +14,7 @@ from torch import Tensor
 
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.compute.clock import uncounted
+from bdlrun.text.wording import first_line
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +166,3 @@ def _inlining() -> Iterator[list[Compiled]]:
 
 def clones(tensors: Tensors) -> list[Tensor]:
     return [each.clone() for each in tensors]
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]

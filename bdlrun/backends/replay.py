@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bdlrun.backends.compiling import Tensors, clones, first_line
+from bdlrun.backends.compiling import Tensors, clones
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.compute.clock import uncounted
+from bdlrun.text.wording import first_line
 
 NAME = "A CUDA graph"
 _WARM_UP_STEPS = 2

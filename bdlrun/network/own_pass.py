@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bdlrun.network.weights import assign
 from bdlrun.own_code.user_code import blamed_on
+from bdlrun.text.wording import first_line
 
 # From theta to some values and a gradient, each with a first dimension of members.
 Computation = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -65,7 +66,7 @@ def difference(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a user's code, vmap and compilers share no class of errors
-        return f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        return f"it raised {type(error).__name__}: {first_line(error)}"
     if found[0].shape != expected[0].shape:
         return "its outputs have another shape than the module's own"
     # Where the module itself overflows, there is nothing to agree with.

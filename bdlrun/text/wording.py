@@ -45,3 +45,7 @@ def flaw_of(metrics: Mapping[str, float]) -> str | None:
 
 def labelled(text: str, label: str | None) -> str:
     return f"{text} ({label})" if label else text
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]

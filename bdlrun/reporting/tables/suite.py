@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bdlrun.files.atomic import write_atomically
+from bdlrun.metrics.resolution import bounds
 from bdlrun.reporting.estimates import Losses
 from bdlrun.reporting.tables.formats import Cell, score_text
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, markdown_table
@@ -25,7 +26,7 @@ class _Mean(Entry):
         if (bound := super().bound(name)) is None:
             return None
         mean = self.estimates[name].mean
-        return bound if bound - mean >= mean / 2 else None
+        return bounds({name: mean, "reference_error": bound - mean}).get(name)
 
     def losses(self, name: str) -> Losses:
         """As logarithms, or the hardest problems would drown out the others."""
