@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional
 
+from bdlrun.core.atomic_files import write_atomically
+from bdlrun.core.network.derived_state import fill_singular_vectors
+from bdlrun.core.network.drawn import DrawnNetworks
+from bdlrun.core.network.named_inputs import Parts, like_parts
+from bdlrun.core.network.probe import Probe
+from bdlrun.core.remarks import Remark
 from bdlrun.core.rows import as_numbers
 from bdlrun.errors import UsageError
-from bdlrun.files.atomic import write_atomically
 from bdlrun.likelihoods import Likelihood
 from bdlrun.likelihoods.custom import likelihood_probe
 from bdlrun.likelihoods.predictive import Mixture, over_classes
-from bdlrun.network.derived_state import fill_singular_vectors
-from bdlrun.network.drawn import DrawnNetworks
-from bdlrun.network.named_inputs import Parts, like_parts
-from bdlrun.network.probe import Probe
 from bdlrun.priors import Prior
-from bdlrun.text.remarks import Remark
 
 # Of the file that `save` writes. Raise this, with an upgrade and a fixture, if its content changes.
 FILE_VERSION = 1

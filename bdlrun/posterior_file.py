@@ -10,17 +10,17 @@ import torch
 from torch import nn
 
 from bdlrun import likelihoods, priors
-from bdlrun.compute.devices import exact_arithmetic, resolve_device
+from bdlrun.core.devices import exact_arithmetic, resolve_device
+from bdlrun.core.network import adoption
+from bdlrun.core.network.drawn import DrawnNetworks, dtype_of
+from bdlrun.core.network.flat import FlatNetwork
+from bdlrun.core.network.named_inputs import stored_parts, take_apart_for
+from bdlrun.core.network.probe import Probe, probe_rows
+from bdlrun.core.network.recognising import difference_from_stored
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods.custom import likelihood_probe
-from bdlrun.network import adoption
-from bdlrun.network.drawn import DrawnNetworks, dtype_of
-from bdlrun.network.flat import FlatNetwork
-from bdlrun.network.named_inputs import stored_parts, take_apart_for
-from bdlrun.network.probe import Probe, probe_rows
-from bdlrun.network.recognising import difference_from_stored
 from bdlrun.posterior import FILE_VERSION, Origin, Posterior
-from bdlrun.text.remarks import Remark
 
 
 @exact_arithmetic()

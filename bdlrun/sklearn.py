@@ -15,11 +15,11 @@ from torch import nn
 from torch.distributions import Distribution
 
 from bdlrun import likelihoods
-from bdlrun.core.assembly import rows_from
+from bdlrun.assembly import learned_for, problem_of, rows_from
+from bdlrun.core.network import adoption
+from bdlrun.core.network.mlp import mlp
 from bdlrun.methods import Method, empirical_bayes
-from bdlrun.network import adoption
-from bdlrun.network.mlp import mlp
-from bdlrun.sampling import learned_for, problem_of, sample
+from bdlrun.sampling import sample
 
 _ROWS_AT_ONCE = 2048
 

@@ -22,10 +22,10 @@ import numpy as np
 import torch
 
 from bdlrun.backends import compiling, replay
-from bdlrun.compute.devices import exact_arithmetic, repeatable, resolve_device, wait_for
-from bdlrun.core.problem import Problem
+from bdlrun.core.devices import exact_arithmetic, repeatable, resolve_device, wait_for
 from bdlrun.errors import UsageError
 from bdlrun.methods import AE, HMC, Gibbs
+from bdlrun.problem import Problem
 from bdlrun.runs.record import describe_attempt
 from bdlrun.settings import MlpSettings, ModelSettings
 from bdlrun.settings.conf_folder import method_class

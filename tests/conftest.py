@@ -3,21 +3,27 @@ import logging
 import math
 import os
 import signal
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 
-from bdlrun.backends import compiling
-from bdlrun.experiment import growing_reference, learning
+from bdlrun.core import effort
+from bdlrun.experiment import learning
 from bdlrun.experiment.caches import cache_folder
-from bdlrun.methods import empirical_bayes
-from bdlrun.methods.auto import choice
 from bdlrun.settings import data_folder
 
 pytest_plugins = ["tests.commands"]
 
 REAL_DATA = data_folder()
+BRIEF_EFFORT = effort.Effort(
+    prior_rounds=30,
+    auto_steps=400,
+    reference_seconds=0,
+    reference_passes=10_000,
+    compile_seconds=math.inf,
+)
 # No test may reach a real address. The download tests lift this for their own local server.
 os.environ["BDLRUN_OFFLINE"] = "1"
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
@@ -53,15 +59,17 @@ def seeded_layers():
 
 
 @pytest.fixture(autouse=True)
-def short_pilots(request, monkeypatch):
-    """Priors, references and compiling take long. Only tests marked `full_length` get them."""
+def brief_effort(request):
+    """Priors, references and compiling take long, so the defaults spend little on them in tests.
+
+    The marker `effort` raises single limits, and `full_length` gives those that users have.
+    """
+    limits = effort.Effort()
     if not request.node.get_closest_marker("full_length"):
-        monkeypatch.setattr(empirical_bayes, "_MOST_ROUNDS", 30)
-        monkeypatch.setattr(empirical_bayes, "VERSION", "short")
-        monkeypatch.setattr(choice, "_MOST_STEPS", 400)
-        monkeypatch.setattr(growing_reference, "_SECONDS", 0)
-        monkeypatch.setattr(growing_reference, "_FEWEST_PASSES", 10_000)
-        monkeypatch.setattr(compiling, "_SECONDS_TO_COMPILE", math.inf)
+        marker = request.node.get_closest_marker("effort")
+        limits = replace(BRIEF_EFFORT, **(marker.kwargs if marker else {}))
+    with effort.using(limits):
+        yield
 
 
 @pytest.fixture(autouse=True)

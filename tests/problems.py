@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from bdlrun import likelihoods, priors
-from bdlrun.core.problem import Problem
 from bdlrun.data import Dataset, Scaling, Split
 from bdlrun.models import build_model
+from bdlrun.problem import Problem
 from bdlrun.settings import MlpSettings, ModelSettings
 
 CPU = torch.device("cpu")

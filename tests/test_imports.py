@@ -18,7 +18,7 @@ def imports():
 def test_no_files_import_each_other_in_a_circle(imports):
     TopologicalSorter(imports).prepare()
     with pytest.raises(CycleError):
-        TopologicalSorter(imports | {"bdlrun.network.slots": {"bdlrun.sampling"}}).prepare()
+        TopologicalSorter(imports | {"bdlrun.core.network.slots": {"bdlrun.sampling"}}).prepare()
 
 
 def test_help_and_a_mistyped_key_do_not_wait_for_torch(tmp_path):

@@ -12,8 +12,8 @@ from bdlrun.backends import compiling
 from bdlrun.backends.base import Route, agrees_on_batch
 from bdlrun.backends.compiling import Tensors
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.compute.devices import float32_precision, precise, side_by_side
-from bdlrun.compute.precision import in_bfloat16
+from bdlrun.core.devices import float32_precision, precise, side_by_side
+from bdlrun.core.precision import in_bfloat16
 
 
 class Autograd(Route):

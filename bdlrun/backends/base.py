@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.compute.devices import precise
-from bdlrun.compute.precision import ROUNDING
-from bdlrun.network.own_pass import with_gradient
+from bdlrun.core.devices import precise
+from bdlrun.core.network.own_pass import with_gradient
+from bdlrun.core.precision import ROUNDING
 from bdlrun.priors.density import PriorDensity
 
 

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.compute.clock import uncounted
-from bdlrun.text.wording import first_line
+from bdlrun.core import effort
+from bdlrun.core.clock import uncounted
+from bdlrun.core.wording import first_line
 
 log = logging.getLogger(__name__)
 
 NAME = "Torch's compiler"
-# What compiling takes, and what it saves for a call and for a forward multiplication, in seconds.
-_SECONDS_TO_COMPILE, _SECONDS_SAVED = 20, {"cpu": (1e-3, 4e-12), "cuda": (2e-4, 2e-13)}
+# What compiling saves for a call and for a forward multiplication, in seconds.
+_SECONDS_SAVED = {"cpu": (1e-3, 4e-12), "cuda": (2e-4, 2e-13)}
 _MOST_SHAPES = 8
 # How far results may differ, as a share of the change that a call makes.
 _TOLERANCES = {"float32": 0.01, "tf32": 0.1, "bfloat16": 0.5}
@@ -45,7 +46,7 @@ def compiling_pays(problem: LogLikelihood, calls: int, rows: int) -> bool:
         return False
     for_a_call, for_a_product = _SECONDS_SAVED[problem.device.type]
     saved = calls * for_a_call + rows * problem.network.row_cost.multiplications * for_a_product
-    return saved >= _SECONDS_TO_COMPILE
+    return saved >= effort.current().compile_seconds
 
 
 def has_a_compiler() -> bool:

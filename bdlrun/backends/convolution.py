@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from bdlrun.backends.base import Route
+from bdlrun.backends.kernels.cpu import convolutions as kernels
+from bdlrun.backends.kernels.cpu.forward import gather_transposed
+from bdlrun.backends.kernels.cpu.gradients import Workspace, add_chunk, replace_inputs_by_errors
+from bdlrun.backends.kernels.simd.buffers import aligned_zeros, share_out
+from bdlrun.backends.kernels.simd.lanes import LANES
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.kernels.cpu import convolutions as kernels
-from bdlrun.kernels.cpu.forward import gather_transposed
-from bdlrun.kernels.cpu.gradients import Workspace, add_chunk, replace_inputs_by_errors
-from bdlrun.kernels.layout import Convolution, ConvolutionalNet
-from bdlrun.kernels.simd.buffers import aligned_zeros, share_out
-from bdlrun.kernels.simd.lanes import LANES
+from bdlrun.core.kernel_layout import Convolution, ConvolutionalNet
 
 _MEMBERS_PER_THREAD = 8
 

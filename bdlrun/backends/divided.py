@@ -13,11 +13,11 @@ from itertools import count
 import torch
 from torch import Tensor, distributed
 
+from bdlrun.backends import processes
 from bdlrun.backends.base import Route
 from bdlrun.backends.choice import choose_route
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.compute import processes
-from bdlrun.compute.devices import precise
+from bdlrun.core.devices import precise
 from bdlrun.likelihoods.weighted import Weighted
 
 _numbers = count()

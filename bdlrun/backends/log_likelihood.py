@@ -6,11 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from bdlrun.compute.devices import precise
+from bdlrun.core.devices import precise
+from bdlrun.core.network.flat import FlatNetwork
+from bdlrun.core.network.streamed_inputs import Inputs
 from bdlrun.likelihoods import Likelihood
 from bdlrun.likelihoods.weighted import Weighted
-from bdlrun.network.flat import FlatNetwork
-from bdlrun.network.streamed_inputs import Inputs
 
 
 @dataclass(kw_only=True)

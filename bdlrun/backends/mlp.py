@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from bdlrun.backends.base import Route, StepKernels
+from bdlrun.backends.kernels.cpu import gradients as kernels
+from bdlrun.backends.kernels.cpu import leapfrog, microcanonical, minibatches
+from bdlrun.backends.kernels.cpu.gradients import CHUNK, CHUNK_STRIDE, Workspace
+from bdlrun.backends.kernels.cpu.priors import KernelPrior
+from bdlrun.backends.kernels.simd.buffers import aligned_zeros, share_out
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.kernels.cpu import gradients as kernels
-from bdlrun.kernels.cpu import leapfrog, microcanonical, minibatches
-from bdlrun.kernels.cpu.gradients import CHUNK, CHUNK_STRIDE, Workspace
-from bdlrun.kernels.cpu.priors import KernelPrior
-from bdlrun.kernels.layout import PRIORS, Mlp
-from bdlrun.kernels.simd.buffers import aligned_zeros, share_out
+from bdlrun.core.kernel_layout import PRIORS, Mlp
 from bdlrun.priors.density import PriorDensity
 
 # Fewer multiplications than this are done before another thread has woken up.

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bdlrun.kernels import layout
-from bdlrun.kernels.layout import Convolution, ConvolutionalNet, Mlp
+from bdlrun.core import kernel_layout as layout
+from bdlrun.core.kernel_layout import Convolution, ConvolutionalNet, Mlp
+from bdlrun.core.network.adoption import is_altered
+from bdlrun.core.network.flat import FlatNetwork, Stage
+from bdlrun.core.network.shared_noise import SharedNoise
 from bdlrun.likelihoods import Likelihood
-from bdlrun.network.adoption import is_altered
-from bdlrun.network.flat import FlatNetwork, Stage
-from bdlrun.network.shared_noise import SharedNoise
 
 KERNEL = "The compiled kernel"
 _ACTIVATIONS: dict[int, tuple[nn.Module, Any]] = {

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from bdlrun.backends.compiling import Tensors, clones
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.compute.clock import uncounted
-from bdlrun.text.wording import first_line
+from bdlrun.core.clock import uncounted
+from bdlrun.core.wording import first_line
 
 NAME = "A CUDA graph"
 _WARM_UP_STEPS = 2

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from bdlrun.cli.predict import add_network_options
+from bdlrun.core.atomic_files import write_atomically
 from bdlrun.errors import UsageError
-from bdlrun.files.atomic import write_atomically
 from bdlrun.runs.result import Result
 
 

@@ -6,8 +6,8 @@ from importlib import import_module
 from pathlib import Path
 
 from bdlrun.cli.messages import INTERRUPTED, show_messages
+from bdlrun.core.atomic_files import UNWRITABLE, cannot_write
 from bdlrun.errors import BdlrunError
-from bdlrun.files.atomic import UNWRITABLE, cannot_write
 from bdlrun.version import __version__
 
 # Each is a module beside this one with a function `main(arguments) -> exit status`.
@@ -55,7 +55,7 @@ def _is_under_torchrun() -> bool:
 
 
 def _divided(arguments: list[str]) -> int:
-    from bdlrun.compute.processes import joined
+    from bdlrun.backends.processes import joined
     from bdlrun.experiment.division import help_the_first
 
     with joined() as rank:

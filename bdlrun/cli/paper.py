@@ -8,14 +8,14 @@ from pathlib import Path
 
 from bdlrun import checks
 from bdlrun.cli.composition import compose_config
+from bdlrun.core.wording import counted, duration
 from bdlrun.errors import NonFiniteError, UsageError
-from bdlrun.papers.catalogue import EXHIBITS, commands_of, part_of
-from bdlrun.papers.costs import Costs
-from bdlrun.papers.exhibit import Job
-from bdlrun.papers.sheet import JobRuns, Sheet
-from bdlrun.papers.writing import write_sheet
+from bdlrun.experiment.papers.catalogue import EXHIBITS, commands_of, part_of
+from bdlrun.experiment.papers.costs import Costs
+from bdlrun.experiment.papers.exhibit import Job
+from bdlrun.experiment.papers.sheet import JobRuns, Sheet
+from bdlrun.experiment.papers.writing import write_sheet
 from bdlrun.reporting.terminal import console, make_table, print_remarks
-from bdlrun.text.wording import counted, duration
 
 log = logging.getLogger(__name__)
 

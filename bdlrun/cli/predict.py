@@ -6,15 +6,15 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from bdlrun.core.wording import counted
 from bdlrun.settings.dataset import DECIMAL_MARKS, HEADER_CHOICES
-from bdlrun.text.wording import counted
 
 
 def main(arguments: list[str]) -> int:
     given = _parser().parse_args(arguments)
-    from bdlrun.prediction.batch import ReadOptions
-    from bdlrun.prediction.posterior import RunPosterior
-    from bdlrun.prediction.writing import check_destination, replacing, write_rows
+    from bdlrun.cli.prediction_file import check_destination, replacing, write_rows
+    from bdlrun.data.new_rows.batch import ReadOptions
+    from bdlrun.runs.posterior import RunPosterior
 
     if given.out:
         check_destination(given.out, given.input, given.run)

@@ -6,10 +6,10 @@ from pathlib import Path
 from bdlrun.cli.composition import compose_config
 from bdlrun.cli.inheritance import inherited_overrides
 from bdlrun.cli.predict import add_posterior_options
+from bdlrun.core.wording import flaw_of, labelled
 from bdlrun.errors import UsageError
 from bdlrun.reporting.terminal import console, make_table, print_remarks, score_rows
 from bdlrun.runs.files import write_json
-from bdlrun.text.wording import flaw_of, labelled
 
 
 def main(arguments: list[str]) -> int:
@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> int:
 def _on_other_rows(run: Path, options: argparse.Namespace) -> int:
     if options.overrides:
         raise UsageError("With --on, the run brings all its settings. Leave the KEY=VALUE out.")
-    from bdlrun.prediction.posterior import RunPosterior
+    from bdlrun.runs.posterior import RunPosterior
 
     posterior = RunPosterior(
         run, options.device, trust_code=options.trust_code, weights=options.weights

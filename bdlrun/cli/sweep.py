@@ -22,8 +22,8 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from bdlrun.cli.composition import explained_errors, to_config
+from bdlrun.core.atomic_files import UNWRITABLE, cannot_write
 from bdlrun.errors import BdlrunError, StoppedError, described
-from bdlrun.files.atomic import UNWRITABLE, cannot_write
 from bdlrun.runs.files import write_json
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.signals import handling

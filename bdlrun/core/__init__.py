@@ -1,1 +1,1 @@
-"""The problem that every method aims at: training rows, a network, a prior and a likelihood."""
+"""What everything else stands on: the module as a function, rows, devices, randomness and files."""

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from bdlrun.compute import streams
-from bdlrun.compute.randomness import derive, seeded_globally
-from bdlrun.compute.streams import ROWS_IN_A_READ, Draw, Reader, Stream
+from bdlrun.core import streams
 from bdlrun.core.loaders import Batch, Loader, Request
+from bdlrun.core.network import named_inputs
+from bdlrun.core.network.named_inputs import Parts
+from bdlrun.core.randomness import derive, seeded_globally
 from bdlrun.core.rows import as_row_weights
+from bdlrun.core.streams import ROWS_IN_A_READ, Draw, Reader, Stream
 from bdlrun.errors import UsageError
-from bdlrun.network import named_inputs
-from bdlrun.network.named_inputs import Parts
 
 
 class LoadedRows(NamedTuple):

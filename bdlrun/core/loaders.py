@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from bdlrun.compute.randomness import global_generators, seeded_globally
+from bdlrun.core.network import named_inputs
+from bdlrun.core.randomness import global_generators, seeded_globally
+from bdlrun.core.user_code import blamed_on
+from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
-from bdlrun.network import named_inputs
-from bdlrun.own_code.user_code import blamed_on
-from bdlrun.text.wording import listed
 
 _WORKER_OPTIONS = (
     "num_workers",

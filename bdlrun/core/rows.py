@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bdlrun.compute.streams import Stream
 from bdlrun.core.related_rows import leaving_rows
+from bdlrun.core.streams import Stream
 from bdlrun.errors import UsageError
 
 if TYPE_CHECKING:  # tables of results read this file, and do without torch
-    from bdlrun.network.named_inputs import Parts
+    from bdlrun.core.network.named_inputs import Parts
 
 
 def as_numbers(values: Any, name: str) -> np.ndarray:

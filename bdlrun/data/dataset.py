@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from bdlrun.compute.streams import Stream, for_digest
 from bdlrun.core.rows import Rows
+from bdlrun.core.streams import Stream, for_digest
 
 if TYPE_CHECKING:
-    from bdlrun.data.own.table.encoding import TableEncoding
+    from bdlrun.core.network.named_inputs import Parts
     from bdlrun.data.pictures import Framing
-    from bdlrun.network.named_inputs import Parts
+    from bdlrun.preprocessing.columns import TableEncoding
 
 Task = Literal["classification", "regression"]
 

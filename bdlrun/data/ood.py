@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bdlrun.compute.streams import Stream
+from bdlrun.core.streams import Stream
 from bdlrun.data.catalogue import load_dataset
 from bdlrun.data.dataset import Dataset
 from bdlrun.data.own.inputs import arrange_inputs

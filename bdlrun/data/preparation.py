@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from bdlrun.compute.streams import Stream
+from bdlrun.core.streams import Stream
 from bdlrun.data.augmentation import augment, value_range
 from bdlrun.data.dataset import Dataset, RawDataset, Scaling, Split
 from bdlrun.data.provenance import provenance_notes

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bdlrun.core.user_code import is_users
+from bdlrun.core.wording import counted, listed
 from bdlrun.errors import BdlrunError, UsageError
-from bdlrun.own_code.user_code import is_users
-from bdlrun.text.wording import counted, listed
 
 log = logging.getLogger(__name__)
 

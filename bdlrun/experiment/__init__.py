@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from bdlrun.compute.devices import exact_arithmetic, explained_memory_errors, thread_limit
+from bdlrun.core.devices import exact_arithmetic, explained_memory_errors, thread_limit
 from bdlrun.errors import StoppedError
 from bdlrun.experiment.assembly import Setup, assemble
 from bdlrun.experiment.inference import infer
 from bdlrun.experiment.location import ReferenceChoice, locate
-from bdlrun.experiment.references import choose_reference, kept_reference
+from bdlrun.experiment.references.choice import choose_reference, kept_reference
 from bdlrun.experiment.stored_problem import as_stored
 from bdlrun.experiment.targets import require_free_names
-from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.reporting.report.page import check_report_settings, write_report
 from bdlrun.runs.continuation import check_continuation, continued_settings
 from bdlrun.runs.folder import RunFolder, resume_command
+from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 

@@ -13,15 +13,16 @@ import torch
 from torch import nn
 
 from bdlrun import priors
-from bdlrun.compute.devices import exact_arithmetic, resolve_device
-from bdlrun.compute.randomness import derive
-from bdlrun.core.problem import Problem
+from bdlrun.core.devices import exact_arithmetic, resolve_device
+from bdlrun.core.network.definition import object_digest
+from bdlrun.core.network.probe import Probe, describe_rows
+from bdlrun.core.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
+from bdlrun.core.randomness import derive
+from bdlrun.core.remarks import Filed, Remark, filed
 from bdlrun.data import Dataset, load_dataset, load_ood_inputs
+from bdlrun.data.new_rows.labelled import with_shifts
 from bdlrun.data.own.loaders import LoadedData
 from bdlrun.errors import UsageError
-from bdlrun.evaluation.scorer import Scorer
-from bdlrun.evaluation.scorers import scorer_for
-from bdlrun.evaluation.teacher import Teacher
 from bdlrun.experiment.for_transformers import is_about_text, pair_with_text
 from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
 from bdlrun.experiment.learning import outcome_for
@@ -30,16 +31,16 @@ from bdlrun.experiment.targets import blaming_likelihood, likelihood_for, suited
 from bdlrun.experiment.teaching import taught
 from bdlrun.likelihoods.custom import likelihood_digest, likelihood_values_digest
 from bdlrun.methods.empirical_bayes import Learned
+from bdlrun.metrics.scorer import Scorer
+from bdlrun.metrics.scorers import scorer_for
 from bdlrun.models import build_model
 from bdlrun.models.torchvision import is_file
 from bdlrun.models.transformers import name_or_folder
-from bdlrun.network.definition import object_digest
-from bdlrun.network.probe import Probe, describe_rows
-from bdlrun.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
-from bdlrun.prediction.labelled import with_shifts
+from bdlrun.problem import Problem
 from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.identity import Identity, digest, problem_part, settings_identity
 from bdlrun.runs.store import describe_posterior
+from bdlrun.runs.teacher import Teacher
 from bdlrun.settings import (
     Config,
     CustomDataSettings,
@@ -51,7 +52,6 @@ from bdlrun.settings import (
     TransformersSettings,
     data_folder,
 )
-from bdlrun.text.remarks import Filed, Remark, filed
 
 log = logging.getLogger(__name__)
 

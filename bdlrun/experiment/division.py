@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bdlrun.backends import processes
 from bdlrun.backends.divided import Order, Share
-from bdlrun.compute import processes
-from bdlrun.compute.devices import exact_arithmetic, repeatable, thread_limit
-from bdlrun.core.problem import Problem
+from bdlrun.core.devices import exact_arithmetic, repeatable, thread_limit
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import assemble
+from bdlrun.problem import Problem
 from bdlrun.runs.signals import STOPPING, handling
 from bdlrun.settings import Config
 from bdlrun.settings.schemas import config_from

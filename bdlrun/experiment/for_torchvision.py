@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from bdlrun import checks
+from bdlrun.core.remarks import Remark
 from bdlrun.data import Dataset
 from bdlrun.data.deep_pictures import white_level
 from bdlrun.errors import UsageError
@@ -17,7 +18,6 @@ from bdlrun.settings import (
     ProblemSettings,
     TorchvisionSettings,
 )
-from bdlrun.text.remarks import Remark
 
 
 def dataset_settings(config: ProblemSettings) -> DatasetSettings:

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
+from bdlrun.core.network.weights import inferred
+from bdlrun.core.remarks import Remark
+from bdlrun.core.wording import listed
 from bdlrun.data import Dataset, Split
 from bdlrun.errors import UsageError
 from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
 from bdlrun.models.transformers import Tokenizer
-from bdlrun.network.weights import inferred
 from bdlrun.settings import ProblemSettings, TransformersSettings
-from bdlrun.text.remarks import Remark
-from bdlrun.text.wording import listed
 
 
 def is_about_text(config: ProblemSettings) -> bool:

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from bdlrun.core.remarks import Remark
+from bdlrun.core.wording import listed
 from bdlrun.data import Dataset, Scaling
 from bdlrun.errors import UsageError
 from bdlrun.experiment.given_scale import as_given, is_open
 from bdlrun.models.input_use import InputUse
 from bdlrun.settings import DatasetSettings, GivenModelSettings, OwnDataSettings
-from bdlrun.text.remarks import Remark
-from bdlrun.text.wording import listed
 
 
 def has_scalable_inputs(dataset: Dataset, settings: DatasetSettings) -> bool:

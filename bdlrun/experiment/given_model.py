@@ -8,7 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bdlrun.core.given_weights import has_trained_matrix
+from bdlrun.core.network import adoption, weights
+from bdlrun.core.network.derived_state import refresh_state
+from bdlrun.core.network.named_inputs import take_apart_for
+from bdlrun.core.remarks import Remark
+from bdlrun.core.wording import listed
 from bdlrun.data import Dataset, Scaling
 from bdlrun.experiment import for_torchvision
 from bdlrun.experiment.given_columns import (
@@ -27,12 +31,10 @@ from bdlrun.experiment.given_scale import (
     unscaled_note,
 )
 from bdlrun.experiment.targets import likelihood_for, suited
+from bdlrun.given_weights import has_trained_matrix
 from bdlrun.likelihoods import Likelihood
 from bdlrun.models import build_model
 from bdlrun.models.input_use import input_use
-from bdlrun.network import adoption, weights
-from bdlrun.network.derived_state import refresh_state
-from bdlrun.network.named_inputs import take_apart_for
 from bdlrun.settings import (
     ArraysSettings,
     DatasetSettings,
@@ -41,8 +43,6 @@ from bdlrun.settings import (
     ProblemSettings,
     TorchvisionSettings,
 )
-from bdlrun.text.remarks import Remark
-from bdlrun.text.wording import listed
 
 Load = Callable[[DatasetSettings], Dataset]
 _WATCHED_ROWS, _WATCHED_VALUES = 16, 100_000

@@ -9,15 +9,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 from torch import nn
 
-from bdlrun.core import given_weights
-from bdlrun.core.given_weights import PLAINLY
+from bdlrun import given_weights
+from bdlrun.core.network.differentiating import differentiates
+from bdlrun.core.remarks import Remark
 from bdlrun.data import Dataset, Scaling
 from bdlrun.data.deep_pictures import white_level
+from bdlrun.given_weights import PLAINLY
 from bdlrun.likelihoods import Likelihood
 from bdlrun.models.input_use import InputUse
-from bdlrun.network.differentiating import differentiates
 from bdlrun.settings import DatasetSettings, OwnDataSettings, ProblemSettings
-from bdlrun.text.remarks import Remark
 
 # Weights above this misfit say nothing of their scale.
 _BETTER_THAN_A_CONSTANT = 0.9

@@ -4,30 +4,31 @@ import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from bdlrun.compute.devices import repeatable
-from bdlrun.compute.precision import lacks_hardware_for
+from bdlrun.core.devices import repeatable
+from bdlrun.core.precision import lacks_hardware_for
+from bdlrun.core.remarks import Remark, filed
+from bdlrun.core.wording import is_valid_sampler
 from bdlrun.errors import UsageError
-from bdlrun.evaluation.assessment import Assessment
-from bdlrun.evaluation.evaluator import Evaluation, Evaluator
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.division import divide
 from bdlrun.experiment.learning import prior_table
 from bdlrun.experiment.location import ReferenceChoice
 from bdlrun.experiment.resources import require_room_for_method
+from bdlrun.methods.loop import showing_progress
 from bdlrun.methods.tempering import tempering_notes
+from bdlrun.runs.assessment import Assessment
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import continued_state, final_state
 from bdlrun.runs.driver import Driver, window_starts
+from bdlrun.runs.evaluator import Evaluation, Evaluator
 from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.outputs import write_outputs
 from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import describe_posterior, finish_posterior
 from bdlrun.runs.versions import version_warnings
-from bdlrun.sampling import showing_progress, slower_routes
+from bdlrun.sampling import slower_routes
 from bdlrun.settings import Config
-from bdlrun.text.remarks import Remark, filed
-from bdlrun.text.wording import is_valid_sampler
 
 log = logging.getLogger(__name__)
 

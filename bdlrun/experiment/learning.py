@@ -15,16 +15,17 @@ import numpy as np
 from filelock import FileLock
 
 from bdlrun import priors
-from bdlrun.core.problem import Problem
+from bdlrun.core import effort
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import DamagedError, UsageError
 from bdlrun.experiment.caches import cache_folder
 from bdlrun.methods import empirical_bayes
 from bdlrun.methods.base import Table
 from bdlrun.methods.empirical_bayes import Learned
+from bdlrun.problem import Problem
 from bdlrun.runs.files import read_json, read_record, read_settings, write_json
 from bdlrun.runs.identity import Identity, digest, problem_part
 from bdlrun.settings import Config
-from bdlrun.text.remarks import Remark
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,8 @@ def outcome_for(
     if stored := _of_a_run(config, identity):
         return Outcome.of(stored)
     is_noise_open = config.likelihood.noise_std == "auto"
-    name = digest(identity | {"version": empirical_bayes.VERSION})
+    rounds = effort.current().prior_rounds
+    name = digest(identity | {"version": empirical_bayes.VERSION, "rounds": rounds})
     path = cache_folder(config, "priors") / f"{config.dataset.kind}-{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):  # the other jobs of a sweep wait for the first

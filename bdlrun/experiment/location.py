@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from bdlrun.core.remarks import Remark
 from bdlrun.data import Reference
 from bdlrun.experiment.assembly import Setup
 from bdlrun.methods import HMC
@@ -12,7 +13,6 @@ from bdlrun.runs.identity import Identity, array_digest, rows_digest, settings_i
 from bdlrun.runs.record import new_record
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
-from bdlrun.text.remarks import Remark
 
 # The distances to a reference, of the predictions that it is to judge.
 Judge = Callable[[Reference], dict[str, float]]

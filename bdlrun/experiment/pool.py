@@ -11,22 +11,24 @@ from typing import Any
 
 import torch
 
+from bdlrun.core.remarks import Remark, filed
+from bdlrun.core.wording import is_valid_sampler
 from bdlrun.data import Dataset, load_dataset
+from bdlrun.data.new_rows.labelled import with_shifts
 from bdlrun.errors import UsageError
-from bdlrun.evaluation.assessment import Assessment
-from bdlrun.evaluation.evaluator import Evaluation
 from bdlrun.methods.base import Draws, Report
-from bdlrun.prediction.labelled import with_shifts
-from bdlrun.prediction.posterior import RunPosterior
-from bdlrun.prediction.rebuilding import stored_scorer
 from bdlrun.reporting.report.page import write_report
+from bdlrun.runs.assessment import Assessment
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import final_state
 from bdlrun.runs.driver import Progress, RunState
+from bdlrun.runs.evaluator import Evaluation
 from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import LATER_DIGESTS, Identity, differences, digest, rows_digest
 from bdlrun.runs.outputs import write_outputs
+from bdlrun.runs.posterior import RunPosterior
+from bdlrun.runs.rebuilding import stored_scorer
 from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import PosteriorWriter, StoreState, finish_posterior
@@ -34,8 +36,6 @@ from bdlrun.runs.stored_draws import StoredDraws
 from bdlrun.runs.versions import version_warnings
 from bdlrun.settings import Config, data_folder
 from bdlrun.settings.conf_folder import method_class
-from bdlrun.text.remarks import Remark, filed
-from bdlrun.text.wording import is_valid_sampler
 
 # The pool has its own.
 _OWN_KEYS = (

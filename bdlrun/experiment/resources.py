@@ -8,12 +8,12 @@ import psutil
 import torch
 from torch import nn
 
-from bdlrun.compute.devices import resolve_device
-from bdlrun.core.problem import Problem
+from bdlrun.core.devices import resolve_device
+from bdlrun.core.network.cost import row_cost
 from bdlrun.data import Dataset
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Keys
-from bdlrun.network.cost import row_cost
+from bdlrun.problem import Problem
 from bdlrun.settings import MlpSettings, ModelSettings
 
 # Multiplications in a pass of four chains over the training rows. The CPU's kernels are through

@@ -8,7 +8,7 @@ from bdlrun.errors import UsageError
 from bdlrun.experiment import complete, computing
 from bdlrun.experiment.assembly import Setup, assemble
 from bdlrun.experiment.location import ReferenceChoice, run_identity
-from bdlrun.experiment.references import reference_of
+from bdlrun.experiment.references.choice import reference_of
 from bdlrun.experiment.stored_problem import as_stored, reproduces
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.files import read_record, read_settings

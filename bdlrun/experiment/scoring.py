@@ -3,22 +3,22 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bdlrun.compute.randomness import derive
+from bdlrun.core.randomness import derive
+from bdlrun.core.wording import counted
 from bdlrun.data.references.prediction_checks import few_samples_note
 from bdlrun.data.references.predictions import read_predictions
 from bdlrun.errors import UsageError
-from bdlrun.evaluation.assessment import Assessment, labels_ruled_out
-from bdlrun.evaluation.verdict import reference_warnings
 from bdlrun.experiment import computing
 from bdlrun.experiment.assembly import Setup, assemble
-from bdlrun.experiment.references import choose_reference, kept_reference
-from bdlrun.experiment.run_as_reference import predictive_of
+from bdlrun.experiment.references.choice import choose_reference, kept_reference
+from bdlrun.experiment.references.from_run import predictive_of
 from bdlrun.experiment.stored_problem import as_stored
 from bdlrun.metrics.resolution import DISTANCES, resolution
+from bdlrun.metrics.verdict import reference_warnings
+from bdlrun.runs.assessment import Assessment, labels_ruled_out
 from bdlrun.runs.identity import differences, problem_part
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
-from bdlrun.text.wording import counted
 
 
 @dataclass(frozen=True)

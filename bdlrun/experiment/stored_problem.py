@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
+from bdlrun.core import user_code
 from bdlrun.errors import NonFiniteError, UsageError
-from bdlrun.evaluation.evaluator import Evaluator
 from bdlrun.experiment.assembly import Setup
-from bdlrun.own_code import user_code
 from bdlrun.runs.checkpoints import Checkpoints
+from bdlrun.runs.evaluator import Evaluator
 from bdlrun.runs.identity import LATER_DIGESTS, Identity, problem_part
 from bdlrun.runs.stored_draws import read_shards
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.compute.randomness import derive
-from bdlrun.core.problem import Problem
+from bdlrun.core.randomness import derive
+from bdlrun.core.user_distributions import sample_with
 from bdlrun.data import Dataset, Split
 from bdlrun.errors import NonFiniteError, UsageError
-from bdlrun.evaluation.teacher import Teacher
-from bdlrun.own_code.distributions import sample_with
+from bdlrun.problem import Problem
+from bdlrun.runs.teacher import Teacher
 
 _NEARLY_ONE_CLASS = 0.9
 

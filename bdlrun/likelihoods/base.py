@@ -11,8 +11,8 @@ from torch import Tensor, distributions
 
 from bdlrun import checks
 from bdlrun.checks import Checked, setting
+from bdlrun.core.kernel_layout import KernelForm
 from bdlrun.errors import UsageError
-from bdlrun.kernels.layout import KernelForm
 
 _PROBABILITY_TOLERANCE = 1e-10
 

@@ -6,8 +6,8 @@ from typing import final
 from torch import Tensor
 from torch.nn import functional
 
+from bdlrun.core.kernel_layout import KernelForm
 from bdlrun.errors import UsageError
-from bdlrun.kernels.layout import KernelForm
 from bdlrun.likelihoods.base import ClassLikelihood
 
 

@@ -12,11 +12,9 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 
 from bdlrun.checks import positive, setting
-from bdlrun.errors import UsageError
-from bdlrun.likelihoods.base import ClassLikelihood, Likelihood, ValueLikelihood
-from bdlrun.network.definition import object_digest
-from bdlrun.own_code import user_code
-from bdlrun.own_code.distributions import (
+from bdlrun.core import user_code
+from bdlrun.core.network.definition import object_digest
+from bdlrun.core.user_distributions import (
     checked_distribution,
     is_unbounded,
     log_prob_in_support,
@@ -26,6 +24,8 @@ from bdlrun.own_code.distributions import (
     values_digest,
     without_validation,
 )
+from bdlrun.errors import UsageError
+from bdlrun.likelihoods.base import ClassLikelihood, Likelihood, ValueLikelihood
 
 _SAMPLES_FOR_A_QUANTILE = 20_000
 

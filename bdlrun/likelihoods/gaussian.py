@@ -8,7 +8,7 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor, distributions
 
-from bdlrun.kernels.layout import LOG_ROOT_TWO_PI
+from bdlrun.core.kernel_layout import LOG_ROOT_TWO_PI
 from bdlrun.likelihoods.noise import MeanAndNoise
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bdlrun.kernels.layout import KernelForm
+from bdlrun.core.kernel_layout import KernelForm
 from bdlrun.likelihoods.base import ValueLikelihood
 
 # Softplus underflows to 0, where a density has no value.

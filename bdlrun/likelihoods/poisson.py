@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import pdtr
 from torch import Tensor, distributions
 
-from bdlrun.kernels.layout import KernelForm
+from bdlrun.core.kernel_layout import KernelForm
 from bdlrun.likelihoods.base import ValueLikelihood
 
 # NumPy samples at no higher rate.

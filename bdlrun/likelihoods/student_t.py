@@ -11,7 +11,7 @@ from scipy.special import stdtr
 from torch import Tensor, distributions
 
 from bdlrun.checks import has_a_variance, setting
-from bdlrun.kernels.layout import student_t_constant
+from bdlrun.core.kernel_layout import student_t_constant
 from bdlrun.likelihoods.noise import MeanAndNoise
 
 _TABLE_STEPS = 4096

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributions
 
-from bdlrun.kernels.layout import KernelForm
+from bdlrun.core.kernel_layout import KernelForm
 from bdlrun.likelihoods.base import Likelihood
 
 

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from torch import Tensor
 
 from bdlrun.checks import Checked, is_number
-from bdlrun.core.problem import Problem
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
-from bdlrun.text.remarks import Remark
+from bdlrun.problem import Problem
 
 State = TypeVar("State")
 Table = list[dict[str, Any]]

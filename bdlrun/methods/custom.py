@@ -8,12 +8,12 @@ from typing import Any, cast
 from torch import Tensor
 
 from bdlrun.checks import at_least, is_number, positive, setting
-from bdlrun.core.problem import Problem
+from bdlrun.core import user_code
+from bdlrun.core.network.definition import object_digest
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Keys, Method
 from bdlrun.methods.markov_chain import MarkovChain
-from bdlrun.network.definition import object_digest
-from bdlrun.own_code import user_code
+from bdlrun.problem import Problem
 
 _CHAIN_KEYS = ("steps", "burn_in", "chains", "budget", "is_mcmc", "compile")
 

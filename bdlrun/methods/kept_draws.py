@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bdlrun.core.network.streamed_inputs import subset_of
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.base import Draws, Method
 from bdlrun.metrics.diagnostics import chain_diagnostics
-from bdlrun.network.streamed_inputs import subset_of
 
 _TRACE_LENGTH, _TRACED_ROWS, _LIKELIHOOD_ROWS, _OUTPUTS_AT_ONCE = 1024, 32, 2000, 2_000_000
 

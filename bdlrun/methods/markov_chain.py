@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from bdlrun.checks import at_least, leaves_a_draw, positive, setting
-from bdlrun.compute.randomness import derive
+from bdlrun.core.randomness import derive
+from bdlrun.core.remarks import Remark
+from bdlrun.core.user_code import blamed_on
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.base import Draws, Method, Plan, Report, Step
-from bdlrun.own_code.user_code import blamed_on
-from bdlrun.text.remarks import Remark
 
 _USUAL_STEPS = 1000
 _UNKNOWN_COST = (

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from bdlrun.checks import positive, setting
-from bdlrun.core.problem import Problem
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Keys, Method, State
 from bdlrun.priors.base import Powered
-from bdlrun.text.remarks import Remark
+from bdlrun.problem import Problem
 
 
 @dataclass(kw_only=True)

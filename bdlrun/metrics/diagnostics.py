@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
 from bdlrun.metrics.shapes import arrays
-from bdlrun.text.remarks import Remark
 
 # What Vehtari et al. 2021 ask of a converged sample, as a reference must be.
 CONVERGED_RHAT, CONVERGED_ESS = 1.01, 400

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bdlrun.checks import proper_share, require
-from bdlrun.files.large_arrays import by_rows
+from bdlrun.core.large_arrays import by_rows
 from bdlrun.metrics.shapes import arrays
 
 

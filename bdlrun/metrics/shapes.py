@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun.core.large_arrays import OnDisk
 from bdlrun.errors import UsageError
-from bdlrun.files.large_arrays import OnDisk
 
 
 def arrays(shapes: str, **given: Any) -> list[Any]:

@@ -6,6 +6,9 @@ import torch
 from torch import nn
 
 from bdlrun import checks
+from bdlrun.core.network.adoption import own_copy
+from bdlrun.core.network.mlp import mlp
+from bdlrun.core.network.named_inputs import Parts, described, shapes_of
 from bdlrun.errors import UsageError
 from bdlrun.models.alexnet import alexnet
 from bdlrun.models.cnn import cnn
@@ -15,9 +18,6 @@ from bdlrun.models.lenet import lenet
 from bdlrun.models.resnet import resnet20
 from bdlrun.models.torchvision import torchvision_model
 from bdlrun.models.transformers import transformers_model
-from bdlrun.network.adoption import own_copy
-from bdlrun.network.mlp import mlp
-from bdlrun.network.named_inputs import Parts, described, shapes_of
 from bdlrun.settings import (
     CustomModelSettings,
     MlpSettings,

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from bdlrun.core import user_code
+from bdlrun.core.network.adoption import as_shape_error
 from bdlrun.errors import UsageError
-from bdlrun.network.adoption import as_shape_error
-from bdlrun.own_code import user_code
 from bdlrun.settings import CustomModelSettings
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from bdlrun.network.weights import inferred
+from bdlrun.core.network.weights import inferred
 
 # Torch's functions, by their names without underscores at the ends.
 _ROUNDING = {"round", "floor", "ceil", "trunc", "fix", "frac", "sign", "sgn", "heaviside"}

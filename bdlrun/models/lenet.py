@@ -4,8 +4,8 @@ from collections import OrderedDict
 
 from torch import nn
 
+from bdlrun.core.network.mlp import dense_stages
 from bdlrun.models.images import require_side
-from bdlrun.network.mlp import dense_stages
 
 
 def lenet(input_shape: tuple[int, ...], outputs: int) -> nn.Sequential:

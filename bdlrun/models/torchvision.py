@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from bdlrun import checks
+from bdlrun.core.wording import listed
 from bdlrun.data.pictures import Framing
 from bdlrun.data.reading import existing_file
 from bdlrun.errors import UsageError
 from bdlrun.models.weight_files import read_weights
 from bdlrun.settings import TorchvisionSettings
-from bdlrun.text.wording import listed
 
 # Their published weights expect a further rescaling, which only loading by name switches on.
 _RESCALING_MODELS = ("googlenet", "inception_v3")

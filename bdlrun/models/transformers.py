@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from bdlrun.core.network import named_inputs
 from bdlrun.errors import UsageError
-from bdlrun.network import named_inputs
 from bdlrun.settings import TransformersSettings
 
 _MOST_TOKENS, _TEXTS_AT_ONCE = 512, 1000

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bdlrun import checks
 from bdlrun.checks import Checked, auto_or_positive, one_of, positive, setting
-from bdlrun.kernels.layout import KernelForm
+from bdlrun.core.kernel_layout import KernelForm
 
 # A number or `auto`. A prior that computes has a number.
 if TYPE_CHECKING:

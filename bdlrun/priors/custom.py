@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from bdlrun.errors import UsageError
-from bdlrun.own_code import user_code
-from bdlrun.own_code.distributions import (
+from bdlrun.core import user_code
+from bdlrun.core.user_distributions import (
     checked_distribution,
     is_unbounded,
     log_prob_in_support,
@@ -24,6 +23,7 @@ from bdlrun.own_code.distributions import (
     unvalidated,
     values_digest,
 )
+from bdlrun.errors import UsageError
 from bdlrun.priors.base import Prior
 
 _DRAWS_FOR_A_SCALE = 100_001

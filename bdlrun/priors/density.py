@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from bdlrun.checks import flatten
-from bdlrun.compute.devices import precise
+from bdlrun.core.devices import precise
+from bdlrun.core.kernel_layout import KernelForm
+from bdlrun.core.network import shared_noise
+from bdlrun.core.network.flat import FlatNetwork
+from bdlrun.core.network.slots import Slot
+from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
-from bdlrun.kernels.layout import KernelForm
-from bdlrun.network import shared_noise
-from bdlrun.network.flat import FlatNetwork
-from bdlrun.network.slots import Slot
 from bdlrun.priors.base import Prior
 from bdlrun.priors.families import Gaussian
-from bdlrun.text.wording import listed
 
 
 @dataclass(frozen=True)

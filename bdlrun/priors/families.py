@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from bdlrun.checks import has_a_variance, setting
-from bdlrun.kernels.layout import LOG_ROOT_TWO_PI, KernelForm, student_t_constant
+from bdlrun.core.kernel_layout import LOG_ROOT_TWO_PI, KernelForm, student_t_constant
 from bdlrun.priors.base import Prior
 
 _LAPLACE_RATE = math.sqrt(2)

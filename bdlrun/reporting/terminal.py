@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bdlrun.core.wording import flaw_of, labelled
 from bdlrun.metrics.resolution import DISTANCES, bounds
 from bdlrun.reporting.titles import data_title
 from bdlrun.runs.result import Result
-from bdlrun.text.wording import flaw_of, labelled
 
 _HEADLINE = (
     "accuracy",

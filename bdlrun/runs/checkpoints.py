@@ -6,11 +6,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from bdlrun.core.atomic_files import write_atomically
 from bdlrun.errors import DamagedError
-from bdlrun.files.atomic import write_atomically
 from bdlrun.runs import serialise
 from bdlrun.runs.files import write_json
-from bdlrun.runs.formats import FORMAT_VERSION, upgraded_checkpoint
+from bdlrun.runs.formats import FORMAT_VERSION
+from bdlrun.runs.formats.checkpoints import upgraded_checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bdlrun.core.wording import duration
 from bdlrun.errors import NonFiniteError
-from bdlrun.evaluation.assessment import Assessment
-from bdlrun.evaluation.evaluator import Evaluation, Evaluator
 from bdlrun.methods.base import Draws, Method, Plan, Step
+from bdlrun.methods.loop import Tally, first_state, run_steps
+from bdlrun.runs.assessment import Assessment
 from bdlrun.runs.checkpoints import Checkpoints
+from bdlrun.runs.evaluator import Evaluation, Evaluator
 from bdlrun.runs.serialise import shaped_like
 from bdlrun.runs.signals import DeferredSignals
 from bdlrun.runs.store import PosteriorWriter, StoreState
-from bdlrun.sampling import Tally, first_state, run_steps
-from bdlrun.text.wording import duration
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
+from bdlrun.core.atomic_files import write_atomically
+from bdlrun.core.escaping import for_csv
 from bdlrun.errors import DamagedError, UsageError
-from bdlrun.files.atomic import write_atomically
 from bdlrun.runs.formats import FORMAT_VERSION, upgraded_record, upgraded_settings
-from bdlrun.text.escaping import for_csv
 
 _RECORD_FIELDS = {"status": str, "id": str, "problem_id": str, "identity": dict, "attempts": list}
 _FINISHED_FIELDS = {"dataset": str, "parameters": int, "notes": list, "warnings": list}

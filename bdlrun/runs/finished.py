@@ -8,13 +8,13 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from bdlrun.core.large_arrays import read_npz
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
-from bdlrun.files.large_arrays import read_npz
 from bdlrun.runs.files import damaged, read_csv, read_json, read_record, read_settings
 from bdlrun.runs.folder import resume_command
 from bdlrun.settings import Config
 from bdlrun.settings.schemas import config_from
-from bdlrun.text.remarks import Remark
 
 if TYPE_CHECKING:
     from bdlrun.data.references.reference import Reference

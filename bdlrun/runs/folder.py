@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from bdlrun.core.atomic_files import cannot_write, write_atomically
 from bdlrun.errors import BusyError, StoppedError, StorageError, UsageError
-from bdlrun.files.atomic import cannot_write, write_atomically
 from bdlrun.runs.files import read_json, read_record, read_settings, read_versioned, write_json
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import Identity, differences

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from bdlrun.compute.devices import usable_gpus
+from bdlrun.core.devices import usable_gpus
 from bdlrun.errors import UsageError
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from bdlrun.checks import flatten
-from bdlrun.compute.streams import Stream, for_digest
-from bdlrun.files.large_arrays import row_blocks
+from bdlrun.core.large_arrays import row_blocks
+from bdlrun.core.streams import Stream, for_digest
 from bdlrun.settings import Config, ProblemSettings
 from bdlrun.settings.conf_folder import method_class
 

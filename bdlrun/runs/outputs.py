@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bdlrun.evaluation.assessment import Assessment
-from bdlrun.evaluation.evaluator import Evaluation
-from bdlrun.evaluation.predictions import Predictions
-from bdlrun.evaluation.verdict import reference_warnings
-from bdlrun.files.large_arrays import write_npz
+from bdlrun.core.large_arrays import write_npz
+from bdlrun.core.remarks import Filed, Remark, filed
+from bdlrun.core.wording import NOT_VALID, is_valid_sampler
 from bdlrun.methods.base import Report, Table
 from bdlrun.metrics.diagnostics import convergence_warnings
+from bdlrun.metrics.predictions import Predictions
 from bdlrun.metrics.resolution import resolution
+from bdlrun.metrics.verdict import reference_warnings
+from bdlrun.runs.assessment import Assessment
 from bdlrun.runs.driver import RunState
+from bdlrun.runs.evaluator import Evaluation
 from bdlrun.runs.files import write_csv, write_json
 from bdlrun.runs.folder import RunFolder
-from bdlrun.text.remarks import Filed, Remark, filed
-from bdlrun.text.wording import NOT_VALID, is_valid_sampler
 
 
 def write_outputs(

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from bdlrun.compute import processes
-from bdlrun.core.problem import Problem
+from bdlrun.backends import processes
 from bdlrun.data import Dataset
+from bdlrun.problem import Problem
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import Identity, array_digest, digest, problem_part, unusual_keys
 from bdlrun.version import __version__

@@ -21,6 +21,6 @@ class Result(FinishedRun):
 
     def to_arviz(self, **options: Any) -> Any:
         """The stored draws as an `xarray.DataTree`. `options` are those of `bdlrun.load`."""
-        from bdlrun.prediction.export import to_arviz
+        from bdlrun.runs.export import to_arviz
 
         return to_arviz(self, **self.given | options)

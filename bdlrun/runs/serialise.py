@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from bdlrun.core.large_arrays import OnDisk
 from bdlrun.errors import UsageError
-from bdlrun.files.large_arrays import OnDisk
 from bdlrun.runs.files import damaged
 
 _TENSOR = "__tensor__"

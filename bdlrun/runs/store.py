@@ -8,12 +8,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from bdlrun.core.problem import Problem
+from bdlrun.core.atomic_files import write_atomically
 from bdlrun.data import Dataset
-from bdlrun.files.atomic import write_atomically
 from bdlrun.likelihoods.custom import likelihood_probe
 from bdlrun.methods.base import Draws
 from bdlrun.methods.kept_draws import Thinning
+from bdlrun.problem import Problem
 from bdlrun.runs.files import write_json
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.settings import ProblemSettings

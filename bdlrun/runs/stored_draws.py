@@ -15,7 +15,7 @@ from torch import Tensor
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Draws
 from bdlrun.runs.files import read_versioned
-from bdlrun.runs.formats import upgraded_description
+from bdlrun.runs.formats.posteriors import upgraded_description
 
 _BYTES_IN_MEMORY = 128_000_000
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from bdlrun.core.remarks import Remark
 from bdlrun.settings.conf_folder import method_class
-from bdlrun.text.remarks import Remark
 
 
 def version_warnings(kind: str, versions: Iterable[int]) -> list[Remark]:

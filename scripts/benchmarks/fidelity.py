@@ -21,8 +21,8 @@ from sklearn.datasets import load_wine
 
 import bdlrun
 from bdlrun.cli.composition import compose_config
-from bdlrun.evaluation.predictive import predict
 from bdlrun.experiment.assembly import assemble
+from bdlrun.metrics.predictive import predict
 
 PASSES, CLOSE = 1000, 0.01
 _SMALL = "model.hidden=[32] model.activation=tanh prior.variance=0.2"

@@ -11,10 +11,10 @@ from eeyore.samplers import Gibbs as TheirGibbs
 from harness import configured, seconds_of, show, show_hardware
 
 from bdlrun.cli.composition import compose_config
-from bdlrun.core.problem import Problem
 from bdlrun.data import Split
 from bdlrun.experiment.assembly import assemble
 from bdlrun.methods.mcmc.gibbs.sampler import Gibbs
+from bdlrun.problem import Problem
 
 PAPER = ("method=gibbs", "dataset=mnist", "method.chains=1", "method.batch_size=3000")
 SETTLING_SWEEPS, TIMED_SWEEPS = 200, 100

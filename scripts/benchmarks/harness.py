@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from bdlrun.cli.composition import compose_config
-from bdlrun.core.problem import Problem
 from bdlrun.experiment.assembly import assemble
+from bdlrun.problem import Problem
 from bdlrun.reporting.terminal import console, make_table
 
 

@@ -12,8 +12,8 @@ from harness import Point
 from numpyro.infer.hmc import hmc
 
 from bdlrun.backends.recognition import recognise
-from bdlrun.core.problem import Problem
-from bdlrun.kernels.layout import TANH
+from bdlrun.core.kernel_layout import TANH
+from bdlrun.problem import Problem
 
 Distance = Callable[[Any], float]
 

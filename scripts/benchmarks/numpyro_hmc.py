@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from bdlrun.backends.recognition import recognise
-from bdlrun.core.problem import Problem
-from bdlrun.kernels.layout import TANH
+from bdlrun.core.kernel_layout import TANH
+from bdlrun.problem import Problem
 
 # A device for each core, so that NumPyro can run chains in parallel as well as vectorised.
 os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={torch.get_num_threads()}"

@@ -9,8 +9,8 @@ import numpyro
 from numpyro import distributions
 from numpyro.infer import MCMC, NUTS
 
+from bdlrun.core.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
 from bdlrun.data import Dataset
-from bdlrun.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
 from bdlrun.settings import Config
 
 

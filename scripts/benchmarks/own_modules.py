@@ -17,11 +17,11 @@ from harness import seconds_of, show, show_hardware
 from torch import nn
 
 from bdlrun import likelihoods, priors
-from bdlrun.compute.devices import exact_arithmetic
-from bdlrun.core.problem import Problem
+from bdlrun.core.devices import exact_arithmetic
+from bdlrun.core.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
 from bdlrun.core.rows import Rows
 from bdlrun.methods import HMC
-from bdlrun.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
+from bdlrun.problem import Problem
 
 CHAINS, INPUTS, WIDTH, VARIANCE, NOISE, EPSILON = 4, 16, 32, 0.2, 0.5, 1e-4
 Weights = list[jax.Array]

@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from bdlrun.core.problem import Problem
 from bdlrun.methods import AE
+from bdlrun.problem import Problem
 
 
 class PlainMember:

@@ -9,9 +9,9 @@ import torch
 from harness import show
 
 import bdlrun
-from bdlrun.evaluation.scorers.values import PREDICTIVE_SAMPLES
 from bdlrun.experiment.assembly import assemble
-from bdlrun.papers.sae import EXHIBITS
+from bdlrun.experiment.papers.sae import EXHIBITS
+from bdlrun.metrics.scorers.values import PREDICTIVE_SAMPLES
 from bdlrun.runs.result import Result
 
 _REPEATS = 5

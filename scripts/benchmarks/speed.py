@@ -8,8 +8,8 @@ import torch
 from harness import configured, seconds_of, show, show_hardware
 from plain_loop import PlainMember
 
-from bdlrun.core.problem import Problem
 from bdlrun.methods import HMC, Method
+from bdlrun.problem import Problem
 
 # The large sets are cut to a few thousand rows, which leaves the work of each step as it is.
 TRAININGS = {

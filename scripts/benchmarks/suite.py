@@ -10,12 +10,12 @@ from harness import show, show_hardware
 
 from bdlrun.cli.composition import compose_config
 from bdlrun.data.references.shipped import ship, shipped_reference
-from bdlrun.evaluation.chain_errors import between_halves, chain_values
-from bdlrun.evaluation.predictive import RunningPredictive
 from bdlrun.experiment import computing
 from bdlrun.experiment.assembly import assemble
-from bdlrun.experiment.references import choose_reference
+from bdlrun.experiment.references.choice import choose_reference
+from bdlrun.metrics.predictive import RunningPredictive
 from bdlrun.metrics.resolution import reference_error
+from bdlrun.runs.chain_errors import between_halves, chain_values
 from bdlrun.settings.dataset import SUITE_PROBLEMS
 
 MAKING = ["reference=checked", "reference_checked.budget=100000000", "reference_checked.runs=1"]

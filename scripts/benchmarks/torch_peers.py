@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.data import DataLoader, TensorDataset
 
-from bdlrun.core.problem import Problem
+from bdlrun.problem import Problem
 
 _BATCH, _MAP_EPOCHS, _DRAWS = 64, 200, 1000
 

@@ -9,8 +9,8 @@ import torch._inductor
 from torch import nn
 
 from bdlrun.backends import compiling
+from bdlrun.core.network import flat
 from bdlrun.methods import AE, HMC, IVON, MCLMC, SGHMC, SGLD, SMC, MarkovChain
-from bdlrun.network import flat
 from tests.networks.given import Applying
 from tests.problems import all_draws, make_problem, random_dataset
 

@@ -10,10 +10,10 @@ from bdlrun.backends.autograd import Autograd
 from bdlrun.backends.choice import choose_route
 from bdlrun.backends.mlp import DenseGradients
 from bdlrun.backends.recognition import recognise
-from bdlrun.compute.devices import thread_limit
+from bdlrun.core.devices import thread_limit
+from bdlrun.core.network import flat as network
 from bdlrun.likelihoods import Categorical, Gaussian
 from bdlrun.methods import AE, HMC
-from bdlrun.network import flat as network
 from bdlrun.settings import MlpSettings
 from bdlrun.settings.model import ACTIVATIONS
 from tests.problems import all_draws, make_problem, random_dataset, small_problem

@@ -10,9 +10,9 @@ from bdlrun import likelihoods, priors
 from bdlrun.backends.autograd import Autograd
 from bdlrun.backends.choice import choose_route
 from bdlrun.backends.mlp import DenseGradients
-from bdlrun.core.problem import Problem
 from bdlrun.core.rows import Rows
 from bdlrun.methods import AE, SGHMC, SGLD
+from bdlrun.problem import Problem
 from tests.backends.test_gradients import assert_same
 from tests.problems import CPU, all_draws, make_problem, random_dataset
 

@@ -14,7 +14,7 @@ from bdlrun.cli.composition import compose_config
 from bdlrun.data.published import PUBLISHED
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import assemble
-from bdlrun.experiment.references import choose_reference
+from bdlrun.experiment.references.choice import choose_reference
 from bdlrun.runs.result import Result
 from bdlrun.settings.conf_folder import choices, method_class
 from tests.problems import BRIEF, all_draws

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from bdlrun.cli.main import main
+from bdlrun.core.network.flat import FlatNetwork
 from bdlrun.data import load_dataset
-from bdlrun.network.flat import FlatNetwork
-from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.runs.files import read_csv
+from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.result import Result
 from bdlrun.settings import data_folder
 from tests.runs.tiny import GIBBS, METHODS, config_of, regression_overrides, run_in, stored_draws

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from bdlrun.cli.main import main
+from bdlrun.data.new_rows import batch
 from bdlrun.methods import DeepEnsemble
-from bdlrun.prediction import batch
 from bdlrun.settings import TableSettings
 from tests.data.tables import save, save_workbook
 from tests.prediction.runs import fit, own_predictions

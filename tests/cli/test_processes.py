@@ -73,6 +73,6 @@ def test_a_job_that_loses_a_process_resumes_to_the_same_bits(bdlrun):
 
 
 def test_gibbs_says_that_it_does_not_divide(bdlrun, monkeypatch):
-    monkeypatch.setattr("bdlrun.compute.processes.count", lambda: 2)
+    monkeypatch.setattr("bdlrun.backends.processes.count", lambda: 2)
     outcome = bdlrun(*SMALL, "method=gibbs")
     assert (outcome.status, "its rows are not divided" in outcome.err) == (2, True)

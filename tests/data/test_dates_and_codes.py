@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from bdlrun.data.own.table.dates import date_readings
-from bdlrun.data.own.table.encoding import TableEncoding
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.columns import TableEncoding
 from tests.data.tables import load
 
 DAYS = pd.date_range("2019-12-20", periods=60)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils import data
 
 import bdlrun as library
-from bdlrun.compute import streams
+from bdlrun.core import streams
 from bdlrun.errors import UsageError
 from bdlrun.runs.result import Result
 from tests.library.linear import ROWS, TwoInputs, X, Y

@@ -10,10 +10,10 @@ from PIL import Image
 
 from bdlrun.data import load_dataset
 from bdlrun.data.deep_pictures import read_deep_picture
+from bdlrun.data.new_rows.batch import Expected
+from bdlrun.data.new_rows.images import image_batches
 from bdlrun.data.pictures import read_picture
 from bdlrun.errors import UsageError
-from bdlrun.prediction.batch import Expected
-from bdlrun.prediction.images import image_batches
 from bdlrun.settings import ImagesSettings
 
 TWELVE_BITS = np.random.default_rng(0).integers(4096, size=(8, 6, 6, 3), dtype=np.uint16)

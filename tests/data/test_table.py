@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from bdlrun.cli.composition import compose_config
-from bdlrun.data.own.table.encoding import TableEncoding
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import assemble
+from bdlrun.preprocessing.columns import TableEncoding
 from bdlrun.settings import Config, TableSettings
 from tests.data.tables import HEADER, ROWS, changed, load, save, with_cell
 

@@ -7,8 +7,8 @@ from scipy import stats
 
 from bdlrun import likelihoods
 from bdlrun.data import Scaling
-from bdlrun.evaluation.predictive import predict
-from bdlrun.evaluation.scorers import scorer_for
+from bdlrun.metrics.predictive import predict
+from bdlrun.metrics.scorers import scorer_for
 
 RNG = np.random.default_rng(0)
 LINE = np.linspace(-60, 60, 240_001)

@@ -9,13 +9,13 @@ import torch
 from scipy import special, stats
 
 from bdlrun.data import Reference, Scaling
-from bdlrun.evaluation.assessment import Assessment
-from bdlrun.evaluation.evaluator import Evaluator
-from bdlrun.evaluation.predictions import ClassPredictions, ValuePredictions
-from bdlrun.evaluation.predictive import RunningPredictive
-from bdlrun.evaluation.scorers import scorer_for
-from bdlrun.evaluation.verdict import reference_warnings
 from bdlrun.likelihoods import Categorical, Gaussian
+from bdlrun.metrics.predictions import ClassPredictions, ValuePredictions
+from bdlrun.metrics.predictive import RunningPredictive
+from bdlrun.metrics.scorers import scorer_for
+from bdlrun.metrics.verdict import reference_warnings
+from bdlrun.runs.assessment import Assessment
+from bdlrun.runs.evaluator import Evaluator
 from bdlrun.runs.serialise import to_bytes
 from bdlrun.settings import EvaluationSettings
 from tests.problems import make_problem, random_dataset

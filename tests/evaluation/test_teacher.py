@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from bdlrun import likelihoods
-from bdlrun.evaluation.teacher import Teacher, teacher_scores
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.result import Result
+from bdlrun.runs.teacher import Teacher, teacher_scores
 from tests.commands import QUICK
 
 TEACHER = "dataset.labels=teacher"

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from bdlrun.backends.autograd import Autograd
-from bdlrun.compute.devices import exact_arithmetic
-from bdlrun.compute.randomness import derive
-from bdlrun.evaluation.evaluator import Evaluator
-from bdlrun.evaluation.scorers import scorer_for
+from bdlrun.core.devices import exact_arithmetic
+from bdlrun.core.randomness import derive
 from bdlrun.methods import AE, HMC, MAP, SAE, SGHMC, SGLD, Adam, DeepEnsemble, Gibbs
 from bdlrun.methods.mcmc.gibbs import random_numbers
+from bdlrun.metrics.scorers import scorer_for
+from bdlrun.runs.evaluator import Evaluator
 from bdlrun.settings import ArraysSettings, Config, MlpSettings, ReportSettings
 from bdlrun.settings.schemas import config_from
 from tests.problems import (
@@ -140,7 +140,7 @@ def moved_run_error(folder, first, second):
     Returns the largest difference in probability from staying on the first.
     """
     from bdlrun.experiment import run
-    from bdlrun.prediction.posterior import RunPosterior
+    from bdlrun.runs.posterior import RunPosterior
 
     rows = random_dataset(rows=60).train
     folder.mkdir(exist_ok=True)
@@ -190,7 +190,7 @@ def whole_job(folder, device):
     """With its reference and report. Returns how far `predict` is from the run's own means."""
     from bdlrun.data import load_dataset
     from bdlrun.experiment import run
-    from bdlrun.prediction.posterior import RunPosterior
+    from bdlrun.runs.posterior import RunPosterior
 
     result = run(config := job(folder, device, reference="hmc"))
     assert "Predictions along" in (page := (result.folder / "report.html").read_text())

@@ -11,8 +11,8 @@ import triton.language as tl
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import interpreter_builder
 
-from bdlrun.kernels.gpu import forward as triton_forward
-from bdlrun.kernels.gpu import sweep as triton_sweep
+from bdlrun.backends.kernels.gpu import forward as triton_forward
+from bdlrun.backends.kernels.gpu import sweep as triton_sweep
 from bdlrun.methods import Gibbs
 from bdlrun.methods.mcmc.gibbs import choice, sampler, triton_engine
 from tests.gpu.sweeps import Case, mlp_of
@@ -111,7 +111,7 @@ class MemoryWatch:
 
 def _calling_function():
     frame = inspect.currentframe()
-    while not frame.f_globals.get("__name__", "").startswith("bdlrun.kernels.gpu"):
+    while not frame.f_globals.get("__name__", "").startswith("bdlrun.backends.kernels.gpu"):
         frame = frame.f_back
     return frame.f_code.co_name
 

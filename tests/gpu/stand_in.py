@@ -73,7 +73,7 @@ def install():
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
     import bdlrun.experiment  # noqa: F401
-    from bdlrun.compute import devices, randomness
+    from bdlrun.core import devices, randomness
 
     _setup_privateuseone_for_python_backend(NAME)
     torch._C._set_only_lift_cpu_tensors(True)

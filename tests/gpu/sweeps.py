@@ -5,8 +5,8 @@ from itertools import cycle, product
 
 import torch
 
+from bdlrun.backends.kernels.gpu.layout import WIDEST_TILE
 from bdlrun.backends.recognition import recognise
-from bdlrun.kernels.gpu.layout import WIDEST_TILE
 from bdlrun.methods.mcmc.gibbs.blocks import make_blocks
 from bdlrun.methods.mcmc.gibbs.engine import SweepRule
 from bdlrun.methods.mcmc.gibbs.triton_check import Trial, disagreement

@@ -6,19 +6,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bdlrun.compute.devices import (
+from bdlrun.backends.gradients import PosteriorGradients
+from bdlrun.core.devices import (
     exact_arithmetic,
     explained_memory_errors,
     repeatable,
     resolve_device,
     thread_limit,
 )
-from bdlrun.core.gradients import PosteriorGradients
-from bdlrun.core.problem import Problem
 from bdlrun.errors import BdlrunError, UsageError
 from bdlrun.experiment.resources import choose_device
 from bdlrun.methods import AE, HMC, SAE, Gibbs
 from bdlrun.models import build_model
+from bdlrun.problem import Problem
 from bdlrun.runs.record import describe_attempt
 from bdlrun.settings import MlpSettings
 from tests.commands import QUICK, SHORT_HMC

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bdlrun.compute.devices import explained_memory_errors
+from bdlrun.core.devices import explained_memory_errors
 from bdlrun.errors import BdlrunError
 from bdlrun.methods import AE, Gibbs
 from bdlrun.settings.conf_folder import method_class

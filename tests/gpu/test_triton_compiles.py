@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bdlrun.kernels.gpu.sweep import LAUNCH_OPTIONS, sweep_chains
+from bdlrun.backends.kernels.gpu.sweep import LAUNCH_OPTIONS, sweep_chains
 from tests.gpu.sweeps import CASES, LARGE_CASES, triton_engine
 
 # What a program may use on the smaller GPUs of these generations.

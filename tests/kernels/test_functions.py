@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from bdlrun.kernels.simd import functions
-from bdlrun.kernels.simd.lanes import LANES, load, store
+from bdlrun.backends.kernels.simd import functions
+from bdlrun.backends.kernels.simd.lanes import LANES, load, store
 
 SPREAD = np.linspace(-59, 59, 4096)
 
@@ -38,7 +38,8 @@ def test_accuracy_is_that_of_float32_and_nan_spreads(function, exact, inputs):
 
 def test_compiled_code_is_reused_and_kept_outside_the_package(tmp_path):
     script = (
-        "import numpy as np; from bdlrun.kernels.cpu.forward import gather_transposed as f;"
+        "import numpy as np;"
+        "from bdlrun.backends.kernels.cpu.forward import gather_transposed as f;"
         "f(np.ones((2, 2)), np.arange(2), np.ones((2, 2))); print(len(f.stats.cache_hits))"
     )
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "NUMBA_CACHE_DIR": ""}

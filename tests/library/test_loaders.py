@@ -12,8 +12,8 @@ from torch.utils import data
 
 import bdlrun
 from bdlrun import methods
-from bdlrun.compute import streams
-from bdlrun.core.assembly import rows_from
+from bdlrun.assembly import rows_from
+from bdlrun.core import streams
 from bdlrun.errors import UsageError
 from bdlrun.settings.conf_folder import method_class
 from tests.library.linear import EXACT_METHODS, ROWS, TwoInputs, X, Y, assert_exact, sampled

@@ -10,8 +10,8 @@ from torch import nn
 
 import bdlrun
 from bdlrun import likelihoods, methods
+from bdlrun.core.network import drawn
 from bdlrun.errors import UsageError
-from bdlrun.network import drawn
 from bdlrun.runs import stored_draws
 from tests.library.test_sample import LABELS, QUICK, VALUES, X, network
 from tests.networks.given import Applying

@@ -8,7 +8,6 @@ from torch.distributions import Uniform
 import bdlrun
 from bdlrun import likelihoods, priors
 from bdlrun.methods import MCLMC, Auto
-from bdlrun.methods.auto import choice
 from tests.library import linear
 
 pytestmark = pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
@@ -62,9 +61,9 @@ def test_a_budget_is_kept():
     assert 900 < linear.sampled(DATA, Auto(budget=1000), network()).diagnostics["passes"] <= 1000
 
 
-def test_no_chain_stays_where_the_network_predicts_a_constant(monkeypatch):
+@pytest.mark.effort(auto_steps=2000)
+def test_no_chain_stays_where_the_network_predicts_a_constant():
     """The target is the small difference of two inputs, and nearly free of noise."""
-    monkeypatch.setattr(choice, "_MOST_STEPS", 2000)
     common, y = torch.randn(2, 2000)
     x = torch.stack([common, common + 0.02 * y], 1)
     posterior = bdlrun.sample(

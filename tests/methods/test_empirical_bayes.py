@@ -17,11 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning"
 BRIEFLY = ("method.budget=5000", "report.enabled=false", "model.hidden=[8]")
 
 
-@pytest.fixture
-def longer_pilots(monkeypatch):
-    monkeypatch.setattr(empirical_bayes, "_MOST_ROUNDS", 400)
-
-
 def table(folder, rows=300, noise=lambda x: 0.3, targets=lambda y: y):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, 6))
@@ -39,7 +34,7 @@ def run(tmp_path):
 
 
 @pytest.mark.parametrize("spread", [0.05, 3.0])
-@pytest.mark.usefixtures("longer_pilots")
+@pytest.mark.effort(prior_rounds=400)
 def test_a_groups_variance_is_that_of_the_weights_that_made_the_targets(spread):
     class Hidden(nn.Linear):  # its columns are not the inputs', so they are one group
         def forward(self, x):
@@ -53,7 +48,7 @@ def test_a_groups_variance_is_that_of_the_weights_that_made_the_targets(spread):
     assert 0.6 < learned / weights.square().mean() < 1.6
 
 
-@pytest.mark.usefixtures("longer_pilots")
+@pytest.mark.effort(prior_rounds=400)
 def test_the_inputs_that_matter_rank_first_in_the_table_and_the_report(run, tmp_path):
     result = run(*table(tmp_path), "report.enabled=true")
     shares = pd.read_csv(result.folder / "prior.csv").dropna(subset="relevance")
@@ -73,7 +68,7 @@ def test_the_inputs_that_matter_rank_first_in_the_table_and_the_report(run, tmp_
         ({"rows": 80}, "few"),
     ],
 )
-@pytest.mark.usefixtures("longer_pilots")
+@pytest.mark.effort(prior_rounds=400)
 def test_the_noise_is_predicted_only_where_it_varies(run, tmp_path, keys, expected):
     result = run(*table(tmp_path, **keys))
     assert result.config.learned["noise"] == expected
@@ -136,7 +131,7 @@ def test_a_network_too_large_for_pilots_gets_a_cheaper_estimate(monkeypatch):
     assert first > 5 * max(others)
 
 
-@pytest.mark.usefixtures("longer_pilots")
+@pytest.mark.effort(prior_rounds=400)
 def test_the_estimator_predicts_a_noise_that_varies():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 2))
@@ -146,7 +141,7 @@ def test_the_estimator_predicts_a_noise_that_varies():
     assert high > 3 * low
 
 
-@pytest.mark.usefixtures("longer_pilots")
+@pytest.mark.effort(prior_rounds=400)
 def test_classes_that_can_be_separated_do_not_carry_the_variances_off():
     module, x = nn.Sequential(nn.Linear(2, 32), nn.GELU(), nn.Linear(32, 2)), torch.randn(100, 2)
     posterior = bdlrun.sample(module, (x, (x[:, 0] > 0).long()), methods.MCLMC(budget=2000))

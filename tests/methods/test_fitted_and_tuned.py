@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from bdlrun.core import gauss_newton
+from bdlrun.backends import gauss_newton
 from bdlrun.methods import Adam
 from bdlrun.methods.adaptation import step_tuning
 from bdlrun.methods.approximate import ivon, laplace

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from bdlrun.backends.autograd import Autograd
-from bdlrun.core.gradients import PosteriorGradients
+from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.data import Dataset, Split
 from bdlrun.methods import HMC
 from bdlrun.methods.mcmc.hmc import leapfrog

@@ -117,7 +117,7 @@ def test_perturbed_targets_need_a_known_noise():
 
 
 def test_subnormal_weights_are_flushed_in_training_and_nowhere_else():
-    from bdlrun.compute import subnormals
+    from bdlrun.core import subnormals
     from bdlrun.methods import MAP
     from bdlrun.methods.training.trainer import Trainer
 

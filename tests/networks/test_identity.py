@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import bdlrun as api
+from bdlrun.core.network.probe import Probe, describe_rows
 from bdlrun.errors import UsageError
-from bdlrun.network.probe import Probe, describe_rows
 from tests.networks.given import LABELS, MAP, QUIET, Applying, X, fit, mlp
 
 # Each of these limits is too far out for any probe to reach.

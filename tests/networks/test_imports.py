@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import bdlrun as api
-from bdlrun.network.definition import definition_digest
-from bdlrun.own_code.user_code import is_users, load_module
+from bdlrun.core.network.definition import definition_digest
+from bdlrun.core.user_code import is_users, load_module
 from tests.networks.given import MAP, QUIET, VALUES, X
 
 OWN = """

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import bdlrun as api
+from bdlrun.core.network.probe import describe_rows, probe_rows
 from bdlrun.errors import UsageError
-from bdlrun.network.probe import describe_rows, probe_rows
 from tests.networks.given import LABELS, Applying, X, fit, mlp, seeded, set_up
 
 GROUPS = torch.arange(len(X)) % 6

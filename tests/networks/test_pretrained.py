@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import bdlrun as api
-from bdlrun.core.given_weights import has_trained_matrix
+from bdlrun.core.network.weights import last_layer
 from bdlrun.errors import UsageError
-from bdlrun.network.weights import last_layer
+from bdlrun.given_weights import has_trained_matrix
 from bdlrun.settings.conf_folder import method_class
 from tests.networks.given import (
     LABELS,

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import bdlrun as api
-from bdlrun.core.gauss_newton import root_rows
+from bdlrun.backends.gauss_newton import root_rows
 from bdlrun.errors import UsageError
 from tests.networks.given import VALUES, X, fit, mlp, seeded, set_up
 from tests.problems import BRIEF

@@ -9,8 +9,8 @@ import pytest
 
 from bdlrun.cli.composition import compose_config
 from bdlrun.data import load_dataset
-from bdlrun.papers import costs
-from bdlrun.papers.catalogue import EXHIBITS, commands_of
+from bdlrun.experiment.papers import costs
+from bdlrun.experiment.papers.catalogue import EXHIBITS, commands_of
 from bdlrun.runs.result import Result
 
 XOR = ("paper", "gibbs_batches", "--scale", "smoke", "--rows", "one_hidden_layer", "--out", "out")

@@ -11,11 +11,11 @@ from scipy.stats import norm
 from torch import nn
 
 from bdlrun.data import load_dataset
+from bdlrun.data.new_rows import batch
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods import Gibbs
-from bdlrun.prediction import batch
-from bdlrun.prediction import posterior as posterior_module
-from bdlrun.prediction.posterior import RunPosterior
+from bdlrun.runs import posterior as posterior_module
+from bdlrun.runs.posterior import RunPosterior
 from bdlrun.settings import CustomModelSettings, DatasetSettings, PosteriorSettings
 from tests.prediction.runs import fit, own_predictions
 

@@ -8,10 +8,10 @@ import pytest
 import xlwt
 
 from bdlrun.cli.main import main
-from bdlrun.data.own.table.encoding import NumberInput, TableEncoding
+from bdlrun.data.new_rows.batch import Expected, ReadOptions
+from bdlrun.data.new_rows.sources import value_batches
 from bdlrun.errors import UsageError
-from bdlrun.prediction.batch import Expected, ReadOptions
-from bdlrun.prediction.sources import value_batches
+from bdlrun.preprocessing.columns import NumberInput, TableEncoding
 from bdlrun.settings import TableSettings
 from tests.data.tables import load, save
 from tests.prediction.runs import fit

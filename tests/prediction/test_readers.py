@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from bdlrun.data.new_rows import batch
+from bdlrun.data.new_rows.batch import Expected, ReadOptions
+from bdlrun.data.new_rows.sources import value_batches
 from bdlrun.errors import UsageError
-from bdlrun.prediction import batch
-from bdlrun.prediction.batch import Expected, ReadOptions
-from bdlrun.prediction.posterior import RunPosterior
-from bdlrun.prediction.sources import value_batches
+from bdlrun.runs.posterior import RunPosterior
 from tests.data.tables import as_csv, save, save_workbook
 
 COLOUR = Expected("cifar10", (3, 4, 6), (0, 255), None, None)

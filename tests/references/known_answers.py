@@ -14,7 +14,7 @@ from bdlrun.cli.composition import compose_config
 from bdlrun.data import Dataset, Split
 from bdlrun.experiment import computing
 from bdlrun.experiment.assembly import assemble
-from bdlrun.experiment.references import choose_reference
+from bdlrun.experiment.references.choice import choose_reference
 
 NOISE = 0.5
 

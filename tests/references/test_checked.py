@@ -6,11 +6,12 @@ from filelock import FileLock
 
 from bdlrun.data.references.reference import ChainValues
 from bdlrun.errors import UsageError
-from bdlrun.evaluation import chain_errors
-from bdlrun.evaluation.verdict import reference_warnings
-from bdlrun.experiment import growing_reference, own_reference
-from bdlrun.experiment.reference_rounds import Round
+from bdlrun.experiment.references import growing as growing_reference
+from bdlrun.experiment.references import own as own_reference
+from bdlrun.experiment.references.rounds import Round
 from bdlrun.metrics.diagnostics import as_reference, chain_diagnostics
+from bdlrun.metrics.verdict import reference_warnings
+from bdlrun.runs import chain_errors
 from tests.commands import QUICK, SHORT_HMC
 from tests.references.known_answers import badly_scaled, linear, two_modes
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from bdlrun import fit
 from bdlrun.experiment import computing
-from bdlrun.experiment.references import choose_reference
+from bdlrun.experiment.references.choice import choose_reference
 from bdlrun.metrics.resolution import bounds, resolution
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.result import Result

@@ -8,7 +8,7 @@ import pytest
 from bdlrun.cli.composition import compose_config
 from bdlrun.data.references import shipped
 from bdlrun.experiment.assembly import assemble
-from bdlrun.experiment.references import choose_reference
+from bdlrun.experiment.references.choice import choose_reference
 from bdlrun.runs.files import read_csv
 from bdlrun.settings.conf_folder import choices
 from bdlrun.settings.dataset import SUITE_PROBLEMS

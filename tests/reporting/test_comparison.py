@@ -2,12 +2,12 @@ import itertools
 
 import pytest
 
+from bdlrun.core.escaping import for_csv, for_latex, for_markdown
 from bdlrun.reporting.tables.comparison import compare
 from bdlrun.reporting.tables.formats import as_csv_rows, as_latex, as_markdown
 from bdlrun.reporting.tables.notes import notes_under, warnings_under
 from bdlrun.reporting.tables.plot import as_png, distance_against_cost
 from bdlrun.runs.files import read_csv, write_csv
-from bdlrun.text.escaping import for_csv, for_latex, for_markdown
 from tests.runs.records import write_run
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from bdlrun.cli.main import main
-from bdlrun.files.large_arrays import write_npz
+from bdlrun.core.large_arrays import write_npz
 from bdlrun.reporting.report.comparison_page import write_comparison
 from bdlrun.reporting.tables.comparison import compare
 from bdlrun.reporting.tables.formats import as_latex, as_markdown

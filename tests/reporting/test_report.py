@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 import torch
 
+from bdlrun.core.remarks import Remark, filed
 from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.experiment import run
 from bdlrun.experiment.assembly import assemble
 from bdlrun.methods import SAE
 from bdlrun.methods.ensembles.sae import replayed_anchors
-from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.priors import Gaussian
 from bdlrun.priors.density import CentredGaussian
 from bdlrun.reporting.report import method_panels
@@ -29,10 +29,10 @@ from bdlrun.reporting.report.prediction_panels import prediction_panels
 from bdlrun.reporting.report.predictive_slice import predictive_slice, typical_row
 from bdlrun.reporting.terminal import print_result
 from bdlrun.runs.files import write_csv
+from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.result import Result
 from bdlrun.settings import ArraysSettings, Config, MlpSettings
 from bdlrun.settings.config import ReportSettings
-from bdlrun.text.remarks import Remark, filed
 from tests.problems import all_draws, make_problem, random_dataset
 
 SAE = SAE(budget=12, epochs=2, short_epochs=1, chains=2, compile=False)

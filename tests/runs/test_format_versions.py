@@ -9,9 +9,9 @@ import pytest
 
 from bdlrun.cli.main import main
 from bdlrun.errors import UsageError
-from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.formats import FORMAT_VERSION
+from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.result import Result
 from tests.runs.tiny import run_in
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from bdlrun.core import large_arrays
 from bdlrun.errors import UsageError
-from bdlrun.files import large_arrays
 from bdlrun.runs.result import Result
 from tests.runs.tiny import METHODS, changed, config_of, regression_overrides, run_in
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from bdlrun.cli.composition import compose_config
 from bdlrun.experiment import run
-from bdlrun.prediction.posterior import RunPosterior
+from bdlrun.runs.posterior import RunPosterior
 from bdlrun.settings.schemas import config_from
 
 PROBLEM = [

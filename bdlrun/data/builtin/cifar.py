@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from bdlrun.core.atomic_files import atomic_file
 from bdlrun.data.builtin import pickles
 from bdlrun.data.dataset import Dataset, RawDataset, Scaling, SourceFile, Split
 from bdlrun.data.downloads import RemoteFile, locked
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import ContentError, class_indices, decoding, expect
-from bdlrun.files.atomic import atomic_file
 from bdlrun.settings import DatasetSettings
 
 ARCHIVE = RemoteFile(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bdlrun.core.wording import counted, listed
 from bdlrun.data.dataset import Dataset, RawDataset, Scaling, Split
 from bdlrun.data.deep_pictures import (
     is_deep,
@@ -20,7 +21,6 @@ from bdlrun.data.reading import files_below
 from bdlrun.data.splitting import set_test_rows_aside
 from bdlrun.errors import UsageError
 from bdlrun.settings import ImagesSettings
-from bdlrun.text.wording import counted, listed
 
 _SIDE = 64
 # Each holds one full-size picture.

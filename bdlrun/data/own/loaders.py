@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.compute.randomness import seeded_globally
-from bdlrun.compute.streams import Stream, for_digest
+from bdlrun.core import user_code
 from bdlrun.core.loaded_rows import LoadedRows, load_rows
 from bdlrun.core.loaders import is_dataset, is_pair
+from bdlrun.core.network.named_inputs import described
+from bdlrun.core.randomness import seeded_globally
+from bdlrun.core.streams import Stream, for_digest
 from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.own.inputs import is_rearranged
 from bdlrun.data.own.targets import encode_targets
 from bdlrun.data.preparation import prepare
 from bdlrun.data.splitting import set_test_rows_aside
 from bdlrun.errors import UsageError
-from bdlrun.network.named_inputs import described
-from bdlrun.own_code import user_code
 from bdlrun.settings import ArraysSettings, CustomDataSettings
 
 _AUGMENTED = "The training rows are augmented at random, anew for each batch."

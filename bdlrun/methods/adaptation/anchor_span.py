@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from bdlrun.compute.randomness import derive
+from bdlrun.core.randomness import derive
 from bdlrun.priors.density import PriorDensity
 
 Walk = Callable[[PriorDensity, float, int, np.random.Generator], Tensor]

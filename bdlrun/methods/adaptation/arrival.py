@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.checks import one_of, setting
-from bdlrun.compute.devices import precise, sharing_cores
-from bdlrun.compute.randomness import derive
-from bdlrun.core.gradients import PosteriorGradients
-from bdlrun.core.problem import Problem
+from bdlrun.core.devices import precise, sharing_cores
+from bdlrun.core.randomness import derive
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import curvature
 from bdlrun.methods.adaptation.lbfgs import Lbfgs
 from bdlrun.methods.base import Method, Report, State
-from bdlrun.text.remarks import Remark
+from bdlrun.problem import Problem
 
 # The log-density and its gradient, at a point for each of the members with these numbers.
 Objective = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]

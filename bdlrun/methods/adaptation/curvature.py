@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.core.gradients import PosteriorGradients
 
 PASSES = 2
 _PAIRS, _POWER_STEPS, _MOST_ROWS_IN_A_BATCH = 16, 7, 256

@@ -7,8 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from bdlrun.compute.devices import precise
-from bdlrun.core.gradients import Point
+from bdlrun.backends.gradients import Point
+from bdlrun.core.devices import precise
 from bdlrun.methods.adaptation.curvature import along
 from bdlrun.methods.adaptation.trajectory_length import TrajectoryLength
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bdlrun.core.problem import Problem
+from bdlrun.problem import Problem
 
 # Tune every _QUICK_BLOCK steps for _QUICK_STEPS steps after a rescaling, then every _BLOCK.
 _QUICK_BLOCK, _QUICK_STEPS, _BLOCK = 4, 40, 20

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.compute.devices import precise
-from bdlrun.core.gradients import PosteriorGradients
-from bdlrun.core.problem import Problem
+from bdlrun.backends.gradients import PosteriorGradients
+from bdlrun.core.devices import precise
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import curvature
+from bdlrun.problem import Problem
 
 # Limits on minibatch noise / injected noise: in a typical noisy direction, and averaged over all
 # coordinates. The _AVERAGE_ limits bound the relative excess of the sampled variance.

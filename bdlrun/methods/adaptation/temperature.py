@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from bdlrun.text.remarks import Remark
+from bdlrun.core.remarks import Remark
 
 _TOLERANCE, _STANDARD_ERRORS, _FEWEST_READINGS = 0.2, 3, 10
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from bdlrun.checks import enough_budget, positive, setting
-from bdlrun.compute.devices import sharing_cores
-from bdlrun.compute.randomness import derive
+from bdlrun.core.devices import sharing_cores
+from bdlrun.core.randomness import derive
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import curvature
 from bdlrun.methods.adaptation.arrival import Climber, usable_allowance
@@ -20,7 +21,6 @@ from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.training import warm_start
 from bdlrun.methods.training.batches import Batches
 from bdlrun.methods.training.trainer import Trainer, Training
-from bdlrun.text.remarks import Remark
 
 _VALUES_AT_ONCE = 20_000_000
 _DRAWS_OF_A_SNAPSHOT = 16

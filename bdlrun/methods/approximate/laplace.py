@@ -16,18 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bdlrun.backends import gauss_newton
 from bdlrun.checks import one_of, positive, setting
-from bdlrun.compute.randomness import derive
-from bdlrun.core import gauss_newton
-from bdlrun.core.problem import Problem
+from bdlrun.core.network.slots import Slot
+from bdlrun.core.randomness import derive
+from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
 from bdlrun.methods.approximate.fitted import FitState, Fitted
 from bdlrun.methods.base import Draws, Plan, Report
 from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.methods.training.schedule import kept_for_climb
-from bdlrun.network.slots import Slot
 from bdlrun.priors import Gaussian
-from bdlrun.text.wording import listed
+from bdlrun.problem import Problem
 
 # Numbers of parameters, and the longest side of a matrix in the Kronecker form.
 _FULL_UP_TO, _ALL_WEIGHTS_UP_TO, _FULL_AT_MOST, _LONGEST_SIDE = 3000, 30_000, 20_000, 5000

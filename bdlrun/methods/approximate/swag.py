@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from bdlrun.checks import at_least, auto_or_positive, setting, share
-from bdlrun.compute.randomness import derive
+from bdlrun.core.randomness import derive
+from bdlrun.core.remarks import Remark
 from bdlrun.methods.adaptation.step_tuning import TunedStep
 from bdlrun.methods.approximate.fitted import FitState, Fitted
 from bdlrun.methods.base import Plan, Report
 from bdlrun.methods.tempering import TemperedMethod
-from bdlrun.text.remarks import Remark
 
 _STIFFEST, _FEWEST_BATCHES = 1.0, 8
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from bdlrun.checks import auto_or_positive, setting
-from bdlrun.compute.randomness import derive_on
+from bdlrun.core.randomness import derive_on
+from bdlrun.core.remarks import Remark
 from bdlrun.methods.approximate.fitted import FitState, Fitted
 from bdlrun.methods.base import Plan
-from bdlrun.text.remarks import Remark
 
 # In nats for each row.
 _FAR_WORSE = 0.5

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.core.pace import seconds_for_a_step, seconds_for_an_epoch
-from bdlrun.core.problem import Problem
+from bdlrun.backends.pace import seconds_for_a_step, seconds_for_an_epoch
+from bdlrun.core import effort
 from bdlrun.methods.adaptation.arrival import mode_is_near_the_bulk
 from bdlrun.methods.approximate.laplace import Laplace
 from bdlrun.methods.base import Method
@@ -15,9 +15,10 @@ from bdlrun.methods.mcmc.hmc import HMC
 from bdlrun.methods.mcmc.mclmc import MCLMC
 from bdlrun.methods.sgmcmc.sghmc import SGHMC
 from bdlrun.priors import Gaussian
+from bdlrun.problem import Problem
 
 # Of each chain of MCLMC. With fewer than the fewest, minibatches get further.
-_FEWEST_STEPS, _MOST_STEPS, _STEPS_BEFORE_MORE_CHAINS = 1000, 20_000, 10_000
+_FEWEST_STEPS, _STEPS_BEFORE_MORE_CHAINS = 1000, 10_000
 _FEWEST_CHAINS, _MOST_CHAINS = 2, 8
 _FEWEST_EPOCHS, _MOST_EPOCHS, _BATCH_SIZE = 100, 6000, 64
 
@@ -51,7 +52,8 @@ def choose(problem: Problem, seconds: float, budget: int | None, seed: int) -> C
         while chains > _FEWEST_CHAINS and steps_of(chains) < _STEPS_BEFORE_MORE_CHAINS:
             chains //= 2
         method = MCLMC(
-            budget=budget or chains * min(int(steps_of(chains)), _MOST_STEPS), chains=chains
+            budget=budget or chains * min(int(steps_of(chains)), effort.current().auto_steps),
+            chains=chains,
         )
         if not budget:
             method.warmup, method.most_draws, method.arrival = 0.1, 4096, "extra"

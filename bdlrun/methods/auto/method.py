@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from bdlrun.checks import at_least, positive, setting
+from bdlrun.core.remarks import Remark
 from bdlrun.methods.auto.choice import choose
 from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.tempering import TemperedMethod
-from bdlrun.text.remarks import Remark
 
 _WATCHED_ROWS = 128
 # A chain's draws that count, and how often the settling may double.

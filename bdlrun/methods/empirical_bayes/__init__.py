@@ -9,24 +9,25 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from bdlrun.compute.clock import collecting_uncounted
-from bdlrun.compute.devices import repeatable
-from bdlrun.compute.randomness import derive
-from bdlrun.core.pace import seconds_for_a_step, seconds_for_an_epoch
-from bdlrun.core.problem import Problem
-from bdlrun.kernels.timing import compiling_uncounted
+from bdlrun.backends.kernels.timing import compiling_uncounted
+from bdlrun.backends.pace import seconds_for_a_step, seconds_for_an_epoch
+from bdlrun.core import effort
+from bdlrun.core.clock import collecting_uncounted
+from bdlrun.core.devices import repeatable
+from bdlrun.core.network.streamed_inputs import subset_of
+from bdlrun.core.randomness import derive
+from bdlrun.core.remarks import Remark
 from bdlrun.likelihoods.weighted import Weighted
 from bdlrun.methods.empirical_bayes import laplace_em, pilot
 from bdlrun.methods.empirical_bayes.groups import SOME_ROWS, Groups, predicts_noise
-from bdlrun.network.streamed_inputs import subset_of
 from bdlrun.priors import Prior
 from bdlrun.priors.density import open_slots
-from bdlrun.text.remarks import Remark
+from bdlrun.problem import Problem
 
 # Raise this with any change to what is learned, so that cached priors are not reused.
 VERSION = 1
 _SECONDS, _SECONDS_BESIDE_A_ROUNDS_STEPS = 10.0, 2e-3
-_MOST_ROUNDS, _FEWEST_ROUNDS, _FEWEST_ROWS, _MOST_EPOCHS = 3000, 400, 1000, 10
+_FEWEST_ROUNDS, _FEWEST_ROWS, _MOST_EPOCHS = 400, 1000, 10
 _NOISE_READINGS = 50
 # Where the noise's logarithm has the deviation s over the rows, predicting it gains s^2 nats a row.
 _NATS_FOR_A_PREDICTED_NOISE = 10.0
@@ -152,7 +153,7 @@ def _affordable(problem: Problem) -> tuple[Problem, int]:
         own = replace(own, inputs=subset_of(problem.inputs, some), targets=problem.targets[some])
         if isinstance(problem.likelihood, Weighted):
             own = own.weighted(problem.row_weights[some])
-    return own, int(np.clip(rounds_on(rows), _FEWEST_ROUNDS, _MOST_ROUNDS))
+    return own, int(np.clip(rounds_on(rows), _FEWEST_ROUNDS, effort.current().prior_rounds))
 
 
 def _affordable_epochs(problem: Problem) -> int:

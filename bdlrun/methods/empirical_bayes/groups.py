@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bdlrun.core.gauss_newton import last_layer_slots
-from bdlrun.core.problem import Problem
-from bdlrun.network.flat import FlatNetwork
-from bdlrun.network.slots import Slot
+from bdlrun.backends.gauss_newton import last_layer_slots
+from bdlrun.core.network.flat import FlatNetwork
+from bdlrun.core.network.slots import Slot
 from bdlrun.priors.density import PriorDensity
+from bdlrun.problem import Problem
 
 SOME_ROWS = 1000
 _SHARE_OF_A_STEADY_NOISE = 1e-5

@@ -11,14 +11,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bdlrun.compute.randomness import derive
-from bdlrun.core.problem import Problem
+from bdlrun.core.randomness import derive
 from bdlrun.methods.adaptation import curvature
 from bdlrun.methods.empirical_bayes.groups import Groups
 from bdlrun.methods.training.batches import Batching
 from bdlrun.methods.training.keys import Adam
 from bdlrun.methods.training.trainer import Trainer
 from bdlrun.methods.training.warm_start import best_learning_rate, with_rate
+from bdlrun.problem import Problem
 
 ROUNDS, BATCH_SIZE = 4, 64
 

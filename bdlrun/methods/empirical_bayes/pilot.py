@@ -18,10 +18,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from bdlrun.compute.devices import precise, sharing_cores
-from bdlrun.compute.randomness import derive_on
-from bdlrun.core.gradients import PosteriorGradients
-from bdlrun.core.problem import Problem
+from bdlrun.backends.gradients import PosteriorGradients
+from bdlrun.core.devices import precise, sharing_cores
+from bdlrun.core.randomness import derive_on
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation.arrival import Climb, Climber, mode_is_near_the_bulk
 from bdlrun.methods.adaptation.mclmc_tuning import MclmcTuning, scale_for
@@ -29,6 +28,7 @@ from bdlrun.methods.empirical_bayes.groups import Groups
 from bdlrun.methods.empirical_bayes.hyperprior import Hyperprior
 from bdlrun.methods.mcmc import mclmc
 from bdlrun.methods.mcmc.whole_steps import Chains
+from bdlrun.problem import Problem
 
 CHAINS, STEPS_IN_A_ROUND = 2, 10
 # In these first rounds only MCLMC's step is tuned.

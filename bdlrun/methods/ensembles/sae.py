@@ -23,7 +23,8 @@ import torch
 from torch import Tensor
 
 from bdlrun.checks import Count, auto_or_positive, positive, setting
-from bdlrun.compute.randomness import derive
+from bdlrun.core.randomness import derive
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
 from bdlrun.methods.adaptation import anchor_span
 from bdlrun.methods.base import Draws, Plan, Report, Step
@@ -33,7 +34,6 @@ from bdlrun.methods.training.keys import Adam
 from bdlrun.methods.training.schedule import Schedule
 from bdlrun.methods.training.trainer import Trainer, Training
 from bdlrun.priors.density import PriorDensity
-from bdlrun.text.remarks import Remark
 
 
 def guided_walk_step(

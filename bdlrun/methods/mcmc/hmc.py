@@ -23,10 +23,11 @@ import torch
 from torch import Tensor
 
 from bdlrun import checks
+from bdlrun.backends.gradients import Point, PosteriorGradients
 from bdlrun.checks import Count, at_least, one_of, positive, proper_share, setting, share
-from bdlrun.compute.devices import precise, sharing_cores
-from bdlrun.compute.randomness import derive
-from bdlrun.core.gradients import Point, PosteriorGradients
+from bdlrun.core.devices import precise, sharing_cores
+from bdlrun.core.randomness import derive
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import curvature
 from bdlrun.methods.adaptation.arrival import ArrivingMethod, Climb, Climber, share_of_warmup
@@ -38,7 +39,6 @@ from bdlrun.methods.mcmc import hmc_starts
 from bdlrun.methods.mcmc.particles import Populations
 from bdlrun.methods.mcmc.whole_steps import RepeatedLeapfrog
 from bdlrun.methods.tempering import TemperedMethod
-from bdlrun.text.remarks import Remark
 
 _DIVERGENT_ENERGY_ERROR = 1000.0
 # Each trajectory's epsilon varies by this share, so that a chain can leave a stiff region.

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from bdlrun.compute.randomness import derive
-from bdlrun.core.gradients import PosteriorGradients
-from bdlrun.core.problem import Problem
+from bdlrun.backends.gradients import PosteriorGradients
+from bdlrun.core.randomness import derive
 from bdlrun.methods.mcmc.particles import Populations, Transition
+from bdlrun.problem import Problem
 
 # For each iteration of the warm-up.
 _OPTIMISER_STEPS, _STAGES = 5, 2

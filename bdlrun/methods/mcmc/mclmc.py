@@ -17,10 +17,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.checks import Count, enough_budget, positive, proper_share, setting
-from bdlrun.compute.devices import precise, sharing_cores
-from bdlrun.compute.randomness import derive, derive_on
-from bdlrun.core.gradients import PosteriorGradients
+from bdlrun.core.devices import precise, sharing_cores
+from bdlrun.core.randomness import derive, derive_on
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.adaptation.arrival import ArrivingMethod, Climb, Climber, share_of_warmup
 from bdlrun.methods.adaptation.mclmc_tuning import MclmcTuning, rescalings
@@ -28,7 +29,6 @@ from bdlrun.methods.adaptation.temperature import Readings
 from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.mcmc.whole_steps import Chains, RepeatedMclmc
 from bdlrun.methods.tempering import TemperedMethod
-from bdlrun.text.remarks import Remark
 
 _STEPS_AT_ONCE, _NOISE_AT_ONCE = 100, 20_000_000
 _GRADIENTS_FOR_A_CHAIN, _MOST_CHAINS, _READINGS = 10_000, 8, 20

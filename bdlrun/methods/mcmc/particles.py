@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.compute.devices import precise, sharing_cores
-from bdlrun.core.gradients import Point, PosteriorGradients
-from bdlrun.core.problem import Problem
+from bdlrun.backends.gradients import Point, PosteriorGradients
+from bdlrun.core.devices import precise, sharing_cores
 from bdlrun.errors import NonFiniteError
+from bdlrun.problem import Problem
 
 # HMC's `Transition`, which is handed in because HMC may itself start from particles.
 Transition = Callable[..., tuple[Point, Tensor, Tensor]]

@@ -13,13 +13,13 @@ import numpy as np
 from scipy.special import logsumexp
 
 from bdlrun.checks import at_least, positive, proper_share, setting
-from bdlrun.compute.randomness import derive
+from bdlrun.core.randomness import derive
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Draws, Plan, Report, Step, Table
 from bdlrun.methods.mcmc.hmc import Transition
 from bdlrun.methods.mcmc.particles import Populations
 from bdlrun.methods.tempering import TemperedMethod
-from bdlrun.text.remarks import Remark
 
 _FEW_ANCESTORS, _DISAGREEING = 3, 1.0
 _PARTICLES_FOR_A_PARAMETER = 4

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.backends.replay import Replay
-from bdlrun.core.gradients import PosteriorGradients
 from bdlrun.methods.adaptation.temperature import configurational_temperature
 
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from bdlrun.backends.compiling import clones
 from bdlrun.checks import Count, at_least, auto_or_positive, enough_budget, positive, setting
-from bdlrun.compute.devices import precise, sent_to, sharing_cores
-from bdlrun.compute.randomness import derive, derive_on
+from bdlrun.core.devices import precise, sent_to, sharing_cores
+from bdlrun.core.randomness import derive, derive_on
+from bdlrun.core.remarks import Remark
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import step_tuning
 from bdlrun.methods.adaptation.arrival import Climber, share_of_warmup, usable_allowance
@@ -22,7 +23,6 @@ from bdlrun.methods.base import Draws, Plan, Report, Step
 from bdlrun.methods.sgmcmc.whole_epochs import RepeatedUpdate
 from bdlrun.methods.training import warm_start
 from bdlrun.methods.training.trainer import Trainer, Training
-from bdlrun.text.remarks import Remark
 
 # In lifetimes of the momentum. If the step size changes faster than the momentum can follow, the
 # chain runs too hot.

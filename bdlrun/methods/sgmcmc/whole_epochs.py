@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from bdlrun.backends.compiling import Tensors
+from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.backends.replay import Replay
-from bdlrun.core.gradients import PosteriorGradients
 from bdlrun.methods.adaptation.curvature import along, from_axes
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.compute.randomness import derive
-from bdlrun.core.problem import Problem
+from bdlrun.core.randomness import derive
+from bdlrun.problem import Problem
 
 
 class Batching(NamedTuple):

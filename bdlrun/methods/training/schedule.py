@@ -1,9 +1,9 @@
 """A training of so many epochs, divided between Adam and the climb."""
 
-from bdlrun.core.problem import Problem
 from bdlrun.methods.adaptation.arrival import Climber, usable_allowance
 from bdlrun.methods.training.keys import Adam
 from bdlrun.methods.training.trainer import Trainer, Training
+from bdlrun.problem import Problem
 
 
 def kept_for_climb(problem: Problem, epochs: int, mode: str) -> int:

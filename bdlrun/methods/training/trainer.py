@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 
 from bdlrun.backends.replay import Replay
-from bdlrun.compute import subnormals
-from bdlrun.compute.devices import precise, sent_to, sharing_cores
-from bdlrun.compute.randomness import derive
-from bdlrun.core.problem import Problem
+from bdlrun.core import subnormals
+from bdlrun.core.devices import precise, sent_to, sharing_cores
+from bdlrun.core.network.streamed_inputs import subset_of
+from bdlrun.core.randomness import derive
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.adaptation.arrival import Climb, Climber
 from bdlrun.methods.training import adam
 from bdlrun.methods.training.batches import Batches, Batching
 from bdlrun.methods.training.keys import Adam
-from bdlrun.network.streamed_inputs import subset_of
+from bdlrun.problem import Problem
 
 # The log Bayes factor by which held-out rows must prefer an earlier epoch to the finished fit.
 # Among a hundred epochs, one suits a few rows better by chance.

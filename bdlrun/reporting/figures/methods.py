@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from bdlrun.core.escaping import for_figure
 from bdlrun.reporting.figures import canvas
-from bdlrun.text.escaping import for_figure
 
 Lines = Mapping[str, tuple[np.ndarray, np.ndarray]]
 _MARKERS, _DASHES, _HEIGHT = "os^", ("-", "--", ":"), 4.4

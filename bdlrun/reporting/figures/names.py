@@ -9,7 +9,7 @@ from itertools import accumulate
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-from bdlrun.text.escaping import for_figure
+from bdlrun.core.escaping import for_figure
 
 _NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 _FONT_SIZE = 100

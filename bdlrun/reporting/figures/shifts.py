@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
+from bdlrun.core.escaping import for_figure
 from bdlrun.reporting.figures import canvas
-from bdlrun.text.escaping import for_figure
 
 
 @canvas.styled()

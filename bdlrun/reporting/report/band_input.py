@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from bdlrun.core.wording import listed
 from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
-from bdlrun.text.wording import listed
 
 _ROWS_TO_CHOOSE_BY = 2000
 _VALUES_OF_A_QUANTITY = 5

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.files.atomic import write_atomically
+from bdlrun.core.atomic_files import write_atomically
+from bdlrun.core.wording import labelled
 from bdlrun.metrics import classification, regression
 from bdlrun.metrics.resolution import reference_error
 from bdlrun.reporting.figures import methods
@@ -21,7 +22,6 @@ from bdlrun.reporting.tables.notes import label, limits_of, notes_under, warning
 from bdlrun.reporting.tables.summary import Summary
 from bdlrun.reporting.tables.summary_formats import summary_grid, summary_notes
 from bdlrun.runs.files import write_csv
-from bdlrun.text.wording import labelled
 
 _MOST_PROBLEMS_DRAWN, _POINTS, _BINS, _FEWEST_IN_A_BIN = 6, 40, 10, 10
 

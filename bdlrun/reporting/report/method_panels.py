@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from bdlrun.compute.randomness import derive
+from bdlrun.core.randomness import derive
 from bdlrun.methods.ensembles.sae import SAE, replayed_anchors, simulated_anchors
 from bdlrun.metrics.resolution import reference_error
 from bdlrun.priors.density import PriorDensity, WithNoise

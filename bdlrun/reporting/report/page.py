@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bdlrun.core.atomic_files import write_atomically
+from bdlrun.core.wording import flaw_of
 from bdlrun.data.dataset import Dataset
-from bdlrun.files.atomic import write_atomically
 from bdlrun.reporting.report import tables as report_tables
 from bdlrun.reporting.report.band_input import band_input
 from bdlrun.reporting.terminal import arrival_warnings, other_warnings
@@ -14,11 +15,10 @@ from bdlrun.reporting.titles import data_title
 from bdlrun.runs.result import Result
 from bdlrun.settings import ReportSettings
 from bdlrun.settings.conf_folder import method_class
-from bdlrun.text.wording import flaw_of
 
 if TYPE_CHECKING:
-    from bdlrun.core.problem import Problem
-    from bdlrun.prediction.posterior import RunPosterior
+    from bdlrun.problem import Problem
+    from bdlrun.runs.posterior import RunPosterior
 
 
 def check_report_settings(settings: ReportSettings, dataset: Dataset) -> None:

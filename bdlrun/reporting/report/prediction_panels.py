@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun.core.wording import listed
 from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
-from bdlrun.prediction.posterior import RunPosterior
 from bdlrun.reporting.figures import calibration, images, regression
 from bdlrun.reporting.report.band_input import band_input, has_bands, input_name
 from bdlrun.reporting.report.metric_meanings import percent
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.reporting.report.predictive_slice import predictive_slice, typical_row
+from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.result import Result
-from bdlrun.text.wording import listed
 
 _IMAGES_SHOWN = 8
 _MOST_POINTS = 500

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from bdlrun.compute.devices import exact_arithmetic
-from bdlrun.compute.randomness import derive
+from bdlrun.core.devices import exact_arithmetic
+from bdlrun.core.network.streamed_inputs import Inputs
+from bdlrun.core.randomness import derive
 from bdlrun.data.dataset import Dataset
-from bdlrun.evaluation.scorers.several import SeveralScorer
-from bdlrun.evaluation.scorers.values import ValueScorer
-from bdlrun.network.streamed_inputs import Inputs
-from bdlrun.prediction.posterior import RunPosterior
+from bdlrun.metrics.scorers.several import SeveralScorer
+from bdlrun.metrics.scorers.values import ValueScorer
 from bdlrun.reporting.report.band_input import some_training_rows
+from bdlrun.runs.posterior import RunPosterior
 
 _GRID_POINTS = 100
 _MOST_DRAWS = 500

@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.compute.devices import exact_arithmetic
-from bdlrun.core.problem import Problem
+from bdlrun.core.devices import exact_arithmetic
 from bdlrun.data import Dataset
 from bdlrun.likelihoods import Likelihood
 from bdlrun.likelihoods.base import Several
-from bdlrun.prediction.posterior import RunPosterior
+from bdlrun.problem import Problem
 from bdlrun.reporting.figures.names import fitted
 from bdlrun.reporting.figures.prior import prior_beside_posterior
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.reporting.report.predictive_slice import some_outputs
+from bdlrun.runs.posterior import RunPosterior
 
 _MOST_DRAWS, _MOST_ROWS, _MULTIPLICATIONS = 100, 200, 2e10
 # The prior's spread of the mean, over that of the targets.

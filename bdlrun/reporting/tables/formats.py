@@ -8,6 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from bdlrun.core.escaping import for_markdown
+from bdlrun.core.wording import labelled
 from bdlrun.reporting.estimates import Estimate
 from bdlrun.reporting.tables.comparison import Comparison
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, latex_text, markdown_table
@@ -15,8 +17,6 @@ from bdlrun.reporting.tables.notes import label, notes_under, warnings_under
 from bdlrun.reporting.tables.ranking import Contender
 from bdlrun.reporting.tables.settings import setting_text
 from bdlrun.reporting.terminal import make_table, print_remarks
-from bdlrun.text.escaping import for_markdown
-from bdlrun.text.wording import labelled
 
 _COSTS = ("draws", "passes", "seconds")
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from bdlrun.core.escaping import for_latex, for_markdown
 from bdlrun.reporting.tables.notes import in_print
-from bdlrun.text.escaping import for_latex, for_markdown
 
 LATEX_PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx, a wide table shrinks to fit.
 \providecommand{\resizebox}[3]{#3}

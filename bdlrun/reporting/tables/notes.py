@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from bdlrun.core.remarks import Remark
 from bdlrun.metrics.resolution import DISTANCES
 from bdlrun.reporting.estimates import LEVEL
 from bdlrun.reporting.tables.comparison import Comparison
 from bdlrun.reporting.tables.ranking import Contender, Marks
 from bdlrun.reporting.tables.settings import assignments, grouped, unusual_settings
 from bdlrun.runs.result import Result
-from bdlrun.text.remarks import Remark
 
 _BEST = (
     "A mean is marked as the best (*, or bold) if it leads every other by a paired t-test at "

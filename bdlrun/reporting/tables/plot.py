@@ -4,12 +4,12 @@ import io
 
 from matplotlib.figure import Figure
 
+from bdlrun.core.escaping import for_figure
+from bdlrun.core.wording import labelled
 from bdlrun.reporting.estimates import Estimate
 from bdlrun.reporting.figures.canvas import logarithmic_x, styled
 from bdlrun.reporting.tables.comparison import Comparison, Row
 from bdlrun.reporting.tables.notes import label
-from bdlrun.text.escaping import for_figure
-from bdlrun.text.wording import labelled
 
 _MARKERS = "osD^vP<>"
 _MOST_NUMBERED_ROWS = 30

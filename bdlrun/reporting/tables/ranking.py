@@ -5,11 +5,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from bdlrun.core.wording import NOT_ARRIVED, NOT_VALID, has_arrived, is_valid_sampler
 from bdlrun.metrics.resolution import DISTANCES, bounds, main_distance, reference_error
 from bdlrun.reporting.estimates import Estimate, Losses, leaders
 from bdlrun.reporting.tables.settings import Settings, deciding_draws, grouped, method_name, varies
 from bdlrun.runs.result import Result
-from bdlrun.text.wording import NOT_ARRIVED, NOT_VALID, has_arrived, is_valid_sampler
 
 Metrics = Mapping[str, float]
 

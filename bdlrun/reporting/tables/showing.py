@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from bdlrun.files.atomic import write_atomically
+from bdlrun.core.atomic_files import write_atomically
 from bdlrun.reporting.tables.comparison import Comparison, compare
 from bdlrun.reporting.tables.formats import as_csv_rows, as_latex, as_markdown, print_comparison
 from bdlrun.reporting.tables.summary import Summary, summarise

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from bdlrun.files.atomic import write_atomically
+from bdlrun.core.atomic_files import write_atomically
+from bdlrun.core.wording import counted
 from bdlrun.metrics.resolution import bounds
 from bdlrun.reporting.estimates import Losses
 from bdlrun.reporting.tables.formats import Cell, score_text
@@ -15,7 +16,6 @@ from bdlrun.reporting.tables.settings import grouped
 from bdlrun.reporting.tables.summary import Entry, Summary
 from bdlrun.reporting.tables.verdict import by_one_score
 from bdlrun.runs.files import write_csv
-from bdlrun.text.wording import counted
 
 TITLE, _SCORE = "Total variation to the posterior", "total_variation"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bdlrun.checks import flatten
+from bdlrun.core.wording import counted
 from bdlrun.errors import UsageError
 from bdlrun.reporting.tables.comparison import Comparison, Row
 from bdlrun.reporting.tables.datasets import datasets_of, expected_folds
@@ -21,7 +22,6 @@ from bdlrun.reporting.tables.settings import (
     varying_keys,
 )
 from bdlrun.runs.identity import problem_part
-from bdlrun.text.wording import counted
 
 _HEADLINES = (
     "teacher_kl",

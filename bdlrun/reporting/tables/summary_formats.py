@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from bdlrun.files.atomic import write_atomically
+from bdlrun.core.atomic_files import write_atomically
 from bdlrun.reporting.tables.formats import Cell, print_grid, score_text
 from bdlrun.reporting.tables.markup import LATEX_PREAMBLE, latex_table, markdown_table
 from bdlrun.reporting.tables.notes import label, notes_on_ranking

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from bdlrun.core.wording import counted
 from bdlrun.reporting.tables.comparison import RANKED_BY, Comparison
 from bdlrun.reporting.tables.formats import figures
 from bdlrun.reporting.tables.notes import label
 from bdlrun.reporting.tables.ranking import Contender, are_comparable, marks_for
 from bdlrun.reporting.tables.summary import Entry, Summary
-from bdlrun.text.wording import counted
 
 _SCORES = {
     "teacher_kl": "the least KL from the teacher",

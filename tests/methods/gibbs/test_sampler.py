@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bdlrun.compute.devices import thread_limit
+from bdlrun.core.devices import thread_limit
 from bdlrun.errors import UsageError
 from bdlrun.methods import Gibbs
 from bdlrun.methods.mcmc.gibbs import choice

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from bdlrun.core.wording import listed
 from bdlrun.data.reading import decoding, expect
 from bdlrun.errors import UsageError
-from bdlrun.text.wording import listed
 
 REMEDY = "Save it as CSV in UTF-8, or as .xlsx."
 _CODECS: dict[bytes, Any] = {

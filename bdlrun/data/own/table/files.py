@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+from bdlrun.core.wording import counted, listed
 from bdlrun.data.own.table import delimited, formats, text, workbook
 from bdlrun.data.own.table.cells import Row, Rows, as_text, counts_up, key, quoted, tidy
 from bdlrun.data.own.table.header import Header, filled_width, find_header, sample, usual
@@ -14,7 +15,6 @@ from bdlrun.data.own.table.numbers import readings
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.own.table.table import Table
 from bdlrun.errors import UsageError
-from bdlrun.text.wording import counted, listed
 
 _NUMBER_WITH_A_COMMA = re.compile(r"\W{0,2}\d+(?:(?:\.\d{3})*,\d+|,\d{3}\.\d+)\W{0,2}")
 

@@ -5,11 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from bdlrun.core.wording import counted, listed
 from bdlrun.data.dataset import Dataset, Scaling, Split
 from bdlrun.data.own.table.cells import Column, as_text, key, quoted
 from bdlrun.data.own.table.dates import date_text
 from bdlrun.data.own.table.decisions import override
-from bdlrun.data.own.table.encoding import (
+from bdlrun.data.own.table.limits import check_encoded_size
+from bdlrun.data.own.table.table import Table
+from bdlrun.data.own.table.values import is_missing
+from bdlrun.data.preparation import is_constant, standardize
+from bdlrun.data.splitting import gap_of
+from bdlrun.errors import UsageError
+from bdlrun.preprocessing.columns import (
     CategoryInput,
     DateInput,
     Kind,
@@ -17,14 +24,7 @@ from bdlrun.data.own.table.encoding import (
     TableEncoding,
     Values,
 )
-from bdlrun.data.own.table.limits import check_encoded_size
-from bdlrun.data.own.table.table import Table
-from bdlrun.data.own.table.values import is_missing
-from bdlrun.data.preparation import is_constant, standardize
-from bdlrun.data.splitting import gap_of
-from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
-from bdlrun.text.wording import counted, listed
 
 
 def encode_rows(

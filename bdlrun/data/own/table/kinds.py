@@ -3,14 +3,14 @@
 import re
 from collections import Counter
 
+from bdlrun.core.wording import listed
 from bdlrun.data.own.table.cells import Cell, Column, is_date, key, missing_keys, quoted, tidy
 from bdlrun.data.own.table.dates import date_order, date_readings
 from bdlrun.data.own.table.decisions import Choice, UndecidedError
-from bdlrun.data.own.table.encoding import CategoryInput, DateInput, Kind, NumberInput
 from bdlrun.data.own.table.numbers import is_plain_number, readings
 from bdlrun.data.own.table.values import missing_in
+from bdlrun.preprocessing.columns import CategoryInput, DateInput, Kind, NumberInput
 from bdlrun.settings import TableSettings
-from bdlrun.text.wording import listed
 
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(?:.*[ _.-])?(?:id|uid|key|idx|no\.?|nr\.?)|index|row|row.?(?:number|num)|#|unnamed: \d+)"

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from bdlrun.core.wording import listed
 from bdlrun.data.own.table.cells import Column, key, quoted
 from bdlrun.data.own.table.decisions import UndecidedError, for_all
 from bdlrun.data.own.table.numbers import readings
 from bdlrun.data.own.table.table import Table
-from bdlrun.text.wording import listed
 
 # A column's first cell that needs a "point" or a "comma", and its first that reads both ways,
 # under the sign that it holds: "." for 1.234 and "," for 1,234.

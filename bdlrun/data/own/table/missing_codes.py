@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from bdlrun.core.wording import counted, listed
 from bdlrun.data.own.table.cells import as_text, key, quoted
 from bdlrun.data.own.table.decisions import UndecidedError, override
-from bdlrun.data.own.table.encoding import Kind, NumberInput, Values
+from bdlrun.preprocessing.columns import Kind, NumberInput, Values
 from bdlrun.settings import TableSettings
-from bdlrun.text.wording import counted, listed
 
 # What people choose for a code: a round negative number, nines, one digit again and again, or the
 # end of a 16-bit range.

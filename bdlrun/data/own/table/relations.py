@@ -6,19 +6,19 @@ from itertools import pairwise
 
 import numpy as np
 
+from bdlrun.core.wording import counted, listed
 from bdlrun.data.dataset import Split
 from bdlrun.data.own.table.cells import Column, key, missing_keys, quoted
 from bdlrun.data.own.table.dates import lenient_dates
 from bdlrun.data.own.table.decisions import UndecidedError
-from bdlrun.data.own.table.encoding import Kind, NumberInput
 from bdlrun.data.own.table.identifiers import group_numbers, repeated_identifiers
 from bdlrun.data.own.table.kinds import date_kind, name_words, number_kind
 from bdlrun.data.own.table.numbers import is_plain_number
 from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import value_reader
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.columns import Kind, NumberInput
 from bdlrun.settings import TableSettings
-from bdlrun.text.wording import counted, listed
 
 # Between the rows' places and their places once sorted. A log has some entries out of order.
 _CORRELATION_OF_AN_ORDER = 0.98

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import groupby
 
+from bdlrun.core.wording import listed
 from bdlrun.data.own.table.cells import Column, counts_up, key, missing_keys, quoted
 from bdlrun.data.own.table.decisions import UndecidedError, for_all
-from bdlrun.data.own.table.encoding import CategoryInput, Kind
 from bdlrun.data.own.table.kinds import (
     check_label_count,
     date_kind,
@@ -18,8 +18,8 @@ from bdlrun.data.own.table.kinds import (
 from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import missing_in
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.columns import CategoryInput, Kind
 from bdlrun.settings import TableSettings
-from bdlrun.text.wording import listed
 
 _FEWEST_ROWS_OF_A_SORTED_CLASS = 5
 _IGNORED = "named in dataset.ignore"

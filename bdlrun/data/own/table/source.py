@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from bdlrun.core.wording import counted, listed
 from bdlrun.data.dataset import Dataset, RawDataset, Split, Task
 from bdlrun.data.own.table import limits, totals
 from bdlrun.data.own.table.cells import Column, as_text, quoted
 from bdlrun.data.own.table.decisions import UndecidedError, decided
-from bdlrun.data.own.table.encoding import CategoryInput, Kind, NumberInput, Values
 from bdlrun.data.own.table.files import open_like, open_table
 from bdlrun.data.own.table.fitting import encode_rows, spelling_note, texts_of
 from bdlrun.data.own.table.kinds import check_label_count, number_kind
@@ -26,8 +26,8 @@ from bdlrun.data.provenance import identify
 from bdlrun.data.reading import existing_file
 from bdlrun.data.splitting import middle_rows, rows_in_share, set_test_rows_aside
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.columns import CategoryInput, Kind, NumberInput, Values
 from bdlrun.settings import TableSettings
-from bdlrun.text.wording import counted, listed
 
 
 @dataclass(frozen=True)

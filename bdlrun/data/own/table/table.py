@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun.core.wording import counted, listed
 from bdlrun.data.own.table.cells import Column, Rows, frame_rows, key, quoted, tidy
 from bdlrun.data.own.table.options import FileOptions
 from bdlrun.errors import UsageError
-from bdlrun.text.wording import counted, listed
 
 
 @dataclass

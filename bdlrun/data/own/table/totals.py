@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from bdlrun.core.wording import listed
 from bdlrun.data.own.table.cells import Cell, Column, key, quoted
-from bdlrun.data.own.table.encoding import Values
 from bdlrun.data.own.table.numbers import readings
 from bdlrun.errors import UsageError
-from bdlrun.text.wording import listed
+from bdlrun.preprocessing.columns import Values
 
 _LABEL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
 # Spreadsheets label a subtotal with its group, as in "North Total".

@@ -7,10 +7,10 @@ import numpy as np
 from bdlrun.data.own.table.cells import Column, key, missing_keys, tidy
 from bdlrun.data.own.table.dates import date_order, read_dates
 from bdlrun.data.own.table.decisions import for_all
-from bdlrun.data.own.table.encoding import DateInput, Kind, NumberInput, Values
 from bdlrun.data.own.table.marks import decimal_marks
 from bdlrun.data.own.table.numbers import read_numbers
 from bdlrun.data.own.table.table import Table
+from bdlrun.preprocessing.columns import DateInput, Kind, NumberInput, Values
 
 
 def value_reader(

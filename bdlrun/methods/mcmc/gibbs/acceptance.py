@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from bdlrun.core.remarks import Remark
 from bdlrun.methods.base import Table
 from bdlrun.methods.mcmc.gibbs.blocks import Blocks
-from bdlrun.text.remarks import Remark
 
 # With fewer sweeps, a healthy block too may go without an acceptance.
 _SWEEPS_TO_JUDGE = 100

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from bdlrun.network.flat import FlatNetwork, Slot
+from bdlrun.core.network.flat import FlatNetwork, Slot
 
 
 @dataclass(frozen=True)

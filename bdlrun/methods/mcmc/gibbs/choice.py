@@ -6,15 +6,15 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
+from bdlrun.backends.kernels.gpu.layout import WIDEST_TILE, Shape
 from bdlrun.backends.recognition import recognise
-from bdlrun.compute.devices import wait_for
+from bdlrun.core.devices import wait_for
+from bdlrun.core.kernel_layout import BERNOULLI, POISSON, Mlp
+from bdlrun.core.wording import duration
 from bdlrun.errors import UsageError
-from bdlrun.kernels.gpu.layout import WIDEST_TILE, Shape
-from bdlrun.kernels.layout import BERNOULLI, POISSON, Mlp
 from bdlrun.methods.mcmc.gibbs.engine import Engine, SweepRule
 from bdlrun.methods.mcmc.gibbs.torch_engine import TorchEngine
 from bdlrun.methods.mcmc.gibbs.triton_check import Trial, disagreement
-from bdlrun.text.wording import duration
 
 _SLOW_SWEEP_SECONDS = 10.0
 _ROWS_TO_TIME = 256

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from bdlrun.core.problem import Problem
-from bdlrun.kernels.cpu.curves import NODES
-from bdlrun.kernels.cpu.forward import Features, PackedBytes, gather_transposed
-from bdlrun.kernels.cpu.sweep import ROWS_AT_ONCE, Cache
-from bdlrun.kernels.layout import Mlp
-from bdlrun.kernels.simd.buffers import aligned_zeros
-from bdlrun.kernels.simd.lanes import LANES
+from bdlrun.backends.kernels.cpu.curves import NODES
+from bdlrun.backends.kernels.cpu.forward import Features, PackedBytes, gather_transposed
+from bdlrun.backends.kernels.cpu.sweep import ROWS_AT_ONCE, Cache
+from bdlrun.backends.kernels.simd.buffers import aligned_zeros
+from bdlrun.backends.kernels.simd.lanes import LANES
+from bdlrun.core.kernel_layout import Mlp
+from bdlrun.problem import Problem
 
 
 class TrainingTable:

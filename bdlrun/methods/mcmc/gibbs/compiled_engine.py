@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.kernels.cpu.forward import forward
-from bdlrun.kernels.cpu.sweep import Decisions, decide, score_rows, visit_nodes
-from bdlrun.kernels.layout import Mlp
-from bdlrun.kernels.simd.buffers import share_out
+from bdlrun.backends.kernels.cpu.forward import forward
+from bdlrun.backends.kernels.cpu.sweep import Decisions, decide, score_rows, visit_nodes
+from bdlrun.backends.kernels.simd.buffers import share_out
+from bdlrun.core.kernel_layout import Mlp
 from bdlrun.methods.mcmc.gibbs.compiled_batch import CompiledBatch, TrainingTable
 from bdlrun.methods.mcmc.gibbs.engine import Sweep, SweepRule
 

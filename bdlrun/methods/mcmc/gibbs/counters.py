@@ -7,7 +7,7 @@ follows from the seed, a purpose and a position, so nothing is carried from one 
 import torch
 from torch import Tensor
 
-from bdlrun.compute.randomness import derive
+from bdlrun.core.randomness import derive
 
 # The unsigned constants, as the int64 with the same bits.
 _STEP, _FIRST, _SECOND = (

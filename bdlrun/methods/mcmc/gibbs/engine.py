@@ -5,8 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from bdlrun.core.problem import Problem
 from bdlrun.methods.mcmc.gibbs.blocks import Blocks
+from bdlrun.problem import Problem
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bdlrun.compute.randomness import derive
+from bdlrun.core.randomness import derive
 
 
 class SweepBatches:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.compute.devices import precise, sent_to
-from bdlrun.compute.randomness import derive
+from bdlrun.core.devices import precise, sent_to
+from bdlrun.core.randomness import derive
 from bdlrun.methods.mcmc.gibbs.counters import Streams
 from bdlrun.methods.mcmc.gibbs.engine import SweepRule
 from bdlrun.methods.mcmc.gibbs.minibatches import SweepBatches

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from bdlrun import checks
 from bdlrun.checks import Count, at_least, one_of, positive, proper_share, setting
-from bdlrun.compute.devices import precise, sharing_cores
+from bdlrun.core.devices import precise, sharing_cores
+from bdlrun.core.remarks import Remark
+from bdlrun.core.wording import NOT_VALID
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.adaptation.arrival import ArrivingMethod, Climb, Climber, share_of_warmup
 from bdlrun.methods.base import Draws, Plan, Report, Step
@@ -34,8 +36,6 @@ from bdlrun.methods.tempering import TemperedMethod
 from bdlrun.methods.training.batches import Batching
 from bdlrun.methods.training.keys import Adam
 from bdlrun.methods.training.trainer import Trainer, Training
-from bdlrun.text.remarks import Remark
-from bdlrun.text.wording import NOT_VALID
 
 _INVALID_SAMPLER = Remark(
     "invalid_sampler",

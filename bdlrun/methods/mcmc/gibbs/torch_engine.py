@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.compute.devices import precise
+from bdlrun.core.devices import precise
+from bdlrun.core.network.flat import Stage
 from bdlrun.methods.mcmc.gibbs.engine import Sweep, SweepRule
-from bdlrun.network.flat import Stage
 
 
 class TorchEngine:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.compute.devices import exact_arithmetic
-from bdlrun.compute.randomness import derive
+from bdlrun.core.devices import exact_arithmetic
+from bdlrun.core.randomness import derive
 from bdlrun.methods.mcmc.gibbs.engine import Engine, SweepRule
 from bdlrun.methods.mcmc.gibbs.torch_engine import TorchEngine
 

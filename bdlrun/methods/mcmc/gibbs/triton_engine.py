@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.kernels.gpu.layout import Chain, Shape, Tables
-from bdlrun.kernels.gpu.sweep import LAUNCH_OPTIONS, as_constants, sweep_chains
-from bdlrun.kernels.layout import Mlp
+from bdlrun.backends.kernels.gpu.layout import Chain, Shape, Tables
+from bdlrun.backends.kernels.gpu.sweep import LAUNCH_OPTIONS, as_constants, sweep_chains
+from bdlrun.core.kernel_layout import Mlp
 from bdlrun.methods.mcmc.gibbs.engine import Sweep, SweepRule
 
 _WORK_PER_STEP = 100_000_000  # rows times blocks

@@ -1,0 +1,124 @@
+"""The Gauss-Newton curvature of the log-likelihood, as the rows of its square root."""
+
+import textwrap
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.func import functional_call, grad, jacrev, vmap
+
+from bdlrun.core.network import linearised, shared_noise
+from bdlrun.core.network.flat import FlatNetwork
+from bdlrun.core.network.slots import Slot
+from bdlrun.core.network.weights import last_layer
+from bdlrun.likelihoods import Categorical, Likelihood
+from bdlrun.likelihoods.weighted import Weighted
+from bdlrun.problem import Problem
+
+_VALUES_AT_ONCE = 8_000_000
+
+
+def obstacle_to_linearising(network: FlatNetwork) -> str | None:
+    centres = network.trial_draws()[:1]
+    try:
+        network.outputs(1.1 * centres, network.example[:2], centres)
+    except RuntimeError as error:
+        reason = textwrap.shorten(str(error), 200).rstrip(".")
+        return f"torch has neither a forward nor a second derivative for it ({reason})"
+    return None
+
+
+def last_layer_slots(problem: Problem) -> list[Slot]:
+    network = problem.network
+    own = {
+        network.whole.slots[name].name
+        for name in last_layer(network.whole.module, network.example[:2])
+        if name in network.whole.slots
+    }
+    return [slot for slot in network.slots if slot.name in (*own, shared_noise.NAME)]
+
+
+def root_rows(
+    problem: Problem,
+    theta: Tensor,
+    slots: list[Slot],
+    directions: int,
+    rng: np.random.Generator,
+) -> Iterator[list[Tensor]]:
+    """For some training rows at a time, a tensor `[rows x directions, *shape]` for each slot.
+
+    The curvature is the sum of their outer products: exactly, if there is a direction for each
+    output, and else in expectation. Where the log-likelihood is not concave in the outputs, as for
+    a predicted noise, only its concave part counts. This is a pass for each direction.
+    """
+    network, whole, outputs = problem.network, problem.network.whole, problem.likelihood.outputs
+    values = {slot.name: theta[slot.span].view(slot.shape) for slot in network.slots}
+
+    def along_root(chosen: list[Tensor], row: Tensor, root: Tensor) -> Tensor:
+        own = values | {slot.name: each for slot, each in zip(slots, chosen, strict=True)}
+        tensors = {name: own[slot.name] for name, slot in whole.slots.items()}
+        return root @ functional_call(whole.module, tensors, (row[None],), tie_weights=False)[0]
+
+    chosen, jacobian = [values[slot.name] for slot in slots], jacrev(along_root)
+    size = directions * max(sum(map(torch.numel, chosen)), network.row_cost.values)
+    can_batch = network.can_batch and network.takes_transforms
+    at_once = max(1, _VALUES_AT_ONCE // max(size, outputs**2)) if can_batch else 1
+    chunks = problem.inputs.split(at_once), problem.targets.split(at_once)
+    for inputs, targets in zip(*chunks, strict=True):
+        at = network.outputs(theta[None], inputs)[0].detach()
+        if directions < outputs:
+            roots = _folded(_quick_roots(problem.likelihood, at, targets), directions, rng)
+        else:
+            roots = _roots(problem.likelihood, at, targets)
+        if len(inputs) > 1:
+            slopes = [
+                each.flatten(0, 1) for each in vmap(jacobian, (None, 0, 0))(chosen, inputs, roots)
+            ]
+        else:
+            with linearised.plain_kernels():
+                if network.takes_transforms:
+                    slopes = jacobian(chosen, inputs[0], roots[0])
+                else:
+                    slopes = _by_backward_passes(network, theta, slots, inputs[0], roots[0])
+        problem.rows_seen += len(inputs) * directions
+        yield slopes
+
+
+@torch.enable_grad()
+def _by_backward_passes(
+    network: FlatNetwork, theta: Tensor, slots: list[Slot], row: Tensor, root: Tensor
+) -> list[Tensor]:
+    """What `jacrev` gives for one row: `[directions, *shape]` for each slot."""
+    values = root @ network.with_weights(theta)(row[None])[0]
+    by_slot = zip(*(linearised.slopes(each, network.parameters) for each in values), strict=True)
+    found = {slot.name: each for slot, each in zip(network.slots, by_slot, strict=True)}
+    return [torch.stack(found[slot.name]) for slot in slots]
+
+
+def _roots(likelihood: Likelihood, outputs: Tensor, targets: Tensor) -> Tensor:
+    """For each row a matrix R, such that R' R is the curvature in the outputs."""
+    slope = grad(lambda at: -likelihood.log_prob(at, targets).sum())
+    curvature = jacrev(lambda at: slope(at).sum(0))(outputs).transpose(0, 1)
+    values, vectors = torch.linalg.eigh(curvature.cpu().double())
+    return (values.clamp(min=0).sqrt()[..., None] * vectors.mT).to(outputs)
+
+
+def _quick_roots(likelihood: Likelihood, outputs: Tensor, targets: Tensor) -> Tensor:
+    """For classes, the curvature diag(p) - p p' has a root with the rows sqrt(p_c) (e_c - p)."""
+    if not isinstance(likelihood.unweighted, Categorical):
+        return _roots(likelihood, outputs, targets)
+    p = outputs.softmax(-1)
+    mass = p * targets[:, -1:] if isinstance(likelihood, Weighted) else p
+    return mass.sqrt()[..., None] * (torch.eye(p.shape[1], device=p.device) - p[:, None])
+
+
+def _folded(roots: Tensor, directions: int, rng: np.random.Generator) -> Tensor:
+    """Their rows are added up into so many, with random signs, which keeps R' R in expectation.
+
+    They are dealt out from the longest on, so that no two long ones are mixed.
+    """
+    ranks = roots.norm(dim=-1).argsort(descending=True, stable=True).argsort()
+    signs = torch.from_numpy(rng.choice([-1.0, 1.0], ranks.shape)).to(roots)
+    is_dealt = ranks[:, None] % directions == torch.arange(directions, device=roots.device)[:, None]
+    return (is_dealt * signs[:, None]) @ roots

@@ -1,0 +1,189 @@
+"""The gradient of an MLP's log-likelihood, by backpropagation over chunks of rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bdlrun.backends.kernels.cpu.activations import slope
+from bdlrun.backends.kernels.cpu.forward import (
+    biases_of,
+    forward,
+    gather_transposed,
+    units_of,
+    weights_of,
+)
+from bdlrun.backends.kernels.cpu.likelihoods import log_likelihood, replace_by_derivative
+from bdlrun.backends.kernels.simd.buffers import aligned_zeros
+from bdlrun.backends.kernels.simd.jit import inline, kernel
+from bdlrun.backends.kernels.simd.lanes import (
+    LANES,
+    Lanes,
+    first_lanes,
+    load,
+    repeat,
+    store,
+    total,
+    where,
+)
+from bdlrun.core.kernel_layout import SHARED_NOISE, Mlp
+
+CHUNK = 256
+# A row length that is no power of two spreads a tile's features over the cache's sets.
+CHUNK_STRIDE = CHUNK + 16
+
+
+class Workspace(NamedTuple):
+    """One thread's memory for a chunk of rows."""
+
+    inputs: np.ndarray
+    targets: np.ndarray  # [targets + 1, rows]: the last are the rows' weights
+    pre: np.ndarray
+    post: np.ndarray
+
+    @classmethod
+    def for_rows(cls, mlp: Mlp, rows: int) -> "Workspace":
+        units = mlp.first_unit[-1] + mlp.targets * (mlp.likelihood == SHARED_NOISE)
+        counts = mlp.widths[0], mlp.targets + 1, units, units
+        return cls(*(aligned_zeros(count, rows) for count in counts))
+
+
+@kernel
+def _add_layer_gradient(
+    mlp: Mlp, layer: int, inputs: np.ndarray, errors: np.ndarray, rows: int, gradient: np.ndarray
+) -> None:
+    """Weight (j, i) gains the sum over rows of error j times input i; four inputs share a load."""
+    last = len(inputs) - 1
+    for a in range(0, last + 1, 4):
+        xa, xb = inputs[a], inputs[min(a + 1, last)]
+        xc, xd = inputs[min(a + 2, last)], inputs[min(a + 3, last)]
+        for unit in range(len(errors)):
+            ga = gb = gc = gd = repeat(0)
+            for row in range(0, rows, LANES):
+                error = load(errors[unit], row)
+                ga += error * load(xa, row)
+                gb += error * load(xb, row)
+                gc += error * load(xc, row)
+                gd += error * load(xd, row)
+            sums = (total(ga), total(gb), total(gc), total(gd))
+            weights = weights_of(mlp, gradient, layer, unit)
+            for k in range(4):
+                if a + k <= last:
+                    weights[a + k] += sums[k]
+    for unit in range(len(errors)):
+        bias = repeat(0)
+        for row in range(0, rows, LANES):
+            bias += load(errors[unit], row)
+        biases_of(mlp, gradient, layer)[unit] += total(bias)
+
+
+@inline
+def _input_error(weights: np.ndarray, fan_in: int, errors: np.ndarray, i: int, row: int) -> Lanes:
+    error = repeat(0)
+    for unit in range(len(errors)):
+        error += weights[unit * fan_in + i] * load(errors[unit], row)
+    return error
+
+
+@kernel
+def replace_inputs_by_errors(
+    mlp: Mlp, theta: np.ndarray, inputs: np.ndarray, work: Workspace
+) -> None:
+    """For one tile, after `add_chunk`, where other layers lie below the MLP."""
+    for i in range(len(inputs)):
+        store(inputs[i], 0, _input_error(theta, len(inputs), units_of(mlp, work.pre, 0), i, 0))
+
+
+@kernel
+def _pass_errors_back(mlp: Mlp, theta: np.ndarray, layer: int, work: Workspace, rows: int) -> None:
+    """Replace the pre-activations of the layer before by their errors."""
+    errors = units_of(mlp, work.pre, layer)
+    pre, post = units_of(mlp, work.pre, layer - 1), units_of(mlp, work.post, layer - 1)
+    weights = theta[mlp.first_parameter[layer] :]
+    for row in range(0, rows, LANES):
+        for i in range(len(pre)):
+            error = _input_error(weights, len(pre), errors, i, row)
+            store(pre[i], row, error * slope(mlp.activation, load(pre[i], row), load(post[i], row)))
+
+
+@kernel
+def add_chunk(
+    mlp: Mlp,
+    theta: np.ndarray,
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    rows: int,
+    work: Workspace,
+    gradient: np.ndarray,
+) -> float:
+    """Add one chunk's gradient, and return its log-likelihood."""
+    last_layer = len(mlp.widths) - 2
+    forward(mlp, theta, inputs, np.int64(0), work.pre, work.post, rows)  # type: ignore[arg-type]
+    summed, count = 0.0, mlp.targets
+    for target in range(count):
+        outputs = work.pre[mlp.first_unit[last_layer] + target :]
+        # A shared noise is one more output, which is the same in all rows.
+        is_shared, noise = mlp.likelihood == SHARED_NOISE, len(theta) - count + target
+        for row in range(0, rows, LANES):
+            if is_shared:
+                store(outputs[count], row, repeat(theta[noise]))
+            present = first_lanes(rows - row)
+            y, weight = load(targets[target], row), load(targets[count], row)
+            summed += total(where(present, weight * log_likelihood(mlp, outputs, row, y), 0))
+            replace_by_derivative(mlp, outputs, row, y, present)
+            for k in range(0, len(outputs), count):
+                store(outputs[k], row, weight * load(outputs[k], row))
+            if is_shared:
+                gradient[noise] += total(load(outputs[count], row))
+    for layer in range(last_layer, -1, -1):
+        below = inputs if layer == 0 else units_of(mlp, work.post, layer - 1)
+        _add_layer_gradient(mlp, layer, below, units_of(mlp, work.pre, layer), rows, gradient)
+        if layer > 0:
+            _pass_errors_back(mlp, theta, layer, work, rows)
+    return summed
+
+
+@kernel
+def add_full_gradients(
+    mlp: Mlp,
+    thetas: np.ndarray,
+    chunked_inputs: np.ndarray,
+    chunked_targets: np.ndarray,
+    rows: int,
+    work: Workspace,
+    log_likelihoods: np.ndarray,
+    gradients: np.ndarray,
+) -> None:
+    """All members on the same rows, which are laid out once."""
+    for chunk in range(len(chunked_inputs)):
+        inputs, targets = chunked_inputs[chunk], chunked_targets[chunk]
+        count = min(CHUNK, rows - chunk * CHUNK)
+        for m in range(len(thetas)):
+            log_likelihoods[m] += add_chunk(
+                mlp, thetas[m], inputs, targets, count, work, gradients[m]
+            )
+
+
+@kernel
+def add_batch_gradients(
+    mlp: Mlp,
+    thetas: np.ndarray,
+    table: np.ndarray,
+    row_weights: np.ndarray,
+    rows: np.ndarray,
+    targets: np.ndarray,
+    work: Workspace,
+    log_likelihoods: np.ndarray,
+    gradients: np.ndarray,
+) -> None:
+    """Each member on its own rows of the table. `targets` is `[members, rows, targets]`."""
+    for m in range(len(thetas)):
+        for first in range(0, rows.shape[1], CHUNK):
+            chosen = rows[m][first : first + CHUNK]
+            gather_transposed(table, chosen, work.inputs)
+            for i in range(len(chosen)):
+                for target in range(mlp.targets):
+                    work.targets[target, i] = targets[m, first + i, target]
+                work.targets[mlp.targets, i] = row_weights[chosen[i]]
+            log_likelihoods[m] += add_chunk(
+                mlp, thetas[m], work.inputs, work.targets, len(chosen), work, gradients[m]
+            )

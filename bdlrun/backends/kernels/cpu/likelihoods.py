@@ -1,0 +1,108 @@
+"""The log-likelihood of a tile of rows, and its derivative.
+
+Outputs are `[outputs, rows]`, from a target's first on. Its others follow `mlp.targets` apart.
+"""
+
+import numpy as np
+
+from bdlrun.backends.kernels.simd.functions import exp, log, log1p, sigmoid, softplus
+from bdlrun.backends.kernels.simd.jit import inline
+from bdlrun.backends.kernels.simd.lanes import Lanes, Mask, load, repeat, store, where
+from bdlrun.core.kernel_layout import (
+    BERNOULLI,
+    CATEGORICAL,
+    FIXED_NOISE,
+    LOG_ROOT_TWO_PI,
+    POISSON,
+    SHARED_NOISE,
+    Mlp,
+)
+
+
+@inline
+def _noise_std(mlp: Mlp, outputs: np.ndarray, row: int) -> Lanes:
+    if mlp.likelihood == FIXED_NOISE:
+        return repeat(mlp.noise_std)
+    if mlp.likelihood == SHARED_NOISE:
+        return exp(load(outputs[mlp.targets], row)) + mlp.noise_std
+    return softplus(load(outputs[mlp.targets], row)) + mlp.noise_std
+
+
+@inline
+def _softmax_terms(mlp: Mlp, outputs: np.ndarray, row: int) -> tuple[Lanes, Lanes]:
+    """The largest logit, and the sum of the exponentials of the logits less that one."""
+    top = load(outputs[0], row)
+    for k in range(mlp.targets, mlp.widths[-1], mlp.targets):
+        logit = load(outputs[k], row)
+        top = where(logit > top, logit, top)
+    mass = repeat(0)
+    for k in range(0, mlp.widths[-1], mlp.targets):
+        mass += exp(load(outputs[k], row) - top)
+    return top, mass
+
+
+@inline
+def _poisson(log_rate: Lanes, counts: Lanes) -> Lanes:
+    """With Stirling's series for the factorial, which is shifted by 4 where the count is small."""
+    is_small = counts < 4
+    top = where(is_small, counts + 5, counts + 1)
+    skipped = where(is_small, (counts + 1) * (counts + 2) * (counts + 3) * (counts + 4), 1)
+    series = (1 / 12 - (1 / 360 - 1 / (1260 * top * top)) / (top * top)) / top
+    log_top = log(top)
+    # Terms of like size are taken from each other first, since each may be large.
+    large = counts * (log_rate - log_top) + (top - exp(log_rate))
+    return large - (top - 0.5 - counts) * log_top - LOG_ROOT_TWO_PI - series + log(skipped)
+
+
+@inline
+def log_likelihood(mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes) -> Lanes:
+    if mlp.likelihood == CATEGORICAL:
+        top, mass = _softmax_terms(mlp, outputs, row)
+        target_logit = repeat(0)
+        for k in range(0, mlp.widths[-1], mlp.targets):
+            target_logit = where(targets * mlp.targets == k, load(outputs[k], row), target_logit)
+        return target_logit - top - log(mass)
+    first = load(outputs[0], row)
+    if mlp.likelihood == BERNOULLI:
+        return 0 - softplus(where(targets > 0.5, 0 - first, first))
+    if mlp.likelihood == POISSON:
+        return _poisson(first, targets)
+    std = _noise_std(mlp, outputs, row)
+    residual = (targets - first) / std
+    if mlp.df:
+        spread = log1p(residual * residual * (1 / (mlp.df - 2)))
+        return mlp.log_constant - log(std) - (mlp.df + 1) / 2 * spread
+    return -0.5 * residual * residual - log(std) - LOG_ROOT_TWO_PI
+
+
+@inline
+def replace_by_derivative(
+    mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes, present: Mask
+) -> None:
+    """Overwrite the outputs with the log-likelihood's derivative, 0 in rows not `present`."""
+    if mlp.likelihood == CATEGORICAL:
+        top, mass = _softmax_terms(mlp, outputs, row)
+        normaliser = 1 / mass
+        for k in range(0, mlp.widths[-1], mlp.targets):
+            probability = exp(load(outputs[k], row) - top) * normaliser
+            store(
+                outputs[k],
+                row,
+                where(present, where(targets * mlp.targets == k, 1, 0) - probability, 0),
+            )
+        return
+    first = load(outputs[0], row)
+    if mlp.likelihood in (BERNOULLI, POISSON):
+        mean = sigmoid(first) if mlp.likelihood == BERNOULLI else exp(first)
+        store(outputs[0], row, where(present, targets - mean, 0))
+        return
+    std = _noise_std(mlp, outputs, row)
+    residual = weighted = (targets - first) / std
+    if mlp.df:
+        weighted = (mlp.df + 1) * residual / (mlp.df - 2 + residual * residual)
+    store(outputs[0], row, where(present, weighted / std, 0))
+    if mlp.likelihood != FIXED_NOISE:
+        by_std = (weighted * residual - 1) / std
+        second = load(outputs[mlp.targets], row)
+        slope = exp(second) if mlp.likelihood == SHARED_NOISE else sigmoid(second)
+        store(outputs[mlp.targets], row, where(present, by_std * slope, 0))

@@ -1,0 +1,59 @@
+"""How kernels are compiled, and where the compiled code is kept between runs."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+
+from bdlrun.backends.kernels.simd.lanes import LANES
+from bdlrun.core import kernel_layout
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels never allocate, so they can do without numba's reference counting, which is atomic.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+def _cache_folder() -> str:
+    """A folder for this very source: numba does not notice a change in a callee's file."""
+    kernels = Path(__file__).parents[1]
+    digest = hashlib.sha256(str(LANES).encode())
+    for source in [*sorted(kernels.rglob("*.py")), Path(kernel_layout.__file__)]:
+        digest.update(source.read_bytes())
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    root = os.environ.get("NUMBA_CACHE_DIR") or Path(user_cache, "bdlrun-kernels")
+    return str(Path(root, digest.hexdigest()[:16]))
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def kernel(function: Function, **more: Any) -> Function:
+    """Compile a function that releases the GIL."""
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        return numba.njit(function, cache=True, nogil=True, **_OPTIONS, **more)
+    except RuntimeError:  # no folder can be written to
+        return numba.njit(function, nogil=True, **_OPTIONS, **more)
+    finally:
+        numba.config.CACHE_DIR = users_folder
+
+
+def summing(function: Function) -> Function:
+    """A kernel whose sums may be taken in another order, so that they are vectorised."""
+    return kernel(function, fastmath={"reassoc"})
+
+
+def inline(function: Function) -> Function:
+    """Compile a function into the kernels that call it. It may take and return lanes."""
+    return numba.njit(
+        function, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
+    )
+
+
+def view(function: Function) -> Function:
+    """The same for a function that returns part of an array, which numba must paste in early."""
+    return numba.njit(function, inline="always", **_OPTIONS)

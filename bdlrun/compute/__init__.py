@@ -1,1 +1,0 @@
-"""Devices, their arithmetic, their clock and their random numbers."""

@@ -1,0 +1,40 @@
+"""How much work the defaults spend where the user has set no budget.
+
+The limits stand together so that a rehearsal, such as the test suite, can lower them all.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effort:
+    # The pilot chains that learn a prior stop after this many rounds, even if they have time left.
+    prior_rounds: int = 3000
+    # `method=auto` gives each chain of MCLMC at most this many steps.
+    auto_steps: int = 20_000
+    # The default reference may grow for about this long on two cores.
+    reference_seconds: float = 300
+    # However slow its passes over the training rows are, that reference may take this many.
+    reference_passes: int = 250_000
+    # Compiling takes about this long, so a step is compiled only if the run then saves more.
+    compile_seconds: float = 20
+
+
+_current = Effort()
+
+
+def current() -> Effort:
+    return _current
+
+
+@contextmanager
+def using(effort: Effort) -> Iterator[None]:
+    """Sets the limits for all threads of this process."""
+    global _current
+    before, _current = _current, effort
+    try:
+        yield
+    finally:
+        _current = before

@@ -1,0 +1,240 @@
+"""Taking in a network that was given, and what it must do to define a likelihood.
+
+All is judged by what the module computes in eval mode, and nothing by the classes of its layers.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bdlrun.core import user_code
+from bdlrun.core.network.copying import copied
+from bdlrun.core.network.differentiating import let_differentiate
+from bdlrun.core.network.weights import assign, inferred, trial_weights
+from bdlrun.core.randomness import derive
+from bdlrun.errors import UsageError
+
+_TRIAL_SCALES = (1.0, 4.0, 16.0)
+# What may have been added to a probability, to keep its logarithm finite.
+_EPSILON = 0.01
+_TOKENS_HINT = " If the inputs are token ids, give fit their vocabulary_size=."
+
+
+class ShapeError(UsageError):
+    """The module does not take rows of this shape, though it may take them in another."""
+
+
+@contextmanager
+def as_shape_error(action: str) -> Iterator[None]:
+    try:
+        with user_code.blamed_on(action):
+            yield
+    except UsageError as error:
+        wants_ids = "indices" in str(error) or "index out of range" in str(error)
+        raise ShapeError(f"{error}{_TOKENS_HINT if wants_ids else ''}") from error
+
+
+@contextmanager
+def hinting_at_layout(could_be_pictures: bool) -> Iterator[None]:
+    try:
+        yield
+    except ShapeError as error:
+        if not could_be_pictures:
+            raise
+        hint = "If the model takes pictures with their channels first, use dataset.layout=images."
+        raise ShapeError(f"{str(error).rstrip('.')}. {hint}") from error
+
+
+@torch.no_grad()
+def takes_pictures(module: nn.Module, inputs: np.ndarray) -> bool:
+    """Whether it hands these rows straight to a 2-D convolution, or flattens grey bytes."""
+    own, rows, seen = copied(module), torch.from_numpy(inputs).float(), []
+    for layer in own.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.register_forward_pre_hook(lambda *call: seen.append(call), prepend=True)
+    with suppress(Exception), torch.random.fork_rng(devices=[]):
+        own(rows)
+    if not seen or not seen[0][1] or rows.ndim > 4:
+        return False
+    layer, (first, *_) = seen[0]
+    if isinstance(layer, nn.Conv2d):
+        return first.shape == rows.shape
+    return inputs.dtype == np.uint8 and rows.ndim == 3 and first.shape == rows.flatten(1).shape
+
+
+def own_copy(module: Any) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"The model must be an nn.Module, not a {type(module).__name__}.")
+    module = getattr(module, "_orig_mod", module)  # what torch.compile has wrapped
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return own_copy(module.module)
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+        raise UsageError("The model is TorchScript. Give the nn.Module that it was made from.")
+    if any(tensor.is_complex() for tensor in module.parameters()):
+        raise UsageError("The model has complex parameters. Keep their two parts as real ones.")
+    with user_code.blamed_on("Copying the model"):
+        return copied(module)
+
+
+def count_outputs(
+    module: nn.Module,
+    rows: Tensor,
+    allowed: tuple[int, ...] | None = None,
+    remedy: Callable[[int], str] | None = None,
+) -> int:
+    """From here on, the module returns `[rows, outputs]`, where it gave `[rows]` too."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # lazy layers initialise in their first call
+        let_differentiate(module, rows)
+        found = _forward(module, rows.clone())
+    if (logits := _logits(module, rows, found)) is not None:
+        module.register_forward_hook(_logits)
+        found = logits
+    shape = list(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
+    if allowed is None:
+        allowed = (shape[-1] if isinstance(shape, list) and len(shape) == 2 else 1,)
+    if shape == [len(rows)] and 1 in allowed:
+        module.register_forward_hook(_as_column)
+        return 1
+    for outputs in allowed:
+        if shape == [len(rows), outputs]:
+            return outputs
+    advice = "Wrap it in a module whose forward returns a tensor of that shape."
+    if remedy and isinstance(found, Tensor) and found.ndim in (1, 2) and len(found) == len(rows):
+        advice = remedy(found[0].numel())
+    raise ShapeError(
+        f"For {len(rows)} rows the model must return shape {[len(rows), allowed[0]]}, not "
+        f"{shape}. {advice}"
+    )
+
+
+def _logits(module: nn.Module, inputs: Any, outputs: Any) -> Tensor | None:
+    """Of an output such as those of Hugging Face's classifiers."""
+    if isinstance(outputs, Mapping):
+        return outputs.get("logits")
+    return getattr(outputs, "logits", None)
+
+
+def _as_column(module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
+    return outputs.reshape(-1, 1)
+
+
+def trial_outputs(module: nn.Module, rows: Tensor) -> Tensor:
+    """At several draws of the weights, `[draws, rows, outputs]`, once it is seen to be sound."""
+    parameters = list(inferred(module).values())
+    if not parameters:
+        raise UsageError(
+            "The model has no parameter to infer. Let at least one require a gradient, or use "
+            "model.infer=last_layer."
+        )
+    if not _forward(module, rows.clone()).requires_grad:
+        raise UsageError(
+            "No gradient reaches the model's weights from its outputs. Remove any detach() or "
+            "no_grad on the way, and give a derivative inside forward create_graph=True."
+        )
+    given, rng = nn.utils.parameters_to_vector(parameters).detach(), derive(0, "trial")
+    draws = [trial_weights([p.shape for p in parameters], s, rng) for s in _TRIAL_SCALES]
+    found: list[Tensor] = []
+    try:
+        with torch.random.fork_rng(devices=[]):
+            for tensor in parameters:
+                tensor.requires_grad_(False)
+            _checked(module, rows)
+            for theta in (*draws, *(-each for each in draws)):
+                assign(parameters, theta)
+                with suppress(ShapeError):  # it may not take any weights whatever
+                    found.append(
+                        _forward(module, rows.clone()) if found else _checked(module, rows)
+                    )
+    finally:
+        assign([tensor.requires_grad_() for tensor in parameters], given)
+    return torch.stack(found) if found else torch.full((1, 1, 1), torch.nan)
+
+
+def check_range(module: nn.Module, trials: Tensor, targets: np.ndarray, are_classes: bool) -> None:
+    """Whether the `trial_outputs` can mean what the likelihood takes them for."""
+    if are_classes and are_probabilities(trials):
+        raise UsageError(
+            "The model's outputs are already probabilities, and bdlrun would take them for logits. "
+            "Remove the softmax or sigmoid at its end, and return the logits."
+        )
+    if are_classes and is_a_log_probability(trials):
+        read_as_log_probability(module)
+    if are_probabilities(trials) and (targets.min() < -0.5 or targets.max() > 1.5):
+        raise UsageError(
+            "The model's outputs are probabilities, between 0 and 1, so they cannot reach the "
+            f"targets, which it sees from {targets.min():.3g} to {targets.max():.3g}. Remove the "
+            "sigmoid or softmax at its end. If the targets are shares, use "
+            "dataset.standardize=inputs."
+        )
+
+
+def is_a_log_probability(trials: Tensor) -> bool:
+    """Several log-probabilities need no care, since a softmax leaves them as they are."""
+    return trials.shape[-1] == 1 and bool(trials.max().abs() < _EPSILON and trials.min() < -1)
+
+
+def read_as_log_probability(module: nn.Module) -> None:
+    module.register_forward_hook(_as_logit)
+    module.is_log_probability = True  # type: ignore[assignment]
+
+
+def _as_logit(module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
+    return outputs - (-outputs.clamp(max=-1e-7).expm1()).log()
+
+
+def are_probabilities(trials: Tensor) -> bool:
+    """Only a softmax or a sigmoid at the end keeps outputs within 0 and 1 for any weights."""
+    trials = trials[trials.isfinite()]
+    return bool(len(trials) and -_EPSILON < trials.min() < trials.max() - _EPSILON < 1)
+
+
+def _forward(module: nn.Module, rows: Tensor) -> Any:
+    with as_shape_error(f"Running the model on inputs of shape {list(rows.shape)}"):
+        return module(rows)
+
+
+@torch.no_grad()
+def require_running(module: nn.Module, rows: Tensor, what: str) -> None:
+    with user_code.blamed_on(f"Running the model on the data's rows with {what}"):
+        module(rows)
+
+
+def _checked(module: nn.Module, rows: Tensor) -> Tensor:
+    def are_close(some: Tensor, others: Tensor) -> bool:
+        allowed = 1e-4 * (1 + float(others.nan_to_num(0, 0, 0).abs().max()))
+        return some.shape == others.shape and torch.allclose(some, others, 1e-3, allowed, True)
+
+    given = rows.clone()
+    found = _forward(module, given)
+    if not torch.equal(given, rows):
+        raise UsageError("The model changes its input in place. Work on a copy, as in x = x + 1.")
+    if found.requires_grad:
+        raise UsageError(
+            "The model computes with trainable weights that are not among its parameters. Keep "
+            "layers in attributes or an nn.ModuleList, and reach them through self."
+        )
+    if not torch.allclose(_forward(module, rows.clone()), found, 1e-6, 0, True):
+        raise UsageError(
+            "Even in eval mode, the model gives the same rows other outputs each time, so it has "
+            "no likelihood. Use nn.Dropout, or pass training=self.training to functional dropout, "
+            "and keep no state between calls."
+        )
+    for some in (slice(1, None), slice(1)):
+        if not are_close(_forward(module, rows[some].clone()), found[some]):
+            raise UsageError(
+                "The model gives a row another output alone than in a batch. Remove what mixes "
+                "rows (batch normalisation without running statistics, an RNN or attention "
+                "without batch_first=True), or a bare squeeze()."
+            )
+    return found
+
+
+def is_altered(layer: nn.Module) -> bool:
+    """What a hook or a patch does may show on too few rows for any check to see."""
+    hooks = (value for name, value in vars(layer).items() if "ward_" in name and "hooks" in name)
+    return any(hooks) or any(callable(getattr(type(layer), name, None)) for name in vars(layer))

@@ -1,0 +1,122 @@
+"""Which of a module's weights are inferred, and trial values for them."""
+
+import math
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from graphlib import TopologicalSorter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bdlrun.core.network.differentiating import KeepingGraphs, backward_graph
+from bdlrun.core.user_code import blamed_on
+from bdlrun.core.wording import listed
+from bdlrun.errors import UsageError
+
+
+def inferred(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+
+
+def infer_only(module: nn.Module, names: Collection[str]) -> None:
+    """Weights that are tied may be named by any of their names."""
+    module.requires_grad_(False)
+    for name, tensor in module.named_parameters(remove_duplicate=False):
+        if name in names:
+            tensor.requires_grad_()
+
+
+def matching(module: nn.Module, patterns: Iterable[str]) -> list[str]:
+    """A pattern matches a parameter's name, or that of a layer above it."""
+    names, found = [name for name, _ in module.named_parameters(remove_duplicate=False)], []
+    for pattern in patterns:
+        own = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+        if not own:
+            raise UsageError(
+                f"model.infer names {pattern!r}, which matches no parameter. From the last, they "
+                f"are {listed(reversed(names))}. Name some of those, or use model.infer=last_layer."
+            )
+        found += own
+    return found
+
+
+def last_layer(module: nn.Module, rows: Tensor) -> list[str]:
+    """On each path back from the output, the parameters up to the first matrix, and its bias.
+
+    Where the module differentiates a value, such as an energy, the paths start from that.
+    """
+    was_inferred = list(inferred(module))
+    tensors = {name: p for name, p in module.named_parameters() if p.is_floating_point()}
+    infer_only(module, tensors)
+    try:
+        with KeepingGraphs() as mode:
+            output = module(rows.clone().requires_grad_(rows.is_floating_point()).clone())
+    finally:
+        infer_only(module, was_inferred)
+    end = [*mode.differentiated, output][0]
+    graph = backward_graph(end)
+    weights_behind = _weights_alone_behind(graph, {id(p): name for name, p in tensors.items()})
+    found: set[str] = set()
+    waiting, seen = [end.grad_fn] if graph else [], set()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            own = {name for each in graph[node] for name in weights_behind[each] or ()}
+            found |= own
+            if all(tensors[name].dim() < 2 for name in own):
+                waiting += [each for each in graph[node] if weights_behind[each] is None]
+    return [name for name in tensors if name in found]
+
+
+def _weights_alone_behind(
+    graph: dict[Any, list[Any]], names: dict[int, str]
+) -> dict[Any, set[str] | None]:
+    """For each node of a backward graph, its parameters, or None if it also depends on the rows."""
+    behind: dict[Any, set[str] | None] = {}
+    for node in TopologicalSorter(graph).static_order():
+        parts = [behind[each] for each in graph[node]]
+        if hasattr(node, "variable"):
+            parts = [{names[id(node.variable)]} if id(node.variable) in names else None]
+        # Token ids, and what comes from under no_grad, leave no trace in the graph.
+        takes_rows = "Embedding" in node.name() or (
+            node.name().startswith(("Addmm", "Mm", "Bmm", "Convolution"))
+            and len(parts) < len(node.next_functions)
+        )
+        behind[node] = None if takes_rows or None in parts else set().union(*filter(None, parts))
+    return behind
+
+
+def cut_off_by_no_grad(module: nn.Module, rows: Tensor) -> list[str]:
+    """The parameters that shape the output and get no gradient, as under `torch.no_grad`."""
+    tensors, outputs = inferred(module), module(rows.clone())
+    if not (tensors and outputs.requires_grad):
+        return []
+    with blamed_on("The model's backward pass"):
+        gradients = torch.autograd.grad(outputs.sum(), list(tensors.values()), allow_unused=True)
+    names = [name for name, each in zip(tensors, gradients, strict=True) if each is None]
+    if not names:
+        return []
+    idle = [tensors[name] for name in names]
+    given = nn.utils.parameters_to_vector(idle).detach()
+    assign(idle, trial_weights([each.shape for each in idle], 1.0, np.random.default_rng(0)))
+    are_unused = torch.equal(module(rows.clone()), outputs)
+    assign(idle, given)
+    return [] if are_unused else names
+
+
+def trial_weights(shapes: Iterable[torch.Size], scale: float, rng: np.random.Generator) -> Tensor:
+    """A flat vector that owes nothing to the module's own values. At scale 1 little saturates."""
+    pieces = [
+        rng.standard_normal(shape.numel(), np.float32)
+        * (scale / math.sqrt(max(1, shape[1:].numel())) if len(shape) > 1 else scale / 2)
+        for shape in shapes
+    ]
+    return torch.from_numpy(np.concatenate(pieces))
+
+
+@torch.no_grad()
+def assign(parameters: Collection[Tensor], theta: Tensor) -> None:
+    for tensor, piece in zip(parameters, theta.split([p.numel() for p in parameters]), strict=True):
+        tensor.copy_(piece.view_as(tensor))

@@ -1,0 +1,106 @@
+"""Working with a `torch.distributions` object of the user's."""
+
+import copy
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+from torch.overrides import TorchFunctionMode
+
+from bdlrun.core import user_code
+from bdlrun.errors import UsageError
+
+
+def checked_distribution(value: Any, whose: str) -> Distribution:
+    if not isinstance(value, Distribution):
+        raise UsageError(
+            f"{whose} must be a torch.distributions.Distribution, not a {type(value).__name__}."
+        )
+    return value
+
+
+def require_complete(distribution: Distribution, whose: str) -> None:
+    """A subclass of the user's may lack a part that only the end of a run would miss."""
+    with user_code.blamed_on(whose):
+        try:
+            own = unvalidated(distribution)
+            if own.support is None:
+                raise NotImplementedError
+            log_prob_in_support(own, sample_with(own, np.random.default_rng(0)))
+        except NotImplementedError as error:
+            raise UsageError(
+                f"{whose} is a {type(distribution).__name__} that lacks its support, sample or "
+                "log_prob. Define all three, as in support = constraints.real."
+            ) from error
+
+
+@contextmanager
+def without_validation() -> Iterator[None]:
+    """For the distributions that are built inside the block.
+
+    A sampler may try values that overflow, and must get a rejection there, not an error.
+    """
+    validates, Distribution._validate_args = Distribution._validate_args, False
+    try:
+        yield
+    finally:
+        Distribution._validate_args = validates
+
+
+def unvalidated(distribution: Distribution) -> Distribution:
+    """A copy that stays so, as do the parts of a mixture and the base of a transformation."""
+    own = copy.copy(distribution)
+    for name, part in vars(distribution).items():
+        if isinstance(part, Distribution):
+            vars(own)[name] = unvalidated(part)
+    own._validate_args = False
+    return own
+
+
+def moved_to(device: torch.device, distribution: Distribution) -> Distribution:
+    """A copy with every tensor on the device, however deep in its parts, transforms or bounds."""
+
+    class Moving(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func is Tensor.__deepcopy__:
+                return args[0].detach().to(device)
+            return func(*args, **(kwargs or {}))
+
+    with Moving():
+        return copy.deepcopy(distribution)
+
+
+def log_prob_in_support(distribution: Distribution, values: Tensor) -> Tensor:
+    """Minus infinity outside the support, where a formula may well give a finite number."""
+    with without_validation():
+        log_probs = distribution.log_prob(values)
+    if is_unbounded(distribution):
+        return log_probs
+    return log_probs.where(distribution.support.check(values), -torch.inf)  # type: ignore[union-attr]
+
+
+def values_digest(values: Tensor) -> str:
+    """Rounded, because the last bits differ between machines."""
+    digits = " ".join(f"{round(value, 9) + 0.0:.5g}" for value in values.flatten().tolist())
+    return hashlib.sha256(digits.encode()).hexdigest()
+
+
+def is_unbounded(distribution: Distribution) -> bool:
+    support = distribution.support
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint  # type: ignore[union-attr]
+    return support is constraints.real
+
+
+def sample_with(distribution: Distribution, rng: np.random.Generator, *shape: int) -> Tensor:
+    """Torch draws only from its global generator, which is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(rng.integers(2**63)))
+        return distribution.sample(torch.Size(shape))

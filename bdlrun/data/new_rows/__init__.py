@@ -1,0 +1,1 @@
+"""Readers of the rows that a posterior predicts for: files, folders, frames and arrays."""

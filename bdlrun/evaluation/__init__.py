@@ -1,1 +1,0 @@
-"""From draws to numbers: the running predictive, metrics and chain diagnostics."""

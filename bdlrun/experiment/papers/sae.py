@@ -1,0 +1,120 @@
+"""Delaunoy and Louppe (2021), "SAE: Sequential Anchored Ensembles"."""
+
+from functools import partial
+
+from bdlrun.experiment.papers import pictures
+from bdlrun.experiment.papers.exhibit import Cell, Exhibit, Job, metric
+from bdlrun.methods.ensembles.sae import SAE
+
+_COLUMNS = (("ae", 1000), ("sae", 1000), ("ae", 10_000), ("sae", 10_000))
+_W2 = (-0.148, -0.178, -0.137, -0.185)
+# For each dataset and score, the values in the order of `_COLUMNS`.
+_FIDELITY = {
+    "cifar10": {
+        "agreement": (0.849, 0.856, 0.862, 0.903),
+        "total_variation": (0.201, 0.176, 0.199, 0.133),
+    },
+    "cifar10_c": {
+        "agreement": (0.726, 0.772, 0.746, 0.787),
+        "total_variation": (0.262, 0.212, 0.236, 0.200),
+    },
+    "imdb": {
+        "agreement": (0.892, 0.887, 0.926, 0.916),
+        "total_variation": (0.109, 0.110, 0.086, 0.099),
+    },
+    "dermamnist": {
+        "agreement": (0.877, 0.880, 0.897, 0.893),
+        "total_variation": (0.104, 0.098, 0.089, 0.086),
+    },
+    "uci_gap": {"minus_w1": _W2},
+    "uci": {"minus_w1": _W2},
+}
+# Budget: AE's members, SAE's chains, and its members a chain in general and on UCI.
+_MEMBERS = {
+    200: (2, 1, 50, 21),
+    500: (5, 2, 75, 31),
+    1000: (10, 3, 117, 47),
+    10_000: (100, 10, 450, 181),
+}
+
+
+def _ensemble(dataset: str, method: str, budget: int) -> Job:
+    smoke = [
+        f"method.budget={2 if budget == 1000 else 4}",
+        "method.epochs=2",
+        "dataset.train_size=200",
+    ]
+    smoke += ["method.short_epochs=1", "method.chains=1"] if method == "sae" else []
+    overrides = [f"method={method}", f"dataset={dataset}", f"method.budget={budget}"]
+    if dataset == "uci":
+        overrides += ["dataset.standardize_on=all", "reference=checked"]
+        overrides += ["reference_checked.budget=110000000", "evaluation.distances=samples"]
+        smoke += ["reference_hmc.leapfrog_steps=20", "reference_checked.budget=20000"]
+    else:
+        overrides += ["reference=published"]
+    seeds = 5 if dataset.startswith("uci") else 1
+    return Job(tuple(overrides), tuple(smoke), seeds)
+
+
+def _ensemble_size(budget: int, position: int) -> int:
+    usual, uci = SAE(budget=budget), SAE(budget=budget, short_epochs=5)
+    return (
+        budget // usual.epochs,
+        usual.chains or 1,
+        usual.members_per_chain,
+        uci.members_per_chain,
+    )[position]
+
+
+EXHIBITS = {
+    "sae_fidelity": Exhibit(
+        title="Closeness to HMC by method and budget in epochs",
+        cells=[
+            Cell(
+                row=f"{dataset} {score}",
+                column=f"{method}_{budget}",
+                published=published[position],
+                job=_ensemble(dataset, method, budget),
+                read=metric("w1", -1) if score == "minus_w1" else metric(score),
+                decimals=3,
+            )
+            for dataset, scores in _FIDELITY.items()
+            for score, published in scores.items()
+            for position, (method, budget) in enumerate(_COLUMNS)
+        ],
+        notes=(
+            'The published "W2" is the negated W1, and is for uci_gap, the competition\'s energy '
+            "set. The row uci is energy's gap split 0, standardised over all rows, as that set "
+            "appears to be. The scale is inferred, and not stated by its makers.",
+        ),
+    ),
+    "sae_anchors": Exhibit(
+        title="The share of the prior's variance that a guided walk spans, for four steps",
+        cells=[
+            Cell(row=step, column="span", compute=partial(pictures.walk_span, float(step)))
+            for step in ("0.01", "0.02", "0.03", "0.05")
+        ],
+        notes=(
+            f"{pictures.WALK_ANCHORS} anchors on a prior of variance "
+            f"{pictures.WALK_PRIOR_VARIANCE}, as for CIFAR-10 at 1,000 epochs.",
+        ),
+        draw=pictures.walk,
+    ),
+    "sae_members": Exhibit(
+        title="Members by budget in epochs",
+        cells=[
+            Cell(
+                row=str(budget),
+                column=column,
+                published=published[position],
+                compute=partial(_ensemble_size, budget, position),
+                decimals=0,
+            )
+            for budget, published in _MEMBERS.items()
+            for position, column in enumerate(
+                ("ae_members", "sae_chains", "sae_per_chain", "sae_per_chain_uci")
+            )
+        ],
+        notes=("bdlrun trains every member that the budget allows. The authors rounded down.",),
+    ),
+}

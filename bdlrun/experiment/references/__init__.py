@@ -1,0 +1,1 @@
+"""Our own HMC reference, and finding what a run is judged against."""

@@ -1,1 +1,0 @@
-"""Writing files safely, and arrays that are too large for memory."""

@@ -1,0 +1,102 @@
+"""Scoring class probabilities. Uncertainties are entropies, in nats."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from bdlrun.likelihoods.base import ClassLikelihood
+from bdlrun.metrics import classification
+from bdlrun.metrics.predictions import ClassPredictions
+from bdlrun.metrics.predictive import predict
+from bdlrun.metrics.scorer import Arrays, Metrics, OutputsOf, Scorer
+from bdlrun.settings import EvaluationSettings
+
+
+class ClassScorer(Scorer):
+    likelihood: ClassLikelihood
+    values_name = "probs"
+    distance = "total_variation"
+    tolerance, compared_rows = 0.005, 5000
+    uncertainty_names = "entropy", "data_entropy", "mutual_information"
+
+    def terms(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
+        # With rows last, the softmax vectorises however few the classes are.
+        log_probs = self.likelihood.logits(outputs).mT.contiguous().log_softmax(1)
+        probs = log_probs.exp()
+        return {"probs": probs.mT, "entropy": -(probs * log_probs).sum(1)}
+
+    def predictions(
+        self, means: Arrays, components: Any, draws: int, rng: np.random.Generator
+    ) -> ClassPredictions:
+        return ClassPredictions(means["probs"], means["entropy"])
+
+    def from_values(self, values: np.ndarray) -> ClassPredictions:
+        return ClassPredictions(values)
+
+    def against_targets(
+        self, predictions: ClassPredictions, targets: np.ndarray, settings: EvaluationSettings
+    ) -> Metrics:
+        probs, rows = predictions.probs, len(targets)
+        hits = int(classification.correct(probs, targets).sum())
+        metrics = {
+            "accuracy": hits / rows,
+            "balanced_accuracy": classification.balanced_accuracy(probs, targets),
+            "nll": classification.negative_log_likelihood(probs, targets),
+            "ece": classification.expected_calibration_error(probs, targets, settings.ece_bins),
+            "brier": classification.brier(probs, targets),
+            "confident_accuracy": classification.confident_accuracy(
+                probs, targets, settings.confident_share
+            ),
+            "accuracy_lower_bound": classification.accuracy_lower_bound(
+                hits, rows, settings.confidence_level
+            ),
+        }
+        if probs.shape[1] == 2:
+            metrics["auroc"] = classification.auroc(probs, targets)
+            metrics["average_precision"] = classification.average_precision(probs, targets)
+        return metrics
+
+    def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
+        return {
+            "agreement": classification.agreement(ours, theirs),
+            "total_variation": classification.total_variation(ours, theirs),
+        }
+
+    def pooled(self, parts: Sequence[np.ndarray], size: int = 0) -> np.ndarray:
+        return np.mean(parts, 0)
+
+    def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:
+        accuracy = float(classification.correct(values, targets).mean())
+        return {"reference_accuracy": accuracy}, accuracy > np.bincount(targets).max() / len(
+            targets
+        )
+
+    def arrays(self, predictions: ClassPredictions) -> Arrays:
+        return {"probs": predictions.probs}
+
+    def columns(self, rows: Tensor, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
+        found = predict(self, outputs_of(rows), len(rows), draws)
+        probs = dict(zip(self.class_names, found.values.T, strict=True))
+        return {
+            "prediction": np.array(self.class_names, object)[found.values.argmax(1)],
+            **{f"prob_{name}": column for name, column in probs.items()},
+            "uncertainty": found.uncertainty,
+            "data_uncertainty": np.asarray(found.data_uncertainty),
+            "model_uncertainty": np.asarray(found.model_uncertainty),
+        }
+
+    def unit_of(self, column: str) -> str | None:
+        if column.startswith("prob_"):
+            return "probability"
+        return (
+            "nats" if column in ("uncertainty", "data_uncertainty", "model_uncertainty") else None
+        )
+
+    def traced(self, outputs: Tensor) -> Tensor:
+        """As logarithms, probabilities near 1 still differ in float32."""
+        return self.likelihood.logits(outputs.double()).log_softmax(-1)
+
+    def diagnosed(self, traces: np.ndarray) -> np.ndarray:
+        return np.exp(traces).mean((0, 1)).argmax(1)

@@ -1,1 +1,0 @@
-"""Code that the user wrote: importing it, explaining its failures, and using its distributions."""

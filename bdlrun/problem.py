@@ -1,0 +1,181 @@
+"""One posterior, shared by all methods."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bdlrun.backends.choice import choose_route
+from bdlrun.backends.divided import Divided
+from bdlrun.backends.gradients import PosteriorGradients
+from bdlrun.backends.log_likelihood import LogLikelihood
+from bdlrun.core.network.flat import CHECKED_ROWS, FlatNetwork
+from bdlrun.core.network.streamed_inputs import StreamedInputs, subset_of
+from bdlrun.core.randomness import derive
+from bdlrun.core.rows import Rows
+from bdlrun.errors import UsageError
+from bdlrun.likelihoods import Likelihood
+from bdlrun.likelihoods.weighted import Weighted
+from bdlrun.priors import Prior
+from bdlrun.priors.density import PriorDensity, density_on
+
+
+@dataclass(kw_only=True)
+class Problem(LogLikelihood):
+    """The likelihood of the training rows, times the prior."""
+
+    prior: PriorDensity
+    source: Rows
+    # Where the chains start, if they go on from an earlier posterior.
+    starts: Tensor | None = None
+    expected: tuple[int, int, bool | None] = (0, 0, False)
+
+    @classmethod
+    def build(
+        cls,
+        rows: Rows,
+        module: nn.Module,
+        prior: Prior,
+        likelihood: Likelihood,
+        device: torch.device,
+        kept: Collection[str] = (),
+    ) -> "Problem":
+        """The parameters named in `kept` start from the module's own values."""
+        example = torch.from_numpy(rows.scaled(rows.inputs[:CHECKED_ROWS])).to(device)
+        network = FlatNetwork(module, example, kept, likelihood.shared_noises)
+        targets = torch.tensor(rows.targets, device="cpu")
+        problem = cls(
+            network=network,
+            likelihood=likelihood,
+            inputs=network.features(rows.inputs, rows.scaled, rows.are_augmented),
+            targets=(targets.float() if targets.is_floating_point() else targets).to(device),
+            prior=density_on(network, prior),
+            source=rows,
+        )
+        return problem if rows.weights is None else problem.weighted(torch.tensor(rows.weights))
+
+    def weighted(self, weights: Tensor) -> "Problem":
+        """The same with these row weights, in place of any that it has."""
+        if not weights.any():
+            raise UsageError("Every training row has the weight 0. Give some a higher one.")
+        targets = self.likelihood.without_weights(self.targets)
+        likelihood = Weighted(self.likelihood.unweighted, targets, weights)
+        return replace(self, likelihood=likelihood, targets=likelihood.targets)
+
+    def under(self, prior: Prior) -> "Problem":
+        return replace(self, prior=density_on(self.network, prior))
+
+    def tempered(self, temperature: float) -> "Problem":
+        """This posterior, with its prior, to the power 1 / temperature."""
+        if temperature == 1:
+            return self
+        weighted = self.weighted(self.row_weights / temperature)
+        return replace(weighted, prior=self.prior.tempered(temperature))
+
+    @property
+    def is_started(self) -> bool:
+        """Whether the chains start from weights that the user gave."""
+        return self.starts is not None or bool(self.network.kept)
+
+    def some_rows(self, most: int) -> tuple[Tensor, Tensor]:
+        """Inputs and targets from all over the training rows, in memory."""
+        rows = list(range(0, self.rows, math.ceil(self.rows / most)))
+        return torch.cat([*subset_of(self.inputs, rows).split(most)]), self.targets[rows]
+
+    def require_fixed_rows(self) -> None:
+        if self.source.are_augmented:
+            raise UsageError(
+                "The dataset draws a random augmentation for each batch, so there is no one "
+                "log-posterior, and this method needs one. Leave the augmentation out, or use a "
+                "method that works on minibatches, such as method=sghmc."
+            )
+
+    def draw_augmentation(self, *draw: int) -> None:
+        """Until the next call, the same batch of rows has the same values."""
+        if isinstance(self.inputs, StreamedInputs):
+            self.inputs.set_draw(draw)
+
+    def read_ahead(self, batches: Iterable[np.ndarray]) -> None:
+        """Names the batches whose gradients come next."""
+        if isinstance(self.inputs, StreamedInputs):
+            self.inputs.read_ahead(batches)
+
+    def initial(self, seed: int, chains: Iterable[int]) -> Tensor:
+        """Where these chains or members start."""
+        if self.starts is not None:
+            return self.starts[[chain % len(self.starts) for chain in chains]]
+        starts = [self.network.initial(derive(seed, "initial", chain)) for chain in chains]
+        return torch.stack(starts).to(self.device)
+
+    def initial_within(self, prior: PriorDensity, seed: int, chains: Iterable[int]) -> Tensor:
+        """The same, but no fresh weight lies far out, as it would under a learned variance."""
+        theta, reach = self.initial(seed, chains), 2 * prior.variances().sqrt()
+        return theta if self.is_started else theta.clamp(prior.mean - reach, prior.mean + reach)
+
+    def from_prior(self, seed: int, purpose: str, chains: Iterable[int]) -> Tensor:
+        draws = [self.prior.sample(derive(seed, purpose, chain)) for chain in chains]
+        return torch.stack(draws).to(self.device)
+
+    def log_posterior(self, theta: Tensor) -> Tensor:
+        """On all training rows, up to a constant. Autograd can differentiate it."""
+        self.require_fixed_rows()
+        return self.log_likelihood(theta, self.inputs, self.targets) + self.prior.log_density(theta)
+
+    def value_and_gradient(
+        self, theta: Tensor, rows: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The log-posterior, up to a constant, and its gradient, by the fastest route.
+
+        Args:
+            theta: `[chains, size]`.
+            rows: The numbers of a batch of n training rows: `[n]` for all chains, or `[chains, n]`.
+                Their log-likelihood is multiplied by N / n. None is all N rows.
+
+        Returns:
+            The values, `[chains]` in float64, and the gradients, `[chains, size]`.
+        """
+        if theta.ndim != 2 or theta.shape[1] != self.size:
+            raise UsageError(
+                f"theta has the shape {list(theta.shape)}. Give it as [chains, {self.size}]."
+            )
+        theta = theta.detach().to(self.device, torch.float32)
+        if rows is None:
+            self.require_fixed_rows()
+            value, gradient = self._own_gradients(theta)
+        else:
+            # The kernels check no bounds, and this lookup does.
+            numbers = self._row_numbers[torch.as_tensor(rows, device=self.device)]
+            value, gradient = self._own_gradients(theta, numbers.expand(len(theta), -1))
+        return value, gradient
+
+    def expect_gradients(self, calls: int, rows: int, wish: bool | None = None) -> None:
+        """Of `value_and_gradient`, which is compiled if that pays."""
+        self.expected = calls, rows, wish
+        vars(self).pop("_own_gradients", None)
+
+    @cached_property
+    def _row_numbers(self) -> Tensor:
+        return torch.arange(self.rows, device=self.device)
+
+    @cached_property
+    def _own_gradients(self) -> Callable[..., Sequence[Tensor]]:
+        gradients = self.gradients(min(self.rows, self.network.rows_at_once(1)))
+        gradients = gradients.repeated(*self.expected)
+        return gradients.fused(gradients)
+
+    def gradients(
+        self, batch_size: int, group_size: int | None = None, population: int | None = None
+    ) -> PosteriorGradients:
+        """By the fastest route for such batches. They stand for `population` rows, or for all."""
+        choose = choose_route if self.processes == 1 else Divided
+        route = choose(self, batch_size, group_size)
+        return PosteriorGradients(self, self.prior, route, population or self.rows)
+
+    def full_gradients(self, members: int) -> PosteriorGradients:
+        """For so many members at once, on all the training rows."""
+        self.require_fixed_rows()
+        return self.gradients(min(self.rows, self.network.rows_at_once(members)))

@@ -1,0 +1,108 @@
+"""Upgrading what earlier releases stored, as it is read. The files are left as they are."""
+
+import copy
+import re
+from contextlib import suppress
+from typing import Any
+
+from bdlrun.errors import UsageError
+from bdlrun.runs.identity import digest, problem_part, settings_identity, unusual_keys
+from bdlrun.settings.schemas import config_from
+
+# Raise this, and add an upgrade and a test fixture, with any change to what a run stores.
+FORMAT_VERSION = 3
+
+# The settings that each format added, with the values that do what runs did before. A row holds
+# the group, the kinds that have the keys (all, if none is named), and the keys.
+_ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
+    2: [
+        ("", "", {"precision": "float32", "shifts": {}}),
+        ("dataset", "uci", {"standardize_on": "train"}),
+        ("dataset", "arrays table", {"layout": "images"}),
+        ("dataset", "table", {"exact_labels": [], "header": "auto", "encoding": "auto"}),
+        ("model", "custom", {"start": "fresh", "infer": "all"}),
+        ("prior", "", {"kind": "gaussian", "scaling": "none", "layers": {}, "mean": "zero"}),
+        ("likelihood", "", {"kind": "auto"}),
+        ("method", "hmc", {"start": "init"}),
+        ("method", "custom", {"budget": None}),
+        ("evaluation", "", {"hide_test_scores": False}),
+    ],
+    3: [
+        ("", "", {"reference_temperature": 1, "learned": {}}),
+        ("dataset", "", {"labels": "given"}),
+        ("evaluation", "", {"distances": "samples", "mixture_size": 1024}),
+        ("dataset", "arrays table", {"target_scale": "deviation"}),
+        ("dataset", "table", {"dates": "ignore", "measured": ["all"], "group": None, "time": None}),
+        ("dataset", "images", {"eight_bits": True}),
+        ("dataset", "table", {"verbatim": True, "weight": None, "text": None}),
+        ("model", "custom torchvision", {"unscaled_columns": [], "refresh_state": False}),
+        ("method", "map deep_ensemble ae sae hmc mclmc gibbs", {"arrival": "none"}),
+        ("method", "sgld sghmc laplace swag ivon vi", {"arrival": "none"}),
+        ("method", "sghmc", {"search_lr": False}),
+        ("method", "hmc", {"max_leapfrog_steps": 1024}),
+        ("method", "smc", {"jumps": 0}),
+        ("method", "hmc mclmc smc custom", {"compile": None}),
+        ("method", "laplace", {"directions": None}),
+        ("method", "ivon vi hmc mclmc gibbs smc ae sae laplace swag", {"temperature": 1}),
+        ("method", "swag", {"resample": False, "holdout": 0}),
+    ],
+}
+
+# Format 1 stored remarks as bare sentences. How each began, with its source and code.
+_SENTENCES_OF_FORMAT_1 = {
+    r"No reference:": ("reference", "no_reference"),
+    r"No score for chain lengths": ("run", "chain_lengths"),
+    r"All [\d,]+ draws count in the metrics": ("run", "thinned"),
+    r"The reference is too poor": ("run", "poor_reference"),
+    r"The chains are too short": ("run", "no_rhat"),
+    r"The (chains|parts of the chain) disagree": ("run", "high_rhat"),
+    r"The draws are worth only": ("run", "low_ess"),
+    r"This is a pool of runs": ("method", "pool"),
+    r"Each sweep used": ("method", "target"),
+    r"At temperature": ("method", "tempered"),
+    r"A chain's anchors span": ("method", "anchor_span"),
+    r"\d+ of \d+ HMC trajectories": ("method", "divergences"),
+    r"HMC chain": ("method", "stuck_chains"),
+    r"method\.keep_rejected=true": ("method", "invalid_sampler"),
+    r"[\d,]+ proposals were not finite": ("method", "non_finite_proposals"),
+    r"\d+ of \d+ blocks": ("method", "stuck_blocks"),
+    r"\d+% of the proposals": ("method", "timid_proposals"),
+}
+
+
+def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Stored settings, or some of their groups, as those that describe the same run today."""
+    settings = copy.deepcopy(settings)
+    for rows in _ADDED_SETTINGS.values():
+        for group, kinds, added in rows:
+            for name in ("method", "reference_hmc") if group == "method" else (group,):
+                values = settings.get(name) if name else settings
+                if isinstance(values, dict) and (not kinds or values.get("kind") in kinds.split()):
+                    values |= copy.deepcopy(added) | values
+    return settings
+
+
+def upgraded_record(record: dict[str, Any], settings: dict[str, Any] | None) -> dict[str, Any]:
+    """The content of a `run.json`, given the run's upgraded settings. Its id stays."""
+    record.setdefault("hmc_version", 1)
+    if settings and record["identity"] and record["format_version"] < 3:
+        # An earlier identity left out the settings that came later, while they had their defaults.
+        with suppress(UsageError):  # a table needs no more than the record and the metrics
+            record["identity"] = settings_identity(config_from(settings)) | record["identity"]
+            record["problem_id"] = digest(problem_part(record["identity"]))
+    if "unusual_keys" not in record:
+        record["unusual_keys"] = []
+        with suppress(UsageError, KeyError):
+            record["unusual_keys"] = unusual_keys(record["identity"])
+    if record["format_version"] == 1 and record["status"] == "finished":
+        record["remarks"] = []
+        for level in ("note", "warning"):
+            for text in record[f"{level}s"]:
+                known = (v for start, v in _SENTENCES_OF_FORMAT_1.items() if re.match(start, text))
+                source, code = next(known, ("data", "description"))
+                if text in record.get("reference_notes", ()):
+                    source, code = "reference", "caveat"
+                record["remarks"].append(
+                    {"level": level, "source": source, "code": code, "text": text}
+                )
+    return record
