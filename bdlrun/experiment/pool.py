@@ -45,7 +45,6 @@ _OWN_KEYS = (
     "pooled_from",
     "posterior.max_bytes",
     "evaluation.chain_lengths",
-    "evaluation.distances",
 )
 
 
@@ -85,7 +84,6 @@ def _join(
     reference = _scored(runs).reference()
     about = StoredDraws(runs[0].folder).description
     scorer = stored_scorer(runs[0].folder, about, None, trust_code)
-    scorer = scorer.with_distances(config.evaluation.distances)
     dataset = with_shifts(dataset, config.shifts, about, scorer.likelihood)
     for name, rows in dataset.shifts.items():
         if rows_digest(rows) != runs[0].record["identity"][f"shifts.{name}"]:

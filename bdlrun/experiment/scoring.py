@@ -83,7 +83,7 @@ def score(path: Path, config: Config) -> Scores:
 
 
 def _is_relative(name: str) -> bool:
-    plain = name.removesuffix("_mcse").removesuffix("_bound")
+    plain = name.removesuffix("_mcse").removesuffix("_bound").removesuffix("_by_samples")
     is_distance = plain.endswith(("agreement", *DISTANCES)) and not name.startswith("floor_")
     return is_distance or name == "resolved" or name.startswith("reference_")
 

@@ -156,6 +156,8 @@ class Assessment:
             if labels_ruled_out(own, self.dataset.test.targets):
                 scores.pop("nll", None)
             metrics = {f"reference_{n}": scores[n] for n in _BESIDE_THE_REFERENCE if n in scores}
+        if self.scorer.values_name == "samples" and predictions.samples_suffice:
+            metrics |= self._by_samples(predictions, reference)
         if reference.chains and predictions.samples_suffice:
             ours = predictions.values if reference.cdfs is None else predictions.cdfs
             metrics |= (
@@ -163,6 +165,13 @@ class Assessment:
             )
         hidden = _OF_THE_REFERENCE if self.settings.hide_test_scores else ()
         return metrics | {n: v for n, v in reference.quality.items() if n not in hidden}
+
+    def _by_samples(self, predictions: Predictions, reference: Reference) -> Metrics:
+        """Returns W1 and W2 between predictive samples, which is how papers report them."""
+        ours, theirs = predictions.values, reference.values
+        rows = range(min(len(ours), len(theirs)))
+        distances = self._distances(ours, theirs, rows, self.scorer.standardised)
+        return {f"{name}_by_samples": distances[name] for name in ("w1", "w2")}
 
     def coverage_warnings(self, metrics: Metrics) -> list[Remark]:
         """Where the intervals miss more targets than chance explains."""

@@ -13,7 +13,12 @@ import yaml
 from bdlrun.core.atomic_files import write_atomically
 from bdlrun.core.escaping import for_csv
 from bdlrun.errors import DamagedError, UsageError
-from bdlrun.runs.formats import FORMAT_VERSION, upgraded_record, upgraded_settings
+from bdlrun.runs.formats import (
+    FORMAT_VERSION,
+    upgraded_record,
+    upgraded_settings,
+    without_deleted_settings,
+)
 
 _RECORD_FIELDS = {"status": str, "id": str, "problem_id": str, "identity": dict, "attempts": list}
 _FINISHED_FIELDS = {"dataset": str, "parameters": int, "notes": list, "warnings": list}
@@ -76,7 +81,7 @@ def read_settings(run_folder: Path) -> dict[str, Any]:
         raise damaged(path, "it is missing, or is not YAML") from error
     if not isinstance(settings, dict):
         raise damaged(path, "it holds no settings")
-    return upgraded_settings(settings)
+    return without_deleted_settings(upgraded_settings(settings))
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:

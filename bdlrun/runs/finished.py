@@ -49,6 +49,14 @@ class FinishedRun:
     def is_pool(self) -> bool:
         return "pooled_from" in self.record["identity"]
 
+    @property
+    def is_scored_by_samples(self) -> bool:
+        """Whether `w1` and `w2` are between samples, whose noise makes them larger.
+
+        Distances between the distributions themselves always come with a total variation.
+        """
+        return "w1" in self.metrics and "total_variation" not in self.metrics
+
     def remarks(self, level: str, source: str | None = None) -> list[Remark]:
         """Its remarks of the level `note` or `warning`, from one source or from all."""
         return [

@@ -13,7 +13,6 @@ import pytest
 import bdlrun as api
 from bdlrun.checks import flatten
 from bdlrun.runs.files import read_csv, read_record, read_settings
-from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import differences
 from bdlrun.runs.result import Result
 from bdlrun.settings.conf_folder import method_class
@@ -28,10 +27,10 @@ FINISHED = [name for name in archive.RUNS if name not in STOPPED]
 GOES_ON_OTHERWISE = {("sgld_early", 1), ("sgld_late", 1), ("smc_early", 1), ("smc_early", 2)}
 
 
-@pytest.fixture(params=range(2, FORMAT_VERSION + 1), ids="format {}".format)
+@pytest.fixture(params=sorted(FIXTURES.parent.glob("runs-of-format-*")), ids=lambda path: path.name)
 def expected(request, bdlrun):
     """Unpacks the runs into the current folder."""
-    with tarfile.open(FIXTURES.parent / f"runs-of-format-{request.param}.tar.xz") as runs:
+    with tarfile.open(request.param) as runs:
         runs.extractall(filter="data")
     return json.loads(Path("expected.json").read_text())
 

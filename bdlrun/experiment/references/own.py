@@ -52,7 +52,7 @@ class CachedRun:
             precision="float32",
             ood=None,
             shifts={},
-            evaluation=EvaluationSettings(distances=config.evaluation.distances, **evaluation),
+            evaluation=EvaluationSettings(**evaluation),
             posterior=PosteriorSettings(max_bytes=0),
             output_dir=str(cache_folder(config, "references")),
             run_dir=None,

@@ -10,7 +10,7 @@ from bdlrun.runs.identity import digest, problem_part, settings_identity, unusua
 from bdlrun.settings.schemas import config_from
 
 # Raise this, and add an upgrade and a test fixture, with any change to what a run stores.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # The settings that each format added, with the values that do what runs did before. A row holds
 # the group, the kinds that have the keys (all, if none is named), and the keys.
@@ -48,6 +48,14 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
     ],
 }
 
+# Earlier formats stored these settings, which no longer exist.
+_DELETED_SETTINGS = (
+    "dataset.eight_bits",
+    "dataset.verbatim",
+    "model.refresh_state",
+    "evaluation.distances",
+)
+
 # Format 1 stored remarks as bare sentences. How each began, with its source and code.
 _SENTENCES_OF_FORMAT_1 = {
     r"No reference:": ("reference", "no_reference"),
@@ -82,6 +90,17 @@ def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def without_deleted_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy of stored settings, or of some of their groups, with today's keys only."""
+    settings = copy.deepcopy(settings)
+    for key in _DELETED_SETTINGS:
+        group, _, name = key.rpartition(".")
+        values = settings.get(group) if group else settings
+        if isinstance(values, dict):
+            values.pop(name, None)
+    return settings
+
+
 def upgraded_record(record: dict[str, Any], settings: dict[str, Any] | None) -> dict[str, Any]:
     """The content of a `run.json`, given the run's upgraded settings. Its id stays."""
     record.setdefault("hmc_version", 1)
@@ -90,6 +109,8 @@ def upgraded_record(record: dict[str, Any], settings: dict[str, Any] | None) -> 
         with suppress(UsageError):  # a table needs no more than the record and the metrics
             record["identity"] = settings_identity(config_from(settings)) | record["identity"]
             record["problem_id"] = digest(problem_part(record["identity"]))
+    for key in _DELETED_SETTINGS:
+        record["identity"].pop(key, None)
     if "unusual_keys" not in record:
         record["unusual_keys"] = []
         with suppress(UsageError, KeyError):
