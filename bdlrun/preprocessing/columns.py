@@ -1,107 +1,219 @@
-"""From a table's values to a network's inputs, as fitted to the training rows."""
+"""Encodes the columns of a data frame as a network's inputs, as fitted to the training rows.
 
+The frames hold parsed values: numbers, dates as days since 1970, and labels. Any may be missing.
+The `repr` of an encoding is part of `Dataset.fingerprint`, so the names of these classes and of
+the fields that it shows are a stored format.
+"""
+
+import re
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bdlrun.data.own.table.cells import key, tidy
+from bdlrun.core.wording import listed
+from bdlrun.errors import UsageError
 
-# By column: float64 numbers, NaN if missing, or labels, empty if missing.
-Values = dict[str, np.ndarray]
-_DAYS_IN = {"day": 1.0, "week": 7.0, "year": 365.2425}
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
+
+_DAYS_IN_CYCLE = {"day": 1.0, "week": 7.0, "year": 365.2425}
+_WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,]00?)?")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+
+
+def as_text(value: str | float) -> str:
+    """Writes a whole number without decimals, and NaN as nothing."""
+    if isinstance(value, str):
+        return value
+    return "" if value != value else str(value).removesuffix(".0")
+
+
+def tidy(label: str | float) -> str:
+    """Removes the differences that a reader cannot see: spacing, and how accents are stored."""
+    return " ".join(unicodedata.normalize("NFC", as_text(label)).split())
+
+
+@lru_cache(maxsize=4096, typed=True)
+def label_key(label: str | float) -> str:
+    """Returns one key for spellings that differ in case or spacing, and for 7, 07 and 7.0."""
+    text = tidy(label).casefold()
+    if whole := _WHOLE_NUMBER.fullmatch(text):
+        return whole[1] + whole[2]
+    return text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
 
 
 @dataclass(frozen=True)
 class NumberInput:
+    """A column of numbers, in which the training median stands in for a missing value."""
+
     name: str
     unit: str = ""
-    # The training median. None where the run had no table, so that nothing may be missing.
+    # The training median. It is None if the run had no table, and then no value may be missing.
     fill: float | None = None
 
     @property
     def feature_names(self) -> list[str]:
         return [self.name]
 
-    def fit(self, values: np.ndarray) -> "NumberInput":
-        return replace(self, fill=float(np.nanmedian(values)))
+    def fit(self, column: "Series") -> "NumberInput":
+        return replace(self, fill=float(np.nanmedian(_floats(column))))
 
-    def encode(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The features, and which rows were filled in."""
-        missing = np.isnan(values)
-        return np.where(missing, np.nan if self.fill is None else self.fill, values), missing
+    def transform(self, column: "Series") -> np.ndarray:
+        values = _floats(column)
+        return values if self.fill is None else np.where(np.isnan(values), self.fill, values)
+
+    def needs_stand_in(self, column: "Series") -> np.ndarray:
+        return np.isnan(_floats(column))
 
 
 @dataclass(frozen=True)
 class DateInput(NumberInput):
-    """Its values are days since 1970. Each cycle adds the sine and cosine of the place in it."""
+    """A column of days since 1970. Each cycle adds the sine and cosine of the date's phase."""
 
-    # How the training file writes 01/02/2024, where that is known.
+    # How the training file means 01/02/2024. It is empty if that is not known.
     order: str = ""
-    cycles: list[str] = field(default_factory=lambda: list(_DAYS_IN))
+    cycles: list[str] = field(default_factory=lambda: list(_DAYS_IN_CYCLE))
 
     @property
     def feature_names(self) -> list[str]:
         waves = (f"{wave} of {cycle}" for cycle in self.cycles for wave in ("sine", "cosine"))
         return [self.name, *(f"{self.name} ({wave})" for wave in waves)]
 
-    def fit(self, values: np.ndarray) -> "DateInput":
-        """It keeps the cycles that the training rows go through twice, in steps that show them."""
-        days = np.unique(values[~np.isnan(values)])
-        step = np.median(np.diff(days)) if len(days) > 1 else np.inf
-        cycles = [name for name in self.cycles if 3 * step < _DAYS_IN[name] <= np.ptp(days) / 2]
-        return replace(self, fill=float(np.nanmedian(values)), cycles=cycles)
+    def fit(self, column: "Series") -> "DateInput":
+        """Keeps the cycles that the rows span twice, in steps of under a third of the cycle."""
+        days = _floats(column.dropna())
+        distinct = np.unique(days)
+        step = np.median(np.diff(distinct)) if len(distinct) > 1 else np.inf
+        span = np.ptp(distinct)
+        cycles = [name for name in self.cycles if 3 * step < _DAYS_IN_CYCLE[name] <= span / 2]
+        return replace(self, fill=float(np.median(days)), cycles=cycles)
 
-    def encode(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        days, missing = super().encode(values)
-        angles = [2 * np.pi * (values / _DAYS_IN[name] % 1) for name in self.cycles]
-        # Rounded, because the last bits of a sine differ between machines.
+    def transform(self, column: "Series") -> np.ndarray:
+        days = _floats(column)
+        angles = [2 * np.pi * (days / _DAYS_IN_CYCLE[name] % 1) for name in self.cycles]
+        # The last bits of a sine differ between machines, and so may the sign of a zero.
         waves = [wave(angle).round(6) + 0.0 for angle in angles for wave in (np.sin, np.cos)]
-        return np.column_stack([days, *map(np.nan_to_num, waves)]), missing
+        return np.column_stack([super().transform(column), *map(np.nan_to_num, waves)])
 
 
 @dataclass(frozen=True)
 class CategoryInput:
-    name: str
-    # "" stands for a missing label, which is a category of its own if training rows have it.
-    categories: list[str] = field(default_factory=list)
-    # Of the training rows. They stand in for a label that no training row has.
-    shares: list[float] = field(default_factory=list)
-    # Whether labels are different unless they are written alike. The repr is in the fingerprints
-    # of stored runs, so later fields stay out of it.
-    is_exact: bool = field(default=False, repr=False)
+    """A column of labels, encoded one-hot."""
 
-    @property
-    def fold(self) -> Callable[[str], str]:
-        return tidy if self.is_exact else key
+    name: str
+    # A missing label is the category "", if any training row has one.
+    categories: list[str] = field(default_factory=list)
+    # The fraction of the training rows in each category. They encode a label that is unseen.
+    shares: list[float] = field(default_factory=list)
+    # Whether labels that differ only in case are different categories.
+    is_exact: bool = field(default=False, repr=False)
 
     @property
     def feature_names(self) -> list[str]:
         return [f"{self.name}={category or '(missing)'}" for category in self.categories]
 
-    def fit(self, labels: np.ndarray) -> "CategoryInput":
-        """Each under its commonest spelling. Whole numbers come first, in order of size."""
-        counts = Counter(map(self.fold, labels))
-        ranked = sorted(Counter(labels).items(), key=lambda pair: (-pair[1], pair[0]))
-        spellings = {self.fold(label): label for label, _ in reversed(ranked)}
-        order = sorted(counts, key=lambda text: (len(text) if text.isdecimal() else 1000, text))
-        shares = [counts[label] / len(labels) for label in order]
-        return replace(self, categories=[spellings[label] for label in order], shares=shares)
+    def fold(self, label: str) -> str:
+        """Returns the key that all spellings of this label's category share."""
+        return tidy(label) if self.is_exact else label_key(label)
 
-    def codes(self, labels: np.ndarray) -> np.ndarray:
-        """Each label's place among the categories, or -1."""
-        places = {self.fold(category): place for place, category in enumerate(self.categories)}
-        return np.array([places.get(label, -1) for label in map(self.fold, labels)], np.int64)
+    def fit(self, column: "Series") -> "CategoryInput":
+        """Names each category by its commonest spelling. Whole numbers come first, by size."""
+        codes, labels = _factorized(column)
+        label_counts = np.bincount(codes, minlength=len(labels)).tolist()
+        pairs = zip(labels, label_counts, strict=True)
+        spellings: dict[str, str] = {}
+        counts: Counter[str] = Counter()
+        for label, count in sorted(pairs, key=lambda pair: (-pair[1], pair[0])):
+            spellings.setdefault(self.fold(label), label)
+            counts[self.fold(label)] += count
+        keys = sorted(counts, key=lambda key: (len(key) if key.isdecimal() else np.inf, key))
+        return replace(
+            self,
+            categories=[spellings[key] for key in keys],
+            shares=[counts[key] / len(column) for key in keys],
+        )
 
-    def encode(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        codes = self.codes(values)
-        return np.vstack([np.eye(len(self.shares)), self.shares])[codes], codes < 0
+    def codes(self, column: "Series") -> np.ndarray:
+        """Returns the index of each row's category, or -1 for a label that is unseen."""
+        indices = {self.fold(category): index for index, category in enumerate(self.categories)}
+        codes, labels = _factorized(column)
+        return np.array([indices.get(self.fold(label), -1) for label in labels], np.int64)[codes]
+
+    def transform(self, column: "Series") -> np.ndarray:
+        return np.vstack([np.eye(len(self.shares)), self.shares])[self.codes(column)]
+
+    def needs_stand_in(self, column: "Series") -> np.ndarray:
+        return self.codes(column) < 0
 
 
-# How to read a column's cells and, once it is fitted, how to encode them.
+# A kind says how to parse a column's cells and, once it is fitted, how to encode its values.
 Kind = NumberInput | CategoryInput
+
+
+@dataclass(frozen=True)
+class TableEncoding:
+    """The kinds of a table's columns, with all that is needed to read new rows in the same way."""
+
+    inputs: tuple[Kind, ...]
+    # The user's own spellings of a missing value.
+    missing: tuple[str, ...] = ()
+    # If the training file had no header, these are the lists of columns that new rows may have.
+    layouts: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
+    targets: tuple[Kind, ...] = field(default=(), repr=False)
+    # The classes of each target. A target of a regression has none.
+    target_classes: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "TableEncoding":
+        """Reverses `dataclasses.asdict`."""
+        return cls(
+            inputs=tuple(map(_stored_kind, stored["inputs"])),
+            missing=tuple(stored["missing"]),
+            layouts=tuple(map(tuple, stored.get("layouts", ()))),
+            targets=tuple(map(_stored_kind, stored.get("targets", ()))),
+            target_classes=tuple(map(tuple, stored.get("target_classes", ()))),
+        )
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        return tuple(name for kind in self.inputs for name in kind.feature_names)
+
+    @property
+    def is_number(self) -> np.ndarray:
+        """Whether each feature is a number, and not the indicator of a category."""
+        kinds = (kind for kind in self.inputs for _ in kind.feature_names)
+        return np.array([isinstance(kind, NumberInput) for kind in kinds])
+
+    def fit(self, frame: "DataFrame") -> "TableEncoding":
+        """Fits each input to the training rows, and drops those in which no row has a value."""
+        fitted = [kind.fit(column) for kind, column in self._matched(frame) if column.count()]
+        if not fitted:
+            raise UsageError("No training row has a value in any input column. Fill some in.")
+        return replace(self, inputs=tuple(fitted))
+
+    def transform(self, frame: "DataFrame") -> np.ndarray:
+        """Returns the features before scaling, as `[rows, features]` in float64."""
+        return np.column_stack([kind.transform(column) for kind, column in self._matched(frame)])
+
+    def _matched(self, frame: "DataFrame") -> list[tuple[Kind, "Series"]]:
+        if absent := [repr(kind.name) for kind in self.inputs if kind.name not in frame.columns]:
+            raise UsageError(
+                f"The data frame lacks these columns of the training rows: {listed(absent, 30)}. "
+                "Add them, or correct their names."
+            )
+        return [(kind, frame[kind.name]) for kind in self.inputs]
+
+    def encode(self, values: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        from pandas import DataFrame
+
+        frame = DataFrame(values)
+        filled = {kind.name: kind.needs_stand_in(frame[kind.name]) for kind in self.inputs}
+        return self.transform(frame), filled
 
 
 def _stored_kind(entry: Mapping[str, Any]) -> Kind:
@@ -110,34 +222,13 @@ def _stored_kind(entry: Mapping[str, Any]) -> Kind:
     return DateInput(**entry) if "cycles" in entry else NumberInput(**entry)
 
 
-@dataclass(frozen=True)
-class TableEncoding:
-    inputs: tuple[Kind, ...]
-    # The user's own spellings of a missing value.
-    missing: tuple[str, ...] = ()
-    # Where the training file had no header: the lists of its columns that new rows may have.
-    layouts: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
-    # How the target columns are read, and the classes of each.
-    targets: tuple[Kind, ...] = field(default=(), repr=False)
-    target_classes: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
+def _floats(column: "Series") -> np.ndarray:
+    return column.to_numpy(float, na_value=np.nan)
 
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "TableEncoding":
-        """The inverse of `dataclasses.asdict`."""
-        inputs, targets = (
-            tuple(map(_stored_kind, stored.get(name, ()))) for name in ("inputs", "targets")
-        )
-        layouts, classes = (
-            tuple(map(tuple, stored.get(n, ()))) for n in ("layouts", "target_classes")
-        )
-        return cls(inputs, tuple(stored["missing"]), layouts, targets, classes)
 
-    @property
-    def feature_names(self) -> tuple[str, ...]:
-        return tuple(name for column in self.inputs for name in column.feature_names)
-
-    def encode(self, values: Values) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """`[rows, features]` before scaling, and for each column the rows that were filled in."""
-        encoded = {column.name: column.encode(values[column.name]) for column in self.inputs}
-        features = np.column_stack([features for features, _ in encoded.values()])
-        return features, {name: filled for name, (_, filled) in encoded.items()}
+def _factorized(column: "Series") -> tuple[np.ndarray, list[str]]:
+    """Returns each row's index into the distinct labels, among which a missing one is ""."""
+    codes, distinct = column.factorize()
+    labels = [as_text(label) for label in distinct.tolist()]
+    # pandas gives a missing label the code -1.
+    return (codes + 1, ["", *labels]) if (codes < 0).any() else (codes, labels)

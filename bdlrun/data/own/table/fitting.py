@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from bdlrun.core.wording import counted, listed
 from bdlrun.data.dataset import Dataset, Scaling, Split
@@ -12,7 +13,7 @@ from bdlrun.data.own.table.dates import date_text
 from bdlrun.data.own.table.decisions import override
 from bdlrun.data.own.table.limits import check_encoded_size
 from bdlrun.data.own.table.table import Table
-from bdlrun.data.own.table.values import is_missing
+from bdlrun.data.own.table.values import Values, is_missing
 from bdlrun.data.preparation import is_constant, standardize
 from bdlrun.data.splitting import gap_of
 from bdlrun.errors import UsageError
@@ -22,7 +23,6 @@ from bdlrun.preprocessing.columns import (
     Kind,
     NumberInput,
     TableEncoding,
-    Values,
 )
 from bdlrun.settings import TableSettings
 
@@ -43,7 +43,7 @@ def encode_rows(
     empty = [kind for kind in kinds if is_missing(train[kind.name]).all()]
     if len(empty) == len(kinds):
         raise UsageError("No training row has a value in any input column. Fill some in.")
-    inputs = tuple(kind.fit(train[kind.name]) for kind in kinds if kind not in empty)
+    inputs = tuple(kind.fit(pd.Series(train[kind.name])) for kind in kinds if kind not in empty)
     encoding = TableEncoding(inputs, tuple(settings.missing), layouts)
     names = encoding.feature_names
     check_encoded_size(len(values[kinds[0].name]), len(names))
@@ -121,7 +121,7 @@ def _describe(
             yield _describe_categories(column, values[column.name], filled[column.name])
         elif isinstance(column, DateInput):
             yield _describe_dates(column, values[column.name])
-        elif is_constant(column.encode(train[column.name])[0]):
+        elif is_constant(column.transform(pd.Series(train[column.name]))):
             yield f"{quoted(column.name)} is the same in all training rows."
         elif len(values[column.name]) >= 10 and (np.diff(values[column.name]) == 1).all():
             yield f"{quoted(column.name)} counts up like a row number: see dataset.ignore."

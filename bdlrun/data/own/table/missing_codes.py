@@ -9,7 +9,8 @@ import numpy as np
 from bdlrun.core.wording import counted, listed
 from bdlrun.data.own.table.cells import as_text, key, quoted
 from bdlrun.data.own.table.decisions import UndecidedError, override
-from bdlrun.preprocessing.columns import Kind, NumberInput, Values
+from bdlrun.data.own.table.values import Values
+from bdlrun.preprocessing.columns import Kind, NumberInput
 from bdlrun.settings import TableSettings
 
 # What people choose for a code: a round negative number, nines, one digit again and again, or the

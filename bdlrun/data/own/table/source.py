@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from bdlrun.core.wording import counted, listed
 from bdlrun.data.dataset import Dataset, RawDataset, Split, Task
@@ -20,13 +21,13 @@ from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.own.table.relations import find_relations
 from bdlrun.data.own.table.selection import select_columns
 from bdlrun.data.own.table.table import Table
-from bdlrun.data.own.table.values import is_missing, value_reader
+from bdlrun.data.own.table.values import Values, is_missing, value_reader
 from bdlrun.data.own.targets import Targets, encode_targets, side_by_side
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import existing_file
 from bdlrun.data.splitting import middle_rows, rows_in_share, set_test_rows_aside
 from bdlrun.errors import UsageError
-from bdlrun.preprocessing.columns import CategoryInput, Kind, NumberInput, Values
+from bdlrun.preprocessing.columns import CategoryInput, Kind, NumberInput
 from bdlrun.settings import TableSettings
 
 
@@ -226,7 +227,7 @@ def _encode_targets(parts: list[_Part], kind: Kind, settings: TableSettings) -> 
     columns, merged = [part.values[kind.name] for part in parts], ""
     labels: list[str] = []
     if isinstance(kind, CategoryInput):
-        fitted, merged = kind.fit(columns[0]), spelling_note(kind, columns[0])
+        fitted, merged = kind.fit(pd.Series(columns[0])), spelling_note(kind, columns[0])
         labels, columns = fitted.categories, [_class_codes(part, fitted) for part in parts]
         remedy = "If it holds quantities, set dataset.task=regression; or merge classes"
         check_label_count(parts[0].targets[kind.name], set(labels), settings.max_categories, remedy)
@@ -245,7 +246,7 @@ def _encode_targets(parts: list[_Part], kind: Kind, settings: TableSettings) -> 
 
 
 def _class_codes(part: _Part, classes: CategoryInput) -> np.ndarray:
-    found, column = classes.codes(part.values[classes.name]), part.targets[classes.name]
+    found, column = classes.codes(pd.Series(part.values[classes.name])), part.targets[classes.name]
     if (found < 0).any():
         raise UsageError(
             f"Column {column} has {column.describe(int(found.argmin()))}, a class that "

@@ -9,8 +9,8 @@ import numpy as np
 from bdlrun.core.wording import listed
 from bdlrun.data.own.table.cells import Cell, Column, key, quoted
 from bdlrun.data.own.table.numbers import readings
+from bdlrun.data.own.table.values import Values
 from bdlrun.errors import UsageError
-from bdlrun.preprocessing.columns import Values
 
 _LABEL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
 # Spreadsheets label a subtotal with its group, as in "North Total".

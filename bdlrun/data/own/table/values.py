@@ -10,7 +10,9 @@ from bdlrun.data.own.table.decisions import for_all
 from bdlrun.data.own.table.marks import decimal_marks
 from bdlrun.data.own.table.numbers import read_numbers
 from bdlrun.data.own.table.table import Table
-from bdlrun.preprocessing.columns import DateInput, Kind, NumberInput, Values
+from bdlrun.preprocessing.columns import DateInput, Kind, NumberInput
+
+Values = dict[str, np.ndarray]
 
 
 def value_reader(
