@@ -14,12 +14,13 @@ _REMEDIES: dict[int | None, str] = {
     errno.EDQUOT: "Free some space",
     errno.EFBIG: "Raise the limit on a file's size, or choose another disk,",
 }
+# The error numbers that mean that a place cannot be written to.
 UNWRITABLE = (*_REMEDIES, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only if the block succeeds."""
+    """Yields a file that takes the place of `path` only if the block succeeds."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with writing_to(path):
@@ -41,7 +42,7 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """For a write that cannot be atomic: its failure is still one message."""
+    """Reports a failure to write inside the block as one message, with a remedy."""
     try:
         yield
     except OSError as error:

@@ -5,11 +5,11 @@ from typing import Any
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _FORMULA_STARTS = ("=", "+", "-", "@")
-# An underscore between letters or digits never marks emphasis.
+# An underscore between letters or digits never marks emphasis, so it needs no escape.
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|~$&#]|(?<![^\W_])_|_(?![^\W_])")
 _LATEX_SIGNS = str.maketrans(
     {sign: "\\" + sign for sign in "&%$#_{}"}
-    # Bare, these would be read as the options of a line break before them.
+    # Without braces, LaTeX would read these as the options of a line break before them.
     | {sign: "{" + sign + "}" for sign in "[]*"}
     | {
         "\\": r"\textbackslash{}",

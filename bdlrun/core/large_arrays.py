@@ -16,12 +16,14 @@ from bdlrun.core.atomic_files import atomic_file, writing_to
 
 # An array up to this size stays in memory.
 LARGE_BYTES = 100_000_000
-# With 1,000 samples a row, the work on so many rows takes a few hundred megabytes.
+# With 1,000 samples a row, the work on this many rows takes a few hundred megabytes.
 ROWS_AT_ONCE = 4000
+# At this offset, a zip member's header has the lengths of its name and of its extra field.
+_ZIP_LENGTHS_OFFSET = 26
 
 
 class OnDisk:
-    """The file is mapped for one access at a time, since mapped pages count as memory in use."""
+    """An array in a file, which is mapped anew for each access: mapped pages count as memory."""
 
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: Any, offset: int = 0) -> None:
         self.path, self.shape, self.dtype, self._offset = path, shape, np.dtype(dtype), offset
@@ -36,7 +38,7 @@ class OnDisk:
         return self[:].astype(dtype or self.dtype, copy=False)
 
     def __setitem__(self, index: tuple[int, ...] | slice, values: Any) -> None:
-        """At one entry of the leading dimensions, or for a stretch of rows."""
+        """Writes one entry of the leading dimensions, or a slice of consecutive rows."""
         start = (index.start,) if isinstance(index, slice) else index
         place = np.ravel_multi_index(start + (0,) * (len(self.shape) - len(start)), self.shape)
         with writing_to(self.path):
@@ -58,32 +60,36 @@ class OnDisk:
 
 
 def row_blocks(rows: int, first: int = 0) -> Iterator[slice]:
-    return (slice(i, min(i + ROWS_AT_ONCE, rows)) for i in range(first, rows, ROWS_AT_ONCE))
+    for start in range(first, rows, ROWS_AT_ONCE):
+        yield slice(start, min(start + ROWS_AT_ONCE, rows))
 
 
 def by_rows(
     rows: int, compute: Callable[[slice], np.ndarray], folder: Path | None = None
 ) -> np.ndarray | Any:
-    """The blocks as one array. A large one is a file in `folder`, for as long as it is in use."""
+    """Computes an array by blocks of rows. A large one is a file in `folder` while it is in use."""
     whole: Any = None
     for block in row_blocks(rows):
         values = compute(block)
         if whole is None:
-            shape = (rows, *values.shape[1:])
-            if folder and math.prod(shape) * values.itemsize > LARGE_BYTES:
-                with writing_to(folder):
-                    handle, name = tempfile.mkstemp(".partial", ".", folder)
-                os.close(handle)
-                whole = OnDisk(Path(name), shape, values.dtype)
-                weakref.finalize(whole, whole.path.unlink, missing_ok=True)
-            else:
-                whole = np.empty(shape, values.dtype)
+            whole = _empty((rows, *values.shape[1:]), values.dtype, folder)
         whole[block] = values
     return whole
 
 
+def _empty(shape: tuple[int, ...], dtype: np.dtype, folder: Path | None) -> np.ndarray | OnDisk:
+    if folder is None or math.prod(shape) * dtype.itemsize <= LARGE_BYTES:
+        return np.empty(shape, dtype)
+    with writing_to(folder):
+        handle, name = tempfile.mkstemp(".partial", ".", folder)
+    os.close(handle)
+    array = OnDisk(Path(name), shape, dtype)
+    weakref.finalize(array, array.path.unlink, missing_ok=True)
+    return array
+
+
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
-    """As `numpy.savez` does, but no array has to be in memory as a whole."""
+    """Writes what `numpy.savez` does, but no array has to be in memory as a whole."""
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
@@ -94,16 +100,18 @@ def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def read_npz(path: Path) -> dict[str, Any]:
-    """A large array stays in the file."""
+    """Reads the small arrays into memory, and leaves each large one in the file as an `OnDisk`."""
     with path.open("rb") as file, np.load(file) as arrays:
         found: dict[str, Any] = {}
         for member in arrays.zip.infolist():
             name = member.filename.removesuffix(".npy")
             if member.file_size > LARGE_BYTES and member.compress_type == zipfile.ZIP_STORED:
-                file.seek(member.header_offset + 26)  # the lengths of its name and its extra field
+                file.seek(member.header_offset + _ZIP_LENGTHS_OFFSET)
                 file.seek(sum(struct.unpack("<2H", file.read(4))), os.SEEK_CUR)
                 np.lib.format.read_magic(file)
                 shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
-                found |= {} if is_fortran else {name: OnDisk(path, shape, dtype, file.tell())}
-            found[name] = found[name] if name in found else arrays[name]
+                if not is_fortran:
+                    found[name] = OnDisk(path, shape, dtype, file.tell())
+                    continue
+            found[name] = arrays[name]
         return found

@@ -1,6 +1,13 @@
-"""What a torch Dataset or DataLoader consists of: which rows, and how a batch of them is made."""
+"""Reading a torch Dataset or DataLoader as one fixed set of rows.
+
+`load_rows` makes a first pass over the rows and checks them. It keeps them in memory if they fit
+and are not randomly augmented, and otherwise leaves them as a `Stream`.
+"""
 
 import copy
+import hashlib
+import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
@@ -10,13 +17,19 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data
+from tqdm.auto import tqdm
 
+from bdlrun.core import streams
 from bdlrun.core.network import named_inputs
-from bdlrun.core.randomness import global_generators, seeded_globally
+from bdlrun.core.network.named_inputs import Parts
+from bdlrun.core.randomness import derive, global_generators, seeded_globally
+from bdlrun.core.rows import as_row_weights
+from bdlrun.core.streams import ROWS_IN_A_READ, Draw, Reader, Stream
 from bdlrun.core.user_code import blamed_on
 from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
 
+# These options of the user's DataLoader are kept, so that its workers read the rows.
 _WORKER_OPTIONS = (
     "num_workers",
     "prefetch_factor",
@@ -24,7 +37,10 @@ _WORKER_OPTIONS = (
     "multiprocessing_context",
     "timeout",
 )
-# The numbers of a batch's rows, and the seed of all that is random in reading them.
+# A sampler is compared with itself over this many epochs, to see whether it takes the same rows.
+_EPOCHS_TO_COMPARE = 3
+_LARGEST_FLOAT32 = np.finfo(np.float32).max
+# The numbers of a batch's rows, and the seed of everything that is random in reading them.
 Request = tuple[list[int], int]
 
 
@@ -35,12 +51,12 @@ class Batch(NamedTuple):
 
 
 def is_pair(given: Any) -> bool:
-    """Of inputs and targets. A longer list is a dataset of rows."""
+    """Whether this is a pair of inputs and targets. A longer list is a dataset of rows."""
     return isinstance(given, tuple | list) and len(given) == 2
 
 
 def is_dataset(given: Any) -> bool:
-    """Or a loader. As for torch, anything whose rows can be asked for by number is one."""
+    """Whether this is a loader or a dataset, which for torch is anything that gives rows."""
     is_array = hasattr(given, "__array__") or isinstance(given, tuple | str | Mapping)
     return not (is_array or is_pair(given)) and (
         hasattr(given, "__getitem__") or isinstance(given, Iterable)
@@ -51,9 +67,60 @@ def are_plain_arrays(given: Any) -> bool:
     return is_pair(given) and not isinstance(given[0], Mapping | tuple)
 
 
+class LoadedRows(NamedTuple):
+    inputs: np.ndarray | Stream
+    targets: np.ndarray
+    # The parts that the inputs are packed from, or none if they are the loader's one tensor.
+    parts: Parts
+    # Where the rows stand in the loader's dataset, and how many rows that dataset has.
+    numbers: np.ndarray
+    dataset_rows: int
+
+    def weights_from(self, row_weights: Any) -> np.ndarray | None:
+        """Picks the sampled rows' weights from those of all the dataset's rows."""
+        if row_weights is None:
+            return None
+        return as_row_weights(row_weights, self.dataset_rows)[self.numbers]
+
+
+class _UnequalShapes(UsageError):
+    """Two batches have inputs of different shapes."""
+
+
+def load_rows(*given: Any, packs_whole_numbers: bool = False) -> list[LoadedRows]:
+    """Reads the training rows and any test rows, which all get one shape.
+
+    With `packs_whole_numbers`, a single input is packed too, unless it is plain values or bytes.
+    """
+    loaders = [Loader.of(source) for source in given]
+    if not all(len(loader.numbers) for loader in loaders):
+        raise UsageError("The dataset has no rows. Give it some.")
+
+    def read_all() -> list[LoadedRows]:
+        first = loaders[0].batch(_requests(loaders[0])[0])
+        parts = named_inputs.parts_of(first.inputs)
+        is_single = [part.name for part in parts] == [0]
+        is_plain = parts[0].shape and parts[0].dtype in ("float", "uint8")
+        packs = not is_single or (packs_whole_numbers and not is_plain)
+        return [LoaderReader(loader, parts, packs).first_pass() for loader in loaders]
+
+    try:
+        return read_all()
+    except _UnequalShapes:
+        if not all(loader.may_pad for loader in loaders):
+            raise
+        longest = _longest_rows(loaders)
+    for loader in loaders:
+        loader.longest = longest
+    return read_all()
+
+
 @dataclass
 class Loader:
-    """The loader's own order, batch size and `drop_last` play no part."""
+    """Which rows a DataLoader stands for, and how it makes a batch of them.
+
+    Its order, its batch size and its `drop_last` play no part.
+    """
 
     dataset: Any
     # The rows of the dataset that the loader stands for.
@@ -65,7 +132,7 @@ class Loader:
 
     @classmethod
     def of(cls, given: Any) -> "Loader":
-        """From a DataLoader, a Dataset, or a pair of inputs and targets."""
+        """Takes a DataLoader, a Dataset, or a pair of inputs and targets."""
         if is_pair(given):
             pair = _Pair(*given)
             return cls(pair, np.arange(len(pair)), _unchanged, {})
@@ -108,8 +175,8 @@ class Loader:
         return Batch(inputs, targets[: len(numbers)], used_random_numbers)
 
     def rows(self, numbers: list[int]) -> Any:
-        if at_once := getattr(self.dataset, "__getitems__", None):
-            return at_once(numbers)
+        if get_items := getattr(self.dataset, "__getitems__", None):
+            return get_items(numbers)
         return [self.dataset[number] for number in numbers]
 
     def batches(self, requests: Sequence[Request]) -> Iterator[Batch]:
@@ -121,7 +188,7 @@ class Loader:
             batch_size=None,
             sampler=requests,
             collate_fn=_unchanged,
-            generator=torch.Generator(),  # or it would draw from the caller's
+            generator=torch.Generator(),  # otherwise it would draw from the global one
             **self.worker_options,
         )
         for batch in workers:
@@ -130,7 +197,148 @@ class Loader:
             yield batch
 
 
+def _request(numbers: np.ndarray, draw: Draw = ()) -> Request:
+    """The seed follows from the rows, so that it is the same whichever process reads them."""
+    rng = derive(zlib.crc32(numbers.tobytes()), "augmentation", *draw)
+    return numbers.tolist(), int(rng.integers(2**32))
+
+
+def _requests(loader: Loader) -> list[Request]:
+    starts = range(0, len(loader.numbers), ROWS_IN_A_READ)
+    return [_request(loader.numbers[i : i + ROWS_IN_A_READ]) for i in starts]
+
+
+def _longest_rows(loaders: Sequence[Loader]) -> list[Any]:
+    """For each dimension of each input, a row that makes it as long as it gets."""
+
+    def sizes(batch: Batch) -> dict[Any, int]:
+        return {
+            (name, axis): size
+            for name, values in batch.inputs.items()
+            for axis, size in enumerate(values.shape[1:])
+        }
+
+    widest: dict[Any, tuple[int, Loader, Request]] = {}
+    for loader in loaders:
+        requests = _requests(loader)
+        for request, batch in zip(requests, loader.batches(requests), strict=True):
+            for key, size in sizes(batch).items():
+                if key not in widest or size > widest[key][0]:
+                    widest[key] = size, loader, request
+    rows = {}
+    for key, (_, loader, (numbers, seed)) in widest.items():
+        number = max(numbers, key=lambda row: sizes(loader.batch(([row], seed)))[key])
+        with seeded_globally(seed):
+            rows[id(loader), number] = loader.rows([number])[0]
+    return list(rows.values())
+
+
+class LoaderReader(Reader):
+    """Reads a loader's rows as arrays, and checks that they stay what the first pass found."""
+
+    def __init__(self, loader: Loader, parts: Parts, packs: bool) -> None:
+        self._loader, self._parts, self._packs = loader, parts, packs
+        self._targets = np.zeros(0)
+
+    def read(self, numbers: np.ndarray, draw: Draw) -> np.ndarray:
+        return next(self.read_ahead([numbers], draw))
+
+    def read_ahead(self, batches: Sequence[np.ndarray], draw: Draw) -> Iterator[np.ndarray]:
+        requests = [_request(self._loader.numbers[rows], draw) for rows in batches]
+        for rows, batch in zip(batches, self._loader.batches(requests), strict=False):
+            _require_same_targets(batch.targets, self._targets[rows])
+            yield self._values(batch)
+
+    def first_pass(self) -> LoadedRows:
+        loader, requests = self._loader, _requests(self._loader)
+        first = self._values(loader.batch(requests[0]))
+        self.row_shape, self.dtype = first.shape[1:], first.dtype
+        shape = (len(loader.numbers), *self.row_shape)
+        fits = math.prod(shape) * self.dtype.itemsize <= streams.MOST_HELD_BYTES
+        held = np.empty(shape, self.dtype) if fits else None
+        hasher, targets = hashlib.sha256(), []
+        low, high = math.inf, -math.inf
+        batches = tqdm(
+            loader.batches(requests), "reading", len(requests), leave=False, disable=None, delay=2
+        )
+        for index, (request, batch) in enumerate(zip(requests, batches, strict=True)):
+            values = self._values(batch)
+            lowest, highest = float(values.min()), float(values.max())
+            if not max(-lowest, highest) <= _LARGEST_FLOAT32:  # NaN fails the comparison too
+                _refuse_not_finite(values, request[0])
+            if index == 0 or (batch.used_random_numbers and not self.is_random):
+                self._look_for_randomness(request, batch, values)
+                held = None if self.is_random else held
+            if held is not None:
+                held[index * ROWS_IN_A_READ :][: len(values)] = values
+            hasher.update(np.ascontiguousarray(values).data)
+            low, high = min(low, lowest), max(high, highest)
+            targets.append(batch.targets)
+        if len({batch_targets.shape[1:] for batch_targets in targets}) > 1:
+            raise UsageError("The rows' targets have unequal shapes. Give each as many targets.")
+        self._targets, self.limits = np.concatenate(targets), (low, high)
+        self.digest = hasher.digest() + repr((shape, self.dtype.str, self.is_random)).encode()
+        inputs = Stream(self, np.arange(shape[0])) if held is None else held
+        parts = self._parts if self._packs else ()
+        return LoadedRows(inputs, self._targets, parts, loader.numbers, len(loader.dataset))
+
+    def _look_for_randomness(self, request: Request, batch: Batch, values: np.ndarray) -> None:
+        """Reads the batch again: with the same seed, backwards, and with another seed."""
+        loader = self._loader
+        numbers, seed = request
+        other_seed = seed ^ 1
+        if not np.array_equal(self._values(loader.batch(request)), values):
+            raise UsageError(
+                "The dataset gives the same rows other values each time, from a generator of its "
+                "own, so no seed decides them. Draw from the global generator of torch, "
+                "numpy.random or random, or seed yours from one of them for each row."
+            )
+        backwards = loader.batch((numbers[::-1], other_seed))
+        _require_same_targets(backwards.targets[::-1], batch.targets)
+        if batch.used_random_numbers:
+            reseeded = loader.batch((numbers, other_seed))
+            self.is_random = not np.array_equal(self._values(reseeded), values)
+        elif not np.allclose(self._values(backwards)[::-1], values, rtol=1e-4, atol=1e-5):
+            raise UsageError(
+                "The collate_fn sorts the rows of a batch, or mixes their inputs. Let it keep each "
+                "row as it is, and in its place."
+            )
+
+    def _values(self, batch: Batch) -> np.ndarray:
+        found = named_inputs.parts_of(batch.inputs)
+        if set(found) != set(self._parts):
+            raise _UnequalShapes(
+                f"The rows have unequal shapes or types: {named_inputs.described(self._parts)} in "
+                f"some, and {named_inputs.described(found)} in others. Resize or pad them to one "
+                "shape, in the dataset or in a DataLoader's collate_fn."
+            )
+        if self._packs:
+            return named_inputs.packed(batch.inputs, self._parts)
+        values = batch.inputs[0].detach().cpu()
+        is_half = values.dtype in (torch.float16, torch.bfloat16)
+        return (values.float() if is_half else values).numpy()
+
+
+def _require_same_targets(found: np.ndarray, expected: np.ndarray) -> None:
+    if not np.array_equal(found, expected, equal_nan=found.dtype.kind == "f"):
+        raise UsageError(
+            "The dataset gave the same rows other targets than before. An augmentation may change "
+            "only the inputs, a collate_fn must keep the rows in their order, and the files must "
+            "stay as they are."
+        )
+
+
+def _refuse_not_finite(values: np.ndarray, numbers: list[int]) -> None:
+    fits = (np.abs(values) <= _LARGEST_FLOAT32).reshape(len(values), -1).all(1)
+    raise UsageError(
+        f"Row {numbers[fits.argmin()]} of the dataset (counting from 0) has an input that is "
+        "missing, or not finite in float32. Fill it in, or leave the row out."
+    )
+
+
 class _Pair:
+    """A pair of inputs and targets, as a dataset that gives whole batches."""
+
     def __init__(self, inputs: Any, targets: Any) -> None:
         self.inputs, self.targets = named_inputs.by_name(inputs), _as_array(targets)
         if len(self) != len(self.targets):
@@ -143,11 +351,14 @@ class _Pair:
         return len(next(iter(self.inputs.values())))
 
     def __getitems__(self, numbers: list[int]) -> tuple[Any, np.ndarray]:
-        return {name: each[numbers] for name, each in self.inputs.items()}, self.targets[numbers]
+        inputs = {name: values[numbers] for name, values in self.inputs.items()}
+        return inputs, self.targets[numbers]
 
 
 @dataclass
 class _InWorkers(data.Dataset[Any]):
+    """A dataset whose items are whole batches, so that torch's workers can serve requests."""
+
     loader: Loader
 
     def __getitem__(self, request: Request) -> Batch | UsageError:
@@ -162,25 +373,26 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _sampled_rows(loader: data.DataLoader[Any]) -> np.ndarray:
-    """A sampler is honoured if it takes the same rows in every epoch, each as often."""
+    """The rows that the loader's sampler takes, which must be the same in every epoch."""
     batches: Any = loader.batch_sampler
     if batches is None:
         raise UsageError(
             "The loader has batch_size=None, so its dataset's items are not single rows. Give a "
             "dataset of rows, with any batch_size."
         )
-    is_plain, rows = type(batches) is data.BatchSampler, len(loader.dataset)  # type: ignore[arg-type]
+    rows = len(loader.dataset)  # type: ignore[arg-type]
+    is_plain = type(batches) is data.BatchSampler
     sampler = batches.sampler if is_plain else batches
     shuffles = type(sampler) is data.RandomSampler and not sampler.replacement
     if (shuffles and len(sampler) == rows) or type(sampler) is data.DistributedSampler:
         return np.arange(rows)
     epochs = []
-    for seed in range(3):
+    for seed in range(_EPOCHS_TO_COMPARE):
         with seeded_globally(seed):
             drawn = sampler if is_plain else (row for batch in sampler for row in batch)
             epochs.append(np.sort(np.fromiter(drawn, np.int64)))
-    weighs = getattr(sampler, "replacement", False)
-    if weighs or not all(np.array_equal(each, epochs[0]) for each in epochs):
+    with_replacement = getattr(sampler, "replacement", False)
+    if with_replacement or not all(np.array_equal(epoch, epochs[0]) for epoch in epochs):
         raise UsageError(
             f"The loader's {type(sampler).__name__} takes other rows in each epoch, so it does not "
             "stand for one set of rows. Leave it out. To weigh rows, give row_weights=, and for "
@@ -190,17 +402,17 @@ def _sampled_rows(loader: data.DataLoader[Any]) -> np.ndarray:
 
 
 def _stacked(rows: Sequence[Any], name: str = "rows") -> Any:
-    """As torch's default, but a list of numbers is one input, and not one for each number."""
+    """Collates as torch does, except that a list of numbers is one input and not several."""
     first = rows[0]
     if isinstance(first, Mapping):
         return {key: _stacked([row[key] for row in rows], f"rows' {key!r}") for key in first}
-    is_numbers = isinstance(first, list) and all(isinstance(each, Number | list) for each in first)
+    is_numbers = isinstance(first, list) and all(isinstance(item, Number | list) for item in first)
     if isinstance(first, tuple | list) and (name == "rows" or not is_numbers):
-        return tuple(_stacked(each, "rows' items") for each in zip(*rows, strict=True))
+        return tuple(_stacked(items, "rows' items") for items in zip(*rows, strict=True))
     if isinstance(first, str):
         return np.array(rows)
     tensors = [row if isinstance(row, Tensor) else torch.tensor(np.array(row)) for row in rows]
-    if len(shapes := dict.fromkeys(each.shape for each in tensors)) > 1:
+    if len(shapes := dict.fromkeys(tensor.shape for tensor in tensors)) > 1:
         raise UsageError(
             f"The {name} have unequal shapes: {listed(map(str, map(list, shapes)), 3)}. Resize or "
             "pad them to one shape, in the dataset or in a DataLoader's collate_fn."

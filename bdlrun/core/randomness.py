@@ -9,6 +9,7 @@ import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,29 +22,31 @@ def derive(seed: int, purpose: str, *position: int) -> np.random.Generator:
 
 
 def derive_on(device: torch.device, seed: int, purpose: str, *position: int) -> torch.Generator:
-    """The same for noise that is too plentiful to make on the host. It differs by device."""
-    return torch.Generator(device).manual_seed(
-        int(derive(seed, purpose, *position).integers(2**63))
-    )
+    """As `derive`, but a torch generator on the device. Its numbers differ between devices."""
+    device_seed = int(derive(seed, purpose, *position).integers(2**63))
+    return torch.Generator(device).manual_seed(device_seed)
 
 
 @contextmanager
 def seeded_globally(seed: int) -> Iterator[None]:
-    """For a user's code, which draws from the global generators. They are put back afterwards."""
-    before = torch.get_rng_state(), np.random.get_state(), random.getstate()  # noqa: NPY002
+    """Seeds the global generators, which a user's code draws from, and then restores them."""
+    torch_state, numpy_state, python_state = _global_states()
+    # All three use the same algorithm, so each gets a different seed.
     torch.default_generator.manual_seed(seed)
-    # Each from another seed, since all three are the same algorithm.
     np.random.seed([seed, 1])  # noqa: NPY002
     random.seed(f"{seed}")
     try:
         yield
     finally:
-        torch.set_rng_state(before[0])
-        np.random.set_state(before[1])  # noqa: NPY002
-        random.setstate(before[2])
+        torch.set_rng_state(torch.from_numpy(torch_state))
+        np.random.set_state(numpy_state)  # noqa: NPY002
+        random.setstate(python_state)
 
 
 def global_generators() -> bytes:
-    """Their states, to tell whether anything was drawn."""
-    of_numpy = np.random.get_state()  # noqa: NPY002
-    return pickle.dumps((torch.get_rng_state().numpy(), of_numpy, random.getstate()))
+    """The states of the global generators, which change if anything is drawn from them."""
+    return pickle.dumps(_global_states())
+
+
+def _global_states() -> tuple[np.ndarray, Any, Any]:
+    return torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()  # noqa: NPY002

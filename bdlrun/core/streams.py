@@ -1,4 +1,4 @@
-"""Rows that are read when they are needed, because they are too many or are drawn anew."""
+"""Rows that are read when they are needed, because they are too many or randomly augmented."""
 
 import json
 import math
@@ -9,18 +9,21 @@ from typing import Any
 
 import numpy as np
 
-# Fixed rows of up to so many bytes are held in memory. The fast routes keep a few copies of them.
+# Fixed rows of up to this size are held in memory. The fast routes keep a few copies of them.
 MOST_HELD_BYTES = 250_000_000
+# This many rows are asked for at once. The seed of an augmentation follows from that grouping.
 ROWS_IN_A_READ = 64
-# Names one outcome of a random augmentation. The empty one is for all that is not training.
+# A draw names one outcome of a random augmentation. Outside training, the empty one is used.
 Draw = tuple[int, ...]
 
 
 class Reader(ABC):
+    """A source of rows that are asked for by number."""
+
     row_shape: tuple[int, ...]
     dtype: np.dtype[Any]
     is_random = False
-    # Of all its rows, from the first pass over them: a hash, and the lowest and highest value.
+    # The first pass over all the rows sets their hash, and their lowest and highest value.
     digest = b""
     limits = (0.0, 0.0)
 
@@ -29,6 +32,7 @@ class Reader(ABC):
         """The same rows in the same order, under the same draw, always have the same values."""
 
     def read_ahead(self, batches: Sequence[np.ndarray], draw: Draw) -> Iterator[np.ndarray]:
+        """Yields these batches in turn. A reader that has workers starts on the later ones."""
         return (self.read(numbers, draw) for numbers in batches)
 
 
@@ -52,13 +56,13 @@ class FileReader(Reader):
         self._file.flush()
 
     def read(self, numbers: np.ndarray, draw: Draw) -> np.ndarray:
-        # Mapped anew each time, since mapped pages count as memory in use.
+        # The file is mapped anew each time, since mapped pages count as memory in use.
         rows = np.memmap(self._file, self.dtype, "r", shape=(self.rows, *self.row_shape))
         return np.asarray(rows[numbers])
 
 
 class Stream:
-    """Some of a reader's rows. It stands in for an array, and indexing it gives one."""
+    """A selection of a reader's rows. It stands in for an array, and indexing it gives one."""
 
     def __init__(self, reader: Reader, numbers: np.ndarray) -> None:
         self.reader, self.numbers, self.dtype = reader, numbers, reader.dtype
@@ -75,10 +79,10 @@ class Stream:
     def __getitem__(self, rows: Any) -> np.ndarray:
         if isinstance(rows, int | np.integer):
             return self[[rows]][0]
-        some = self.subset(rows)
-        values, first = np.empty(some.shape, self.dtype), 0
-        for batch in some.batches(ROWS_IN_A_READ):
-            values[first : (first := first + len(batch))] = batch
+        subset = self.subset(rows)
+        values = np.empty(subset.shape, self.dtype)
+        for index, batch in enumerate(subset.batches(ROWS_IN_A_READ)):
+            values[index * ROWS_IN_A_READ : (index + 1) * ROWS_IN_A_READ] = batch
         return values
 
     def subset(self, rows: Any) -> "Stream":
@@ -89,7 +93,7 @@ class Stream:
         return self.reader.read_ahead([self.numbers[i : i + size] for i in starts], draw)
 
     def held(self) -> "np.ndarray | Stream":
-        """In memory, if it fits. Random rows then keep one draw."""
+        """The rows as an array, if they fit in memory. Augmented rows then keep one draw."""
         return self[:] if self.size * self.dtype.itemsize <= MOST_HELD_BYTES else self
 
     def min(self) -> float:

@@ -1,4 +1,8 @@
-"""Importing the model or method that a user names, and telling when it has changed."""
+"""Importing the Python file that a user names, and telling when it has changed.
+
+In a notebook or a sweep, one process imports a user's files many times, and the user may edit
+them in between. Python's own cache of modules would then run the old code.
+"""
 
 import ast
 import csv
@@ -20,19 +24,21 @@ from typing import Any
 
 from bdlrun.errors import BdlrunError, UsageError
 
+# A file whose path starts with one of these belongs to Python, a library or bdlrun.
 _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]) + os.sep,
     "<frozen",
 )
 _IMPORT_SYSTEM = ("<frozen importlib", importlib.__file__)
+# A module that the user imported themselves is outdated if its file is newer than this.
 _STARTED = time.time_ns()
-# The user's modules that were imported through here: the folder searched, and the file's version.
+# For each user's module that was imported through here: the folder searched and the file's version.
 _imported: dict[str, tuple[str, tuple[int, bytes]]] = {}
 
 
 def split_function(path: str) -> tuple[str, str]:
-    """`file.py:name`, `module:name` or `module.name`, as the module and the name."""
+    """Splits `file.py:name`, `module:name` or `module.name` into the module and the name."""
     module, _, name = path.rpartition(":" if ":" in path else ".")
     if not module or not name.isidentifier() or name == "py":
         raise UsageError(f"{path!r} names no function. Write file.py:function or module.function.")
@@ -40,7 +46,7 @@ def split_function(path: str) -> tuple[str, str]:
 
 
 def load_module(name: str) -> ModuleType:
-    """A local file is read afresh, and so are the user's modules if one of them has been edited."""
+    """Imports a module or a file. A file is read afresh, as are its imports if one was edited."""
     file = _local_file(name)
     with importing_beside(name), blamed_on(f"Importing {name}"):
         if file is None:
@@ -53,30 +59,31 @@ def load_module(name: str) -> ModuleType:
 
 @contextmanager
 def importing_beside(name: str) -> Iterator[None]:
-    """Imports inside the block find today's files in the folder of the module `name`."""
+    """Makes imports inside the block find the current files in the folder of the module `name`."""
     file = _local_file(name)
     folder = str(file.parent if file else Path.cwd())
     _forget_outdated_modules(folder)
     _NEIGHBOURS.watch(folder)
-    known, outer, _NEIGHBOURS.current = set(sys.modules), _NEIGHBOURS.current, folder
+    known_modules = set(sys.modules)
+    outer_folder, _NEIGHBOURS.current = _NEIGHBOURS.current, folder
     sys.path.insert(0, folder)
     importlib.invalidate_caches()
     try:
         yield
     finally:
         sys.path.remove(folder)
-        _NEIGHBOURS.current = outer
-        for new in set(sys.modules) - known:
+        _NEIGHBOURS.current = outer_folder
+        for new in set(sys.modules) - known_modules:
             if source := users_file(sys.modules[new]):
                 _imported[new] = folder, _version(source)
 
 
 class _Neighbours:
-    """Finds what a user's function imports from its own folder, whenever it is called."""
+    """An import finder for the files beside a user's function, which may import them much later."""
 
     def __init__(self) -> None:
         self._folders: set[str] = set()
-        # The folder whose module is being imported, by whomever.
+        # Inside `importing_beside`, this folder is searched no matter who imports.
         self.current: str | None = None
 
     def watch(self, folder: str) -> None:
@@ -89,8 +96,8 @@ class _Neighbours:
     ) -> ModuleSpec | None:
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
         importer = next((file for file in files if not file.startswith(_IMPORT_SYSTEM)), "")
-        above = (str(each) for each in Path(importer).parents)
-        folder = next((each for each in above if each in self._folders), None)
+        parents = map(str, Path(importer).parents)
+        folder = next((parent for parent in parents if parent in self._folders), None)
         folder = folder if folder and is_users(importer) else self.current
         if folder is None:
             return None
@@ -104,7 +111,7 @@ class _Neighbours:
 
 
 class _FromSource(SourceFileLoader):
-    """Bytecode is matched to its source by whole seconds, which misses a quick edit."""
+    """Ignores cached bytecode, whose timestamp of whole seconds would miss a quick edit."""
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)
@@ -125,21 +132,23 @@ def is_users(file: str) -> bool:
 
 @cache
 def _is_installed(file: str) -> bool:
-    """Anywhere else, as by `pip install --target`."""
+    """Whether an installer put the file where it is, as `pip install --target` does."""
     path = Path(file)
-    return any(path.relative_to(each).as_posix() in _installed_in(each) for each in path.parents)
+    return any(
+        path.relative_to(folder).as_posix() in _installed_in(folder) for folder in path.parents
+    )
 
 
 @cache
 def _installed_in(folder: Path) -> frozenset[str]:
-    """By the installer's records. An editable project has none of its sources in them."""
-    found = importlib.metadata.distributions(path=[str(folder)])
-    records = (csv.reader((each.read_text("RECORD") or "").splitlines()) for each in found)
+    """The files in the installer's records, which leave out the sources of an editable project."""
+    packages = importlib.metadata.distributions(path=[str(folder)])
+    records = (csv.reader((package.read_text("RECORD") or "").splitlines()) for package in packages)
     return frozenset(row[0] for rows in records for row in rows if row)
 
 
 def _forget_outdated_modules(folder: str) -> None:
-    """All that we imported go together, since each may hold what it took from another."""
+    """If one is outdated, all that were imported through here go, since they may hold its parts."""
     outdated = set()
     for name, module in list(sys.modules.items()):
         if name == "__main__" or not (source := users_file(module)):
@@ -172,36 +181,50 @@ def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
     return function
 
 
-def source_digest(name: str, with_packages: bool = False) -> str:
-    """Of the module's file, and of those that it imports from the folder it was found in.
+def load_function(path: str) -> Callable[..., Any]:
+    """The function that `file.py:name`, `module:name` or `module.name` names."""
+    module, name = split_function(path)
+    return function_in(load_module(module), name)
 
-    Runs of format 1 left out the `__init__.py` of the packages above those.
+
+def source_digest(name: str, with_packages: bool = False) -> str:
+    """A hash of the module's file, and of those that it imports from the folder it was found in.
+
+    `with_packages` adds the `__init__.py` of the packages above those, which format 1 left out.
     """
     file, depth = _local_file(name), 0
     if file is None:
         file = Path(load_module(name).__file__ or "")
         depth = name.count(".") + (file.name == "__init__.py")
-    root, found, waiting = file.parents[depth], {}, [file]
+    root = file.parents[depth]
+    sources, waiting = {}, [file]
     while waiting:
-        if (path := waiting.pop()) not in found and path.is_file():
-            found[path] = path.read_bytes()
-            waiting += _imported_files(path, root) if path.suffix == ".py" else []
-            above = (each for each in path.parents if root in each.parents and with_packages)
-            waiting += [package / "__init__.py" for package in above]
-    return hashlib.sha256(b"\0".join(sorted(found.values()))).hexdigest()
+        path = waiting.pop()
+        if path in sources or not path.is_file():
+            continue
+        sources[path] = path.read_bytes()
+        if path.suffix == ".py":
+            waiting += _imported_files(path, root)
+        if with_packages:
+            waiting += [folder / "__init__.py" for folder in path.parents if root in folder.parents]
+    return hashlib.sha256(b"\0".join(sorted(sources.values()))).hexdigest()
 
 
 @contextmanager
 def blamed_on(action: str) -> Iterator[None]:
-    """Report a failure in the user's code as their mistake, with the line that it came from."""
+    """Reports a failure in the user's code as their mistake, with the line that it came from."""
     try:
         yield
     except BdlrunError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [each for each in frames if is_users(each.filename) and each.filename[:1] != "<"]
-        place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+        users_frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if is_users(frame.filename) and not frame.filename.startswith("<")
+        ]
+        last = users_frames[-1] if users_frames else None
+        place = f" at {last.filename}, line {last.lineno}" if last is not None else ""
         raise UsageError(f"{action} failed{place}: {type(error).__name__}: {error}") from error
 
 
@@ -215,6 +238,7 @@ def _local_file(name: str) -> Path | None:
 
 
 def _imported_files(file: Path, root: Path) -> list[Path]:
+    """Every path that one of the file's imports could mean, whether or not it exists."""
     with blamed_on(f"Reading {file}"):
         tree = ast.parse(file.read_bytes(), file.name)
     stems = []

@@ -1,4 +1,4 @@
-"""Working with a `torch.distributions` object of the user's."""
+"""Working with a user's `torch.distributions` object, as a custom prior or likelihood gives."""
 
 import copy
 import hashlib
@@ -25,13 +25,13 @@ def checked_distribution(value: Any, whose: str) -> Distribution:
 
 
 def require_complete(distribution: Distribution, whose: str) -> None:
-    """A subclass of the user's may lack a part that only the end of a run would miss."""
+    """Refuses a subclass that lacks a method now, since a run would miss it only at its end."""
     with user_code.blamed_on(whose):
         try:
-            own = unvalidated(distribution)
-            if own.support is None:
+            trial = unvalidated(distribution)
+            if trial.support is None:
                 raise NotImplementedError
-            log_prob_in_support(own, sample_with(own, np.random.default_rng(0)))
+            log_prob_in_support(trial, sample_with(trial, np.random.default_rng(0)))
         except NotImplementedError as error:
             raise UsageError(
                 f"{whose} is a {type(distribution).__name__} that lacks its support, sample or "
@@ -41,7 +41,7 @@ def require_complete(distribution: Distribution, whose: str) -> None:
 
 @contextmanager
 def without_validation() -> Iterator[None]:
-    """For the distributions that are built inside the block.
+    """Stops the distributions that are built inside the block from checking their arguments.
 
     A sampler may try values that overflow, and must get a rejection there, not an error.
     """
@@ -53,13 +53,13 @@ def without_validation() -> Iterator[None]:
 
 
 def unvalidated(distribution: Distribution) -> Distribution:
-    """A copy that stays so, as do the parts of a mixture and the base of a transformation."""
-    own = copy.copy(distribution)
+    """A copy that never checks its arguments. Nor do the distributions that it is made of."""
+    duplicate = copy.copy(distribution)
     for name, part in vars(distribution).items():
         if isinstance(part, Distribution):
-            vars(own)[name] = unvalidated(part)
-    own._validate_args = False
-    return own
+            vars(duplicate)[name] = unvalidated(part)
+    duplicate._validate_args = False
+    return duplicate
 
 
 def moved_to(device: torch.device, distribution: Distribution) -> Distribution:
@@ -78,7 +78,7 @@ def moved_to(device: torch.device, distribution: Distribution) -> Distribution:
 
 
 def log_prob_in_support(distribution: Distribution, values: Tensor) -> Tensor:
-    """Minus infinity outside the support, where a formula may well give a finite number."""
+    """The log-density, or minus infinity outside the support, where the formula may be finite."""
     with without_validation():
         log_probs = distribution.log_prob(values)
     if is_unbounded(distribution):
@@ -87,7 +87,7 @@ def log_prob_in_support(distribution: Distribution, values: Tensor) -> Tensor:
 
 
 def values_digest(values: Tensor) -> str:
-    """Rounded, because the last bits differ between machines."""
+    """A hash of the values, which are rounded because their last bits differ between machines."""
     digits = " ".join(f"{round(value, 9) + 0.0:.5g}" for value in values.flatten().tolist())
     return hashlib.sha256(digits.encode()).hexdigest()
 
@@ -100,7 +100,7 @@ def is_unbounded(distribution: Distribution) -> bool:
 
 
 def sample_with(distribution: Distribution, rng: np.random.Generator, *shape: int) -> Tensor:
-    """Torch draws only from its global generator, which is left as it was."""
+    """A distribution draws only from torch's global generator, so this seeds and restores that."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(rng.integers(2**63)))
         return distribution.sample(torch.Size(shape))

@@ -12,8 +12,7 @@ from tqdm.auto import tqdm
 from bdlrun.backends.kernels.timing import compiling_uncounted
 from bdlrun.backends.pace import seconds_for_a_step, seconds_for_an_epoch
 from bdlrun.core import effort
-from bdlrun.core.clock import collecting_uncounted
-from bdlrun.core.devices import repeatable
+from bdlrun.core.devices import collecting_uncounted, repeatable
 from bdlrun.core.network.streamed_inputs import subset_of
 from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
