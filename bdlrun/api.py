@@ -32,6 +32,10 @@ from bdlrun.settings.config import IN_MEMORY
 if TYPE_CHECKING:
     from bdlrun.experiment.comparison import Compared
 
+_CLASSES = {"method": Method, "prior": priors.Prior, "likelihood": likelihoods.Likelihood}
+# The run of `fit` is that of these settings, with its arguments in place of a file and a factory.
+_FIT_VALUES = {"dataset": "arrays", "dataset.path": IN_MEMORY, "model": "custom"}
+
 
 def run(
     *overrides: str, method: Method[Any] | None = None, prior: Any = None, likelihood: Any = None
@@ -51,7 +55,8 @@ def run(
     Raises:
         UsageError: For a mistake in the settings or the data. The message has the remedy.
     """
-    result = experiment.run(_compose(overrides, method=method, prior=prior, likelihood=likelihood))
+    config = _config_of(overrides, {}, method=method, prior=prior, likelihood=likelihood)
+    result = experiment.run(config)
     return replace(result, given={"likelihood": likelihood, "trust_code": True})
 
 
@@ -88,12 +93,7 @@ def fit(
     """
     if isinstance(targets, str):
         targets, overrides = None, (targets, *overrides)
-    config = _compose(
-        ("dataset=arrays", f"dataset.path={IN_MEMORY}", "model=custom", *overrides),
-        method=method,
-        prior=prior,
-        likelihood=likelihood,
-    )
+    config = _config_of(overrides, _FIT_VALUES, method=method, prior=prior, likelihood=likelihood)
     if (config.dataset.kind, config.model.kind) != ("arrays", "custom"):
         raise UsageError(
             "fit takes its data and model as arguments. Leave out dataset= and model=."
@@ -266,25 +266,25 @@ def _load_of(
     return loaded
 
 
-def _compose(overrides: tuple[str, ...], **given: Any) -> Config:
-    # Hydra stays out of the library.
-    from bdlrun.cli.composition import compose_config
-    from bdlrun.cli.inheritance import with_continuation
+def _config_of(overrides: Sequence[str], values: dict[str, Any], **given: Any) -> Config:
+    """The settings, from the user's overrides and the method, prior and likelihood in `given`."""
+    from bdlrun.cli.composition import compose_config  # so that `load` does not import Hydra
 
-    given = {group: each for group, each in given.items() if each is not None}
-    is_method = isinstance(given.get("method"), Method | None)
-    require(is_method, "method", given.get("method"), "an object such as bdlrun.methods.HMC()")
-    classes = {"method": Method, "prior": priors.Prior, "likelihood": likelihoods.Likelihood}
-    objects = {group: each for group, each in given.items() if isinstance(each, classes[group])}
-    # A distribution or a function takes the keys of the choice `custom`.
-    own = {group: each for group, each in given.items() if group not in objects}
-    chosen = [f"{group}={getattr(each, 'kind', 'custom')}" for group, each in given.items()]
+    is_method = isinstance(given["method"], Method | None)
+    require(is_method, "method", given["method"], "an object such as bdlrun.methods.HMC()")
+    objects, custom = {}, {}
+    for group, value in given.items():
+        if isinstance(value, _CLASSES[group]):
+            objects[group] = value
+        elif value is not None:  # a distribution or a function takes the keys of `custom`
+            custom[group] = value
     for override in overrides:
-        key, _, value = override.lstrip("+").partition("=")
+        key, _, choice = override.lstrip("+").partition("=")
         group = key.partition(".")[0]
-        if group in objects or (key in own and value != "custom"):
+        if group in objects or (key in custom and choice != "custom"):
             raise UsageError(f"The {group} is given as an argument too. Leave one of the two out.")
-    return _with_own(compose_config(with_continuation((*chosen, *overrides)), **objects), **own)
+    config = compose_config(overrides, values | dict.fromkeys(custom, "custom"), **objects)
+    return _with_own(config, **custom)
 
 
 def _with_own(

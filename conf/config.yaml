@@ -1,6 +1,7 @@
 # Later entries win, and the command line wins over all of them.
-# Keys and their defaults are in bdlrun/settings and in each group's files;
-# `bdlrun --cfg job` prints them.
+# A key's default stands in its class: in bdlrun/settings, or in the class that library.yaml names.
+# The files here hold only what a dataset, a preset or an experiment changes.
+# `bdlrun --cfg job` prints the result.
 defaults:
   - schema/config@_global_
   - _self_

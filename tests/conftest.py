@@ -2,21 +2,21 @@ import gc
 import logging
 import math
 import os
+import shutil
 import signal
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
 
 from bdlrun.core import effort
-from bdlrun.experiment import learning
-from bdlrun.experiment.caches import cache_folder
 from bdlrun.settings import data_folder
 
 pytest_plugins = ["tests.commands"]
 
-REAL_DATA = data_folder()
+REAL_DATA = data_folder().absolute()
+# The folders in which runs keep what they have made, beside the datasets.
+CACHES = ("priors", "references")
 BRIEF_EFFORT = effort.Effort(
     prior_rounds=30,
     auto_steps=400,
@@ -36,18 +36,39 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def data_dir(tmp_path_factory):
+    """The default data folder of the tests, which holds links to the real datasets.
+
+    So no test finds a prior or a reference that was cached beside the real data, or leaves one.
+    """
+    folder = tmp_path_factory.mktemp("data")
+    for path in REAL_DATA.glob("*"):
+        if path.name not in CACHES:
+            (folder / path.name).symlink_to(path)
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("BDLRUN_DATA", str(folder))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def no_cached_priors(data_dir):
+    """How a prior is learned depends on the test's effort, so each test learns its own."""
+    shutil.rmtree(data_dir / "priors", ignore_errors=True)
+
+
 @pytest.fixture(scope="session")
-def real_data():
+def real_data(data_dir):
     """`real_data("MNIST")` gives the data folder, or skips if it lacks that dataset."""
 
     def folder_with(*names):
         for name in names:
-            if not (REAL_DATA / name).exists():
+            if not (data_dir / name).exists():
                 reason = f"needs the real {name} data in {REAL_DATA}"
                 if os.environ.get("BDLRUN_REQUIRE_DATA"):
                     pytest.fail(reason)
                 pytest.skip(reason)
-        return REAL_DATA
+        return data_dir
 
     return folder_with
 
@@ -70,18 +91,6 @@ def brief_effort(request):
         limits = replace(BRIEF_EFFORT, **(marker.kwargs if marker else {}))
     with effort.using(limits):
         yield
-
-
-@pytest.fixture(autouse=True)
-def no_real_priors(monkeypatch, tmp_path_factory):
-    """Each test learns its own, and leaves none beside the real data."""
-    own = cache(lambda: tmp_path_factory.mktemp("priors"))
-
-    def folder(config, name):
-        found = cache_folder(config, name)
-        return own() if found.parent == REAL_DATA.absolute() else found
-
-    monkeypatch.setattr(learning, "cache_folder", folder)
 
 
 @pytest.fixture(autouse=True)

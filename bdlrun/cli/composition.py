@@ -1,11 +1,15 @@
-"""From Hydra's overrides to a checked `Config`."""
+"""From a command's overrides to a checked `Config`.
+
+Hydra merges the files of `conf/` that the command chooses. The command's values are set in the
+result, and each key that is still open then takes the default of its class.
+"""
 
 import copy
 import difflib
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -13,26 +17,39 @@ from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Glob
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Override
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import MISSING, DictConfig, OmegaConf, read_write
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from bdlrun.checks import flatten, require
-from bdlrun.cli.text_keys import as_typed, in_quotes
+from bdlrun.cli.inheritance import inherited_values
+from bdlrun.cli.text_keys import as_typed
 from bdlrun.errors import UsageError
 from bdlrun.settings import Config
-from bdlrun.settings.conf_folder import CONF, choices, method_class, packaged_keys, preset_file
+from bdlrun.settings.conf_folder import (
+    CONF,
+    LIBRARY_GROUPS,
+    choices,
+    class_defaults,
+    default_choice,
+    method_class,
+    packaged_keys,
+    preset_file,
+)
 from bdlrun.settings.schemas import GROUPS, SCHEMAS, config_from, unknown_key
 
 # Hydra passes over a missing choice in these groups, because most pairings have none.
-_OPTIONAL_GROUPS = ("preset", "model_preset")
-_own_methods: dict[str, str] = {}
-# The user chooses the names below these.
+_PRESET_GROUPS = ("preset", "model_preset")
+_ALL_GROUPS = (*GROUPS, *_PRESET_GROUPS, "experiment", "launcher")
+# The user chooses the names below these keys.
 _OPEN_KEYS = re.compile(r"\w+\.options\.|shifts\.|every_method\.|prior\.layers\b")
+# The files of the user's own methods, by the names under which they are choices of `method`.
+_own_methods: dict[str, str] = {}
 
-# For the folder of a sweep, which Hydra makes. On import, so that a launcher's workers have it too.
+# The resolvers are registered on import, so that a launcher's workers have them too.
 OmegaConf.register_new_resolver(
     "expanduser", lambda path: str(Path(path).expanduser()), replace=True
 )
@@ -41,15 +58,144 @@ OmegaConf.register_new_resolver("preset_file", preset_file, replace=True)
 
 @dataclass(kw_only=True)
 class _Command(Config):
-    # Their YAML files fill these in. A default's class would rule out its siblings.
+    """The schema that Hydra checks a command against."""
+
+    # The chosen files fill these in. The class of a default would rule out its siblings.
     dataset: Any = MISSING
     model: Any = MISSING
     prior: Any = MISSING
     likelihood: Any = MISSING
     method: Any = MISSING
     reference_hmc: Any = MISSING
-    # For a sweep over methods: keys that each takes if it has them, and `budget` in passes for all.
+    # In a sweep over methods, each takes those of these keys that it has. `budget` is for all.
     every_method: dict[str, Any] = field(default_factory=dict)
+
+
+def compose_config(
+    overrides: Sequence[str], values: Mapping[str, Any] | None = None, **objects: Any
+) -> Config:
+    """The settings that `bdlrun` would run with.
+
+    Args:
+        overrides: What the user typed.
+        values: Python values by their dotted keys. They win over the files, and the overrides win
+            over them. Under the name of a group stands its choice.
+        **objects: A method, prior or likelihood, which replaces the group of its name.
+    """
+    overrides = for_hydra(overrides)
+    values = {**continued_values(overrides, values, leave=objects), **(values or {})}
+    overrides = [*_choices_in(values), *overrides]
+    with explained_errors(overrides):
+        parsed = parse(overrides)
+        for_files = tuple(str(override.input_line) for override in parsed if _is_hydras(override))
+        composed = copy.deepcopy(_merged_files(for_files))
+        _set_values(composed, values)
+        for override in parsed:
+            if not _is_hydras(override):
+                _apply(override, composed, overrides)
+        return to_config(composed, **objects)
+
+
+def to_config(composed: DictConfig, **objects: Any) -> Config:
+    """Completes Hydra's settings in place, and builds the `Config`. This imports torch."""
+    shared = _keys_for_every_method(composed)
+    budget = shared.pop("budget", None)
+    for name in (*LIBRARY_GROUPS, "reference_hmc"):
+        if name in objects:
+            composed[name] = {"kind": objects[name].kind}  # for `${method.kind}` in a path
+        elif isinstance(given := composed[name], DictConfig):
+            group = "method" if name == "reference_hmc" else name
+            kind = given.get("kind", default_choice(group))
+            composed[name] = OmegaConf.merge(class_defaults(group, kind), given)
+    for key, value in shared.items():
+        if key.partition(".")[0] in composed.method:
+            OmegaConf.update(composed.method, key, value, force_add=key.startswith("options."))
+
+    settings = _resolved(composed)
+    del settings["every_method"]
+    if budget is not None and "method" not in objects:
+        method = settings["method"]
+        method |= method_class(method["kind"]).keys_for_budget(method, budget)
+    return config_from(settings | objects)
+
+
+def _keys_for_every_method(composed: DictConfig) -> dict[str, Any]:
+    shared = dict(flatten(_resolved(composed.every_method)))
+    known = sorted({key for kind in choices("method") for key in packaged_keys("method", kind)})
+    for key in shared:
+        if key.partition(".")[0] not in known:
+            raise unknown_key(f"every_method.{key}", known)
+    if (budget := shared.get("budget")) is not None:
+        require(isinstance(budget, int) and budget > 0, "budget", budget, "a whole number above 0")
+    return shared
+
+
+def _resolved(node: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
+
+
+def _is_hydras(override: Override) -> bool:
+    """Whether the override does anything but give one of bdlrun's keys one value."""
+    key = override.key_or_group
+    chooses_file = key in _ALL_GROUPS or "/" in key or override.package is not None
+    is_plain = not (override.is_delete() or override.is_sweep_override())
+    return chooses_file or override.is_hydra_override() or not is_plain
+
+
+@cache
+def _merged_files(overrides: tuple[str, ...]) -> DictConfig:
+    """This is cached, because it takes far longer than all else that composing does."""
+    register_schemas()
+    # Hydra serves one application at a time, and the caller's program may be one.
+    global_hydra = GlobalHydra.instance()
+    callers, global_hydra.hydra = global_hydra.hydra, None
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            return compose("config", list(overrides))
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def _apply(override: Override, composed: DictConfig, overrides: Sequence[str]) -> None:
+    key, may_add = override.key_or_group, override.is_add() or override.is_force_add()
+    try:
+        OmegaConf.update(composed, key, override.value(), force_add=may_add)
+    except (ConfigAttributeError, ConfigKeyError) as error:
+        raise _unknown_key(key, overrides) from error
+    except OmegaConfBaseException as error:
+        raise _wrong_type(str(override.input_line), error) from error
+
+
+def _choices_in(values: Mapping[str, Any]) -> list[str]:
+    return [f"{group}={values[group]}" for group in GROUPS if group in values]
+
+
+def _set_values(node: DictConfig, values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        if key not in GROUPS:
+            OmegaConf.update(node, key, _escaped(value), force_add=True)
+
+
+def _escaped(value: Any) -> Any:
+    """Keeps OmegaConf from reading a `${` in a text as an interpolation."""
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+def continued_values(
+    overrides: Sequence[str], values: Mapping[str, Any] | None = None, leave: Collection[str] = ()
+) -> dict[str, Any]:
+    """With `continue_from`, the earlier run's settings stand in for the defaults."""
+    named = parse([override for override in overrides if override.startswith("continue_from=")])
+    if not named or named[-1].value() is None:
+        return {}
+    if named[-1].is_sweep_override():
+        raise UsageError("continue_from takes one run. Give a command for each run to continue.")
+    return inherited_values(str(named[-1].value()), overrides, leave, values)
+
+
+# What Hydra finds in its store, beside the files.
 
 
 @cache
@@ -60,9 +206,40 @@ def register_schemas() -> None:
         store.store(group=f"schema/{group}", name="plain", node=plain, package=group)
         for schema in special:
             store.store(group=f"schema/{group}", name=schema.kind, node=schema, package=group)
+    _register_library(_open_keys)
+
+
+def register_defaults() -> None:
+    """Gives Hydra the defaults of the library's classes, so that it can print them."""
+    register_schemas()
+    _register_library(class_defaults)
+
+
+def _register_library(keys_of: Callable[[str, str], dict[str, Any]]) -> None:
+    for group in LIBRARY_GROUPS:
+        for kind in choices(group):
+            ConfigStore.instance().store(kind, {"kind": kind} | keys_of(group, kind), group=group)
+
+
+def _open_keys(group: str, kind: str) -> dict[str, Any]:
+    """The keys of a method, prior or likelihood, each with OmegaConf's mark for no value yet."""
+    return {
+        name: MISSING if below is None else dict.fromkeys(below, MISSING)
+        for name, below in packaged_keys(group, kind).items()
+    }
+
+
+def register_values(values: Mapping[str, Any]) -> list[str]:
+    """Stores values as `compose_config` takes them, and returns the overrides that select them."""
+    if not values:
+        return []
+    _set_values(node := OmegaConf.create(), values)
+    ConfigStore.instance().store("run", node, group="inherited", package="_global_")
+    return [*_choices_in(values), "+inherited=run"]
 
 
 def is_own_method(choice: str) -> bool:
+    """Whether a choice of `method` names a file or a module, as `mine.py` does."""
     return re.fullmatch(r"[^(),]*[.:][^(),]*", choice) is not None
 
 
@@ -71,48 +248,18 @@ def register_own_method(module: str, options: Mapping[str, Any] | None = None) -
     name = re.sub(r"\W", "_", re.split(r"[:/\\]", module.removesuffix(".py"))[-1])
     while name in choices("method") or _own_methods.setdefault(name, module) != module:
         name = f"own_{name}"
-    keys = packaged_keys("method", "custom") | {"module": module.replace("${", "\\${")}
-    keys["options"] = dict(options or {})
-    ConfigStore.instance().store(name, keys, group="method", package="method")
+    keys = {"defaults": ["custom", "_self_"], "module": _escaped(module), "options": options or {}}
+    ConfigStore.instance().store(name, keys, group="method")
+    _merged_files.cache_clear()  # the name may have had other options
     return name
 
 
-def compose_config(overrides: Sequence[str], **objects: Any) -> Config:
-    """The settings that `bdlrun` would run with. `objects` replace the groups of their names."""
-    overrides = for_hydra(overrides)
-    with explained_errors(overrides):
-        return to_config(_compose(overrides), **objects)
+# Reading the overrides.
 
 
-def to_config(composed: DictConfig, **objects: Any) -> Config:
-    values, budget = plain_values(composed)
-    if budget is not None and "method" not in objects:
-        method = values["method"]
-        method |= method_class(method["kind"]).keys_for_budget(method, budget)
-    return config_from(values | objects)
-
-
-def plain_values(composed: DictConfig) -> tuple[dict[str, Any], int | None]:
-    """The command's settings, and any budget that it gives every method. This needs no torch."""
-    composed = copy.deepcopy(composed)
-    shared = dict(flatten(_plain(composed.every_method)))
-    budget = shared.pop("budget", None)
-    known = sorted({key for kind in choices("method") for key in packaged_keys("method", kind)})
-    if unknown := [key for key in shared if key.partition(".")[0] not in known]:
-        raise unknown_key(f"every_method.{unknown[0]}", known)
-    with read_write(composed):
-        for key, value in shared.items():
-            if key.partition(".")[0] in composed.method:
-                OmegaConf.update(composed.method, key, value, force_add=key.startswith("options."))
-    values = _plain(composed)
-    del values["every_method"]
-    if budget is not None:
-        require(isinstance(budget, int) and budget > 0, "budget", budget, "a whole number above 0")
-    return values, budget
-
-
-def _plain(node: DictConfig) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
+def parse(overrides: Sequence[str]) -> list[Override]:
+    with explained_errors([]):
+        return OverridesParser.create().parse_overrides(list(overrides))
 
 
 def for_hydra(overrides: Sequence[str]) -> list[str]:
@@ -120,33 +267,34 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
     check_overrides(overrides)
     prepared = []
     for override in map(as_typed, overrides):
-        key, equals, names = override.partition("=")
-        if key in _OPTIONAL_GROUPS:
-            override = key + equals + ",".join(map(preset_file, names.split(",")))
+        key, equals, value = override.partition("=")
+        names = value.split(",")
+        if key in _PRESET_GROUPS:
+            names = [preset_file(name) for name in names]
         elif key == "method":
-            chosen = (register_own_method(n) if is_own_method(n) else n for n in names.split(","))
-            override = key + equals + ",".join(chosen)
+            names = [register_own_method(name) if is_own_method(name) else name for name in names]
+        override = key + equals + ",".join(names)
         # Hydra first composes a sweep without its swept keys, where the default choice of a group
         # would refuse the keys of the chosen ones. In each job, the later override wins.
-        group, swept = _group_choices(override)
-        prepared += [f"{group}={swept[0]}", override] if len(swept) > 1 else [override]
+        if len(swept := _chosen_by(override)) > 1:
+            prepared.append(f"{key}={swept[0]}")
+        prepared.append(override)
     return prepared
 
 
-def _group_choices(override: str) -> tuple[str, list[str]]:
-    """The config group that an override sets, and its choice or those that it sweeps over."""
+def _chosen_by(override: str) -> list[str]:
+    """The choice that an override makes for a config group, or the several that it sweeps over."""
     group = override.partition("=")[0]
     if group not in (*GROUPS, "experiment"):
-        return group, []
-    with explained_errors([]):
-        value = OverridesParser.create().parse_override(override).value()
+        return []
+    value = parse([override])[0].value()
     if isinstance(value, Glob):
-        return group, value.filter(choices(group))
-    return group, list(map(str, value.list if isinstance(value, ChoiceSweep) else [value]))
+        return value.filter(choices(group))
+    return [str(choice) for choice in (value.list if isinstance(value, ChoiceSweep) else [value])]
 
 
 def check_overrides(overrides: Sequence[str]) -> None:
-    """The mistakes that Hydra would let through, or explain in its own terms."""
+    """Refuses the mistakes that Hydra would let through, or explain in its own terms."""
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals and not key.startswith("~"):
@@ -154,12 +302,14 @@ def check_overrides(overrides: Sequence[str]) -> None:
         name = key.lstrip("+~")
         if name.endswith((".kind", "._target_")):
             raise UsageError(f"{name} cannot be set. Use {name.rpartition('.')[0]}={value}.")
-        if name in _OPTIONAL_GROUPS and not key.startswith("~"):
-            for choice in set(map(preset_file, value.split(","))) - set(choices(name)):
-                raise _unknown_choice(name, choice)
-        if choices(name) and re.fullmatch(r"[-+.\d]+|true|false|\{.*\}", value):
+        if name in _PRESET_GROUPS and not key.startswith("~"):
+            for choice in map(preset_file, value.split(",")):
+                if choice not in choices(name):
+                    raise _unknown_choice(name, choice)
+        # Hydra would take a number, a truth value or a dict for the value of a plain key.
+        if name in _ALL_GROUPS and re.fullmatch(r"[-+.\d]+|true|false|\{.*\}", value):
             raise _unknown_choice(name, value)
-        if value == "null" and choices(name):
+        if name in _ALL_GROUPS and value == "null":
             raise UsageError(f"{name} cannot be null. Choose from {', '.join(choices(name))}.")
         is_open = name.startswith("hydra") or _OPEN_KEYS.match(name)
         if key.startswith(("+", "~")) and "." in name and not is_open:
@@ -169,17 +319,19 @@ def check_overrides(overrides: Sequence[str]) -> None:
             )
 
 
+# Hydra's errors, in bdlrun's terms.
+
+
 @contextmanager
 def explained_errors(overrides: Sequence[str]) -> Iterator[None]:
+    """Turns an error of Hydra or OmegaConf about these overrides into a `UsageError`."""
     try:
         yield
     except MissingConfigException as error:
         group, _, choice = (error.missing_cfg_file or "").rpartition("/")
-        raise (
-            _unknown_choice(group, choice)
-            if choices(group)
-            else UsageError(str(error).split("\n\n")[0])
-        ) from error
+        if group and choices(group):
+            raise _unknown_choice(group, choice) from error
+        raise UsageError(str(error).split("\n\n")[0]) from error
     except OverrideParseException as error:
         raise UsageError(
             f"Cannot parse {error.override!r}. Quote a value that has spaces or signs in it, as "
@@ -187,54 +339,6 @@ def explained_errors(overrides: Sequence[str]) -> Iterator[None]:
         ) from error
     except (HydraException, OmegaConfBaseException) as error:
         raise _explain(error, overrides) from error
-
-
-def overrides_of(config: Config) -> list[str]:
-    """Overrides that compose to these settings, less those of where and how a run is made."""
-    values = asdict(config)
-    names = (
-        *GROUPS,
-        "seed",
-        "precision",
-        "reference",
-        "reference_hmc",
-        "reference_checked",
-        "reference_temperature",
-        "ood",
-        "shifts",
-        "evaluation",
-        "posterior",
-        "data_dir",
-    )
-    leaves = flatten({name: values[name] for name in names})
-    groups = [f"{group}={values[group]['kind']}" for group in GROUPS]
-    return groups + [
-        f"{'+' if _OPEN_KEYS.match(key) else ''}{key}={literal(value)}"
-        for key, value in leaves
-        if not key.endswith(".kind")
-    ]
-
-
-def literal(value: Any) -> str:
-    if isinstance(value, list):
-        return "[" + ",".join(map(literal, value)) + "]"
-    if isinstance(value, str):
-        return in_quotes(value).replace("${", "\\${")
-    return "null" if value is None else str(value)
-
-
-def _compose(overrides: Sequence[str]) -> DictConfig:
-    register_schemas()
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        return compose("config", list(overrides))
-
-
-def _unknown_choice(group: str, choice: str) -> UsageError:
-    close = difflib.get_close_matches(choice, choices(group), n=1)
-    hint = f"Did you mean {close[0]}? " if close else ""
-    return UsageError(
-        f"There is no {group} {choice!r}. {hint}Choose from {', '.join(choices(group))}."
-    )
 
 
 def _explain(error: Exception, overrides: Sequence[str]) -> UsageError:
@@ -247,40 +351,61 @@ def _explain(error: Exception, overrides: Sequence[str]) -> UsageError:
             "put quotes around text with a comma: \"dataset.path='a,b.csv'\"."
         )
     if merging := re.match(r"Error merging override (.+)", message):
-        return UsageError(
-            f"{merging[1]} has the wrong type: {str(cause).splitlines()[0]}. "
-            "See its default with --cfg job."
-        )
+        return _wrong_type(merging[1], cause)
     detail = f" {str(cause).splitlines()[0]}" if isinstance(cause, OmegaConfBaseException) else ""
     return UsageError(
         f"The settings do not compose: {message.splitlines()[0]}{detail} See bdlrun --help."
     )
 
 
+def _wrong_type(override: str, cause: BaseException | None) -> UsageError:
+    reason = str(cause).splitlines()[0]
+    return UsageError(f"{override} has the wrong type: {reason}. See its default with --cfg job.")
+
+
+def _unknown_choice(group: str, choice: str) -> UsageError:
+    close = difflib.get_close_matches(choice, choices(group), n=1)
+    hint = f"Did you mean {close[0]}? " if close else ""
+    return UsageError(
+        f"There is no {group} {choice!r}. {hint}Choose from {', '.join(choices(group))}."
+    )
+
+
 def _unknown_key(key: str, overrides: Sequence[str]) -> UsageError:
-    """About the first of a sweep's choices that lacks the key."""
-    groups = {group: own for group, own in map(_group_choices, overrides) if own}
-    for chosen in product(*groups.values()):
-        node: Any = OmegaConf.to_container(_compose([*map("{}={}".format, groups, chosen)]))
-        node |= dict.fromkeys(("experiment", "launcher"))
-        parts = key.split(".")
-        while len(parts) > 1 and isinstance(node.get(parts[0]), dict):
-            node = node[parts.pop(0)]
-        if len(parts) > 1 or parts[0] not in node:
+    """The message for a key that Hydra refused. In a sweep it names a choice that lacks the key."""
+    chosen = {override.partition("=")[0]: _chosen_by(override) for override in overrides}
+    chosen = {group: names for group, names in chosen.items() if names}
+    # A choice from the user's own config folder cannot be composed here.
+    with suppress(MissingConfigException):
+        for combination in product(*chosen.values()):
+            files = _merged_files(tuple(map("{}={}".format, chosen, combination)))
+            if message := _why_unknown(key, files, chosen.get("method", [])):
+                return UsageError(message)
+    return UsageError(f"{key} is no config key that takes this value. See the keys with --cfg job.")
+
+
+def _why_unknown(key: str, composed: DictConfig, methods: list[str]) -> str | None:
+    """None if the settings have the key. `methods` are all those that the command names."""
+    node: Any = OmegaConf.to_container(composed)
+    node |= dict.fromkeys(("experiment", "launcher"))
+    parts = key.split(".")
+    for depth, name in enumerate(parts):
+        if not isinstance(node, dict):
+            return f"There is no config key {key}: {parts[depth - 1]} is a single value."
+        if name not in node:
             break
-    if parts[0] in node:
-        return UsageError(f"There is no config key {key}: {parts[0]} is a single value.")
-    error = unknown_key(key.removesuffix("".join(f".{part}" for part in parts[1:])), list(node))
+        node = node[name]
+    else:
+        return None
+
+    message = str(unknown_key(".".join(parts[: depth + 1]), list(node)))
     group, _, rest = key.partition(".")
     if group not in GROUPS or "kind" not in node:
-        return error
-    kinds = groups.get(group, []) if group == "method" else []
-    is_shared = any(
-        parts[0] in packaged_keys(group, kind) for kind in kinds if kind in choices(group)
-    )
-    remedy = (
-        f" For the methods that have it, write +every_method.{rest}=VALUE." if is_shared else ""
-    )
-    if node["kind"] == "custom" and group == "method":
-        remedy += f" For a setting of your own, write +method.options.{rest}=VALUE."
-    return UsageError(f"For {group}={node['kind']}: {error}{remedy}")
+        return message
+    if group == "method":
+        built_in = [kind for kind in methods if kind in choices("method")]
+        if any(name in packaged_keys("method", kind) for kind in built_in):
+            message += f" For the methods that have it, write +every_method.{rest}=VALUE."
+        if node["kind"] == "custom":
+            message += f" For a setting of your own, write +method.options.{rest}=VALUE."
+    return f"For {group}={node['kind']}: {message}"

@@ -1,53 +1,86 @@
 """A stored run's settings as the defaults of a new command."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-
-from bdlrun.cli.composition import explained_errors, overrides_of
-from bdlrun.cli.text_keys import as_typed
+from bdlrun.checks import flatten
 from bdlrun.errors import UsageError
 from bdlrun.settings.conf_folder import choices
 from bdlrun.settings.config import KEYS_THAT_NAME_CODE
 from bdlrun.settings.schemas import GROUPS
 
+# The other settings say where and how a run is made, and belong to each command.
+_INHERITED = (
+    *GROUPS,
+    "seed",
+    "precision",
+    "reference",
+    "reference_hmc",
+    "reference_checked",
+    "reference_temperature",
+    "ood",
+    "shifts",
+    "evaluation",
+    "posterior",
+    "data_dir",
+)
 
-def with_continuation(overrides: Sequence[str]) -> list[str]:
-    """With continue_from, the earlier run's settings stand in for the defaults."""
-    own = [as_typed(each) for each in overrides if each.startswith("continue_from=")]
-    with explained_errors(overrides):
-        parsed = OverridesParser.create().parse_overrides(own)
-    if not parsed or parsed[-1].value() is None:
-        return list(overrides)
-    if parsed[-1].is_sweep_override():
-        raise UsageError("continue_from takes one run. Give a command for each run to continue.")
-    return [*inherited_overrides(str(parsed[-1].value()), overrides), *overrides]
+
+def inherited_values(
+    folder: str | Path,
+    overrides: Sequence[str],
+    leave: Collection[str] = (),
+    values: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """The run's settings by their dotted keys, in the form that `compose_config` takes.
+
+    Those that the new command sets, by `overrides` or `values`, are left out. So are the groups in
+    `leave`, and any group for which the command has another choice than the run had.
+    """
+    from bdlrun.runs.result import Result  # needs numpy, which a mistyped key need not wait for
+
+    typed = dict(override.lstrip("+~").partition("=")[::2] for override in overrides)
+    given = {**(values or {}), **typed}
+    stored = asdict(Result.load(folder).config)
+    kinds = {group: stored[group].pop("kind") for group in GROUPS}
+    del stored["reference_hmc"]["kind"]
+    changed = [group for group, kind in kinds.items() if given.get(group, kind) != kind]
+
+    inherited = {}
+    for key, value in [*kinds.items(), *flatten({name: stored[name] for name in _INHERITED})]:
+        if key in given or key.partition(".")[0] in (*changed, *leave):
+            continue
+        if key in KEYS_THAT_NAME_CODE and value is not None:
+            raise UsageError(
+                f"{folder} was made with {key}={value!r}, and bdlrun imports no code that a stored "
+                f"run names. If you trust that code, give {key}=... on the command line."
+            )
+        if key in kinds and value not in choices(key):
+            raise UsageError(
+                f"{folder} was made with {key}={value}, which is not built in. "
+                f"Give {key}=... on the command line."
+            )
+        inherited[key] = value
+    return inherited
 
 
 def inherited_overrides(
     folder: str | Path, overrides: Sequence[str], leave: Collection[str] = ()
 ) -> list[str]:
-    """The run's settings, less those in `overrides` and those under the keys in `leave`."""
-    from bdlrun.runs.result import Result  # needs numpy, which a mistyped key need not wait for
+    from bdlrun.cli.text_keys import in_quotes
 
-    given = dict(override.lstrip("+~").partition("=")[::2] for override in overrides)
-    config, inherited = Result.load(folder).config, []
-    kinds = {group: getattr(config, group).kind for group in GROUPS}
-    changed = [group for group, kind in kinds.items() if given.get(group, kind) != kind]
-    for override in overrides_of(config):
-        key = override.partition("=")[0].lstrip("+")
-        if key in given or key.partition(".")[0] in (*changed, *leave):
-            continue
-        if key in KEYS_THAT_NAME_CODE and override != f"{key}=null":
-            raise UsageError(
-                f"{folder} was made with {override}, and bdlrun imports no code that a stored run "
-                f"names. If you trust that code, give {key}=... on the command line."
-            )
-        if key in kinds and kinds[key] not in choices(key):
-            raise UsageError(
-                f"{folder} was made with {override}, which is not built in. "
-                f"Give {key}=... on the command line."
-            )
-        inherited.append(override)
-    return inherited
+    def literal(value: Any) -> str:
+        if isinstance(value, list):
+            return "[" + ",".join(map(literal, value)) + "]"
+        if isinstance(value, str):
+            return in_quotes(value).replace("${", "\\${")
+        return "null" if value is None else str(value)
+
+    return [
+        f"{key}={value}"
+        if key in GROUPS
+        else f"{'+' if '.options.' in key or '.layers.' in key else ''}{key}={literal(value)}"
+        for key, value in inherited_values(folder, overrides, leave).items()
+    ]

@@ -1,95 +1,92 @@
-"""Handing a run or a sweep to Hydra."""
+"""Making a command's run, or handing the command to Hydra's application."""
 
 import os
 import shutil
 import sys
-import time
+from dataclasses import replace
 from importlib.util import find_spec
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from bdlrun.cli import sweep
-from bdlrun.cli.composition import (
-    explained_errors,
-    for_hydra,
-    plain_values,
-    register_schemas,
-    to_config,
-)
-from bdlrun.cli.inheritance import with_continuation
+from bdlrun.cli import composition, sweep
 from bdlrun.cli.messages import show_messages
 from bdlrun.errors import BdlrunError, UsageError
+from bdlrun.settings import Config
 from bdlrun.settings.conf_folder import CONF
 
-_FLAGS_WITH_A_VALUE = ("-c", "--cfg", "-p", "--package", "-i", "--info", "-cd", "--config-dir")
+# With one of these, Hydra prints the settings and runs nothing.
+_PRINTING_FLAGS = ("-c", "--cfg", "-i", "--info")
+_FLAGS_WITH_A_VALUE = (*_PRINTING_FLAGS, "-p", "--package", "-cd", "--config-dir")
 _SUBMITIT_PLUGIN = "hydra_plugins.hydra_submitit_launcher"
 
 
 def launch(arguments: list[str]) -> int:
-    return hand_over(arguments).exit_status
+    """Makes the run or the sweep that the arguments describe, and returns the exit status."""
+    if any(map(_needs_hydras_application, arguments)):
+        return hand_over(arguments).exit_status
+    _run_alone(composition.compose_config(arguments))
+    return 0
+
+
+def _needs_hydras_application(argument: str) -> bool:
+    """A flag, a launcher and Hydra's own keys do. Without them, starting it only costs time."""
+    return argument.lstrip("+").startswith(("-", "launcher=", "hydra")) or "${hydra:" in argument
 
 
 def hand_over(arguments: list[str], with_table: bool = True) -> sweep.Outcome:
+    """Lets Hydra's application carry out the command. It calls `job` for each run."""
     flags, overrides = _split(arguments)
-    overrides = for_hydra(overrides)
-    with explained_errors(overrides):
-        given = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
+    overrides = composition.for_hydra(overrides)
+    given = {override.key_or_group: override for override in composition.parse(overrides)}
     _check_run_dir(given)
-    if not {"-c", "--cfg"} & set(flags):
+    if any(flag.partition("=")[0] in _PRINTING_FLAGS for flag in flags):
+        composition.register_defaults()
+    else:
         _check_launcher(given)
-    overrides = with_continuation(overrides)
-    register_schemas()
+        composition.register_schemas()
+    overrides = [*composition.register_values(composition.continued_values(overrides)), *overrides]
     # Hydra reads sys.argv, and unless asked for the full error prints it in its own way.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     sweep.pass_on_visible_gpus()
-    own_arguments, sys.argv = sys.argv, ["bdlrun", *overrides, *flags]
+    original_arguments, sys.argv = sys.argv, ["bdlrun", *overrides, *flags]
     try:
-        with sweep.summarised(with_table) as outcome, explained_errors(overrides):
+        with sweep.summarised(with_table) as outcome, composition.explained_errors(overrides):
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
     finally:
-        sys.argv = own_arguments
+        sys.argv = original_arguments
     return outcome
 
 
 def job(composed: DictConfig) -> float:
-    """One run. The value, lower for better, is for sweepers that optimise."""
+    """Makes one run, and returns the value that an optimising sweeper minimises."""
     show_messages()
     hydra_config = HydraConfig.get()
     if hydra_config.mode == RunMode.MULTIRUN:
         return sweep.run_job(composed, hydra_config)
     try:
-        return _run_alone(composed)
+        return _run_alone(composition.to_config(composed))
     except BdlrunError as error:
         raise sweep.PastHydra from error
 
 
-def _run_alone(composed: DictConfig) -> float:
-    if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
-        composed.restart = False  # or every requeue would delete the work so far
-    values, budget = plain_values(composed)
-    command = values | {"budget": budget}
-
+def _run_alone(config: Config) -> float:
+    # These imports are slow, so they wait until the settings have been checked.
+    from bdlrun.experiment import run
     from bdlrun.reporting.terminal import print_result
-    from bdlrun.runs import shortcuts
 
-    started, result = time.time_ns(), shortcuts.known_result(command)
-    if result is None:
-        config = to_config(composed)  # before the slowest imports
-
-        from bdlrun.experiment import run
-
-        shortcuts.remember(command, result := run(config), started)
+    if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+        config = replace(config, restart=False)  # or every requeue would delete the work so far
+    result = run(config)
     print_result(result)
     return sweep.objective(result.metrics)
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Flags and overrides. Hydra's parser refuses a flag between two overrides."""
+    """The flags and the overrides apart, since Hydra refuses a flag between two overrides."""
     flags: list[str] = []
     overrides: list[str] = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
@@ -99,9 +96,9 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _check_run_dir(given: dict[str, Override]) -> None:
-    swept = [key for key, override in given.items() if override.is_sweep_override()]
+    is_sweep = any(override.is_sweep_override() for override in given.values())
     folder = given["run_dir"].value() if "run_dir" in given else None
-    if swept and folder is not None and "${" not in str(folder):
+    if is_sweep and folder is not None and "${" not in str(folder):
         raise UsageError(
             "The jobs of a sweep cannot share a run_dir. Set output_dir instead, below which each "
             "gets a folder of its own."

@@ -10,7 +10,7 @@ from typing import Any
 from bdlrun import checks
 from bdlrun.checks import Checked, at_least, positive, proper_share, setting
 from bdlrun.errors import UsageError
-from bdlrun.settings.conf_folder import named_class
+from bdlrun.settings.conf_folder import default_choice, named_class
 from bdlrun.settings.dataset import DatasetSettings
 from bdlrun.settings.model import MlpSettings, ModelSettings
 
@@ -59,6 +59,11 @@ def objects_needed(settings: Mapping[str, Any]) -> list[str]:
 
 def data_folder(data_dir: str | None = None) -> Path:
     return Path(data_dir or os.environ.get("BDLRUN_DATA") or "~/.cache/bdlrun").expanduser()
+
+
+def _default(group: str) -> Any:
+    """The object that a command has if it does not choose a method, prior or likelihood."""
+    return named_class(group, default_choice(group))()
 
 
 @dataclass(kw_only=True)
@@ -119,8 +124,8 @@ class ProblemSettings(Checked):
     dataset: DatasetSettings = field(default_factory=DatasetSettings)
     model: ModelSettings = field(default_factory=MlpSettings)
     # Objects of `bdlrun.priors` and `bdlrun.likelihoods`.
-    prior: Any = field(default_factory=lambda: named_class("prior", "gaussian")())
-    likelihood: Any = field(default_factory=lambda: named_class("likelihood", "auto")())
+    prior: Any = field(default_factory=lambda: _default("prior"))
+    likelihood: Any = field(default_factory=lambda: _default("likelihood"))
     # What `auto` in those two came to. The run fills it in.
     learned: dict[str, Any] = field(default_factory=dict)
 
@@ -128,7 +133,7 @@ class ProblemSettings(Checked):
 @dataclass(kw_only=True)
 class Config(ProblemSettings):
     # An object of `bdlrun.methods`, as `reference_hmc` is.
-    method: Any = field(default_factory=lambda: named_class("method", "sae")())
+    method: Any = field(default_factory=lambda: _default("method"))
     seed: int = setting(0, at_least, 0)
     precision: str = setting("float32", checks.one_of, ("float32", "tf32", "bfloat16"))
 

@@ -13,6 +13,7 @@ from bdlrun.checks import (
     setting,
     share,
 )
+from bdlrun.settings.conf_folder import default_choice
 
 # With their numbers of features. There is one gap split for each.
 UCI_SETS = {
@@ -47,7 +48,7 @@ class DatasetSettings(Checked):
     """Keys that every dataset takes."""
 
     prefix = "dataset."
-    kind: str = "digits"
+    kind: str = default_choice("dataset")
     seed: int = setting(0, at_least, 0)
     train_size: int | None = setting(None, at_least, 2)
     validation: float = setting(0.0, share)

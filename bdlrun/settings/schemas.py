@@ -6,7 +6,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
 from bdlrun.errors import UsageError
-from bdlrun.settings.conf_folder import named_class
+from bdlrun.settings.conf_folder import LIBRARY_GROUPS, default_choice, named_class
 from bdlrun.settings.config import Config
 from bdlrun.settings.dataset import (
     ArraysSettings,
@@ -44,8 +44,6 @@ SCHEMAS: dict[str, tuple[Any, ...]] = {
         TransformersSettings,
     ),
 }
-# The YAML files of these name the library's classes. Each has its default choice here.
-LIBRARY_GROUPS = {"prior": "gaussian", "likelihood": "auto", "method": "sae"}
 GROUPS = (*SCHEMAS, *LIBRARY_GROUPS)
 
 
@@ -72,7 +70,7 @@ def group_from(group: str, values: Mapping[str, Any], key: str | None = None) ->
         plain, *special = SCHEMAS[group]
         schema = next((cls for cls in special if cls.kind == values.get("kind")), plain)
     else:
-        schema = named_class(group, values.get("kind", LIBRARY_GROUPS[group]))
+        schema = named_class(group, values.get("kind", default_choice(group)))
         values = {name: value for name, value in values.items() if name not in ("kind", "_target_")}
     return _build(schema, values, f"{key or group}.")
 

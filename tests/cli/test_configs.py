@@ -1,14 +1,25 @@
 import subprocess
 import sys
+from dataclasses import asdict, replace
 from functools import cache
 
+import hydra
 import pytest
+import yaml
 
-from bdlrun.cli.composition import compose_config, overrides_of
+from bdlrun import methods
+from bdlrun.cli.composition import compose_config
 from bdlrun.data import DATASET_KINDS
 from bdlrun.data.published import PUBLISHED
 from bdlrun.models import MODEL_KINDS
-from bdlrun.settings.conf_folder import choices
+from bdlrun.runs.result import Result
+from bdlrun.settings.conf_folder import (
+    LIBRARY_GROUPS,
+    choices,
+    class_defaults,
+    named_class,
+    packaged_keys,
+)
 
 REQUIRED = {
     "dataset=images": ["dataset.path=pictures"],
@@ -84,17 +95,72 @@ def test_the_gibbs_papers_experiment(dataset):
     assert method.proposal_variance == [1e-2, 1e-4, 1e-4, 1e-5]
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        *([f"experiment={name}"] for name in choices("experiment")),
-        ["dataset=arrays", r"dataset.path='it\'s, (a) b.npz'", "model.hidden=[]"],
-        ["model=custom", "model.factory=m.py:f", "+model.options.width=3"],
-    ],
-)
-def test_settings_can_be_turned_back_into_overrides(overrides):
-    config = compose_config(overrides)
-    assert compose_config(overrides_of(config)) == config
+@pytest.mark.parametrize("group", LIBRARY_GROUPS)
+def test_each_choice_has_the_keys_and_the_defaults_of_its_class_and_explains_them(group):
+    for kind in choices(group):
+        cls = named_class(group, kind)
+        defaults = class_defaults(group, kind)
+        names = {
+            name: dict.fromkeys(value) if isinstance(value, dict) else None
+            for name, value in defaults.items()
+        }
+        assert packaged_keys(group, kind) == names, f"update {kind} in conf/library.yaml"
+        built = compose_config([f"{group}={kind}", "prior.variance=1"])
+        assert asdict(getattr(built, group)) == asdict(cls())
+        assert [name for name in names if f"\n    {name}: " not in cls.__doc__] == [], kind
+
+
+def test_a_key_below_another_leaves_its_neighbours_at_the_methods_own_defaults():
+    default = methods.SAE().short_optimizer
+    assert default != methods.Adam()
+    method = composed("method.short_optimizer.lr=0.3").method
+    assert method.short_optimizer == replace(default, lr=0.3)
+
+
+def test_an_interpolation_sees_defaults_and_objects():
+    path = "run_dir=${method.kind}-${prior.mean}-${reference_hmc.chains}"
+    assert composed(path).run_dir == "sae-zero-4"
+    assert compose_config([path], method=methods.VI()).run_dir == "vi-zero-4"
+
+
+def test_one_command_leaves_nothing_for_the_next():
+    first = compose_config([])
+    compose_config(["seed=5", "method.optimizer.lr=1", "+prior.layers.a=2", "model.hidden=[1]"])
+    assert compose_config([]) == first
+
+
+def test_python_values_stay_as_they_are_and_overrides_win_over_them():
+    text = "it's, (a) ${b}.npz"
+    values = {"dataset": "arrays", "dataset.path": text, "seed": 1, "method": "sae"}
+    config = compose_config(["seed=2"], values)
+    assert (config.dataset.path, config.seed) == (text, 2)
+    assert config.method.short_epochs == 50  # of the preset
+
+
+def test_cfg_prints_the_defaults_of_the_classes_under_the_presets(bdlrun):
+    printed = yaml.safe_load(bdlrun("method=gibbs", "dataset=mnist", "--cfg", "job").out)
+    assert (printed["method"]["block_size"], printed["method"]["batch_size"]) == (10, 3000)
+    assert printed["prior"]["scaling"] == "none"
+
+
+def test_an_experiment_may_come_from_a_folder_of_ones_own(bdlrun, tmp_path):
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (tmp_path / "mine/experiment/brief.yaml").write_text(
+        "# @package _global_\n"
+        "defaults: [override /method: map, override /dataset: noisy_xor]\n"
+        "method: {epochs: 2}\nreference: none\nreport: {enabled: false}\n"
+    )
+    command = ("experiment=brief", "--config-dir", "mine")
+    assert Result.load(bdlrun(*command).folder).config.method == methods.MAP(epochs=2)
+    mistyped = bdlrun(*command, "method.epocs=1")
+    assert (mistyped.status, "method.epocs is no config key" in mistyped.err) == (2, True)
+
+
+def test_a_program_that_uses_hydra_itself_can_compose_and_keeps_its_own(tmp_path):
+    (tmp_path / "own.yaml").write_text("answer: 42")
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert compose_config(["model=cnn", "method=vi", "prior=laplace"]).method.kind == "vi"
+        assert hydra.compose("own").answer == 42
 
 
 def test_the_library_imports_without_hydra():

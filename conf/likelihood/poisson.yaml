@@ -1,4 +1,0 @@
-# A count. The output is the logarithm of its rate.
-_target_: bdlrun.likelihoods.Poisson
-kind: poisson
-noise_std: null
