@@ -2,6 +2,7 @@ import subprocess
 import sys
 from dataclasses import asdict, replace
 from functools import cache
+from itertools import product
 
 import hydra
 import pytest
@@ -14,11 +15,13 @@ from bdlrun.data.published import PUBLISHED
 from bdlrun.models import MODEL_KINDS
 from bdlrun.runs.result import Result
 from bdlrun.settings.conf_folder import (
+    CONF,
     LIBRARY_GROUPS,
     choices,
     class_defaults,
     named_class,
     packaged_keys,
+    preset_file,
 )
 
 REQUIRED = {
@@ -47,17 +50,28 @@ def test_every_choice_has_a_file_that_composes(group, kinds):
 
 
 @pytest.mark.parametrize(("presets", "group"), [("preset", "method"), ("model_preset", "model")])
-def test_every_preset_belongs_to_a_pairing_and_composes(presets, group):
-    pairings = {f"{d}_{c}": (d, c) for d in choices("dataset") for c in choices(group)}
-    for preset in choices(presets):
-        dataset, choice = pairings[preset]
-        config = composed(f"dataset={dataset}", f"{group}={choice}")
-        if group == "method":  # the problem never depends on the method
-            plain = composed(f"dataset={dataset}", "~preset")
-            assert all(
-                getattr(config, k) == getattr(plain, k)
-                for k in ("dataset", "model", "prior", "likelihood")
+def test_every_pairing_that_has_a_preset_composes_and_no_preset_is_unused(presets, group):
+    """The other pairings share no keys, so they compose if each of their two choices does."""
+    unused = set(choices(presets))
+    for dataset, choice in product(choices("dataset"), choices(group)):
+        if (preset := preset_file(f"{dataset}_{choice}")) in choices(presets):
+            assert (
+                getattr(composed(f"dataset={dataset}", f"{group}={choice}"), group).kind == choice
             )
+            unused.discard(preset)
+    assert not unused
+
+
+def test_the_problem_never_depends_on_the_method():
+    for preset in choices("preset"):
+        keys = yaml.safe_load((CONF / "preset" / f"{preset}.yaml").read_text())
+        assert set(keys) - {"defaults"} == {"method"}
+        assert set(keys.get("defaults", [])) <= {"_self_", *choices("preset")}
+
+
+@pytest.mark.parametrize("experiment", choices("experiment"))
+def test_an_experiment_composes_and_changes_the_settings(experiment):
+    assert composed(f"experiment={experiment}") != composed()
 
 
 @pytest.mark.parametrize("dataset", PUBLISHED)
