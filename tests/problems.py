@@ -6,8 +6,10 @@ import numpy as np
 import torch
 
 from bdlrun import likelihoods, priors
-from bdlrun.data import Dataset, Scaling, Split
+from bdlrun.data import Dataset, Split
 from bdlrun.models import build_model
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.problem import Problem
 from bdlrun.settings import MlpSettings, ModelSettings
 
@@ -54,9 +56,11 @@ def random_dataset(shape=(5,), classes=3, rows=40, seed=0, as_bytes=False, vocab
         task="classification" if classes else "regression",
         train=split(rows),
         test=split(12),
-        class_names=tuple(map(str, range(classes))),
-        input_scaling=scaling if as_bytes else Scaling(),
-        vocabulary_size=vocabulary,
+        preprocessor=Preprocessor(
+            class_names=tuple(map(str, range(classes))),
+            input_scaling=scaling if as_bytes else Scaling(),
+            vocabulary_size=vocabulary,
+        ),
     )
 
 
@@ -65,7 +69,9 @@ def make_problem(dataset, model=None, variance=1.0, noise_std=None, device=CPU):
     likelihood = likelihoods.Auto(noise_std=noise_std).for_targets(len(dataset.class_names))
     model = model or MlpSettings(hidden=[4], activation="tanh")
     if isinstance(model, ModelSettings):
-        model = build_model(model, dataset.input_shape, likelihood.outputs, dataset.vocabulary_size)
+        model = build_model(
+            model, dataset.input_shape, likelihood.outputs, dataset.preprocessor.vocabulary_size
+        )
     return problem_of(dataset, model, priors.Gaussian(variance=variance), likelihood, device)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,9 +16,47 @@ if TYPE_CHECKING:  # tables of results read this file, and do without torch
     from bdlrun.core.network.named_inputs import Parts
 
 
+def is_frame(values: Any) -> bool:
+    """Whether it is a data frame. Asking pandas would mean importing it."""
+    return hasattr(values, "columns") and hasattr(values, "iloc")
+
+
+def as_array(values: Any, name: str) -> np.ndarray:
+    """Converts an array, a tensor on any device, a pandas object or nested lists."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        # NumPy lacks bfloat16.
+        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
+        return np.asarray(values.numpy())
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise UsageError(f"The rows of {name} differ in length. Give them one shape.") from error
+    # pandas hands out text, and columns of mixed types, as Python objects.
+    if array.dtype == object and all(
+        isinstance(item, str | Real | np.bool_) for item in array.flat
+    ):
+        return np.array(array.tolist())
+    return array
+
+
+def require_finite(array: np.ndarray, name: str, first_row: int = 0) -> None:
+    if array.dtype.kind != "f":
+        return
+    # Networks compute in float32, where a larger number would be infinite.
+    fits = np.abs(array) <= np.finfo(np.float32).max
+    bad_rows = np.flatnonzero(~fits.reshape(len(array), -1).all(axis=1))
+    if bad_rows.size:
+        value = array[~fits].flat[0]
+        raise UsageError(
+            f"{name} has {value} in row {first_row + bad_rows[0]} (counting from 0; rows affected: "
+            f"{bad_rows.size}). Remove those rows, or fill in finite values."
+        )
+
+
 def as_numbers(values: Any, name: str) -> np.ndarray:
-    """From an array, a list or a data frame."""
-    array = np.asarray(values)
+    """Converts as `as_array` does, and refuses all but numbers."""
+    array = as_array(values, f"the {name}")
     if array.dtype == object:  # as of a frame with columns of several types
         with suppress(TypeError, ValueError):
             array = array.astype(float)
@@ -29,7 +68,7 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
 
 
 def as_row_weights(values: Any, rows: int, name: str = "row_weights") -> np.ndarray:
-    weights = as_numbers(values.detach().cpu() if hasattr(values, "cpu") else values, name)
+    weights = as_numbers(values, name)
     if weights.shape not in ((rows,), (rows, 1)):
         raise UsageError(
             f"{name} has the shape {list(weights.shape)}, and there are {rows:,} rows. Give one "

@@ -1,7 +1,7 @@
 """Datasets, their downloads and their published references. Nothing here imports torch."""
 
 from bdlrun.data.catalogue import DATASET_KINDS, load_dataset
-from bdlrun.data.dataset import Dataset, Scaling, SourceFile, Split
+from bdlrun.data.dataset import Dataset, SourceFile, Split
 from bdlrun.data.downloads import MissingDataError
 from bdlrun.data.ood import load_ood_inputs
 from bdlrun.data.own.arrays import dataset_from_arrays
@@ -12,7 +12,6 @@ __all__ = [
     "Dataset",
     "MissingDataError",
     "Reference",
-    "Scaling",
     "SourceFile",
     "Split",
     "dataset_from_arrays",

@@ -10,7 +10,6 @@ from bdlrun.data import imdb
 from bdlrun.data.builtin import cifar, competition, dermamnist, digits, mnist, noisy_xor, suite, uci
 from bdlrun.data.dataset import Dataset, RawDataset
 from bdlrun.data.own import arrays, images
-from bdlrun.data.own.table import source as table
 from bdlrun.data.preparation import prepare
 from bdlrun.data.published import PUBLISHED
 from bdlrun.settings import (
@@ -32,6 +31,12 @@ class Source:
     settings: type[DatasetSettings] = DatasetSettings
 
 
+def _read_table(settings: TableSettings, data_dir: Path) -> RawDataset:
+    from bdlrun.data.own.table import source  # other data does without pandas
+
+    return source.read(settings, data_dir)
+
+
 def _read_custom(settings: CustomDataSettings, data_dir: Path) -> RawDataset:
     from bdlrun.data.own import loaders  # it needs torch
 
@@ -51,7 +56,7 @@ SOURCES = {
     "noisy_xor": Source(noisy_xor.read),
     "suite": Source(suite.read, settings=SuiteSettings),
     "arrays": Source(arrays.read, settings=ArraysSettings),
-    "table": Source(table.read, settings=TableSettings),
+    "table": Source(_read_table, settings=TableSettings),
     "images": Source(images.read, settings=ImagesSettings),
     "custom": Source(_read_custom, settings=CustomDataSettings),
 }

@@ -1,32 +1,28 @@
-"""A dataset: rows as they are stored, and how to standardise them."""
+"""A dataset: raw rows in their parts, and the preprocessor that is fitted to the training rows."""
 
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from bdlrun.core.rows import Rows
+from bdlrun.core.rows import Rows, is_frame
 from bdlrun.core.streams import Stream, for_digest
-
-if TYPE_CHECKING:
-    from bdlrun.core.network.named_inputs import Parts
-    from bdlrun.data.pictures import Framing
-    from bdlrun.preprocessing.columns import TableEncoding
+from bdlrun.preprocessing.preprocessor import Preprocessor
 
 Task = Literal["classification", "regression"]
 
 
 @dataclass(frozen=True)
 class Split:
-    """Rows of one part of a dataset.
+    """The rows of one part of a dataset.
 
     Inputs are vectors `[rows, features]`, images `[rows, channels, height, width]` (bytes where
-    the source has bytes) or token ids `[rows, length]`. Targets are int64 class indices, or
-    float64 values in their own units, and None where the true ones are not known. Several
-    targets are `[rows, targets]`.
+    the source has bytes) or token ids `[rows, length]`. A table's are a data frame until it is
+    prepared. Targets are int64 class numbers, or float64 values in their own units, and None where
+    the true ones are not known. Several targets are `[rows, targets]`.
     """
 
     inputs: np.ndarray | Stream
@@ -48,29 +44,23 @@ class Split:
         return self.groups is not None or self.times is not None
 
     def take(self, rows: np.ndarray | slice) -> "Split":
-        others = self.targets, self.places, self.groups, self.times, self.weights
-        return Split(self.inputs[rows], *(None if each is None else each[rows] for each in others))
+        inputs: Any = self.inputs
+        if isinstance(inputs, Stream):
+            inputs = inputs.subset(rows)
+        else:
+            inputs = inputs.iloc[rows] if is_frame(inputs) else inputs[rows]
+        columns = self.targets, self.places, self.groups, self.times, self.weights
+        return Split(inputs, *(None if column is None else column[rows] for column in columns))
 
 
 @dataclass(frozen=True)
-class Scaling:
-    """The map x -> (x - mean) / std. Both broadcast against one row."""
+class Partition:
+    """Which of the rows that a reader gave for training go to which part, by sorted positions."""
 
-    mean: np.ndarray = field(default_factory=lambda: np.zeros(()))
-    std: np.ndarray = field(default_factory=lambda: np.ones(()))
-
-    def apply(self, values: np.ndarray) -> np.ndarray:
-        # A large offset is removed in float64, before rounding could erase the differences.
-        working = np.float32 if values.dtype == np.uint8 else np.float64
-        scaled = np.subtract(values, self.mean, dtype=working)
-        scaled /= np.asarray(self.std, working)
-        return scaled.astype(np.float32, copy=False)
-
-    def of_column(self, index: int) -> "Scaling":
-        return Scaling(*(np.asarray(v[index] if v.ndim else v) for v in (self.mean, self.std)))
-
-    def undo(self, values: np.ndarray) -> np.ndarray:
-        return values * self.std + self.mean
+    train: np.ndarray
+    validation: np.ndarray | None = None
+    # This is None where the test rows came apart from the training rows.
+    test: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -89,42 +79,21 @@ class Dataset:
     train: Split
     test: Split
     validation: Split | None = None
+    preprocessor: Preprocessor = field(default_factory=Preprocessor)
+    # How the rows came to their parts. `prepare` sets it.
+    partition: Partition | None = None
     # Further labelled test sets. They are no part of the problem, or of its fingerprint.
     shifts: dict[str, Split] = field(default_factory=dict)
-    class_names: tuple[str, ...] = ()
-    # One for each column of vector inputs, after any encoding. Empty where they have no names.
-    feature_names: tuple[str, ...] = ()
-    target_name: str | None = None
-    # Set where there are several targets: quantities, or labels that are 0 or 1.
-    target_names: tuple[str, ...] = ()
-    # For each of several labels: what the user calls its 0 and its 1.
-    target_classes: tuple[tuple[str, ...], ...] = ()
     # For a gap split: the feature's index, and the lowest and highest test value in raw units.
     gap: tuple[int, float, float] | None = None
-    # For a table: how its columns became the features.
-    encoding: "TableEncoding | None" = None
     # For a table: the part of each row in use, by its number from 0 below the header.
     row_parts: dict[int, str] = field(default_factory=dict)
-    # Whether rows of several dimensions are as the user gave them, and so are not known as images.
-    as_given: bool = False
-    # For a folder of pictures: how each was scaled and cut.
-    framing: "Framing | None" = None
-    input_scaling: Scaling = field(default_factory=Scaling)
-    target_scaling: Scaling = field(default_factory=Scaling)
-    # Whether a heavy-tailed likelihood is to replace that scaling by a robust one.
-    may_rescale_targets: bool = False
-    # Set where the inputs are token ids, which are never scaled.
-    vocabulary_size: int | None = None
-    # Set where each row's inputs are several, packed into one vector. They are never scaled.
-    input_parts: "Parts" = ()
-    # Of the tokenizer that made those from text.
-    tokenizer_digest: str | None = None
     # Without test rows, `test` holds a few training rows, on which the chains are compared.
     has_test_rows: bool = True
     # Named stretches of the test rows that are also scored on their own.
     test_groups: dict[str, slice] = field(default_factory=dict)
     files: tuple[SourceFile, ...] = ()
-    # For arrays in memory, which have no file's checksum: a digest of them before any split.
+    # Arrays in memory have no file's checksum, so this is a digest of them before any split.
     source_digest: str | None = None
     # Sentences that belong under any table made from this data.
     notes: tuple[str, ...] = ()
@@ -134,79 +103,72 @@ class Dataset:
         return self.train.inputs.shape[1:]
 
     @property
-    def target_count(self) -> int:
-        return len(self.target_names) or 1
+    def class_names(self) -> tuple[str, ...]:
+        return self.preprocessor.class_names
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        return self.preprocessor.feature_names
+
+    @property
+    def target_names(self) -> tuple[str, ...]:
+        return self.preprocessor.target_names
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """The training, validation and test rows by those names, as far as it has them."""
+        splits = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {name: split for name, split in splits.items() if split is not None}
+
+    def with_splits(self, change: Callable[[Split], Split]) -> "Dataset":
+        changed: dict[str, Any] = {name: change(split) for name, split in self.splits.items()}
+        return replace(self, **changed)
+
+    def with_preprocessor(self, **changes: Any) -> "Dataset":
+        return replace(self, preprocessor=replace(self.preprocessor, **changes))
+
+    def with_notes(self, *notes: str) -> "Dataset":
+        return replace(self, notes=(*self.notes, *notes))
 
     def of_target(self, index: int) -> "Dataset":
-        """As if only this one of several targets had been named."""
-        splits: dict[str, Any] = {
-            name: replace(split, targets=split.targets[:, index])
-            for name in ("train", "test", "validation")
-            if (split := getattr(self, name)) is not None and split.targets is not None
-        }
-        return replace(
-            self,
-            **splits,
-            class_names=self.target_classes[index] if self.target_classes else self.class_names,
-            target_scaling=self.target_scaling.of_column(index),
-            target_name=self.target_names[index],
-            target_names=(),
-            target_classes=(),
-        )
+        """Returns it as if only this one of several targets had been named."""
+
+        def narrowed(split: Split) -> Split:
+            targets = None if split.targets is None else split.targets[:, index]
+            return replace(split, targets=targets)
+
+        return replace(self.with_splits(narrowed), preprocessor=self.preprocessor.of_target(index))
 
     def training_rows(self) -> Rows:
-        train, targets = self.train, self.network_targets(self.train)
-        assert targets is not None
-        are_bytes = train.inputs.dtype == np.uint8
-        return Rows(
+        train = self.train
+        assert train.targets is not None
+        return self.preprocessor.training_rows(
             train.inputs,
-            targets,
-            self.network_inputs,
-            (self.input_scaling.mean, self.input_scaling.std) if are_bytes else None,
-            train.groups,
-            train.times,
-            train.weights,
-            self.input_parts,
+            train.targets,
+            groups=train.groups,
+            times=train.times,
+            weights=train.weights,
         )
-
-    @property
-    def are_inputs_scalable(self) -> bool:
-        return self.vocabulary_size is None and not self.input_parts
-
-    @property
-    def are_images(self) -> bool:
-        return len(self.input_shape) == 3 and not self.as_given
-
-    def network_inputs(self, inputs: np.ndarray) -> np.ndarray:
-        if self.vocabulary_size is not None:
-            return inputs.astype(np.int64)
-        return self.input_scaling.apply(inputs)
-
-    def network_targets(self, split: Split) -> np.ndarray | None:
-        """Class indices, or standardised values in float64."""
-        if split.targets is None:
-            return None
-        if self.class_names:
-            return split.targets.astype(np.int64)
-        return (split.targets.astype(float) - self.target_scaling.mean) / self.target_scaling.std
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of all the values that a result can depend on."""
-        digest = hashlib.sha256(repr((self.task, self.class_names)).encode())
-        if self.feature_names:
+        """A digest of all the values that a result can depend on. Stored runs are found by it."""
+        fitted = self.preprocessor
+        digest = hashlib.sha256(repr((self.task, fitted.class_names)).encode())
+        if fitted.feature_names:
             # A stored posterior finds its inputs by these.
-            digest.update(repr((self.feature_names, self.target_name, self.encoding)).encode())
-        if self.target_names:
-            digest.update(repr(self.target_names).encode())
-        if self.input_parts:
-            digest.update(repr(self.input_parts).encode())
+            names = fitted.feature_names, fitted.target_name, fitted.encoding
+            digest.update(repr(names).encode())
+        if fitted.target_names:
+            digest.update(repr(fitted.target_names).encode())
+        if fitted.input_parts:
+            digest.update(repr(fitted.input_parts).encode())
         arrays: list[np.ndarray | Stream | None] = []
         for split in (self.train, self.test, self.validation):
             arrays += [split.inputs, split.targets] if split is not None else []
         arrays += [self.train.groups, self.train.times, self.train.weights]
-        for scaling in (self.input_scaling, self.target_scaling):
-            # Rounded, because the last bits of a float64 sum differ between machines.
+        for scaling in (fitted.input_scaling, fitted.target_scaling):
+            # They are rounded, because the last bits of a float64 sum differ between machines.
             arrays += [np.asarray(scaling.mean, np.float32), np.asarray(scaling.std, np.float32)]
         for array in arrays:
             if array is not None:
@@ -217,10 +179,18 @@ class Dataset:
 
 @dataclass(frozen=True)
 class RawDataset:
-    """A dataset as read, before the steps that all datasets share."""
+    """A dataset as its reader gives it, before the steps that all datasets share.
+
+    Its preprocessor has the names and is not yet fitted. If a user's data has no test rows,
+    `prepare` sets some aside.
+    """
 
     dataset: Dataset
-    # Whether the scalings are still to be fitted, on whichever training rows remain.
+    # Which scalings are to be fitted: True for both, False, `inputs` or `targets`.
     standardize: bool | str = False
-    # Makes the inputs, where that takes fitting to whichever training rows remain.
+    # Marks the training rows that are to be the test rows, where the reader has chosen them.
+    test_rows: np.ndarray | None = None
+    # Adds what only the reader can say of the final parts and the fitted preprocessor, such as
+    # notes on a table's columns. A table's inputs are then still data frames.
+    describe: Callable[[Dataset], Dataset] | None = None
     encode: Callable[[Dataset], Dataset] | None = None

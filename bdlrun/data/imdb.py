@@ -13,6 +13,7 @@ from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.downloads import RemoteFile
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import class_indices, decoding, expect, read_arrays
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import DatasetSettings
 
 _BUCKET = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
@@ -49,8 +50,9 @@ def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
             task="classification",
             train=train.take(shuffles()[0][:TRAIN_ROWS]),
             test=test,
-            class_names=("negative", "positive"),
-            vocabulary_size=VOCABULARY_SIZE,
+            preprocessor=Preprocessor(
+                class_names=("negative", "positive"), vocabulary_size=VOCABULARY_SIZE
+            ),
             files=(identify(REVIEWS_FILE.name, path),),
         )
     )

@@ -25,10 +25,10 @@ _IMAGE_DATASETS = {
 
 
 def load_ood_inputs(name: str, like: Dataset, data_dir: Path) -> np.ndarray:
-    """Raw test inputs of a built-in dataset or an .npz file, fit for `like.network_inputs`."""
+    """Raw test inputs of a built-in dataset or an .npz file, in the form of the rows of `like`."""
     if name == like.name:
         raise _same_data(name)
-    if like.input_parts or not like.has_test_rows:
+    if like.preprocessor.input_parts or not like.has_test_rows:
         raise UsageError("ood needs test rows with a single input to compare with. Leave it out.")
     if name in _IMAGE_DATASETS:
         shape, scale = _IMAGE_DATASETS[name]
@@ -56,7 +56,7 @@ def _read_file(path: Path, like: Dataset) -> np.ndarray:
     if any(file.name == str(path.absolute()) for file in like.files):
         raise _same_data(str(path))
     for key, array in read_user_arrays(path, ("x_test", "x")).items():
-        return arrange_inputs(array, f"{key} in {path}", like.as_given)
+        return arrange_inputs(array, f"{key} in {path}", like.preprocessor.as_given)
     raise UsageError(f"{path} must hold x_test or x, but it has {array_names(path)}. Rename one.")
 
 
@@ -70,13 +70,14 @@ def _check_shape(name: str, shape: tuple[int, ...], like: Dataset) -> None:
 
 def _check_file_inputs(name: str, inputs: np.ndarray, like: Dataset) -> None:
     _check_shape(name, inputs.shape[1:], like)
-    if like.vocabulary_size and not np.isin(inputs, np.arange(like.vocabulary_size)).all():
+    words = like.preprocessor.vocabulary_size
+    if words and not np.isin(inputs, np.arange(words)).all():
         raise UsageError(
-            f"ood={name} must hold token ids from 0 to {like.vocabulary_size - 1}. Encode text "
+            f"ood={name} must hold token ids from 0 to {words - 1}. Encode text "
             "with bdlrun.data.imdb.encode_reviews."
         )
     # Two sets of floats can have any range, so there the range is no sign of a mistake.
-    if like.are_images and np.uint8 in (inputs.dtype, like.train.inputs.dtype):
+    if like.preprocessor.are_images and np.uint8 in (inputs.dtype, like.train.inputs.dtype):
         _check_pixel_scale(name, _pixel_scale(inputs), like)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
@@ -14,21 +13,6 @@ from bdlrun.errors import UsageError
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _MODE_NAMES = {"L": "grey", "RGB": "RGB", "RGBA": "RGBA"}
 _BITS_TAG, _ORIENTATION_TAG, _PLANAR_TAG = 0x0102, 0x0112, 0x011C
-
-
-class Framing(NamedTuple):
-    """The shorter side is scaled to `resize`, and a square of `size` is cut from the middle."""
-
-    size: int
-    resize: int
-    interpolation: str
-
-    def apply(self, image: Image.Image) -> Image.Image:
-        """Sides and offsets are rounded as by torchvision, whose weights were trained so."""
-        width, height = (int(self.resize * side / min(image.size)) for side in image.size)
-        left, top = (round((side - self.size) / 2) for side in (width, height))
-        image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
-        return image.crop((left, top, left + self.size, top + self.size))
 
 
 @contextmanager

@@ -1,190 +1,114 @@
-"""The steps that every dataset goes through: subset, validation rows, augmentation, scaling."""
+"""The steps that every dataset goes through: its rows are divided, and its preprocessor fitted."""
 
-import math
-from dataclasses import replace
-from statistics import NormalDist
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from bdlrun.core.rows import is_frame
 from bdlrun.core.streams import Stream
 from bdlrun.data.augmentation import augment, value_range
-from bdlrun.data.dataset import Dataset, RawDataset, Scaling, Split
+from bdlrun.data.dataset import Dataset, Partition, RawDataset, Split
 from bdlrun.data.provenance import provenance_notes
-from bdlrun.data.splitting import Purpose, generator, hold_out, rows_in_share, subset
+from bdlrun.data.splitting import Purpose, choose_partition, generator
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.preprocessing.scaling import fit_robust_scaling
 from bdlrun.settings import ArraysSettings, DatasetSettings
 
-_ROWS_TO_JUDGE_UNITS = 500
-_PLAINLY_MORE_EVEN = 3
-# The median deviation would bear more outliers, but it shrinks to nothing where half the targets
-# lie close together.
-_SHARE_OF_THE_BULK = 0.8
-_STAND_INS, _VALUES_TO_SCALE_A_STREAM = 64, 10_000_000
-_WEIGHTED = "The training rows count by their weights. The scores count each row once."
+# Without test rows, the chains are compared on this many training rows.
+_STAND_IN_ROWS = 64
+ROBUST_SCALE = "Targets are scaled by their median and a spread that ignores outliers."
 
 
-def prepare(raw: RawDataset, settings: DatasetSettings) -> Dataset:
-    dataset = _set_validation_aside(_take_subset(raw.dataset, settings), settings)
+@dataclass(frozen=True)
+class Preparation:
+    """What was decided and fitted for a dataset. A run keeps it, so that neither is done again."""
+
+    partition: Partition
+    preprocessor: Preprocessor
+
+
+def prepare(
+    raw: RawDataset, settings: DatasetSettings, stored: Preparation | None = None
+) -> Dataset:
+    """Divides the rows and fits the preprocessor, or takes both from a `stored` run."""
+    dataset = _divided(raw.dataset, stored.partition if stored else choose_partition(raw, settings))
     if settings.augment != "none":
-        # The range comes from all the rows, so that black and white do not move with the subset.
-        dataset = _augment(dataset, settings, raw.dataset.train.inputs[:])
+        dataset = _augmented(dataset, settings, raw.dataset.train.inputs)
     if raw.encode is not None:
         dataset = raw.encode(dataset)
-    if raw.standardize:
-        dataset = standardize(dataset, raw.standardize)
-    # A built-in set keeps the scale on which its published results were made.
-    if isinstance(settings, ArraysSettings) and settings.standardize not in (False, "inputs"):
-        is_open = dataset.task == "regression" and settings.target_scale != "deviation"
-        dataset = replace(dataset, may_rescale_targets=is_open)
-        if settings.target_scale == "robust":
-            dataset = with_robust_targets(dataset)
-    if dataset.train.weights is not None:
-        dataset = replace(dataset, notes=(*dataset.notes, _WEIGHTED))
+    if stored:
+        fitted = stored.preprocessor
+    else:
+        train, unfitted = dataset.train, replace(dataset.preprocessor, dataset_kind=settings.kind)
+        fitted = unfitted.fit(train.inputs, train.targets, train.weights, raw.standardize)
+    dataset = replace(dataset, preprocessor=fitted)
+    if raw.describe:
+        dataset = raw.describe(dataset)
+    if is_frame(dataset.train.inputs) and (encoding := fitted.encoding):
+        dataset = dataset.with_splits(
+            lambda split: replace(split, inputs=encoding.transform(split.inputs))
+        )
+    if isinstance(settings, ArraysSettings) and settings.target_scale == "robust":
+        dataset = _with_robust_targets(dataset, settings)
+    dataset = dataset.with_notes(*_notes(dataset))
     if not len(dataset.test):
-        dataset = _without_test_rows(dataset)
-    return replace(dataset, notes=dataset.notes + provenance_notes(dataset.files))
+        dataset = _with_stand_ins_for_test_rows(dataset)
+    return dataset.with_notes(*provenance_notes(dataset.files))
 
 
-def _without_test_rows(dataset: Dataset) -> Dataset:
-    rows = len(dataset.train)
-    some = dataset.train.inputs[np.linspace(0, rows - 1, min(rows, _STAND_INS), dtype=int)]
-    note = "No test rows are set aside, so none is scored."
-    return replace(
-        dataset, test=Split(some, None), has_test_rows=False, notes=(*dataset.notes, note)
-    )
-
-
-def fit_scaling(values: np.ndarray, axis: int = 1, weights: np.ndarray | None = None) -> Scaling:
-    """A mean and deviation for each feature or channel along `axis`, or for a vector of targets.
-
-    What is constant is centred and not scaled.
-    """
-    if values.ndim == 1:
-        mean, std = _moments(values, weights)
-        return Scaling(np.asarray(mean), np.asarray(std))
-    means, stds = np.transpose(
-        [_moments(feature, weights) for feature in np.moveaxis(values, axis, 0)]
-    )
-    shape = (-1,) + (1,) * (values.ndim - 1 - axis)
-    return Scaling(means.reshape(shape), stds.reshape(shape))
-
-
-def with_robust_targets(dataset: Dataset) -> Dataset:
-    """Scaled so that outliers do not squeeze all other targets into a point."""
-    targets = dataset.train.targets
-    if not dataset.may_rescale_targets or targets is None:
-        return dataset
-    if (weights := dataset.train.weights) is not None and weights.any():
-        targets = targets[weights > 0]
-    median, spread = np.apply_along_axis(_median_and_spread, 0, targets)
-    note = "Targets are scaled by their median and a spread that ignores outliers."
-    return replace(
-        dataset,
-        target_scaling=Scaling(np.asarray(median), np.asarray(spread)),
-        may_rescale_targets=False,
-        notes=(*dataset.notes, note),
-    )
-
-
-def _median_and_spread(values: np.ndarray) -> tuple[float, float]:
-    """For Gaussian values, they estimate the mean and the deviation."""
-    median = float(np.median(values))
-    if is_constant(values):
-        return median, 1.0
-    distances = np.abs(values - median)
-    bulk = np.quantile(distances, _SHARE_OF_THE_BULK, method="lower")
-    spread = bulk or np.median(distances[distances > 0])
-    return median, float(spread) / NormalDist().inv_cdf((1 + _SHARE_OF_THE_BULK) / 2)
-
-
-def _feature_axis(values: np.ndarray) -> int:
-    """The last, unless it is plainly the first whose entries differ in units, as Conv1d's do."""
-
-    def unevenness(axis: int) -> float:
-        spreads = fit_scaling(some, axis).apply(some).std(0)[varies]
-        return float(np.ptp(np.log(spreads + 1e-30))) if varies.any() else 0.0
-
-    some, last = values[:: max(1, len(values) // _ROWS_TO_JUDGE_UNITS)], values.ndim - 1
-    varies = some.min(0) < some.max(0)
-    return 1 if unevenness(1) + np.log(_PLAINLY_MORE_EVEN) < unevenness(last) else last
-
-
-def is_constant(values: np.ndarray) -> bool:
-    """Up to the rounding of float64, which makes 0.1 + 0.2 differ from 0.3."""
-    low, high = float(values.min()), float(values.max())
-    # Whole numbers are exact, so large ones such as timestamps differ however close they are.
-    return low == high or (high - low < 1 and math.isclose(low, high, rel_tol=1e-14))
-
-
-def _moments(values: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
-    if weights is not None and weights.any():
-        values, weights = values[weights > 0], weights[weights > 0]
-    # Rounding leaves a constant column a tiny deviation, so the deviation cannot be the test.
-    if is_constant(values):
-        return float(values.flat[0]), 1.0
-    if weights is not None and weights.any():
-        rows = values.reshape(len(values), -1).astype(float)
-        mean = np.average(rows.mean(1), weights=weights)
-        return float(mean), float(
-            np.average(np.square(rows - mean).mean(1), weights=weights) ** 0.5
-        )
-    if values.dtype != np.uint8:
-        return float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64))
-    # Integer sums are exact, and spare a float copy of all the images.
-    total = int(values.sum(dtype=np.uint64))
-    squares = int(np.square(values, dtype=np.uint16).sum(dtype=np.uint64))
-    return total / values.size, (values.size * squares - total**2) ** 0.5 / values.size
-
-
-def _take_subset(dataset: Dataset, settings: DatasetSettings) -> Dataset:
-    size, rows = settings.train_size, len(dataset.train)
-    if size is None or size == rows:
-        return dataset
-    if size > rows:
+def _divided(dataset: Dataset, partition: Partition) -> Dataset:
+    rows = dataset.train
+    chosen = {name: part for name, part in vars(partition).items() if part is not None}
+    if max(part.max(initial=0) for part in chosen.values()) >= len(rows):
         raise UsageError(
-            f"dataset.train_size={size} is more than the {rows} training rows of {dataset.name}. "
-            "Lower it, or set it to null to use them all."
+            f"The run was begun with more rows than the {len(rows):,} that its data has now. "
+            "Restore the data as it was, or make a new run."
         )
-    random = generator(settings.seed, Purpose.SUBSET)
-    return replace(dataset, train=subset(dataset.train, size, dataset.task, random))
+    # Taking all rows would copy a large set of pictures for nothing.
+    splits: dict[str, Any] = dataset.splits | {
+        name: rows if len(part) == len(rows) else rows.take(part) for name, part in chosen.items()
+    }
+    for name, split in splits.items():
+        # Scored rows are read once for each draw, and must then be the same, so they are held.
+        if name != "train" and isinstance(split.inputs, Stream):
+            splits[name] = replace(split, inputs=split.inputs.held())
+    return replace(dataset, partition=partition, **splits)
 
 
-def _set_validation_aside(dataset: Dataset, settings: DatasetSettings) -> Dataset:
-    if settings.validation == 0:
-        return dataset
-    count = rows_in_share("dataset.validation", settings.validation, len(dataset.train))
-    random = generator(settings.seed, Purpose.VALIDATION)
-    train, validation = hold_out(dataset.train, count, dataset.task, random)
-    return replace(dataset, train=train, validation=validation)
-
-
-def _augment(dataset: Dataset, settings: DatasetSettings, all_images: np.ndarray) -> Dataset:
-    if not dataset.are_images:
+def _augmented(dataset: Dataset, settings: DatasetSettings, all_images: Any) -> Dataset:
+    if all_images.ndim != 4 or dataset.preprocessor.as_given:
         raise UsageError(
             f"dataset.augment={settings.augment} alters images, and the inputs of {dataset.name} "
             "are not images. Set dataset.augment=none."
         )
-    random = generator(settings.seed, Purpose.AUGMENTATION)
-    images = augment(dataset.train.inputs[:], settings.augment, value_range(all_images), random)
+    # The range comes from all the rows, so that black and white do not move with the subset.
+    limits, random = value_range(all_images[:]), generator(settings.seed, Purpose.AUGMENTATION)
+    images = augment(dataset.train.inputs[:], settings.augment, limits, random)
     return replace(dataset, train=replace(dataset.train, inputs=images))
 
 
-def standardize(dataset: Dataset, which: bool | str = True) -> Dataset:
-    """Both inputs and targets, unless `which` names one of the two."""
-    train, targets = dataset.train, dataset.train.targets
-    if dataset.are_inputs_scalable and which != "targets":
-        if isinstance(train.inputs, Stream):  # any fixed scale will do, so some rows are enough
-            count = max(2, _VALUES_TO_SCALE_A_STREAM * len(train) // train.inputs.size)
-            train = train.take(
-                np.sort(generator(0, Purpose.SUBSET).permutation(len(train))[:count])
-            )
-        inputs = train.inputs[:]
-        axis, notes = _feature_axis(inputs) if dataset.as_given else 1, dataset.notes
-        if dataset.as_given:
-            notes += (f"Axis {axis} is standardised as {inputs.shape[axis]} features.",)
-        dataset = replace(
-            dataset, input_scaling=fit_scaling(inputs, axis, train.weights), notes=notes
-        )
-    if dataset.task == "regression" and targets is not None and which != "inputs":
-        dataset = replace(dataset, target_scaling=fit_scaling(targets, 1, dataset.train.weights))
-    return dataset
+def _with_robust_targets(dataset: Dataset, settings: ArraysSettings) -> Dataset:
+    targets = dataset.train.targets
+    if dataset.class_names or targets is None or settings.standardize in (False, "inputs"):
+        return dataset
+    scaling = fit_robust_scaling(targets, dataset.train.weights)
+    return dataset.with_preprocessor(target_scaling=scaling).with_notes(ROBUST_SCALE)
+
+
+def _notes(dataset: Dataset) -> list[str]:
+    notes, std = [], dataset.preprocessor.input_scaling.std
+    if dataset.preprocessor.as_given and std.ndim:
+        axis = dataset.train.inputs.ndim - std.ndim
+        notes.append(f"Axis {axis} is standardised as {len(std)} features.")
+    if dataset.train.weights is not None:
+        notes.append("The training rows count by their weights. The scores count each row once.")
+    return notes
+
+
+def _with_stand_ins_for_test_rows(dataset: Dataset) -> Dataset:
+    rows = len(dataset.train)
+    chosen = np.linspace(0, rows - 1, min(rows, _STAND_IN_ROWS), dtype=int)
+    dataset = replace(dataset, test=Split(dataset.train.inputs[chosen], None), has_test_rows=False)
+    return dataset.with_notes("No test rows are set aside, so none is scored.")

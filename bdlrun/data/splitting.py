@@ -1,13 +1,14 @@
 """Seeded choices of rows: stratified, by whole groups, or by time."""
 
+from dataclasses import replace
 from enum import IntEnum
 
 import numpy as np
 
 from bdlrun.core.related_rows import leaving_rows, units_in_order
-from bdlrun.data.dataset import Split, Task
+from bdlrun.data.dataset import Partition, RawDataset, Split, Task
 from bdlrun.errors import UsageError
-from bdlrun.settings import OwnDataSettings
+from bdlrun.settings import DatasetSettings, OwnDataSettings
 
 
 class Purpose(IntEnum):
@@ -32,6 +33,35 @@ def rows_in_share(key: str, share: float, rows: int) -> int:
             f"and two left to train on. Change {key}, or use more rows."
         )
     return count
+
+
+def choose_partition(raw: RawDataset, settings: DatasetSettings) -> Partition:
+    """Chooses the test rows, then any subset of the others, and then the validation rows."""
+    dataset, task = raw.dataset, raw.dataset.task
+    # With positions in place of the inputs, no step copies the inputs.
+    train = replace(dataset.train, inputs=np.arange(len(dataset.train)))
+    test = validation = None
+    if raw.test_rows is not None:
+        train, test = (train.take(np.flatnonzero(rows)) for rows in (~raw.test_rows, raw.test_rows))
+    elif isinstance(settings, OwnDataSettings) and settings.test_share and not len(dataset.test):
+        count = rows_in_share("dataset.test_share", settings.test_share, len(train))
+        train, test = hold_out(train, count, task, generator(settings.seed, Purpose.TEST))
+    if (size := settings.train_size) and size != len(train):
+        if size > len(train):
+            raise UsageError(
+                f"dataset.train_size={size} is more than the {len(train)} training rows of "
+                f"{dataset.name}. Lower it, or set it to null to use them all."
+            )
+        train = subset(train, size, task, generator(settings.seed, Purpose.SUBSET))
+    if settings.validation:
+        count = rows_in_share("dataset.validation", settings.validation, len(train))
+        random = generator(settings.seed, Purpose.VALIDATION)
+        train, validation = hold_out(train, count, task, random)
+    return Partition(
+        train=train.inputs[:],
+        validation=None if validation is None else validation.inputs[:],
+        test=None if test is None else test.inputs[:],
+    )
 
 
 def set_test_rows_aside(rows: Split, task: Task, settings: OwnDataSettings) -> tuple[Split, Split]:

@@ -39,7 +39,6 @@ from bdlrun.models.transformers import name_or_folder
 from bdlrun.problem import Problem
 from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.identity import Identity, digest, problem_part, settings_identity
-from bdlrun.runs.store import describe_posterior
 from bdlrun.runs.teacher import Teacher
 from bdlrun.settings import (
     Config,
@@ -109,7 +108,7 @@ def assemble(
     else:
         pairing = pair(config, load, module) if is_given else _built_in(config, load)
     likelihood, model = pairing.likelihood, pairing.model or model
-    dataset = suited(pairing.dataset, likelihood, config.likelihood.kind)
+    dataset = suited(pairing.dataset, pairing.settings, likelihood, config.likelihood.kind)
     # What was decided about a user's own data and network is worth checking before a long run.
     decided = dataset.notes if isinstance(config.dataset, OwnDataSettings) else ()
     for text in (*decided, *(note.text for note in pairing.notes)):
@@ -127,8 +126,8 @@ def assemble(
     identity["data"], probe = pairing.fingerprint, None
     if isinstance(model, GivenModelSettings):
         spread = max(1, dataset.train.inputs.size // _VALUES_FOR_A_PROBE)
-        some = dataset.network_inputs(dataset.train.inputs[::spread])
-        rows = describe_rows(some, model.unscaled_columns, dataset.input_parts)
+        some = dataset.preprocessor.scale_inputs(dataset.train.inputs[::spread])
+        rows = describe_rows(some, model.unscaled_columns, dataset.preprocessor.input_parts)
         probe = Probe.of(pairing.module, rows)
     device, why = choose_device(config.device, pairing.module, dataset, config.method)
     if why:
@@ -151,10 +150,10 @@ def assemble(
             start = torch.cat([start, problem.prior.mean.cpu()])
         identity["model_digest"] = probe.digest(start)
         network = hashlib.sha256(probe.definition.encode() + start.numpy().tobytes()).hexdigest()
-    if dataset.tokenizer_digest:
-        identity["tokenizer"] = dataset.tokenizer_digest
-    if dataset.target_classes:
-        identity["target_classes"] = [list(each) for each in dataset.target_classes]
+    if dataset.preprocessor.tokenizer_digest:
+        identity["tokenizer"] = dataset.preprocessor.tokenizer_digest
+    if dataset.preprocessor.target_classes:
+        identity["target_classes"] = [list(each) for each in dataset.preprocessor.target_classes]
     identity |= _digests_of_own_code(problem)
     outcome = outcome_for(config, identity, problem, with_shared_noise if chooses_noise else None)
     settled["learned"] = asdict(outcome) if outcome else {}
@@ -164,8 +163,7 @@ def assemble(
         problem = problem.under(outcome.prior.fixed(config.prior)) if outcome.prior else problem
     likelihood = problem.likelihood.unweighted
     if config.shifts:
-        about = describe_posterior(problem, dataset, config)
-        dataset = with_shifts(dataset, config.shifts, about, likelihood)
+        dataset = with_shifts(dataset, config.shifts, dataset.preprocessor, likelihood)
     teacher = None
     if config.dataset.labels == "teacher":
         # The labels follow from the rest of the identity, and their last bits from the device.
@@ -177,11 +175,11 @@ def assemble(
         dataset=dataset,
         scorer=scorer_for(
             likelihood,
-            dataset.target_scaling,
+            dataset.preprocessor.target_scaling,
             dataset.class_names,
             dataset.target_names,
-            dataset.target_classes,
-        ).with_distances(config.evaluation.distances),
+            dataset.preprocessor.target_classes,
+        ),
         identity=identity,
         ood_inputs=load_ood_inputs(config.ood, dataset, data_dir) if config.ood else None,
         settled=settled,
@@ -220,8 +218,8 @@ def _built_in(config: Config, load: Load) -> Pairing:
     facts = (
         dataset.input_shape,
         likelihood.model_outputs,
-        dataset.vocabulary_size,
-        dataset.input_parts,
+        dataset.preprocessor.vocabulary_size,
+        dataset.preprocessor.input_parts,
     )
     require_room_for_model(config.model, *facts[:2])
     return Pairing(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from bdlrun.core.network.weights import inferred
 from bdlrun.core.remarks import Remark
 from bdlrun.core.wording import listed
-from bdlrun.data import Dataset, Split
+from bdlrun.data import Split
 from bdlrun.errors import UsageError
 from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
 from bdlrun.models.transformers import Tokenizer
@@ -32,14 +32,11 @@ def pair_with_text(config: ProblemSettings, load: Load) -> Pairing:
     def tokenized(split: Split) -> Split:
         return replace(split, inputs=tokenizer(split.inputs[:]))
 
-    dataset: Dataset = replace(
-        texts,
-        train=tokenized(texts.train),
-        test=tokenized(texts.test),
-        validation=texts.validation and tokenized(texts.validation),
-        input_parts=tokenizer.parts,
-        tokenizer_digest=tokenizer.digest,
+    dataset = texts.with_splits(tokenized).with_preprocessor(
+        input_parts=tokenizer.parts, tokenizer_digest=tokenizer.digest, tokenizer=lambda: tokenizer
     )
+    fitted = dataset.preprocessor.fit(dataset.train.inputs, None, standardize=False)
+    dataset = replace(dataset, preprocessor=fitted)
     pairing = pair(replace(config, dataset=settings), lambda _: dataset, None)
     notes = list(pairing.notes)
     if cut := int(tokenizer.fill_their_length(dataset.train.inputs[:]).sum()):

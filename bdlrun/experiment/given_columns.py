@@ -1,16 +1,16 @@
 """The input columns whose own values a given network reads, and which are not standardised."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from bdlrun.core.remarks import Remark
 from bdlrun.core.wording import listed
-from bdlrun.data import Dataset, Scaling
+from bdlrun.data import Dataset
 from bdlrun.errors import UsageError
 from bdlrun.experiment.given_scale import as_given, is_open
 from bdlrun.models.input_use import InputUse
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import DatasetSettings, GivenModelSettings, OwnDataSettings
 
 
@@ -19,7 +19,7 @@ def has_scalable_inputs(dataset: Dataset, settings: DatasetSettings) -> bool:
         False,
         "targets",
     )
-    return is_own and dataset.are_inputs_scalable
+    return is_own and dataset.preprocessor.are_inputs_scalable
 
 
 def unscaled_columns(
@@ -35,22 +35,25 @@ def unscaled_columns(
 
 def _columns_in(mask: np.ndarray, dataset: Dataset) -> list[int]:
     """From a mask over one row to the features or channels, which have a scale each."""
-    if not (axes := dataset.input_scaling.mean.ndim):
+    if not (axes := dataset.preprocessor.input_scaling.mean.ndim):
         return []
     return np.unique(np.nonzero(mask)[mask.ndim - axes]).tolist()
 
 
 def with_unscaled(dataset: Dataset, columns: Sequence[int]) -> Dataset:
-    if not (columns and dataset.input_scaling.mean.ndim):
+    if not (columns and dataset.preprocessor.input_scaling.mean.ndim):
         return dataset
-    mean, std = dataset.input_scaling.mean.copy(), dataset.input_scaling.std.copy()
+    mean, std = (
+        dataset.preprocessor.input_scaling.mean.copy(),
+        dataset.preprocessor.input_scaling.std.copy(),
+    )
     if max(columns) >= len(mean):
         raise UsageError(
             f"model.unscaled_columns has {max(columns)}, and the inputs have {len(mean)} columns. "
             f"Count them from 0 to {len(mean) - 1}."
         )
-    mean[columns], std[columns] = 0, as_given(dataset).input_scaling.std
-    return replace(dataset, input_scaling=Scaling(mean, std))
+    mean[columns], std[columns] = 0, as_given(dataset).preprocessor.input_scaling.std
+    return dataset.with_preprocessor(input_scaling=Scaling(mean, std))
 
 
 def columns_note(columns: list[int], dataset: Dataset) -> Remark:

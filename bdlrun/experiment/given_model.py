@@ -13,7 +13,7 @@ from bdlrun.core.network.derived_state import refresh_state
 from bdlrun.core.network.named_inputs import take_apart_for
 from bdlrun.core.remarks import Remark
 from bdlrun.core.wording import listed
-from bdlrun.data import Dataset, Scaling
+from bdlrun.data import Dataset
 from bdlrun.experiment import for_torchvision
 from bdlrun.experiment.given_columns import (
     columns_note,
@@ -35,6 +35,7 @@ from bdlrun.given_weights import has_trained_matrix
 from bdlrun.likelihoods import Likelihood
 from bdlrun.models import build_model
 from bdlrun.models.input_use import input_use
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import (
     ArraysSettings,
     DatasetSettings,
@@ -88,16 +89,21 @@ def pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairin
     def module_for(dataset: Dataset) -> nn.Module:
         if given is None:
             outputs = likelihood_for(dataset, config.likelihood).model_outputs
-            facts = dataset.input_shape, outputs, dataset.vocabulary_size, dataset.input_parts
+            facts = (
+                dataset.input_shape,
+                outputs,
+                dataset.preprocessor.vocabulary_size,
+                dataset.preprocessor.input_parts,
+            )
             module = build_model(model, *facts)
         else:
             module = adoption.own_copy(given)
-        take_apart_for(module, dataset.input_parts)
+        take_apart_for(module, dataset.preprocessor.input_parts)
         return module
 
     settings, dataset, module = _laid_out(config, load, module_for)
     rows = _first_rows(dataset, settings, model)
-    with adoption.hinting_at_layout(dataset.as_given):
+    with adoption.hinting_at_layout(dataset.preprocessor.as_given):
         likelihood = likelihood_for(
             dataset, config.likelihood, _count_outputs(module, rows[:3], config.likelihood, dataset)
         )
@@ -107,7 +113,7 @@ def pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairin
 
     use = input_use(module, rows) if has_scalable_inputs(dataset, settings) else None
     columns = unscaled_columns(model, settings, dataset, use)
-    standard = suited(with_unscaled(dataset, columns), likelihood, config.likelihood.kind)
+    standard = suited(with_unscaled(dataset, columns), settings, likelihood, config.likelihood.kind)
     scales = Scales(module, likelihood, standard, allowed_scales(settings, dataset, likelihood))
     start = model.start
     if start == "auto":
@@ -129,8 +135,8 @@ def pair(config: ProblemSettings, load: Load, given: nn.Module | None) -> Pairin
         scaled = with_unscaled(dataset, columns)
         notes.append(columns_note(columns, dataset))
     if isinstance(model, TorchvisionSettings):
-        scaled = replace(
-            dataset, input_scaling=Scaling(std=np.array(for_torchvision.white(dataset)))
+        scaled = dataset.with_preprocessor(
+            input_scaling=Scaling(std=np.array(for_torchvision.white(dataset)))
         )
         notes.insert(0, for_torchvision.note(model, module))
     elif not isinstance(settings, OwnDataSettings) and keeps_body(module, config, start):
@@ -159,9 +165,12 @@ def _laid_out(
     if getattr(settings, "layout", None) == "auto" and config.model.kind != "torchvision":
         as_they_are = replace(settings, layout="given")
         dataset = load(as_built_in(as_they_are))
-        with adoption.hinting_at_layout(dataset.as_given):
+        with adoption.hinting_at_layout(dataset.preprocessor.as_given):
             module = module_for(dataset)
-        if not (dataset.as_given and adoption.takes_pictures(module, dataset.train.inputs[:2])):
+        if not (
+            dataset.preprocessor.as_given
+            and adoption.takes_pictures(module, dataset.train.inputs[:2])
+        ):
             return as_they_are, dataset, module
     if getattr(settings, "layout", None) == "auto":
         settings = replace(settings, layout="images")
@@ -185,7 +194,7 @@ def _first_rows(dataset: Dataset, settings: DatasetSettings, model: GivenModelSe
 def _spread_rows(dataset: Dataset, count: int) -> Tensor:
     """From all over the training rows, which may be sorted."""
     inputs = dataset.train.inputs[:: max(1, len(dataset.train) // count)][:count]
-    return torch.from_numpy(dataset.network_inputs(inputs))
+    return torch.from_numpy(dataset.preprocessor.scale_inputs(inputs))
 
 
 def _count_outputs(module: nn.Module, rows: Tensor, chosen: Likelihood, dataset: Dataset) -> int:
@@ -194,13 +203,13 @@ def _count_outputs(module: nn.Module, rows: Tensor, chosen: Likelihood, dataset:
     is_binary = (len(dataset.class_names), outputs) == (2, 2) and not dataset.target_names
     allowed: tuple[int, ...] = (outputs, 1) if is_binary and chosen.kind == "auto" else (outputs,)
     if chosen.noise_std == "auto" and likelihood.of_one_target.has_noise:
-        allowed = (outputs, dataset.target_count)
+        allowed = (outputs, dataset.preprocessor.target_count)
     return adoption.count_outputs(module, rows, allowed, _outputs_remedy(chosen, dataset))
 
 
 def _outputs_remedy(settings: Likelihood, dataset: Dataset) -> Callable[[int], str]:
     """For a module with so many outputs: the keys that suit it, if there are any."""
-    targets, classes = dataset.target_count, len(dataset.class_names)
+    targets, classes = dataset.preprocessor.target_count, len(dataset.class_names)
     has_noise = not classes and settings.kind in ("auto", "gaussian", "student_t")
 
     def remedy(found: int) -> str:
@@ -243,7 +252,7 @@ def _check(module: nn.Module, dataset: Dataset, columns: list[int], likelihood: 
     for split in (dataset.train, dataset.validation, dataset.test):
         if split and columns and isinstance(split.inputs, np.ndarray) and split.inputs.ndim == 2:
             ends = split.inputs[:, columns].argmin(0), split.inputs[:, columns].argmax(0)
-            rows = dataset.network_inputs(split.inputs[np.unique(ends)])
+            rows = dataset.preprocessor.scale_inputs(split.inputs[np.unique(ends)])
             adoption.require_running(
                 module, torch.from_numpy(rows), "its lowest and highest indices"
             )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -12,11 +12,12 @@ from torch import nn
 from bdlrun import given_weights
 from bdlrun.core.network.differentiating import differentiates
 from bdlrun.core.remarks import Remark
-from bdlrun.data import Dataset, Scaling
+from bdlrun.data import Dataset
 from bdlrun.data.deep_pictures import white_level
 from bdlrun.given_weights import PLAINLY
 from bdlrun.likelihoods import Likelihood
 from bdlrun.models.input_use import InputUse
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import DatasetSettings, OwnDataSettings, ProblemSettings
 
 # Weights above this misfit say nothing of their scale.
@@ -54,8 +55,8 @@ def allowed_scales(
 
 def as_given(dataset: Dataset) -> Dataset:
     """A folder's pictures run from 0 to 1."""
-    white = white_level(dataset.train.inputs.max()) if dataset.framing else 1.0
-    return replace(dataset, input_scaling=Scaling(std=np.array(white)))
+    white = white_level(dataset.train.inputs.max()) if dataset.preprocessor.framing else 1.0
+    return dataset.with_preprocessor(input_scaling=Scaling(std=np.array(white)))
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Scales:
 
     def on(self, which: Standardised) -> given_weights.SomeRows:
         dataset = self.dataset if which.inputs else as_given(self.dataset)
-        dataset = dataset if which.targets else replace(dataset, target_scaling=Scaling())
+        dataset = dataset if which.targets else dataset.with_preprocessor(target_scaling=Scaling())
         return given_weights.some_rows(dataset.training_rows(), len(dataset.class_names))
 
     @cached_property
@@ -127,7 +128,9 @@ def standardize_setting(
     head: Head = "kept" if is_asked or is_frozen else "unknown" if start == "weights" else "fresh"
     has_body = keeps_body(module, config, start) or bool(use and use.has_fixed_layer)
     which = scales.choose(last, has_body, head)
-    return which._replace(inputs=which.inputs or not dataset.are_inputs_scalable).setting
+    return which._replace(
+        inputs=which.inputs or not dataset.preprocessor.are_inputs_scalable
+    ).setting
 
 
 def unscaled_note(which: bool | str) -> Remark:

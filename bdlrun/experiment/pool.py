@@ -31,7 +31,7 @@ from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.rebuilding import stored_scorer
 from bdlrun.runs.record import describe_attempt
 from bdlrun.runs.result import Result
-from bdlrun.runs.store import PosteriorWriter, StoreState, finish_posterior
+from bdlrun.runs.store import PosteriorWriter, StoreState, finish_posterior, stored_preprocessor
 from bdlrun.runs.stored_draws import StoredDraws
 from bdlrun.runs.versions import version_warnings
 from bdlrun.settings import Config, data_folder
@@ -84,7 +84,7 @@ def _join(
     reference = _scored(runs).reference()
     about = StoredDraws(runs[0].folder).description
     scorer = stored_scorer(runs[0].folder, about, None, trust_code)
-    dataset = with_shifts(dataset, config.shifts, about, scorer.likelihood)
+    dataset = with_shifts(dataset, config.shifts, stored_preprocessor(about), scorer.likelihood)
     for name, rows in dataset.shifts.items():
         if rows_digest(rows) != runs[0].record["identity"][f"shifts.{name}"]:
             raise UsageError(f"{config.shifts[name]} has changed since the runs. Restore it.")

@@ -28,7 +28,7 @@ def choose_device(
     device = resolve_device(name)
     if name != "auto" or device.type == "cpu":
         return device, None
-    rows = torch.from_numpy(dataset.network_inputs(dataset.train.inputs[:2]))
+    rows = torch.from_numpy(dataset.preprocessor.scale_inputs(dataset.train.inputs[:2]))
     chains = max(_USUAL_CHAINS, getattr(method, "chains", None) or 1)
     if row_cost(module, rows, 0).multiplications * len(dataset.train) * chains <= _SMALL:
         return torch.device("cpu"), "the problem is too small to repay a GPU's launches"

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from bdlrun.data import Dataset, Scaling
-from bdlrun.data.preparation import with_robust_targets
+from bdlrun.data import Dataset
+from bdlrun.data.preparation import ROBUST_SCALE
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
 from bdlrun.settings import ArraysSettings, DatasetSettings
 from bdlrun.settings.config import TAKEN_NAMES
-
-_DEVIATIONS_TO_THE_TAIL = 100.0
 
 
 def with_task(settings: DatasetSettings, likelihood: Likelihood) -> DatasetSettings:
@@ -25,7 +23,7 @@ def with_task(settings: DatasetSettings, likelihood: Likelihood) -> DatasetSetti
 
 
 def likelihood_for(dataset: Dataset, chosen: Likelihood, outputs: int | None = None) -> Likelihood:
-    return chosen.for_targets(len(dataset.class_names), dataset.target_count, outputs)
+    return chosen.for_targets(len(dataset.class_names), dataset.preprocessor.target_count, outputs)
 
 
 def blaming_likelihood(
@@ -47,12 +45,30 @@ def blaming_likelihood(
     return loaded
 
 
-def suited(dataset: Dataset, likelihood: Likelihood, kind: str) -> Dataset:
-    """Heavy tails get a robust scale. Counts and other bounded targets stay as they are."""
-    if dataset.class_names:
+def suited(
+    dataset: Dataset, settings: DatasetSettings, likelihood: Likelihood, kind: str
+) -> Dataset:
+    """Returns the dataset with its targets on the scale that the likelihood needs."""
+    if not (dataset.class_names or likelihood.is_unbounded):
+        _require_support(dataset, likelihood, kind)
+    # A built-in set keeps the scale on which its published results were made.
+    may_be_robust = (
+        isinstance(settings, ArraysSettings)
+        and settings.standardize not in (False, "inputs")
+        and settings.target_scale == "auto"
+    )
+    train = dataset.train
+    assert train.targets is not None
+    fitted = dataset.preprocessor.for_likelihood(
+        likelihood, train.targets, train.weights, may_be_robust
+    )
+    if fitted is dataset.preprocessor:
         return dataset
-    if likelihood.is_unbounded:
-        return with_robust_targets(dataset) if _has_heavy_tails(likelihood) else dataset
+    dataset = replace(dataset, preprocessor=fitted)
+    return dataset.with_notes(ROBUST_SCALE) if likelihood.is_unbounded else dataset
+
+
+def _require_support(dataset: Dataset, likelihood: Likelihood, kind: str) -> None:
     for part in ("train", "validation", "test"):
         if (split := getattr(dataset, part)) is None or split.targets is None:
             continue
@@ -66,21 +82,11 @@ def suited(dataset: Dataset, likelihood: Likelihood, kind: str) -> Dataset:
                 if split.places is None
                 else f"row {split.places[first[0]]}"
             )
-            place += "" if dataset.encoding else " (counting from 0)"
+            place += "" if dataset.preprocessor.encoding else " (counting from 0)"
             raise UsageError(
                 f"likelihood={kind} cannot give the target {split.targets[tuple(first)]:g}, in "
                 f"{place}. Correct the targets, or use likelihood=gaussian."
             )
-    return replace(dataset, target_scaling=Scaling())
-
-
-def _has_heavy_tails(likelihood: Likelihood) -> bool:
-    """Whether its log-density falls, far from the mean, at under a fifth of a Gaussian's rate."""
-    each = likelihood.of_one_target
-    noise = each.distribution(torch.zeros(1, each.outputs))
-    far = noise.mean + noise.stddev * _DEVIATIONS_TO_THE_TAIL * torch.tensor([[-1.0], [1.0]])
-    falls = noise.log_prob(noise.mean) - noise.log_prob(far)
-    return bool((falls < _DEVIATIONS_TO_THE_TAIL**2 / 10).any())
 
 
 def require_free_names(targets: Sequence[str], shifts: Collection[str]) -> None:

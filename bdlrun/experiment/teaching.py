@@ -28,7 +28,7 @@ def taught(problem: Problem, dataset: Dataset, seed: int) -> tuple[Problem, Data
 
     @torch.no_grad()
     def outputs_on(split: Split) -> Tensor:
-        inputs = network.features(split.inputs, dataset.network_inputs)
+        inputs = network.features(split.inputs, dataset.preprocessor.scale_inputs)
         outputs = network.outputs(theta, inputs)[0].cpu().double()
         if not outputs.isfinite().all():
             raise NonFiniteError("The teacher's outputs are not finite. Lower prior.variance.")
@@ -38,7 +38,11 @@ def taught(problem: Problem, dataset: Dataset, seed: int) -> tuple[Problem, Data
     outputs = {name: outputs_on(split) for name, split in splits.items() if split is not None}
     for name, own in outputs.items():
         labels = sample_with(likelihood.distribution(own), derive(seed, f"{name} labels")).numpy()
-        targets = labels.astype(int) if dataset.class_names else dataset.target_scaling.undo(labels)
+        targets = (
+            labels.astype(int)
+            if dataset.class_names
+            else dataset.preprocessor.target_scaling.undo(labels)
+        )
         if name != "test" or dataset.has_test_rows:
             splits[name] = replace(splits[name], targets=targets)
     dataset = replace(dataset, **splits)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import entr
 
 from bdlrun.core.large_arrays import OnDisk, by_rows
-from bdlrun.data.dataset import Scaling
+from bdlrun.preprocessing.scaling import Scaling
 
 
 class Components(NamedTuple):

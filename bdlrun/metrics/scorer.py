@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.data.dataset import Scaling
 from bdlrun.metrics.predictions import Predictions
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import EvaluationSettings
 
 Metrics = dict[str, float]

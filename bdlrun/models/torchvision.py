@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from bdlrun import checks
 from bdlrun.core.wording import listed
-from bdlrun.data.pictures import Framing
 from bdlrun.data.reading import existing_file
 from bdlrun.errors import UsageError
 from bdlrun.models.weight_files import read_weights
+from bdlrun.preprocessing.framing import Framing
 from bdlrun.settings import TorchvisionSettings
 
 # Their published weights expect a further rescaling, which only loading by name switches on.

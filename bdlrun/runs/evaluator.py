@@ -84,10 +84,10 @@ class Evaluator:
         splits |= {f"shift-{name}": rows for name, rows in dataset.shifts.items()}
         self._rows = {
             name: (
-                problem.network.features(split.inputs, dataset.network_inputs),
+                problem.network.features(split.inputs, dataset.preprocessor.scale_inputs),
                 None
                 if split.targets is None
-                else torch.tensor(dataset.network_targets(split), device="cpu"),
+                else torch.tensor(dataset.preprocessor.scale_targets(split.targets), device="cpu"),
             )
             for name, split in splits.items()
             if split is not None

@@ -23,15 +23,13 @@ from bdlrun.core.network.flat import FlatNetwork
 from bdlrun.core.network.named_inputs import like_parts
 from bdlrun.core.network.streamed_inputs import Inputs
 from bdlrun.core.network.weights import assign, inferred
+from bdlrun.core.rows import as_array
 from bdlrun.core.user_code import blamed_on
 from bdlrun.core.wording import NOT_VALID, has_arrived, is_valid_sampler
 from bdlrun.data import load_dataset
-from bdlrun.data.dataset import Scaling
-from bdlrun.data.new_rows.arrays import checked_rows
-from bdlrun.data.new_rows.batch import Expected, ReadOptions
+from bdlrun.data.new_rows.batch import ReadOptions
 from bdlrun.data.new_rows.labelled import labelled_rows
 from bdlrun.data.new_rows.sources import value_batches
-from bdlrun.data.own.inputs import as_array
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.likelihoods import Likelihood
 from bdlrun.methods.base import Draws
@@ -39,10 +37,12 @@ from bdlrun.metrics.predictions import Predictions
 from bdlrun.metrics.predictive import RunningPredictive, predict
 from bdlrun.metrics.scorer import Scorer
 from bdlrun.posterior import Posterior, Units
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.runs.assessment import rng_for_test_rows
 from bdlrun.runs.files import read_json
 from bdlrun.runs.finished import FinishedRun
 from bdlrun.runs.rebuilding import another_network, rebuilt, stored_scorer
+from bdlrun.runs.store import stored_preprocessor
 from bdlrun.runs.stored_draws import StoredDraws
 from bdlrun.settings import EvaluationSettings, data_folder
 from bdlrun.settings.dataset import DECIMAL_MARKS
@@ -88,8 +88,8 @@ class RunPosterior(StoredDraws, Posterior):
         # In a dict, or it would count as a part of this module.
         self._given = {"module": module, "likelihood": likelihood}
         self._trust_code = trust_code
-        self._expected = Expected.of(about)
-        self.input_parts = self._expected.parts
+        self.preprocessor = stored_preprocessor(about)
+        self.input_parts = self.preprocessor.input_parts
         self.class_names = tuple(about["class_names"])
         self.input_shape = tuple(about["input_shape"])
         self.input_scaling, self.target_scaling = (
@@ -119,7 +119,7 @@ class RunPosterior(StoredDraws, Posterior):
     def make_module(self) -> None:
         self._require_draws()
         network, draws = self.network, self.in_one_tensor()
-        run, are_tokens = FinishedRun.load(self._folder.parent), self._expected.vocabulary_size
+        run, are_tokens = FinishedRun.load(self._folder.parent), self.preprocessor.vocabulary_size
         values = {
             "input_mean": self.input_scaling.mean,
             "input_std": np.zeros(0) if are_tokens else self.input_scaling.std,
@@ -203,7 +203,9 @@ class RunPosterior(StoredDraws, Posterior):
                 run,
             )
             return
-        rows = network.features(dataset.test.inputs[:_ROWS_TO_CHECK], dataset.network_inputs)
+        rows = network.features(
+            dataset.test.inputs[:_ROWS_TO_CHECK], dataset.preprocessor.scale_inputs
+        )
         outputs = (network.outputs(each.theta.to(self.device), rows) for each in self._by_chain())
         found = self.scorer.arrays(predict(self.scorer, outputs, len(rows), len(self)))
         for name, stored in result.predictions().items():
@@ -225,7 +227,7 @@ class RunPosterior(StoredDraws, Posterior):
             `probs` for classes, or `mean` and `samples` for values, and the two parts of the
                 uncertainty. Values are standardised until you call its `in_target_units()`.
         """
-        if self.input_parts and not (self._expected.tokenizer and _are_texts(inputs)):
+        if self.input_parts and not (self.preprocessor.tokenizer and _are_texts(inputs)):
             named = like_parts(inputs, self.input_parts, self.networks.theta)
             with torch.no_grad():
                 count = len(next(iter(named.values())))
@@ -245,7 +247,7 @@ class RunPosterior(StoredDraws, Posterior):
             The metrics by name.
         """
         run, scorer = FinishedRun.load(self._folder.parent), self.scorer
-        split = labelled_rows(path, self.description, self.likelihood, ReadOptions(**options))
+        split = labelled_rows(path, self.preprocessor, self.likelihood, ReadOptions(**options))
         rows, raw = self.network_rows(split.inputs), np.asarray(split.targets)
         seen = (
             raw if self.class_names else (raw - self.target_scaling.mean) / self.target_scaling.std
@@ -330,7 +332,7 @@ class RunPosterior(StoredDraws, Posterior):
         for caveat in self.caveats:
             log.warning("%s", caveat)
         columns = None
-        for batch in value_batches(inputs, self._expected, options):
+        for batch in value_batches(inputs, self.preprocessor, options):
             with exact_arithmetic():
                 rows = self.network_rows(batch.inputs)
                 columns = self.scorer.columns(rows, self._outputs, len(self), interval)
@@ -350,8 +352,8 @@ class RunPosterior(StoredDraws, Posterior):
 
     def network_rows(self, inputs: Any) -> Any:
         self._require_draws()
-        if self._expected.tokenizer and _are_texts(inputs):
-            inputs = self._expected.tokenizer()(list(inputs))
+        if self.preprocessor.tokenizer and _are_texts(inputs):
+            inputs = self.preprocessor.tokenizer()(list(inputs))
         names = self.description.get("feature_names")
         if names and list(map(str, getattr(inputs, "columns", names))) != names:
             raise UsageError("predict takes columns in order. Use predict_frame to match by name.")
@@ -361,8 +363,8 @@ class RunPosterior(StoredDraws, Posterior):
                 f"The input has shape {list(rows.shape)}, but the posterior was fitted to rows of "
                 f"shape {list(self.input_shape)}. Give one or more such rows."
             )
-        rows = checked_rows(rows, "The input", self._expected)
-        are_tokens = self._expected.vocabulary_size is not None
+        rows = self.preprocessor.checked(rows, "The input")
+        are_tokens = self.preprocessor.vocabulary_size is not None
         with np.errstate(over="ignore"), self._blaming_the_model():  # overflow shows in the outputs
             return self.network.features(rows, np.array if are_tokens else self.input_scaling.apply)
 

@@ -11,13 +11,13 @@ from bdlrun.core.network import adoption
 from bdlrun.core.network.named_inputs import stored_parts, take_apart_for
 from bdlrun.core.network.probe import Probe, probe_rows
 from bdlrun.core.network.recognising import difference_from_stored
-from bdlrun.data import Scaling
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods.custom import Custom, likelihood_probe
 from bdlrun.metrics.scorer import Scorer
 from bdlrun.metrics.scorers import scorer_for
 from bdlrun.models import build_model
 from bdlrun.models.torchvision import is_file
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import CustomModelSettings, GivenModelSettings
 from bdlrun.settings.schemas import group_from
 
@@ -91,7 +91,7 @@ def rebuilt(
         outputs if is_given else None,
         about["parameters"],
         stored,
-        is_given and settings.refresh_state,
+        is_given and about["refresh_state"],
     ):
         raise another_network(run, difference)
     return module, rows

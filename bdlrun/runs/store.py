@@ -1,7 +1,8 @@
 """Writing the stored posterior: an evenly thinned part of the draws, and what they mean."""
 
 import hashlib
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,17 @@ import torch
 
 from bdlrun.core.atomic_files import write_atomically
 from bdlrun.data import Dataset
+from bdlrun.errors import UsageError
 from bdlrun.likelihoods.custom import likelihood_probe
 from bdlrun.methods.base import Draws
 from bdlrun.methods.kept_draws import Thinning
+from bdlrun.models.transformers import Tokenizer
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem import Problem
 from bdlrun.runs.files import write_json
 from bdlrun.runs.formats import FORMAT_VERSION
-from bdlrun.settings import ProblemSettings
+from bdlrun.settings import ProblemSettings, TransformersSettings
+from bdlrun.settings.schemas import group_from
 
 _SHARD_BYTES = 32_000_000
 
@@ -68,33 +73,44 @@ def describe_posterior(
     problem: Problem, dataset: Dataset, settings: ProblemSettings
 ) -> dict[str, Any]:
     """All that predicting needs besides the draws."""
-    scalings = {"input_scaling": dataset.input_scaling, "target_scaling": dataset.target_scaling}
     is_open = settings.likelihood.noise_std == "auto"
     noise = {"noise_std": problem.likelihood.of_one_target.noise_std} if is_open else {}
-    return {
-        "dataset": settings.dataset.kind,
+    return dataset.preprocessor.to_dict() | {
         "task": dataset.task,
-        "class_names": list(dataset.class_names),
-        "input_shape": list(dataset.input_shape),
-        "as_given": dataset.as_given,
-        "framing": dataset.framing,
         "outputs": problem.likelihood.outputs,
-        "input_dtype": dataset.train.inputs.dtype.name,
-        "input_range": [float(dataset.train.inputs.min()), float(dataset.train.inputs.max())],
-        "vocabulary_size": dataset.vocabulary_size,
-        "input_parts": dataset.input_parts,
-        "tokenizer": dataset.tokenizer_digest,
-        "feature_names": list(dataset.feature_names),
-        "target_name": dataset.target_name,
-        "target_names": list(dataset.target_names),
-        "target_classes": [list(each) for each in dataset.target_classes],
         "likelihood_probe": likelihood_probe(problem.likelihood.unweighted),
-        "table": asdict(dataset.encoding) if dataset.encoding else None,
         "model": asdict(settings.model),
         "prior": asdict(settings.prior),
         "likelihood": asdict(settings.likelihood) | noise,
         "parameters": [{"name": s.name, "shape": list(s.shape)} for s in problem.network.slots],
-    } | {name: {"mean": s.mean.tolist(), "std": s.std.tolist()} for name, s in scalings.items()}
+    }
+
+
+def stored_preprocessor(description: Mapping[str, Any]) -> Preprocessor:
+    """Gives the preprocessor of a `posterior.json`. It loads its tokenizer when that is needed."""
+    preprocessor = Preprocessor.from_dict(description)
+    if preprocessor.tokenizer_digest is None:
+        return preprocessor
+    settings = group_from("model", description["model"])
+    return replace(preprocessor, tokenizer=_StoredTokenizer(settings, description["tokenizer"]))
+
+
+@dataclass
+class _StoredTokenizer:
+    settings: TransformersSettings
+    digest: str
+    loaded: Tokenizer | None = None
+
+    def __call__(self) -> Tokenizer:
+        if self.loaded is None:
+            tokenizer = Tokenizer(self.settings)
+            if tokenizer.digest != self.digest:
+                raise UsageError(
+                    f"The tokenizer of {self.settings.name} is not the one that the run was made "
+                    "with. Restore it, or make a new run."
+                )
+            self.loaded = tokenizer
+        return self.loaded
 
 
 def finish_posterior(

@@ -64,7 +64,7 @@ def rows_for(overrides: list[str], seeds: int, with_peers: bool) -> Iterator[Row
 
     setup, reference = assemble(compose_config(overrides)), runs[0][1].reference().values
     problem, scorer, dataset = setup.problem, setup.scorer, setup.dataset
-    test = problem.network.features(dataset.test.inputs, dataset.network_inputs)
+    test = problem.network.features(dataset.test.inputs, dataset.preprocessor.scale_inputs)
 
     def of_outputs(outputs: torch.Tensor) -> float:
         if not outputs.isfinite().all():

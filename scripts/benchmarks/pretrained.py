@@ -46,7 +46,7 @@ def main() -> None:
         setup = assemble(result.config)
     problem, dataset = setup.problem, setup.dataset
     train, test = (
-        problem.network.features(split.inputs, dataset.network_inputs).numpy()
+        problem.network.features(split.inputs, dataset.preprocessor.scale_inputs).numpy()
         for split in (dataset.train, dataset.test)
     )
     peer = LogisticRegression(max_iter=5000).fit(train, dataset.train.targets)

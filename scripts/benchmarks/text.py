@@ -29,7 +29,7 @@ def main() -> None:
     rows = [{"method": "bdlrun", **{name: result.metrics[name] for name in ("accuracy", "nll")}}]
 
     problem, train, test = setup.problem, setup.dataset.train, setup.dataset.test
-    features = problem.network.features(test.inputs, setup.dataset.network_inputs).cpu()
+    features = problem.network.features(test.inputs, setup.dataset.preprocessor.scale_inputs).cpu()
     peers = {
         "logistic regression": LogisticRegression(max_iter=5000),
         "the same, cross-validated": LogisticRegressionCV(max_iter=5000, scoring="neg_log_loss"),

@@ -12,6 +12,7 @@ from torch import nn
 
 from bdlrun.data import Dataset, Split
 from bdlrun.methods import HMC, Gibbs
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings.schemas import group_from
 from tests import problems
 from tests.problems import CPU, all_draws
@@ -78,7 +79,7 @@ def problem_of(prior, likelihood, targets=None):
         task="classification" if classes else "regression",
         train=split,
         test=split,
-        class_names=classes,
+        preprocessor=Preprocessor(class_names=classes),
     )
     built = group_from("likelihood", {"kind": likelihood.split()[0]} | keys).for_targets(
         len(classes)

@@ -25,7 +25,7 @@ def target_scaling(tmp_path, targets, *keys, own=None):
     np.savez(tmp_path / "d.npz", x=X, y=targets)
     config = compose_config(["dataset=arrays", f"dataset.path={tmp_path / 'd.npz'}", *keys])
     config.likelihood.given = own
-    scaling = assemble(config).dataset.target_scaling
+    scaling = assemble(config).dataset.preprocessor.target_scaling
     return np.array([scaling.mean, scaling.std])
 
 

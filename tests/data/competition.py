@@ -28,14 +28,14 @@ def _write_cifar(real_dir, target_dir, random):
     cifar = load_dataset(DatasetSettings(kind="cifar10"), real_dir)
     train = cifar.train.take(slice(CIFAR_TRAIN_ROWS))
     test = cifar.test.take(slice(CIFAR_GROUP_ROWS))
-    clean = cifar.network_inputs(test.inputs)
+    clean = cifar.preprocessor.scale_inputs(test.inputs)
     noisy = clean + random.normal(0, 0.3, clean.shape)
     pixelated = clean[..., ::2, ::2].repeat(2, axis=2).repeat(2, axis=3)
     blurred = (clean + np.roll(clean, 1, axis=3)) / 2
     x_test = np.concatenate([clean, noisy, clean + 0.75, pixelated, blurred], dtype=np.float32)
     np.savez(
         target_dir / "competition/cifar_anon.npz",
-        x_train=cifar.network_inputs(train.inputs).transpose(0, 2, 3, 1),
+        x_train=cifar.preprocessor.scale_inputs(train.inputs).transpose(0, 2, 3, 1),
         y_train=train.targets,
         x_test=x_test.transpose(0, 2, 3, 1),
         y_test=np.zeros(len(x_test), np.int64),
@@ -48,11 +48,11 @@ def _write_energy(real_dir, target_dir, random):
     energy = load_dataset(UciSettings(), real_dir)
     np.savez(
         target_dir / "competition/energy_anon.npz",
-        x_train=energy.network_inputs(energy.train.inputs),
-        y_train=energy.target_scaling.apply(energy.train.targets)[:, None],
-        x_test=energy.network_inputs(energy.test.inputs),
+        x_train=energy.preprocessor.scale_inputs(energy.train.inputs),
+        y_train=energy.preprocessor.target_scaling.apply(energy.train.targets)[:, None],
+        x_test=energy.preprocessor.scale_inputs(energy.test.inputs),
         y_test=np.zeros((len(energy.test), 1)),
     )
-    targets = energy.target_scaling.apply(energy.test.targets)
+    targets = energy.preprocessor.target_scaling.apply(energy.test.targets)
     samples = random.normal(targets, 0.2, (ENERGY_SAMPLES, len(targets)))
     np.savetxt(target_dir / "hmc/uci_samples.csv", samples)

@@ -61,7 +61,7 @@ def test_two_values_are_two_classes(load, y, names):
 def test_quantities_are_regression_in_their_own_units(load, y):
     dataset = load(presplit(y=y))
     np.testing.assert_array_equal(dataset.test.targets, y[45:].ravel().astype(float), strict=True)
-    assert dataset.target_scaling.mean == pytest.approx(y[:45].mean())
+    assert dataset.preprocessor.target_scaling.mean == pytest.approx(y[:45].mean())
     assert "Treated as regression" in dataset.notes[0]
 
 
@@ -73,8 +73,8 @@ def test_a_given_task_is_obeyed_without_a_note(load):
 
 def test_standardize_false_leaves_inputs_and_targets_alone(load):
     dataset = load(presplit(y=X[:, 0]), standardize=False)
-    np.testing.assert_allclose(dataset.network_inputs(X), X, rtol=1e-6)
-    np.testing.assert_array_equal(dataset.target_scaling.undo(X[:, 0]), X[:, 0])
+    np.testing.assert_allclose(dataset.preprocessor.scale_inputs(X), X, rtol=1e-6)
+    np.testing.assert_array_equal(dataset.preprocessor.target_scaling.undo(X[:, 0]), X[:, 0])
 
 
 def test_one_pair_is_split_by_share_and_class(load):
@@ -108,7 +108,7 @@ def test_image_layouts(load, channels, store, note):
     images = np.random.default_rng(0).integers(0, 256, (60, channels, 6, 6), np.uint8)
     dataset = load(presplit(x=store(images)))
     np.testing.assert_array_equal(dataset.test.inputs, images[45:], strict=True)
-    assert dataset.input_scaling.std.shape == (channels, 1, 1)
+    assert dataset.preprocessor.input_scaling.std.shape == (channels, 1, 1)
     assert note in dataset.notes[1]
 
 
@@ -186,6 +186,6 @@ def test_arrays_in_memory_are_prepared_like_a_file(tmp_path):
 def test_token_ids_in_memory_are_checked_and_never_scaled():
     ids, y = np.arange(40).reshape(10, 4), np.arange(10) % 2
     dataset = dataset_from_arrays(ids, y, ids, y, vocabulary_size=40)
-    np.testing.assert_array_equal(dataset.network_inputs(dataset.train.inputs), ids)
+    np.testing.assert_array_equal(dataset.preprocessor.scale_inputs(dataset.train.inputs), ids)
     with pytest.raises(UsageError, match="outside a vocabulary of 39"):
         dataset_from_arrays(ids, y, vocabulary_size=39)

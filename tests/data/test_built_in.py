@@ -37,7 +37,7 @@ def test_digits_holds_out_a_stratified_quarter_in_file_order(tmp_path):
     assert not set(rows) & {file_row[image.tobytes()] for image in digits.train.inputs}
     np.testing.assert_array_equal(digits.test.targets, source.target[rows])
     assert np.abs(np.bincount(digits.test.targets) - np.bincount(source.target) / 4).max() < 1.1
-    assert digits.network_inputs(digits.train.inputs).max() == 1
+    assert digits.preprocessor.scale_inputs(digits.train.inputs).max() == 1
     assert digits.fingerprint == load("digits", tmp_path).fingerprint
     assert digits.fingerprint != load("digits", tmp_path, seed=1).fingerprint
 
@@ -64,8 +64,8 @@ def test_idx_datasets(real_data, kind, folder, mean, std, first_labels):
     assert dataset.train.inputs.shape == (60_000, 1, 28, 28)
     assert dataset.train.inputs.dtype == np.uint8
     assert dataset.test.targets[:5].tolist() == first_labels
-    assert dataset.input_scaling.mean.item() / 255 == pytest.approx(mean, abs=1e-4)
-    assert dataset.input_scaling.std.item() / 255 == pytest.approx(std, abs=1e-4)
+    assert dataset.preprocessor.input_scaling.mean.item() / 255 == pytest.approx(mean, abs=1e-4)
+    assert dataset.preprocessor.input_scaling.std.item() / 255 == pytest.approx(std, abs=1e-4)
     assert [file.upstream for file in dataset.files] == [True] * 4
     assert dataset.notes == ()
 
@@ -76,7 +76,7 @@ def test_cifar_is_normalised_with_the_constants_of_the_reference(real_data):
     assert cifar.train.inputs[0, :, 0, 0].tolist() == [59, 62, 63]
     assert cifar.train.targets[:3].tolist() == [6, 9, 9]
     expected = (np.array([59, 62, 63]) / 255 - [0.49, 0.48, 0.44]) / 0.2
-    scaled = cifar.network_inputs(cifar.train.inputs[:1])
+    scaled = cifar.preprocessor.scale_inputs(cifar.train.inputs[:1])
     np.testing.assert_allclose(scaled[0, :, 0, 0], expected, rtol=1e-5)
 
 
@@ -158,14 +158,14 @@ def test_dermamnist_keeps_its_pixels_and_all_test_rows(real_data):
     with np.load(folder / "dermamnist/dermamnist.npz") as arrays:
         expected = np.moveaxis(arrays["test_images"], 3, 1)
     assert (len(derma.train), len(derma.test)) == (7007, 2005)
-    np.testing.assert_array_equal(derma.network_inputs(derma.test.inputs), expected)
+    np.testing.assert_array_equal(derma.preprocessor.scale_inputs(derma.test.inputs), expected)
 
 
 def test_imdb_matches_the_keras_encoding(real_data):
     folder = real_data("imdb")
     imdb = load("imdb", folder)
     assert (imdb.train.inputs.shape, imdb.test.inputs.shape) == ((20_000, 100), (25_000, 100))
-    assert imdb.train.inputs.max() < imdb.vocabulary_size == 20_000
+    assert imdb.train.inputs.max() < imdb.preprocessor.vocabulary_size == 20_000
     # Keras's first training review has 218 tokens, and is positive.
     assert imdb.train.inputs[0, -6:].tolist() == [15, 16, 5345, 19, 178, 32]
     assert imdb.train.targets[:5].tolist() == [1, 0, 0, 1, 0]
@@ -193,11 +193,13 @@ def test_uci_gap_splits_hold_out_the_middle_of_a_feature(real_data, name):
     assert dataset.input_shape == (last + 1,)
     train, test = dataset.train.inputs[:, last], dataset.test.inputs[:, last]
     assert not ((train > test.min()) & (train < test.max())).any()
-    scaled = dataset.network_inputs(dataset.train.inputs).astype(float)
+    scaled = dataset.preprocessor.scale_inputs(dataset.train.inputs).astype(float)
     varies = np.ptp(dataset.train.inputs, axis=0) > 0
     np.testing.assert_allclose(scaled.mean(axis=0), 0, atol=1e-5)
     np.testing.assert_allclose(scaled.std(axis=0), varies, atol=1e-5)
-    assert dataset.target_scaling.apply(dataset.train.targets).std() == pytest.approx(1, abs=1e-5)
+    assert dataset.preprocessor.target_scaling.apply(dataset.train.targets).std() == pytest.approx(
+        1, abs=1e-5
+    )
     assert {file.upstream for file in dataset.files} == {True}
 
 

@@ -81,10 +81,10 @@ def test_day_and_month_are_never_guessed(table):
 )
 def test_a_date_has_the_cycles_that_its_training_rows_show(table, step, cycles):
     dataset = table({"when": pd.date_range("1950-01-01", periods=200, freq=step)})
-    assert dataset.encoding.inputs[0].cycles == cycles
+    assert dataset.preprocessor.encoding.inputs[0].cycles == cycles
     assert dataset.input_shape == (1 + 2 * len(cycles),)
-    stored = json.loads(json.dumps(asdict(dataset.encoding)))
-    assert TableEncoding.from_dict(stored) == dataset.encoding
+    stored = json.loads(json.dumps(asdict(dataset.preprocessor.encoding)))
+    assert TableEncoding.from_dict(stored) == dataset.preprocessor.encoding
 
 
 def test_equal_weekdays_have_equal_places_in_the_week(table):

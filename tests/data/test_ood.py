@@ -10,7 +10,9 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (6, 3, 32, 32), np.uint8)
 
 def like(inputs, name="cifar10", **fields):
     rows = Split(inputs, None)
-    return Dataset(name=name, task="classification", train=rows, test=rows, **fields)
+    return Dataset(name=name, task="classification", train=rows, test=rows).with_preprocessor(
+        **fields
+    )
 
 
 def test_a_built_in_dataset_comes_unscaled(real_data):

@@ -10,10 +10,10 @@ from PIL import Image
 
 from bdlrun.data import load_dataset
 from bdlrun.data.deep_pictures import read_deep_picture
-from bdlrun.data.new_rows.batch import Expected
 from bdlrun.data.new_rows.images import image_batches
 from bdlrun.data.pictures import read_picture
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import ImagesSettings
 
 TWELVE_BITS = np.random.default_rng(0).integers(4096, size=(8, 6, 6, 3), dtype=np.uint16)
@@ -53,10 +53,7 @@ def trained_on(folder, pictures, **keys):
     paths = {"path": str(folder / "train"), "test_path": str(folder / "test")}
     settings = ImagesSettings(**paths, **{"size": 6, "standardize": False} | keys)
     dataset = load_dataset(settings, Path())
-    rows = dataset.train.inputs
-    about = {"dataset": "images", "input_shape": rows.shape[1:], "vocabulary_size": None}
-    about |= {"input_range": (rows.min(), rows.max()), "input_dtype": rows.dtype.name}
-    return dataset, Expected.of(about | {"framing": dataset.framing})
+    return dataset, dataset.preprocessor
 
 
 def predicted(paths, expected):
@@ -82,7 +79,7 @@ def test_deep_pictures_keep_their_values(pictures, tmp_path):
     dataset, _ = trained_on(tmp_path, pictures)
     colours = np.broadcast_to(pictures.reshape(8, 6, 6, -1), (8, 6, 6, 3))
     np.testing.assert_array_equal(dataset.train.inputs, colours.transpose(0, 3, 1, 2))
-    assert dataset.input_scaling.std == 4095
+    assert dataset.preprocessor.input_scaling.std == 4095
 
 
 @pytest.mark.parametrize(
@@ -131,7 +128,7 @@ def test_sixteen_bit_colours_in_separate_planes_are_refused(tmp_path):
 
 
 def test_a_run_on_deep_arrays_predicts_for_picture_files(tmp_path):
-    expected = Expected("arrays", (1, 6, 6), (0, 4000), None, None)
+    expected = Preprocessor(dataset_kind="arrays", input_shape=(1, 6, 6), input_range=(0, 4000))
     found = predicted([save(tmp_path / "a.png", GREY[0])], expected)
     np.testing.assert_array_equal(found[0, 0], GREY[0])
 

@@ -7,12 +7,17 @@ from bdlrun.data import Dataset, Split
 from bdlrun.data.own.table.table import Table
 from bdlrun.data.references.predictions import read_predictions
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.preprocessor import Preprocessor
 
 PROBS = np.array([[0.125, 0.25, 0.625], [0.7, 0.2, 0.1], [0.05, 0.9, 0.05], [1, 0, 0]])
 SAMPLES = np.random.default_rng(0).normal(size=(4, 6))
 ROWS = Split(np.zeros((4, 1)), np.array([2, 0, 1, 0]))
 PETS = Dataset(
-    name="pets", task="classification", train=ROWS, test=ROWS, class_names=("cat", "dog", "eel")
+    name="pets",
+    task="classification",
+    train=ROWS,
+    test=ROWS,
+    preprocessor=Preprocessor(class_names=("cat", "dog", "eel")),
 )
 PRICES = Dataset(name="prices", task="regression", train=ROWS, test=ROWS)
 
@@ -78,7 +83,9 @@ def test_plain_numbers_are_not_read_cell_by_cell(read, form, monkeypatch):
 @pytest.mark.parametrize("top", ["#2|1\n", '"2"|"1"\n', "|2|1\n"])
 def test_numbered_classes_over_row_numbers_give_the_order(read, top):
     content = top + text([[0.25, 0.75]] * 4, "|", range(4))
-    assert read(content, replace(PETS, class_names=("1", "2")))[:, 0].tolist() == [0.75] * 4
+    assert (
+        read(content, PETS.with_preprocessor(class_names=("1", "2")))[:, 0].tolist() == [0.75] * 4
+    )
 
 
 def test_a_point_among_decimal_commas_groups_thousands(read):
@@ -87,7 +94,7 @@ def test_a_point_among_decimal_commas_groups_thousands(read):
 
 
 def test_a_first_line_of_0_and_1_is_a_header_only_if_it_is_extra(read):
-    binary = replace(PETS, class_names=("0", "1"))
+    binary = PETS.with_preprocessor(class_names=("0", "1"))
     assert read("0,1\n" + "0.25,0.75\n" * 4, binary)[:, 0].tolist() == [0.25] * 4
     assert read("0,1\n" + "0.25,0.75\n" * 3, binary)[:, 0].tolist() == [0] + [0.25] * 3
 

@@ -5,15 +5,26 @@ from hypothesis import strategies as st
 
 from bdlrun.data import Dataset, Split
 from bdlrun.data.dataset import RawDataset
-from bdlrun.data.preparation import fit_scaling, prepare
+from bdlrun.data.preparation import prepare
 from bdlrun.data.splitting import hold_out
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.preprocessing.scaling import fit_scaling
 from bdlrun.settings import DatasetSettings
 
 
 def prepared(inputs, targets=None, task="classification", **options):
     rows = Split(inputs, np.arange(len(inputs)) % 2 if targets is None else targets)
-    raw = RawDataset(Dataset(name="toy", task=task, train=rows, test=rows), standardize=True)
+    raw = RawDataset(
+        Dataset(
+            name="toy",
+            task=task,
+            train=rows,
+            test=rows,
+            preprocessor=Preprocessor(class_names=("a", "b") if task == "classification" else ()),
+        ),
+        standardize=True,
+    )
     return prepare(raw, DatasetSettings(**options))
 
 
@@ -51,9 +62,9 @@ def test_subset_and_validation_are_stratified_disjoint_and_seeded():
 def test_scalings_see_only_the_training_rows_that_remain():
     values = np.random.default_rng(0).exponential(size=50)
     dataset = prepared(values[:, None], 3 * values, "regression", train_size=20, validation=0.5)
-    assert dataset.input_scaling.mean == pytest.approx(dataset.train.inputs.mean())
-    assert dataset.target_scaling.std == pytest.approx(dataset.train.targets.std())
-    assert dataset.input_scaling.mean != pytest.approx(values.mean())
+    assert dataset.preprocessor.input_scaling.mean == pytest.approx(dataset.train.inputs.mean())
+    assert dataset.preprocessor.target_scaling.std == pytest.approx(dataset.train.targets.std())
+    assert dataset.preprocessor.input_scaling.mean != pytest.approx(values.mean())
 
 
 def test_scaling_survives_constant_columns_and_large_offsets():

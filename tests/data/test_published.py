@@ -112,8 +112,8 @@ def test_corrupted_cifar(competition_dir, real_data):
     assert dataset.test.targets is None
     assert [*dataset.test_groups.values()][-1] == slice(4 * CIFAR_GROUP_ROWS, len(dataset.test))
     np.testing.assert_array_equal(
-        dataset.network_inputs(dataset.test.inputs[dataset.test_groups["clean"]]),
-        cifar.network_inputs(cifar.test.inputs[:CIFAR_GROUP_ROWS]),
+        dataset.preprocessor.scale_inputs(dataset.test.inputs[dataset.test_groups["clean"]]),
+        cifar.preprocessor.scale_inputs(cifar.test.inputs[:CIFAR_GROUP_ROWS]),
     )
     reference = PUBLISHED["cifar10_c"].load(dataset, competition_dir)
     assert (reference.values.shape, reference.quality) == ((len(dataset.test), 10), {})
@@ -125,7 +125,7 @@ def test_the_regression_reference_is_transposed(competition_dir, real_data):
     assert (dataset.train.targets.shape, dataset.test.targets) == ((512,), None)
     samples = PUBLISHED["uci_gap"].load(dataset, competition_dir).values
     assert samples.shape == (256, ENERGY_SAMPLES)
-    truth = energy.target_scaling.apply(energy.test.targets)
+    truth = energy.preprocessor.target_scaling.apply(energy.test.targets)
     np.testing.assert_allclose(samples.mean(axis=1), truth, atol=0.1)
 
 

@@ -12,8 +12,8 @@ from bdlrun.cli.composition import compose_config
 from bdlrun.data import load_dataset
 from bdlrun.data.own.table import text
 from bdlrun.data.own.table.options import FileOptions
-from bdlrun.data.preparation import fit_scaling
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.scaling import fit_scaling
 from tests.data.tables import HEADER, ROWS, as_csv, load, save, save_workbook, whole
 
 RANDOM = np.random.default_rng(0)
@@ -46,7 +46,7 @@ def assert_has_rows(dataset, rows):
 )
 def test_without_a_header_no_row_is_lost(content, tmp_path):
     dataset = load(save(tmp_path / "t.data", content), "4")
-    assert (dataset.feature_names, dataset.target_name) == (("1", "2", "3"), "4")
+    assert (dataset.feature_names, dataset.preprocessor.target_name) == (("1", "2", "3"), "4")
     assert_has_rows(dataset, VALUES)
 
 
@@ -216,7 +216,7 @@ def test_another_encoding_can_be_named(tmp_path):
     for encoding in ("utf-8", "no-such-codec"):
         with pytest.raises(UsageError, match=r"dataset\.encoding="):
             load(path, encoding=encoding)
-    assert load(path, encoding="cp1251").encoding.inputs[0].categories == sorted(towns)
+    assert load(path, encoding="cp1251").preprocessor.encoding.inputs[0].categories == sorted(towns)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
@@ -277,9 +277,9 @@ def test_merged_labels_are_reported_with_the_key_that_parts_them(tmp_path):
 
 def test_a_column_is_constant_up_to_rounding_but_no_further(tmp_path):
     dataset = with_column(tmp_path, [0.3, 0.1 + 0.2])
-    assert dataset.input_scaling.std[0] == 1
+    assert dataset.preprocessor.input_scaling.std[0] == 1
     assert "'g' is the same in all training rows." in dataset.notes
-    assert with_column(tmp_path, [1.7e9, 1.7e9 + 0.001]).input_scaling.std[0] < 0.001
+    assert with_column(tmp_path, [1.7e9, 1.7e9 + 0.001]).preprocessor.input_scaling.std[0] < 0.001
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.float64])
@@ -313,7 +313,7 @@ def test_one_refusal_names_every_column_and_its_keys_settle_them(tmp_path):
         assert repr(name) in cause
     added = shlex.split(remedy.partition("add: ")[2])
     dataset = load_dataset(compose_config(keys + added).dataset, tmp_path)
-    assert [column.name for column in dataset.encoding.inputs] == header[:4]
+    assert [column.name for column in dataset.preprocessor.encoding.inputs] == header[:4]
 
 
 def test_no_keys_are_offered_where_only_the_file_can_be_mended(tmp_path):

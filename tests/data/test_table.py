@@ -55,32 +55,39 @@ def test_nothing_fitted_sees_validation_or_test_rows(tmp_path, houses):
         for row in ROWS
     ]
     second = load(save(tmp_path / "t.csv", [HEADER, *spoilt]), **keys)
-    assert second.encoding == first.encoding
+    assert second.preprocessor.encoding == first.preprocessor.encoding
     np.testing.assert_array_equal(second.train.inputs, first.train.inputs)
     for name in ("input_scaling", "target_scaling"):
-        np.testing.assert_equal(asdict(getattr(second, name)), asdict(getattr(first, name)))
+        np.testing.assert_equal(asdict(getattr(second.preprocessor, name)), asdict(getattr(first.preprocessor, name)))
     areas = [row[2] for row in ROWS if row[5] in first.train.targets and row[2] != ""]
-    assert first.encoding.inputs[0].fill == np.median(areas)
+    assert first.preprocessor.encoding.inputs[0].fill == np.median(areas)
     # An unseen town is the average one, which centring turns into zeros.
-    np.testing.assert_allclose(second.network_inputs(second.test.inputs)[:, 2:], 0, atol=1e-7)
+    np.testing.assert_allclose(
+        second.preprocessor.scale_inputs(second.test.inputs)[:, 2:], 0, atol=1e-7
+    )
     assert any("Not in the training rows" in note and "'Oslo'" in note for note in second.notes)
 
 
 def test_numbers_are_standardised_and_categories_only_centred(houses):
     dataset = load(houses, ignore="sold")
-    inputs = dataset.network_inputs(dataset.train.inputs)
+    inputs = dataset.preprocessor.scale_inputs(dataset.train.inputs)
     np.testing.assert_allclose(inputs.mean(0), 0, atol=1e-6)
     np.testing.assert_allclose(inputs[:, :2].std(0), 1, rtol=1e-5)
     np.testing.assert_allclose(np.ptp(inputs[:, 2:], axis=0), 1, rtol=1e-5)
     plain = load(houses, standardize=False)
-    np.testing.assert_array_equal(plain.network_inputs(plain.train.inputs), plain.train.inputs)
+    np.testing.assert_array_equal(
+        plain.preprocessor.scale_inputs(plain.train.inputs), plain.train.inputs
+    )
 
 
 def test_text_classes_are_merged_named_and_stratified(tmp_path):
     rows = changed(lambda town: {"Bern": "none", "Zürich": "-"}.get(town, town), 4)
     rows[3][4] = "new york"
     dataset = load(save(tmp_path / "t.csv", rows), target="Town")
-    assert (dataset.class_names, dataset.target_name) == (("-", "New York", "none"), "town")
+    assert (dataset.class_names, dataset.preprocessor.target_name) == (
+        ("-", "New York", "none"),
+        "town",
+    )
     assert np.bincount(dataset.test.targets).tolist() == [2, 2, 2]
     assert set(dataset.train.targets[dataset.train.inputs[:, -1] == 8777.5]) <= {2}
 
@@ -132,8 +139,8 @@ def test_the_user_overrides_kinds_and_missing_values(tmp_path, houses):
 
 def test_the_encoding_survives_json_and_counts_in_the_fingerprint(tmp_path, houses):
     dataset = load(houses)
-    stored = json.loads(json.dumps(asdict(dataset.encoding)))
-    assert TableEncoding.from_dict(stored) == dataset.encoding
+    stored = json.loads(json.dumps(asdict(dataset.preprocessor.encoding)))
+    assert TableEncoding.from_dict(stored) == dataset.preprocessor.encoding
     renamed = load(save(tmp_path / "t.csv", with_cell(1, "area", "size")))
     assert renamed.fingerprint != dataset.fingerprint
 

@@ -47,7 +47,7 @@ def check_outcome(path, **keys):
             assert len(split) > 0
             assert np.isfinite(split.inputs).all()
             assert np.isfinite(split.targets).all()
-        assert np.isfinite(dataset.network_inputs(dataset.train.inputs)).all()
+        assert np.isfinite(dataset.preprocessor.scale_inputs(dataset.train.inputs)).all()
 
 
 def edited(changes):

@@ -3,12 +3,12 @@ import pytest
 from scipy import stats
 from sklearn import calibration, metrics
 
-from bdlrun.data import Scaling
 from bdlrun.likelihoods import Categorical
 from bdlrun.metrics import classification, regression
 from bdlrun.metrics.diagnostics import chain_diagnostics, convergence_warnings
 from bdlrun.metrics.predictions import ClassPredictions
 from bdlrun.metrics.scorers import scorer_for
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.runs.assessment import out_of_distribution
 
 

@@ -6,9 +6,9 @@ import torch
 from scipy import stats
 
 from bdlrun import likelihoods
-from bdlrun.data import Scaling
 from bdlrun.metrics.predictive import predict
 from bdlrun.metrics.scorers import scorer_for
+from bdlrun.preprocessing.scaling import Scaling
 
 RNG = np.random.default_rng(0)
 LINE = np.linspace(-60, 60, 240_001)

@@ -8,12 +8,13 @@ import pytest
 import torch
 from scipy import special, stats
 
-from bdlrun.data import Reference, Scaling
+from bdlrun.data import Reference
 from bdlrun.likelihoods import Categorical, Gaussian
 from bdlrun.metrics.predictions import ClassPredictions, ValuePredictions
 from bdlrun.metrics.predictive import RunningPredictive
 from bdlrun.metrics.scorers import scorer_for
 from bdlrun.metrics.verdict import reference_warnings
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.runs.assessment import Assessment
 from bdlrun.runs.evaluator import Evaluator
 from bdlrun.runs.serialise import to_bytes
@@ -32,7 +33,7 @@ def assessing(dataset, reference=None):
         if dataset.class_names
         else Gaussian(noise_std=None)
     )
-    scorer = scorer_for(likelihood, dataset.target_scaling, dataset.class_names)
+    scorer = scorer_for(likelihood, dataset.preprocessor.target_scaling, dataset.class_names)
     return Assessment(scorer, dataset, reference, EvaluationSettings(), 0)
 
 
@@ -107,8 +108,8 @@ def test_nothing_grows_with_the_number_of_draws(classes):
 
 
 def test_reference_samples_are_compared_in_standardised_units(rng):
-    dataset = replace(
-        random_dataset(classes=0), target_scaling=Scaling(np.array(5.0), np.array(4.0))
+    dataset = random_dataset(classes=0).with_preprocessor(
+        target_scaling=Scaling(np.array(5.0), np.array(4.0))
     )
     samples = rng.normal(size=(12, 100))
     reference = Reference(label="", identity="", values=5 + 4 * (samples + 0.5))

@@ -114,7 +114,9 @@ def prediction_error(problem, on_cpu):
     theta = torch.stack([on_cpu.network.initial(derive(0, "draw", i)) for i in range(4)])
     results = []
     for each in (problem, on_cpu):
-        scorer = scorer_for(each.likelihood, each.dataset.target_scaling, each.dataset.class_names)
+        scorer = scorer_for(
+            each.likelihood, each.dataset.preprocessor.target_scaling, each.dataset.class_names
+        )
         evaluator = Evaluator(each, each.dataset, scorer)
         state = evaluator.init(chains=2, draws=2, traced=True, window_starts=[])
         evaluator.add(state, theta.to(each.device), [0, 1, 0, 1], [0, 0, 1, 1])

@@ -59,7 +59,7 @@ def test_kept_weights_keep_the_targets_scale_and_a_fresh_head_does_not():
     )
     assert (head.input_scaling.std, head.target_scaling.mean) == (1, pytest.approx(targets.mean()))
     asked = fit(module, RAW, targets, "model.start=weights", "dataset.standardize=true", *own)
-    assert api.load(asked, module=module).input_scaling.mean.shape == (4,)
+    assert api.load(asked, module=module).preprocessor.input_scaling.mean.shape == (4,)
 
 
 @pytest.mark.parametrize("targets", [LABELS, VALUES], ids=["classes", "values"])

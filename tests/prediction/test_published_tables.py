@@ -8,10 +8,11 @@ import pytest
 import xlwt
 
 from bdlrun.cli.main import main
-from bdlrun.data.new_rows.batch import Expected, ReadOptions
+from bdlrun.data.new_rows.batch import ReadOptions
 from bdlrun.data.new_rows.sources import value_batches
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.columns import NumberInput, TableEncoding
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import TableSettings
 from tests.data.tables import load, save
 from tests.prediction.runs import fit
@@ -21,7 +22,7 @@ ROWS = [[i + 0.5, 9 * i % 31, ("AA", "Aa", "aa")[i % 3], "1. North", i / 4] for 
 
 def expecting(encoding):
     stored = TableEncoding.from_dict(json.loads(json.dumps(asdict(encoding))))
-    return Expected("table", (len(stored.feature_names),), None, None, stored)
+    return Preprocessor(input_shape=(len(stored.feature_names),), encoding=stored)
 
 
 def read(source, expected, **options):
@@ -32,7 +33,7 @@ def read(source, expected, **options):
 @pytest.fixture
 def numbered(tmp_path):
     """The target is first, so that a file without it has every input one place further left."""
-    return expecting(load(save(tmp_path / "train.csv", ROWS), "1").encoding)
+    return expecting(load(save(tmp_path / "train.csv", ROWS), "1").preprocessor.encoding)
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,21 @@ import pytest
 from PIL import Image
 
 from bdlrun.data.new_rows import batch
-from bdlrun.data.new_rows.batch import Expected, ReadOptions
+from bdlrun.data.new_rows.batch import ReadOptions
 from bdlrun.data.new_rows.sources import value_batches
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.runs.posterior import RunPosterior
 from tests.data.tables import as_csv, save, save_workbook
 
-COLOUR = Expected("cifar10", (3, 4, 6), (0, 255), None, None)
-GREY = replace(COLOUR, dataset="mnist", shape=(1, 4, 6))
-VECTORS = Expected("uci", (3,), (-5, 5), None, None)
-IMDB = Expected("imdb", (100,), (0, 19_999), 20_000, None)
+COLOUR = Preprocessor(
+    dataset_kind="cifar10", input_shape=(3, 4, 6), input_range=(0, 255), input_dtype="uint8"
+)
+GREY = replace(COLOUR, dataset_kind="mnist", input_shape=(1, 4, 6))
+VECTORS = Preprocessor(dataset_kind="uci", input_shape=(3,), input_range=(-5, 5))
+IMDB = Preprocessor(
+    dataset_kind="imdb", input_shape=(100,), input_range=None, vocabulary_size=20_000
+)
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 4, 6, 3), dtype=np.uint8)
 
 
@@ -29,7 +34,7 @@ def small_batches(monkeypatch):
 
 @pytest.fixture
 def table(houses):
-    return Expected.of(RunPosterior(houses[0]).description)
+    return Preprocessor.from_dict(RunPosterior(houses[0]).description)
 
 
 def read(source, expected, **options):
@@ -65,7 +70,9 @@ def test_a_later_batch_settles_the_decimal_mark(table, tmp_path):
 
 def test_named_arrays_take_tables_but_no_missing_values(houses, tmp_path):
     about = RunPosterior(houses[0]).description
-    named = Expected.of(about | {"table": None, "feature_names": ["a", "b"], "input_shape": [2]})
+    named = Preprocessor.from_dict(
+        about | {"table": None, "feature_names": ["a", "b"], "input_shape": [2]}
+    )
     assert read(save(tmp_path / "t.csv", "b,a\n1,2\n"), named)[0].tolist() == [[2, 1]]
     with pytest.raises(UsageError, match=r"'a'.*no value in row 2"):
         read(save(tmp_path / "t.csv", "b,a\n1,\n"), named)
@@ -122,7 +129,7 @@ def test_a_single_row_needs_no_leading_axis():
     [
         (PIXELS / 255, COLOUR, "Give them on that scale"),
         ((PIXELS - 120.3) / 60, COLOUR, "Give them on that scale"),
-        (PIXELS, replace(COLOUR, value_range=(0, 16)), "Give them on that scale"),
+        (PIXELS, replace(COLOUR, input_range=(0, 16)), "Give them on that scale"),
         (PIXELS[:, :3], COLOUR, r"shape \[5, 3, 6, 3\]"),
         (np.array([[0, 0, 0]] * 4 + [[0, np.inf, 0]]), VECTORS, "inf in row 4"),
         (np.array([[{}, 1, 2]]), VECTORS, "Python objects"),
@@ -189,12 +196,12 @@ def test_images_are_turned_resized_and_scaled_like_the_training_ones(tmp_path):
     np.testing.assert_array_equal(inputs[0, 0] > 127, STROKE > 127)
     assert labels["note"] == ["turned upright; resized to 6 x 4"]
     Image.fromarray(STROKE).save(path)
-    assert read(path, replace(GREY, dataset="digits"))[0].max() == 16
-    assert read(path, replace(GREY, dataset="arrays", value_range=(0, 1)))[0].max() == 1
+    assert read(path, replace(GREY, dataset_kind="digits"))[0].max() == 16
+    assert read(path, replace(GREY, dataset_kind="arrays", input_range=(0, 1)))[0].max() == 1
     Image.fromarray(STROKE // 17).save(path)
-    assert read(path, replace(GREY, dataset="digits"))[0].max() == pytest.approx(15)
+    assert read(path, replace(GREY, dataset_kind="digits"))[0].max() == pytest.approx(15)
     with pytest.raises(UsageError, match="cannot be converted"):
-        read(path, replace(GREY, dataset="cifar10_c", value_range=(-2.5, 2.8)))
+        read(path, replace(GREY, dataset_kind="cifar10_c", input_range=(-2.5, 2.8)))
 
 
 def test_reviews_as_lines_files_a_column_or_a_list(tmp_path):

@@ -15,6 +15,7 @@ from bdlrun.data import Dataset, Split
 from bdlrun.experiment import computing
 from bdlrun.experiment.assembly import assemble
 from bdlrun.experiment.references.choice import choose_reference
+from bdlrun.preprocessing.preprocessor import Preprocessor
 
 NOISE = 0.5
 
@@ -117,7 +118,7 @@ def two_modes(seed):
             task="classification",
             train=Split(inputs[:80], labels[:80]),
             test=Split(inputs[80:], labels[80:]),
-            class_names=("0", "1"),
+            preprocessor=Preprocessor(class_names=("0", "1")),
         ),
         module,
         [],

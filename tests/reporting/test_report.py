@@ -60,7 +60,7 @@ def finished_run(folder, inputs, targets):
 def image_run(tmp_path_factory):
     images = np.random.default_rng(0).integers(256, size=(80, 1, 4, 4), dtype=np.uint8)
     result, dataset = finished_run(tmp_path_factory.mktemp("images"), images, np.arange(80) % 3)
-    return result, replace(dataset, class_names=NAMES)
+    return result, dataset.with_preprocessor(class_names=NAMES)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,9 @@ def value_run(tmp_path_factory):
     result, dataset = finished_run(
         tmp_path_factory.mktemp("values"), inputs, 300 + 4 * inputs[:, 1]
     )
-    return result, replace(dataset, feature_names=NAMES, target_name="<b>", gap=(1, 45.0, 55.0))
+    return result, replace(dataset, gap=(1, 45.0, 55.0)).with_preprocessor(
+        feature_names=NAMES, target_name="<b>"
+    )
 
 
 def copy_of(result, folder, metrics=None, **record):
@@ -203,7 +205,7 @@ def test_many_classes_without_targets_give_images_alone(image_run, tmp_path):
     result = copy_of(image_run[0], tmp_path)
     probs = np.random.default_rng(0).dirichlet(np.ones(1000), 20)
     np.savez(result.folder / "predictions.npz", probs=probs)
-    dataset = replace(image_run[1], class_names=tuple(map(str, range(1000))))
+    dataset = image_run[1].with_preprocessor(class_names=tuple(map(str, range(1000))))
     panels = panels_of(result, dataset)
     assert list(panels) == ["surest", "least_sure"]
     assert panels["surest"].figure.axes[0].texts[0].get_text() == str(probs.max(0).argmax())
@@ -215,7 +217,7 @@ def test_tokens_are_not_drawn_as_images(image_run):
 
 def test_the_slice_is_the_posteriors_predictive_in_raw_units(value_run):
     result, dataset = value_run
-    posterior, scaling = RunPosterior(result.folder), dataset.target_scaling
+    posterior, scaling = RunPosterior(result.folder), dataset.preprocessor.target_scaling
     cut = predictive_slice(posterior, dataset, 1, 0.8)
     rows = np.tile(typical_row(dataset)[0], (len(cut.grid), 1))
     rows[:, 1] = cut.grid
@@ -280,7 +282,9 @@ def test_anchors_that_are_not_the_runs_own_are_called_simulated(image_run):
 
 @pytest.mark.parametrize(("along", "index"), [("0", 2), (" Roof  AREA", 1), ("1", 1), (None, 1)])
 def test_an_input_is_found_by_name_then_number_or_else_by_correlation(value_run, along, index):
-    dataset = replace(value_run[1], feature_names=("height", "roof area", "0"), gap=None)
+    dataset = replace(value_run[1], gap=None).with_preprocessor(
+        feature_names=("height", "roof area", "0")
+    )
     assert band_input(along, dataset) == index
 
 

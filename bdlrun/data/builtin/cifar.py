@@ -9,10 +9,12 @@ import numpy as np
 
 from bdlrun.core.atomic_files import atomic_file
 from bdlrun.data.builtin import pickles
-from bdlrun.data.dataset import Dataset, RawDataset, Scaling, SourceFile, Split
+from bdlrun.data.dataset import Dataset, RawDataset, SourceFile, Split
 from bdlrun.data.downloads import RemoteFile, locked
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import ContentError, class_indices, decoding, expect
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import DatasetSettings
 
 ARCHIVE = RemoteFile(
@@ -52,8 +54,7 @@ def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
                 np.concatenate([batch.targets for batch in train]),
             ),
             test=Split(test.inputs.copy(), test.targets),
-            class_names=CLASS_NAMES,
-            input_scaling=SCALING,
+            preprocessor=Preprocessor(class_names=CLASS_NAMES, input_scaling=SCALING),
             files=files,
         )
     )

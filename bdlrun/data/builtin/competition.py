@@ -12,6 +12,7 @@ from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.downloads import RemoteFile
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import channels_first, class_indices, decoding, expect, read_arrays
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import DatasetSettings
 
 _BUCKET = "https://storage.googleapis.com/neurips2021_bdl_competition/evaluation_phase/"
@@ -35,7 +36,7 @@ def read_cifar(settings: DatasetSettings, data_dir: Path) -> RawDataset:
             task="classification",
             train=Split(channels_first(x_train), targets),
             test=Split(channels_first(x_test), None),
-            class_names=CLASS_NAMES,
+            preprocessor=Preprocessor(class_names=CLASS_NAMES),
             test_groups={
                 group: slice(index * size, (index + 1) * size)
                 for index, group in enumerate(CIFAR_GROUPS)

@@ -9,6 +9,7 @@ from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.downloads import RemoteFile
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import channels_first, class_indices, decoding, expect, read_arrays
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import DatasetSettings
 
 FILE = RemoteFile(
@@ -38,7 +39,7 @@ def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
             task="classification",
             train=train,
             test=test,
-            class_names=CLASS_NAMES,
+            preprocessor=Preprocessor(class_names=CLASS_NAMES),
             # Of the reference's 2,000 rows: choose settings on one, and check them on the other.
             test_groups={"first_half": slice(0, 1000), "second_half": slice(1000, 2000)},
             files=(identify(FILE.name, path),),

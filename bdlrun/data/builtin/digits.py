@@ -4,8 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bdlrun.data.dataset import Dataset, RawDataset, Scaling, Split
+from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.splitting import Purpose, generator, hold_out
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import DatasetSettings
 
 
@@ -22,7 +24,8 @@ def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
             task="classification",
             train=train,
             test=test,
-            class_names=tuple("0123456789"),
-            input_scaling=Scaling(std=np.array(16.0)),
+            preprocessor=Preprocessor(
+                class_names=tuple("0123456789"), input_scaling=Scaling(std=np.array(16.0))
+            ),
         )
     )

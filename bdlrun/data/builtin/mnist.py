@@ -11,6 +11,7 @@ from bdlrun.data.dataset import Dataset, RawDataset, SourceFile, Split
 from bdlrun.data.downloads import RemoteFile
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import class_indices, decoding, expect
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import DatasetSettings
 
 _PARTS = ("train", "t10k")
@@ -38,7 +39,7 @@ class IdxDataset:
             task="classification",
             train=train,
             test=test,
-            class_names=self.class_names,
+            preprocessor=Preprocessor(class_names=self.class_names),
             files=train_files + test_files,
         )
         return RawDataset(dataset, standardize=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.splitting import Purpose, generator
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import DatasetSettings
 
 _CORNERS = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], np.int64)
@@ -20,7 +21,7 @@ def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
             task="classification",
             train=_simulate(5000, random),
             test=_simulate(1200, random),
-            class_names=("0", "1"),
+            preprocessor=Preprocessor(class_names=("0", "1")),
         )
     )
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.random import RandomState
 
 from bdlrun.data.dataset import Dataset, RawDataset, Split
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import SuiteSettings
 
 Rows = tuple[np.ndarray, np.ndarray]
@@ -28,7 +29,13 @@ def read(settings: SuiteSettings, data_dir: Path) -> RawDataset:
     labels = parts[0][1]
     classes = tuple(map(str, range(labels.max() + 1))) if labels.dtype == np.int64 else ()
     task = "classification" if classes else "regression"
-    dataset = Dataset(name=settings.name, task=task, train=train, test=test, class_names=classes)  # type: ignore[arg-type]
+    dataset = Dataset(
+        name=settings.name,
+        task=task,  # type: ignore[arg-type]
+        train=train,
+        test=test,
+        preprocessor=Preprocessor(class_names=classes),
+    )
     return RawDataset(dataset)
 
 

@@ -1,6 +1,5 @@
 """Nine UCI regression sets, with the standard splits and the gap splits of Foong et al. (2019)."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +7,11 @@ import numpy as np
 from bdlrun import checks
 from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.downloads import RemoteFile
-from bdlrun.data.preparation import fit_scaling
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import decoding, expect
 from bdlrun.data.splitting import gap_of
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.scaling import fit_scaling
 from bdlrun.settings import UciSettings
 from bdlrun.settings.dataset import UCI_SETS, fold_count
 
@@ -66,7 +65,7 @@ def read(settings: UciSettings, data_dir: Path) -> RawDataset:
         "target_scaling": fit_scaling(table[:, target]),
     }
     note = "Inputs and target are standardised over all rows, the test rows included."
-    return RawDataset(replace(dataset, notes=(note,), **scalings))  # type: ignore[arg-type]
+    return RawDataset(dataset.with_preprocessor(**scalings).with_notes(note))
 
 
 def _files(name: str, split: str, fold: int) -> list[RemoteFile]:

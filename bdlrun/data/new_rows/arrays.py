@@ -9,13 +9,12 @@ import numpy as np
 
 from bdlrun.core.wording import listed
 from bdlrun.data.new_rows.array_files import open_array
-from bdlrun.data.new_rows.batch import Batch, Expected, ReadOptions
+from bdlrun.data.new_rows.batch import Batch, ReadOptions, batch_rows
 from bdlrun.data.new_rows.tables import file_options
-from bdlrun.data.own.inputs import arrange_token_ids, require_finite
 from bdlrun.data.own.table.limits import check_file_size
 from bdlrun.data.own.table.matrix import as_matrix, open_matrix
-from bdlrun.data.reading import channels_first
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.preprocessor import Preprocessor
 
 log = logging.getLogger(__name__)
 
@@ -23,25 +22,25 @@ _MOST_TEXT_BYTES = 50_000_000
 Pieces = Callable[[int], Iterator[np.ndarray]]
 
 
-def file_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
+def file_batches(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
     stored = open_array(path, options.name)
-    return _batches(stored.pieces, stored.shape, str(stored), expected)
+    return _batches(stored.pieces, stored.shape, str(stored), preprocessor)
 
 
-def memory_batches(array: np.ndarray, name: str, expected: Expected) -> Iterator[Batch]:
+def memory_batches(array: np.ndarray, name: str, preprocessor: Preprocessor) -> Iterator[Batch]:
     def pieces(rows: int) -> Iterator[np.ndarray]:
         return (array[start : start + rows] for start in range(0, len(array), rows))
 
-    return _batches(pieces, array.shape, name, expected)
+    return _batches(pieces, array.shape, name, preprocessor)
 
 
-def text_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
+def text_batches(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
     """For a run whose inputs have no names, so that columns count by position."""
     check_file_size(path, _MOST_TEXT_BYTES, "This run's inputs have no names: save them as .npy.")
     table, columns = open_matrix(path, file_options(options), decimal=options.decimal)
-    if len(columns) != math.prod(expected.shape):
+    if len(columns) != (inputs := math.prod(preprocessor.input_shape)):
         raise UsageError(
-            f"{path} has {len(columns)} columns, and the run has {math.prod(expected.shape)} "
+            f"{path} has {len(columns)} columns, and the run has {inputs} "
             "inputs without names. Give just those, in the order of training."
         )
     log.warning(
@@ -50,60 +49,39 @@ def text_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterat
         columns[0].rows[0],
         "" if table.is_numbered else f" Check that training had: {listed(table.names, 30)}.",
     )
-    return memory_batches(as_matrix(table, columns, options.decimal), str(path), expected)
-
-
-def checked_rows(rows: np.ndarray, name: str, expected: Expected, first: int = 0) -> np.ndarray:
-    """`first` is the number of the first row, for messages."""
-    if expected.vocabulary_size is not None:
-        return arrange_token_ids(rows, name, expected.vocabulary_size)
-    if rows.dtype.kind not in "biuf":
-        raise UsageError(f"{name} holds {rows.dtype}, not real numbers. Encode it as numbers.")
-    require_finite(rows, name, first)
-    return np.ascontiguousarray(rows)
+    return memory_batches(as_matrix(table, columns, options.decimal), str(path), preprocessor)
 
 
 def _batches(
-    pieces: Pieces, shape: tuple[int, ...], name: str, expected: Expected
+    pieces: Pieces, shape: tuple[int, ...], name: str, preprocessor: Preprocessor
 ) -> Iterator[Batch]:
-    layouts = {expected.shape: False} if expected.as_given else _layouts(expected.shape)
+    layouts = preprocessor.layouts
     is_single = shape[1:] not in layouts and shape in layouts and shape != ()
     if not is_single and (not shape or not shape[0] or shape[1:] not in layouts):
         raise UsageError(
             f"{name} has shape {list(shape)}, and the posterior was fitted to rows of shape "
-            f"{list(expected.shape)}. Give one or more such rows."
+            f"{list(preprocessor.input_shape)}. Give one or more such rows."
         )
-    is_channels_last = layouts[shape if is_single else shape[1:]]
 
     def arranged() -> Iterator[np.ndarray]:
-        size = expected.batch_rows
+        size = batch_rows(preprocessor)
         parts = iter([next(pieces(shape[0]))[None]]) if is_single else pieces(size)
         for number, part in enumerate(parts):
-            part = channels_first(part) if is_channels_last else part
-            yield checked_rows(part.reshape(-1, *expected.shape), name, expected, number * size)
+            yield preprocessor.checked(preprocessor.laid_out(part), name, number * size)
 
-    if expected.are_images:
-        _check_pixel_scale(arranged(), name, expected)
+    if preprocessor.are_images:
+        _check_pixel_scale(arranged(), name, preprocessor)
     return map(Batch, arranged())
 
 
-def _layouts(shape: tuple[int, ...]) -> dict[tuple[int, ...], bool]:
-    """The shapes in which a row may come, and whether each has its channels last."""
-    if len(shape) != 3:
-        return {shape: False} | ({(): False} if shape == (1,) else {})
-    channels, height, width = shape
-    grey = {(height, width): False, (height * width,): False} if channels == 1 else {}
-    return {(height, width, channels): True} | grey | {shape: False}
-
-
-def _check_pixel_scale(parts: Iterator[np.ndarray], name: str, expected: Expected) -> None:
-    if expected.value_range is None:
+def _check_pixel_scale(parts: Iterator[np.ndarray], name: str, preprocessor: Preprocessor) -> None:
+    if preprocessor.input_range is None:
         return
     low, high, is_whole = math.inf, -math.inf, True
     for part in parts:
         low, high = min(low, float(part.min())), max(high, float(part.max()))
         is_whole &= part.dtype.kind != "f" or bool((part == part.round()).all())
-    trained_low, trained_high = expected.value_range
+    trained_low, trained_high = preprocessor.input_range
     is_too_bright = trained_high + 4 * (trained_high - trained_low) < high <= 255
     is_normalised = trained_low >= 0 and trained_high >= 16 and (high <= 1 or low < -0.25)
     if is_too_bright or (is_normalised and not is_whole):

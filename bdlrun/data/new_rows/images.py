@@ -11,9 +11,10 @@ from PIL import Image
 
 from bdlrun.core.wording import counted
 from bdlrun.data import deep_pictures
-from bdlrun.data.new_rows.batch import Batch, Expected
+from bdlrun.data.new_rows.batch import Batch, batch_rows
 from bdlrun.data.pictures import pixels_of, read_picture
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.preprocessor import Preprocessor
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +26,13 @@ _DIM = 0.26
 _WHITE = {"digits": 16} | dict.fromkeys(("mnist", "fmnist", "cifar10", "dermamnist"), 255)
 
 
-def image_batches(files: Sequence[Path], root: Path, expected: Expected) -> Iterator[Batch]:
-    white, size = _white(expected), expected.batch_rows
-    is_deep_run = white > 255 or (expected.dataset == "images" and expected.dtype != "uint8")
+def image_batches(files: Sequence[Path], root: Path, preprocessor: Preprocessor) -> Iterator[Batch]:
+    white, size = _white(preprocessor), batch_rows(preprocessor)
+    is_deep_run = white > 255 or (
+        preprocessor.dataset_kind == "images" and preprocessor.input_dtype != "uint8"
+    )
     # A run whose own 12-bit pictures were reduced to dim bytes takes more of them.
-    if not is_deep_run and (expected.value_range or (0, white))[1] > _DIM * white:
+    if not is_deep_run and (preprocessor.input_range or (0, white))[1] > _DIM * white:
         deep_pictures.require_all_sixteen_bits(
             files, "the training pictures", "Save it with 8 bits, as they were saved."
         )
@@ -37,7 +40,7 @@ def image_batches(files: Sequence[Path], root: Path, expected: Expected) -> Iter
     changes: Counter[str] = Counter()
     for start in range(0, len(files), size):
         paths = files[start : start + size]
-        images, notes = zip(*(load(path, expected) for path in paths), strict=True)
+        images, notes = zip(*(load(path, preprocessor) for path in paths), strict=True)
         changes.update(change for note in notes for change in note)
         pixels = np.stack(images)
         yield Batch(
@@ -53,13 +56,13 @@ def image_batches(files: Sequence[Path], root: Path, expected: Expected) -> Iter
         log.info("Pixels were scaled to run from 0 to %d, like the training images.", white)
 
 
-def _white(expected: Expected) -> float:
+def _white(preprocessor: Preprocessor) -> float:
     """The raw value of a white pixel."""
-    if expected.dataset in _WHITE:
-        return _WHITE[expected.dataset]
-    (low, high), channels = expected.value_range or (-1, 0), expected.shape[0]
+    if preprocessor.dataset_kind in _WHITE:
+        return _WHITE[preprocessor.dataset_kind]
+    (low, high), channels = preprocessor.input_range or (-1, 0), preprocessor.input_shape[0]
     is_deep = low >= 0 and 255 < high <= deep_pictures.WHITES[-1] and channels in (1, 3)
-    if is_deep or expected.dataset == "images":
+    if is_deep or preprocessor.dataset_kind == "images":
         return deep_pictures.white_level(high)
     if channels in _MODES and low >= 0 and (0.25 < high <= 1 or 64 < high <= 255):
         return 1 if high <= 1 else 255
@@ -69,12 +72,12 @@ def _white(expected: Expected) -> float:
     )
 
 
-def _load(path: Path, expected: Expected) -> tuple[np.ndarray, list[str]]:
+def _load(path: Path, preprocessor: Preprocessor) -> tuple[np.ndarray, list[str]]:
     """Pixels from 0 to 255, `[channels, height, width]`, and what had to be changed."""
-    is_light_on_black = expected.dataset in _LIGHT_ON_BLACK
-    image, changes = read_picture(path, _MODES[expected.shape[0]], is_light_on_black)
-    pixels = pixels_of(_fitted(image, expected, changes))
-    if expected.dataset == "digits" and 0 < pixels.max() <= _WHITE["digits"]:
+    is_light_on_black = preprocessor.dataset_kind in _LIGHT_ON_BLACK
+    image, changes = read_picture(path, _MODES[preprocessor.input_shape[0]], is_light_on_black)
+    pixels = pixels_of(_fitted(image, preprocessor, changes))
+    if preprocessor.dataset_kind == "digits" and 0 < pixels.max() <= _WHITE["digits"]:
         changes.append("taken as already running from 0 to 16")
         return pixels * (255 / _WHITE["digits"]), changes
     if is_light_on_black and _has_light_corners(pixels[0]):
@@ -83,9 +86,9 @@ def _load(path: Path, expected: Expected) -> tuple[np.ndarray, list[str]]:
     return pixels, changes
 
 
-def _load_at_full_depth(path: Path, expected: Expected) -> tuple[np.ndarray, list[str]]:
+def _load_at_full_depth(path: Path, preprocessor: Preprocessor) -> tuple[np.ndarray, list[str]]:
     """For a run on pictures of more than 8 bits, which kept their values."""
-    white = _white(expected)
+    white = _white(preprocessor)
     remedy = "Give it as the training pictures were saved, or as an .npy array on their scale."
     if not deep_pictures.is_deep(path):
         if white != deep_pictures.WHITES[-1]:
@@ -93,11 +96,11 @@ def _load_at_full_depth(path: Path, expected: Expected) -> tuple[np.ndarray, lis
                 f"{path} has 8 bits, and the training pictures had 16 with values of up to "
                 f"{white:.0f}, so its place on their scale is not known. {remedy}"
             )
-        pixels, changes = _load(path, expected)
+        pixels, changes = _load(path, preprocessor)
         return pixels * np.float32(white / 255), [*changes, "stretched from 8 bits to 16"]
     resizing: list[str] = []
-    fit = partial(_fitted, expected=expected, changes=resizing)
-    pixels, changes = deep_pictures.read_deep_picture(path, expected.shape[0], fit)
+    fit = partial(_fitted, preprocessor=preprocessor, changes=resizing)
+    pixels, changes = deep_pictures.read_deep_picture(path, preprocessor.input_shape[0], fit)
     if pixels.mean() > white:
         raise UsageError(
             f"The pixels of {path} average {pixels.mean():.0f}, and no training pixel was above "
@@ -106,9 +109,9 @@ def _load_at_full_depth(path: Path, expected: Expected) -> tuple[np.ndarray, lis
     return pixels, [*changes, *resizing[:1]]  # each colour was resized alike
 
 
-def _fitted(image: Image.Image, expected: Expected, changes: list[str]) -> Image.Image:
-    _, height, width = expected.shape
-    image = expected.framing.apply(image) if expected.framing else image
+def _fitted(image: Image.Image, preprocessor: Preprocessor, changes: list[str]) -> Image.Image:
+    _, height, width = preprocessor.input_shape
+    image = preprocessor.framing.apply(image) if preprocessor.framing else image
     if image.size == (width, height):
         return image
     is_stretched = abs(image.width * height / (image.height * width) - 1) > 0.05

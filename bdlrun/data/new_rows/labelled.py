@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from bdlrun.core.rows import require_finite
 from bdlrun.core.wording import counted, listed
 from bdlrun.data import Dataset, Split
 from bdlrun.data.new_rows import arrays, images, tables
-from bdlrun.data.new_rows.batch import Batch, Expected, ReadOptions
+from bdlrun.data.new_rows.batch import Batch, ReadOptions
 from bdlrun.data.own.arrays import read_test_rows
 from bdlrun.data.own.images import files_by_class
-from bdlrun.data.own.inputs import require_finite
 from bdlrun.data.own.table import limits, totals
 from bdlrun.data.own.table.files import open_like
 from bdlrun.data.own.table.fitting import texts_of
@@ -27,45 +27,47 @@ from bdlrun.data.own.targets import one_per_row
 from bdlrun.data.reading import existing_file
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
-from bdlrun.preprocessing.columns import CategoryInput, Kind, NumberInput
+from bdlrun.preprocessing.columns import CategoryInput, Kind
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings.dataset import OWN_KINDS
 
 log = logging.getLogger(__name__)
 
-About = Mapping[str, Any]
-
 
 def with_shifts(
-    dataset: Dataset, paths: Mapping[str, str], about: About, likelihood: Likelihood
+    dataset: Dataset, paths: Mapping[str, str], preprocessor: Preprocessor, likelihood: Likelihood
 ) -> Dataset:
     for name in paths.keys() & {*dataset.target_names, *dataset.test_groups}:
         raise UsageError(f"shifts.{name} has the name of a target or a group of rows. Rename it.")
-    found = {name: labelled_rows(path, about, likelihood) for name, path in paths.items()}
+    found = {name: labelled_rows(path, preprocessor, likelihood) for name, path in paths.items()}
     return replace(dataset, shifts=found) if found else dataset
 
 
 def labelled_rows(
-    source: str | Path, about: About, likelihood: Likelihood, options: ReadOptions | None = None
+    source: str | Path,
+    preprocessor: Preprocessor,
+    likelihood: Likelihood,
+    options: ReadOptions | None = None,
 ) -> Split:
-    path, expected = Path(source).expanduser(), Expected.of(about)
-    if expected.parts and not expected.tokenizer:
+    path = Path(source).expanduser()
+    if preprocessor.input_parts and not preprocessor.tokenizer:
         raise UsageError(f"This run takes several inputs, which {path} cannot hold. Leave it out.")
     if path.is_dir():
-        rows = _from_folders(path, about, expected)
+        rows = _from_folders(path, preprocessor)
     elif existing_file(path).suffix.lower() == ".npz":
-        rows = _from_arrays(path, about, expected)
-    elif about.get("table"):
-        rows = _from_table(path, about, expected, options or ReadOptions())
+        rows = _from_arrays(path, preprocessor)
+    elif preprocessor.encoding:
+        rows = _from_table(path, preprocessor, options or ReadOptions())
     else:
         forms = (
             ", or a folder with a subfolder of pictures for each class"
-            if expected.are_images
+            if preprocessor.are_images
             else ""
         )
         raise UsageError(
             f"This run was not fitted to a table. Give {path} as an .npz with x and y{forms}."
         )
-    if not about["class_names"] and not likelihood.is_unbounded:
+    if not preprocessor.class_names and not likelihood.is_unbounded:
         allowed = likelihood.allows(torch.tensor(rows.targets)).numpy()
         for target in np.asarray(rows.targets)[~allowed]:
             raise UsageError(
@@ -78,27 +80,27 @@ def _joined(batches: Iterable[Batch]) -> np.ndarray:
     return np.concatenate([batch.inputs for batch in batches])
 
 
-def _from_folders(folder: Path, about: About, expected: Expected) -> Split:
-    if not (expected.are_images and about["class_names"]):
+def _from_folders(folder: Path, preprocessor: Preprocessor) -> Split:
+    if not (preprocessor.are_images and preprocessor.class_names):
         raise UsageError(
             f"{folder} is a folder, and this run does not classify pictures. Name a file."
         )
     listing = files_by_class(folder)
     labels = _class_indices(
-        [n for n, own in listing.items() for _ in own], about["class_names"], folder
+        [n for n, own in listing.items() for _ in own], preprocessor.class_names, folder
     )
     files = [file for own in listing.values() for file in own]
-    return Split(_joined(images.image_batches(files, folder, expected)), labels)
+    return Split(_joined(images.image_batches(files, folder, preprocessor)), labels)
 
 
-def _from_arrays(path: Path, about: About, expected: Expected) -> Split:
+def _from_arrays(path: Path, preprocessor: Preprocessor) -> Split:
     part, classes, count = (
         read_test_rows(path),
-        about["class_names"],
-        len(about.get("target_names", ())),
+        preprocessor.class_names,
+        len(preprocessor.target_names),
     )
     inputs, targets = (
-        _joined(arrays.memory_batches(part.inputs, part.inputs_name, expected)),
+        _joined(arrays.memory_batches(part.inputs, part.inputs_name, preprocessor)),
         part.targets,
     )
     if not count:
@@ -112,21 +114,19 @@ def _from_arrays(path: Path, about: About, expected: Expected) -> Split:
             raise UsageError(f"{part.targets_name} holds text. Save the targets as numbers.")
         require_finite(targets, part.targets_name)
         return Split(inputs, targets.astype(float))
-    if targets.dtype.kind != "U" and about["dataset"] not in OWN_KINDS:
-        classes = list(map(str, range(len(classes))))  # a built-in set numbers its classes
+    if targets.dtype.kind != "U" and preprocessor.dataset_kind not in OWN_KINDS:
+        classes = tuple(map(str, range(len(classes))))  # a built-in set numbers its classes
     if not count:
         return Split(inputs, _class_indices(targets.tolist(), classes, path))
-    pairs = zip(targets.T.tolist(), about.get("target_classes") or [classes] * count, strict=True)
+    pairs = zip(targets.T.tolist(), preprocessor.target_classes or [classes] * count, strict=True)
     return Split(inputs, np.stack([_class_indices(*pair, path) for pair in pairs], 1))
 
 
-def _from_table(path: Path, about: About, expected: Expected, options: ReadOptions) -> Split:
-    encoding = expected.encoding
+def _from_table(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Split:
+    encoding = preprocessor.columns
     assert encoding is not None
     kinds: Sequence[Kind] = encoding.targets
-    classes = encoding.target_classes or [about["class_names"]]
-    if not kinds:  # release 0.1.0 stored the name alone
-        kinds = [(CategoryInput if classes[0] else NumberInput)(about["target_name"])]
+    classes = encoding.target_classes or [preprocessor.class_names]
     names = [kind.name for kind in (*kinds, *encoding.inputs)]
     layouts = encoding.layouts[:1]  # the one with the targets
     limits.check_file_size(path, limits.MOST_BYTES)
@@ -145,9 +145,9 @@ def _from_table(path: Path, about: About, expected: Expected, options: ReadOptio
     if not known.any():
         raise UsageError(f"No row of {path} has a target. Use bdlrun predict for such rows.")
     values = {name: column[known] for name, column in values.items()}
-    if expected.tokenizer:
+    if preprocessor.tokenizer:
         texts = texts_of(table, columns, encoding.inputs[0].name)[known]
-        features, filled = expected.tokenizer()(texts), dict[str, np.ndarray]()
+        features, filled = preprocessor.tokenizer()(texts), dict[str, np.ndarray]()
     else:
         features, filled = encoding.encode(values)
     if not known.all():

@@ -10,7 +10,7 @@ import numpy as np
 
 from bdlrun import checks
 from bdlrun.core.wording import counted, listed
-from bdlrun.data.new_rows.batch import Batch, Expected, ReadOptions
+from bdlrun.data.new_rows.batch import Batch, ReadOptions, batch_rows
 from bdlrun.data.own.table.cells import Column, as_text, quoted
 from bdlrun.data.own.table.files import open_like
 from bdlrun.data.own.table.fitting import listed_labels, shown
@@ -19,6 +19,7 @@ from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import value_reader
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.columns import CategoryInput, Kind, NumberInput
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings.dataset import HEADER_CHOICES
 
 log = logging.getLogger(__name__)
@@ -38,16 +39,18 @@ def file_options(options: ReadOptions) -> FileOptions:
     )
 
 
-def file_batches(path: Path, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
-    assert expected.encoding is not None
-    names = [column.name for column in expected.encoding.inputs]
-    table = open_like(path, names, bool(expected.encoding.layouts), file_options(options))
-    return table_batches(table, expected, options)
+def file_batches(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
+    assert preprocessor.columns is not None
+    names = [column.name for column in preprocessor.columns.inputs]
+    table = open_like(path, names, bool(preprocessor.columns.layouts), file_options(options))
+    return table_batches(table, preprocessor, options)
 
 
-def table_batches(table: Table, expected: Expected, options: ReadOptions) -> Iterator[Batch]:
+def table_batches(
+    table: Table, preprocessor: Preprocessor, options: ReadOptions
+) -> Iterator[Batch]:
     """Reads the table twice, so that how it is read does not depend on where a batch ends."""
-    encoding, size = expected.encoding, expected.batch_rows
+    encoding, size = preprocessor.columns, batch_rows(preprocessor)
     assert encoding is not None
     table = table.in_order(encoding.layouts)
     kinds, kept = encoding.inputs, kept_positions(table, options)

@@ -7,21 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.core.rows import as_row_weights
+from bdlrun.core.rows import as_array, as_row_weights
 from bdlrun.data.dataset import Dataset, RawDataset, Split
-from bdlrun.data.own.inputs import (
-    arrange_inputs,
-    arrange_token_ids,
-    as_array,
-    is_rearranged,
-    layout_notes,
-)
+from bdlrun.data.own.inputs import arrange_inputs, is_rearranged, layout_notes
 from bdlrun.data.own.targets import encode_targets
 from bdlrun.data.preparation import prepare
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import array_names, existing_file, read_user_arrays
-from bdlrun.data.splitting import set_test_rows_aside
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.preprocessor import Preprocessor, checked_token_ids
 from bdlrun.settings import ArraysSettings
 from bdlrun.settings.schemas import group_from
 
@@ -71,9 +65,10 @@ def dataset_from_arrays(
     if all(columns) and columns[0] != columns[-1]:
         raise UsageError("x_train and x_test have different columns. Give both the same, in order.")
     dataset = _assemble(parts, settings, vocabulary_size, row_weights)
-    dataset = replace(dataset, feature_names=columns[0], source_digest=_digest(parts))
+    dataset = replace(dataset, source_digest=_digest(parts))
+    dataset = dataset.with_preprocessor(feature_names=columns[0])
     if dataset.target_names and hasattr(y_train, "columns"):
-        dataset = replace(dataset, target_names=tuple(map(str, y_train.columns)))
+        dataset = dataset.with_preprocessor(target_names=tuple(map(str, y_train.columns)))
     return prepare(RawDataset(dataset, standardize=settings.standardize), settings)
 
 
@@ -95,7 +90,7 @@ def _assemble(
     inputs = [
         arrange_inputs(part.inputs, part.inputs_name, as_given)
         if vocabulary_size is None
-        else arrange_token_ids(part.inputs, part.inputs_name, vocabulary_size)
+        else checked_token_ids(part.inputs, part.inputs_name, vocabulary_size)
         for part in parts
     ]
     _check_sizes(parts, inputs)
@@ -103,21 +98,19 @@ def _assemble(
     splits = [Split(x, y, np.arange(len(y))) for x, y in zip(inputs, targets.values, strict=True)]
     if row_weights is not None:
         splits[0] = replace(splits[0], weights=as_row_weights(row_weights, len(splits[0])))
-    if len(splits) == 2:
-        train, test = splits
-    else:
-        train, test = set_test_rows_aside(splits[0], targets.task, settings)
     return Dataset(
         name="arrays",
         task=targets.task,
-        train=train,
-        test=test,
-        class_names=targets.class_names,
-        target_names=targets.names,
-        target_classes=targets.classes,
-        vocabulary_size=vocabulary_size,
+        train=splits[0],
+        test=splits[1] if len(splits) == 2 else splits[0].take(slice(0)),
+        preprocessor=Preprocessor(
+            class_names=targets.class_names,
+            target_names=targets.names,
+            target_classes=targets.classes,
+            vocabulary_size=vocabulary_size,
+            as_given=as_given,
+        ),
         notes=targets.notes + layout_notes(parts[0].inputs.shape, as_given),
-        as_given=as_given,
     )
 
 

@@ -3,23 +3,26 @@
 import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from bdlrun.core.wording import counted, listed
-from bdlrun.data.dataset import Dataset, RawDataset, Scaling, Split
+from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.deep_pictures import (
     is_deep,
     read_deep_picture,
     require_all_sixteen_bits,
     white_level,
 )
-from bdlrun.data.pictures import SUFFIXES, Framing, pixels_of, read_picture
+from bdlrun.data.pictures import SUFFIXES, pixels_of, read_picture
 from bdlrun.data.provenance import identify
 from bdlrun.data.reading import files_below
-from bdlrun.data.splitting import set_test_rows_aside
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.framing import Framing
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import ImagesSettings
 
 _SIDE = 64
@@ -38,40 +41,42 @@ def read(settings: ImagesSettings, data_dir: Path) -> RawDataset:
     names = tuple(listings[0])
     _check_classes(folders, names, listings[-1])
     files = [_labelled(listing, names) for listing in listings]
-    if len(files) == 1:
-        files = list(set_test_rows_aside(files[0], "classification", settings))
     changes: Counter[str] = Counter()
-    are_deep = not settings.eight_bits and _are_deep([p for each in files for p in each.inputs[:]])
-    train, test = (
-        Split(_pixels(each.inputs[:], framing, are_deep, changes), each.targets) for each in files
-    )
-    white = white_level(train.inputs.max())
-    # The same for every split of one folder.
+    paths = [path for part in files for path in part.inputs[:]]
+    are_deep = not settings.eight_bits and _are_deep(paths)
+    splits = [
+        replace(part, inputs=_pixels(part.inputs[:], framing, are_deep, changes)) for part in files
+    ]
     listing = "\n".join(
         sorted(
-            f"{part if settings.test_path else ''} {path.parent.name}/{path.name} {zlib.crc32(own)}"
-            for part, (paths, split) in enumerate(zip(files, (train, test), strict=True))
-            for path, own in zip(paths.inputs[:], split.inputs[:], strict=True)
+            f"{part if settings.test_path else ''} {path.parent.name}/{path.name} {zlib.crc32(row)}"
+            for part, (named, split) in enumerate(zip(files, splits, strict=True))
+            for path, row in zip(named.inputs[:], split.inputs[:], strict=True)
         )
     )
+    train, test = splits if len(splits) == 2 else (splits[0], splits[0].take(slice(0)))
     dataset = Dataset(
         name="images",
         task="classification",
         train=train,
         test=test,
-        class_names=names,
-        framing=framing,
-        input_scaling=Scaling(std=np.array(white)),
+        preprocessor=Preprocessor(class_names=names, framing=framing),
         files=(identify(str(folders[0].absolute()), listing.encode(errors="surrogateescape")),),
-        notes=(
-            f"{len(train):,} pictures for training and {len(test):,} for testing, of the classes "
-            f"{listed(map(repr, names))}. Each was scaled to {framing.resize} pixels on its "
-            f"shorter side, and cut to {size} x {size}.",
+    )
+
+    def describe(prepared: Dataset) -> Dataset:
+        white = white_level(prepared.train.inputs.max())
+        if settings.standardize in (False, "targets"):
+            prepared = prepared.with_preprocessor(input_scaling=Scaling(std=np.array(white)))
+        return prepared.with_notes(
+            f"{len(prepared.train):,} pictures for training and {len(prepared.test):,} for "
+            f"testing, of the classes {listed(map(repr, names))}. Each was scaled to "
+            f"{framing.resize} pixels on its shorter side, and cut to {size} x {size}.",
             *([_DEPTH_NOTE.format(white)] if are_deep else []),
             *(f"{counted(count, 'picture')}: {change}." for change, count in changes.items()),
-        ),
-    )
-    return RawDataset(dataset, standardize=settings.standardize)
+        )
+
+    return RawDataset(dataset, settings.standardize, describe=describe)
 
 
 def files_by_class(folder: Path) -> dict[str, list[Path]]:
@@ -118,7 +123,7 @@ def _check_classes(
 
 
 def _labelled(listing: dict[str, list[Path]], names: tuple[str, ...]) -> Split:
-    """With the paths as inputs, so that splitting copies no pixels."""
+    """Its inputs are the paths."""
     paths = [path for files in listing.values() for path in files]
     labels = [names.index(name) for name, files in listing.items() for _ in files]
     return Split(np.array(paths, object), np.array(labels, np.int64))

@@ -1,10 +1,8 @@
 """From a user's array to the layout of `Split.inputs`."""
 
-from numbers import Real
-from typing import Any
-
 import numpy as np
 
+from bdlrun.core.rows import require_finite
 from bdlrun.data.reading import channels_first
 from bdlrun.errors import UsageError
 
@@ -32,40 +30,6 @@ def arrange_inputs(array: np.ndarray, name: str, as_given: bool = False) -> np.n
     return np.ascontiguousarray(array)
 
 
-def arrange_token_ids(array: np.ndarray, name: str, vocabulary_size: int) -> np.ndarray:
-    """Token ids `[rows, length]`, all inside the vocabulary."""
-    if array.dtype.kind not in "iu" or array.ndim != 2 or array.size == 0:
-        raise UsageError(
-            f"{name} holds {array.dtype} of shape {list(array.shape)}. Give token ids as whole "
-            "numbers, [rows, length]."
-        )
-    if array.min() < 0 or array.max() >= vocabulary_size:
-        raise UsageError(
-            f"{name} has token ids from {array.min()} to {array.max()}, outside a vocabulary of "
-            f"{vocabulary_size}. Give ids from 0 to {vocabulary_size - 1}."
-        )
-    return np.ascontiguousarray(array, np.int64)
-
-
-def as_array(values: Any, name: str) -> np.ndarray:
-    """From an array, a tensor on any device, a pandas object or nested lists."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        # NumPy lacks bfloat16.
-        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
-        return np.asarray(values.numpy())
-    try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise UsageError(f"The rows of {name} differ in length. Give them one shape.") from error
-    # pandas hands out text, and columns of mixed types, as Python objects.
-    if array.dtype == object and all(
-        isinstance(item, str | Real | np.bool_) for item in array.flat
-    ):
-        return np.array(array.tolist())
-    return array
-
-
 def is_rearranged(shape: tuple[int, ...]) -> bool:
     """Whether reading an array as images would change it, if it can be read so at all."""
     return len(shape) > 2 and (len(shape) != 4 or _is_channels_last(shape))
@@ -80,20 +44,6 @@ def layout_notes(shape: tuple[int, ...], as_given: bool) -> tuple[str, ...]:
     layout = "with channels last" if _is_channels_last(shape) else "with channels first"
     layout = "of one channel" if len(shape) == 3 else layout
     return (f"Rows of shape {list(shape[1:])} were read as images {layout}.",)
-
-
-def require_finite(array: np.ndarray, name: str, first_row: int = 0) -> None:
-    if array.dtype.kind != "f":
-        return
-    # Networks compute in float32, where a larger number would be infinite.
-    fits = np.abs(array) <= np.finfo(np.float32).max
-    bad_rows = np.flatnonzero(~fits.reshape(len(array), -1).all(axis=1))
-    if bad_rows.size:
-        value = array[~fits].flat[0]
-        raise UsageError(
-            f"{name} has {value} in row {first_row + bad_rows[0]} (counting from 0; rows affected: "
-            f"{bad_rows.size}). Remove those rows, or fill in finite values."
-        )
 
 
 def _is_channels_last(shape: tuple[int, ...]) -> bool:

@@ -18,8 +18,8 @@ from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.own.inputs import is_rearranged
 from bdlrun.data.own.targets import encode_targets
 from bdlrun.data.preparation import prepare
-from bdlrun.data.splitting import set_test_rows_aside
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import ArraysSettings, CustomDataSettings
 
 _AUGMENTED = "The training rows are augmented at random, anew for each batch."
@@ -73,18 +73,17 @@ class LoadedData:
         return prepare(self.raw(settings), settings)
 
     def raw(self, settings: ArraysSettings) -> RawDataset:
-        """Until they are encoded, its inputs are row numbers, with those of the test rows last."""
         if settings.augment != "none":
             raise UsageError("dataset.augment is for arrays. Augment the rows in your Dataset.")
         first, names = self.parts[0], ("the training targets", "the test targets")
         named = [(name, each.targets) for name, each in zip(names, self.parts, strict=False)]
-        targets, count = encode_targets(named, settings.task), len(first.targets)
-        train = Split(np.arange(count), targets.values[0], first.numbers, weights=self.row_weights)
-        if len(self.parts) == 1:
-            train, test = set_test_rows_aside(train, targets.task, settings)
-        else:
-            numbers = self.parts[1].numbers
-            test = Split(count + np.arange(len(numbers)), targets.values[1], numbers)
+        targets = encode_targets(named, settings.task)
+        train, *others = (
+            Split(part.inputs, values, part.numbers)
+            for part, values in zip(self.parts, targets.values, strict=True)
+        )
+        test = others[0] if others else train.take(slice(0))
+        train = replace(train, weights=self.row_weights)
         digest = hashlib.sha256()
         for array in (a for each in self.parts for a in (for_digest(each.inputs), each.targets)):
             digest.update(np.ascontiguousarray(array).data)
@@ -93,43 +92,27 @@ class LoadedData:
             task=targets.task,
             train=train,
             test=test,
-            class_names=targets.class_names,
-            target_names=targets.names,
-            target_classes=targets.classes,
+            preprocessor=Preprocessor(
+                class_names=targets.class_names,
+                target_names=targets.names,
+                target_classes=targets.classes,
+                as_given=is_rearranged(first.inputs.shape),
+                input_parts=first.parts,
+            ),
             notes=targets.notes,
-            as_given=is_rearranged(first.inputs.shape),
-            input_parts=first.parts,
             source_digest=digest.hexdigest(),
         )
-        return RawDataset(dataset, settings.standardize, self._with_inputs)
+        return RawDataset(dataset, settings.standardize, describe=self._with_notes)
 
-    def _with_inputs(self, dataset: Dataset) -> Dataset:
-        count, notes = len(self.parts[0].targets), []
-
-        def filled(split: Split, is_trained_on: bool = False) -> Split:
-            numbers = split.inputs[:]
-            part = int(numbers[0] >= count)
-            inputs, numbers = self.parts[part].inputs, numbers - part * count
-            if not isinstance(inputs, Stream):
-                return replace(
-                    split, inputs=inputs if len(numbers) == len(inputs) else inputs[numbers]
-                )
-            some = inputs.subset(numbers)
-            if inputs.reader.is_random:
-                notes.append(_AUGMENTED if is_trained_on else _ONE_DRAW)
-            return replace(split, inputs=some if is_trained_on else some.held())
-
-        train = filled(dataset.train, is_trained_on=True)
-        if dataset.input_parts:
-            notes.append(
-                f"These inputs reach the model as they are: {described(dataset.input_parts)}."
-            )
-        if isinstance(train.inputs, Stream):
+    def _with_notes(self, dataset: Dataset) -> Dataset:
+        are_random = [
+            isinstance(part.inputs, Stream) and part.inputs.reader.is_random for part in self.parts
+        ]
+        notes = [_AUGMENTED] if are_random[0] else []
+        if parts := dataset.preprocessor.input_parts:
+            notes.append(f"These inputs reach the model as they are: {described(parts)}.")
+        if isinstance(dataset.train.inputs, Stream):
             notes.append("The training rows are not held in memory, but read in each pass.")
-        return replace(
-            dataset,
-            train=train,
-            test=filled(dataset.test) if len(dataset.test) else dataset.test,
-            validation=dataset.validation and filled(dataset.validation),
-            notes=(*dataset.notes, *dict.fromkeys(notes)),
-        )
+        if (are_random[-1] and len(dataset.test)) or (are_random[0] and dataset.validation):
+            notes.append(_ONE_DRAW)
+        return dataset.with_notes(*notes)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bdlrun.core.rows import require_finite
 from bdlrun.data.dataset import Task
-from bdlrun.data.own.inputs import require_finite
 from bdlrun.errors import UsageError
 
 # Beyond this many distinct whole numbers, they are not taken for classes unasked.

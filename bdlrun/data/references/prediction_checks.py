@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from bdlrun.core.rows import require_finite
 from bdlrun.data.dataset import Dataset
-from bdlrun.data.own.inputs import require_finite
 from bdlrun.errors import UsageError
 
 # Admits probabilities that were rounded to three decimals.

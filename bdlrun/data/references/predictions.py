@@ -38,7 +38,7 @@ def read_predictions(path: Path, dataset: Dataset) -> np.ndarray:
 
 
 def _read_several(path: Path, dataset: Dataset) -> np.ndarray:
-    shape = len(dataset.test), dataset.target_count
+    shape = len(dataset.test), dataset.preprocessor.target_count
     values = _read_npz(path, dataset) if path.suffix.lower() == ".npz" else np.empty(0)
     if values.ndim != 3 or values.shape[:2] != shape:
         raise UsageError(

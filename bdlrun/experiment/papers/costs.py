@@ -15,6 +15,7 @@ from bdlrun.data import Dataset, Split
 from bdlrun.data.imdb import TRAIN_ROWS, VOCABULARY_SIZE
 from bdlrun.experiment.assembly import assemble
 from bdlrun.methods import AE, Method
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem import Problem
 from bdlrun.settings import Config
 
@@ -41,8 +42,9 @@ class Shape:
             task="classification" if self.classes else "regression",
             train=split,
             test=split,
-            class_names=tuple(map(str, range(self.classes))),
-            vocabulary_size=words,
+            preprocessor=Preprocessor(
+                class_names=tuple(map(str, range(self.classes))), vocabulary_size=words
+            ),
         )
 
 

@@ -32,7 +32,7 @@ def from_run(run: Result, setup: Setup, label: str) -> Reference:
             "made with the same dataset, split and dataset.seed."
         )
     values = run.stored_predictions()[setup.scorer.values_name]
-    if values.shape[1:-1] != ((dataset.target_count,) if dataset.target_names else ()):
+    if values.shape[1:-1] != ((dataset.preprocessor.target_count,) if dataset.target_names else ()):
         raise UsageError(f"The run {run.folder} has other targets than this one. Choose another.")
     if dataset.class_names and values.shape[-1] != len(dataset.class_names):
         raise UsageError(

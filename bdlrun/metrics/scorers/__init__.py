@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from bdlrun.data.dataset import Scaling
 from bdlrun.likelihoods.base import Likelihood, Several
 from bdlrun.metrics.scorer import Scorer
 from bdlrun.metrics.scorers.classes import ClassScorer
 from bdlrun.metrics.scorers.several import SeveralScorer
 from bdlrun.metrics.scorers.values import ValueScorer
+from bdlrun.preprocessing.scaling import Scaling
 
 _SCORERS: dict[str | None, type[Scorer]] = {
     "classification": ClassScorer,

@@ -12,7 +12,7 @@ _NAMES_LISTED = 12
 
 
 def has_bands(dataset: Dataset) -> bool:
-    is_vector = len(dataset.input_shape) == 1 and dataset.are_inputs_scalable
+    is_vector = len(dataset.input_shape) == 1 and dataset.preprocessor.are_inputs_scalable
     are_held = all(isinstance(each.inputs, np.ndarray) for each in (dataset.train, dataset.test))
     return dataset.task == "regression" and is_vector and are_held
 

@@ -47,7 +47,7 @@ def _of_one_target(
     if dataset.task == "classification":
         if has_targets:
             yield _reliability(predictions, settings.ece_bins)
-        if dataset.are_images:
+        if dataset.preprocessor.are_images:
             yield from _images(predictions, dataset)
         return
     if has_bands(dataset):
@@ -107,7 +107,10 @@ def _against_targets(predictions: dict[str, np.ndarray], dataset: Dataset, share
         f"{which} with the predictive mean and central {percent(share)} interval, noise included. "
         "On the dashed line the mean is exact.",
         regression.predictions_against_targets(
-            targets[rows], predictions["mean"][rows], (low, high), dataset.target_name or "target"
+            targets[rows],
+            predictions["mean"][rows],
+            (low, high),
+            dataset.preprocessor.target_name or "target",
         ),
     )
 
@@ -135,7 +138,7 @@ def _bands(result: Result, dataset: Dataset, along: int, posterior: RunPosterior
         cut.of_mean,
         probability=share,
         input_name=name,
-        target_name=dataset.target_name or "target",
+        target_name=dataset.preprocessor.target_name or "target",
         gap=gap,
         **marks,
     )

@@ -45,15 +45,19 @@ def predictive_slice(
     rows[:, along] = grid
     scorer, outputs = (
         posterior.scorer,
-        some_outputs(posterior, posterior.network.features(rows, dataset.network_inputs)),
+        some_outputs(
+            posterior, posterior.network.features(rows, dataset.preprocessor.scale_inputs)
+        ),
     )
     if isinstance(scorer, SeveralScorer):
-        name = str(dataset.target_name)
+        name = str(dataset.preprocessor.target_name)
         outputs = scorer.outputs_of_target(outputs, list(scorer.by_target).index(name))
         scorer = scorer.by_target[name]
     assert isinstance(scorer, ValueScorer)
     summary = scorer.summary(outputs, probability)
-    means = dataset.target_scaling.undo(scorer.likelihood.distribution(outputs).mean.numpy())
+    means = dataset.preprocessor.target_scaling.undo(
+        scorer.likelihood.distribution(outputs).mean.numpy()
+    )
     low, high = np.quantile(means, ((1 - probability) / 2, (1 + probability) / 2), axis=0)
     return PredictiveSlice(
         grid=grid,

@@ -70,12 +70,12 @@ def prior_panel(problem: Problem, dataset: Dataset, posterior: RunPosterior | No
 
 
 def _first_target(dataset: Dataset) -> str:
-    return next(iter(dataset.target_names), dataset.target_name or "the target")
+    return next(iter(dataset.target_names), dataset.preprocessor.target_name or "the target")
 
 
 def _predicted(likelihood: Likelihood, dataset: Dataset, outputs: Tensor) -> np.ndarray:
     """For the first target: each network's top probability, or its mean in the target's unit."""
-    scaling = dataset.target_scaling.of_column(0)
+    scaling = dataset.preprocessor.target_scaling.of_column(0)
     if isinstance(likelihood, Several):
         outputs = likelihood.by_target(outputs)[..., 0, :]
         likelihood = likelihood.each

@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 
 from bdlrun.core.wording import counted, listed
-from bdlrun.data.dataset import Dataset, Scaling, Split
+from bdlrun.data.dataset import Dataset, Split
 from bdlrun.data.own.table.cells import Column, as_text, key, quoted
 from bdlrun.data.own.table.dates import date_text
 from bdlrun.data.own.table.decisions import override
 from bdlrun.data.own.table.limits import check_encoded_size
 from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import Values, is_missing
-from bdlrun.data.preparation import is_constant, standardize
 from bdlrun.data.splitting import gap_of
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.columns import (
@@ -24,6 +23,7 @@ from bdlrun.preprocessing.columns import (
     NumberInput,
     TableEncoding,
 )
+from bdlrun.preprocessing.scaling import is_constant
 from bdlrun.settings import TableSettings
 
 
@@ -54,16 +54,13 @@ def encode_rows(
     trained = set(np.unique(np.asarray(dataset.train.targets)).tolist())
     if absent := [quoted(name) for i, name in enumerate(dataset.class_names) if i not in trained]:
         notes.append(f"No training row has the class {listed(absent)}.")
-    dataset = replace(_with_inputs(dataset, features), feature_names=names, encoding=encoding)
+    dataset = _with_inputs(dataset, features).with_preprocessor(
+        feature_names=names, encoding=encoding
+    )
     is_number = np.array([isinstance(c, NumberInput) for c in inputs for _ in c.feature_names])
     if gap is not None:
         feature = next(i for i, name in enumerate(names) if name == gap and is_number[i])
         dataset = replace(dataset, gap=gap_of(dataset.test, feature))
-    if settings.standardize:
-        dataset = standardize(dataset, settings.standardize)
-        # Divided by its deviation, a rare category would outweigh every other input.
-        std = np.where(is_number, dataset.input_scaling.std, 1.0)
-        dataset = replace(dataset, input_scaling=Scaling(dataset.input_scaling.mean, std))
     return replace(dataset, notes=(*dataset.notes, *notes, _sizes(dataset, time, settings)))
 
 
@@ -82,11 +79,9 @@ def _with_texts(
 ) -> Dataset:
     """The inputs are the texts themselves, until the model's tokenizer gets them."""
     dataset = _with_inputs(dataset, values[kind.name])
-    if settings.standardize in (True, "targets", "auto"):
-        dataset = standardize(dataset, "targets")
     encoding = TableEncoding((kind,), tuple(settings.missing), layouts)
     notes = (*dataset.notes, f"Text: {quoted(kind.name)}.", _sizes(dataset, time, settings))
-    return replace(dataset, encoding=encoding, notes=notes)
+    return replace(dataset, notes=notes).with_preprocessor(encoding=encoding)
 
 
 def _with_inputs(dataset: Dataset, inputs: np.ndarray) -> Dataset:
@@ -172,9 +167,9 @@ def _sizes(dataset: Dataset, time: Kind | None, settings: TableSettings) -> str:
         how = "dataset.test_share=0"
     elif settings.test_path:
         how = "from dataset.test_path"
-    elif dataset.gap and dataset.encoding:
+    elif dataset.gap and dataset.preprocessor.encoding:
         feature, low, high = dataset.gap
-        kind = [c for c in dataset.encoding.inputs for _ in c.feature_names][feature]
+        kind = [c for c in dataset.preprocessor.encoding.inputs for _ in c.feature_names][feature]
         how = f"where {quoted(kind.name)} is from {shown(kind, low)} to {shown(kind, high)}"
     elif (groups := dataset.test.groups) is not None:
         how = f"all rows of {counted(len(np.unique(groups)), 'group')}"

@@ -28,6 +28,7 @@ from bdlrun.data.reading import existing_file
 from bdlrun.data.splitting import middle_rows, rows_in_share, set_test_rows_aside
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.columns import CategoryInput, Kind, NumberInput
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import TableSettings
 
 
@@ -111,10 +112,12 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
         task=targets.task,
         train=train,
         test=test,
-        class_names=targets.class_names,
-        target_name=None if targets.names else target_names[0],
-        target_names=targets.names,
-        target_classes=targets.classes,
+        preprocessor=Preprocessor(
+            class_names=targets.class_names,
+            target_name=None if targets.names else target_names[0],
+            target_names=targets.names,
+            target_classes=targets.classes,
+        ),
         files=tuple(identify(str(path.absolute()), path) for path in paths),
         notes=(*dict.fromkeys(notes), *targets.notes, *left_out, *about_split),
     )
@@ -137,11 +140,13 @@ def _dataset(files: list[tuple[Table, list[Column]]], settings: TableSettings) -
     def encoded(rows: Dataset) -> Dataset:
         rows = encode(replace(rows, row_parts=_row_parts(rows, parts[0].in_file)))
         classes = tuple(own.class_names for own in each)
-        assert rows.encoding
+        assert rows.preprocessor.encoding
         named = tuple(kinds[: len(target_names)])
-        return replace(rows, encoding=replace(rows.encoding, targets=named, target_classes=classes))
+        return rows.with_preprocessor(
+            encoding=replace(rows.preprocessor.encoding, targets=named, target_classes=classes)
+        )
 
-    return RawDataset(dataset, encode=encoded)
+    return RawDataset(dataset, settings.standardize, encode=encoded)
 
 
 def _split(

@@ -1,0 +1,378 @@
+"""The one object that turns a user's rows into a network's inputs, and its targets back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from bdlrun.core.rows import Rows, as_array, as_numbers, is_frame, require_finite
+from bdlrun.core.streams import Stream
+from bdlrun.core.wording import listed
+from bdlrun.errors import UsageError
+from bdlrun.preprocessing.columns import NumberInput, TableEncoding
+from bdlrun.preprocessing.framing import Framing
+from bdlrun.preprocessing.scaling import Scaling, feature_axis, fit_robust_scaling, fit_scaling
+
+# Tables of results and downloads import this file and do without torch, so the methods that make
+# tensors import it themselves.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bdlrun.core.network.named_inputs import Parts
+    from bdlrun.likelihoods import Likelihood
+
+# Any fixed scale will do for rows that are too many for memory, so it is fitted to so many values.
+_VALUES_TO_SCALE_A_STREAM = 10_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessor:
+    """All that is learned from the training rows before a network sees them.
+
+    Rows pass through two stages. `encode` brings them into their *raw* form: an array of numbers
+    in the user's units, in which a dataset holds them, so that pictures can stay bytes.
+    `scale_inputs` then standardises them. `transform` does both, for any rows that a user gives.
+    """
+
+    # The shape of one raw row. If it is empty, any rows reach the network as they are.
+    input_shape: tuple[int, ...] = ()
+    input_dtype: str = "float32"
+    # The lowest and the highest raw training value, by which pixels on another scale are noticed.
+    input_range: tuple[float, float] | None = None
+    input_scaling: Scaling = field(default_factory=Scaling)
+    # The names of the raw columns. It is empty where they have none.
+    feature_names: tuple[str, ...] = ()
+    # How a table's columns become those features.
+    encoding: TableEncoding | None = None
+    # Whether rows of several dimensions keep the user's layout, and so are not known to be images.
+    as_given: bool = False
+    # How each picture of a folder is scaled and cut.
+    framing: Framing | None = None
+    # This is set where the inputs are token ids, which are never scaled.
+    vocabulary_size: int | None = None
+    # This is set where a row has several inputs. They are packed into one vector, and never scaled.
+    input_parts: "Parts" = ()
+    # Where those inputs are made from text: the tokenizer's digest, and a function that loads it.
+    tokenizer_digest: str | None = None
+    tokenizer: Callable[[], Any] | None = field(default=None, compare=False)
+    # The `dataset` choice of a run. The built-in sets have their own conventions for new files.
+    dataset_kind: str | None = None
+
+    # This is empty for regression.
+    class_names: tuple[str, ...] = ()
+    target_name: str | None = None
+    # This is set where there are several targets: quantities, or labels that are 0 or 1.
+    target_names: tuple[str, ...] = ()
+    # For each of several labels: what the user calls its 0 and its 1.
+    target_classes: tuple[tuple[str, ...], ...] = ()
+    target_scaling: Scaling = field(default_factory=Scaling)
+
+    def fit(
+        self,
+        inputs: Any,
+        targets: np.ndarray | None,
+        weights: np.ndarray | None = None,
+        standardize: bool | str = True,
+    ) -> Self:
+        """Returns a copy that is fitted to the training rows.
+
+        Args:
+            inputs: Raw rows, or a data frame of the columns that `encoding` names.
+            targets: Class numbers, or values in the user's units.
+            weights: Each row's weight in the means and deviations.
+            standardize: True, False, `inputs` or `targets`. The other scaling stays as it is.
+        """
+        fitted = self
+        if self.encoding and is_frame(inputs):
+            encoding = self.encoding.fit(inputs)
+            fitted = replace(fitted, encoding=encoding, feature_names=encoding.feature_names)
+            inputs = fitted.encode(inputs)
+        # Texts have no shape or scale until they are tokenized, and are then fitted again.
+        if inputs.dtype != object:
+            fitted = fitted._fit_inputs(inputs, weights, standardize)
+        if standardize and standardize != "inputs" and targets is not None and not self.class_names:
+            fitted = replace(fitted, target_scaling=fit_scaling(targets, 1, weights))
+        return fitted
+
+    def _fit_inputs(
+        self, inputs: np.ndarray | Stream, weights: np.ndarray | None, standardize: bool | str
+    ) -> Self:
+        fitted = replace(
+            self,
+            input_shape=inputs.shape[1:],
+            input_dtype=inputs.dtype.name,
+            input_range=(float(inputs.min()), float(inputs.max())),
+        )
+        if not (standardize and self.are_inputs_scalable):
+            return fitted
+        scaling = self.input_scaling
+        if standardize != "targets":
+            if isinstance(inputs, Stream):
+                count = max(2, _VALUES_TO_SCALE_A_STREAM * len(inputs) // inputs.size)
+                rows = np.sort(np.random.default_rng([0, 1]).permutation(len(inputs))[:count])
+                inputs, weights = inputs[rows], None if weights is None else weights[rows]
+            scaling = fit_scaling(inputs, feature_axis(inputs) if self.as_given else 1, weights)
+        if self.encoding:
+            # Divided by its deviation, a rare category would outweigh every other input.
+            scaling = Scaling(scaling.mean, np.where(self.encoding.is_number, scaling.std, 1.0))
+        return replace(fitted, input_scaling=scaling)
+
+    def for_likelihood(
+        self,
+        likelihood: "Likelihood",
+        targets: np.ndarray,
+        weights: np.ndarray | None = None,
+        may_be_robust: bool = True,
+    ) -> Self:
+        """Returns a copy with the scale of targets that the likelihood needs, or itself.
+
+        Counts and other bounded targets stay as they are, and heavy tails get a robust scale.
+        """
+        if self.class_names:
+            return self
+        if not likelihood.is_unbounded:
+            return replace(self, target_scaling=Scaling())
+        if may_be_robust and _has_heavy_tails(likelihood):
+            return replace(self, target_scaling=fit_robust_scaling(targets, weights))
+        return self
+
+    @property
+    def target_count(self) -> int:
+        return len(self.target_names) or 1
+
+    @property
+    def are_inputs_scalable(self) -> bool:
+        return self.vocabulary_size is None and not self.input_parts
+
+    @property
+    def are_images(self) -> bool:
+        return len(self.input_shape) == 3 and not self.as_given
+
+    @property
+    def takes_text(self) -> bool:
+        return self.dataset_kind == "imdb" or self.tokenizer_digest is not None
+
+    @property
+    def columns(self) -> TableEncoding | None:
+        """How the columns of a new table are read. It is None where the inputs have no names."""
+        if self.encoding or not self.feature_names:
+            return self.encoding
+        return TableEncoding(tuple(map(NumberInput, self.feature_names)))
+
+    def transform(self, rows: Any, like: "Tensor") -> Any:
+        """Makes the network's inputs, on the device and in the precision of `like`.
+
+        Args:
+            rows: An array, a tensor, a data frame, a list of texts, or several inputs in a tuple or
+                a dict. The result is differentiable in a tensor.
+            like: A tensor of the network's.
+
+        Returns:
+            A tensor, or a dict of tensors for several inputs.
+        """
+        import torch
+
+        from bdlrun.core.devices import precise
+        from bdlrun.core.network.named_inputs import like_parts
+
+        if self.tokenizer and _are_texts(rows):
+            texts = [rows] if isinstance(rows, str) else list(rows)
+            return torch.from_numpy(self.tokenizer()(texts)).to(like)
+        if self.input_parts:
+            return like_parts(rows, self.input_parts, like)
+        is_scaled = bool(self.input_shape) and self.vocabulary_size is None
+        if not isinstance(rows, torch.Tensor):
+            raw = self.encode(rows)
+            # The network saw float32, so only a posterior that was converted gets more digits.
+            dtype = np.float64 if like.dtype == torch.float64 else np.float32
+            values = torch.from_numpy(self.scale_inputs(raw, dtype) if is_scaled else raw.copy())
+        elif is_scaled:
+            # This is `Scaling.apply` in torch's own operations, which autograd and export follow.
+            scaling, precision = self.input_scaling, precise(rows.new_zeros(()))
+            mean, std = (torch.tensor(value).to(precision) for value in (scaling.mean, scaling.std))
+            values = (precise(self.laid_out(rows)) - mean) / std
+        else:
+            values = self.laid_out(rows)
+        return values.to(like if values.is_floating_point() else like.device)
+
+    def encode(self, rows: Any) -> np.ndarray:
+        """Brings rows into their raw form. A data frame's columns are matched by name."""
+        if is_frame(rows) and self.feature_names:
+            rows = self._features_of(rows)
+        if not self.input_shape:
+            return as_numbers(rows, "inputs")
+        return self.checked(self.laid_out(as_array(rows, "the input")), "The input")
+
+    def scale_inputs(self, raw: np.ndarray, dtype: Any = np.float32) -> np.ndarray:
+        """Turns raw rows into what the network sees."""
+        if self.vocabulary_size is not None:
+            return raw.astype(np.int64)
+        # An overflow shows in the outputs, where the message can say more about it.
+        with np.errstate(over="ignore"):
+            return self.input_scaling.apply(raw, dtype)
+
+    def scale_targets(self, targets: np.ndarray) -> np.ndarray:
+        """Gives class numbers, or standardised values. `target_scaling.undo` is the way back."""
+        if self.class_names:
+            return targets.astype(np.int64)
+        return self.target_scaling.apply(targets, np.float64)
+
+    def training_rows(self, raw: np.ndarray | Stream, targets: np.ndarray, **about: Any) -> Rows:
+        """Gives the rows as a problem takes them. `about` has their groups, times and weights."""
+        scaling = self.input_scaling
+        return Rows(
+            raw,
+            self.scale_targets(targets),
+            self.scale_inputs,
+            byte_scaling=(scaling.mean, scaling.std) if raw.dtype == np.uint8 else None,
+            parts=self.input_parts,
+            **about,
+        )
+
+    @property
+    def layouts(self) -> dict[tuple[int, ...], bool]:
+        """The shapes in which a row may come, and whether each has its channels last."""
+        shape = self.input_shape
+        if not self.are_images:
+            return {shape: False} | ({(): False} if shape == (1,) else {})
+        channels, height, width = shape
+        grey = {(height, width): False, (height * width,): False} if channels == 1 else {}
+        return {(height, width, channels): True} | grey | {shape: False}
+
+    def laid_out(self, rows: Any) -> Any:
+        """Brings an array or a tensor into the layout of the training rows."""
+        if not (shape := self.input_shape):
+            return rows
+        given = tuple(rows.shape)
+        if len(given) > len(shape) and given[-len(shape) :] == shape:
+            return rows
+        if not given or given[1:] not in self.layouts:
+            raise UsageError(
+                f"The input has shape {list(given)}, but the posterior was fitted to rows of shape "
+                f"{list(shape)}. Give one or more such rows."
+            )
+        has_channels_last = self.layouts[given[1:]]
+        return rows.swapaxes(1, 3).swapaxes(2, 3) if has_channels_last else rows.reshape(-1, *shape)
+
+    def checked(self, raw: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
+        """Refuses values that the network cannot take. `name` and `first_row` are for messages."""
+        if self.vocabulary_size is not None:
+            return checked_token_ids(raw, name, self.vocabulary_size)
+        if raw.dtype.kind not in "biuf":
+            raise UsageError(f"{name} holds {raw.dtype}, not real numbers. Encode it as numbers.")
+        require_finite(raw, name, first_row)
+        return np.ascontiguousarray(raw)
+
+    def _features_of(self, frame: Any) -> Any:
+        names, wanted = list(map(str, frame.columns)), list(self.feature_names)
+        if self.encoding and {column.name for column in self.encoding.inputs} <= set(names):
+            return self.encoding.transform(frame)
+        if names == wanted:
+            return frame
+        if missing := [repr(name) for name in wanted if name not in names]:
+            raise UsageError(
+                f"The data frame has no column {listed(missing)}. Give it the columns that the "
+                f"posterior was fitted to: {listed(map(repr, wanted), 30)}."
+            )
+        if repeated := {
+            repr(name) for name in wanted if names.count(name) * wanted.count(name) > 1
+        }:
+            raise UsageError(
+                f"Several columns are named {listed(sorted(repeated))}, so they cannot be matched "
+                "by name. Give the same columns as in training, in the same order."
+            )
+        return frame.iloc[:, [names.index(name) for name in wanted]]
+
+    def of_target(self, index: int) -> Self:
+        """Returns it as if only this one of several targets had been named."""
+        return replace(
+            self,
+            class_names=self.target_classes[index] if self.target_classes else self.class_names,
+            target_scaling=self.target_scaling.of_column(index),
+            target_name=self.target_names[index],
+            target_names=(),
+            target_classes=(),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Gives values that JSON can hold. Their keys are part of the stored formats."""
+        scalings = {"input_scaling": self.input_scaling, "target_scaling": self.target_scaling}
+        return {
+            "dataset": self.dataset_kind,
+            "input_shape": self.input_shape,
+            "input_dtype": self.input_dtype,
+            "input_range": self.input_range,
+            "feature_names": self.feature_names,
+            "table": self.encoding and asdict(self.encoding),
+            "as_given": self.as_given,
+            "framing": self.framing,
+            "vocabulary_size": self.vocabulary_size,
+            "input_parts": self.input_parts,
+            "tokenizer": self.tokenizer_digest,
+            "class_names": self.class_names,
+            "target_name": self.target_name,
+            "target_names": self.target_names,
+            "target_classes": self.target_classes,
+        } | {
+            name: {"mean": scaling.mean.tolist(), "std": scaling.std.tolist()}
+            for name, scaling in scalings.items()
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`. Other keys are passed over."""
+        from bdlrun.core.network.named_inputs import stored_parts
+
+        def scaling(name: str) -> Scaling:
+            return Scaling(np.array(stored[name]["mean"]), np.array(stored[name]["std"]))
+
+        return cls(
+            dataset_kind=stored["dataset"],
+            input_shape=tuple(stored["input_shape"]),
+            input_dtype=stored["input_dtype"],
+            input_range=stored["input_range"] and tuple(stored["input_range"]),
+            input_scaling=scaling("input_scaling"),
+            feature_names=tuple(stored["feature_names"]),
+            encoding=stored["table"] and TableEncoding.from_dict(stored["table"]),
+            as_given=stored["as_given"],
+            framing=stored["framing"] and Framing(*stored["framing"]),
+            vocabulary_size=stored["vocabulary_size"],
+            input_parts=stored_parts(stored["input_parts"]),
+            tokenizer_digest=stored["tokenizer"],
+            class_names=tuple(stored["class_names"]),
+            target_name=stored["target_name"],
+            target_names=tuple(stored["target_names"]),
+            target_classes=tuple(map(tuple, stored["target_classes"])),
+            target_scaling=scaling("target_scaling"),
+        )
+
+
+def checked_token_ids(array: np.ndarray, name: str, vocabulary_size: int) -> np.ndarray:
+    """Returns token ids `[rows, length]` that are all inside the vocabulary."""
+    if array.dtype.kind not in "iu" or array.ndim != 2 or array.size == 0:
+        raise UsageError(
+            f"{name} holds {array.dtype} of shape {list(array.shape)}. Give token ids as whole "
+            "numbers, [rows, length]."
+        )
+    if array.min() < 0 or array.max() >= vocabulary_size:
+        raise UsageError(
+            f"{name} has token ids from {array.min()} to {array.max()}, outside a vocabulary of "
+            f"{vocabulary_size}. Give ids from 0 to {vocabulary_size - 1}."
+        )
+    return np.ascontiguousarray(array, np.int64)
+
+
+def _are_texts(rows: Any) -> bool:
+    return not isinstance(rows, Mapping) and all(isinstance(row, str) for row in rows)
+
+
+def _has_heavy_tails(likelihood: "Likelihood") -> bool:
+    """Whether its log-density falls, far from the mean, at under a fifth of a Gaussian's rate."""
+    import torch
+
+    single, deviations = likelihood.of_one_target, 100.0
+    noise = single.distribution(torch.zeros(1, single.outputs))
+    far = noise.mean + noise.stddev * deviations * torch.tensor([[-1.0], [1.0]])
+    fall = noise.log_prob(noise.mean) - noise.log_prob(far)
+    return bool((fall < deviations**2 / 2 / 5).any())
