@@ -11,7 +11,7 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (6, 3, 32, 32), np.uint8)
 def like(inputs, name="cifar10", **fields):
     rows = Split(inputs, None)
     return Dataset(name=name, task="classification", train=rows, test=rows).with_preprocessor(
-        **fields
+        input_shape=inputs.shape[1:], **fields
     )
 
 

@@ -58,7 +58,9 @@ def test_nothing_fitted_sees_validation_or_test_rows(tmp_path, houses):
     assert second.preprocessor.encoding == first.preprocessor.encoding
     np.testing.assert_array_equal(second.train.inputs, first.train.inputs)
     for name in ("input_scaling", "target_scaling"):
-        np.testing.assert_equal(asdict(getattr(second.preprocessor, name)), asdict(getattr(first.preprocessor, name)))
+        np.testing.assert_equal(
+            asdict(getattr(second.preprocessor, name)), asdict(getattr(first.preprocessor, name))
+        )
     areas = [row[2] for row in ROWS if row[5] in first.train.targets and row[2] != ""]
     assert first.preprocessor.encoding.inputs[0].fill == np.median(areas)
     # An unseen town is the average one, which centring turns into zeros.

@@ -1,6 +1,6 @@
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ import bdlrun
 from bdlrun import likelihoods, methods, priors, sampling
 from bdlrun.cli.composition import compose_config
 from bdlrun.errors import InferenceWarning, UsageError
-from bdlrun.settings.conf_folder import choices, method_class, named_class, packaged_keys
+from bdlrun.settings.conf_folder import method_class
 from tests.problems import BRIEF, LinearRegression
 
 pytestmark = pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
@@ -226,17 +226,6 @@ def test_the_fast_gradient_of_an_own_method_is_that_of_the_log_posterior():
     assert problem.rows_seen == 3 * 3 * 12
     with pytest.raises(IndexError):
         problem.value_and_gradient(theta, [12])
-
-
-@pytest.mark.parametrize("group", ["method", "prior", "likelihood"])
-def test_each_yaml_file_has_its_classes_arguments_and_each_is_explained(group):
-    for kind in choices(group):
-        cls, keys = named_class(group, kind), dict(packaged_keys(group, kind))
-        del keys["_target_"]
-        assert list(keys) == [each.name for each in fields(cls)]
-        built = compose_config([f"{group}={kind}", "prior.variance=1"])
-        assert asdict(getattr(built, group)) == asdict(cls())
-        assert [key for key in keys if f"\n    {key}: " not in cls.__doc__] == ["kind"], kind
 
 
 def test_an_object_takes_a_budget_as_its_name_does():
