@@ -42,4 +42,5 @@ class StoppedError(BdlrunError):
 
 
 def described(error: Exception) -> str:
+    """The error's message, after the name of its type if it is not one of bdlrun's."""
     return str(error) if isinstance(error, BdlrunError) else f"{type(error).__name__}: {error}"

@@ -9,7 +9,7 @@ from bdlrun.settings import data_folder
 from bdlrun.settings.dataset import OWN_KINDS
 
 _FOLDER_KEY = "data_dir="
-_KINDS = [kind for kind in DATASET_KINDS if kind not in OWN_KINDS]
+_BUILT_IN = [kind for kind in DATASET_KINDS if kind not in OWN_KINDS]
 
 
 def main(arguments: list[str]) -> int:
@@ -20,14 +20,14 @@ def main(arguments: list[str]) -> int:
         "sweep on machines that have no network. Files that are in place are left alone.",
         epilog="data_dir defaults to $BDLRUN_DATA, else ~/.cache/bdlrun.",
     )
-    parser.add_argument("words", nargs="+", metavar="DATASET", help=", ".join(_KINDS))
+    parser.add_argument("words", nargs="+", metavar="DATASET", help=", ".join(_BUILT_IN))
     words = parser.parse_args(arguments).words
     folders = [word.removeprefix(_FOLDER_KEY) for word in words if word.startswith(_FOLDER_KEY)]
     kinds = [word.removeprefix("dataset=") for word in words if not word.startswith(_FOLDER_KEY)]
     if not kinds:
-        raise UsageError(f"No dataset is named. Give one or more of {', '.join(_KINDS)}.")
+        raise UsageError(f"No dataset is named. Give one or more of {', '.join(_BUILT_IN)}.")
     for kind in kinds:
-        checks.one_of("dataset", kind, _KINDS)
+        checks.one_of("dataset", kind, _BUILT_IN)
 
     data_dir = data_folder(folders[-1] if folders else None)
     for kind in dict.fromkeys(kinds):

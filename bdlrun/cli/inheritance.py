@@ -69,7 +69,10 @@ def inherited_values(
 def inherited_overrides(
     folder: str | Path, overrides: Sequence[str], leave: Collection[str] = ()
 ) -> list[str]:
-    from bdlrun.cli.text_keys import in_quotes
+    import re
+
+    def in_quotes(text: str) -> str:
+        return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
 
     def literal(value: Any) -> str:
         if isinstance(value, list):

@@ -12,8 +12,10 @@ from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from bdlrun.cli import composition, sweep
+from bdlrun.cli import hydra_store, sweep
+from bdlrun.cli.composition import compose_config, continued_values, explained_errors, to_config
 from bdlrun.cli.messages import show_messages
+from bdlrun.cli.overrides import for_hydra, parse
 from bdlrun.errors import BdlrunError, UsageError
 from bdlrun.settings import Config
 from bdlrun.settings.conf_folder import CONF
@@ -28,7 +30,7 @@ def launch(arguments: list[str]) -> int:
     """Makes the run or the sweep that the arguments describe, and returns the exit status."""
     if any(map(_needs_hydras_application, arguments)):
         return hand_over(arguments).exit_status
-    _run_alone(composition.compose_config(arguments))
+    _run_alone(compose_config(arguments))
     return 0
 
 
@@ -37,28 +39,28 @@ def _needs_hydras_application(argument: str) -> bool:
     return argument.lstrip("+").startswith(("-", "launcher=", "hydra")) or "${hydra:" in argument
 
 
-def hand_over(arguments: list[str], with_table: bool = True) -> sweep.Outcome:
+def hand_over(arguments: list[str], with_table: bool = True) -> sweep.Sweep:
     """Lets Hydra's application carry out the command. It calls `job` for each run."""
     flags, overrides = _split(arguments)
-    overrides = composition.for_hydra(overrides)
-    given = {override.key_or_group: override for override in composition.parse(overrides)}
+    overrides = for_hydra(overrides)
+    given = {override.key_or_group: override for override in parse(overrides)}
     _check_run_dir(given)
     if any(flag.partition("=")[0] in _PRINTING_FLAGS for flag in flags):
-        composition.register_defaults()
+        hydra_store.register_defaults()
     else:
         _check_launcher(given)
-        composition.register_schemas()
-    overrides = [*composition.register_values(composition.continued_values(overrides)), *overrides]
+        hydra_store.register_schemas()
+    overrides = [*hydra_store.register_values(continued_values(overrides)), *overrides]
     # Hydra reads sys.argv, and unless asked for the full error prints it in its own way.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     sweep.pass_on_visible_gpus()
     original_arguments, sys.argv = sys.argv, ["bdlrun", *overrides, *flags]
     try:
-        with sweep.summarised(with_table) as outcome, composition.explained_errors(overrides):
+        with sweep.summarised(with_table) as launched, explained_errors(overrides):
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
     finally:
         sys.argv = original_arguments
-    return outcome
+    return launched
 
 
 def job(composed: DictConfig) -> float:
@@ -68,7 +70,7 @@ def job(composed: DictConfig) -> float:
     if hydra_config.mode == RunMode.MULTIRUN:
         return sweep.run_job(composed, hydra_config)
     try:
-        return _run_alone(composition.to_config(composed))
+        return _run_alone(to_config(composed))
     except BdlrunError as error:
         raise sweep.PastHydra from error
 

@@ -1,16 +1,18 @@
 """The `bdlrun` command."""
 
 import os
+import signal
 import sys
 from importlib import import_module
 from pathlib import Path
 
-from bdlrun.cli.messages import INTERRUPTED, show_messages
+from bdlrun.cli.messages import show_messages
 from bdlrun.core.atomic_files import UNWRITABLE, cannot_write
 from bdlrun.errors import BdlrunError
+from bdlrun.settings.conf_folder import choices
 from bdlrun.version import __version__
 
-# Each is a module beside this one with a function `main(arguments) -> exit status`.
+# Each command is a module beside this one with a function `main(arguments) -> exit status`.
 COMMANDS = (
     "fetch",
     "resume",
@@ -23,13 +25,52 @@ COMMANDS = (
     "suite",
     "export",
 )
+_GROUPS_IN_HELP = ("method", "dataset", "model", "prior", "likelihood", "experiment", "launcher")
+_HELP = """\
+bdlrun: how close does an affordable method get to a network's true posterior, and at what cost?
+
+Usage
+  bdlrun [KEY=VALUE ...]          make a run, resume it, or show it again
+  bdlrun -m KEY=A,B ...           a sweep: a run for each combination, then one table
+  bdlrun resume RUN               go on with a stopped run of any release, in its folder
+  bdlrun compare [KEY=VALUE ...]  all methods at one budget: a ranked table and cost curves
+  bdlrun suite [--methods A,B]    the same on ten small problems whose posteriors are known
+  bdlrun predict RUN INPUT        a stored posterior on new inputs
+  bdlrun score FILE [KEY=VALUE]   a run, or another tool's predictions, against a reference
+  bdlrun score RUN --on FILE      a stored posterior on other labelled rows
+  bdlrun export RUN --out F.nc    the chains for ArviZ
+  bdlrun table DIR...             runs side by side
+  bdlrun pool RUN... --out DIR    several runs as one posterior
+  bdlrun paper [NAME]             regenerate a table or figure of the papers
+  bdlrun fetch DATASET...         download ahead of a sweep
+
+Examples
+  bdlrun                          SAE on digits, scored against HMC; needs no network
+  bdlrun method=gibbs dataset=mnist
+  bdlrun method=sae dataset=dermamnist method.budget=200
+  bdlrun dataset=table dataset.path=houses.csv dataset.target=price
+  bdlrun -m method=ae,sae seed=0,1,2
+
+Choices (the model, prior and settings follow the dataset unless you set them)
+{groups}
+
+Common keys
+  seed=0  prior.variance=V  method.budget=PASSES  method.sweeps=N  dataset.train_size=ROWS
+  reference=auto|none|published|hmc|checked|PATH  device=auto|cpu|cuda|cuda:N|mps    threads=N
+  data_dir=DIR  run_dir=DIR  restart=true  continue_from=RUN
+
+Add --cfg job to any run to see all of its keys and values. --hydra-help lists Hydra's own flags.
+Exit status: 0 on success, 2 for a mistake in the command or its input, 1 otherwise."""
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Carries out a command line, and returns the exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     show_messages()
     try:
-        status = (_divided if _is_under_torchrun() else _dispatch)(arguments)
+        status = (
+            _dispatch_in_first_process(arguments) if _is_under_torchrun() else _dispatch(arguments)
+        )
         sys.stdout.flush()
         return status
     except BdlrunError as error:
@@ -38,7 +79,7 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         notes = getattr(stop, "__notes__", ["The same command does what is missing."])
         print("bdlrun: stopped.", *notes, file=sys.stderr)
-        return INTERRUPTED
+        return 128 + signal.SIGINT
     except OSError as error:
         if error.errno in UNWRITABLE:
             failure = cannot_write(Path(error.filename or "standard output"), error)
@@ -54,7 +95,8 @@ def _is_under_torchrun() -> bool:
     return "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
-def _divided(arguments: list[str]) -> int:
+def _dispatch_in_first_process(arguments: list[str]) -> int:
+    """The other processes of torchrun only compute their part of each gradient."""
     from bdlrun.backends.processes import joined
     from bdlrun.experiment.division import help_the_first
 
@@ -69,13 +111,12 @@ def _dispatch(arguments: list[str]) -> int:
     if arguments and arguments[0] in COMMANDS:
         return import_module(f"bdlrun.cli.{arguments[0]}").main(arguments[1:])
     if {"-h", "--help"} & set(arguments):
-        from bdlrun.cli.help import help_text
-
-        print(help_text())
+        groups = [f"  {group:<11} {', '.join(choices(group))}" for group in _GROUPS_IN_HELP]
+        print(_HELP.format(groups="\n".join(groups)))
         return 0
     if "--version" in arguments:
         print(f"bdlrun {__version__}")
         return 0
-    from bdlrun.cli.launch import launch
+    from bdlrun.cli.launch import launch  # imports Hydra, which the answers above need not wait for
 
     return launch(arguments)

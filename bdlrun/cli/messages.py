@@ -3,8 +3,6 @@
 import logging
 import sys
 
-INTERRUPTED = 130
-
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -15,6 +13,7 @@ class _Messages(logging.Handler):
 
 
 def show_messages() -> None:
+    """Prints what the library logs. It may be called again, as each job of a sweep does."""
     logger = logging.getLogger("bdlrun")
     if not any(isinstance(handler, _Messages) for handler in logger.handlers):
         logger.addHandler(_Messages(logging.INFO))

@@ -3,6 +3,7 @@
 Each job leaves `job.json` in its own folder of the sweep, and the table is made from those.
 """
 
+import itertools
 import json
 import math
 import multiprocessing
@@ -17,57 +18,68 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from filelock import FileLock, Timeout
 from hydra.conf import HydraConf
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from bdlrun.cli.composition import explained_errors, to_config
 from bdlrun.core.atomic_files import UNWRITABLE, cannot_write
-from bdlrun.errors import BdlrunError, StoppedError, described
+from bdlrun.errors import BdlrunError, StoppedError, UsageError, described
 from bdlrun.runs.files import write_json
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.signals import handling
 
-# In the sweep's folder, it tells the jobs that have not started to stay so.
+# While this file is in the sweep's folder, no further job starts.
 _STOP_FILE = ".stopped"
-_VISIBLE_GPUS, _LAUNCHERS_GPUS = "CUDA_VISIBLE_DEVICES", "BDLRUN_LAUNCHERS_GPUS"
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+# This variable carries the launching process's visible GPUs to the jobs, as JSON.
+_LAUNCHERS_GPUS = "BDLRUN_LAUNCHERS_GPUS"
 
 
 @dataclass
-class Outcome:
+class Sweep:
+    """What the launching process knows of a sweep. The folder stays None for a single run."""
+
     folder: Path | None = None
     exit_status: int = 0
     cleanup: ExitStack = field(default_factory=ExitStack)
 
 
-# Empty in a launcher's worker processes.
-_outcomes: list[Outcome] = []
+# The sweeps that this process is launching. The list is empty in a launcher's workers.
+_launched: list[Sweep] = []
 
 
 class PastHydra(BaseException):
-    """Carries its cause. Hydra would add a message of its own, or start the next job."""
+    """Carries an error, as its cause, out of Hydra.
+
+    Hydra catches an `Exception`, and would add a message of its own or start the next job.
+    """
 
 
 class SweepStart(Callback):
     """Hydra returns nothing from a sweep, so this is how its folder becomes known."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        outcome = _outcomes[-1]
-        outcome.folder = Path(config.hydra.sweep.dir)
-        _forget_earlier_sweep(outcome.folder)
+        sweep = _launched[-1]
+        sweep.folder = Path(config.hydra.sweep.dir)
+        _forget_earlier_sweep(sweep.folder)
         if _workers(config.hydra) > 1:
-            outcome.cleanup.enter_context(_letting_workers_save(outcome, outcome.folder))
+            sweep.cleanup.enter_context(_letting_workers_save(sweep, sweep.folder))
 
 
 def objective(metrics: Mapping[str, float]) -> float:
-    """Never a score on the test labels, which must not steer a search."""
+    """The value that a sweeper minimises. Scores on the test labels must never steer a search."""
     names = ("teacher_kl", "val_nll", "w1", "total_variation")
     return next((metrics[name] for name in names if name in metrics), math.nan)
 
 
 def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
-    folder, overrides = Path(hydra_config.runtime.output_dir), list(hydra_config.overrides.task)
-    path, record = folder / "job.json", {"overrides": overrides, "pid": os.getpid()}
+    """Makes one run of a sweep. A failure is recorded and not raised, so the others go on."""
+    folder = Path(hydra_config.runtime.output_dir)
+    path = folder / "job.json"
+    overrides = list(hydra_config.overrides.task)
+    record = {"overrides": overrides, "pid": os.getpid()}
     is_requeued = path.exists()
     stopped = record | {"error": "The job was stopped."}
     if (folder.parent / _STOP_FILE).exists():
@@ -81,23 +93,24 @@ def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
                 config = to_config(composed)
 
             from bdlrun.experiment import run
-            from bdlrun.runs.gpu_places import least_used_gpu
 
             # A requeued job has had its restart: another would delete the work so far.
             restart = config.restart and not is_requeued
-            threads = config.threads or _share_of_cores(hydra_config)
+            threads = config.threads or _threads_of_a_worker(hydra_config)
             spread = least_used_gpu(config.device, folder.parent)
             with spread if config.spread_gpus else nullcontext(config.device) as device:
                 result = run(replace(config, device=device, restart=restart, threads=threads))
     except (StoppedError, KeyboardInterrupt) as error:
         write_json(path, stopped)
-        if _outcomes:
+        if _launched:
             raise PastHydra from error
-        return math.inf  # had a worker raised, joblib would kill the others before they save
+        # If a worker raised the error, joblib would kill the others before they have saved.
+        return math.inf
     except Exception as error:
         message = described(error)
         failure = {"error": message, "exit_status": getattr(error, "exit_status", 1)}
-        if all(job.error != message for job in sweep_jobs(folder.parent)):  # once for all its seeds
+        # A failure that several seeds share is printed only once.
+        if all(job.error != message for job in sweep_jobs(folder.parent)):
             print(f"Job {folder.name} failed: {message}", file=sys.stderr)
         write_json(path, record | failure | {"traceback": traceback.format_exc()})
         return math.inf
@@ -106,43 +119,41 @@ def run_job(composed: DictConfig, hydra_config: HydraConf) -> float:
 
 
 @contextmanager
-def summarised(with_table: bool = True) -> Iterator[Outcome]:
-    """If a sweep is made inside, end it with its table, also when its launcher breaks down."""
-    _outcomes.append(outcome := Outcome())
+def summarised(with_table: bool = True) -> Iterator[Sweep]:
+    """Ends a sweep that is made inside with its table, even if its launcher breaks down."""
+    _launched.append(sweep := Sweep())
     try:
-        with outcome.cleanup:
-            yield outcome
+        with sweep.cleanup:
+            yield sweep
     except PastHydra as stop:
         raise stop.__cause__ or stop from None
     except Exception as error:
-        if outcome.folder is None or isinstance(error, BdlrunError):
+        if sweep.folder is None or isinstance(error, BdlrunError):
             raise
-        if (
-            isinstance(error, OSError)
-            and not sweep_jobs(outcome.folder)
-            and error.errno in UNWRITABLE
-        ):
-            raise cannot_write(outcome.folder, error) from error
+        has_started = bool(sweep_jobs(sweep.folder))
+        if isinstance(error, OSError) and error.errno in UNWRITABLE and not has_started:
+            raise cannot_write(sweep.folder, error) from error
         print(
             f"The launcher failed: {type(error).__name__}: {error}\nJobs on a cluster may still be "
             "running. When they have ended, the same command does what is missing.",
             file=sys.stderr,
         )
-        outcome.exit_status = outcome.exit_status or 1
+        sweep.exit_status = sweep.exit_status or 1
     finally:
-        _outcomes.pop()
-    if outcome.folder is not None and with_table:
-        status = _summarise(outcome.folder)
-        outcome.exit_status = outcome.exit_status or status
+        _launched.pop()
+    if sweep.folder is not None and with_table:
+        status = _summarise(sweep.folder)
+        sweep.exit_status = sweep.exit_status or status
 
 
 def _forget_earlier_sweep(folder: Path) -> None:
-    """With a fixed `hydra.sweep.dir`, its jobs would pass for this sweep's."""
+    """With a fixed `hydra.sweep.dir`, an earlier sweep's jobs would pass for this one's."""
     for path in (*folder.glob("*/job.json"), folder / _STOP_FILE):
         path.unlink(missing_ok=True)
 
 
 def _summarise(folder: Path) -> int:
+    """Prints the sweep's table and its failures, and returns the exit status."""
     from bdlrun.reporting.tables.showing import show_comparison
     from bdlrun.runs.result import Result
     from bdlrun.runs.search import failures_by_method
@@ -160,12 +171,37 @@ def _summarise(folder: Path) -> int:
     return min((job.exit_status for job in failed), default=0)
 
 
+@contextmanager
+def least_used_gpu(device: str, sweep_folder: Path) -> Iterator[str]:
+    """Reserves the GPU that has the fewest of the sweep's jobs, and yields its name.
+
+    A job locks the first free one of numbered files, and the numbers go round the GPUs.
+    """
+    from bdlrun.core.devices import usable_gpus  # imports torch
+
+    gpus = usable_gpus()
+    if not gpus or device not in ("auto", "cuda"):
+        raise UsageError(
+            f"spread_gpus=true needs device=auto or cuda, and a GPU; torch sees {len(gpus)}. "
+            "Leave spread_gpus out."
+        )
+    with ExitStack() as held:
+        for place in itertools.count():
+            try:
+                held.enter_context(FileLock(sweep_folder / f".gpu-place-{place}", timeout=0))
+            except Timeout:
+                continue
+            yield f"cuda:{gpus[place % len(gpus)]}"
+            return
+
+
 def pass_on_visible_gpus() -> None:
+    """Notes the visible GPUs in the environment, for `_restore_visible_gpus` in each job."""
     os.environ[_LAUNCHERS_GPUS] = json.dumps(os.environ.get(_VISIBLE_GPUS))
 
 
 def _restore_visible_gpus(hydra_config: HydraConf) -> None:
-    """Submitit's local jobs are shown no GPU unless they ask for a number of them."""
+    """Shows a local submitit job the launcher's GPUs, which submitit hides unless asked."""
     launcher = hydra_config.launcher
     if launcher._target_.endswith("LocalLauncher") and not launcher.gpus_per_node:
         del os.environ[_VISIBLE_GPUS]
@@ -181,8 +217,8 @@ def _workers(hydra_config: HydraConf) -> int:
     return effective_n_jobs(launcher.n_jobs) if "n_jobs" in launcher else 1
 
 
-def _share_of_cores(hydra_config: HydraConf) -> int | None:
-    """Joblib would let each worker have all the threads that OMP_NUM_THREADS names."""
+def _threads_of_a_worker(hydra_config: HydraConf) -> int | None:
+    """Divides the cores, since joblib lets each worker have all that OMP_NUM_THREADS names."""
     if (workers := _workers(hydra_config)) == 1:
         return None
     from joblib import cpu_count
@@ -203,13 +239,16 @@ def _sigterm_as_error() -> Iterator[None]:
 
 
 @contextmanager
-def _letting_workers_save(outcome: Outcome, folder: Path) -> Iterator[None]:
-    """Left alone, joblib kills its workers on Ctrl-C and abandons them on SIGTERM."""
+def _letting_workers_save(sweep: Sweep, folder: Path) -> Iterator[None]:
+    """Passes a signal on to the busy workers, so that they save.
+
+    Left alone, joblib kills its workers on Ctrl-C and abandons them on SIGTERM.
+    """
 
     def stop(number: int, _: FrameType | None) -> None:
-        if outcome.exit_status:
+        if sweep.exit_status:  # a second signal does not wait
             raise KeyboardInterrupt
-        outcome.exit_status = 128 + number
+        sweep.exit_status = 128 + number
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _STOP_FILE).touch()
         print("Stopping when the jobs have saved. The same command resumes.", file=sys.stderr)

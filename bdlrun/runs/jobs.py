@@ -8,12 +8,15 @@ from bdlrun.runs.files import read_json
 
 @dataclass(frozen=True)
 class Job:
+    """One job of a sweep, as its `job.json` describes it."""
+
     path: Path
     overrides: list[str]
     pid: int
     has_ended: bool
-    # None unless the job succeeded. The error and the exit status are for that case.
+    # The run's folder, or None unless the job succeeded.
     run: Path | None
+    # These two mean something only if there is no run.
     error: str
     exit_status: int
 
@@ -32,5 +35,6 @@ def _read_job(path: Path) -> Job:
 
 
 def sweep_jobs(sweep_folder: Path) -> list[Job]:
+    """The jobs that have started, in the order of their numbers."""
     paths = sorted(sweep_folder.glob("*/job.json"), key=lambda path: (len(str(path)), path))
     return [_read_job(path) for path in paths]

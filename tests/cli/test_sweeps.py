@@ -21,7 +21,6 @@ from bdlrun.cli import sweep
 from bdlrun.cli.main import main
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.files import read_csv
-from bdlrun.runs.gpu_places import least_used_gpu
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.result import Result
 from tests.runs import conftest
@@ -161,7 +160,7 @@ def test_jobs_fill_every_gpu_before_they_share_one(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_90"])
-    place = partial(least_used_gpu, "auto", tmp_path)
+    place = partial(sweep.least_used_gpu, "auto", tmp_path)
     with ExitStack() as running:
         with place() as first:
             devices = [first, running.enter_context(place()), running.enter_context(place())]

@@ -7,7 +7,7 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from bdlrun.cli.composition import compose_config
-from bdlrun.cli.text_keys import as_typed
+from bdlrun.cli.overrides import as_typed
 
 TABLE = ["dataset=table", "dataset.path=t.csv", "dataset.target=y"]
 TEXTS = [
