@@ -1,18 +1,15 @@
-"""`bdlrun resume`."""
+"""`bdlrun resume`: going on with a stopped run."""
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-
-from bdlrun.cli.composition import explained_errors, for_hydra
+from bdlrun.cli.composition import for_hydra, parse
 from bdlrun.errors import UsageError
-from bdlrun.runs.finished import has_finished
-from bdlrun.runs.result import Result
+from bdlrun.runs.result import Result, has_finished
 
-# All other keys that a resumed run takes are text, such as paths.
+# These keys are checked here. All others that a resumed run takes are text, such as paths.
 _TYPES: dict[str, Any] = {
     "threads": int | None,
     "checkpoint_seconds": int | float,
@@ -48,11 +45,10 @@ def main(arguments: list[str]) -> int:
 
 
 def values_of(overrides: Sequence[str]) -> dict[str, Any]:
+    """Returns the value of each KEY=VALUE, by its key."""
     overrides = for_hydra(overrides)
-    with explained_errors(overrides):
-        parsed = OverridesParser.create().parse_overrides(list(overrides))
     values = {}
-    for typed, override in zip(overrides, parsed, strict=True):
+    for typed, override in zip(overrides, parse(overrides), strict=True):
         key, value = override.key_or_group, override.value()
         if override.is_sweep_override() or not isinstance(value, _TYPES.get(key, object)):
             raise UsageError(f"{typed} has the wrong type. See bdlrun --cfg job for its default.")

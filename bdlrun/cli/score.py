@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from bdlrun.cli.composition import compose_config
-from bdlrun.cli.inheritance import inherited_overrides
+from bdlrun.cli.inheritance import inherited_values
 from bdlrun.cli.predict import add_posterior_options
 from bdlrun.core.wording import flaw_of, labelled
 from bdlrun.errors import UsageError
@@ -40,12 +40,13 @@ def main(arguments: list[str]) -> int:
         )
     if options.on:
         return _on_other_rows(path, options)
+    inherited = {}
     if path.is_dir():
-        inherited = inherited_overrides(
-            path, overrides, leave=("method", "precision", "ood", "shifts")
-        )
-        overrides = [each for each in inherited if each != "reference='none'"] + overrides
-    config = compose_config(overrides)
+        leave = ("method", "precision", "ood", "shifts")
+        inherited = inherited_values(path, overrides, leave=leave)
+        if inherited.get("reference") == "none":  # Scoring it afterwards asks for one.
+            del inherited["reference"]
+    config = compose_config(overrides, inherited)
 
     from bdlrun.experiment.scoring import score
 

@@ -1,154 +1,205 @@
-"""One run in its folder: draws -> predictive -> metrics."""
+"""One process's work on a run in its folder: first the draws, and then the outputs.
+
+A reference comes in here only as finished predictions. So our own HMC reference can itself be made
+of runs that go through this module.
+"""
 
 import logging
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from bdlrun.core.devices import repeatable
-from bdlrun.core.precision import lacks_hardware_for
+from bdlrun.core.devices import lacks_hardware_for, repeatable
 from bdlrun.core.remarks import Remark, filed
 from bdlrun.core.wording import is_valid_sampler
+from bdlrun.data import Reference
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.division import divide
 from bdlrun.experiment.learning import prior_table
-from bdlrun.experiment.location import ReferenceChoice
 from bdlrun.experiment.resources import require_room_for_method
+from bdlrun.methods.base import Report
 from bdlrun.methods.loop import showing_progress
 from bdlrun.methods.tempering import tempering_notes
 from bdlrun.runs.assessment import Assessment
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import continued_state, final_state
-from bdlrun.runs.driver import Driver, window_starts
-from bdlrun.runs.evaluator import Evaluation, Evaluator
+from bdlrun.runs.driver import Driver, RunState, window_starts
+from bdlrun.runs.evaluator import Evaluator
 from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.outputs import write_outputs
-from bdlrun.runs.record import describe_attempt
+from bdlrun.runs.record import describe_attempt, version_warnings
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import describe_posterior, finish_posterior
-from bdlrun.runs.versions import version_warnings
 from bdlrun.sampling import slower_routes
 from bdlrun.settings import Config
 
 log = logging.getLogger(__name__)
 
-_TOLD_AT_ONCE = ("accuracy", "rmse", "nll", "coverage", "val_nll")
+# A judge takes a reference, and returns the distances of a run's predictions from it.
+Judge = Callable[[Reference], dict[str, float]]
+
+# These scores need no reference, so the user is told them before the wait for one.
+_EARLY_SCORES = ("accuracy", "rmse", "nll", "coverage", "val_nll")
 
 
-def infer(
-    config: Config,
-    setup: Setup,
-    reference: ReferenceChoice,
-    folder: RunFolder,
-    label: str | None = None,
-    wait: bool = False,
-) -> Result:
-    """`label` names it in messages. With `wait`, it waits for a process that has begun it."""
-    with repeatable(setup.problem.device) as lacking:
-        return _infer(config, setup, reference, folder, label, wait, lacking)
+@dataclass
+class Attempt:
+    """The work on a run whose folder is claimed. Call `sample`, and then `write_outputs`."""
+
+    config: Config
+    setup: Setup
+    folder: RunFolder
+    driver: Driver
+    # The name of the run in messages.
+    label: str
+    # The finished run that this one lengthens.
+    earlier: Result | None
+    version_warnings: list[Remark]
+    # Torch adds each operation to this list that it cannot repeat bit for bit.
+    unrepeatable_operations: list[str]
+
+    state: RunState = field(init=False)
+    assessment: Assessment = field(init=False)
+    report: Report = field(init=False)
+
+    def sample(self, reference: Reference | None = None, awaits_reference: bool = False) -> None:
+        """Takes the method's remaining steps, and stores the posterior.
+
+        Args:
+            reference: What the points of the cost curve are judged against as they come.
+            awaits_reference: Whether to keep those points for a reference that is made later.
+        """
+        config, setup, driver = self.config, self.setup, self.driver
+        problem, plan, path = setup.problem, driver.plan, self.folder.path
+        slow_precision = lacks_hardware_for(config.precision, problem.device)
+        for text in filter(None, (*plan.warnings, slow_precision)):
+            log.warning(text)
+        self.assessment = Assessment(
+            setup.scorer,
+            setup.dataset,
+            reference,
+            config.evaluation,
+            config.seed,
+            path,
+            awaits_reference,
+        )
+        log.info("%s on %s (%s): %s", self.label, problem.device, plan.execution, path)
+        self.state = driver.resumed_state() or self._first_state()
+        with showing_progress(self.label, plan, self.state.progress.work) as show:
+            driver.run(self.state, self.assessment, show)
+
+        self.report = driver.method.report(self.state.method)
+        if learned := setup.learned_prior:
+            self.report.metrics.update(learned.cost)
+            self.report.tables["prior"] = prior_table(learned, setup.dataset.feature_names)
+        description = describe_posterior(problem, setup.dataset, config) | {
+            "method": config.method.kind,
+            "probe": asdict(setup.probe) if setup.probe else None,
+            "interval": config.evaluation.interval,
+            "valid_sampler": is_valid_sampler(self.report.metrics),
+        }
+        finish_posterior(path, self.state.store, description, self.state.progress.draws)
+
+    def judge(self) -> Judge:
+        """Returns the judge of the draws. It logs their scores, as a reference may take minutes."""
+        predictions = self.assessment.predictions(self.state.evaluation)
+        scores = self.assessment.running_metrics(self.state.evaluation, predictions)
+        if known := [f"{name} {scores[name]:.4g}" for name in _EARLY_SCORES if name in scores]:
+            log.info("%s has finished, with %s.", self.label, ", ".join(known))
+        return self.assessment.judging(predictions)
+
+    def write_outputs(
+        self, reference: Reference | None = None, reference_notes: Sequence[Remark] = ()
+    ) -> None:
+        """Scores the draws, writes the run's files, and marks it as finished."""
+        plan = self.driver.plan
+        remarks = [
+            *self.setup.remarks,
+            *filed("note", "run", slower_routes(self.setup.problem)),
+            *filed("note", "method", tempering_notes(self.driver.method)),
+            *filed("note", "reference", reference_notes),
+            *filed("warning", "method", self.version_warnings),
+            *filed("warning", "run", map(_unrepeatable_warning, self.unrepeatable_operations)),
+        ]
+        self.folder.record["thin"] = plan.thin
+        assessment = replace(self.assessment, reference=reference)
+        starts = window_starts(plan, self.config.evaluation.chain_lengths)
+        write_outputs(self.folder, self.state, assessment, self.report, starts, remarks)
+
+    def _first_state(self) -> RunState:
+        if self.earlier:
+            return continued_state(self.earlier, self.driver)
+        return self.driver.fresh_state()
 
 
-def _infer(
-    config: Config,
-    setup: Setup,
-    reference: ReferenceChoice,
-    folder: RunFolder,
-    label: str | None,
-    wait: bool,
-    lacking: list[str],
-) -> Result:
-    problem, kind, lengths = setup.problem, config.method.kind, config.evaluation.chain_lengths
-    earlier = _continued(config, folder)
-    versions = [each.record["identity"]["method_version"] for each in (folder, earlier) if each]
+@contextmanager
+def attempt_at(
+    config: Config, setup: Setup, folder: RunFolder, label: str | None = None, wait: bool = False
+) -> Iterator[Attempt | None]:
+    """Claims the folder and records what happens in it. Yields None if the run has finished.
+
+    Args:
+        config: The run's settings.
+        setup: The run's problem.
+        folder: The run's folder.
+        label: The name of the run in messages, if it is not the method's name.
+        wait: Whether to wait for another process that has the folder, or to raise `BusyError`.
+    """
+    earlier, kind = _continued_run(config, folder), config.method.kind
+    versions = [run.record["identity"]["method_version"] for run in (folder, earlier) if run]
     outdated = version_warnings(kind, versions)
     if not config.restart and folder.is_finished():
         for warning in outdated:
             log.warning(warning.text)
-        return Result.load(folder.path)
+        yield None
+        return
+    device = setup.problem.device
+    with repeatable(device) as unrepeatable:
+        # The method is bound first, so that settings which it refuses leave no folder behind.
+        driver = _driver(config, setup, folder.path)
+        with folder.claimed(wait):
+            if config.restart and folder.holds_a_run():
+                # Nothing is deleted until all that the new run starts from has been seen to work.
+                if earlier:
+                    final_state(earlier)
+                driver.method.step(driver.method.init())
+                folder.clear()
+            if folder.is_finished():  # The process that was waited for has finished it.
+                yield None
+                return
+            with folder.recording(asdict(config), describe_attempt(device, driver.plan.execution)):
+                label = label or str(getattr(config.method, "name", kind))
+                yield Attempt(config, setup, folder, driver, label, earlier, outdated, unrepeatable)
+
+
+def _driver(config: Config, setup: Setup, folder: Path) -> Driver:
+    problem, evaluation = setup.problem, config.evaluation
     require_room_for_method(config.method, problem, len(setup.dataset.test))
-    if config.restart:  # nothing is deleted for a run whose reference cannot be made
-        reference.get(lambda _: {})
     problem.precision = config.precision
     divide(config, problem)
     method = config.method.bind(problem, config.seed)
-    plan, size = method.plan, config.evaluation.mixture_size
     evaluator = Evaluator(
-        problem, setup.dataset, setup.scorer, setup.ood_inputs, setup.teacher, size
+        problem,
+        setup.dataset,
+        setup.scorer,
+        setup.ood_inputs,
+        setup.teacher,
+        evaluation.mixture_size,
     )
-    driver = Driver(
+    return Driver(
         method,
         evaluator,
-        folder.path,
-        lengths,
+        folder,
+        evaluation.chain_lengths,
         config.posterior.max_bytes,
         config.checkpoint_seconds,
     )
 
-    with folder.claimed(wait):
-        if config.restart and (folder.path / "run.json").exists():
-            # Nothing is deleted until all that the new run starts from has been seen to work.
-            if earlier:
-                final_state(earlier)
-            method.step(method.init())
-            folder.clear()
-        if folder.is_finished():  # by the process that was waited for
-            return Result.load(folder.path)
-        with folder.recording(asdict(config), describe_attempt(problem.device, plan.execution)):
-            slow = lacks_hardware_for(config.precision, problem.device)
-            for text in filter(None, (*plan.warnings, slow)):
-                log.warning(text)
-            assessment = Assessment(
-                setup.scorer,
-                setup.dataset,
-                None if reference.is_own else reference.get(lambda _: {}),
-                config.evaluation,
-                config.seed,
-                folder.path,
-                awaits_reference=reference.is_own,
-            )
-            label = label or getattr(config.method, "name", kind)
-            log.info("%s on %s (%s): %s", label, problem.device, plan.execution, folder.path)
-            state = driver.resumed_state()
-            state = state or (continued_state(earlier, driver) if earlier else driver.fresh_state())
-            with showing_progress(label, plan, state.progress.work) as show:
-                driver.run(state, assessment, show)
 
-            report = method.report(state.method)
-            if learned := setup.learned_prior:
-                report.metrics.update(learned.cost)
-                report.tables["prior"] = prior_table(learned, setup.dataset.feature_names)
-            description = describe_posterior(problem, setup.dataset, config) | {
-                "method": kind,
-                "probe": asdict(setup.probe) if setup.probe else None,
-                "interval": config.evaluation.interval,
-                "valid_sampler": is_valid_sampler(report.metrics),
-            }
-            finish_posterior(folder.path, state.store, description, state.progress.draws)
-            if reference.is_own:
-                assessment = _with_reference(assessment, state.evaluation, reference, label)
-            remarks = setup.remarks + filed("note", "run", slower_routes(problem))
-            remarks += filed("note", "method", tempering_notes(method))
-            remarks += filed("note", "reference", reference.notes)
-            remarks += filed("warning", "method", outdated)
-            remarks += filed("warning", "run", map(_unrepeatable, lacking))
-            folder.record["thin"] = plan.thin
-            write_outputs(folder, state, assessment, report, window_starts(plan, lengths), remarks)
-    return Result.load(folder.path)
-
-
-def _with_reference(
-    assessment: Assessment, evaluation: Evaluation, choice: ReferenceChoice, label: str
-) -> Assessment:
-    """The run's own scores are told first, since its reference may take minutes."""
-    predictions = assessment.predictions(evaluation)
-    scores = assessment.running_metrics(evaluation, predictions)
-    if known := [f"{name} {scores[name]:.4g}" for name in _TOLD_AT_ONCE if name in scores]:
-        log.info("%s has finished, with %s.", label, ", ".join(known))
-    return replace(assessment, reference=choice.get(assessment.judging(predictions)))
-
-
-def _continued(config: Config, folder: RunFolder) -> Result | None:
-    """The run that this one lengthens. From its first checkpoint on, it can do without."""
+def _continued_run(config: Config, folder: RunFolder) -> Result | None:
+    """Returns the run that this one lengthens. Once this one has a checkpoint, that may be gone."""
     if not config.continue_from:
         return None
     if not Path(config.continue_from).expanduser().exists() and Checkpoints(folder.path).exist():
@@ -162,7 +213,7 @@ def _continued(config: Config, folder: RunFolder) -> Result | None:
     return earlier
 
 
-def _unrepeatable(operation: str) -> Remark:
+def _unrepeatable_warning(operation: str) -> Remark:
     text = (
         f"Torch has no repeatable form of this on the device: {operation}. So the same command, or "
         "a resumed run, may give other bits. For equal ones, use device=cpu."

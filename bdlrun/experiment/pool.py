@@ -25,20 +25,18 @@ from bdlrun.runs.driver import Progress, RunState
 from bdlrun.runs.evaluator import Evaluation
 from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.formats import FORMAT_VERSION
-from bdlrun.runs.identity import LATER_DIGESTS, Identity, differences, digest, rows_digest
+from bdlrun.runs.identity import Identity, differences, digest, rows_digest
 from bdlrun.runs.outputs import write_outputs
-from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.rebuilding import stored_scorer
-from bdlrun.runs.record import describe_attempt
+from bdlrun.runs.record import describe_attempt, version_warnings
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import PosteriorWriter, StoreState, finish_posterior, stored_preprocessor
 from bdlrun.runs.stored_draws import StoredDraws
-from bdlrun.runs.versions import version_warnings
 from bdlrun.settings import Config, data_folder
 from bdlrun.settings.conf_folder import method_class
 
-# The pool has its own.
-_OWN_KEYS = (
+# The members may differ in these keys of the identity, for which the pool has its own values.
+_KEYS_OF_THE_POOL = (
     "seed",
     "method_version",
     "continued_from",
@@ -51,8 +49,8 @@ _OWN_KEYS = (
 def pool(
     runs: Sequence[Result], config: Config, out_folder: Path, trust_code: bool = False
 ) -> Result:
-    """`config` is the first run's, with the user's choices for the pool."""
-    _check_members(runs, trust_code)
+    """Joins the runs in `out_folder`. `config` is the first run's, with the pool's own choices."""
+    _check_members(runs)
     if (factory := getattr(config.dataset, "factory", None)) and not trust_code:
         raise UsageError(
             f"The runs get their data by importing and running {factory}. If you trust that code, "
@@ -81,10 +79,13 @@ def pool(
 def _join(
     runs: Sequence[Result], config: Config, dataset: Dataset, folder: RunFolder, trust_code: bool
 ) -> None:
-    reference = _scored(runs).reference()
-    about = StoredDraws(runs[0].folder).description
-    scorer = stored_scorer(runs[0].folder, about, None, trust_code)
-    dataset = with_shifts(dataset, config.shifts, stored_preprocessor(about), scorer.likelihood)
+    """Writes the pool's folder, as if it were one run with the chains of all the members."""
+    reference = _with_best_reference(runs).reference()
+    description = StoredDraws(runs[0].folder).description
+    scorer = stored_scorer(runs[0].folder, description, None, trust_code)
+    dataset = with_shifts(
+        dataset, config.shifts, stored_preprocessor(description), scorer.likelihood
+    )
     for name, rows in dataset.shifts.items():
         if rows_digest(rows) != runs[0].record["identity"][f"shifts.{name}"]:
             raise UsageError(f"{config.shifts[name]} has changed since the runs. Restore it.")
@@ -100,33 +101,28 @@ def _join(
     attempt = describe_attempt(torch.device("cpu"), "pooling")
     with folder.claimed():
         if config.restart:
-            for run in runs:  # nothing is deleted until the members' draws have been read
+            for run in runs:  # Nothing is deleted until the members' draws have been read.
                 deque(StoredDraws(run.folder).draws(), maxlen=0)
             folder.clear()
         with folder.recording(asdict(config), attempt):
             store = _store_draws(runs, config.posterior.max_bytes, folder.path)
             evaluation = Evaluation.joined(parts, Checkpoints(folder.path).folder)
             state = RunState(None, evaluation, store, progress)
-            Checkpoints(folder.path).save(state)  # so that the pool can be pooled in turn
+            Checkpoints(folder.path).save(state)  # This lets the pool be pooled in turn.
             why_none = [] if reference else runs[0].remarks("note", "reference")
             remarks = filed("note", "reference", why_none)
-            remarks += [each for each in runs[0].record["remarks"] if each["source"] == "model"]
+            remarks += [note for note in runs[0].record["remarks"] if note["source"] == "model"]
             write_outputs(folder, state, assessment, _report(runs, config.method.kind), {}, remarks)
 
 
-def _check_members(runs: Sequence[Result], trust_code: bool) -> None:
+def _check_members(runs: Sequence[Result]) -> None:
     if len(runs) < 2:
         raise UsageError("A pool takes two runs or more. Name their folders.")
     for first, second in combinations(runs, 2):
-        targets = [_target(first), _target(second)]
-        if not all(target["reference"] for target in targets):
-            targets = [target | {"reference": None} for target in targets]
-        if ("model_code" in targets[0]) != ("model_code" in targets[1]):
-            targets = [target | {"model_code": None, "model_digest": None} for target in targets]
-        for key in LATER_DIGESTS:
-            if not all(key in target for target in targets):
-                targets = [target | {key: None} for target in targets]
-        if changes := differences(*targets):
+        identities = [_what_must_agree(first), _what_must_agree(second)]
+        if not all(identity["reference"] for identity in identities):
+            identities = [identity | {"reference": None} for identity in identities]
+        if changes := differences(*identities):
             raise UsageError(
                 f"{first.folder} (there) and {second.folder} (here) do not belong together:\n  "
                 + "\n  ".join(changes)
@@ -138,78 +134,81 @@ def _check_members(runs: Sequence[Result], trust_code: bool) -> None:
                 f"{first.folder} and {second.folder} both hold the draws of seed {min(shared)}, "
                 "which would count twice. Leave one of them out."
             )
-    if len({"model_code" in run.record["identity"] for run in runs}) > 1:
-        # Format 1 has another kind of digest, so each run is checked against the network itself.
-        for run in runs:
-            _ = RunPosterior(run.folder, trust_code=trust_code).network
 
 
-def _amounts(identity: Identity) -> list[str]:
-    # Whether arrival takes extra passes follows from the length, so it may differ as that does.
+def _what_must_agree(run: Result) -> Identity:
+    """Returns the part of a run's identity that it must share with the other members."""
+    identity = run.record["identity"]
+    free_keys = (*_amount_keys(identity), *_KEYS_OF_THE_POOL)
+    shared = {key: value for key, value in identity.items() if key not in free_keys}
+    if run.has_own_reference:  # Its length may differ, since the pool takes the best one.
+        shared["reference"] = f"our own HMC at temperature {run.config.temperature_of_reference:g}"
+    return shared
+
+
+def _amount_keys(identity: Identity) -> list[str]:
+    """Returns the method's keys that say how much it does, and not what it targets."""
+    # Whether the warm start takes extra passes follows from the length, so it may differ too.
     names = (*method_class(identity["method.kind"]).amount_keys, "arrival")
     return [f"method.{name}" for name in names]
 
 
-def _target(run: Result) -> Identity:
-    identity = run.record["identity"]
-    target = {k: v for k, v in identity.items() if k not in (*_amounts(identity), *_OWN_KEYS)}
-    # Our own HMC differs by release and length. The pool is scored against the best of them.
-    if str(identity["reference"]).startswith(("hmc:", "checked:")):
-        target["reference"] = f"our own HMC at temperature {run.config.temperature_of_reference:g}"
-    return target
-
-
-def _scored(runs: Sequence[Result]) -> Result:
-    """The member whose reference the pool is scored against: the newest, and the longest."""
+def _with_best_reference(runs: Sequence[Result]) -> Result:
+    """Returns the member whose reference the pool is scored against."""
     return max(
         runs,
         key=lambda run: (
             bool(run.record["reference"]),
-            run.record["hmc_version"],
+            not run.is_scored_by_samples,
             run.metrics.get("reference_passes", 0),
         ),
     )
 
 
 def _record(runs: Sequence[Result], config: Config) -> dict[str, Any]:
-    identities = [run.record["identity"] for run in runs]
-    identity = identities[0] | {
+    """Returns the first member's record, with the pool's own identity."""
+    members = [run.record["identity"] for run in runs]
+    identity = members[0] | {
         "seed": sorted(seed for run in runs for seed in run.seeds),
         "posterior.max_bytes": config.posterior.max_bytes,
         "evaluation.chain_lengths": [],
-        "reference": _scored(runs).record["identity"]["reference"],
+        "reference": _with_best_reference(runs).record["identity"]["reference"],
         "continued_from": None,
-        "method_version": min(each["method_version"] for each in identities),
+        "method_version": min(member["method_version"] for member in members),
         "pooled_from": sorted(run.record["id"] for run in runs),
     }
-    for key in _amounts(identity):
-        if any(key in each for each in identities):
-            identity[key] = _distinct([each.get(key) for each in identities])
-    own = {"format_version": FORMAT_VERSION, "id": digest(identity), "identity": identity}
-    own["hmc_version"] = _scored(runs).record["hmc_version"]
-    return runs[0].record | own | {"status": "running", "attempts": []}
+    for key in _amount_keys(identity):
+        if any(key in member for member in members):
+            identity[key] = _distinct([member.get(key) for member in members])
+    return runs[0].record | {
+        "format_version": FORMAT_VERSION,
+        "status": "running",
+        "id": digest(identity),
+        "identity": identity,
+        "attempts": [],
+    }
 
 
 def _distinct(values: list[Any]) -> Any:
-    """The common value, or a list of them. A member that is a pool may bring a list."""
+    """Returns the common value, or a list of the values. A member that is a pool may have lists."""
     lists = (value if isinstance(value, list) else [value] for value in values)
     distinct = list(dict.fromkeys(item for items in lists for item in items))
     return distinct if len(distinct) > 1 else distinct[0]
 
 
 def _store_draws(runs: Sequence[Result], max_bytes: int, folder: Path) -> StoreState:
-    """The same share of every run's draws, so that the runs weigh as they do in the metrics."""
+    """Stores the same fraction of every run's draws, so that they weigh as in the metrics."""
     made = [int(run.metrics["draws"]) for run in runs]
     method = method_class(runs[0].record["identity"]["method.kind"])
-    room = max_bytes // (
-        4 * runs[0].record["parameters"] * (2 if getattr(method, "is_linearised", False) else 1)
-    )
-    shares = [
-        Fraction(int(run.metrics["stored_draws"]), n) for run, n in zip(runs, made, strict=True)
+    # A draw is a vector of float32. A linearised one is stored with its centre.
+    vectors = 2 if getattr(method, "is_linearised", False) else 1
+    room = max_bytes // (4 * runs[0].record["parameters"] * vectors)
+    stored_fractions = [
+        Fraction(int(run.metrics["stored_draws"]), int(run.metrics["draws"])) for run in runs
     ]
-    share = min(Fraction(room, sum(made)), *shares)
+    fraction = min(Fraction(room, sum(made)), *stored_fractions)
     # Rounding the running total keeps the sum within the room.
-    ends = [0, *(math.floor(share * total) for total in accumulate(made))]
+    ends = [0, *(math.floor(fraction * total) for total in accumulate(made))]
     state = StoreState(stride=1, chains=sum(run.record["chains"] for run in runs))
     writer, first_chain = PosteriorWriter(folder, state), 0
     for run, (start, end) in zip(runs, pairwise(ends), strict=True):
@@ -221,40 +220,43 @@ def _store_draws(runs: Sequence[Result], max_bytes: int, folder: Path) -> StoreS
     return state
 
 
-def _evenly_spread(posterior: StoredDraws, count: int) -> Iterator[Draws]:
-    """`count` of the stored draws, evenly over the chains and along each."""
+def _evenly_spread(stored: StoredDraws, count: int) -> Iterator[Draws]:
+    """Yields `count` of the stored draws, evenly spread over the chains and along each."""
     if not count:
         return
-    labels = sorted(label for draws in posterior.draws() for label in _labels(draws))
-    chosen = {labels[(2 * i + 1) * len(labels) // (2 * count)] for i in range(count)}
-    for draws in posterior.draws():
-        yield draws.take([i for i, label in enumerate(_labels(draws)) if label in chosen])
+    places = sorted(place for draws in stored.draws() for place in _places(draws))
+    chosen = {places[(2 * i + 1) * len(places) // (2 * count)] for i in range(count)}
+    for draws in stored.draws():
+        yield draws.take([i for i, place in enumerate(_places(draws)) if place in chosen])
 
 
-def _labels(draws: Draws) -> Iterator[tuple[int, int]]:
+def _places(draws: Draws) -> Iterator[tuple[int, int]]:
+    """Yields each draw's chain, and its index in that chain."""
     return zip(draws.chains, draws.indices, strict=True)
 
 
 def _report(runs: Sequence[Result], kind: str) -> Report:
+    """Joins what the method reported of each member."""
+    method = method_class(kind)
     metrics = {
         name: sum(run.metrics[name] for run in runs)
-        for name in method_class(kind).summed_metrics
+        for name in method.summed_metrics
         if all(name in run.metrics for run in runs)
     }
     if not all(is_valid_sampler(run.metrics) for run in runs):
         metrics["valid_sampler"] = 0
-    notes, warnings = (
-        [each for run in runs for each in run.remarks(level, "method")]
-        for level in ("note", "warning")
-    )
-    rows = [row for run in runs for row in run.table("chains")]
-    tables, chains = {}, [row | {"chain": chain} for chain, row in enumerate(rows)]
-    if own := method_class(kind).report_of_chains(chains):
-        metrics |= own.metrics
-        tables, notes, warnings = own.tables, [*own.notes], [*own.warnings]
-        warnings += [w for run in runs for w in run.remarks("warning") if w.code == "not_arrived"]
     if arrivals := [run.metrics["arrived"] for run in runs if "arrived" in run.metrics]:
         metrics["arrived"] = min(arrivals)
+    notes = [note for run in runs for note in run.remarks("note", "method")]
+    warnings = [warning for run in runs for warning in run.remarks("warning", "method")]
+    tables = {}
+    rows = [row for run in runs for row in run.table("chains")]
+    chains = [row | {"chain": number} for number, row in enumerate(rows)]
+    if joint := method.report_of_chains(chains):
+        # The method has judged all the chains together, which replaces its remarks on each run.
+        metrics |= joint.metrics
+        tables, notes = joint.tables, [*joint.notes]
+        warnings = [*joint.warnings, *(w for w in warnings if w.code == "not_arrived")]
     versions = (run.record["identity"]["method_version"] for run in runs)
     about = "This is a pool of runs. Every draw weighs the same, and the cost is their sum."
     return Report(

@@ -1,5 +1,6 @@
 """Going on with a stopped run of any release, from what its folder holds."""
 
+import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,26 +8,45 @@ from typing import Any
 from bdlrun.errors import UsageError
 from bdlrun.experiment import complete, computing
 from bdlrun.experiment.assembly import Setup, assemble
-from bdlrun.experiment.location import ReferenceChoice, run_identity
-from bdlrun.experiment.references.choice import reference_of
-from bdlrun.experiment.stored_problem import as_stored, reproduces
+from bdlrun.experiment.identification import (
+    identity_as_stored,
+    reproduces_checkpoint,
+    run_identity,
+)
+from bdlrun.experiment.references.choice import ReferenceChoice, reference_to_go_on_with
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.files import read_record, read_settings
 from bdlrun.runs.folder import RunFolder, resume_command
 from bdlrun.runs.formats import FORMAT_VERSION
-from bdlrun.runs.identity import CIRCUMSTANCES, CODE_DIGESTS, Identity, differences, problem_part
+from bdlrun.runs.identity import CIRCUMSTANCES, CODE_DIGESTS, Identity, differences
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 from bdlrun.settings.config import IN_MEMORY, KEYS_THAT_NAME_CODE, code_named_by, objects_needed
 from bdlrun.settings.schemas import config_from, with_values
 
+log = logging.getLogger(__name__)
+
+# These keys of the identity are checked separately, or may differ when a run is resumed.
+_NOT_DATA_OR_SETTINGS = {
+    "reference",
+    "continued_from",
+    "method_version",
+    "method.name",
+    *CODE_DIGESTS,
+    *KEYS_THAT_NAME_CODE,
+}
+
 
 def stored_config(
     folder: Path, changes: Mapping[str, Any], trust_code: bool, objects: Collection[str] = ()
 ) -> Config:
-    """The run's settings, with `changes` to where its files are and how it is computed.
+    """Returns the settings with which the run goes on.
 
-    `objects` names the arguments that are given in Python.
+    Args:
+        folder: The run's folder.
+        changes: New values, by dotted key, for where its files are and how it is computed.
+        trust_code: Whether the code that the stored settings name may be imported.
+        objects: The names of the arguments that are given as Python objects.
     """
     for key in changes.keys() - set(KEYS_THAT_NAME_CODE):
         if not {key, key.partition(".")[0]} & set(CIRCUMSTANCES):
@@ -35,13 +55,14 @@ def stored_config(
                 f"make a new run. These can be given: {', '.join(CIRCUMSTANCES)}."
             )
     settings, record = read_settings(folder), read_record(folder)
-    is_scored = record["identity"]["reference"] is not None
-    if not is_scored and changes.get("reference", "none") != "none":
+    has_reference = record["identity"]["reference"] is not None
+    if not has_reference and changes.get("reference", "none") != "none":
         raise UsageError(
             f"{folder} was begun without a reference. Resume it so, and then judge it with "
             f"bdlrun score RUN reference={changes['reference']}."
         )
-    if (needed := set(objects_needed(settings))) - set(objects):
+    needed = set(objects_needed(settings))
+    if needed - set(objects):
         raise UsageError(
             f"{folder} was made from Python objects. Resume it there, with the same ones: "
             f"{resume_command(folder)}"
@@ -59,17 +80,17 @@ def stored_config(
     for name in ("path", "test_path"):
         key, path = f"dataset.{name}", settings["dataset"].get(name)
         if path and path != IN_MEMORY and key not in changes:
-            values[key] = _found(key, path, record)
+            values[key] = _find_data(key, path, record)
     return config_from(with_values(settings, values))
 
 
-def _found(key: str, path: str, record: dict[str, Any]) -> str:
+def _find_data(key: str, path: str, record: dict[str, Any]) -> str:
     """A relative path starts from where the run was begun, which its list of files shows."""
-    read = [file["name"] for file in record["data_files"]]
-    places = [name for name in read if Path(name).name == Path(path).name]
-    for place in (path, *places):
-        if Path(place).expanduser().exists():
-            return place
+    read_files = [file["name"] for file in record["data_files"]]
+    namesakes = [name for name in read_files if Path(name).name == Path(path).name]
+    for candidate in (path, *namesakes):
+        if Path(candidate).expanduser().exists():
+            return candidate
     raise UsageError(
         f"The run's data, {path}, is not there. Resume in the folder where the run was begun, or "
         f"say where the data is now, with {key}=PATH."
@@ -79,43 +100,56 @@ def _found(key: str, path: str, record: dict[str, Any]) -> str:
 def resume(
     folder: Path, config: Config, same_code: bool = False, setup: Setup | None = None
 ) -> Result:
-    """The run keeps its identity, so that it still belongs with the runs that were made with it.
+    """Finishes the run. It keeps its id, so that it still belongs with the runs made beside it.
 
-    With `same_code`, the user vouches for code whose digest has changed.
+    Args:
+        folder: The run's folder.
+        config: The settings that `stored_config` gave.
+        same_code: Whether the user vouches for code whose digest has changed.
+        setup: The assembled problem, if it was made from Python objects.
     """
     record = read_record(folder)
-    identity = record["identity"]
+    stored = record["identity"]
     with computing(config):
         setup = setup or assemble(config)
-        _check_unchanged(folder, record, config, setup, same_code)
-        if config.reference == "none":
-            reference = ReferenceChoice()
-        else:
-            reference = reference_of(record, config, setup, problem_part(identity))
-        changes = {"reference": reference.identity}
-        if not Checkpoints(folder).exist():  # so all its draws will be today's
-            changes["method_version"] = run_identity(config, setup)["method_version"]
+        ours = identity_as_stored(run_identity(config, setup), stored, folder, setup)
+        _require_same_data_and_settings(folder, stored, ours)
+        _require_same_code(folder, record, ours, setup, same_code)
+        choice = ReferenceChoice()
+        if config.reference != "none":
+            choice = reference_to_go_on_with(stored["reference"], config, setup)
+        changes = {"reference": choice.identity}
+        if not Checkpoints(folder).exist():  # All its draws will come from today's version.
+            changes["method_version"] = ours["method_version"]
         record.pop("error", None)
-        record |= {"format_version": FORMAT_VERSION, "hmc_version": reference.hmc_version}
-        return complete(config, setup, reference, RunFolder.stored(folder, record, changes))
+        record["format_version"] = FORMAT_VERSION
+        return complete(config, setup, choice, RunFolder.stored(folder, record, changes))
 
 
-def _check_unchanged(
-    folder: Path, record: dict[str, Any], config: Config, setup: Setup, same_code: bool
-) -> None:
-    theirs = record["identity"]
-    ours = run_identity(config, as_stored(setup, theirs, folder))
-    if changes := differences(_without_code(theirs), _without_code(ours)):
+def _require_same_data_and_settings(folder: Path, stored: Identity, ours: Identity) -> None:
+    stored, ours = (
+        {key: value for key, value in identity.items() if key not in _NOT_DATA_OR_SETTINGS}
+        for identity in (stored, ours)
+    )
+    if changes := differences(stored, ours):
         raise UsageError(
             f"{folder} was begun with other data or settings:\n  " + "\n  ".join(changes) + "\n"
             "Restore the data and its config.yaml as they were, or make a new run."
         )
-    stored = theirs.keys() & CODE_DIGESTS.keys()
-    unconfirmed = sorted({CODE_DIGESTS[key] for key in stored if theirs[key] != ours.get(key)})
-    if not unconfirmed:
+
+
+def _require_same_code(
+    folder: Path, record: dict[str, Any], ours: Identity, setup: Setup, same_code: bool
+) -> None:
+    """Changed code needs the user's word, and must not contradict the checkpoint."""
+    stored = record["identity"]
+    changed = {
+        name for key, name in CODE_DIGESTS.items() if key in stored and stored[key] != ours.get(key)
+    }
+    if not changed:
         return
-    names = " and ".join(unconfirmed)
-    if record["parameters"] != setup.problem.size or reproduces(folder, setup) is False:
+    names = " and ".join(sorted(changed))
+    if record["parameters"] != setup.problem.size or reproduces_checkpoint(folder, setup) is False:
         raise UsageError(
             f"{folder} was begun with other code or values for {names}: today's do not give what "
             "its checkpoint holds. Restore them as they were, or make a new run."
@@ -126,15 +160,3 @@ def _check_unchanged(
             "them as they were. If you know that they compute the same, as after an upgrade of "
             "Python, add --same-code, or same_code=True in Python."
         )
-
-
-def _without_code(identity: Identity) -> Identity:
-    apart = {
-        "reference",
-        "continued_from",
-        "method_version",
-        "method.name",
-        *CODE_DIGESTS,
-        *KEYS_THAT_NAME_CODE,
-    }
-    return {key: value for key, value in identity.items() if key not in apart}

@@ -1,1 +1,1 @@
-"""A run on disk: its folder, its checkpoints, its posterior, and the loop that fills them."""
+"""What a run keeps in its folder: its identity, checkpoints, draws and outputs."""

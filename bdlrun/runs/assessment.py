@@ -17,7 +17,7 @@ from bdlrun.metrics.diagnostics import chain_diagnostics
 from bdlrun.metrics.predictions import ClassPredictions, Predictions, compared
 from bdlrun.metrics.resolution import DISTANCES
 from bdlrun.metrics.scorer import Metrics, Scorer
-from bdlrun.runs.chain_errors import floor, monte_carlo_errors, sketch, stride_for
+from bdlrun.runs.chain_errors import monte_carlo_errors, noise_floor, sketch, stride_for
 from bdlrun.runs.evaluator import Evaluation
 from bdlrun.runs.teacher import teacher_scores
 from bdlrun.settings import EvaluationSettings
@@ -141,7 +141,7 @@ class Assessment:
             metrics |= _prefixed(f"{name}_", scores)
         if state.traces:
             if self.dataset.has_test_rows:
-                metrics |= floor(self.scorer, state.predictives["test"])
+                metrics |= noise_floor(self.scorer, state.predictives["test"])
             metrics |= diagnose(self.scorer, state)
         return metrics | self.about_reference(test)
 

@@ -13,41 +13,59 @@ from bdlrun.metrics.predictions import compared
 from bdlrun.metrics.predictive import RunningPredictive
 from bdlrun.metrics.scorer import Metrics, Scorer
 
-_HALVINGS, _MOST_GROUPS, _QUANTILES, _RESAMPLES = 20, 16, 250, 200
+# The noise floor is a mean over at most this many ways to halve the chains.
+_MOST_HALVINGS = 20
+# More chains than this are joined in groups, since each is kept and compared separately.
+_MOST_GROUPS = 16
+# A sketch keeps this many quantiles of a row's samples.
+_QUANTILES = 250
+# The bootstrap of the agreement takes this many resamples, which give its error to about 5%.
+_RESAMPLES = 200
 
 
-def halvings(count: int) -> Iterator[tuple[list[int], list[int]]]:
-    """Every way to halve so many chains, or 20 at random if there are more."""
-    half, rng = count // 2, derive(0, "halvings")
-    firsts: Iterable[Any] = (rng.permutation(count)[:half] for _ in range(_HALVINGS))
-    if math.comb(count, half) <= _HALVINGS:
-        firsts = (each for each in combinations(range(count), half) if count % 2 or 0 in each)
+def halvings(chains: int) -> Iterator[tuple[list[int], list[int]]]:
+    """Yields every way to split the chains in halves, or some at random if there are many."""
+    half, rng = chains // 2, derive(0, "halvings")
+    firsts: Iterable[Any] = (rng.permutation(chains)[:half] for _ in range(_MOST_HALVINGS))
+    if math.comb(chains, half) <= _MOST_HALVINGS:
+        # Equal halves would come twice, so chain 0 is kept in the first one.
+        firsts = (first for first in combinations(range(chains), half) if chains % 2 or 0 in first)
     for first in firsts:
-        yield sorted(map(int, first)), [chain for chain in range(count) if chain not in first]
+        yield sorted(map(int, first)), [chain for chain in range(chains) if chain not in first]
 
 
-def floor(scorer: Scorer, predictive: RunningPredictive) -> Metrics:
-    """One half of the chains scored against the other, as a mean over halvings."""
+def noise_floor(scorer: Scorer, predictive: RunningPredictive) -> Metrics:
+    """Returns the distances between two halves of the chains, as a mean over halvings."""
     if predictive.chains < 2:
         return {}
-    some, rng = predictive.every(stride_for(scorer, predictive.rows)), derive(0, "floor")
-    if some.predictions(scorer, rng, [0]).cdfs is not None:  # too slow to make for each half
-        found = between_halves(scorer, chain_values(scorer, predictive, 0).values)
+    subset, rng = predictive.every(stride_for(scorer, predictive.rows)), derive(0, "floor")
+    if subset.predictions(scorer, rng, [0]).cdfs is not None:
+        # Tabulating a distribution function is expensive, so it is done once for each chain.
+        distances = between_halves(scorer, chain_values(scorer, predictive, 0).values)
     else:
-        found = _mean(
-            scorer.distances(*(some.predictions(scorer, rng, half).values for half in halves))
-            for halves in halvings(some.chains)
+        distances = _mean(
+            scorer.distances(*(subset.predictions(scorer, rng, half).values for half in halves))
+            for halves in halvings(subset.chains)
         )
-    return {f"floor_{name}": value for name, value in found.items()}
+    return {f"floor_{name}": value for name, value in distances.items()}
+
+
+def between(scorer: Scorer, first: np.ndarray, second: np.ndarray) -> Metrics:
+    """Returns the distances between the pooled sketches of two sets of chains."""
+    pooled = (scorer.pooled(list(chains), _QUANTILES) for chains in (first, second))
+    return scorer.distances(*pooled)
 
 
 def between_halves(scorer: Scorer, chains: np.ndarray) -> Metrics:
-    return _mean(between(scorer, chains[a], chains[b]) for a, b in halvings(len(chains)))
+    """Returns `between` for two halves of the chains' sketches, as a mean over halvings."""
+    return _mean(
+        between(scorer, chains[first], chains[second]) for first, second in halvings(len(chains))
+    )
 
 
-def _mean(each: Iterable[Metrics]) -> Metrics:
-    found = list(each)
-    return {name: float(np.mean([own[name] for own in found])) for name in found[0]}
+def _mean(by_halving: Iterable[Metrics]) -> Metrics:
+    rows = list(by_halving)
+    return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
 
 
 def sketch(
@@ -56,50 +74,52 @@ def sketch(
     rng: np.random.Generator,
     chains: list[int] | None = None,
 ) -> np.ndarray:
-    """Predictions in a small form, which distances can be taken from."""
+    """Returns the predictions of these chains, or of all, in a small form that gives distances."""
     values = compared(predictive.predictions(scorer, rng, chains))
     return scorer.pooled([values], _QUANTILES).astype(np.float32)
 
 
 def chain_values(scorer: Scorer, predictive: RunningPredictive, seed: int) -> ChainValues:
-    """Many chains are joined in groups."""
+    """Returns a sketch for each chain, or for each group of chains if there are many."""
     stride, rng = stride_for(scorer, predictive.rows), derive(seed, "chains")
-    some = predictive.every(stride)
-    groups = np.array_split(np.arange(some.chains), min(some.chains, _MOST_GROUPS))
-    return ChainValues(np.stack([sketch(scorer, some, rng, g.tolist()) for g in groups]), stride)
+    subset = predictive.every(stride)
+    groups = np.array_split(np.arange(subset.chains), min(subset.chains, _MOST_GROUPS))
+    sketches = [sketch(scorer, subset, rng, group.tolist()) for group in groups]
+    return ChainValues(np.stack(sketches), stride)
 
 
-def between(scorer: Scorer, first: np.ndarray, second: np.ndarray) -> Metrics:
-    """The distances between the pooled answers of two sets of chains."""
-    return scorer.distances(*(scorer.pooled(list(each), _QUANTILES) for each in (first, second)))
+def stride_for(scorer: Scorer, rows: int) -> int:
+    """Returns the step between the test rows on which chains are compared."""
+    return math.ceil(rows / scorer.compared_rows)
 
 
 def monte_carlo_errors(scorer: Scorer, ours: np.ndarray, chains: ChainValues) -> Metrics:
-    """Of our distances to a reference. The jackknife leaves out each of its chains in turn."""
-    count, ours = len(chains.values), scorer.pooled([ours[:: chains.stride]], _QUANTILES)
-    rests = (np.delete(chains.values, chain, 0)[:, : len(ours)] for chain in range(count))
-    found = [scorer.distances(ours, scorer.pooled(list(rest), _QUANTILES)) for rest in rests]
+    """Returns the standard errors that a reference's chains give to our distances from it.
+
+    They come from the jackknife, which leaves out each of the reference's chains in turn.
+    """
+    ours = scorer.pooled([ours[:: chains.stride]], _QUANTILES)
+    theirs, count = chains.values[:, : len(ours)], len(chains.values)
+    without_one = [
+        scorer.distances(ours, scorer.pooled(list(np.delete(theirs, chain, 0)), _QUANTILES))
+        for chain in range(count)
+    ]
     errors = {
-        f"{name}_mcse": float(np.std([own[name] for own in found]) * math.sqrt(count - 1))
+        f"{name}_mcse": float(np.std([row[name] for row in without_one]) * math.sqrt(count - 1))
         for name in ("total_variation", "w1")
-        if name in found[0]
+        if name in without_one[0]
     }
-    if "agreement" in found[0]:
-        errors["agreement_mcse"] = _agreement_error(ours, chains.values[:, : len(ours)])
+    if "agreement" in without_one[0]:
+        errors["agreement_mcse"] = _agreement_error(ours, theirs)
     return errors
 
 
 def _agreement_error(ours: np.ndarray, chains: np.ndarray) -> float:
-    """By the multiplier bootstrap, since the jackknife often misses every step of an argmax."""
+    """This is a multiplier bootstrap, since the jackknife often misses every step of an argmax."""
     count, mean = len(chains), chains.mean(0)
     deviations = (chains - mean) / math.sqrt(count * (count - 1))
-    weights = derive(0, "agreement").standard_normal((_RESAMPLES, count), np.float32)
-    resampled = (mean + np.tensordot(each, deviations, 1) for each in weights)
-    # A resample may leave 0 to 1, so it is no argument for `metrics.agreement`.
-    agreements = [np.mean(ours.argmax(-1) == each.argmax(-1)) for each in resampled]
+    multipliers = derive(0, "agreement").standard_normal((_RESAMPLES, count), np.float32)
+    resamples = (mean + np.tensordot(weights, deviations, 1) for weights in multipliers)
+    # A resample may leave the range from 0 to 1, which `metrics.agreement` would refuse.
+    agreements = [np.mean(ours.argmax(-1) == probs.argmax(-1)) for probs in resamples]
     return float(np.std(agreements, ddof=1))
-
-
-def stride_for(scorer: Scorer, rows: int) -> int:
-    """From one of the rows that chains are compared on to the next."""
-    return math.ceil(rows / scorer.compared_rows)

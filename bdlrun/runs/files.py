@@ -1,4 +1,4 @@
-"""The JSON and CSV files of a run."""
+"""Reading and writing the JSON, YAML and CSV files of a run."""
 
 import csv
 import io
@@ -15,12 +15,15 @@ from bdlrun.core.escaping import for_csv
 from bdlrun.errors import DamagedError, UsageError
 from bdlrun.runs.formats import (
     FORMAT_VERSION,
+    deleted_settings,
     upgraded_record,
     upgraded_settings,
     without_deleted_settings,
 )
 
+# Every record has these fields, with these types.
 _RECORD_FIELDS = {"status": str, "id": str, "problem_id": str, "identity": dict, "attempts": list}
+# The record of a finished run has these too.
 _FINISHED_FIELDS = {"dataset": str, "parameters": int, "notes": list, "warnings": list}
 
 
@@ -42,6 +45,7 @@ def damaged(path: Path, cause: str) -> DamagedError:
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
+    """Reads a JSON file that must have been written by this release, or by an earlier one."""
     values = read_json(path)
     version = values.get("format_version") if isinstance(values, dict) else None
     if not isinstance(version, int):
@@ -55,25 +59,39 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def read_record(run_folder: Path) -> dict[str, Any]:
+    """Returns the content of a run's `run.json`, in today's format."""
     path = run_folder / "run.json"
     if not path.exists():
         raise UsageError(f"{run_folder} is not a run: it has no run.json. Name a run's folder.")
     record = read_versioned(path)
-    needed = _RECORD_FIELDS | (_FINISHED_FIELDS if record.get("status") == "finished" else {})
-    if record["format_version"] > 1 and "notes" in needed:
-        needed["remarks"] = list
-    for name, kind in needed.items():
-        if not isinstance(record.get(name), kind):
+    is_finished = record.get("status") == "finished"
+    _require_fields(record, _RECORD_FIELDS | (_FINISHED_FIELDS if is_finished else {}), path)
+    if record["format_version"] < FORMAT_VERSION:
+        settings = None
+        with suppress(DamagedError):
+            settings = read_settings(run_folder)
+        record = upgraded_record(record, settings)
+    _require_fields(record, {"remarks": list} if is_finished else {}, path)
+    return record
+
+
+def _require_fields(record: dict[str, Any], types: Mapping[str, type], path: Path) -> None:
+    for name, expected in types.items():
+        if not isinstance(record.get(name), expected):
             raise damaged(path, f"it has no proper {name!r}")
-    if record["format_version"] == FORMAT_VERSION:
-        return record
-    settings = None
-    with suppress(DamagedError):
-        settings = read_settings(run_folder)
-    return upgraded_record(record, settings)
 
 
 def read_settings(run_folder: Path) -> dict[str, Any]:
+    """Returns the settings that describe the stored run today."""
+    return without_deleted_settings(upgraded_settings(_settings_as_written(run_folder)))
+
+
+def read_deleted_settings(run_folder: Path) -> dict[str, Any]:
+    """Returns the values that the run had for keys that no longer exist, by dotted key."""
+    return deleted_settings(_settings_as_written(run_folder))
+
+
+def _settings_as_written(run_folder: Path) -> dict[str, Any]:
     path = run_folder / "config.yaml"
     try:
         settings = yaml.safe_load(path.read_bytes())
@@ -81,12 +99,13 @@ def read_settings(run_folder: Path) -> dict[str, Any]:
         raise damaged(path, "it is missing, or is not YAML") from error
     if not isinstance(settings, dict):
         raise damaged(path, "it holds no settings")
-    return without_deleted_settings(upgraded_settings(settings))
+    return settings
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    """No text is left in a form that a spreadsheet would run."""
-    rows, text = [{for_csv(k): for_csv(v) for k, v in row.items()} for row in rows], io.StringIO()
+    """Writes a column for every key. Text that a spreadsheet would run as a formula is escaped."""
+    rows = [{for_csv(column): for_csv(cell) for column, cell in row.items()} for row in rows]
+    text = io.StringIO()
     columns = list(dict.fromkeys(column for row in rows for column in row))
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()

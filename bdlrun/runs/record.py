@@ -1,6 +1,7 @@
-"""The content of `run.json`."""
+"""The record of a run, which is the content of its `run.json`."""
 
 import platform
+from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import import_module
@@ -9,25 +10,25 @@ from typing import Any
 import torch
 
 from bdlrun.backends import processes
+from bdlrun.core.remarks import Remark
 from bdlrun.data import Dataset
 from bdlrun.problem import Problem
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import Identity, array_digest, digest, problem_part, unusual_keys
+from bdlrun.settings.conf_folder import method_class
 from bdlrun.version import __version__
 
 
-def new_record(
-    problem: Problem, dataset: Dataset, identity: Identity, hmc_version: int
-) -> dict[str, Any]:
+def new_record(problem: Problem, dataset: Dataset, identity: Identity) -> dict[str, Any]:
+    """Returns what is known of a run before it begins."""
     return {
         "format_version": FORMAT_VERSION,
         "status": "running",
         "id": digest(identity),
         "problem_id": digest(problem_part(identity)),
         "identity": identity,
-        # For tables, which do without torch and so without the method's class.
+        # Tables are made without torch, so they cannot ask the method's class for its defaults.
         "unusual_keys": unusual_keys(identity),
-        "hmc_version": hmc_version,
         "dataset": dataset.name,
         "task": dataset.task,
         "target_names": list(dataset.target_names),
@@ -42,20 +43,31 @@ def new_record(
 
 
 def describe_attempt(device: torch.device, execution: str) -> dict[str, Any]:
-    """Where and how one process worked on the run."""
-    # From the modules, since a distribution may have another name, as Triton's often does.
+    """Says where and how this process works on the run."""
+    # The versions come from the modules, since Triton's distribution often has another name.
     libraries = ["torch", "numpy", "numba"]
     if execution.startswith("triton"):
         libraries.append("triton")
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    versions = {name: str(import_module(name).__version__) for name in libraries}
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": str(device),
-        "hardware": torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else platform.machine(),
+        "hardware": hardware,
         "threads": torch.get_num_threads(),
         "processes": processes.count(),
         "execution": execution,
-        "versions": {"bdlrun": __version__, "python": platform.python_version()}
-        | {name: str(import_module(name).__version__) for name in libraries},
+        "versions": {"bdlrun": __version__, "python": platform.python_version()} | versions,
     }
+
+
+def version_warnings(kind: str, versions: Iterable[int]) -> list[Remark]:
+    """Warns if any of these versions of the method, which made a run's draws, is out of date."""
+    today = method_class(kind).version
+    if (oldest := min(versions)) >= today:
+        return []
+    text = (
+        f"Some or all of these draws are from version {oldest} of method={kind}, whose results "
+        f"differ from those of today's version {today}. Run afresh before you publish them."
+    )
+    return [Remark("earlier_version", text)]

@@ -29,7 +29,7 @@ def remake(name: str) -> None:
     with computing(config):
         setup = assemble(config)
         config.reference_checked.tolerance = TOLERANCES.get(name, TOLERANCES[setup.scorer.distance])
-        reference = choose_reference(config, setup).get(lambda _: {})
+        reference = choose_reference(config, setup).get()
     if not reference.quality["reference_trusted"]:
         sys.exit(f"The reference of {name} is not trusted: {reference.quality}")
     ship(reference, name, setup.identity)

@@ -49,7 +49,7 @@ class Known:
         keys = ["reference=checked", f"data_dir={data_dir}"]
         config, setup = self.assembled(*keys, *overrides)
         with computing(config):
-            reference = choose_reference(config, setup).get(lambda _: {})
+            reference = choose_reference(config, setup).get()
         values = reference.values if reference.cdfs is None else reference.cdfs
         return reference, self.error_of(values, setup.scorer)
 

@@ -6,8 +6,8 @@ from filelock import FileLock
 
 from bdlrun.data.references.reference import ChainValues
 from bdlrun.errors import UsageError
-from bdlrun.experiment.references import growing as growing_reference
 from bdlrun.experiment.references import own as own_reference
+from bdlrun.experiment.references.cached_run import CachedRun
 from bdlrun.experiment.references.rounds import Round
 from bdlrun.metrics.diagnostics import as_reference, chain_diagnostics
 from bdlrun.metrics.verdict import reference_warnings
@@ -55,10 +55,10 @@ def test_a_larger_budget_goes_on_from_the_rounds_that_exist(tmp_path):
 
 def test_a_job_takes_other_runs_while_one_is_busy(tmp_path, monkeypatch):
     keys = "reference=checked", "reference_checked.runs=2", f"data_dir={tmp_path}"
-    runs = growing_reference._first_runs(*linear(0).assembled(*keys))
+    runs = own_reference.OwnReference.of(*linear(0).assembled(*keys)).first_runs
     (busy := runs[0].folder.path).mkdir(parents=True)
     (lock := FileLock(busy / ".lock")).acquire()
-    make, waited_after = own_reference.CachedRun.made, []
+    make, waited_after = CachedRun.make, []
 
     def release_when_waited_for(run, label, wait=True):
         if wait and lock.is_locked:
@@ -66,8 +66,8 @@ def test_a_job_takes_other_runs_while_one_is_busy(tmp_path, monkeypatch):
             lock.release()
         return make(run, label, wait)
 
-    monkeypatch.setattr(own_reference.CachedRun, "made", release_when_waited_for)
-    assert len(Round.of(runs).runs) == 4
+    monkeypatch.setattr(CachedRun, "make", release_when_waited_for)
+    assert len(Round.make(runs).runs) == 4
     assert waited_after == [3]
 
 
@@ -92,11 +92,11 @@ def test_a_run_says_what_is_known_of_its_reference_and_a_pool_keeps_it(bdlrun):
 
 def test_the_cost_is_told_before_a_long_wait_and_when_declining(bdlrun, monkeypatch):
     assert "will take about" not in bdlrun(*QUICK, *SHORT_HMC).err
-    monkeypatch.setattr(own_reference, "LONG_WAIT_SECONDS", 0)
+    monkeypatch.setattr(own_reference, "_LONG_WAIT_SECONDS", 0)
     said = bdlrun(*QUICK, *SHORT_HMC, "prior.variance=0.3").err
     assert -1 < said.find("will take about") < said.find("HMC reference on")
     declined = bdlrun(*QUICK, "reference_hmc.iterations=100000000").out
-    assert "days on one CPU core. Use reference=hmc" in declined
+    assert "on two CPU cores. Use reference=hmc" in declined
 
 
 def test_a_file_of_predictions_has_an_unknown_error(bdlrun):

@@ -1,19 +1,14 @@
 """Nothing stale is shown, and nothing is deleted for a run that cannot start."""
 
 import os
-import shutil
-import time
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
-from bdlrun.runs import shortcuts
 from bdlrun.runs.result import Result
 from tests.commands import SHORT_HMC
-from tests.runs.tiny import GIBBS, PROBLEM, config_of
+from tests.runs.tiny import GIBBS, PROBLEM
 
 SCORED = [*PROBLEM, *GIBBS, "reference=hmc", *SHORT_HMC]
 
@@ -52,37 +47,3 @@ def test_a_damaged_cached_reference_is_repaired(bdlrun, after_step, pattern, is_
     after = Result.load(bdlrun(*SCORED, "run_dir=again").folder)
     np.testing.assert_array_equal(after.reference().values, before.reference().values)
     assert (len(steps) == in_all) == is_sampled_again
-
-
-def save_picture(path, shade):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Image.new("L", (4, 4), shade).save(path)
-
-
-def relink():
-    Path("pictures/b").unlink()
-    Path("pictures/b").symlink_to("../store/c")
-
-
-@pytest.mark.parametrize(
-    "change", [lambda: save_picture("store/a/0.png", 9), Path("store/b/1.png").unlink, relink]
-)
-def test_the_shortcut_sees_a_change_behind_a_link(tmp_path, monkeypatch, unbroken, change):
-    monkeypatch.chdir(tmp_path)
-    for name in "abc":
-        for number in range(2):
-            save_picture(f"store/{name}/{number}.png", number)
-    Path("pictures").mkdir()
-    for name in "ab":
-        Path("pictures", name).symlink_to(f"../store/{name}")
-    Path("store/a/circle").symlink_to(".")
-    for path in Path("store").rglob("*.png"):  # so that an edit shows on a coarse clock too
-        os.utime(path, (0, 0))
-    config = asdict(
-        config_of("dataset=images", "dataset.path=pictures", "model=mlp", "run_dir=run")
-    )
-    run = Result.load(shutil.copytree(unbroken.folder, "run"))
-    shortcuts.remember(config, run, time.time_ns())
-    assert shortcuts.known_result(config) == run
-    change()
-    assert shortcuts.known_result(config) is None

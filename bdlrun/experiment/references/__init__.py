@@ -1,1 +1,1 @@
-"""Our own HMC reference, and finding what a run is judged against."""
+"""What a run is judged against: choosing a reference, and making our own."""

@@ -1,11 +1,9 @@
-"""Finding what a run is judged against."""
+"""Choosing what a run is judged against, by the setting `reference`."""
 
 import logging
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from bdlrun.backends.recognition import recognise
 from bdlrun.core.remarks import Remark
@@ -18,94 +16,116 @@ from bdlrun.data.references.reference import UNKNOWN_ERROR
 from bdlrun.data.references.shipped import shipped_reference
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import Setup
-from bdlrun.experiment.location import ReferenceChoice
+from bdlrun.experiment.inference import Judge
 from bdlrun.experiment.references.from_run import from_run, not_comparable
-from bdlrun.experiment.references.growing import growing_reference
-from bdlrun.experiment.references.own import SEED, CachedRun, cached_runs, single_run
-from bdlrun.experiment.references.released_rounds import released_reference
-from bdlrun.experiment.stored_problem import as_stored
+from bdlrun.experiment.references.own import OwnReference, expected_seconds
 from bdlrun.problem import Problem
-from bdlrun.runs.identity import Identity, array_digest, problem_part
+from bdlrun.runs.identity import array_digest, is_own_reference
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config, SuiteSettings, data_folder
 
 log = logging.getLogger(__name__)
 
-# Forward multiplications over a whole HMC run: some minutes on two cores.
-_CHEAP = 5e12
+# With these values of `reference`, our own HMC may be made.
+_MAY_BE_OWN = ("auto", "hmc", "checked")
+# HMC counts as cheap up to this many forward multiplications: some minutes on two cores.
+_CHEAP_WITH_KERNEL = 5e12
+# Autograd is about ten times slower than a kernel on networks this small.
 _CHEAP_WITHOUT_KERNEL = 5e11
-# In a second, on one core.
-_USUAL_RATE = 1e10
 _NO_BETTER_THAN_A_CONSTANT = (
     "The reference predicts the test rows no better than a constant. Check that its rows are "
     "in this split's order, and that any samples are in the target's own units."
 )
 
 
+@dataclass(frozen=True)
+class ReferenceChoice:
+    """Predictions that exist, or the plan of our own HMC, or neither. It takes no long work."""
+
+    given: Reference | None = None
+    own: OwnReference | None = None
+    notes: tuple[Remark, ...] = ()
+
+    @classmethod
+    def none(cls, reason: str) -> "ReferenceChoice":
+        return cls(notes=(Remark("no_reference", f"No reference: {reason}."),))
+
+    @property
+    def identity(self) -> str | None:
+        chosen = self.given or self.own
+        return chosen.identity if chosen else None
+
+    def get(self, judge: Judge = lambda _: {}) -> Reference | None:
+        """Returns the reference. Our own is made now, and grows as far as the judge needs."""
+        return self.own.grown(judge) if self.own else self.given
+
+
 def choose_reference(config: Config, setup: Setup, is_wanted: bool = False) -> ReferenceChoice:
-    """Under `method=auto`, none is made unless it is named or `is_wanted`."""
-    problem, dataset, published = setup.problem, setup.dataset, published_reference(config)
+    """With `is_wanted`, `reference=auto` makes one even for a teacher or for `method=auto`."""
+    dataset = setup.dataset
     if config.reference == "none":
         return ReferenceChoice()
-    is_ours = config.reference in ("auto", "hmc", "checked")
-    if (is_ours or not dataset.has_test_rows) and (obstacle := _obstacle(setup)):
+    if obstacle := _obstacle(config, setup):
         if config.reference != "auto":
             raise UsageError(f"{obstacle}, or use reference=none.")
-        return ReferenceChoice(notes=(Remark("no_reference", f"No reference: {obstacle}."),))
+        return ReferenceChoice.none(obstacle)
+    if config.reference == "auto":
+        return _automatic_choice(config, setup, is_wanted)
     if config.reference in ("hmc", "checked"):
-        return _own_hmc(config, setup)
-    if config.reference == "published":
-        if published is None:
-            raise UsageError(
-                f"No HMC reference is published for {dataset.name}. Use reference=hmc."
-            )
-        return ReferenceChoice.of(_published(published, config, dataset))
-    if config.reference != "auto":
-        path, is_hidden = Path(config.reference).expanduser(), config.evaluation.hide_test_scores
-        given = reference_at(path, setup, is_hidden)
-        temperature = Result.load(path).config.method.aimed_temperature if path.is_dir() else 1
-        return ReferenceChoice.of(_at_temperature(temperature, given, config))
+        return ReferenceChoice(own=OwnReference.of(config, setup))
+    if config.reference != "published":
+        return ReferenceChoice(_reference_at(Path(config.reference).expanduser(), config, setup))
+    if (published := published_reference(config)) is None:
+        raise UsageError(f"No HMC reference is published for {dataset.name}. Use reference=hmc.")
+    return ReferenceChoice(_load_published(published, config, dataset))
 
-    is_plain = isinstance(config.dataset, SuiteSettings) and config.temperature_of_reference == 1
-    if is_plain and (shipped := shipped_reference(dataset.name, setup.identity)):
-        return ReferenceChoice.of(shipped)
-    mismatches = published.mismatches(config) if published else []
-    if published and not mismatches:
-        try:
-            return ReferenceChoice.of(_published(published, config, dataset))
-        except MissingDataError as error:
-            raise MissingDataError(f"{error}\nOr run without it: reference=none.") from error
-    if setup.teacher and not is_wanted:
-        text = "No reference: the teacher judges instead. For one as well, add reference=hmc."
-        return ReferenceChoice(notes=(Remark("no_reference", text),))
-    if config.method.kind == "auto" and not is_wanted:
-        text = "No reference: method=auto makes none. For the distance to HMC, add reference=hmc."
-        return ReferenceChoice(notes=(Remark("no_reference", text),))
-    if _is_cheap(config, problem):
-        return _own_hmc(config, setup)
-    why = (
-        f"the published one is for another problem ({'; '.join(mismatches)})"
-        if published
-        else "none is published"
+
+def asks_for_same_reference(run: Result, config: Config) -> bool:
+    """Whether `config` leaves the choice as the run had it. A path may hold other things now."""
+    theirs, ours = (
+        (c.reference, c.reference_hmc, c.reference_checked, c.temperature_of_reference)
+        for c in (run.config, config)
     )
-    passes = _passes(config)
+    return config.reference in _MAY_BE_OWN and theirs == ours
+
+
+def reference_to_go_on_with(stored: str | None, config: Config, setup: Setup) -> ReferenceChoice:
+    """Returns the reference of a run that is resumed or continued.
+
+    `stored` is the identity of the reference that the run began with. The run keeps that kind of
+    reference, even if `reference=auto` would now decide otherwise.
+    """
+    if stored is None:
+        with suppress(UsageError):
+            if (choice := choose_reference(config, setup)).identity is None:
+                return choice  # Its notes say why there is none.
+        return ReferenceChoice()
+    if config.reference == "auto" and is_own_reference(stored):
+        config = replace(config, reference="hmc")
+    elif config.reference == "auto" and stored.startswith("published"):
+        config = replace(config, reference="published")
+    choice = choose_reference(config, setup)
+    if choice.identity == stored:
+        return choice
+    if not (is_own_reference(stored) and choice.own):
+        raise UsageError(
+            f"reference={config.reference} is not what the run was begun with. Say where that is "
+            "now, with reference=PATH, or go on without it, with reference=none."
+        )
     text = (
-        f"No reference: {why}, and HMC is not cheap here: {passes:,} passes, or roughly "
-        f"{duration(_multiplications(config, problem) / _USUAL_RATE)} on one CPU core. Use "
-        "reference=hmc to run it anyway, or reference=PATH for a run or a file of predictions. To "
-        "rank methods here without one: bdlrun compare dataset.labels=teacher, with these keys."
+        "Our own HMC reference has changed since the run was begun, so the run is scored against "
+        "a new one with the same settings."
     )
-    return ReferenceChoice(notes=(Remark("no_reference", text),))
+    log.info(text)
+    return replace(choice, notes=(Remark("new_reference", text),))
 
 
-def _own_hmc(config: Config, setup: Setup) -> ReferenceChoice:
-    return (growing_reference if config.reference_grows else single_run)(config, setup)
-
-
-def _obstacle(setup: Setup) -> str | None:
-    """To our own HMC, with a remedy."""
+def _obstacle(config: Config, setup: Setup) -> str | None:
+    """Returns why the reference that is asked for cannot be had, with a remedy."""
     if not setup.dataset.has_test_rows:
         return "A distance is taken on test rows, and there are none. Raise dataset.test_share"
+    if config.reference not in _MAY_BE_OWN:
+        return None
     if setup.problem.prior.family.is_bounded:
         return "HMC would leave the bounds of your prior. Give a long Gibbs run as reference=PATH"
     if setup.problem.source.are_augmented:
@@ -113,108 +133,91 @@ def _obstacle(setup: Setup) -> str | None:
     return None
 
 
-def kept_reference(run: Result, config: Config, setup: Setup) -> ReferenceChoice:
-    """For a command on a finished run: its own reference, unless another one is asked for."""
-    theirs = problem_part(run.record["identity"])
-    asked = [
-        (c.reference, c.reference_hmc, c.reference_checked, c.temperature_of_reference)
-        for c in (run.config, config)
-    ]
-    is_a_path = config.reference not in ("auto", "hmc", "checked")
-    if is_a_path or asked[0] != asked[1] or as_stored(setup, theirs, run.folder).identity != theirs:
-        return choose_reference(config, setup)
-    return reference_of(run.record, config, setup, theirs)
-
-
-def reference_of(
-    record: dict[str, Any], config: Config, setup: Setup, problem: Identity
-) -> ReferenceChoice:
-    """What a stored run is scored against. `problem` is the setup's identity in its terms."""
-    stored, in_its_terms = record["identity"]["reference"], replace(setup, identity=problem)
-    if stored is None:
-        with suppress(UsageError):
-            if (choice := choose_reference(config, setup)).identity is None:
-                return choice  # with the reason why there is none
-        return ReferenceChoice()
-    kind = stored.partition(":")[0]
-    is_cached = kind in ("hmc", "checked")
-    if config.reference == "auto" and (is_cached or kind == "published"):
-        # It might decide otherwise today.
-        config = replace(config, reference="hmc" if is_cached else kind)
-    todays = choose_reference(config, setup if is_cached else in_its_terms)
-    if todays.identity == stored:
-        return todays
-    if not is_cached:
-        raise UsageError(
-            f"reference={config.reference} is not what the run was begun with. Say where that is "
-            "now, with reference=PATH, or go on without it, with reference=none."
-        )
-    earlier = cached_runs(config, in_its_terms, record["hmc_version"])
-    in_its_terms = replace(in_its_terms, earlier_references=earlier)
-    kept = ReferenceChoice(stored, hmc_version=record["hmc_version"])
-    if kind == "hmc" and CachedRun.of(config, in_its_terms, config.reference_hmc).folder in earlier:
-        return replace(kept, get=single_run(config, in_its_terms).get)
-    is_released = kind == "checked" and record["hmc_version"] == 1
-    if is_released and any(each.record["identity"]["seed"] != SEED for each in earlier):
-        return replace(kept, get=partial(released_reference, config, in_its_terms))
-    text = (
-        "The reference that the run began with is no longer in the cache, so it is scored against "
-        "a new one with the same settings."
+def _automatic_choice(config: Config, setup: Setup, is_wanted: bool) -> ReferenceChoice:
+    """Takes an existing reference for exactly this problem, or else our own if that is cheap."""
+    dataset, published = setup.dataset, published_reference(config)
+    may_be_shipped = (
+        isinstance(config.dataset, SuiteSettings) and config.temperature_of_reference == 1
     )
-    log.info(text)
-    return replace(todays, notes=(*todays.notes, Remark("new_reference", text)))
+    if may_be_shipped and (shipped := shipped_reference(dataset.name, setup.identity)):
+        return ReferenceChoice(shipped)
+    mismatches = published.mismatches(config) if published else []
+    if published and not mismatches:
+        try:
+            return ReferenceChoice(_load_published(published, config, dataset))
+        except MissingDataError as error:
+            raise MissingDataError(f"{error}\nOr run without it: reference=none.") from error
+    if setup.teacher and not is_wanted:
+        return ReferenceChoice.none(
+            "the teacher judges instead. For one as well, add reference=hmc"
+        )
+    if config.method.kind == "auto" and not is_wanted:
+        return ReferenceChoice.none(
+            "method=auto makes none. For the distance to HMC, add reference=hmc"
+        )
+    # The copy has the default length if none was given, which stands in for a growing reference.
+    hmc = replace(config.reference_hmc)
+    if _is_cheap(setup.problem, hmc.passes):
+        return ReferenceChoice(own=OwnReference.of(config, setup))
+    reason = "none is published"
+    if published:
+        reason = f"the published one is for another problem ({'; '.join(mismatches)})"
+    return ReferenceChoice.none(
+        f"{reason}, and HMC is not cheap here: {hmc.passes:,} passes, or roughly "
+        f"{duration(expected_seconds(setup, hmc))} on two CPU cores. Use reference=hmc to run it "
+        "anyway, or reference=PATH for a run or a file of predictions. To rank methods here "
+        "without one: bdlrun compare dataset.labels=teacher, with these keys"
+    )
 
 
-def reference_at(path: Path, setup: Setup, hide_test_scores: bool = False) -> Reference:
-    dataset = setup.dataset
+def _is_cheap(problem: Problem, passes: int) -> bool:
+    """The work is counted and not timed, so that every job of a sweep decides alike."""
+    cost = problem.network.row_cost
+    # Pooling has no multiplications, but its values take time too.
+    work = passes * problem.rows * max(cost.multiplications, cost.values)
+    has_kernel = recognise(problem.network, problem.likelihood)
+    limit = _CHEAP_WITH_KERNEL if has_kernel else _CHEAP_WITHOUT_KERNEL
+    return not problem.is_streamed and work <= limit
+
+
+def _reference_at(path: Path, config: Config, setup: Setup) -> Reference:
+    """Reads a finished run, or a file of predictions."""
     if not path.exists():
         raise UsageError(
             f"reference={path} does not exist. Use auto, none, published, hmc, checked, or the "
             "path of a run or of a predictions file."
         )
     if path.is_dir():
-        return from_run(Result.load(path), setup, f"the run {path.resolve().name}")
+        run = Result.load(path)
+        reference = from_run(run, setup, f"the run {path.resolve().name}")
+        return _with_temperature_note(reference, run.config.method.aimed_temperature, config)
+    dataset = setup.dataset
     values = read_predictions(path, dataset)
     quality: dict[str, float] = {}
     notes = few_samples_note(values, dataset, path)
-    if dataset.test.targets is not None and not hide_test_scores:
-        # A file's own score is all that can show rows out of order, or other units.
-        quality, is_useful = setup.scorer.quality(values, dataset.test.targets[: len(values)])
-        notes = notes if is_useful else (_NO_BETTER_THAN_A_CONSTANT, *notes)
-    return Reference(
+    if dataset.test.targets is not None and not config.evaluation.hide_test_scores:
+        # Only the file's own score can show that its rows are out of order, or in other units.
+        quality, beats_constant = setup.scorer.quality(values, dataset.test.targets[: len(values)])
+        notes = notes if beats_constant else (_NO_BETTER_THAN_A_CONSTANT, *notes)
+    reference = Reference(
         label=f"the file {path.name}",
         identity=f"file:{array_digest(values)}",
         values=values,
         quality=quality,
         notes=(*notes, UNKNOWN_ERROR),
     )
+    return _with_temperature_note(reference, 1, config)
 
 
-def _published(published: PublishedReference, config: Config, dataset: Dataset) -> Reference:
+def _load_published(published: PublishedReference, config: Config, dataset: Dataset) -> Reference:
     reference = published.load(dataset, data_folder(config.data_dir))
     notes = not_comparable(published.mismatches(config)) + reference.notes
-    return _at_temperature(1, replace(reference, notes=notes), config)
+    return _with_temperature_note(replace(reference, notes=notes), 1, config)
 
 
-def _at_temperature(temperature: float, reference: Reference, config: Config) -> Reference:
-    """For one that was not made for this run."""
+def _with_temperature_note(reference: Reference, temperature: float, config: Config) -> Reference:
+    """A reference that was not made for this run may be at another temperature."""
     if temperature == config.temperature_of_reference:
         return reference
     text = f"The reference is at temperature {temperature:g}, so the distance includes tempering."
     return replace(reference, notes=(*reference.notes, text))
-
-
-def _is_cheap(config: Config, problem: Problem) -> bool:
-    """By counting, not timing, so that every job of a sweep decides alike."""
-    limit = _CHEAP if recognise(problem.network, problem.likelihood) else _CHEAP_WITHOUT_KERNEL
-    return not problem.is_streamed and _multiplications(config, problem) <= limit
-
-
-def _multiplications(config: Config, problem: Problem) -> int:
-    cost = problem.network.row_cost  # pooling has no multiplications, but takes time too
-    return _passes(config) * problem.rows * max(cost.multiplications, cost.values)
-
-
-def _passes(config: Config) -> int:
-    """If it grows, those of a run of the usual length."""
-    return replace(config.reference_hmc).passes

@@ -1,189 +1,183 @@
-"""HMC runs of our own that serve as references. They are kept with the data, for all later runs."""
+"""Our own HMC reference, which grows in rounds until its error is small enough.
+
+Its chains come from two kinds of start, and each round doubles their draws. Every round is cached.
+So the reference resumes, it goes on when a closer run or a larger budget asks for more, and the
+jobs of a sweep share the work.
+
+If the user sets `reference_hmc.iterations`, there is only one round, of a single run.
+"""
 
 import logging
-import time
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, cast
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import product
 
-from bdlrun.core.devices import sharing_cores, wait_for
+from bdlrun.backends.pace import seconds_for_a_step
+from bdlrun.core import effort
+from bdlrun.core.randomness import derive
 from bdlrun.core.wording import duration
 from bdlrun.data import Reference
-from bdlrun.errors import DamagedError, UsageError
+from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import Setup
-from bdlrun.experiment.caches import cache_folder
-from bdlrun.experiment.inference import infer
-from bdlrun.experiment.location import Judge, ReferenceChoice, locate, run_identity
-from bdlrun.experiment.references.from_run import from_run
-from bdlrun.experiment.stored_problem import reproduces
-from bdlrun.methods.mcmc.hmc import HMC, leapfrog
-from bdlrun.methods.mcmc.whole_steps import RepeatedLeapfrog
-from bdlrun.runs.checkpoints import Checkpoints
-from bdlrun.runs.continuation import final_state
-from bdlrun.runs.files import read_record
-from bdlrun.runs.folder import RunFolder
-from bdlrun.runs.formats import FORMAT_VERSION
-from bdlrun.runs.identity import digest, problem_part, settings_identity
-from bdlrun.runs.result import Result
-from bdlrun.settings import Config, EvaluationSettings, PosteriorSettings
+from bdlrun.experiment.identification import run_identity
+from bdlrun.experiment.inference import Judge
+from bdlrun.experiment.references.cached_run import CachedRun
+from bdlrun.experiment.references.rounds import STARTS, Round
+from bdlrun.methods import HMC
+from bdlrun.metrics.resolution import bounds
+from bdlrun.runs.identity import digest
+from bdlrun.settings import Config
 
 log = logging.getLogger(__name__)
 
-# Not a seed that a user would try, so that method=hmc is never scored against itself.
-SEED = 2_718_281_828
-LONG_WAIT_SECONDS = 60
+# No user would try this seed, so a run of method=hmc is never scored against itself.
+_SEED = 2_718_281_828
+# The user is told in advance if a reference of fixed length will take longer than this.
+_LONG_WAIT_SECONDS = 60
+# An iteration of HMC takes about this long apart from its leapfrog steps.
+_SECONDS_PER_ITERATION = 0.004
+# The chains take the first of these warm-ups at which the budget allows two rounds.
+_WARMUPS = (160, 80, 40, 20, 10, 4)
+# A last round spends the rest of the budget, if that adds at least this fraction to the draws.
+_LEAST_GROWTH = 0.25
+# In regression, each run keeps about this many of its draws' distributions, over all test rows.
+_MIXTURE_COMPONENTS = 2_000_000
 
 
 @dataclass(frozen=True)
-class CachedRun:
-    config: Config
-    setup: Setup
+class OwnReference:
+    """The plan of a reference. It is settled before any long work, which `grown` then does."""
+
+    identity: str
+    first_runs: list[CachedRun]
+    # Whether further rounds follow the first one.
+    grows: bool
+    # The error to reach. None means that the reference must resolve the judged distance.
+    tolerance: float | None = None
+    # The most passes over the training rows, for all rounds. None means a few minutes' worth.
+    budget: int | None = None
 
     @classmethod
-    def of(
-        cls, config: Config, setup: Setup, hmc: HMC, seed: int = SEED, **evaluation: Any
-    ) -> "CachedRun":
-        own = replace(
-            config,
-            method=replace(hmc, temperature=config.temperature_of_reference),
-            seed=seed,
-            reference="none",
-            precision="float32",
-            ood=None,
-            shifts={},
-            evaluation=EvaluationSettings(**evaluation),
-            posterior=PosteriorSettings(max_bytes=0),
-            output_dir=str(cache_folder(config, "references")),
-            run_dir=None,
-            restart=False,
-            continue_from=None,
-        )
-        dataset = replace(setup.dataset, shifts={})
-        return cls(own, replace(setup, dataset=dataset, ood_inputs=None, remarks=[]))
+    def of(cls, config: Config, setup: Setup) -> "OwnReference":
+        is_checked, settings = config.reference == "checked", config.reference_checked
+        if not is_checked and config.reference_hmc.iterations is not None:
+            run = CachedRun.of(config, setup, config.reference_hmc, _SEED)
+            return cls(f"hmc:{digest(run_identity(run.config, run.setup))}", [run], grows=False)
+        # With one run from each start, all eight chains may well miss a small mode.
+        runs_per_start = settings.runs or (2 if is_checked else 1)
+        runs = _first_runs(config, setup, runs_per_start)
+        tolerance = settings.tolerance or (setup.scorer.tolerance if is_checked else None)
+        identity = run_identity(runs[0].config, runs[0].setup) | asdict(settings)
+        identity |= {"tolerance": tolerance, "runs": runs_per_start}
+        return cls(f"checked:{digest(identity)}", runs, True, tolerance, settings.budget)
 
-    @property
-    def hmc(self) -> HMC:
-        return cast(HMC, self.config.method)
+    def grown(self, judge: Judge) -> Reference:
+        """Returns the first round that is accurate enough, or else the last that is affordable."""
+        if not self.grows:
+            _announce_long_wait(self.first_runs[0])
+            return Round.make(self.first_runs).reference()
+        for latest_round in self._later_rounds(Round.make(self.first_runs)):
+            reference, suffices = self._with_verdict(latest_round, judge)
+            if suffices:
+                break
+        return reference
 
-    @property
-    def folder(self) -> RunFolder:
-        settings = settings_identity(self.config).items()
-        for folder in self.setup.earlier_references:
-            if settings <= folder.record["identity"].items():
-                return folder
-        return locate(self.config, self.setup, ReferenceChoice())
+    def _later_rounds(self, latest_round: Round) -> Iterator[Round]:
+        """Yields rounds that double the draws for as long as the budget lasts, and at least one."""
+        runs = self.first_runs
+        hmc, setup = runs[0].hmc, runs[0].setup
+        draws = new_draws = hmc.iterations - hmc.warmup
+        while new_draws >= _LEAST_GROWTH * draws:
+            draws += new_draws
+            runs = [run.lengthened(hmc.warmup + draws) for run in runs]
+            latest_round = Round.make(runs, latest_round)
+            yield latest_round
+            steps = [
+                run.metrics.get("leapfrog_steps", hmc.leapfrog_steps) for run in latest_round.runs
+            ]
+            budget = self.budget or _default_budget(setup, hmc.chains, sum(steps) / len(steps))
+            affordable = int((budget - latest_round.passes) / (hmc.chains * sum(steps)))
+            new_draws = min(draws, affordable)
 
-    def is_finished(self) -> bool:
-        return _is_sound(self.folder.path) and self.folder.is_finished()
-
-    def lengthened(self, iterations: int) -> "CachedRun":
-        """The run that goes on from this one, once that has finished."""
-        longer = replace(self.hmc, iterations=iterations)
-        config = replace(self.config, method=longer, continue_from=str(self.folder.path))
-        return replace(self, config=config)
-
-    def on_its_device(self) -> "CachedRun":
-        """HMC may suit another device than the run that it judges."""
-        if self.config.device != "auto" or self.setup.problem.device.type == "cpu":
-            return self
-        return replace(
-            self, setup=replace(self.setup, problem=self.setup.again(self.config).problem)
-        )
-
-    def made(self, label: str, wait: bool = True) -> Result:
-        folder = self.folder
-        if not _is_sound(folder.path):
-            with folder.claimed(wait):
-                _repair(folder)
-        elif folder.is_finished():
-            return Result.load(folder.path)
-        return infer(
-            self.config, self.on_its_device().setup, ReferenceChoice(), folder, label, wait
-        )
-
-    def seconds_for_a_pass(self) -> float:
-        """From a short timing of its own leapfrog steps."""
-        problem, chains = self.on_its_device().setup.problem, self.hmc.chains
-        gradients = problem.full_gradients(chains)
-        theta = problem.initial(SEED, range(chains))
-        take_steps = RepeatedLeapfrog(gradients, leapfrog)
-        still, steps, seconds = (theta, 0 * theta, 0 * theta[:, :1], 0 * theta), 1, 0.0
-        with sharing_cores(gradients.route.has_own_threads):
-            # The first round may compile, so it counts only where a second would be a wait itself.
-            for attempt in range(6):
-                started = time.perf_counter()
-                take_steps(*still, 1.0, steps := 4 ** max(0, attempt - 1))
-                wait_for(problem.device)
-                if (seconds := time.perf_counter() - started) > (0.05 if attempt else 30):
-                    break
-        return seconds / (steps * chains)
-
-
-def single_run(config: Config, setup: Setup) -> ReferenceChoice:
-    """Of the length that `reference_hmc.iterations` gives."""
-    run = CachedRun.of(config, setup, config.reference_hmc)
-
-    def get(_: Judge) -> Reference:
-        if not run.folder.path.exists():
-            seconds = run.seconds_for_a_pass() * config.reference_hmc.passes
-            if seconds > LONG_WAIT_SECONDS:
-                log.warning(
-                    "The HMC reference will take about %s. It is made once for this problem, and "
-                    "resumes if stopped. reference=none goes without it.",
-                    duration(seconds),
-                )
-        return from_run(run.made("HMC reference"), run.setup, "our own HMC")
-
-    return ReferenceChoice(f"hmc:{digest(run_identity(run.config, run.setup))}", get)
-
-
-def cached_runs(config: Config, setup: Setup, version: int) -> list[RunFolder]:
-    """The sound runs of this problem that are in the cache, by that version of HMC."""
-    found = []
-    for path in sorted(
-        cache_folder(config, "references").glob(f"{config.dataset.kind}-{config.model.kind}-*")
-    ):
-        with suppress(UsageError):
-            record = read_record(path)
-            record["format_version"] = FORMAT_VERSION  # in case it is yet to be finished
-            identity = record["identity"]
-            if (
-                (problem_part(identity), identity.get("method_version"))
-                == (setup.identity, version)
-                and _is_sound(path)
-                # The digest of format 1 could miss an edit to the network.
-                and not ("model_code" in identity and reproduces(path, setup) is False)
-            ):
-                found.append(RunFolder(path, record))
-    return found
-
-
-def _is_sound(path: Path) -> bool:
-    """Whether all that the folder holds so far can be read."""
-    try:
-        if not (path / "run.json").exists():
-            return True
-        record = read_record(path)
-        if record["status"] == "finished":
-            result = Result.load(path)
-            _ = result.stored_predictions(), result.config, final_state(result)
+    def _with_verdict(self, latest_round: Round, judge: Judge) -> tuple[Reference, bool]:
+        """Returns the round's reference, marked as trusted or not, and whether it suffices."""
+        reference, scorer = latest_round.reference(), latest_round.setup.scorer
+        quality, error = reference.quality, reference.quality["reference_error"]
+        if self.tolerance:
+            quality["reference_tolerance"] = self.tolerance
+            is_accurate = error <= self.tolerance
         else:
-            Checkpoints(path).load()
-    except DamagedError:
-        return False
-    return bool(record["identity"])
+            is_accurate = scorer.distance not in bounds(judge(reference) | quality)
+        # A tiny error is trusted even if it cannot resolve the distance of a nearly exact method.
+        is_small = is_accurate or error <= (self.tolerance or scorer.tolerance)
+        quality["reference_trusted"] = int(is_small and latest_round.has_mixed)
+        error_text = f"its error is {error:.4f} in {scorer.distance.replace('_', ' ')}"
+        log.debug("After %d passes, %s: %s", latest_round.passes, error_text, quality)
+        if quality["reference_trusted"]:
+            note = f"The reference is trusted: {error_text}."
+            reference = replace(reference, notes=(note, *reference.notes))
+        return reference, is_accurate and latest_round.has_mixed
 
 
-def _repair(folder: RunFolder) -> None:
-    """Leave the run unfinished, at its last sound checkpoint or at its start."""
-    if _is_sound(folder.path):  # another process has seen to it
-        return
-    log.warning("The cached reference in %s is damaged, and is made again.", folder.path)
-    try:
-        if read_record(folder.path)["identity"] and Checkpoints(folder.path).load():
-            folder.update(status="failed")
-            return
-    except DamagedError:
-        pass
-    folder.clear()
+def _first_runs(config: Config, setup: Setup, runs_per_start: int) -> list[CachedRun]:
+    """Returns the first round of a growing reference, in the order of `STARTS`."""
+    hmc = _affordable_hmc(config, setup, runs_per_start)
+    first_length = hmc.warmup + math.ceil(hmc.warmup / 2)
+    size = max(config.evaluation.mixture_size, _MIXTURE_COMPONENTS // len(setup.dataset.test))
+    runs = []
+    for (start_number, start), run_number in product(enumerate(STARTS), range(runs_per_start)):
+        seed = int(derive(_SEED, "checked", start_number, run_number).integers(2**31, 2**32))
+        first_hmc = replace(hmc, start=start, iterations=first_length)
+        runs.append(CachedRun.of(config, setup, first_hmc, seed, mixture_size=size))
+    return runs
+
+
+def _affordable_hmc(config: Config, setup: Setup, runs_per_start: int) -> HMC:
+    """Returns HMC with the longest warm-up and trajectories at which the budget has two rounds.
+
+    The cost is counted and not timed, so that all jobs of a sweep plan the same reference.
+    """
+    settings, given = config.reference_checked, config.reference_hmc
+    chains = settings.chains or given.chains
+    budget = settings.budget or _default_budget(setup, chains, given.max_leapfrog_steps)
+    is_warmup_given = given.iterations is None and given.warmup
+    for warmup in [given.warmup] if is_warmup_given else _WARMUPS:
+        hmc = replace(given, iterations=2 * warmup, warmup=warmup, chains=chains, arrival="none")
+        needed = runs_per_start * sum(replace(hmc, start=start).passes for start in STARTS)
+        if needed <= budget:
+            break
+    else:
+        raise UsageError(
+            f"reference_checked.budget={budget} is too small for two rounds to compare. Use "
+            f"reference_checked.budget={needed} at least."
+        )
+    if not hmc.is_tuned:
+        return hmc
+    # The limit on a trajectory falls by halvings, so that similar budgets share their rounds.
+    trajectories = len(STARTS) * runs_per_start * chains * hmc.iterations
+    affordable_steps = hmc.expected_steps + (budget - needed) / trajectories
+    halvings = max(0, math.ceil(math.log2(hmc.max_leapfrog_steps / affordable_steps)))
+    return replace(hmc, max_leapfrog_steps=hmc.max_leapfrog_steps >> halvings)
+
+
+def _default_budget(setup: Setup, chains: int, leapfrog_steps: float) -> int:
+    """Returns the passes that fit into the time that a reference may take by default."""
+    seconds = seconds_for_a_step(setup.problem, chains) + _SECONDS_PER_ITERATION / leapfrog_steps
+    limits = effort.current()
+    return max(limits.reference_passes, int(chains * limits.reference_seconds / seconds))
+
+
+def expected_seconds(setup: Setup, hmc: HMC) -> float:
+    """Returns roughly how long one run of HMC takes on two cores."""
+    return seconds_for_a_step(setup.problem, hmc.chains) * hmc.passes / hmc.chains
+
+
+def _announce_long_wait(run: CachedRun) -> None:
+    seconds = expected_seconds(run.setup, run.hmc)
+    if seconds > _LONG_WAIT_SECONDS and not run.folder.path.exists():
+        log.warning(
+            "The HMC reference will take about %s on two CPU cores. It is made once for this "
+            "problem, and resumes if stopped. reference=none goes without it.",
+            duration(seconds),
+        )

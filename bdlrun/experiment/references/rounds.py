@@ -1,4 +1,4 @@
-"""A round of a growing reference: its runs, and what they say of its error."""
+"""A round of our own reference: its runs, their pooled predictions, and the error of those."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,108 +12,148 @@ from bdlrun.data import Reference
 from bdlrun.data.references.reference import ChainValues
 from bdlrun.errors import BusyError
 from bdlrun.experiment.assembly import Setup
-from bdlrun.experiment.references.from_run import OWN_SCORES, evaluation_of
-from bdlrun.experiment.references.own import SEED, CachedRun
+from bdlrun.experiment.references.cached_run import CachedRun
+from bdlrun.experiment.references.from_run import (
+    PARTLY_KNOWN_ERROR,
+    evaluation_of,
+    own_quality,
+    passed_on_warnings,
+)
 from bdlrun.metrics.diagnostics import as_reference
 from bdlrun.metrics.resolution import DISTANCES
-from bdlrun.metrics.scorer import Metrics, Scorer
+from bdlrun.metrics.scorer import Metrics
 from bdlrun.metrics.scorers.values import PREDICTIVE_SAMPLES
 from bdlrun.metrics.verdict import convergence_faults
 from bdlrun.runs.assessment import diagnose
-from bdlrun.runs.chain_errors import between, between_halves, chain_values
+from bdlrun.runs.chain_errors import between, between_halves, chain_values, noise_floor
 from bdlrun.runs.evaluator import Evaluation
 from bdlrun.runs.identity import digest
 from bdlrun.runs.result import Result
 
+# A bias that one kind of start leaves shows as a distance from the chains of the other kind.
 STARTS = ("smc", "optimised")
 
 
 @dataclass
 class Round:
-    """Its runs, and the chains in them, are in the order of the starts."""
+    """Finished runs of HMC. They, and the chains in them, are in the order of `STARTS`."""
 
-    scorer: Scorer
+    setup: Setup
     runs: list[Result]
     evaluation: Evaluation
     chains: ChainValues
-    # With those of the rounds before it.
-    passes: int
+    # The round before had these predictions, by chain, and this many draws in all.
+    earlier_chains: ChainValues | None = None
+    earlier_draws: float = 0
 
     @classmethod
-    def of(cls, runs: list[CachedRun]) -> "Round":
-        """Those runs are made first that no other process has begun."""
-        draws, scorer = runs[0].hmc.iterations - runs[0].hmc.warmup, runs[0].setup.scorer
-        labelled = [
-            (run, f"HMC reference {number} of {len(runs)}, to {draws:,} draws a chain")
-            for number, run in enumerate(runs, 1)
+    def make(cls, planned: list[CachedRun], earlier: "Round | None" = None) -> "Round":
+        """Makes the runs that are not in the cache. They lengthen those of the `earlier` round."""
+        setup, runs = planned[0].setup, _make_all(planned)
+        evaluations = [evaluation_of(run) for run in runs]
+        by_run = [
+            chain_values(setup.scorer, evaluation.predictives["test"], run.seeds[0])
+            for evaluation, run in zip(evaluations, runs, strict=True)
         ]
-        for run, label in labelled:
-            with suppress(BusyError):
-                run.made(label, wait=False)
-        results = [run.made(label) for run, label in labelled]
-        parts = [evaluation_of(result) for result in results]
-        chains = [
-            chain_values(scorer, part.predictives["test"], result.seeds[0])
-            for part, result in zip(parts, results, strict=True)
-        ]
-        joined = ChainValues(np.concatenate([each.values for each in chains]), chains[0].stride)
-        passes = round(sum(result.metrics["passes"] for result in results))
-        return cls(scorer, results, Evaluation.joined(parts), joined, passes)
+        chains = ChainValues(np.concatenate([part.values for part in by_run]), by_run[0].stride)
+        before = (earlier.chains, earlier.total("draws")) if earlier else (None, 0)
+        joined = Evaluation.joined(evaluations) if len(runs) > 1 else evaluations[0]
+        return cls(setup, runs, joined, chains, *before)
 
     def total(self, metric: str) -> float:
+        """Sums a metric over the runs. A lengthened run's counts include the earlier rounds."""
         return sum(run.metrics[metric] for run in self.runs)
 
+    @property
+    def passes(self) -> int:
+        return round(self.total("passes"))
+
     @cached_property
-    def mixing(self) -> Metrics:
-        return as_reference(diagnose(self.scorer, self.evaluation))
+    def convergence(self) -> Metrics:
+        """R-hat and the effective sample size of all the chains. A single run has them already."""
+        if len(self.runs) == 1:
+            return as_reference(self.runs[0].metrics)
+        return as_reference(diagnose(self.setup.scorer, self.evaluation))
 
     @property
-    def is_mixed(self) -> bool:
-        return bool(self.mixing) and not convergence_faults(self.mixing)
+    def has_mixed(self) -> bool:
+        return "reference_rhat" in self.convergence and not convergence_faults(self.convergence)
 
-
-def pooled(earlier: Round, last: Round, setup: Setup) -> Reference:
-    scorer, runs = setup.scorer, last.runs
-    parts = [run.stored_predictions()[scorer.values_name] for run in runs]
-    values = by_rows(
-        len(parts[0]), lambda rows: scorer.pooled([p[rows] for p in parts], PREDICTIVE_SAMPLES)
-    )
-    quality = _errors(scorer, earlier, last) | last.mixing | {"reference_passes": last.passes}
-    own = last.evaluation.predictives["test"].predictions(scorer, derive(SEED, "scores"))
-    if (targets := setup.dataset.test.targets) is not None:
-        scores = scorer.against_targets(own, targets, runs[0].config.evaluation)
-        quality |= {f"reference_{n}": scores[n] for n in OWN_SCORES if n in scores}
-    divergences, draws = last.total("divergences"), last.total("draws")
-    note = f"{divergences:,} of the reference's {draws:,} trajectories diverged."
-    return Reference(
-        label="our own HMC",
-        identity=f"checked:{digest({'runs': [run.record['id'] for run in runs]})}",
-        values=values,
-        cdfs=own.cdfs,
-        quality=quality,
-        chains=last.chains,
-        notes=(note,) if divergences else (),
-    )
-
-
-def _errors(scorer: Scorer, earlier: Round, last: Round) -> Metrics:
-    chains = last.chains.values
-    # The old draws are part of the whole, and so lie that much nearer to it than to the new ones.
-    old_share = (
-        earlier.total("draws") / last.total("draws") if last.runs[0].config.continue_from else 0
-    )
-    lengths = between(scorer, earlier.chains.values, chains)
-    checks = {
-        "chains": between_halves(scorer, chains),
-        "starts": between(scorer, *np.split(chains, len(STARTS))),
-        "lengths": {name: value / (1 - old_share) for name, value in lengths.items()},
-    }
-    errors = {
-        "reference_error" if name == scorer.distance else f"reference_error_{name}": max(
-            check[name] for check in checks.values()
+    def reference(self) -> Reference:
+        """Pools the runs, and says what is known of the result's error."""
+        scorer, runs = self.setup.scorer, self.runs
+        by_run = [run.stored_predictions()[scorer.values_name] for run in runs]
+        values = by_rows(
+            len(by_run[0]),
+            lambda rows: scorer.pooled([part[rows] for part in by_run], PREDICTIVE_SAMPLES),
         )
-        for name in lengths
-        if name.endswith(DISTANCES)
-    }
-    errors |= {f"reference_floor_{name}": value for name, value in checks["chains"].items()}
-    return errors | {f"reference_error_{n}": check[scorer.distance] for n, check in checks.items()}
+        quality = self._errors() | self.convergence | {"reference_passes": self.passes}
+        rng = derive(runs[0].seeds[0], "scores")
+        predictions = self.evaluation.predictives["test"].predictions(scorer, rng)
+        if (targets := self.setup.dataset.test.targets) is not None:
+            scores = scorer.against_targets(predictions, targets, runs[0].config.evaluation)
+            quality |= own_quality(scores)
+        return Reference(
+            label="our own HMC",
+            identity=f"checked:{digest({'runs': [run.record['id'] for run in runs]})}",
+            values=values,
+            cdfs=predictions.cdfs,
+            quality=quality,
+            chains=self.chains if len(self.chains.values) > 1 else None,
+            notes=self._notes(),
+        )
+
+    def _errors(self) -> Metrics:
+        """The error is the largest of three distances. A first round has only its noise floor.
+
+        They are between halves of the chains, between the two starts, and between the new draws
+        and the earlier ones.
+        """
+        scorer, chains = self.setup.scorer, self.chains.values
+        if self.earlier_chains is None:
+            return own_quality(noise_floor(scorer, self.evaluation.predictives["test"]))
+        # The earlier draws are part of the whole, and so are nearer to it than to the new draws.
+        new_fraction = 1 - self.earlier_draws / self.total("draws")
+        from_earlier = between(scorer, self.earlier_chains.values, chains)
+        checks = {
+            "chains": between_halves(scorer, chains),
+            "starts": between(scorer, *np.split(chains, len(STARTS))),
+            "lengths": {name: value / new_fraction for name, value in from_earlier.items()},
+        }
+        errors = {}
+        for name in from_earlier:
+            if name.endswith(DISTANCES):
+                key = "reference_error" if name == scorer.distance else f"reference_error_{name}"
+                errors[key] = max(distances[name] for distances in checks.values())
+        errors |= {f"reference_floor_{name}": value for name, value in checks["chains"].items()}
+        for check, distances in checks.items():
+            errors[f"reference_error_{check}"] = distances[scorer.distance]
+        return errors
+
+    def _notes(self) -> tuple[str, ...]:
+        notes = []
+        is_too_short = self.earlier_chains is None and "reference_rhat" not in self.convergence
+        if is_too_short or len(self.chains.values) == 1:
+            notes.append(PARTLY_KNOWN_ERROR)
+        if divergences := self.total("divergences"):
+            draws = self.total("draws")
+            notes.append(f"{divergences:,} of the reference's {draws:,} trajectories diverged.")
+        for run in self.runs:
+            notes += passed_on_warnings(run, leave_out=["divergences"])
+        return tuple(dict.fromkeys(notes))
+
+
+def _make_all(planned: list[CachedRun]) -> list[Result]:
+    """Makes the runs that no other process has begun, and only then waits for the others."""
+    draws = planned[0].hmc.iterations - planned[0].hmc.warmup
+    labels = ["HMC reference"]
+    if len(planned) > 1:
+        labels = [
+            f"HMC reference {number} of {len(planned)}, to {draws:,} draws a chain"
+            for number in range(1, len(planned) + 1)
+        ]
+    made = {}
+    for run, label in zip(planned, labels, strict=True):
+        with suppress(BusyError):
+            made[label] = run.make(label, wait=False)
+    return [made.get(label) or run.make(label) for run, label in zip(planned, labels, strict=True)]

@@ -1,12 +1,19 @@
-"""Upgrading what earlier releases stored, as it is read. The files are left as they are."""
+"""Upgrading what earlier releases stored, as it is read. The files are left as they are.
+
+Only this package knows of earlier formats. This module upgrades a run's settings and its record.
+"""
 
 import copy
 import re
+from collections.abc import Callable, Container
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
+from bdlrun.checks import flatten
+from bdlrun.core import user_code
 from bdlrun.errors import UsageError
-from bdlrun.runs.identity import digest, problem_part, settings_identity, unusual_keys
+from bdlrun.runs.identity import Identity, digest, problem_part, settings_identity, unusual_keys
 from bdlrun.settings.schemas import config_from
 
 # Raise this, and add an upgrade and a test fixture, with any change to what a run stores.
@@ -56,7 +63,7 @@ _DELETED_SETTINGS = (
     "evaluation.distances",
 )
 
-# Format 1 stored remarks as bare sentences. How each began, with its source and code.
+# Format 1 stored remarks as bare sentences. This maps their beginnings to their source and code.
 _SENTENCES_OF_FORMAT_1 = {
     r"No reference:": ("reference", "no_reference"),
     r"No score for chain lengths": ("run", "chain_lengths"),
@@ -76,17 +83,21 @@ _SENTENCES_OF_FORMAT_1 = {
     r"\d+ of \d+ blocks": ("method", "stuck_blocks"),
     r"\d+% of the proposals": ("method", "timid_proposals"),
 }
+# Format 1 knew the user's network only by a hash of its factory's file. The upgraded identity has
+# that hash after this prefix, in place of the digest of what the network computes.
+_HASH_OF_FACTORY = "factory file:"
+# Formats 1 and 2 did not store these digests.
+_DIGESTS_SINCE_FORMAT_3 = ("target_classes", "prior_values", "likelihood_values")
 
 
 def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Stored settings, or some of their groups, as those that describe the same run today."""
+    """Returns a copy of stored settings, or of some of their groups, with the added keys."""
     settings = copy.deepcopy(settings)
-    for rows in _ADDED_SETTINGS.values():
-        for group, kinds, added in rows:
-            for name in ("method", "reference_hmc") if group == "method" else (group,):
-                values = settings.get(name) if name else settings
-                if isinstance(values, dict) and (not kinds or values.get("kind") in kinds.split()):
-                    values |= copy.deepcopy(added) | values
+    for group, kinds, added in chain(*_ADDED_SETTINGS.values()):
+        for name in ("method", "reference_hmc") if group == "method" else (group,):
+            values = settings.get(name) if name else settings
+            if isinstance(values, dict) and (not kinds or values.get("kind") in kinds.split()):
+                values |= copy.deepcopy(added) | values
     return settings
 
 
@@ -94,36 +105,68 @@ def without_deleted_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns a copy of stored settings, or of some of their groups, with today's keys only."""
     settings = copy.deepcopy(settings)
     for key in _DELETED_SETTINGS:
-        group, _, name = key.rpartition(".")
-        values = settings.get(group) if group else settings
-        if isinstance(values, dict):
-            values.pop(name, None)
+        group, name = key.split(".")
+        if isinstance(settings.get(group), dict):
+            settings[group].pop(name, None)
     return settings
 
 
+def deleted_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the values that a run had for the keys that no longer exist, by dotted key."""
+    stored = flatten(upgraded_settings(settings))
+    return {key: value for key, value in stored if key in _DELETED_SETTINGS}
+
+
 def upgraded_record(record: dict[str, Any], settings: dict[str, Any] | None) -> dict[str, Any]:
-    """The content of a `run.json`, given the run's upgraded settings. Its id stays."""
-    record.setdefault("hmc_version", 1)
-    if settings and record["identity"] and record["format_version"] < 3:
-        # An earlier identity left out the settings that came later, while they had their defaults.
-        with suppress(UsageError):  # a table needs no more than the record and the metrics
-            record["identity"] = settings_identity(config_from(settings)) | record["identity"]
-            record["problem_id"] = digest(problem_part(record["identity"]))
+    """Upgrades the content of a `run.json`, given the run's upgraded settings. Its id stays."""
+    identity = record["identity"]
     for key in _DELETED_SETTINGS:
-        record["identity"].pop(key, None)
+        identity.pop(key, None)
+    if "model_code" in identity:
+        identity["model_digest"] = f"{_HASH_OF_FACTORY}{identity.pop('model_code')}"
+    record.setdefault("network", record.pop("model_code", None))
+    record.setdefault("reference_temperature", 1)
+    if settings and identity and record["format_version"] < 3:
+        # An earlier identity left out the settings that came later, while they had their defaults.
+        with suppress(UsageError):  # A table needs no more than the record and the metrics.
+            record["identity"] = settings_identity(config_from(settings)) | identity
+            record["problem_id"] = digest(problem_part(record["identity"]))
     if "unusual_keys" not in record:
         record["unusual_keys"] = []
         with suppress(UsageError, KeyError):
             record["unusual_keys"] = unusual_keys(record["identity"])
     if record["format_version"] == 1 and record["status"] == "finished":
-        record["remarks"] = []
-        for level in ("note", "warning"):
-            for text in record[f"{level}s"]:
-                known = (v for start, v in _SENTENCES_OF_FORMAT_1.items() if re.match(start, text))
-                source, code = next(known, ("data", "description"))
-                if text in record.get("reference_notes", ()):
-                    source, code = "reference", "caveat"
-                record["remarks"].append(
-                    {"level": level, "source": source, "code": code, "text": text}
-                )
+        record["remarks"] = [
+            _remark_of_format_1(level, text, record.get("reference_notes", ()))
+            for level in ("note", "warning")
+            for text in record[f"{level}s"]
+        ]
     return record
+
+
+def _remark_of_format_1(level: str, text: str, reference_notes: Container[str]) -> dict[str, str]:
+    matches = (found for start, found in _SENTENCES_OF_FORMAT_1.items() if re.match(start, text))
+    source, code = next(matches, ("data", "description"))
+    if text in reference_notes:
+        source, code = "reference", "caveat"
+    return {"level": level, "source": source, "code": code, "text": text}
+
+
+def with_digests_as_stored(
+    ours: Identity, stored: Identity, reproduces_checkpoint: Callable[[], bool | None]
+) -> Identity:
+    """Returns today's identity with the kinds of digest that the `stored` one has.
+
+    The network of a run of format 1 counts as ours if ours gives what the run's checkpoint holds.
+    If that holds too little to tell, the factory's file must be unchanged.
+    """
+    unknown = set(_DIGESTS_SINCE_FORMAT_3) - stored.keys()
+    ours = {key: value for key, value in ours.items() if key not in unknown}
+    if "model_digest" in ours and stored.get("model_digest", "").startswith(_HASH_OF_FACTORY):
+        is_same = reproduces_checkpoint()
+        if is_same is None and (factory := ours.get("model.factory")):
+            file_hash = user_code.source_digest(user_code.split_function(factory)[0])
+            is_same = stored["model_digest"] == _HASH_OF_FACTORY + file_hash
+        if is_same:
+            ours["model_digest"] = stored["model_digest"]
+    return ours
