@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bdlrun.cli.composition import for_hydra, parse
+from bdlrun.cli.overrides import for_hydra, parse
 from bdlrun.errors import UsageError
 from bdlrun.runs.result import Result, has_finished
 
