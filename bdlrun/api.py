@@ -1,4 +1,4 @@
-"""The command from Python: runs with folders, scores and reports. The overrides are its own."""
+"""The command from Python: runs with folders, scores and reports, by the same overrides."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -91,7 +91,7 @@ def fit(
     Returns:
         The finished run.
     """
-    if isinstance(targets, str):
+    if isinstance(targets, str):  # a Dataset needs no targets, so this is the first override
         targets, overrides = None, (targets, *overrides)
     config = _config_of(overrides, _FIT_VALUES, method=method, prior=prior, likelihood=likelihood)
     if (config.dataset.kind, config.model.kind) != ("arrays", "custom"):
@@ -101,8 +101,9 @@ def fit(
     with experiment.computing(config):
         load = _load_of(inputs, targets, test, vocabulary_size, row_weights)
         setup = assemble(config, load, module)
-        given = {"module": module, "likelihood": likelihood, "dataset": setup.dataset}
-        return replace(experiment.run(config, setup), given=given | {"trust_code": True})
+        result = experiment.run(config, setup)
+    given = {"module": module, "likelihood": likelihood, "dataset": setup.dataset}
+    return replace(result, given=given | {"trust_code": True})
 
 
 def resume(
@@ -151,19 +152,22 @@ def resume(
     given: dict[str, Any] = {"module": module, "likelihood": likelihood, "trust_code": trust_code}
     if has_finished(folder):
         return replace(Result.load(folder), given=given)
-    objects = {"module": module, "inputs": inputs, "targets": inputs}
-    own = {"method": method, "prior": prior, "likelihood": likelihood}
-    # The run has stored the keys of a built-in one.
-    own = {
-        group: each for group, each in own.items() if getattr(each, "kind", "custom") == "custom"
+    # The run has stored all that there is to a built-in method, prior or likelihood.
+    custom = {
+        group: value
+        for group, value in {"method": method, "prior": prior, "likelihood": likelihood}.items()
+        if getattr(value, "kind", "custom") == "custom"
     }
-    names = [name for name, value in (objects | own).items() if value is not None]
-    config = _with_own(
-        resumption.stored_config(folder, values_of(overrides), trust_code, names), **own
-    )
+    # Inputs that are a Dataset bring their targets.
+    arguments = {"module": module, "inputs": inputs, "targets": inputs, **custom}
+    names = [name for name, value in arguments.items() if value is not None]
+    stored = resumption.stored_config(folder, values_of(overrides), trust_code, names)
+    config = _with_custom(stored, **custom)
     with experiment.computing(config):
-        data = inputs, targets, test, vocabulary_size, row_weights
-        setup = assemble(config, None if inputs is None else _load_of(*data), module)
+        load = None
+        if inputs is not None:
+            load = _load_of(inputs, targets, test, vocabulary_size, row_weights)
+        setup = assemble(config, load, module)
         result = resumption.resume(folder, config, same_code, setup)
     return replace(result, given=given | {"dataset": setup.dataset})
 
@@ -192,20 +196,22 @@ def compare(
     """
     from bdlrun.cli import comparison
 
-    is_launched = any(each.startswith("launcher=") for each in overrides)
-    names = methods.split(",") if isinstance(methods, str) else methods
-    for each in names or ():
-        require(
-            isinstance(each, str | Method), "methods", each, "a name, or an object such as HMC()"
-        )
-    is_here = bool(objects) or not all(isinstance(each, str) for each in names or ())
-    if is_here and is_launched:
+    if isinstance(methods, str):
+        methods = methods.split(",")
+    for method in methods or ():
+        expected = "a name, or an object such as HMC()"
+        require(isinstance(method, str | Method), "methods", method, expected)
+    if not objects and all(isinstance(method, str) for method in methods or ()):
+        return comparison.compare(overrides, methods, budget, seeds, out)
+
+    # Python objects cannot reach a sweep's jobs, so these runs are made here, one after another.
+    if any(override.startswith("launcher=") for override in overrides):
         raise UsageError("A launcher's jobs cannot take Python objects. Give files and factories.")
-    own = [objects.pop(name) for name in ("module", "inputs", "targets") if name in objects]
-    if len(own) == 1:
+    to_fit = [objects.pop(name) for name in ("module", "inputs", "targets") if name in objects]
+    if len(to_fit) == 1:
         raise UsageError("Give module and its data together, or neither.")
-    here = partial(fit, *own, **objects) if own else partial(run, **objects) if is_here else None
-    return comparison.compare(overrides, names, budget, seeds, out, here)
+    make_run = partial(fit, *to_fit, **objects) if to_fit else partial(run, **objects)
+    return comparison.compare(overrides, methods, budget, seeds, out, make_run)
 
 
 def load(
@@ -245,24 +251,20 @@ def load(
 def _load_of(
     inputs: Any, targets: Any, test: Any, vocabulary_size: int | None, row_weights: Any
 ) -> Load:
-    holds_targets = is_dataset(inputs) and not isinstance(inputs, list)
+    """The function that makes a dataset of the user's arrays or loaders, given its settings."""
     if targets is None and not (is_pair(inputs) or is_dataset(inputs)):
         raise UsageError("The targets are missing. Give them after the inputs, or give a Dataset.")
-    is_repeated = isinstance(inputs, tuple) and is_pair(inputs) and inputs[1] is targets
-    train = inputs if targets is None or holds_targets or is_repeated else (inputs, targets)
+    holds_targets = is_dataset(inputs) and not isinstance(inputs, list)
+    repeats_targets = isinstance(inputs, tuple) and is_pair(inputs) and inputs[1] is targets
+    train = inputs if targets is None or holds_targets or repeats_targets else (inputs, targets)
     if are_plain_arrays(train) and (test is None or are_plain_arrays(test)):
-        given = {"vocabulary_size": vocabulary_size, "row_weights": row_weights}
         arrays = (*train, *(test or ()))
-        return lambda keys: dataset_from_arrays(*arrays, **given | asdict(keys))
+        keywords = {"vocabulary_size": vocabulary_size, "row_weights": row_weights}
+        return lambda settings: dataset_from_arrays(*arrays, **keywords | asdict(settings))
     loaded = LoadedData.of(train, test, row_weights)
     if holds_targets and targets is not None:
-        found = loaded.parts[0].targets
-        require(
-            np.array_equal(targets, found),
-            "targets",
-            "another array",
-            "the dataset's own, or left out",
-        )
+        are_the_same = np.array_equal(targets, loaded.parts[0].targets)
+        require(are_the_same, "targets", "another array", "the dataset's own, or left out")
     return loaded
 
 
@@ -284,10 +286,10 @@ def _config_of(overrides: Sequence[str], values: dict[str, Any], **given: Any) -
         if group in objects or (key in custom and choice != "custom"):
             raise UsageError(f"The {group} is given as an argument too. Leave one of the two out.")
     config = compose_config(overrides, values | dict.fromkeys(custom, "custom"), **objects)
-    return _with_own(config, **custom)
+    return _with_custom(config, **custom)
 
 
-def _with_own(
+def _with_custom(
     config: Config, method: Any = None, prior: Any = None, likelihood: Any = None
 ) -> Config:
     """Hands the user's own objects to the settings that stand for them."""

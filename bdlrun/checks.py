@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from bdlrun.errors import UsageError
 
-# A count that may be left out. Once the object is built, it holds a number.
+# A count that the user may leave out. The built object always holds a number, so type checkers
+# are told that it is one.
 if TYPE_CHECKING:
     Count = int
 else:
@@ -25,15 +26,17 @@ def setting(default: Any, check: Callable[..., None], *arguments: Any) -> Any:
 
 @dataclass(kw_only=True)
 class Checked:
-    # What stands before a field's name in its config key.
+    """A dataclass that converts each field to its declared type, and runs the field's check."""
+
+    # A field's config key is this prefix and the field's name.
     prefix: ClassVar[str] = ""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
-        """Adds the arguments that it inherits to its docstring, so that `help` explains all."""
+        """Adds a subclass's inherited arguments to its docstring, so that `help` explains all."""
         super().__init_subclass__(**keywords)
         entries: dict[str, str] = {}
-        for each in cls.__mro__:
-            arguments = inspect.cleandoc(each.__doc__ or "").partition("\nArgs:\n")[2]
+        for base in cls.__mro__:
+            arguments = inspect.cleandoc(base.__doc__ or "").partition("\nArgs:\n")[2]
             for entry in re.finditer(r"^    (\w+): .*(?:\n        .*)*", arguments, re.MULTILINE):
                 entries.setdefault(entry[1], entry[0])
         if cls.__doc__ and entries:
@@ -45,14 +48,15 @@ class Checked:
 
 
 def _check_fields(settings: Any, prefix: str) -> None:
-    for each in fields(settings):
-        key = prefix + each.name
-        value = _converted(key, getattr(settings, each.name), each.type)
-        setattr(settings, each.name, value)
-        if "check" in each.metadata:
-            check, *arguments = each.metadata["check"]
+    for declared in fields(settings):
+        key = prefix + declared.name
+        value = _converted(key, getattr(settings, declared.name), declared.type)
+        setattr(settings, declared.name, value)
+        if "check" in declared.metadata:
+            check, *arguments = declared.metadata["check"]
             check(key, value, *arguments)
         elif is_dataclass(value) and not isinstance(value, Checked):
+            # A plain dataclass, such as an optimiser, does not know under which key it stands.
             _check_fields(value, f"{key}.")
 
 
@@ -63,20 +67,23 @@ def _converted(key: str, value: Any, annotation: Any) -> Any:
     allowed = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
     if value is None and type(None) in allowed:
         return None
-    if allowed[0] is bool:
+    main_type: Any = allowed[0]
+    if main_type is bool:
         require(value in (True, False), key, value, "true or false")
-    elif allowed[0] is int:
+        return bool(value)
+    if main_type is int:
         require(is_number(value) and value % 1 == 0, key, value, "a whole number")
-    elif allowed[0] is float and str not in allowed:
-        require(is_number(value), key, value, "a number")
-    elif is_dataclass(allowed[0]) and isinstance(value, Mapping):
-        return allowed[0](**value)  # type: ignore[operator]
-    else:
-        return float(value) if allowed[0] is float and is_number(value) else value
-    return allowed[0](value)
+        return int(value)
+    if main_type is float:
+        require(is_number(value) or str in allowed, key, value, "a number")
+        return float(value) if is_number(value) else value
+    if isinstance(value, Mapping) and is_dataclass(main_type):
+        return main_type(**value)  # type: ignore[operator]
+    return value
 
 
 def require(holds: bool, key: str, value: object, expected: str) -> None:
+    """Refuses a key's value unless `holds`. `expected` ends the sentence "it must be ..."."""
     if not holds:
         shown = "null" if value is None else value
         raise UsageError(f"{key}={shown} is not valid: it must be {expected}.")
@@ -85,6 +92,12 @@ def require(holds: bool, key: str, value: object, expected: str) -> None:
 def positive(key: str, value: float | None) -> None:
     if value is not None:
         require(math.isfinite(value) and value > 0, key, value, "a finite number above 0")
+
+
+def auto_or_positive(key: str, value: Any) -> None:
+    if value != "auto":
+        require(is_number(value), key, value, "auto or a number")
+        positive(key, value)
 
 
 def at_least(key: str, value: float | None, lowest: float) -> None:
@@ -105,10 +118,12 @@ def one_of(key: str, value: object, choices: Collection[str]) -> None:
 
 
 def given(key: str, value: object, expected: str) -> None:
+    """Refuses a key that was left out or is empty."""
     require(bool(value), key, "null", expected)
 
 
 def has_a_variance(key: str, df: float) -> None:
+    """Checks the degrees of freedom of Student's t."""
     require(2 < df < 1e6, key, df, "above 2, where the variance is finite, and below a million")
 
 
@@ -118,11 +133,22 @@ def device_name(key: str, value: str) -> None:
 
 
 def leaves_a_draw(key: str, length: int, skip_key: str, skipped: int, thin: int = 1) -> None:
+    """Refuses a chain that has no draw left after its burn-in and its thinning."""
     if length - skipped < thin:
-        thinning, lower = (f" and method.thin={thin}", " or method.thin") if thin > 1 else ("", "")
+        thinning = f" and method.thin={thin}" if thin > 1 else ""
+        lower = " or method.thin" if thin > 1 else ""
         raise UsageError(
             f"{key}={length} leaves no draw after {skip_key}={skipped}{thinning}. "
             f"Raise {key} or lower {skip_key}{lower}."
+        )
+
+
+def enough_budget(budget: int, needed: int, lower: str) -> None:
+    """`lower` names the keys that the user could lower, in place of raising the budget."""
+    if budget < needed:
+        raise UsageError(
+            f"method.budget={budget} is too small for a draw from each chain. Use "
+            f"method.budget={needed} at least, or lower {lower}."
         )
 
 
@@ -131,23 +157,9 @@ def is_number(value: object) -> bool:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Pairs of a dotted key and its value."""
+    """The leaves of nested settings, as pairs of a dotted key and its value."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
-
-
-def auto_or_positive(key: str, value: Any) -> None:
-    if value != "auto":
-        require(is_number(value), key, value, "auto or a number")
-        positive(key, value)
-
-
-def enough_budget(budget: int, needed: int, lower: str) -> None:
-    if budget < needed:
-        raise UsageError(
-            f"method.budget={budget} is too small for a draw from each chain. Use "
-            f"method.budget={needed} at least, or lower {lower}."
-        )

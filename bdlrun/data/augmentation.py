@@ -2,12 +2,18 @@
 
 import numpy as np
 
+# The values of black and of white, for each channel.
 ValueRange = tuple[np.ndarray, np.ndarray]
 
+# A picture is turned by a uniform angle of up to so many degrees, either way.
 _MAX_DEGREES = 30
+# This fraction of the pictures is blurred.
 _BLUR_PROBABILITY = 0.9
+# The deviation of a picture's Gaussian blur is uniform in this range, in pixels.
 _BLUR_STD_RANGE = (1.0, 1.5)
+# The blur's kernel reaches so many pixels to each side.
 _BLUR_RADIUS = 4
+# This fraction of the pictures is inverted.
 _INVERSION_PROBABILITY = 0.5
 
 

@@ -14,8 +14,11 @@ from typing import Any
 from bdlrun.data.provenance import digest, upstream_checksum
 from bdlrun.errors import UsageError
 
+# A mirror that does not answer in this time is passed over, so that a missing network shows soon.
 CONNECT_SECONDS = 5.0
+# A transfer has stalled if no byte arrives for so long.
 STALL_SECONDS = 30.0
+# A mirror is tried so many times in all, if its failure may be temporary.
 ATTEMPTS = 3
 
 _log = logging.getLogger(__name__)
@@ -25,17 +28,19 @@ class MissingDataError(UsageError):
     """A file is not in the data folder and could not be downloaded."""
 
 
-class _LastingError(Exception):
-    """Trying again would only slow the message."""
+class _PermanentError(Exception):
+    """A failure of a mirror that another attempt would not mend."""
 
 
-class _PassingError(ValueError):
-    """Pooch tries again after a `ValueError`."""
+class _TransientError(ValueError):
+    """A failure that another attempt may mend. Pooch makes one after a `ValueError`."""
 
 
 @dataclass(frozen=True)
 class RemoteFile:
-    # Relative to the data folder, and the key in checksums.txt.
+    """A file of the data folder, and the addresses that it can be downloaded from."""
+
+    # Its path relative to the data folder, which is also its key in checksums.txt.
     name: str
     mirrors: tuple[str, ...]
 
@@ -63,14 +68,15 @@ class RemoteFile:
 
         pooch.get_logger().setLevel(logging.WARNING)
         # We check the bytes ourselves, since pooch does not know git's hash.
-        failures, download = [], partial(_transfer, name=self.name)
+        download = partial(_transfer, name=self.name)
+        failures = []
         for url in self.mirrors:
             _log.info("Downloading %s", url)
             source = pooch.Pooch(path.parent, "", {path.name: None}, {path.name: url}, ATTEMPTS - 1)
             try:
                 source.fetch(path.name, downloader=download)
                 return
-            except (_LastingError, _PassingError) as failure:
+            except (_PermanentError, _TransientError) as failure:
                 failures.append(str(failure))
         raise self._missing(path, f"the download failed ({'; '.join(dict.fromkeys(failures))})")
 
@@ -93,13 +99,15 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def _transfer(url: str, destination: str, source: Any, name: str) -> None:
+    """Makes one attempt, as a downloader of pooch. `destination` is pooch's temporary file."""
     import pooch
     import requests
     from tqdm import tqdm
     from urllib3.exceptions import MaxRetryError
 
     path = Path(destination)
-    path.unlink()  # made anew, it is as readable to others as the user's files are
+    # Only its owner can read pooch's temporary file. A new one gets the user's usual permissions.
+    path.unlink()
     hidden = not sys.stderr.isatty()
     with tqdm(
         total=1, desc=Path(name).name, unit="B", unit_scale=True, leave=False, disable=hidden
@@ -113,13 +121,15 @@ def _transfer(url: str, destination: str, source: Any, name: str) -> None:
             download(url, destination, None)
         except requests.HTTPError as error:
             status = error.response.status_code
-            passing = status >= 500 or status in (408, 429)
-            raise (_PassingError if passing else _LastingError)(f"HTTP status {status}") from error
+            is_transient = status >= 500 or status in (408, 429)
+            raise (_TransientError if is_transient else _PermanentError)(
+                f"HTTP status {status}"
+            ) from error
         except requests.RequestException as error:
             # This cause means that no connection was made.
             if error.args and isinstance(error.args[0], MaxRetryError):
-                raise _LastingError("no connection") from error
-            raise _PassingError("the transfer stalled or broke off") from error
+                raise _PermanentError("no connection") from error
+            raise _TransientError("the transfer stalled or broke off") from error
     _check(path, name)
 
 
@@ -127,9 +137,9 @@ def _check(path: Path, name: str) -> None:
     if checksum := upstream_checksum(name):
         algorithm, expected = checksum.split(":")
         if digest(path, algorithm) != expected:
-            raise _PassingError("what arrived has the wrong checksum")
+            raise _TransientError("what arrived has the wrong checksum")
     else:  # at least keep a proxy's error page from taking the file's name
         with path.open("rb") as stream:
             is_page_or_empty = stream.read(512).lstrip()[:1] in (b"<", b"")
         if is_page_or_empty or (name.endswith(".npz") and not zipfile.is_zipfile(path)):
-            raise _PassingError(f"what arrived is not a {Path(name).suffix} file")
+            raise _TransientError(f"what arrived is not a {Path(name).suffix} file")

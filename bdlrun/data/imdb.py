@@ -20,13 +20,23 @@ _BUCKET = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 REVIEWS_FILE = RemoteFile("imdb/imdb.npz", (_BUCKET + "imdb.npz",))
 WORDS_FILE = RemoteFile("imdb/imdb_word_index.json", (_BUCKET + "imdb_word_index.json",))
 
+# The published reference knows so many token ids. Rarer words are unknown.
 VOCABULARY_SIZE = 20_000
+# It reads so many tokens from the end of each review.
 REVIEW_LENGTH = 100
+# It was trained on so many of the file's training rows.
 TRAIN_ROWS = 20_000
 
+# The file has so many training rows, and as many test rows.
 _FILE_ROWS = 25_000
-_PADDING, _START, _UNKNOWN = 0, 1, 2
+# Keras reserves the first three ids. A word's id is its rank by frequency, plus this offset.
+_PADDING = 0
+_START = 1
+_UNKNOWN = 2
 _RANK_OFFSET = 3
+# Keras shuffles the rows with this seed.
+_KERAS_SEED = 113
+# Words end at white space, and at any punctuation but an apostrophe.
 _SEPARATORS = str.maketrans(dict.fromkeys(string.punctuation.replace("'", "") + "\t\r\n", " "))
 
 
@@ -36,7 +46,7 @@ def fetch(data_dir: Path) -> list[Path]:
 
 def shuffles() -> tuple[np.ndarray, np.ndarray]:
     """The orders in which Keras hands out the training and the test rows."""
-    random = np.random.RandomState(113)
+    random = np.random.RandomState(_KERAS_SEED)
     return random.permutation(_FILE_ROWS), random.permutation(_FILE_ROWS)
 
 
@@ -63,7 +73,7 @@ def encode_reviews(texts: Iterable[str], data_dir: Path) -> np.ndarray:
     path = WORDS_FILE.path(data_dir)
     with decoding(path):
         ranks = json.loads(path.read_bytes())
-        are_ranks = isinstance(ranks, dict) and all(type(r) is int for r in ranks.values())
+        are_ranks = isinstance(ranks, dict) and all(type(rank) is int for rank in ranks.values())
         expect(are_ranks, "it does not give a rank for each word")
     reviews = [texts] if isinstance(texts, str) else texts
     words = (review.lower().translate(_SEPARATORS).split(" ") for review in reviews)
@@ -71,6 +81,7 @@ def encode_reviews(texts: Iterable[str], data_dir: Path) -> np.ndarray:
 
 
 def has_known_words(ids: np.ndarray) -> np.ndarray:
+    """Whether each encoded review has a word of the vocabulary."""
     return np.asarray((ids > _UNKNOWN).any(axis=1))
 
 
@@ -83,7 +94,8 @@ def _read_split(path: Path, part: str) -> Split:
 
 
 def _encode(reviews: Sequence[list[int]]) -> np.ndarray:
-    """From word ranks to ids: the end of each review, padded in front."""
+    """Turns the word ranks of the end of each review into ids, with padding in front."""
+    # The reserved ids are written less the offset, which is then added to all at once.
     ids = np.full((len(reviews), REVIEW_LENGTH), _PADDING - _RANK_OFFSET, np.int32)
     for row, ranks in zip(ids, reviews, strict=True):
         tail = [_START - _RANK_OFFSET, *ranks[-REVIEW_LENGTH:]][-REVIEW_LENGTH:]

@@ -22,17 +22,18 @@ def upstream_checksum(name: str) -> str | None:
 
 
 def digest(content: Path | bytes, algorithm: str) -> str:
-    """`algorithm` is one of hashlib's, or `git` for the hash that git gives a file."""
+    """Hashes a file or its bytes by one of hashlib's algorithms, or by `git` as git does."""
     size = len(content) if isinstance(content, bytes) else content.stat().st_size
-    name, start = ("sha1", b"blob %d\0" % size) if algorithm == "git" else (algorithm, b"")
+    name, header = ("sha1", b"blob %d\0" % size) if algorithm == "git" else (algorithm, b"")
     with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
         hasher = hashlib.file_digest(
-            stream, lambda: hashlib.new(name, start, usedforsecurity=False)
+            stream, lambda: hashlib.new(name, header, usedforsecurity=False)
         )
     return hasher.hexdigest()
 
 
 def identify(name: str, content: Path | bytes) -> SourceFile:
+    """The file's hash, and whether it is the upstream file, if a checksum of that is known."""
     sha256 = digest(content, "sha256")
     if (checksum := upstream_checksum(name)) is None:
         return SourceFile(name, sha256, None)
@@ -42,6 +43,7 @@ def identify(name: str, content: Path | bytes) -> SourceFile:
 
 
 def provenance_notes(files: Iterable[SourceFile]) -> tuple[str, ...]:
+    """A note that names the files which differ from upstream's, if there are any."""
     altered = ", ".join(file.name for file in files if file.upstream is False)
     if not altered:
         return ()

@@ -15,7 +15,7 @@ from bdlrun.checks import (
 )
 from bdlrun.settings.conf_folder import default_choice
 
-# With their numbers of features. There is one gap split for each.
+# The number of features of each UCI set. A set has one gap split for each of its features.
 UCI_SETS = {
     "boston": 13,
     "concrete": 8,
@@ -28,9 +28,18 @@ UCI_SETS = {
     "yacht": 6,
 }
 SUITE_PROBLEMS = (
-    *("logistic", "moons", "spirals", "digits", "convolution"),
-    *("linear", "gap", "few_rows", "outliers", "uneven_noise"),
+    "logistic",
+    "moons",
+    "spirals",
+    "digits",
+    "convolution",
+    "linear",
+    "gap",
+    "few_rows",
+    "outliers",
+    "uneven_noise",
 )
+# The choices of `dataset` that read the user's own data.
 OWN_KINDS = ("table", "arrays", "images", "custom")
 DECIMAL_MARKS = ("auto", "point", "comma")
 DATE_CHOICES = ("auto", "day_first", "month_first", "year_first", "ignore")
@@ -38,6 +47,7 @@ HEADER_CHOICES = ("auto", "true", "false")
 
 
 def fold_count(name: str, split: str) -> int:
+    """The number of published splits of a UCI set."""
     if split == "gap":
         return UCI_SETS[name]
     return 5 if name == "protein" else 20
@@ -49,16 +59,21 @@ class DatasetSettings(Checked):
 
     prefix = "dataset."
     kind: str = default_choice("dataset")
+    # This seed decides the splits and the subsets. The run's `seed` never does.
     seed: int = setting(0, at_least, 0)
+    # Only so many training rows are kept. None keeps all.
     train_size: int | None = setting(None, at_least, 2)
+    # The fraction of the training rows that is held out for the `val_*` metrics.
     validation: float = setting(0.0, share)
     augment: str = setting("none", one_of, ("none", "rotation", "blur", "inversion"))
-    # A `teacher` is a network that is drawn from the prior, by `seed`.
+    # With `teacher`, the labels come from a network that is drawn from the prior.
     labels: str = setting("given", one_of, ("given", "teacher"))
 
 
 @dataclass(kw_only=True)
 class UciSettings(DatasetSettings):
+    """One split of one of the UCI regression sets."""
+
     kind: str = "uci"
     name: str = setting("energy", one_of, UCI_SETS)
     split: str = setting("gap", one_of, ("gap", "standard"))
@@ -69,6 +84,8 @@ class UciSettings(DatasetSettings):
 
 @dataclass(kw_only=True)
 class SuiteSettings(DatasetSettings):
+    """The rows of one of the suite's problems."""
+
     kind: str = "suite"
     name: str = setting("gap", one_of, SUITE_PROBLEMS)
 
@@ -79,9 +96,10 @@ class OwnDataSettings(DatasetSettings):
 
     path: str | None = setting(None, given, "the path of your data")
     test_path: str | None = None
-    # With 0, all rows are fitted and none is scored.
+    # The fraction of the rows that is held out if there is no `test_path`. With 0, none is scored.
     test_share: float = setting(0.25, share)
-    # True, False, `inputs` or `targets`. `auto` is all that no kept weights expect unscaled.
+    # True, False, `inputs` or `targets`. `auto` standardises both, unless the network keeps trained
+    # weights that expect their own scale.
     standardize: Any = "auto"
 
     def __post_init__(self) -> None:
@@ -93,6 +111,8 @@ class OwnDataSettings(DatasetSettings):
 
 @dataclass(kw_only=True)
 class ArraysSettings(OwnDataSettings):
+    """The user's arrays, from an .npz file or from Python."""
+
     kind: str = "arrays"
     # With `labels`, each column of the targets is a label of its own, with two classes.
     task: str = setting("auto", one_of, ("auto", "classification", "regression", "labels"))
@@ -106,6 +126,8 @@ class ArraysSettings(OwnDataSettings):
 
 @dataclass(kw_only=True)
 class CustomDataSettings(ArraysSettings):
+    """Torch datasets or loaders that a function of the user's returns."""
+
     kind: str = "custom"
     # `package.module.function` or `file.py:function`. It gets the `options`, and whichever of
     # `path`, `test_path` and `data_dir` it has arguments for.
@@ -116,6 +138,8 @@ class CustomDataSettings(ArraysSettings):
 
 @dataclass(kw_only=True)
 class ImagesSettings(OwnDataSettings):
+    """The user's pictures, in a folder with a subfolder for each class."""
+
     kind: str = "images"
     # A picture's shorter side is scaled to `resize`, and a square of `size` cut from its middle.
     # None is what a torchvision model expects, or else 64 for both.
@@ -132,20 +156,25 @@ class ImagesSettings(OwnDataSettings):
 
 @dataclass(kw_only=True)
 class TableSettings(ArraysSettings):
+    """The user's table, such as a CSV file or a workbook."""
+
     kind: str = "table"
-    # One column, or a list of several.
+    # The column to predict, or a list of several.
     target: Any = None
     # The column of row weights.
     weight: str | None = None
     # The column of text, for `model=transformers`. It is then the only input.
     text: str | None = None
-    # These six take one name or a list of names.
+    # The columns that are no inputs. This key and the next five take one name or a list.
     ignore: Any = field(default_factory=list)
+    # The columns to read as categories, and those to read as numbers, whatever they look like.
     categories: Any = field(default_factory=list)
     numbers: Any = field(default_factory=list)
+    # The columns whose labels are never joined, even if they differ only in their spelling.
     exact_labels: Any = field(default_factory=list)
+    # Further values that stand for a missing one.
     missing: Any = field(default_factory=list)
-    # Values that look like codes for a missing value and are not; or `all`.
+    # Values that look like codes for a missing value but were measured, or `all` for any such.
     measured: Any = field(default_factory=list)
     split: str = setting("auto", one_of, ("auto", "random", "stratified", "group", "time", "gap"))
     # The column that says which rows belong together, and the one that says which are the latest.
@@ -167,40 +196,50 @@ class TableSettings(ArraysSettings):
         self.header = str(self.header).lower()
         super().__post_init__()
         given("dataset.target", self.target not in (None, "", []), "the column to predict")
-        own = self.targets
-        checks.require(len(set(own)) == len(own), "dataset.target", own, "different columns")
-        self.target = own if len(own) > 1 else own[0]
+        targets = self.targets
+        are_different = len(set(targets)) == len(targets)
+        checks.require(are_different, "dataset.target", targets, "different columns")
+        self.target = targets if len(targets) > 1 else targets[0]
         for key in ("ignore", "categories", "numbers", "exact_labels", "missing", "measured"):
-            value = getattr(self, key)
-            names = value if isinstance(value, list | tuple) else [] if value is None else [value]
-            are_plain = all(isinstance(name, str | int | float) for name in names)
-            checks.require(are_plain, f"dataset.{key}", value, "a name or a list such as [a,b]")
-            setattr(self, key, [str(name) for name in names])
+            setattr(self, key, _list_of_names(f"dataset.{key}", getattr(self, key)))
         if not self.test_path:
-            expected = "null unless dataset.test_path is given"
-            checks.require(not self.test_sheet, "dataset.test_sheet", self.test_sheet, expected)
-        if self.split == "gap":
-            given(
-                "dataset.gap_column",
-                self.gap_column,
-                "the column whose middle values are the test rows",
-            )
-            positive("dataset.test_share", self.test_share)
-            expected = "null with dataset.split=gap"
-            checks.require(not self.text, "dataset.text", self.text, expected)
-            checks.require(not self.test_path, "dataset.test_path", self.test_path, expected)
-        else:
-            expected = "null unless dataset.split=gap"
-            checks.require(not self.gap_column, "dataset.gap_column", self.gap_column, expected)
-        if self.split == "stratified":  # as a random split is wherever there are classes
+            self._require_null("test_sheet", "unless dataset.test_path is given")
+        if self.split == "stratified":  # a random split is stratified wherever there are classes
             self.split = "random"
+        self._check_split()
+
+    def _check_split(self) -> None:
+        if self.split == "gap":
+            expected = "the column whose middle values are the test rows"
+            given("dataset.gap_column", self.gap_column, expected)
+            positive("dataset.test_share", self.test_share)
+            self._require_null("text", "with dataset.split=gap")
+            self._require_null("test_path", "with dataset.split=gap")
+        else:
+            self._require_null("gap_column", "unless dataset.split=gap")
         for key in ("group", "time"):
-            name, fits = getattr(self, key), self.split in ("auto", "group", "time")
+            column = getattr(self, key)
+            is_allowed = column is None or self.split in ("auto", "group", "time")
             expected = f"null with dataset.split={self.split}"
-            checks.require(fits or name is None, f"dataset.{key}", name, expected)
+            checks.require(is_allowed, f"dataset.{key}", column, expected)
             expected = "a column other than the target"
-            checks.require(name not in own, f"dataset.{key}", name, expected)
+            checks.require(column not in self.targets, f"dataset.{key}", column, expected)
+
+    def _require_null(self, key: str, condition: str) -> None:
+        value = getattr(self, key)
+        checks.require(not value, f"dataset.{key}", value, f"null {condition}")
 
     @property
     def targets(self) -> list[str]:
-        return [*map(str, self.target if isinstance(self.target, list | tuple) else [self.target])]
+        """The names of the target columns, as a list even if there is only one."""
+        names = self.target if isinstance(self.target, list | tuple) else [self.target]
+        return [str(name) for name in names]
+
+
+def _list_of_names(key: str, value: Any) -> list[str]:
+    if value is None:
+        return []
+    names = value if isinstance(value, list | tuple) else [value]
+    are_plain = all(isinstance(name, str | int | float) for name in names)
+    checks.require(are_plain, key, value, "a name or a list such as [a,b]")
+    return [str(name) for name in names]

@@ -18,7 +18,10 @@ class ModelSettings:
 
 @dataclass(kw_only=True)
 class MlpSettings(ModelSettings):
+    """A multilayer perceptron."""
+
     kind: str = "mlp"
+    # The widths of the hidden layers. With none, the model is linear.
     hidden: list[int] = field(default_factory=lambda: [50])
     activation: str = "relu"
 
@@ -35,7 +38,8 @@ class GivenModelSettings(ModelSettings):
     # `fresh` initialises what is inferred anew, and `weights` starts from the given values.
     # `auto` starts from them if they have been trained.
     start: str = "auto"
-    # `all` that require a gradient, `last_layer`, or a list of it and of parameters' names.
+    # The parameters that are inferred: `all` that require a gradient, `last_layer`, or a list of
+    # parameters' names, which may also hold `last_layer`.
     infer: Any = "all"
     # Positions of the input columns that are never standardised. `auto` is those that the module
     # uses as indices, compares, or rescales itself.
@@ -48,13 +52,13 @@ class GivenModelSettings(ModelSettings):
         checks.one_of("model.start", self.start, ("auto", "fresh", "weights"))
         if self.infer not in ("all", "last_layer"):
             patterns = self.infer if isinstance(self.infer, list | tuple) else [self.infer]
-            are_names = bool(patterns) and all(isinstance(each, str | int) for each in patterns)
+            are_names = bool(patterns) and all(isinstance(name, str | int) for name in patterns)
             expected = "all, last_layer or a list of names such as [fc,layer4.*]"
             checks.require(are_names, "model.infer", self.infer, expected)
-            self.infer = [str(each) for each in patterns]
+            self.infer = [str(name) for name in patterns]
         if (columns := self.unscaled_columns) != "auto":
             columns = list(columns) if isinstance(columns, list | tuple) else [columns]
-            are_positions = all(type(each) is int and each >= 0 for each in columns)
+            are_positions = all(type(column) is int and column >= 0 for column in columns)
             expected = "auto, or a list of positions from 0 such as [0,3]"
             checks.require(are_positions, "model.unscaled_columns", self.unscaled_columns, expected)
             self.unscaled_columns = sorted(set(columns))
@@ -62,6 +66,8 @@ class GivenModelSettings(ModelSettings):
 
 @dataclass(kw_only=True)
 class CustomModelSettings(GivenModelSettings):
+    """The user's own module, from a factory or from Python."""
+
     kind: str = "custom"
     # `package.module.function` or `file.py:function`. None for a module given in Python.
     factory: str | None = None
@@ -70,6 +76,8 @@ class CustomModelSettings(GivenModelSettings):
 
 @dataclass(kw_only=True)
 class TorchvisionSettings(GivenModelSettings):
+    """A classification network of torchvision."""
+
     kind: str = "torchvision"
     name: str = "resnet18"
     # The name of torchvision's weights, such as DEFAULT; a .safetensors or .pt file; or None.
@@ -91,6 +99,8 @@ class TorchvisionSettings(GivenModelSettings):
 
 @dataclass(kw_only=True)
 class TransformersSettings(GivenModelSettings):
+    """A Hugging Face model for sequence classification."""
+
     kind: str = "transformers"
     # A name on the Hugging Face Hub, or a folder.
     name: str | None = None
@@ -101,5 +111,6 @@ class TransformersSettings(GivenModelSettings):
     def __post_init__(self) -> None:
         checks.given("model.name", self.name, "the name or the folder of a Hugging Face model")
         checks.at_least("model.max_length", self.max_length, 4)
-        self.start = self.start.replace("auto", "weights")
+        if self.start == "auto":
+            self.start = "weights"
         super().__post_init__()

@@ -25,7 +25,7 @@ from bdlrun.settings.model import (
     TransformersSettings,
 )
 
-# For each of these groups: the class of the choices with no keys of their own, then the others.
+# The settings classes of each group. The first serves every choice that has no keys of its own.
 SCHEMAS: dict[str, tuple[Any, ...]] = {
     "dataset": (
         DatasetSettings,
@@ -45,6 +45,8 @@ SCHEMAS: dict[str, tuple[Any, ...]] = {
     ),
 }
 GROUPS = (*SCHEMAS, *LIBRARY_GROUPS)
+# These are no keys to a user. A file in their own config folder may have Hydra's `_target_`.
+_NAMING_THE_CLASS = ("kind", "_target_")
 
 
 def config_from(values: Mapping[str, Any]) -> Config:
@@ -65,30 +67,39 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
 
 
 def group_from(group: str, values: Mapping[str, Any], key: str | None = None) -> Any:
-    """`key` is where the values stand in the settings, if not under the group's name."""
+    """The dataset's or model's settings, or the method, prior or likelihood, of these values.
+
+    `key` is where the values stand in the settings, if not under the group's name.
+    """
     if group in SCHEMAS:
         plain, *special = SCHEMAS[group]
         schema = next((cls for cls in special if cls.kind == values.get("kind")), plain)
     else:
         schema = named_class(group, values.get("kind", default_choice(group)))
-        values = {name: value for name, value in values.items() if name not in ("kind", "_target_")}
+        values = {name: value for name, value in values.items() if name not in _NAMING_THE_CLASS}
     return _build(schema, values, f"{key or group}.")
 
 
 def unknown_key(key: str, known: list[str]) -> UsageError:
-    close = difflib.get_close_matches(key.rpartition(".")[2], known, n=1)
-    hint = f"Did you mean {key[: key.rfind('.') + 1]}{close[0]}? " if close else ""
-    choices = ", ".join(name for name in known if name not in ("kind", "_target_")) or "none"
-    return UsageError(f"There is no config key {key}. {hint}The keys beside it are: {choices}.")
+    """The error for a dotted key whose last part is not among the `known` names beside it."""
+    parent, dot, name = key.rpartition(".")
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {parent}{dot}{close[0]}? " if close else ""
+    beside = ", ".join(other for other in known if other not in _NAMING_THE_CLASS) or "none"
+    return UsageError(f"There is no config key {key}. {hint}The keys beside it are: {beside}.")
 
 
 def _build(schema: Any, values: Mapping[str, Any], prefix: str) -> Any:
-    types, names, arguments = get_type_hints(schema), [each.name for each in fields(schema)], {}
+    """An object of a dataclass, with the nested dictionaries among its values built in turn."""
+    types = get_type_hints(schema)
+    names = [field.name for field in fields(schema)]
+    arguments = {}
     for key, value in values.items():
         if key not in names:
             raise unknown_key(f"{prefix}{key}", names)
         is_group = schema is Config and key in (*GROUPS, "reference_hmc")
-        if is_dataclass(value) or not (is_group or is_dataclass(types[key])):
+        needs_building = (is_group or is_dataclass(types[key])) and not is_dataclass(value)
+        if not needs_building:
             arguments[key] = value
         elif not isinstance(value, Mapping):
             raise UsageError(

@@ -21,19 +21,29 @@ ARCHIVE = RemoteFile(
     "cifar-10-binary.tar.gz", ("https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",)
 )
 CLASS_NAMES = (
-    *("airplane", "automobile", "bird", "cat", "deer"),
-    *("dog", "frog", "horse", "ship", "truck"),
+    "airplane",
+    "automobile",
+    "bird",
+    "cat",
+    "deer",
+    "dog",
+    "frog",
+    "horse",
+    "ship",
+    "truck",
 )
-# The constants behind the published reference, for pixels from 0 to 255.
+# The published reference was made with this scaling. Here it is for pixels from 0 to 255.
 SCALING = Scaling(255 * np.array([0.49, 0.48, 0.44]).reshape(3, 1, 1), np.array(255 * 0.2))
 
 _BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 _BINARY = tuple(f"cifar-10-batches-bin/{batch}.bin" for batch in _BATCHES)
 _PICKLED = tuple(f"cifar-10-batches-py/{batch}" for batch in _BATCHES)
+# A record of the binary batches is a label and then the pixels.
 _RECORD_BYTES = 1 + 3 * 32 * 32
 
 
 def fetch(data_dir: Path) -> list[Path]:
+    """The five training batches and the test batch, downloaded if neither form is there."""
     for names in (_BINARY, _PICKLED):
         paths = [data_dir / name for name in names]
         if all(path.is_file() for path in paths):
@@ -71,7 +81,12 @@ def _read_batch(path: Path) -> tuple[Split, SourceFile]:
 
 
 def _parse_binary(content: bytes) -> tuple[np.ndarray, np.ndarray]:
-    expect(len(content) % _RECORD_BYTES == 0, "it ends in the middle of an image")
+    expect(
+        len(content)  # A record of the binary batches is a label and then the pixels.
+        % _RECORD_BYTES
+        == 0,
+        "it ends in the middle of an image",
+    )
     records = np.frombuffer(content, np.uint8).reshape(-1, _RECORD_BYTES)
     return records[:, 1:], records[:, 0]
 

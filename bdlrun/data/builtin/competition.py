@@ -18,6 +18,7 @@ from bdlrun.settings import DatasetSettings
 _BUCKET = "https://storage.googleapis.com/neurips2021_bdl_competition/evaluation_phase/"
 CIFAR_FILE = RemoteFile("competition/cifar_anon.npz", (_BUCKET + "cifar_anon.npz",))
 ENERGY_FILE = RemoteFile("competition/energy_anon.npz", (_BUCKET + "energy_anon.npz",))
+# The test rows are these five sets of equal size, in this order. A number is a severity.
 CIFAR_GROUPS = ("clean", "gaussian_noise_2", "brightness_3", "pixelate_4", "zoom_blur_5")
 
 _NOTE = "The true test targets of {} are not public, so only a reference can score it."
@@ -66,6 +67,7 @@ def read_energy(settings: DatasetSettings, data_dir: Path) -> RawDataset:
 
 
 def _read(path: Path, row_shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The training inputs, the training targets and the test inputs."""
     arrays = read_arrays(path, ("x_train", "y_train", "x_test"))
     for name, array in arrays.items():
         has_numbers = array.size and array.dtype.kind in "biuf"

@@ -32,7 +32,7 @@ def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
     with decoding(path):
         arrays = read_arrays(path, ("train_images", "train_labels", "test_images", "test_labels"))
         train, test = _split(arrays, "train"), _split(arrays, "test")
-    # No scaling: the published reference is for pixels from 0 to 255.
+    # The pixels are not scaled, because the published reference is for pixels from 0 to 255.
     return RawDataset(
         Dataset(
             name="dermamnist",
@@ -40,7 +40,8 @@ def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
             train=train,
             test=test,
             preprocessor=Preprocessor(class_names=CLASS_NAMES),
-            # Of the reference's 2,000 rows: choose settings on one, and check them on the other.
+            # The reference covers 2,000 rows. One half serves to choose settings, and the other to
+            # check them.
             test_groups={"first_half": slice(0, 1000), "second_half": slice(1000, 2000)},
             files=(identify(FILE.name, path),),
         )

@@ -1,5 +1,6 @@
 """The 8 x 8 handwritten digits that ship with scikit-learn."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,16 @@ from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import DatasetSettings
 
+# The pixels of these pictures run from 0 to 16.
+_SCALING = Scaling(std=np.array(16.0))
+
 
 def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     rows = Split(digits.images[:, None].astype(np.uint8), digits.target.astype(np.int64))
-    quarter = -(-len(rows) // 4)
+    quarter = math.ceil(len(rows) / 4)
     train, test = hold_out(rows, quarter, "classification", generator(settings.seed, Purpose.TEST))
     return RawDataset(
         Dataset(
@@ -24,8 +28,6 @@ def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
             task="classification",
             train=train,
             test=test,
-            preprocessor=Preprocessor(
-                class_names=tuple("0123456789"), input_scaling=Scaling(std=np.array(16.0))
-            ),
+            preprocessor=Preprocessor(class_names=tuple("0123456789"), input_scaling=_SCALING),
         )
     )

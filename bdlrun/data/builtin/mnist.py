@@ -21,6 +21,8 @@ _LABELS = "{}-labels-idx1-ubyte"
 
 @dataclass(frozen=True)
 class IdxDataset:
+    """A dataset of 28 x 28 pictures in four idx files, each of which may be compressed."""
+
     name: str
     folder: str
     mirrors: tuple[str, ...]
@@ -64,13 +66,14 @@ class IdxDataset:
 
     def _read_idx(self, path: Path, dimensions: int) -> tuple[np.ndarray, SourceFile]:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        # The header is two zeros, the code 8 for bytes, the number of dimensions, and their sizes.
         has_header = content[:4] == bytes([0, 0, 8, dimensions])
         expect(has_header and len(content) >= 4 + 4 * dimensions, "it has no idx header")
         shape = np.frombuffer(content, ">u4", count=dimensions, offset=4).tolist()
         values = np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions)
         promised = math.prod(shape)
         expect(len(values) == promised, f"it has {len(values)} values, not {promised}")
-        # Named and hashed unpacked, because equal data can be compressed to different bytes.
+        # The unpacked file is hashed, because equal data can be compressed to different bytes.
         return values.reshape(shape).copy(), identify(f"{self.folder}/{path.stem}", content)
 
 
@@ -88,7 +91,15 @@ FASHION_MNIST = IdxDataset(
         "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
     ),
     class_names=(
-        *("t-shirt", "trouser", "pullover", "dress", "coat"),
-        *("sandal", "shirt", "sneaker", "bag", "ankle_boot"),
+        "t-shirt",
+        "trouser",
+        "pullover",
+        "dress",
+        "coat",
+        "sandal",
+        "shirt",
+        "sneaker",
+        "bag",
+        "ankle_boot",
     ),
 )

@@ -10,6 +10,7 @@ from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import DatasetSettings
 
 _CORNERS = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], np.int64)
+# A bit moves its uniform noise up or down by this much, so the four squares do not touch.
 _SHIFT = 0.55
 
 

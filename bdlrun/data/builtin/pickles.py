@@ -25,6 +25,7 @@ def _text_as_bytes(text: str, encoding: str) -> bytes:
     return text.encode("latin1")
 
 
+# These are the only globals that a pickle may ask for, each with what it gets in its place.
 _STAND_INS = {
     ("numpy.core.multiarray", "_reconstruct"): _Recording,
     ("numpy._core.multiarray", "_reconstruct"): _Recording,
@@ -39,21 +40,22 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) not in _STAND_INS:
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is refused")
         stand_in = _STAND_INS[module, name]
-        # A fresh function, because a pickle can set attributes on whatever it is handed.
+        # The pickle gets a fresh function, because it can set attributes on what it is handed.
         return lambda *arguments: stand_in(*arguments)  # type: ignore[operator]
 
 
 def load_plain(stream: IO[bytes]) -> Any:
-    """Built-in containers and numbers. Pass an array among them to `byte_array`."""
+    """Unpickles built-in containers and numbers. Pass an array among them to `byte_array`."""
     try:
         return _Unpickler(stream, encoding="bytes").load()
     except (OSError, MemoryError):
         raise
-    except Exception as error:  # a damaged pickle can cause any
+    except Exception as error:  # a damaged pickle can cause any kind of error
         raise ContentError(str(error)) from error
 
 
 def byte_array(recording: Any) -> np.ndarray:
+    """The matrix of bytes whose pickled state `load_plain` has recorded."""
     match recording:
         case _Recording(
             state=(
@@ -73,6 +75,6 @@ def load_object_npy(stream: IO[bytes]) -> list[Any]:
     expect(np.lib.format.read_magic(stream) == (1, 0), "its .npy version is not 1.0")
     np.lib.format.read_array_header_1_0(stream)
     match load_plain(stream):
-        case _Recording(state=(*_, list(items))) if all(type(each) is list for each in items):
+        case _Recording(state=(*_, list(items))) if all(type(item) is list for item in items):
             return items
     raise ContentError("it does not hold an array of lists")

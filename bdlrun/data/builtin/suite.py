@@ -15,23 +15,26 @@ from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import SuiteSettings
 
+# Inputs and targets.
 Rows = tuple[np.ndarray, np.ndarray]
 # The training rows, and the test rows.
 Parts = tuple[Rows, Rows]
 
-# A quantity's reference takes far more room for each test row than that of classes.
-_TEST_ROWS, _TEST_VALUES = 200, 40
+# A classification problem has so many test rows.
+_CLASSIFICATION_TEST_ROWS = 200
+# A regression has fewer, because its shipped reference takes far more room for each row.
+_REGRESSION_TEST_ROWS = 40
 
 
 def read(settings: SuiteSettings, data_dir: Path) -> RawDataset:
     parts = _PROBLEMS[settings.name](RandomState(settings.seed))
     train, test = (Split(inputs.round(4), targets.round(4)) for inputs, targets in parts)
-    labels = parts[0][1]
-    classes = tuple(map(str, range(labels.max() + 1))) if labels.dtype == np.int64 else ()
-    task = "classification" if classes else "regression"
+    _, train_targets = parts[0]
+    has_classes = train_targets.dtype == np.int64
+    classes = tuple(map(str, range(train_targets.max() + 1))) if has_classes else ()
     dataset = Dataset(
         name=settings.name,
-        task=task,  # type: ignore[arg-type]
+        task="classification" if has_classes else "regression",
         train=train,
         test=test,
         preprocessor=Preprocessor(class_names=classes),
@@ -40,14 +43,16 @@ def read(settings: SuiteSettings, data_dir: Path) -> RawDataset:
 
 
 def _bundled(name: str, rows: int, random: RandomState) -> Parts:
+    """So many training rows of a set that ships with scikit-learn, and test rows apart."""
     from sklearn import datasets
 
     inputs, targets = getattr(datasets, f"load_{name}")(return_X_y=True)
     inputs = inputs.reshape(-1, 1, 8, 8) / 16 if name == "digits" else _standardised(inputs)
-    is_quantity = name == "diabetes"
-    targets = _standardised(targets) if is_quantity else targets.astype(np.int64)
+    is_regression = name == "diabetes"
+    targets = _standardised(targets) if is_regression else targets.astype(np.int64)
     order = random.permutation(len(inputs))
-    train, test = order[:rows], order[-(_TEST_VALUES if is_quantity else _TEST_ROWS) :]
+    test_rows = _REGRESSION_TEST_ROWS if is_regression else _CLASSIFICATION_TEST_ROWS
+    train, test = order[:rows], order[-test_rows:]
     return (inputs[train], targets[train]), (inputs[test], targets[test])
 
 
@@ -58,14 +63,17 @@ def _standardised(values: np.ndarray) -> np.ndarray:
 def _two_arms(
     arm: Callable[[np.ndarray], np.ndarray], noise: float, rows: int, random: RandomState
 ) -> Parts:
-    """The second class mirrors the first. The test rows scatter three times as far."""
+    """Two classes, each scattered around a curve in the plane.
+
+    The second curve mirrors the first. The test rows scatter three times as far as the others.
+    """
 
     def draw(count: int, scatter: float) -> Rows:
         labels = np.arange(count, dtype=np.int64) % 2
         points = arm(random.rand(count)) * (1 - 2 * labels[:, None])
         return points + scatter * random.randn(count, 2), labels
 
-    return draw(rows, noise), draw(_TEST_ROWS, 3 * noise)
+    return draw(rows, noise), draw(_CLASSIFICATION_TEST_ROWS, 3 * noise)
 
 
 def _moon(along: np.ndarray) -> np.ndarray:
@@ -78,12 +86,12 @@ def _spiral(along: np.ndarray) -> np.ndarray:
 
 
 def _curve(train: np.ndarray, noise: Callable[[np.ndarray], np.ndarray]) -> Parts:
-    """The test rows lie evenly, and go beyond the training rows."""
+    """A regression on one input. The test rows are evenly spaced, and pass the training rows."""
 
     def rows(x: np.ndarray) -> Rows:
         return x[:, None], np.sin(2 * x) + 0.3 * x + noise(x)
 
-    return rows(train), rows(np.linspace(-2.5, 2.5, _TEST_VALUES))
+    return rows(train), rows(np.linspace(-2.5, 2.5, _REGRESSION_TEST_ROWS))
 
 
 def _gap(random: RandomState) -> Parts:
@@ -104,7 +112,7 @@ def _few_rows(random: RandomState) -> Parts:
         x = random.randn(count, 5)
         return x, np.sin(x[:, 0] * x[:, 1]) + 0.7 * x[:, 2] + 0.3 * random.randn(count)
 
-    return draw(12), draw(_TEST_VALUES)
+    return draw(12), draw(_REGRESSION_TEST_ROWS)
 
 
 _PROBLEMS: dict[str, Callable[[RandomState], Parts]] = {

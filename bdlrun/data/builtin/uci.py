@@ -22,6 +22,7 @@ _REPOSITORY = (
 
 
 def fetch(data_dir: Path) -> list[Path]:
+    """Every file of every split of the nine sets."""
     files = dict.fromkeys(
         file
         for name in UCI_SETS
@@ -69,10 +70,11 @@ def read(settings: UciSettings, data_dir: Path) -> RawDataset:
 
 
 def _files(name: str, split: str, fold: int) -> list[RemoteFile]:
+    """The table, its feature and target columns, and the fold's training and test rows."""
     shared = ("data", "index_features", "index_target")
-    names = [f"standard/{name}/data/{stem}.txt" for stem in shared]
-    names += [f"{split}/{name}/data/index_{part}_{fold}.txt" for part in ("train", "test")]
-    return [RemoteFile(f"uci/{name}", (_REPOSITORY + name,)) for name in names]
+    paths = [f"standard/{name}/data/{stem}.txt" for stem in shared]
+    paths += [f"{split}/{name}/data/index_{part}_{fold}.txt" for part in ("train", "test")]
+    return [RemoteFile(f"uci/{path}", (_REPOSITORY + path,)) for path in paths]
 
 
 def _read_numbers(path: Path) -> np.ndarray:
