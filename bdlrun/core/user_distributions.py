@@ -16,6 +16,14 @@ from bdlrun.core import user_code
 from bdlrun.errors import UsageError
 
 
+def plain_options(options: dict[str, Any]) -> dict[str, Any]:
+    """NumPy's scalars become Python's. An array stays, since the user's function expects one."""
+    return {
+        name: value.item() if isinstance(value, np.generic) else value
+        for name, value in options.items()
+    }
+
+
 def checked_distribution(value: Any, whose: str) -> Distribution:
     if not isinstance(value, Distribution):
         raise UsageError(

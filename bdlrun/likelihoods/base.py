@@ -1,4 +1,16 @@
-"""How a network's outputs, `[..., rows, outputs]`, give a distribution over the target."""
+"""How a network's outputs, `[..., rows, outputs]`, give a distribution over the target.
+
+To add a likelihood:
+
+1. Write a dataclass whose fields are its config keys, and whose `kind` is its name. For regression
+   it is a `ValueLikelihood`, as in `poisson.py`. For classes it is a `ClassLikelihood`, as in
+   `classes.py`. Set `outputs` if it takes more than one for a row.
+2. Export it from `__init__.py`, and copy `conf/likelihood/poisson.yaml` to `KIND.yaml`.
+3. Add it to the cases of `tests/belief/test_against_quadrature.py`.
+
+It handles one target. `Several` and `Weighted` wrap it for several targets and for row weights,
+and every method, score and prediction then works with it.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -14,10 +26,11 @@ from bdlrun.checks import Checked, setting
 from bdlrun.core.kernel_layout import KernelForm
 from bdlrun.errors import UsageError
 
+# The search for a quantile ends when the CDF there is this close to the level.
 _PROBABILITY_TOLERANCE = 1e-10
 
 
-def _noise(key: str, value: Any) -> None:
+def _check_noise_std(key: str, value: Any) -> None:
     if value not in (None, "shared", "auto"):
         checks.require(checks.is_number(value), key, value, "a number, auto, shared or null")
         checks.positive(key, value)
@@ -25,7 +38,7 @@ def _noise(key: str, value: Any) -> None:
 
 @dataclass(kw_only=True)
 class Likelihood(Checked):
-    """`for_targets` gives the copy that computes, once the kind of target is known.
+    """A likelihood's settings. `for_targets` gives the copy that computes, for known targets.
 
     Args:
         noise_std: Leave it None. Only `Gaussian` and `StudentT` have a noise.
@@ -34,21 +47,50 @@ class Likelihood(Checked):
     prefix = "likelihood."
     kind: str = field(default="custom", init=False, repr=False)
     # Every likelihood has this key, so that a sweep over likelihoods can set it.
-    noise_std: Any = setting(None, _noise)
+    noise_std: Any = setting(None, _check_noise_std)
 
     # `classification` or `regression`, which picks the scorer. None serves both.
     task: ClassVar[str | None] = None
     # How many outputs it takes for a row.
     outputs = 1
-    # So many of the last outputs are a noise that all rows share, and do not come from the model.
+    # This many of the last outputs are a noise that all rows share, and do not come from the model.
     shared_noises = 0
     # Whether any number may be a target, so that the targets may be standardised.
     is_unbounded = False
+    # Whether its first output is a mean, around which `noise_std` applies.
+    has_noise = False
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        """Each row's distribution. Pass `validate_args=False`, or a GPU would wait for the host."""
+        raise NotImplementedError
+
+    def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each row's log-likelihood. Every gradient calls this, so a direct formula may pay."""
+        return self.distribution(outputs).log_prob(targets)
+
+    def allows(self, targets: Tensor) -> Tensor:
+        """Which targets lie in its support. Data with any other target is refused."""
+        return torch.ones_like(targets, dtype=torch.bool)
+
+    def target_noise(self, rows: int, rng: np.random.Generator) -> np.ndarray | None:
+        """Fresh noise to add to the targets, or None if its distribution depends on the network."""
+        return None
+
+    @property
+    def kernel_form(self) -> KernelForm | None:
+        """Names the formula to the compiled kernels. With None, autograd computes it instead.
+
+        A class that has one is `final`, since a subclass with another formula would inherit it.
+        """
+        return None
 
     def for_targets(self, classes: int, count: int = 1, outputs: int | None = None) -> "Likelihood":
-        """For `count` targets with so many `classes` each, or with none for quantities.
+        """The likelihood that computes for these targets.
 
-        `outputs` are those of the network, if it was given.
+        Args:
+            classes: How many classes each target has, or 0 for regression.
+            count: How many targets a row has.
+            outputs: How many outputs the network has, if the user gave one.
         """
         task = "classification" if classes else "regression"
         if self.task not in (None, task):
@@ -56,33 +98,31 @@ class Likelihood(Checked):
                 f"likelihood={self.kind} is for {self.task}, and this is a {task} task. Use "
                 f"likelihood={'categorical' if classes else 'gaussian'}."
             )
-        each = self.for_one_target(classes)
+        single = self.for_one_target(classes)
         if self.noise_std == "auto":
-            each = each.with_noise("shared" if each.has_noise and outputs == count else None)
-        elif self.noise_std is not None and not each.has_noise:
+            single = single.with_noise("shared" if single.has_noise and outputs == count else None)
+        elif self.noise_std is not None and not single.has_noise:
             raise UsageError(
                 "likelihood.noise_std is for regression with Gaussian or Student's t noise, and "
                 f"this is {task} with likelihood={self.kind}. Use likelihood.noise_std=null."
             )
-        return each if count == 1 else Several(each, count)
+        return single if count == 1 else Several(single, count)
 
     def for_one_target(self, classes: int) -> "Likelihood":
+        """A subclass overrides this if it depends on the number of classes."""
         return copy.copy(self)
 
     def with_noise(self, noise_std: Any) -> "Likelihood":
-        own = copy.copy(self)
-        own.noise_std = noise_std
-        return own
+        changed = copy.copy(self)
+        changed.noise_std = noise_std
+        return changed
 
     @property
-    def has_noise(self) -> bool:
-        """Whether its first output is a mean, around which `noise_std` applies."""
-        return False
+    def model_outputs(self) -> int:
+        """How many of the outputs come from the model."""
+        return self.outputs - self.shared_noises
 
-    @property
-    def kernel_form(self) -> KernelForm | None:
-        """None keeps every kernel away."""
-        return None
+    # Only the wrappers `Several` and `Weighted` override these three, which see through them.
 
     @property
     def of_one_target(self) -> "Likelihood":
@@ -93,74 +133,18 @@ class Likelihood(Checked):
         return self
 
     def without_weights(self, targets: Tensor) -> Tensor:
-        """From the targets that `log_prob` takes."""
+        """The targets alone, from the tensor that `log_prob` takes."""
         return targets
-
-    @property
-    def model_outputs(self) -> int:
-        return self.outputs - self.shared_noises
-
-    def allows(self, targets: Tensor) -> Tensor:
-        """Which of them are in its support."""
-        return torch.ones_like(targets, dtype=torch.bool)
-
-    def distribution(self, outputs: Tensor) -> distributions.Distribution:
-        """Built with `validate_args=False`, since checking would make a GPU wait for the host."""
-        raise NotImplementedError
-
-    def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.distribution(outputs).log_prob(targets)
-
-    def target_noise(self, rows: int, rng: np.random.Generator) -> np.ndarray | None:
-        """Fresh noise to add to the targets. None unless its distribution is known beforehand."""
-        return None
-
-
-class Several(Likelihood):
-    """Several targets that are independent, given the network's outputs.
-
-    The outputs are the first of each target, such as all the means, and then the second of each.
-    """
-
-    def __init__(self, each: Likelihood, count: int) -> None:
-        self.each, self.count = each, count
-        self.outputs, self.shared_noises = count * each.outputs, count * each.shared_noises
-        self.is_unbounded = each.is_unbounded
-
-    @property
-    def of_one_target(self) -> Likelihood:
-        return self.each
-
-    @property
-    def kernel_form(self) -> KernelForm | None:
-        form = self.each.kernel_form
-        return form and form._replace(targets=self.count)
-
-    def by_target(self, outputs: Tensor) -> Tensor:
-        """`[..., targets, outputs of one]`."""
-        return outputs.unflatten(-1, (self.each.outputs, self.count)).mT
-
-    def distribution(self, outputs: Tensor) -> distributions.Distribution:
-        each = self.each.distribution(self.by_target(outputs))
-        return distributions.Independent(each, 1, validate_args=False)
-
-    def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.each.log_prob(self.by_target(outputs), targets).sum(-1)
-
-    def allows(self, targets: Tensor) -> Tensor:
-        return self.each.allows(targets)
-
-    def target_noise(self, rows: int, rng: np.random.Generator) -> np.ndarray | None:
-        noise = self.each.target_noise(rows * self.count, rng)
-        return None if noise is None else noise.reshape(rows, self.count)
 
 
 class ClassLikelihood(Likelihood, ABC):
+    """A likelihood for classification. The targets are class numbers from 0."""
+
     task: ClassVar[str | None] = "classification"
 
     @abstractmethod
     def logits(self, outputs: Tensor) -> Tensor:
-        """One for each class."""
+        """One logit for each class, as `[..., rows, classes]`."""
 
     def distribution(self, outputs: Tensor) -> distributions.Categorical:
         return distributions.Categorical(logits=self.logits(outputs), validate_args=False)
@@ -171,49 +155,101 @@ class ClassLikelihood(Likelihood, ABC):
 
 
 class ValueLikelihood(Likelihood, ABC):
+    """A likelihood for regression.
+
+    Scoring keeps the `parameters` of each row under many draws, and works on those in NumPy.
+    """
+
     task: ClassVar[str | None] = "regression"
     # Whether the targets are whole numbers.
     is_discrete = False
-    # If `cdf` is not known, samples have to stand in.
+    # Whether `cdf` works. Otherwise intervals and coverage come from samples.
     has_cdf = True
 
     @abstractmethod
     def parameters(self, outputs: Tensor) -> Tensor:
-        """The numbers that settle each row's distribution, stacked in front."""
+        """The parameters of each row's distribution, as `[parameters, ..., rows]`."""
 
     @abstractmethod
-    def from_parameters(self, parameters: Tensor) -> distributions.Distribution: ...
+    def from_parameters(self, parameters: Tensor) -> distributions.Distribution:
+        """Each row's distribution, which must have a finite mean and variance."""
 
     @abstractmethod
-    def sample(self, parameters: np.ndarray, rng: np.random.Generator) -> np.ndarray: ...
+    def sample(self, parameters: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """One target from each distribution, in the shape of `parameters[0]`."""
 
     @abstractmethod
-    def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray: ...
+    def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The probability of a target up to `values`, which broadcast against `parameters[0]`."""
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         return self.from_parameters(self.parameters(outputs))
 
     def mixture_quantile(self, parameters: np.ndarray, level: float) -> np.ndarray:
-        """Of each row's equal mixture over draws. `parameters` is `[numbers, rows, draws]`."""
+        """The quantile of each row's mixture over draws, from `[parameters, rows, draws]`."""
         from scipy.optimize.elementwise import find_root
 
         def excess(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
             return np.mean(self.cdf(parameters[:, rows], points[:, None]), 1) - level
 
-        (low, high), rows = self._around_quantile(parameters, level), np.arange(parameters.shape[1])
+        low, high = self._bracket_quantile(parameters, level)
+        rows = np.arange(parameters.shape[1])
         if not self.is_discrete:
             tolerances = {"fatol": _PROBABILITY_TOLERANCE}
             return find_root(excess, (low, high), args=(rows,), tolerances=tolerances).x
+        # Bisect for the least whole number at which the CDF reaches the level.
         low, high = np.floor(low) - 1, np.ceil(high)
         while ((middle := np.floor((low + high) / 2)) > low)[middle < high].any():
             is_reached = excess(middle, rows) >= 0
             low, high = np.where(is_reached, low, middle), np.where(is_reached, middle, high)
         return high
 
-    def _around_quantile(
+    def _bracket_quantile(
         self, parameters: np.ndarray, level: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """By Chebyshev's inequality for each component."""
-        each = self.from_parameters(torch.from_numpy(parameters))
-        mean, reach = each.mean.numpy(), each.stddev.numpy() / min(level, 1 - level) ** 0.5
+        """Bounds on each row's quantile, by Chebyshev's inequality for each of its components."""
+        components = self.from_parameters(torch.from_numpy(parameters))
+        mean = components.mean.numpy()
+        reach = components.stddev.numpy() / min(level, 1 - level) ** 0.5
         return (mean - reach).min(1), (mean + reach).max(1)
+
+
+class Several(Likelihood):
+    """Several targets that are independent, given the network's outputs.
+
+    The outputs are the first of each target, such as all the means, and then the second of each.
+    """
+
+    def __init__(self, single: Likelihood, count: int) -> None:
+        self._single, self.count = single, count
+        self.each = single
+        self.outputs = count * single.outputs
+        self.shared_noises = count * single.shared_noises
+        self.is_unbounded = single.is_unbounded
+
+    @property
+    def of_one_target(self) -> Likelihood:
+        return self._single
+
+    @property
+    def kernel_form(self) -> KernelForm | None:
+        form = self._single.kernel_form
+        return form and form._replace(targets=self.count)
+
+    def by_target(self, outputs: Tensor) -> Tensor:
+        """The outputs as `[..., targets, outputs of one target]`."""
+        return outputs.unflatten(-1, (self._single.outputs, self.count)).mT
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        by_target = self._single.distribution(self.by_target(outputs))
+        return distributions.Independent(by_target, 1, validate_args=False)
+
+    def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._single.log_prob(self.by_target(outputs), targets).sum(-1)
+
+    def allows(self, targets: Tensor) -> Tensor:
+        return self._single.allows(targets)
+
+    def target_noise(self, rows: int, rng: np.random.Generator) -> np.ndarray | None:
+        noise = self._single.target_noise(rows * self.count, rng)
+        return None if noise is None else noise.reshape(rows, self.count)

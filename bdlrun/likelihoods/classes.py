@@ -1,4 +1,4 @@
-"""The built-in likelihoods of classes. A subclass would inherit a kernel that is not its own."""
+"""The built-in likelihoods for classification."""
 
 from dataclasses import dataclass, replace
 from typing import final

@@ -1,5 +1,6 @@
 """A user's own function from the outputs, `[..., outputs]`, to a distribution for each row."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from bdlrun.core.user_distributions import (
     checked_distribution,
     is_unbounded,
     log_prob_in_support,
+    plain_options,
     require_complete,
     sample_with,
     unvalidated,
@@ -27,7 +29,10 @@ from bdlrun.core.user_distributions import (
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods.base import ClassLikelihood, Likelihood, ValueLikelihood
 
+# Without a CDF, a row's quantile comes from this many samples.
 _SAMPLES_FOR_A_QUANTILE = 20_000
+# The probabilities of the classes must add up to 1 within this much.
+_MASS_TOLERANCE = 1e-3
 
 
 @dataclass(kw_only=True)
@@ -45,8 +50,12 @@ class Custom(Likelihood):
     function: str | None = None
     outputs: int = setting(1, positive)
     options: dict[str, Any] = field(default_factory=dict)
-    # Not a field, since a stored run cannot hold it.
+    # The function as an object. It is not a field, since a stored run cannot hold it.
     given = cast(Any, None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.options = plain_options(self.options)
 
     @classmethod
     def of(cls, function: Callable[..., Distribution], **keys: Any) -> "Custom":
@@ -56,6 +65,7 @@ class Custom(Likelihood):
 
     @classmethod
     def of_any(cls, likelihood: Any, outputs: int) -> Likelihood:
+        """Takes whatever a user may pass as `likelihood=`: one of our objects, or a function."""
         if isinstance(likelihood, Likelihood):
             return likelihood
         if not callable(likelihood) or isinstance(likelihood, type):
@@ -66,7 +76,7 @@ class Custom(Likelihood):
         return cls.of(likelihood, outputs=max(1, outputs))
 
     def classes(self) -> int:
-        """How many its distribution has, if that is one over classes. Else 0."""
+        """The number of classes in its distribution, or 0 if that is not one over classes."""
         trial = CustomLikelihood(self._function(), self.outputs).trial
         if isinstance(trial, distributions.Categorical):
             return trial.probs.shape[-1]
@@ -85,16 +95,19 @@ class Custom(Likelihood):
                 "the target's distribution. In Python, you may give the function as likelihood=."
             )
         if function is None:
-            module, name = user_code.split_function(str(self.function))
-            function = user_code.function_in(user_code.load_module(module), name)
+            function = user_code.load_function(str(self.function))
         return partial(function, **self.options)
 
 
 class CustomLikelihood(Likelihood):
+    """The user's function, once it has been tried on some made-up outputs."""
+
     def __init__(self, function: Callable[[Tensor], Any], outputs: int) -> None:
         self.function, self.outputs = function, outputs
         with user_code.blamed_on(f"Your likelihood, with likelihood.outputs={outputs},"):
-            self.trial = self._own(torch.linspace(-1, 1, 6 * outputs).view(2, 3, outputs))
+            self.trial = self._users_distribution(
+                torch.linspace(-1, 1, 6 * outputs).view(2, 3, outputs)
+            )
         shape = [*self.trial.batch_shape, *self.trial.event_shape]
         if (self.trial.batch_shape, self.trial.event_shape) != ((2, 3), ()):
             raise UsageError(
@@ -103,10 +116,10 @@ class CustomLikelihood(Likelihood):
                 "Take each output as outputs[..., 0], and set likelihood.outputs to their number."
             )
 
-    def _own(self, outputs: Tensor) -> Distribution:
+    def _users_distribution(self, outputs: Tensor) -> Distribution:
         with without_validation():
-            own = checked_distribution(self.function(outputs), "What your likelihood returns")
-        return unvalidated(own)
+            returned = self.function(outputs)
+        return unvalidated(checked_distribution(returned, "What your likelihood returns"))
 
 
 class CustomClasses(CustomLikelihood, ClassLikelihood):
@@ -115,20 +128,22 @@ class CustomClasses(CustomLikelihood, ClassLikelihood):
         self._classes = classes
         with user_code.blamed_on(f"Your likelihood, for {classes} classes and {outputs} outputs,"):
             mass = self.logits(torch.linspace(-1, 1, outputs)[None]).exp().sum()
-        if not (mass - 1).abs() < 1e-3:
+        if not (mass - 1).abs() < _MASS_TOLERANCE:
             raise UsageError(
                 f"Your likelihood's probabilities for the target's {classes} classes add up to "
                 f"{mass:.3g}. If the target is a quantity or a count, use dataset.task=regression."
             )
 
     def logits(self, outputs: Tensor) -> Tensor:
-        own, rows = self._own(outputs), outputs[..., 0]
+        distribution = self._users_distribution(outputs)
+        labels = [torch.full_like(outputs[..., 0], label) for label in range(self._classes)]
         with without_validation():
-            each = [own.log_prob(torch.full_like(rows, label)) for label in range(self._classes)]
-        return torch.stack(each, -1)
+            return torch.stack([distribution.log_prob(label) for label in labels], -1)
 
 
 class CustomValues(CustomLikelihood, ValueLikelihood):
+    """For regression. The parameters of a row's distribution are its outputs as they are."""
+
     def __init__(self, function: Callable[[Tensor], Any], outputs: int) -> None:
         super().__init__(function, outputs)
         require_complete(self.trial, "Your likelihood")
@@ -149,13 +164,13 @@ class CustomValues(CustomLikelihood, ValueLikelihood):
         return self.log_prob(outputs, targets).isfinite()
 
     def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return log_prob_in_support(self._own(outputs), targets)
+        return log_prob_in_support(self._users_distribution(outputs), targets)
 
     def parameters(self, outputs: Tensor) -> Tensor:
         return outputs.movedim(-1, 0)
 
     def from_parameters(self, parameters: Tensor) -> Distribution:
-        return self._own(parameters.movedim(0, -1))
+        return self._users_distribution(parameters.movedim(0, -1))
 
     def sample(self, parameters: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return sample_with(self.from_parameters(torch.from_numpy(parameters)), rng).numpy()
@@ -167,44 +182,49 @@ class CustomValues(CustomLikelihood, ValueLikelihood):
         if self.has_cdf:
             return super().mixture_quantile(parameters, level)
         draws = parameters.shape[2]
-        picks = np.arange(draws * -(-_SAMPLES_FOR_A_QUANTILE // draws)) % draws
-        rows = (
+        picks = np.tile(np.arange(draws), math.ceil(_SAMPLES_FOR_A_QUANTILE / draws))
+        samples_by_row = (
             self.sample(row[:, picks], np.random.default_rng(0))
             for row in parameters.swapaxes(0, 1)
         )
-        return np.array([np.quantile(each, level, method="inverted_cdf") for each in rows], float)
+        quantiles = [np.quantile(row, level, method="inverted_cdf") for row in samples_by_row]
+        return np.array(quantiles, float)
 
 
 def likelihood_digest(likelihood: Likelihood) -> str:
-    own: Any = likelihood.of_one_target
-    return object_digest(own.function)
+    """A hash of a custom likelihood's code, for a run's identity."""
+    custom: Any = likelihood.of_one_target
+    return object_digest(custom.function)
 
 
 def likelihood_values_digest(likelihood: Likelihood) -> str:
-    """Of what it computes, which can change while its code does not, as when it reads a file."""
-    own: Any = likelihood.of_one_target
-    outputs = torch.cat([_probe_outputs(own) * scale for scale in (0.1, 1.0, 3.0)])
-    if isinstance(own, CustomClasses):
-        return values_digest(own.logits(outputs))
-    each = own.distribution(outputs)
-    targets = each.mean + each.variance.sqrt() * torch.linspace(-4, 4, 9)[:, None]
-    log_probs = own.log_prob(outputs, targets.round() if own.is_discrete else targets)
-    return values_digest(torch.vstack([each.mean, each.variance, log_probs]))
+    """A hash of what it computes, which can change while its code does not, as by a file."""
+    custom: Any = likelihood.of_one_target
+    outputs = torch.cat([_probe_outputs(custom) * scale for scale in (0.1, 1.0, 3.0)])
+    if isinstance(custom, CustomClasses):
+        return values_digest(custom.logits(outputs))
+    distribution = custom.distribution(outputs)
+    mean, variance = distribution.mean, distribution.variance
+    targets = mean + variance.sqrt() * torch.linspace(-4, 4, 9)[:, None]
+    log_probs = custom.log_prob(outputs, targets.round() if custom.is_discrete else targets)
+    return values_digest(torch.vstack([mean, variance, log_probs]))
 
 
 def _probe_outputs(likelihood: Likelihood) -> Tensor:
+    """Fixed, irregular outputs. Stored digests and probes depend on them."""
     return 3 * torch.arange(16.0 * likelihood.outputs, dtype=torch.float64).sin().view(16, -1)
 
 
 def likelihood_probe(likelihood: Likelihood) -> list[float] | None:
-    """For a custom one, some values by which a stored posterior can recognise it."""
-    own = likelihood.of_one_target
-    if not isinstance(own, CustomLikelihood):
+    """Values by which a stored posterior recognises a custom likelihood, to within rounding."""
+    custom = likelihood.of_one_target
+    if not isinstance(custom, CustomLikelihood):
         return None
-    outputs = _probe_outputs(own)
-    if isinstance(own, CustomClasses):
-        return own.logits(outputs).exp().flatten().tolist()
-    each = own.distribution(outputs)
+    outputs = _probe_outputs(custom)
+    if isinstance(custom, CustomClasses):
+        return custom.logits(outputs).exp().flatten().tolist()
+    distribution = custom.distribution(outputs)
     with without_validation():
-        values = torch.cat([each.mean, each.variance, each.log_prob(torch.ones_like(each.mean))])
+        mean, variance = distribution.mean, distribution.variance
+        values = torch.cat([mean, variance, distribution.log_prob(torch.ones_like(mean))])
     return values.nan_to_num(0, 0, 0).tolist()

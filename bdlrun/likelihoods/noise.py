@@ -1,21 +1,30 @@
-"""What the likelihoods share whose first output is a mean, around which there is noise."""
+"""Regression in which the first output is a mean, with Gaussian or Student's t noise around it."""
 
-from dataclasses import replace
-from typing import Any, Self
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self, final
 
+import numpy as np
 import torch
-from torch import Tensor
+from scipy.special import ndtri, stdtr
+from torch import Tensor, distributions
 from torch.nn import functional
 
-from bdlrun.core.kernel_layout import KernelForm
+from bdlrun.checks import has_a_variance, setting
+from bdlrun.core.kernel_layout import LOG_ROOT_TWO_PI, KernelForm, student_t_constant
 from bdlrun.likelihoods.base import ValueLikelihood
 
-# Softplus underflows to 0, where a density has no value.
+# This is added to an inferred deviation, since softplus underflows to 0, where there is no density.
 MIN_NOISE_STD = 1e-6
+# With this many steps, interpolating a table of Student's t's CDF is as exact as float32.
+_TABLE_STEPS = 4096
 
 
 class MeanAndNoise(ValueLikelihood):
-    """A shared noise follows the module's outputs, as the logarithm of its deviation.
+    """The parameters of a row's distribution are its mean and its standard deviation.
+
+    A shared noise comes after the module's outputs, as the logarithm of its deviation.
 
     Args:
         noise_std: The noise's true deviation, for the targets as the network sees them. With None,
@@ -25,6 +34,7 @@ class MeanAndNoise(ValueLikelihood):
     """
 
     is_unbounded = True
+    has_noise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -33,18 +43,6 @@ class MeanAndNoise(ValueLikelihood):
 
     def with_noise(self, noise_std: Any) -> Self:
         return replace(self, noise_std=noise_std)
-
-    @property
-    def has_noise(self) -> bool:
-        return True
-
-    @property
-    def kernel_form(self) -> KernelForm | None:
-        df = getattr(self, "df", 0.0)
-        if self.outputs == 1:
-            return KernelForm("fixed_noise", self.noise_std, df)
-        name = "shared_noise" if self.shared_noises else "learned_noise"
-        return KernelForm(name, MIN_NOISE_STD, df)
 
     def mean_and_std(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         mean = outputs[..., 0]
@@ -55,3 +53,103 @@ class MeanAndNoise(ValueLikelihood):
 
     def parameters(self, outputs: Tensor) -> Tensor:
         return torch.stack(self.mean_and_std(outputs))
+
+    def _kernel_form(self, df: float) -> KernelForm:
+        if self.outputs == 1:
+            return KernelForm("fixed_noise", self.noise_std, df)
+        name = "shared_noise" if self.shared_noises else "learned_noise"
+        return KernelForm(name, MIN_NOISE_STD, df)
+
+
+@final
+@dataclass(kw_only=True)
+class Gaussian(MeanAndNoise):
+    """Gaussian noise around the first output."""
+
+    kind = "gaussian"
+
+    @property
+    def kernel_form(self) -> KernelForm:
+        return self._kernel_form(df=0.0)
+
+    def from_parameters(self, parameters: Tensor) -> distributions.Normal:
+        return distributions.Normal(parameters[0], parameters[1], validate_args=False)
+
+    def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        mean, std = self.mean_and_std(outputs)
+        return -0.5 * ((targets - mean) / std).square() - std.log() - LOG_ROOT_TWO_PI
+
+    def target_noise(self, rows: int, rng: np.random.Generator) -> np.ndarray | None:
+        if self.outputs != 1:  # the deviation is inferred, so it is not known beforehand
+            return None
+        return np.float32(self.noise_std) * rng.standard_normal(rows, np.float32)
+
+    def sample(self, parameters: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        mean, std = parameters
+        return mean + std * rng.standard_normal(mean.shape, np.float32)
+
+    def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray:
+        mean, std = torch.as_tensor(parameters)  # torch's ndtr is ten times as fast as SciPy's
+        return torch.special.ndtr((torch.tensor(values) - mean).div_(std)).numpy()
+
+    def _bracket_quantile(
+        self, parameters: np.ndarray, level: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A mixture's quantile lies between those of its components. The margin covers rounding."""
+        means, stds = parameters
+        quantiles = means + ndtri(level) * stds
+        margin = 1e-3 * stds.min(1)
+        return quantiles.min(1) - margin, quantiles.max(1) + margin
+
+
+@final
+@dataclass(kw_only=True)
+class StudentT(MeanAndNoise):
+    """Student's t noise around the first output, for data with outliers.
+
+    Args:
+        df: The degrees of freedom, above 2.
+    """
+
+    kind = "student_t"
+    df: float = setting(4.0, has_a_variance)
+
+    @property
+    def kernel_form(self) -> KernelForm:
+        return self._kernel_form(self.df)
+
+    @property
+    def _scale_per_std(self) -> float:
+        return math.sqrt(1 - 2 / self.df)
+
+    def from_parameters(self, parameters: Tensor) -> distributions.StudentT:
+        mean, std = parameters
+        df = torch.full_like(mean, self.df)
+        return distributions.StudentT(df, mean, self._scale_per_std * std, validate_args=False)
+
+    def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        mean, std = self.mean_and_std(outputs)
+        spread = (((targets - mean) / std).square() / (self.df - 2)).log1p()
+        return student_t_constant(self.df) - std.log() - (self.df + 1) / 2 * spread
+
+    def sample(self, parameters: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        mean, std = parameters
+        t = rng.standard_t(self.df, mean.shape).astype(np.float32)
+        return mean + self._scale_per_std * std * t
+
+    def cdf(self, parameters: np.ndarray, values: np.ndarray) -> np.ndarray:
+        mean, std = parameters
+        t = (values - mean) / (self._scale_per_std * std)
+        if t.dtype != np.float32:
+            return stdtr(self.df, t)
+        table = _cdf_table(self.df)  # far faster than SciPy
+        place = torch.from_numpy(t).atan_().div_(math.pi).add_(0.5).mul_(_TABLE_STEPS)
+        step = place.long().clamp_(0, _TABLE_STEPS - 1)
+        return table[step].lerp_(table[step + 1], place.sub_(step)).numpy()
+
+
+@cache
+def _cdf_table(df: float) -> Tensor:
+    """The CDF of Student's t at even steps of its argument's arctangent."""
+    angles = np.linspace(-math.pi / 2, math.pi / 2, _TABLE_STEPS + 1)
+    return torch.from_numpy(stdtr(df, np.tan(angles))).float()

@@ -1,4 +1,4 @@
-"""A count. The output is the logarithm of its rate."""
+"""Regression on counts. This is also the example to copy for a new likelihood."""
 
 from dataclasses import dataclass
 from typing import final
@@ -10,11 +10,11 @@ from torch import Tensor, distributions
 from bdlrun.core.kernel_layout import KernelForm
 from bdlrun.likelihoods.base import ValueLikelihood
 
-# NumPy samples at no higher rate.
+# NumPy refuses to sample at a higher rate than about this one.
 _HIGHEST_LOG_RATE = 41.0
 
 
-@final  # a subclass would inherit a kernel form that is not its own
+@final
 @dataclass(kw_only=True)
 class Poisson(ValueLikelihood):
     """A count. The output is the logarithm of its rate."""
@@ -24,6 +24,7 @@ class Poisson(ValueLikelihood):
 
     @property
     def kernel_form(self) -> KernelForm:
+        """The kernels have this formula too. A new likelihood leaves this property out."""
         return KernelForm("poisson")
 
     def allows(self, targets: Tensor) -> Tensor:
@@ -36,7 +37,8 @@ class Poisson(ValueLikelihood):
         return distributions.Poisson(parameters[0], validate_args=False)
 
     def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return targets * outputs[..., 0] - outputs[..., 0].exp() - (targets + 1).lgamma()
+        log_rate = outputs[..., 0]
+        return targets * log_rate - log_rate.exp() - (targets + 1).lgamma()
 
     def sample(self, parameters: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.poisson(parameters[0]).astype(np.float32)

@@ -11,7 +11,7 @@ from bdlrun.likelihoods.base import Likelihood
 class Weighted(Likelihood):
     """Each row's log-likelihood is multiplied by its weight.
 
-    The weight follows the row's targets, as their last column. So it goes wherever they go, into
+    The weight is kept as a last column of the row's targets. So it goes wherever they go, into
     any batch and any user's own method, and nothing that sums over rows can miss it.
     """
 
@@ -44,9 +44,9 @@ class Weighted(Likelihood):
         return targets[..., -1] * self.plain.log_prob(outputs, self.without_weights(targets))
 
     def target_noise(self, rows: int, rng: np.random.Generator) -> np.ndarray | None:
-        """A row of the weight w has 1 / w of the noise's variance."""
+        """A row with the weight w gets 1 / w of the noise's variance, and its weight gets none."""
         if (noise := self.plain.target_noise(rows, rng)) is None:
             return None
         weights = self.weights[:rows, None].cpu()
-        shares = weights.rsqrt().where(weights > 0, 0).numpy()
-        return np.pad(noise.reshape(rows, -1) * shares, ((0, 0), (0, 1)))
+        factors = weights.rsqrt().where(weights > 0, 0).numpy()
+        return np.pad(noise.reshape(rows, -1) * factors, ((0, 0), (0, 1)))

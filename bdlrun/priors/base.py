@@ -1,6 +1,11 @@
-"""What every prior has: its widths, its centre, and the shape of one weight's distribution."""
+"""What every prior has: its widths, its centre, and the shape of one weight's distribution.
+
+A family, such as those in `families.py`, gives only that shape, at mean 0 and variance 1.
+`density.py` shifts and scales it for each parameter of a network.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +17,7 @@ from bdlrun import checks
 from bdlrun.checks import Checked, auto_or_positive, one_of, positive, setting
 from bdlrun.core.kernel_layout import KernelForm
 
-# A number or `auto`. A prior that computes has a number.
+# A variance is a number or `auto`. By the time that a prior computes, it is a number.
 if TYPE_CHECKING:
     Variance = Any
 else:
@@ -45,25 +50,27 @@ class Prior(Checked, ABC):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.require(isinstance(self.layers, dict), "prior.layers", self.layers, "a mapping")
-        for name, variance in checks.flatten(self.layers):
+        self.layers = _plain(self.layers)
+        for name, variances in checks.flatten(self.layers):
             key = f"prior.layers.{name}"
-            for each in np.array(variance, object).flat:
-                checks.require(checks.is_number(each), key, each, "a variance")
-                positive(key, each)
+            for variance in np.array(variances, object).flat:
+                checks.require(checks.is_number(variance), key, variance, "a variance")
+                positive(key, variance)
 
     @abstractmethod
     def standard_log_prob(self, z: Tensor) -> Tensor:
         """The log-density at mean 0 and variance 1."""
 
     @abstractmethod
-    def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray: ...
+    def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Draws at mean 0 and variance 1."""
 
     def standard_slope(self, z: Tensor) -> Tensor:
         """The derivative of `standard_log_prob`."""
         return torch.func.grad(lambda at: self.standard_log_prob(at).sum())(z)
 
     def loaded(self) -> Self:
-        """Ready to compute, with any code that it names imported."""
+        """This prior, ready to compute, with any code that it names imported."""
         return self
 
     def tempered(self, temperature: float) -> "Prior":
@@ -72,12 +79,25 @@ class Prior(Checked, ABC):
 
     @property
     def is_bounded(self) -> bool:
+        """Whether some values of a weight have the density 0."""
         return False
 
     @property
     def kernel_form(self) -> KernelForm | None:
-        """None keeps away every kernel that would compute the prior itself."""
+        """Names the formula to the kernels that take whole steps. With None, they are not used.
+
+        A class that has one is `final`, since a subclass with another formula would inherit it.
+        """
         return None
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and NumPy's scalars become lists and numbers, which a file can hold."""
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 class Powered(Prior):

@@ -1,4 +1,4 @@
-"""A user's own distribution of one weight, as it is, for each of them."""
+"""A user's own distribution of one weight, which every weight then follows."""
 
 import contextlib
 import copy
@@ -18,6 +18,7 @@ from bdlrun.core.user_distributions import (
     is_unbounded,
     log_prob_in_support,
     moved_to,
+    plain_options,
     require_complete,
     sample_with,
     unvalidated,
@@ -26,8 +27,12 @@ from bdlrun.core.user_distributions import (
 from bdlrun.errors import UsageError
 from bdlrun.priors.base import Prior
 
+# A distribution without moments gets its median and its quartiles from this many draws.
 _DRAWS_FOR_A_SCALE = 100_001
+# The distance between the quartiles of a standard normal.
 _QUARTILES_OF_A_NORMAL = 1.349
+# A custom prior is never learned, so its factory gets this for `variance=auto`.
+_AUTO_VARIANCE = 0.2
 
 
 @final
@@ -50,8 +55,9 @@ class Custom(Prior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.options = plain_options(self.options)
         if self.variance == "auto":
-            self.variance = 0.2
+            self.variance = _AUTO_VARIANCE
 
     @classmethod
     def of(cls, distribution: Distribution, **keys: Any) -> "Custom":
@@ -61,6 +67,7 @@ class Custom(Prior):
 
     @classmethod
     def of_any(cls, prior: Any) -> Prior:
+        """Takes whatever a user may pass as `prior=`: one of our objects, or a distribution."""
         if isinstance(prior, Prior):
             return prior
         if not isinstance(prior, Distribution):
@@ -71,22 +78,22 @@ class Custom(Prior):
         return cls.of(prior)
 
     def loaded(self) -> Self:
-        """Its `variance` is the distribution's own, or where it has none that of a like normal."""
+        """A copy that has the distribution, and that distribution's variance and centre."""
         given = self.distribution or _from_factory(self)
-        own = copy.copy(checked_distribution(given, "A custom prior"))
-        if own.batch_shape.numel() * own.event_shape.numel() != 1 or own.event_shape:
+        distribution = copy.copy(checked_distribution(given, "A custom prior"))
+        if distribution.batch_shape.numel() != 1 or distribution.event_shape:
             raise UsageError(
                 "A custom prior must be the distribution of one weight, such as Cauchy(0.0, 0.1). "
                 "To give a layer another width, use +prior.layers.NAME=VARIANCE."
             )
-        require_complete(own, "Your prior")
-        if getattr(own.support, "is_discrete", False):
+        require_complete(distribution, "Your prior")
+        if getattr(distribution.support, "is_discrete", False):
             raise UsageError("A custom prior must be continuous. Give one with a density.")
-        own._validate_args = False
-        loaded = replace(self, variance=_variance_of(own))
-        loaded.distribution, loaded._by_device = own, {}
-        # A bounded one is widened about 0, so that positive weights stay positive.
-        loaded.centre = _centre_of(own) if is_unbounded(own) else 0.0
+        distribution._validate_args = False
+        loaded = replace(self, variance=_variance_of(distribution))
+        loaded.distribution, loaded._by_device = distribution, {}
+        # A bounded distribution is widened about 0, so that positive weights stay positive.
+        loaded.centre = _centre_of(distribution) if is_unbounded(distribution) else 0.0
         return loaded
 
     @property
@@ -96,18 +103,18 @@ class Custom(Prior):
     def standard_log_prob(self, z: Tensor) -> Tensor:
         if z.device not in self._by_device:
             self._by_device[z.device] = moved_to(z.device, unvalidated(self.distribution))
-        own, std = self._by_device[z.device], math.sqrt(self.variance)
-        return log_prob_in_support(own, z * std + self.centre) + math.log(std)
+        std = math.sqrt(self.variance)
+        return log_prob_in_support(self._by_device[z.device], z * std + self.centre) + math.log(std)
 
     def standard_sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
         draws = sample_with(self.distribution, rng, size).flatten().cpu().numpy()
         return (draws - self.centre) / math.sqrt(self.variance)
 
     def values_digest(self) -> str:
-        """Of what it computes, which can change while its code does not, as by reading a file."""
+        """A hash of what it computes, which can change while its code does not, as by a file."""
         reach = torch.logspace(-3, 1, 17, dtype=torch.float64)
         values = self.centre + math.sqrt(self.variance) * torch.cat([-reach, reach])
-        # On a copy, since a distribution keeps what it has computed, and counts by what it holds.
+        # This works on a copy. A distribution caches results, which would change its own digest.
         return values_digest(log_prob_in_support(unvalidated(self.distribution), values))
 
 
@@ -117,13 +124,11 @@ def _from_factory(prior: Custom) -> Any:
             "prior=custom needs prior.factory=file.py:function, which returns the distribution of "
             "one weight. In Python, you may give the distribution itself as prior=."
         )
-    module, name = user_code.split_function(prior.factory)
-    factory = user_code.function_in(user_code.load_module(module), name)
-    asked = (
-        {"variance": prior.variance} if "variance" in inspect.signature(factory).parameters else {}
-    )
+    factory = user_code.load_function(prior.factory)
+    takes_variance = "variance" in inspect.signature(factory).parameters
+    arguments = {"variance": prior.variance} if takes_variance else {}
     with user_code.blamed_on(f"Calling {prior.factory}"):
-        return factory(**asked | prior.options)
+        return factory(**arguments | prior.options)
 
 
 def _centre_of(distribution: Any) -> float:
@@ -136,6 +141,7 @@ def _centre_of(distribution: Any) -> float:
 
 
 def _variance_of(distribution: Any) -> float:
+    """Its variance, or where it has none that of the normal with the same quartiles."""
     with contextlib.suppress(NotImplementedError):
         if 0 < (variance := float(distribution.variance)) < np.inf:
             return variance

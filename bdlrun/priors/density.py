@@ -24,24 +24,24 @@ from bdlrun.priors.families import Gaussian
 
 @dataclass(frozen=True)
 class PriorDensity(ABC):
-    """What methods know of the prior. `family` is the weights' distribution."""
+    """All that a method knows of the prior. `family` is the distribution of one weight."""
 
     family: Prior
     mean: Tensor
 
     @abstractmethod
     def log_prob(self, theta: Tensor) -> Tensor:
-        """By coordinate, so that Gibbs can sum a block."""
+        """The log-density of each coordinate, so that Gibbs can sum those of a block."""
 
     @abstractmethod
     def sample(self, rng: np.random.Generator) -> Tensor:
-        """One float32 vector, on the CPU."""
+        """One draw, as a float32 vector on the CPU."""
 
     @abstractmethod
     def add_gradient(
         self, total: Tensor, theta: Tensor, weight: float, anchors: Tensor | None
     ) -> None:
-        """Add `weight` times the log-density's gradient. `anchors` take the place of the mean."""
+        """Adds `weight` times the log-density's gradient. `anchors` take the place of the mean."""
 
     @abstractmethod
     def of_some(self, count: int) -> "PriorDensity":
@@ -49,7 +49,7 @@ class PriorDensity(ABC):
 
     @abstractmethod
     def with_variances(self, variances: Tensor) -> "PriorDensity":
-        """The same with these variances, by coordinate. A shared noise keeps its own."""
+        """This prior with a new variance for each coordinate. A shared noise keeps its own."""
 
     @abstractmethod
     def tempered(self, temperature: float) -> "PriorDensity":
@@ -58,7 +58,7 @@ class PriorDensity(ABC):
     @property
     @abstractmethod
     def relative_std(self) -> Tensor | float:
-        """Each coordinate's deviation over `std`."""
+        """Each coordinate's standard deviation, divided by `std`."""
 
     @property
     def variance(self) -> float:
@@ -70,15 +70,15 @@ class PriorDensity(ABC):
 
     @property
     def kernel_form(self) -> KernelForm | None:
-        """None keeps away every kernel that would compute the prior itself."""
+        """Names the formula to the kernels that take whole steps. With None, they are not used."""
         return None
 
     def variances(self) -> Tensor:
-        """By coordinate."""
+        """The variance of each coordinate."""
         return self.variance * self.relative_std**2 * torch.ones_like(self.mean)
 
     def log_density(self, theta: Tensor) -> Tensor:
-        """Summed over the last dimension, up to a constant."""
+        """The log-density of whole vectors, up to a constant."""
         return self.log_prob(precise(theta)).sum(-1)
 
     def log_ratio(self, proposed: Tensor, current: Tensor) -> Tensor:
@@ -88,11 +88,13 @@ class PriorDensity(ABC):
 
 @dataclass(frozen=True)
 class Weights(PriorDensity):
-    # Each coordinate's deviation over `std`. None is 1 for all.
+    """Independent weights of one family, each with its own mean and standard deviation."""
+
+    # Each coordinate's standard deviation, divided by `std`. None is 1 for all.
     spread: Tensor | None = None
 
     def __post_init__(self) -> None:
-        _ = self._stds  # now, and not inside a step that is being recorded
+        _ = self._stds  # computed now, so that it is not done inside a step that is being recorded
 
     @cached_property
     def _stds(self) -> Tensor:
@@ -132,7 +134,7 @@ class Weights(PriorDensity):
 
 
 class CentredGaussian(Weights):
-    """With one variance and no mean, fewer operations do."""
+    """A Gaussian with mean 0 and one variance for all weights, which takes fewer operations."""
 
     @property
     def kernel_form(self) -> KernelForm:
@@ -142,7 +144,7 @@ class CentredGaussian(Weights):
         return torch.from_numpy(self.family.standard_sample(len(self.mean), rng)) * self.std
 
     def log_density(self, theta: Tensor) -> Tensor:
-        # Checkpoints hold such values, so the constant has to stay out.
+        # A resumed chain compares this with the value in its checkpoint, so add no constant.
         return precise(theta).square().sum(-1) / (-2 * self.variance)
 
     def log_ratio(self, proposed: Tensor, current: Tensor) -> Tensor:
@@ -180,16 +182,15 @@ class WithNoise(PriorDensity):
     def add_gradient(
         self, total: Tensor, theta: Tensor, weight: float, anchors: Tensor | None
     ) -> None:
+        totals, thetas = self._parts(total), self._parts(theta)
         centres = (None, None) if anchors is None else self._parts(anchors)
-        parts = (self.weights, self.noise), self._parts(total), self._parts(theta), centres
-        for prior, own_total, own_theta, centre in zip(*parts, strict=True):
-            prior.add_gradient(own_total, own_theta, weight, centre)
+        self.weights.add_gradient(totals[0], thetas[0], weight, centres[0])
+        self.noise.add_gradient(totals[1], thetas[1], weight, centres[1])
 
     @property
     def relative_std(self) -> Tensor:
-        return (
-            torch.cat([self.weights.variances(), self.noise.variances()]) / self.variance
-        ).sqrt()
+        variances = torch.cat([self.weights.variances(), self.noise.variances()])
+        return (variances / self.variance).sqrt()
 
     @property
     def kernel_form(self) -> KernelForm | None:
@@ -210,11 +211,13 @@ class WithNoise(PriorDensity):
 
 
 def density_on(network: FlatNetwork, prior: Prior) -> PriorDensity:
-    """A variance that is yet to be learned counts as 1."""
+    """The prior over this network's parameters. A variance that is yet to be learned is 1."""
     prior, device = prior.loaded(), network.device
     prior = replace(prior, variance=1.0) if prior.variance == "auto" else prior
-    slots = _own_slots(network)
-    size, fresh_layer = slots[-1].span.stop, f"{getattr(network.module, 'fresh_layer', '')}."
+    slots = _module_slots(network)
+    size = slots[-1].span.stop
+    # A last layer that was made anew has no pretrained weights to centre the prior on.
+    fresh_layer = f"{getattr(network.module, 'fresh_layer', '')}."
     mean, spread = torch.zeros(size), None
     for slot in slots:
         if prior.mean == "weights" and not slot.name.startswith(fresh_layer):
@@ -222,8 +225,8 @@ def density_on(network: FlatNetwork, prior: Prior) -> PriorDensity:
     if prior.layers or prior.scaling != "none":
         spread = (_variances(prior, slots, network.module) / prior.variance).sqrt().to(device)
     is_centred = isinstance(prior, Gaussian) and spread is None and not mean.any()
-    form = CentredGaussian if is_centred else Weights
-    weights = form(prior, (mean + prior.centre).to(device), spread)
+    density_class = CentredGaussian if is_centred else Weights
+    weights = density_class(prior, (mean + prior.centre).to(device), spread)
     if size == network.size:
         return weights
     centre = torch.full((network.size - size,), shared_noise.PRIOR_MEAN, device=device)
@@ -231,6 +234,7 @@ def density_on(network: FlatNetwork, prior: Prior) -> PriorDensity:
 
 
 def _variances(prior: Prior, slots: list[Slot], module: nn.Module) -> Tensor:
+    """Each parameter's variance, after `prior.scaling` and `prior.layers`."""
     variances = torch.full((slots[-1].span.stop,), prior.variance)
     for slot in slots if prior.scaling == "fan_in" else ():
         # An embedding takes one input at a time, and a bias has none to be divided by.
@@ -258,12 +262,13 @@ def _variances(prior: Prior, slots: list[Slot], module: nn.Module) -> Tensor:
 
 
 def open_slots(network: FlatNetwork, prior: Prior) -> list[Slot]:
-    """Those that have no variance in `prior.layers`."""
+    """The parameter tensors that have no variance in `prior.layers`."""
     names = dict(flatten(prior.layers))
-    return [s for s in _own_slots(network) if not any(_is_named(s, name) for name in names)]
+    slots = _module_slots(network)
+    return [slot for slot in slots if not any(_is_named(slot, name) for name in names)]
 
 
-def _own_slots(network: FlatNetwork) -> list[Slot]:
+def _module_slots(network: FlatNetwork) -> list[Slot]:
     return [slot for slot in network.slots if slot.name != shared_noise.NAME]
 
 

@@ -1,4 +1,4 @@
-"""The built-in priors. They are final, since a subclass would inherit a kernel not its own."""
+"""The built-in priors."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from bdlrun.checks import has_a_variance, setting
 from bdlrun.core.kernel_layout import LOG_ROOT_TWO_PI, KernelForm, student_t_constant
 from bdlrun.priors.base import Prior
 
+# A Laplace distribution has the variance 1 at this rate.
 _LAPLACE_RATE = math.sqrt(2)
 
 
@@ -90,7 +91,9 @@ class StudentT(Prior):
         return -(self.df + 1) * z / (self.df - 2 + z.square())
 
     def tempered(self, temperature: float) -> Prior:
-        if (df := (self.df + 1) / temperature - 1) <= 2:  # it then has no variance
+        """A power of a Student's t is another Student's t, which may have no variance."""
+        df = (self.df + 1) / temperature - 1
+        if df <= 2:
             return super().tempered(temperature)
         return replace(self, df=df, variance=self.variance * (self.df - 2) / (df - 2))
 

@@ -1,11 +1,15 @@
 """A user's distributions that are built from others, and what tells two of them apart."""
 
+import json
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 from torch import distributions as td
 
+from bdlrun import likelihoods, load, methods, priors, sample
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods.custom import CustomValues, likelihood_values_digest
 from bdlrun.priors import Custom
@@ -109,3 +113,31 @@ def test_a_likelihood_that_reads_a_file_through_a_neighbour_makes_a_new_run(bdlr
     assert folders[0] == folders[1] != folders[2]
     assert bdlrun("predict", folders[2], "rows.npz", "--trust-code").status == 0
     assert "not the one" in bdlrun("predict", folders[0], "rows.npz", "--trust-code").err
+
+
+@pytest.mark.parametrize(
+    "variances",
+    [np.array([1.0, 2, 4]), torch.tensor([1.0, 2, 4]), (np.float32(1), np.int64(2), 4)],
+    ids=["array", "tensor", "scalars"],
+)
+def test_settings_that_are_given_as_arrays_become_plain_values(variances):
+    layers = {"0": {"weight": variances, "bias": np.float32(0.5)}}
+    student = priors.StudentT(variance=np.float32(2), df=torch.tensor(3), layers=layers)
+    made = [
+        student,
+        priors.Custom(options={"scale": np.float32(0.5)}),
+        likelihoods.StudentT(noise_std=np.float32(0.5), df=np.int64(3)),
+        likelihoods.Custom(outputs=np.int64(2), options={"scale": np.float32(0.5)}),
+    ]
+    assert student.layers == {"0": {"weight": [1, 2, 4], "bias": 0.5}}
+    for settings in map(asdict, made):
+        assert json.loads(json.dumps(settings)) == settings
+
+
+@pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
+def test_a_posterior_is_saved_under_a_prior_with_an_array_of_variances(tmp_path):
+    inputs, module = torch.linspace(-1, 1, 30).view(10, 3), torch.nn.Linear(3, 1)
+    given = priors.Gaussian(layers={"weight": np.array([1.0, 2.0, 4.0])})
+    posterior = sample(module, (inputs, inputs.sum(1)), methods.MAP(epochs=2), given)
+    posterior.save(tmp_path / "posterior.safetensors")
+    assert load(tmp_path / "posterior.safetensors", module=module).origin.prior == given
