@@ -7,18 +7,26 @@ from bdlrun.backends.base import Route, agrees_on_batch
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.backends.recognition import KERNEL, recognise, recognise_convolutional
 
-# Parameters, or values for one row. Our kernels rely on a network that fits in the CPU's cache.
+# The kernels rely on the CPU's cache, so they take at most this many parameters or values a row.
 _KERNEL_LIMIT = 200_000
-# Saved activations, their gradients and workspace; and weights, anchor, moments, gradient, best.
-_COPIES_OF_ACTIVATIONS, _COPIES_OF_PARAMETERS = 4, 8
+# Autograd keeps the activations, their gradients and some workspace.
+_COPIES_OF_ACTIVATIONS = 4
+# Training keeps the weights, an anchor, two moments, the gradient, the best weights and more.
+_COPIES_OF_PARAMETERS = 8
+# On a CPU, a group of members may take this much memory.
+_CPU_GROUP_BYTES = 2**27
+# MPS shares its memory with the host, so a group gets this fixed part of it.
+_MPS_GROUP_BYTES = 2**31
 
 
 def choose_route(problem: LogLikelihood, batch_size: int, group_size: int | None = None) -> Route:
+    """A kernel if one fits the network and agrees with the module, and otherwise autograd."""
     network = problem.network
     is_small = max(problem.size, network.row_cost.values) <= _KERNEL_LIMIT
     if problem.device.type == "cpu" and is_small and not problem.is_streamed:
         kernel = _kernel_for(problem, group_size)
-        rows = torch.arange(len(network.example)).expand(len(theta := network.trial_draws()), -1)
+        theta = network.trial_draws()
+        rows = torch.arange(len(network.example)).expand(len(theta), -1)
         if kernel and agrees_on_batch(problem, KERNEL, kernel.on_batch, theta, rows):
             if problem.precision != "float32":
                 network.declined[f"precision={problem.precision}"] = "the float32 kernel is faster"
@@ -27,6 +35,7 @@ def choose_route(problem: LogLikelihood, batch_size: int, group_size: int | None
 
 
 def _kernel_for(problem: LogLikelihood, group_size: int | None) -> Route | None:
+    # The kernels are imported only here, since importing numba takes time.
     if mlp := recognise(problem.network, problem.likelihood):
         from bdlrun.backends.mlp import DenseGradients
 
@@ -42,10 +51,10 @@ def _members_that_fit(problem: LogLikelihood, batch_size: int) -> int:
     if not problem.network.batches_well:
         return 1
     activations = batch_size * problem.network.row_cost.values
-    each = 4 * (_COPIES_OF_ACTIVATIONS * activations + _COPIES_OF_PARAMETERS * problem.size)
-    # From the total, not from what is free, so that the same machine always groups alike.
+    floats = _COPIES_OF_ACTIVATIONS * activations + _COPIES_OF_PARAMETERS * problem.size
     if problem.device.type == "cuda":
+        # This goes by the total memory, not by what is free, so one machine always groups alike.
         budget = torch.cuda.get_device_properties(problem.device).total_memory // 2
     else:
-        budget = 2**27 if problem.device.type == "cpu" else 2**31
-    return max(1, budget // each)
+        budget = _CPU_GROUP_BYTES if problem.device.type == "cpu" else _MPS_GROUP_BYTES
+    return max(1, budget // (4 * floats))

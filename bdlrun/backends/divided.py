@@ -25,7 +25,7 @@ _numbers = count()
 
 @dataclass(frozen=True)
 class Order:
-    """All that a helper needs to make its share of a route, given the problem."""
+    """Tells the other processes to set up their share of a route. Later calls name its number."""
 
     batch_size: int
     group_size: int | None
@@ -36,7 +36,7 @@ class Order:
 
 
 class Share:
-    """One process's part."""
+    """One process's part of a divided route."""
 
     def __init__(self, problem: LogLikelihood, order: Order) -> None:
         self._whole, self._order = problem, order
@@ -50,8 +50,10 @@ class Share:
         if weights is not None:
             likelihood = Weighted(likelihood, targets, weights[rows])
             targets = likelihood.targets
-        own = replace(whole, likelihood=likelihood, inputs=whole.inputs[rows], targets=targets)
-        return replace(own, precision=self._order.precision)
+        inputs, precision = whole.inputs[rows], self._order.precision
+        return replace(
+            whole, likelihood=likelihood, inputs=inputs, targets=targets, precision=precision
+        )
 
     def _route(self, problem: LogLikelihood) -> Route:
         route = choose_route(problem, self._order.batch_size, self._order.group_size)
@@ -62,24 +64,28 @@ class Share:
         return self._route(self._of_rows(processes.share_of(self._whole.rows)))
 
     def summed(self, theta: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
-        """Every process calls it. The first gives the arguments, and gets the sums."""
+        """The log-likelihood and its gradient, on a batch of rows and targets or on all rows.
+
+        Every process calls this. The first gives the arguments, and only it gets the sums.
+        """
         with processes.talking():
-            for each in (theta, *batch):
-                distributed.broadcast(each, 0)
-        own = [each[:, processes.share_of(each.shape[1])] for each in batch]
-        if not own:
-            found = self._on_own_rows.on_all_rows(theta)
-        elif own[0].numel():
-            found = self.on_batches.on_batch(theta, *own)
-        else:
-            found = precise(theta.new_zeros(len(theta))), torch.zeros_like(theta)
-        # As one message, since each costs more than its length does.
-        both = torch.column_stack([found[0], precise(found[1])])
+            for tensor in (theta, *batch):
+                distributed.broadcast(tensor, 0)
+        share = [tensor[:, processes.share_of(tensor.shape[1])] for tensor in batch]
+        if not share:
+            values, gradients = self._on_own_rows.on_all_rows(theta)
+        elif share[0].numel():
+            values, gradients = self.on_batches.on_batch(theta, *share)
+        else:  # the batch has fewer rows than there are processes
+            values, gradients = precise(theta.new_zeros(len(theta))), torch.zeros_like(theta)
+        # Both go in one message, since a message's cost hardly depends on its length.
+        both = torch.column_stack([values, precise(gradients)])
         with processes.talking():
             distributed.reduce(both, 0)
         return both[:, 0], both[:, 1:].float()
 
     def help_with(self, members: int, batch_size: int) -> None:
+        """Joins in one gradient that the first process asks for. A batch size of 0 is all rows."""
         problem, shape = self.problem, (members, batch_size)
         rows = torch.empty(shape, dtype=torch.int64, device=problem.device)
         batch = rows, problem.targets.new_empty(*shape, *problem.targets.shape[1:])
@@ -88,7 +94,7 @@ class Share:
 
 
 class Divided(Route):
-    """In the first process."""
+    """The route in the first process, which gives the others their orders."""
 
     def __init__(self, problem: LogLikelihood, batch_size: int, group_size: int | None) -> None:
         weights = problem.row_weights.cpu() if isinstance(problem.likelihood, Weighted) else None
@@ -98,18 +104,18 @@ class Divided(Route):
     def _place(self, order: Order) -> None:
         processes.send(order)
         self._order, self._share = order, Share(self._problem, order)
-        own = self._share.on_batches
-        self.group_size, self.has_own_threads = own.group_size, own.has_own_threads
-        self.description = f"{own.description} in {self._problem.processes} processes"
+        route = self._share.on_batches
+        self.group_size, self.has_own_threads = route.group_size, route.has_own_threads
+        self.description = f"{route.description} in {self._problem.processes} processes"
 
     def compiled(self) -> "Divided":
-        own = copy.copy(self)
-        own._place(replace(self._order, is_compiled=True, number=next(_numbers)))
-        return own
+        compiled = copy.copy(self)
+        compiled._place(replace(self._order, is_compiled=True, number=next(_numbers)))
+        return compiled
 
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         processes.call(self._order.number, *rows.shape)
-        return self._share.summed(*(each.contiguous() for each in (theta, rows, targets)))
+        return self._share.summed(theta.contiguous(), rows.contiguous(), targets.contiguous())
 
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         processes.call(self._order.number, len(theta), 0)

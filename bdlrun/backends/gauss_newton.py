@@ -16,10 +16,12 @@ from bdlrun.likelihoods import Categorical, Likelihood
 from bdlrun.likelihoods.weighted import Weighted
 from bdlrun.problem import Problem
 
+# The Jacobians of one chunk of rows hold about this many values, which bounds their memory.
 _VALUES_AT_ONCE = 8_000_000
 
 
 def obstacle_to_linearising(network: FlatNetwork) -> str | None:
+    """Why the network cannot be linearised in its weights, or None if it can."""
     centres = network.trial_draws()[:1]
     try:
         network.outputs(1.1 * centres, network.example[:2], centres)
@@ -30,13 +32,14 @@ def obstacle_to_linearising(network: FlatNetwork) -> str | None:
 
 
 def last_layer_slots(problem: Problem) -> list[Slot]:
+    """The parameter tensors of the last layer, with a shared noise if there is one."""
     network = problem.network
-    own = {
+    names = {
         network.whole.slots[name].name
         for name in last_layer(network.whole.module, network.example[:2])
         if name in network.whole.slots
     }
-    return [slot for slot in network.slots if slot.name in (*own, shared_noise.NAME)]
+    return [slot for slot in network.slots if slot.name in (*names, shared_noise.NAME)]
 
 
 def root_rows(
@@ -46,18 +49,18 @@ def root_rows(
     directions: int,
     rng: np.random.Generator,
 ) -> Iterator[list[Tensor]]:
-    """For some training rows at a time, a tensor `[rows x directions, *shape]` for each slot.
+    """Yields, for each chunk of training rows, a tensor `[rows x directions, *shape]` per slot.
 
     The curvature is the sum of their outer products: exactly, if there is a direction for each
     output, and else in expectation. Where the log-likelihood is not concave in the outputs, as for
-    a predicted noise, only its concave part counts. This is a pass for each direction.
+    a predicted noise, only its concave part counts. Each direction costs one pass.
     """
     network, whole, outputs = problem.network, problem.network.whole, problem.likelihood.outputs
     values = {slot.name: theta[slot.span].view(slot.shape) for slot in network.slots}
 
     def along_root(chosen: list[Tensor], row: Tensor, root: Tensor) -> Tensor:
-        own = values | {slot.name: each for slot, each in zip(slots, chosen, strict=True)}
-        tensors = {name: own[slot.name] for name, slot in whole.slots.items()}
+        by_name = values | {slot.name: tensor for slot, tensor in zip(slots, chosen, strict=True)}
+        tensors = {name: by_name[slot.name] for name, slot in whole.slots.items()}
         return root @ functional_call(whole.module, tensors, (row[None],), tie_weights=False)[0]
 
     chosen, jacobian = [values[slot.name] for slot in slots], jacrev(along_root)
@@ -66,15 +69,14 @@ def root_rows(
     at_once = max(1, _VALUES_AT_ONCE // max(size, outputs**2)) if can_batch else 1
     chunks = problem.inputs.split(at_once), problem.targets.split(at_once)
     for inputs, targets in zip(*chunks, strict=True):
-        at = network.outputs(theta[None], inputs)[0].detach()
+        predicted = network.outputs(theta[None], inputs)[0].detach()
         if directions < outputs:
-            roots = _folded(_quick_roots(problem.likelihood, at, targets), directions, rng)
+            roots = _folded(_quick_roots(problem.likelihood, predicted, targets), directions, rng)
         else:
-            roots = _roots(problem.likelihood, at, targets)
+            roots = _roots(problem.likelihood, predicted, targets)
         if len(inputs) > 1:
-            slopes = [
-                each.flatten(0, 1) for each in vmap(jacobian, (None, 0, 0))(chosen, inputs, roots)
-            ]
+            by_row = vmap(jacobian, (None, 0, 0))(chosen, inputs, roots)
+            slopes = [tensor.flatten(0, 1) for tensor in by_row]
         else:
             with linearised.plain_kernels():
                 if network.takes_transforms:
@@ -89,10 +91,10 @@ def root_rows(
 def _by_backward_passes(
     network: FlatNetwork, theta: Tensor, slots: list[Slot], row: Tensor, root: Tensor
 ) -> list[Tensor]:
-    """What `jacrev` gives for one row: `[directions, *shape]` for each slot."""
+    """What `jacrev` would give for one row, in a module that torch.func cannot transform."""
     values = root @ network.with_weights(theta)(row[None])[0]
-    by_slot = zip(*(linearised.slopes(each, network.parameters) for each in values), strict=True)
-    found = {slot.name: each for slot, each in zip(network.slots, by_slot, strict=True)}
+    by_slot = zip(*(linearised.slopes(value, network.parameters) for value in values), strict=True)
+    found = {slot.name: slopes for slot, slopes in zip(network.slots, by_slot, strict=True)}
     return [torch.stack(found[slot.name]) for slot in slots]
 
 
@@ -114,9 +116,9 @@ def _quick_roots(likelihood: Likelihood, outputs: Tensor, targets: Tensor) -> Te
 
 
 def _folded(roots: Tensor, directions: int, rng: np.random.Generator) -> Tensor:
-    """Their rows are added up into so many, with random signs, which keeps R' R in expectation.
+    """Adds each root's rows up into `directions` rows. Random signs keep R' R in expectation.
 
-    They are dealt out from the longest on, so that no two long ones are mixed.
+    The rows are dealt out from the longest on, so that no two long ones are mixed.
     """
     ranks = roots.norm(dim=-1).argsort(descending=True, stable=True).argsort()
     signs = torch.from_numpy(rng.choice([-1.0, 1.0], ranks.shape)).to(roots)

@@ -1,22 +1,28 @@
-"""How long gradients take on two ordinary cores.
+"""Estimating how long gradients take on two ordinary cores, for the defaults that depend on it.
 
-It goes by counting, and not by the clock, so that every machine and device decides alike.
+The estimate counts operations and never reads a clock, so that every machine decides alike.
 """
 
 from bdlrun.backends.recognition import recognise
 from bdlrun.problem import Problem
 
-# Forward multiplications in a second, with the backward pass included.
-_KERNEL_RATE, _AUTOGRAD_RATE = 2e10, 1e10
+# The MLP kernel gets through this many forward multiplications a second, backward pass included.
+_KERNEL_RATE = 2e10
+# Autograd gets through half as many.
+_AUTOGRAD_RATE = 1e10
+# Autograd also has this overhead for each gradient.
+_SECONDS_FOR_AUTOGRAD = 1e-3
+# An activation function takes as long as this many multiplications.
 _MULTIPLICATIONS_FOR_AN_ACTIVATION = 8
-_SECONDS_FOR_A_PARAMETER, _SECONDS_FOR_AUTOGRAD = 1e-8, 1e-3
+# A method's update takes this long for each parameter.
+_SECONDS_FOR_A_PARAMETER = 1e-8
 
 
 def seconds_for_a_step(problem: Problem, chains: int, rows: int | None = None) -> float:
-    """Of so many chains at once, on so many rows or on all."""
+    """The time for one gradient step of all chains, on this many rows or by default on all."""
     cost = problem.network.row_cost
-    of_row = cost.multiplications + _MULTIPLICATIONS_FOR_AN_ACTIVATION * cost.values
-    multiplications = chains * (rows or problem.rows) * of_row
+    per_row = cost.multiplications + _MULTIPLICATIONS_FOR_AN_ACTIVATION * cost.values
+    multiplications = chains * (rows or problem.rows) * per_row
     update = chains * problem.size * _SECONDS_FOR_A_PARAMETER
     if recognise(problem.network, problem.likelihood) and problem.prior.kernel_form:
         return update + multiplications / _KERNEL_RATE

@@ -11,20 +11,21 @@ from torch import distributed
 
 from bdlrun.errors import BdlrunError
 
-# A helper waits for as long as the first process does anything but take gradients.
+# The other processes must wait for as long as the first does anything but take gradients.
 _PATIENCE = timedelta(days=30)
+# A call that begins with this number announces a pickled message.
 _MESSAGE = -1
 _is_joined = False
 
 
 def count() -> int:
-    """Of this job. A group that the caller of the library has made is not ours."""
+    """The number of processes in this job. A group that a library's caller has made is ignored."""
     return distributed.get_world_size() if _is_joined else 1
 
 
 @contextmanager
 def joined() -> Iterator[int]:
-    """Yields this process's rank. The helpers leave when the first process has gone."""
+    """Joins the job, and yields this process's rank. The others leave when the first has gone."""
     global _is_joined
     has_gpus = distributed.is_nccl_available() and torch.cuda.is_available()
     distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo", timeout=_PATIENCE)
@@ -46,20 +47,20 @@ def share_of(items: int) -> slice:
 
 
 def send(message: Any) -> None:
-    """To the helpers: anything that pickles."""
+    """Sends anything that pickles from the first process to the others."""
     call(_MESSAGE, 0, 0)
     with talking():
         distributed.broadcast_object_list([message], 0, device=torch.device("cpu"))
 
 
 def call(*numbers: int) -> None:
-    """To the helpers: three numbers, which is much quicker."""
+    """Sends three whole numbers to the other processes, which is much quicker than `send`."""
     with talking():
         distributed.broadcast(torch.tensor(numbers, device="cpu"), 0)
 
 
 def received() -> Iterator[Any]:
-    """In a helper: each message, and each call as a list, until the first process leaves."""
+    """Yields each message, and each call as a list, until the first process leaves."""
     numbers, box = torch.zeros(3, dtype=torch.int64, device="cpu"), [None]
     while True:
         try:
@@ -74,6 +75,7 @@ def received() -> Iterator[Any]:
 
 @contextmanager
 def talking() -> Iterator[None]:
+    """Reports a failure to reach another process as one message."""
     try:
         yield
     except RuntimeError as error:

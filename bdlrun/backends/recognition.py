@@ -1,4 +1,4 @@
-"""Recognise a plain MLP or a LeNet-like network, and describe it as a kernel needs it."""
+"""Recognising a plain MLP or a LeNet-like network, and describing it as a kernel needs it."""
 
 import math
 from functools import partial
@@ -17,7 +17,9 @@ from bdlrun.core.network.flat import FlatNetwork, Stage
 from bdlrun.core.network.shared_noise import SharedNoise
 from bdlrun.likelihoods import Likelihood
 
+# A note calls the route this when it says why the route was not taken.
 KERNEL = "The compiled kernel"
+# For each activation that the kernels have: its layer, and the same as a function.
 _ACTIVATIONS: dict[int, tuple[nn.Module, Any]] = {
     layout.RELU: (nn.ReLU(), functional.relu),
     layout.TANH: (nn.Tanh(), functional.tanh),
@@ -30,17 +32,18 @@ _ACTIVATIONS: dict[int, tuple[nn.Module, Any]] = {
 }
 
 
-def _is_like(module: nn.Module, model: nn.Module) -> bool:
+def _is_like(module: nn.Module, known: nn.Module) -> bool:
     # The repr shows every option that changes the function.
-    return type(module) is type(model) and repr(module) == repr(model)
+    return type(module) is type(known) and repr(module) == repr(known)
 
 
 def _activation_code(module: nn.Module) -> int | None:
-    return next((c for c, (model, _) in _ACTIVATIONS.items() if _is_like(module, model)), None)
+    codes = (code for code, (known, _) in _ACTIVATIONS.items() if _is_like(module, known))
+    return next(codes, None)
 
 
 def recognise(network: FlatNetwork, likelihood: Likelihood) -> Mlp | None:
-    """Describe the network if it is linear layers with one known activation between them."""
+    """Describes the network if it is linear layers with one known activation between them."""
     mlp = _mlp_from(0, network.input_shape, network, likelihood)
     if mlp and network.agrees(KERNEL, lambda theta: _as_described(mlp, theta, network.example)):
         return mlp
@@ -48,11 +51,13 @@ def recognise(network: FlatNetwork, likelihood: Likelihood) -> Mlp | None:
 
 
 def _as_described(mlp: Mlp, theta: Tensor, rows: Tensor) -> Tensor:
+    """The outputs that the description stands for, to be compared with the module's own."""
     values = rows.flatten(1)
     for layer, (inputs, units) in enumerate(pairwise(mlp.widths.tolist())):
-        own = theta[:, mlp.first_parameter[layer] : mlp.first_parameter[layer + 1]]
+        parameters = theta[:, mlp.first_parameter[layer] : mlp.first_parameter[layer + 1]]
+        weights, biases = parameters[:, :-units].view(-1, units, inputs), parameters[:, -units:]
         values = _ACTIVATIONS[mlp.activation][1](values) if layer else values
-        values = values @ own[:, :-units].view(-1, units, inputs).mT + own[:, None, -units:]
+        values = values @ weights.mT + biases[:, None]
     if mlp.likelihood == layout.SHARED_NOISE:
         noises = theta[:, None, -mlp.targets :].expand_as(values)
         return torch.cat([values, noises], -1)
@@ -62,7 +67,7 @@ def _as_described(mlp: Mlp, theta: Tensor, rows: Tensor) -> Tensor:
 def recognise_convolutional(
     network: FlatNetwork, likelihood: Likelihood
 ) -> ConvolutionalNet | None:
-    """Describe the network if it is some rounds of `Convolution`, and then an MLP."""
+    """Describes the network if it is one `Convolution` or more, and then an MLP."""
     stages, shape = network.stages, network.input_shape
     convolutions: list[Convolution] = []
     while len(stages) > 3 and (found := _convolution(stages[:3], shape)):
@@ -82,43 +87,43 @@ def _convolution(stages: list[Stage], shape: tuple[int, ...]) -> Convolution | N
     options = (layer.stride, layer.dilation, layer.groups, layer.padding_mode)
     if options != ((1, 1), (1, 1), 1, "zeros") or isinstance(layer.padding, str):
         return None
-    if (
-        activation is None
-        or not _is_like(pool, nn.AvgPool2d(2))
-        or pool.ceil_mode
-        or pool.divisor_override
-    ):
+    if activation is None or not _is_like(pool, nn.AvgPool2d(2)):
+        return None
+    if pool.ceil_mode or pool.divisor_override:  # its repr does not show these
         return None
     sides = zip(shape[1:], layer.padding, layer.weight.shape[2:], strict=True)
     pooled_shape = (len(layer.weight), *((side + 2 * pad - k + 1) // 2 for side, pad, k in sides))
     weights, biases = first.slots.values()
     return Convolution(
-        shape,
-        layer.padding,
-        tuple(weights.shape),
-        pooled_shape,
-        activation,
-        weights.span,
-        biases.span,
+        input_shape=shape,
+        padding=layer.padding,
+        weight_shape=tuple(weights.shape),
+        pooled_shape=pooled_shape,
+        activation=activation,
+        weights=weights.span,
+        biases=biases.span,
     )
 
 
 def _mlp_from(
     first: int, shape: tuple[int, ...], network: FlatNetwork, likelihood: Likelihood
 ) -> Mlp | None:
-    """The stages from `first` on, whose input has this shape."""
+    """Describes the stages from `first` on, whose input has this shape, if they are an MLP."""
     stages = [
         stage for stage in network.stages[first:] if not isinstance(stage.module, SharedNoise)
     ]
     modules = [stage.module for stage in stages]
     slots = [name for stage in stages for name in stage.slots]
-    # Neither does anything in eval mode, which the check against the module confirms.
-    modules = [m for m in modules if type(m) not in (nn.Dropout, nn.Identity)] or modules
+    # These do nothing in eval mode, which the check against the module confirms.
+    idle = (nn.Dropout, nn.Identity)
+    modules = [module for module in modules if type(module) not in idle] or modules
     if _is_like(modules[0], nn.Flatten()):
         modules = modules[1:]
     elif len(shape) != 1:
         return None
-    linears = [m for m in modules[::2] if type(m) is nn.Linear and m.bias is not None]
+    linears = [
+        module for module in modules[::2] if type(module) is nn.Linear and module.bias is not None
+    ]
     codes = {_activation_code(module) for module in modules[1::2]}
     if len(modules) != 2 * len(linears) - 1 or len(codes) > 1 or None in codes:
         return None
@@ -127,7 +132,7 @@ def _mlp_from(
     if any(map(is_altered, network.whole.module.modules())):
         network.declined[KERNEL] = "a layer has hooks or a patched method"
         return None
-    # From the tensors, since torch never reads a layer's own count of its units.
+    # The widths come from the tensors, since torch itself never reads `out_features`.
     widths = np.array([math.prod(shape)] + [len(linear.weight) for linear in linears])
     sizes = (widths[:-1] + 1) * widths[1:]
     if sizes.tolist() != [linear.weight.numel() + linear.bias.numel() for linear in linears]:

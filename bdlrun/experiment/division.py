@@ -18,19 +18,23 @@ from bdlrun.runs.signals import STOPPING, handling
 from bdlrun.settings import Config
 from bdlrun.settings.schemas import config_from
 
-# Each process checks a faster route on some rows of its own.
+# Each process needs this many rows of its own, on which it checks a faster route.
 _FEWEST_ROWS = 16
+# The processes compare their problems on this many rows.
+_COMPARED_ROWS = 256
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _Run:
+    """Tells the other processes which problem to build, and how to check that it is the same."""
+
     settings: dict[str, Any]
     device_type: str
     witness: Tensor
 
 
 def divide(config: Config, problem: Problem) -> None:
-    """From here on, the problem's gradients are divided among the job's processes."""
+    """Divides the problem's gradients among the job's processes from now on."""
     count = processes.count()
     if count == 1:
         return
@@ -45,16 +49,19 @@ def divide(config: Config, problem: Problem) -> None:
     if problem.rows < count * _FEWEST_ROWS:
         raise UsageError(f"{problem.rows} rows are too few for {count} processes. {remedy}.")
     problem.processes = count
-    processes.send(_Subject(asdict(config), problem.device.type, _witness(problem)))
+    processes.send(_Run(asdict(config), problem.device.type, _witness(problem)))
 
 
 def help_the_first() -> None:
-    """A signal to stop is left to the first process, which needs the others until it has saved."""
+    """Computes shares of gradients until the first process leaves.
+
+    A signal to stop is left to the first process, which needs the others until it has saved.
+    """
     logging.disable(logging.WARNING)
     shares: dict[int, Share] = {}
     with handling(STOPPING, lambda *_: None), exact_arithmetic(), ExitStack() as held:
         for message in processes.received():
-            if isinstance(message, _Subject):
+            if isinstance(message, _Run):
                 held.close()
                 held.enter_context(thread_limit(message.settings["threads"]))
                 problem = _assembled(message)
@@ -63,14 +70,15 @@ def help_the_first() -> None:
             elif isinstance(message, Order):
                 shares[message.number] = Share(problem, message)
             else:
-                shares[message[0]].help_with(*message[1:])
+                number, members, batch_size = message
+                shares[number].help_with(members, batch_size)
 
 
-def _assembled(subject: _Subject) -> Problem:
-    device = processes.own_gpu() if subject.device_type == "cuda" else subject.device_type
-    problem = assemble(replace(config_from(subject.settings), device=device)).problem
+def _assembled(run: _Run) -> Problem:
+    device = processes.own_gpu() if run.device_type == "cuda" else run.device_type
+    problem = assemble(replace(config_from(run.settings), device=device)).problem
     witness = _witness(problem)
-    if witness.shape != subject.witness.shape or not witness.allclose(subject.witness, 1e-3, 1e-3):
+    if witness.shape != run.witness.shape or not witness.allclose(run.witness, 1e-3, 1e-3):
         raise UsageError(
             "This process has other data or another network than the first. Give every machine "
             "the same files, and seed whatever your code draws at random."
@@ -80,7 +88,7 @@ def _assembled(subject: _Subject) -> Problem:
 
 @torch.no_grad()
 def _witness(problem: Problem) -> Tensor:
-    """Some rows' log-likelihoods, which tell whether two processes have one problem."""
-    inputs, targets = problem.some_rows(256)
+    """The log-likelihoods of some rows, which tell whether two processes have the same problem."""
+    inputs, targets = problem.some_rows(_COMPARED_ROWS)
     outputs = problem.network.outputs(problem.network.trial_draws()[:1], inputs)
     return problem.likelihood.log_prob(outputs, targets).cpu().nan_to_num()

@@ -1,20 +1,20 @@
-"""Architectures. They know nothing of priors or posteriors."""
+"""Building the network that a run's settings name. No model knows of priors or posteriors."""
 
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from bdlrun import checks
-from bdlrun.core.network.adoption import own_copy
+from bdlrun.core import user_code
+from bdlrun.core.network.adoption import as_shape_error, own_copy
 from bdlrun.core.network.mlp import mlp
 from bdlrun.core.network.named_inputs import Parts, described, shapes_of
 from bdlrun.errors import UsageError
-from bdlrun.models.alexnet import alexnet
-from bdlrun.models.cnn import cnn
 from bdlrun.models.cnn_lstm import cnn_lstm
-from bdlrun.models.custom import custom
-from bdlrun.models.lenet import lenet
+from bdlrun.models.images import alexnet, cnn, lenet
 from bdlrun.models.resnet import resnet20
 from bdlrun.models.torchvision import torchvision_model
 from bdlrun.models.transformers import transformers_model
@@ -53,7 +53,7 @@ def build_model(
         torch.default_generator.manual_seed(0)
         if isinstance(settings, CustomModelSettings):
             shape = shapes_of(parts) if parts else input_shape
-            return own_copy(custom(settings, shape, outputs, vocabulary_size))
+            return own_copy(_from_factory(settings, shape, outputs, vocabulary_size))
         if isinstance(settings, TransformersSettings):
             return transformers_model(settings, outputs)
         if len(parts) > 1 or any(len(part.shape) > 1 for part in parts):
@@ -70,6 +70,25 @@ def build_model(
             return _IMAGE_MODELS[kind](input_shape, outputs)
         options = settings if isinstance(settings, MlpSettings) else MlpSettings()
         return mlp(input_shape, options.hidden, options.activation, outputs)
+
+
+def _from_factory(
+    settings: CustomModelSettings, input_shape: Any, outputs: int, vocabulary_size: int | None
+) -> Any:
+    """Calls the user's factory with its options, and with the facts of the data that it takes."""
+    if settings.factory is None:
+        raise UsageError(
+            "model=custom needs model.factory, the function that returns your nn.Module, "
+            "as file.py:function or module.function."
+        )
+    factory = user_code.load_function(settings.factory)
+    if isinstance(factory, nn.Module):
+        return factory
+    facts = {"input_shape": input_shape, "outputs": outputs, "vocabulary_size": vocabulary_size}
+    arguments = {key: facts[key] for key in inspect.signature(factory).parameters if key in facts}
+    module_name, _ = user_code.split_function(settings.factory)
+    with user_code.importing_beside(module_name), as_shape_error(f"Calling {settings.factory}"):
+        return factory(**arguments | settings.options)
 
 
 def _check_fit(kind: str, input_shape: tuple[int, ...], vocabulary_size: int | None) -> None:

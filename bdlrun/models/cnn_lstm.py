@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from bdlrun.errors import UsageError
 
+# The widths of the convolution and of the max pool, as in the published network.
 _KERNEL = 5
 _POOL = 4
 
@@ -34,15 +35,15 @@ class Lstm(nn.Module):
         hidden = cell = from_inputs.new_zeros(sequences.shape[0], self.units)
         for from_input in from_inputs.unbind():
             gates = from_input + functional.linear(hidden, state_weight)
-            admit, forget, candidate, emit = gates.chunk(4, dim=1)
-            kept = torch.sigmoid(forget + self.forget_offset) * cell
-            cell = kept + torch.sigmoid(admit) * torch.tanh(candidate)
-            hidden = torch.sigmoid(emit) * torch.tanh(cell)
+            input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=1)
+            kept = torch.sigmoid(forget_gate + self.forget_offset) * cell
+            cell = kept + torch.sigmoid(input_gate) * torch.tanh(candidate)
+            hidden = torch.sigmoid(output_gate) * torch.tanh(cell)
         return hidden
 
 
 class WindowConv1d(nn.Conv1d):
-    """On a GPU, one product with the windows: it batches over members better than cuDNN does."""
+    """On a GPU this is one matrix product, which batches over members better than cuDNN does."""
 
     def forward(self, sequences: Tensor) -> Tensor:
         if sequences.is_cpu:
@@ -60,6 +61,7 @@ class StepsLast(nn.Module):
 
 
 class CnnLstm(nn.Sequential):
+    # On a CPU its time goes to library calls, which gain nothing from compiling.
     eager_on_cpu = True
 
 

@@ -1,7 +1,8 @@
 """What a module does with its inputs before they reach a weight that is inferred.
 
-One pass is watched. Each tensor that is made from the rows alone gets a twin under autograd, whose
-gradient shows which of the inputs it holds.
+A column that the module rounds, or rescales by itself, must not be standardised first. To find
+such columns, one forward pass is watched. Each tensor that is made from the rows alone gets a twin
+under autograd, whose gradient shows which of the inputs it holds.
 """
 
 import warnings
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bdlrun.core.network.weights import inferred
 
-# Torch's functions, by their names without underscores at the ends.
+# These sets hold the names of torch's functions, without the underscores at their ends.
 _ROUNDING = {"round", "floor", "ceil", "trunc", "fix", "frac", "sign", "sgn", "heaviside"}
 _REMAINDERS = {"remainder", "fmod", "mod", "floor_divide", "floordiv"}
 _TO_PYTHON = {"item", "tolist", "numpy", "array", "int", "float", "bool", "index"}
@@ -35,71 +36,82 @@ _BLIND_TO_SCALE = {"isnan", "isinf", "isfinite"}
 class InputUse:
     """Both masks have the shape of a row."""
 
-    # Cast to whole numbers, rounded or compared.
+    # The inputs that are cast to whole numbers, rounded or compared.
     discrete: np.ndarray
-    # Shifted or scaled by constants of the module's own, or under a logarithm.
+    # The inputs that are shifted or scaled by the module's own constants, or go into a logarithm.
     rescaled: np.ndarray
-    # Whether some go through a layer of fixed weights or statistics.
+    # Whether any input goes through a layer of fixed weights or statistics.
     has_fixed_layer: bool
 
 
 def input_use(module: nn.Module, rows: Tensor) -> InputUse:
-    """`rows` are real numbers, as the user gave them."""
-    watcher = _Watcher(module, rows := rows.clone())
+    """Watches the module on these rows, which are real numbers as the user gave them."""
+    rows = rows.clone()
+    watcher = _Watcher(module, rows)
     # A failure is explained by the checks of the module, and what came before it still counts.
     with suppress(Exception), torch.no_grad(), watcher:
         module(rows)
-    masks = (watcher.inputs_behind(twins) for twins in (watcher.discrete, watcher.rescaled))
-    return InputUse(next(masks), next(masks), watcher.has_fixed_layer)
+    return InputUse(
+        discrete=watcher.inputs_behind(watcher.discrete),
+        rescaled=watcher.inputs_behind(watcher.rescaled),
+        has_fixed_layer=watcher.has_fixed_layer,
+    )
 
 
 class _Watcher(TorchFunctionMode):
     def __init__(self, module: nn.Module, rows: Tensor) -> None:
         self._source = rows.clone().requires_grad_()
         self._twins = {rows: self._source.clone()}
-        # Inferred weights, and all that has passed them or a fixed layer.
+        # The inferred weights, and every tensor that has passed them or a fixed layer.
         self._inner: set[Tensor] = set(inferred(module).values())
-        self.discrete, self.rescaled, self.has_fixed_layer = list[Tensor](), list[Tensor](), False
+        self.discrete: list[Tensor] = []
+        self.rescaled: list[Tensor] = []
+        self.has_fixed_layer = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, operands = func(*args, **kwargs), _tensors_in((args, kwargs))
-        twins = [self._twins[each] for each in operands if each in self._twins]
+        twins = [self._twins[operand] for operand in operands if operand in self._twins]
         name = getattr(func, "__name__", "").strip("_")
         is_fixed_layer = twins and self._record(name, tree_leaves((args, kwargs)), result, twins)
         if twins and _is_copy(result, twins[0]):  # even if detached, or cast like a weight
             self._twins[result] = twins[0]
-        elif is_fixed_layer or any(each in self._inner for each in operands):
+        elif is_fixed_layer or any(operand in self._inner for operand in operands):
             self.has_fixed_layer |= bool(is_fixed_layer)
-            for each in _tensors_in(result):
-                self._twins.pop(each, None)
-                self._inner.add(each)
+            for tensor in _tensors_in(result):
+                self._twins.pop(tensor, None)
+                self._inner.add(tensor)
         elif twins:
             self._follow(func, args, kwargs, result)
         return result
 
     def _record(self, name: str, arguments: list[Any], result: Any, twins: list[Tensor]) -> bool:
-        """Returns whether this is a fixed layer."""
-        fixed = [each for each in arguments if self._is_telling_constant(each)]
+        """Notes a call that makes the twins discrete or rescales them.
+
+        Returns whether the call is a fixed layer instead.
+        """
+        constants = [argument for argument in arguments if self._is_telling_constant(argument)]
         if name in _BLIND_TO_SCALE or name.endswith("_like") or name.startswith("new_"):
             return False
         if isinstance(result, Tensor):
-            is_discrete = not (result.is_floating_point() or result.is_complex())
-            is_discrete |= name in _ROUNDING | _REMAINDERS or bool(
-                {"floor", "trunc"} & _words(arguments)
+            is_whole = not (result.is_floating_point() or result.is_complex())
+            has_rounding_mode = any(
+                isinstance(argument, str) and argument in ("floor", "trunc")
+                for argument in arguments
             )
+            is_discrete = is_whole or has_rounding_mode or name in _ROUNDING | _REMAINDERS
         else:
             is_discrete = name in _TO_PYTHON
         if is_discrete:
             self.discrete += twins
-        elif name in _LOGARITHMS or (name in _ARITHMETIC and fixed):
+        elif name in _LOGARITHMS or (name in _ARITHMETIC and constants):
             self.rescaled += twins
         elif name not in _JOINING:
-            return bool(_tensors_in(fixed))
+            return bool(_tensors_in(constants))
         return False
 
     def _is_telling_constant(self, value: Any) -> bool:
-        """Masks, and statistics that were never gathered, hold only zeros and ones."""
+        """Whether this is a constant other than 0 and 1, which masks and fresh statistics hold."""
         if isinstance(value, Tensor):
             is_fixed = value not in self._twins and value not in self._inner
             values = value.to_dense().abs() if is_fixed and value.is_floating_point() else None
@@ -107,20 +119,23 @@ class _Watcher(TorchFunctionMode):
         return isinstance(value, int | float | np.number) and abs(value) not in (0, 1)
 
     def _follow(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Repeats the call on the twins, which gives its results their twins."""
+
         def twin_of(tensor: Tensor) -> Tensor:
             return self._twins[tensor] if tensor in self._twins else tensor.detach().clone()
 
-        own_args, own_kwargs = tree_map_only(Tensor, twin_of, (args, kwargs))
+        twin_args, twin_kwargs = tree_map_only(Tensor, twin_of, (args, kwargs))
         # Autograd does not take every function, and the user has had this one's warnings.
         with suppress(Exception), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            own_result = func(*own_args, **own_kwargs)
+            twin_result = func(*twin_args, **twin_kwargs)
             # The first argument may have been written to.
-            made = _tensors_in((result, args[:1])), _tensors_in((own_result, own_args[:1]))
+            made = _tensors_in((result, args[:1])), _tensors_in((twin_result, twin_args[:1]))
             self._twins |= {
                 real: twin for real, twin in zip(*made, strict=True) if twin.requires_grad
             }
 
     def inputs_behind(self, twins: list[Tensor]) -> np.ndarray:
+        """A mask of the inputs that any of these twins depends on."""
         found, generator = torch.zeros_like(self._source).bool(), torch.Generator().manual_seed(0)
         for twin in set(twins):
             with suppress(RuntimeError):  # such as after a change in place
@@ -130,11 +145,7 @@ class _Watcher(TorchFunctionMode):
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
-
-
-def _words(arguments: list[Any]) -> set[str]:
-    return {each for each in arguments if isinstance(each, str)}
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _is_copy(result: Any, twin: Tensor) -> bool:

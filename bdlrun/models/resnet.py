@@ -64,6 +64,7 @@ class GlobalAverage(nn.Module):
 
 
 class ResNet(nn.Sequential):
+    # The starting weights are scaled as in He initialisation.
     init_gain = math.sqrt(2)
 
 

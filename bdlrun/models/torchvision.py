@@ -20,17 +20,18 @@ from bdlrun.models.weight_files import read_weights
 from bdlrun.preprocessing.framing import Framing
 from bdlrun.settings import TorchvisionSettings
 
-# Their published weights expect a further rescaling, which only loading by name switches on.
+# These models' published weights expect a further rescaling, which only loading by name turns on.
 _RESCALING_MODELS = ("googlenet", "inception_v3")
 
 # Classifiers on middle layers, which serve training alone. A file may have them in any shape.
 _AUXILIARIES = ("aux1", "aux2", "AuxLogits")
+# The name of a vision transformer's position embeddings.
 _POSITIONS = "encoder.pos_embedding"
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """A hook that takes grey or colour pixels from 0 to 1."""
+    """A hook that frames and normalises grey or colour pictures, whose pixels lie from 0 to 1."""
 
     framing: Framing
     mean: list[float]
@@ -39,11 +40,12 @@ class Preprocessing:
     def __call__(self, _: nn.Module, arguments: tuple[Tensor]) -> Tensor:
         from torchvision.transforms import InterpolationMode, functional
 
-        images, (size, resize, interpolation) = arguments[0].expand(-1, 3, -1, -1), self.framing
+        images = arguments[0].expand(-1, 3, -1, -1)
+        size, resize, interpolation = self.framing
         if images.shape[2:] != (size, size):
             images = functional.resize(images, [resize], InterpolationMode(interpolation))
             images = functional.center_crop(images, [size])
-        # Filled in on the device, since a CUDA graph cannot copy from the host.
+        # These are filled in on the device, since a CUDA graph cannot copy from the host.
         mean, std = (
             torch.stack([images.new_full((1, 1), value) for value in by_channel])
             for by_channel in (self.mean, self.std)
@@ -63,7 +65,7 @@ def preprocessing_of(settings: TorchvisionSettings) -> Preprocessing:
 def torchvision_model(
     settings: TorchvisionSettings, input_shape: tuple[int, ...], outputs: int
 ) -> nn.Module:
-    """Its attribute `fresh_layer` names the last layer, if that had to be made anew."""
+    """Builds the network. If its last layer had to be made anew, `fresh_layer` names that layer."""
     from torchvision.models import get_model
 
     if len(input_shape) != 3 or input_shape[0] not in (1, 3):
@@ -107,6 +109,7 @@ def _catalogue(name: str) -> Any:
 
 
 def _named_weights(settings: TorchvisionSettings) -> Any:
+    """Torchvision's entry for `model.weights`, or None if that is a file or null."""
     known = _catalogue(settings.name).__members__
     if settings.weights is None or is_file(settings.weights):
         return None
@@ -171,7 +174,7 @@ def _drop_unfit_auxiliaries(module: Any, state: dict[str, Tensor]) -> None:
 
 
 def _resize_positions(module: Any, size: int) -> None:
-    """A vision transformer has an embedding for each patch, which is interpolated to new ones."""
+    """Interpolates a vision transformer's embedding of each patch to pictures of this size."""
     from torchvision.models.vision_transformer import interpolate_embeddings
 
     patch = module.patch_size
@@ -183,6 +186,7 @@ def _resize_positions(module: Any, size: int) -> None:
 
 
 def _resize(module: nn.Module, head: str, outputs: int) -> None:
+    """Replaces the last layer by a new one with this many outputs."""
     old: Any = module.get_submodule(head)
     is_linear = isinstance(old, nn.Linear)
     width = old.weight.shape[1]

@@ -16,11 +16,15 @@ from bdlrun.core.network import named_inputs
 from bdlrun.errors import UsageError
 from bdlrun.settings import TransformersSettings
 
-_MOST_TOKENS, _TEXTS_AT_ONCE = 512, 1000
+# A text is cut to this many tokens, unless `model.max_length` says otherwise.
+_MOST_TOKENS = 512
+# The tokenizer returns Python lists, so it gets only this many texts at a time.
+_TEXTS_AT_ONCE = 1000
 
 
 @contextmanager
 def _loading(name: str | None) -> Iterator[Any]:
+    """Yields the library, silenced, and reports a failure to load as the user's mistake."""
     try:
         import transformers
     except ImportError as error:
@@ -28,7 +32,7 @@ def _loading(name: str | None) -> Iterator[Any]:
             "model=transformers needs bdlrun's transformers extra. In its folder: "
             "pip install '.[transformers]'"
         ) from error
-    # It would report a new last layer, which is expected, as a fault.
+    # The library would report a new last layer, which is expected, as a fault.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -74,57 +78,61 @@ def transformers_model(settings: TransformersSettings, outputs: int) -> nn.Modul
 
 
 def _without_padding(_: nn.Module, arguments: Any, inputs: dict[str, Any]) -> Any:
-    """The columns after a batch's longest text would only take time."""
+    """A hook that cuts off the columns after a batch's longest text, which would only take time."""
     if (mask := inputs.get("attention_mask")) is None or torch.compiler.is_compiling():
         return None
     length = mask.shape[1] - int(mask.any(0).flip(0).int().argmax())
-    cut = {name: each[:, :length] for name, each in inputs.items() if each.shape == mask.shape}
+    cut = {name: rows[:, :length] for name, rows in inputs.items() if rows.shape == mask.shape}
     return arguments, inputs | cut
 
 
-def _of_tokenizer(settings: TransformersSettings) -> str:
+def _tokenizer_source(settings: TransformersSettings) -> str:
     """A folder of adapters may leave the tokenizer to its base model."""
     source = name_or_folder(settings)
-    adapters, own = Path(source, "adapter_config.json"), Path(source, "tokenizer_config.json")
-    if adapters.exists() and not own.exists():
+    adapters = Path(source, "adapter_config.json")
+    if adapters.exists() and not Path(source, "tokenizer_config.json").exists():
         return json.loads(adapters.read_bytes())["base_model_name_or_path"]
     return source
 
 
 class Tokenizer:
-    """From texts to rows of one length, packed as named inputs are."""
+    """Turns texts into rows of one length, which are packed as named inputs are."""
 
     def __init__(self, settings: TransformersSettings) -> None:
         with _loading(settings.name) as transformers:
-            own = transformers.AutoTokenizer.from_pretrained(_of_tokenizer(settings), **_options())
-        if len(own) <= len(own.all_special_ids):  # as is made up where the files are missing
+            source = _tokenizer_source(settings)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, **_options())
+        # Where its files are missing, the library makes up one that has only the special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UsageError(
                 f"model.name={settings.name} has no tokenizer. Save the model's own beside it."
             )
-        own.pad_token, own.padding_side = own.pad_token or own.eos_token, "right"
-        self._own, self.padding_id = own, own.pad_token_id
-        self.length = min(settings.max_length or _MOST_TOKENS, own.model_max_length)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = "right"
+        self._tokenizer, self.padding_id = tokenizer, tokenizer.pad_token_id
+        self.length = min(settings.max_length or _MOST_TOKENS, tokenizer.model_max_length)
         self.parts = named_inputs.parts_of(self._tensors([""]))
 
     @property
     def digest(self) -> str:
-        """Of its vocabulary, and of how it treats case, accents and punctuation."""
-        example = self._own("An Example: naïve, UNUSUAL  words!")["input_ids"]
-        content = json.dumps([self._own.get_vocab(), example, self.length], sort_keys=True)
+        """A hash of its vocabulary, and of how it treats case, accents and punctuation."""
+        example = self._tokenizer("An Example: naïve, UNUSUAL  words!")["input_ids"]
+        content = json.dumps([self._tokenizer.get_vocab(), example, self.length], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()
 
     def _tensors(self, texts: Sequence[str]) -> dict[Any, torch.Tensor]:
         options = {"padding": "max_length", "truncation": True, "max_length": self.length}
-        found = self._own(list(texts), return_attention_mask=True, **options)
+        found = self._tokenizer(list(texts), return_attention_mask=True, **options)
         return {
             name: torch.from_numpy(np.array(found[name]))
             for name in ("input_ids", "attention_mask")
         }
 
     def __call__(self, texts: Sequence[str] | np.ndarray) -> np.ndarray:
-        blocks = (list(texts[i : i + _TEXTS_AT_ONCE]) for i in range(0, len(texts), _TEXTS_AT_ONCE))
-        return np.concatenate([named_inputs.packed(self._tensors(b), self.parts) for b in blocks])
+        starts = range(0, len(texts), _TEXTS_AT_ONCE)
+        blocks = (self._tensors(list(texts[start : start + _TEXTS_AT_ONCE])) for start in starts)
+        return np.concatenate([named_inputs.packed(block, self.parts) for block in blocks])
 
     def fill_their_length(self, rows: np.ndarray) -> np.ndarray:
-        """Which of these rows have no padding, as those that were cut do not."""
+        """Which of these rows have no padding. Every text that was cut is among them."""
         return rows[:, -1] == 1

@@ -12,17 +12,18 @@ from torch import Tensor, nn
 
 from bdlrun.data.reading import decoding, expect
 
+# A trainer's checkpoint keeps the `state_dict` under one of these keys.
+_WRAPPING_KEYS = ("state_dict", "model_state_dict", "model")
 # DenseNet's published files have `norm.1` for the layer that is named `norm1`.
 _DOTTED_NAME = re.compile(r"(denselayer\d+\.[a-z]+)\.([12]\.)")
 
 
 def read_weights(path: Path, module: nn.Module) -> dict[str, Tensor]:
-    """Under the names that they have in `module`."""
+    """The file's tensors, under the names that they have in `module`."""
     with decoding(path, "Save the model's state_dict() with torch.save or safetensors."):
         stored = _tensors_in(path)
         expect(isinstance(stored, dict), "it holds no state_dict")
-        wrapped = (stored[k] for k in ("state_dict", "model_state_dict", "model") if k in stored)
-        stored = next(wrapped, stored)
+        stored = next((stored[key] for key in _WRAPPING_KEYS if key in stored), stored)
         expect(isinstance(stored, dict), "it holds no state_dict")
         # Trainers and wrappers put their own names in front.
         first = next(iter(module.state_dict()))
@@ -33,7 +34,8 @@ def read_weights(path: Path, module: nn.Module) -> dict[str, Tensor]:
             for key, tensor in stored.items()
             if str(key).startswith(prefix) and isinstance(tensor, Tensor)
         )
-        expect(all(each.isfinite().all() for each in state.values()), "some weights are not finite")
+        are_finite = all(tensor.isfinite().all() for tensor in state.values())
+        expect(are_finite, "some weights are not finite")
     # MNASNet's layers depend on the version of its file, which a plain dict does not keep.
     version = getattr(stored, "_metadata", {}).get(prefix.removesuffix("."))
     state._metadata = {"": version or {"version": module._version}}
