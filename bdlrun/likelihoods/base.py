@@ -5,7 +5,7 @@ To add a likelihood:
 1. Write a dataclass whose fields are its config keys, and whose `kind` is its name. For regression
    it is a `ValueLikelihood`, as in `poisson.py`. For classes it is a `ClassLikelihood`, as in
    `classes.py`. Set `outputs` if it takes more than one for a row.
-2. Export it from `__init__.py`, and copy `conf/likelihood/poisson.yaml` to `KIND.yaml`.
+2. Export it from `__init__.py`, and list its class and keys in `conf/library.yaml`.
 3. Add it to the cases of `tests/belief/test_against_quadrature.py`.
 
 It handles one target. `Several` and `Weighted` wrap it for several targets and for row weights,
