@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bdlrun import checks
-from bdlrun.cli.composition import check_overrides, is_own_method, register_own_method
+from bdlrun.cli.hydra_store import register_own_method
 from bdlrun.cli.launch import hand_over
+from bdlrun.cli.overrides import check_overrides, is_own_method
 from bdlrun.cli.resume import values_of
 from bdlrun.errors import StoppedError, UsageError
 from bdlrun.runs.jobs import sweep_jobs

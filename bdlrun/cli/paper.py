@@ -14,8 +14,8 @@ from bdlrun.experiment.papers.catalogue import EXHIBITS, commands_of, part_of
 from bdlrun.experiment.papers.costs import Costs
 from bdlrun.experiment.papers.exhibit import Job
 from bdlrun.experiment.papers.sheet import JobRuns, Sheet
-from bdlrun.experiment.papers.writing import write_sheet
-from bdlrun.reporting.terminal import console, make_table, print_remarks
+from bdlrun.reporting.tables.table import print_tables
+from bdlrun.reporting.terminal import print_records
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,9 @@ def main(arguments: list[str]) -> int:
         gathered |= {
             j: _gather(commands[j], not options.collect) for j in exhibit.jobs if j not in gathered
         }
-        _show(Sheet(exhibit, gathered, smoke, options.overrides), folder, name)
+        sheet = Sheet(exhibit, gathered, smoke, options.overrides)
+        print_tables(sheet.table())
+        print(f"Written: {', '.join(map(str, sheet.write(folder, name)))}\n")
     return 0
 
 
@@ -69,15 +71,6 @@ def _gather(commands: list[list[str]], make: bool) -> JobRuns:
     return JobRuns(finished, len(commands), reason)
 
 
-def _show(sheet: Sheet, folder: Path, name: str) -> None:
-    out, (header, rows) = console(), sheet.grid()
-    out.print(
-        make_table(sheet.exhibit.title, [dict(zip(header, row, strict=True)) for row in rows])
-    )
-    print_remarks(out, sheet.remarks(), sheet.warnings())
-    out.print(f"Written: {', '.join(map(str, write_sheet(sheet, folder, name)))}\n", soft_wrap=True)
-
-
 def _cost(jobs: Collection[list[list[str]]], costs: Costs) -> str:
     seconds = sum(len(runs) * costs.seconds(compose_config(runs[0])) for runs in jobs)
     return f"{counted(sum(map(len, jobs)), 'run')}, {duration(seconds)}"
@@ -91,7 +84,7 @@ def _list_exhibits(overrides: list[str], seeds: int | None) -> None:
         cost = _cost(jobs, costs) if jobs else "no runs"
         rows.append({"name": name, "rough cost": cost, "shows": exhibit.title})
     title = "bdlrun paper NAME. Costs are for the full scale here, without scoring or references."
-    console().print(make_table(title, rows))
+    print_records(title, rows)
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

@@ -7,7 +7,7 @@ from bdlrun.errors import UsageError
 from bdlrun.settings.dataset import SUITE_PROBLEMS
 
 # Any change to these would make another problem than the one that a reference is for.
-_FIXED = ("dataset", "model", "prior", "likelihood", "reference", "evaluation.distances")
+_FIXED = ("dataset", "model", "prior", "likelihood", "reference")
 
 
 def main(arguments: list[str]) -> int:

@@ -1,18 +1,22 @@
-"""Making a comparison's runs in this process, and what it concludes from them."""
+"""Making a comparison's runs in this process, and drawing a conclusion from them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bdlrun.errors import StoppedError, UsageError, described
 from bdlrun.reporting.report.comparison_page import write_comparison
-from bdlrun.reporting.tables import suite
-from bdlrun.reporting.tables.formats import Cell, print_grid
 from bdlrun.reporting.tables.showing import show_comparison
-from bdlrun.reporting.tables.summary_formats import summary_rows
-from bdlrun.reporting.tables.verdict import verdict
-from bdlrun.reporting.terminal import console, print_remarks
+from bdlrun.reporting.tables.summary import Summary, entries_of
+from bdlrun.reporting.tables.summary_table import (
+    SUITE_SCORE,
+    mean_over_problems,
+    suite_table,
+    summary_records,
+)
+from bdlrun.reporting.tables.table import print_tables, write_tables
+from bdlrun.reporting.tables.verdict import verdict, verdict_by
 from bdlrun.runs.result import Result
 from bdlrun.runs.search import list_runs_in
 
@@ -39,14 +43,18 @@ class Compared:
 def one_by_one(
     jobs: Iterable[tuple[str, Callable[[], Result]]],
 ) -> tuple[list[Result], dict[str, str]]:
-    """Each job has its method's name. Returns the runs, and why any method failed."""
-    results, failures = [], dict[str, str]()
+    """Makes each job's run, and returns the runs and the first error of each method that failed.
+
+    A job is a method's name and a function that makes one of its runs.
+    """
+    results = []
+    failures: dict[str, str] = {}
     for name, run in jobs:
         try:
             results.append(run())
         except StoppedError:
             raise
-        except Exception as error:  # as in a sweep, the others go on
+        except Exception as error:  # as in a sweep, the other jobs go on
             failures.setdefault(name, described(error))
     return results, failures
 
@@ -58,21 +66,37 @@ def conclude(
     folder: Path,
     is_suite: bool = False,
 ) -> Compared:
+    """Prints the tables and the verdict, and writes them into `folder` with the report."""
     if not results:
         raise UsageError("\n  ".join(["No method could run:", *dict.fromkeys(failures.values())]))
-    reasons = [f"{kind}: {reason}" for kind, reason in failures.items()]
+    reasons = [f"{method}: {reason}" for method, reason in failures.items()]
     comparisons, summary = show_comparison(
         results, folder, reasons, failures, at_one_budget=True, is_printed=not is_suite
     )
     list_runs_in(folder, results, failures)
-    sentence, overview = verdict(comparisons, summary, budget), None
     if is_suite:
-        table = suite.SuiteTable(summary)
-        table.write(folder)
-        grid, notes, sentence = table.grid(Cell.for_terminal), table.notes(), table.verdict(budget)
-        print_grid(console(), suite.TITLE, grid[0], grid[1:])
-        print_remarks(console(), notes, [])
-        overview = {suite.TITLE: grid}, notes
-    write_comparison(comparisons, summary, sentence, reasons, folder, overview)
+        means = mean_over_problems(summary)
+        table, outcome = suite_table(summary, means), verdict_by(SUITE_SCORE, [means])
+        write_tables(folder, "suite", [table])
+        print_tables(table)
+    else:
+        table, outcome = None, verdict(comparisons, summary)
+    sentence = f"At a budget of {budget:,} passes, {outcome}."
+    placed = list(_placed_failures(failures, summary))
+    write_comparison(comparisons, summary, sentence, placed, folder, table)
     print(sentence)
-    return Compared(sentence, summary_rows(summary), results, failures, folder)
+    return Compared(sentence, summary_records(summary), results, failures, folder)
+
+
+def _placed_failures(failures: dict[str, str], summary: Summary) -> Iterator[str]:
+    """Says on which datasets each method failed, unless it has no run at all."""
+    for method, reason in failures.items():
+        if all(entry.method != method for entry in entries_of(summary)):
+            yield f"Not run: {method}: {reason}"
+            continue
+        datasets = [
+            dataset.title
+            for dataset in summary
+            if all(entry.has_lost_seeds for entry in dataset.contenders if entry.method == method)
+        ]
+        yield f"{method} failed on {' and '.join(datasets) or 'some of its runs'}: {reason}"

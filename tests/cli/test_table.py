@@ -5,9 +5,6 @@ import sys
 import pytest
 
 from bdlrun.cli.main import main
-from bdlrun.reporting.tables.comparison import compare
-from bdlrun.reporting.tables.formats import print_comparison
-from bdlrun.reporting.terminal import console
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.search import find_runs
 from tests.runs.records import write_run
@@ -74,11 +71,14 @@ def test_nothing_to_show_is_a_mistake(tmp_path, capsys):
     assert "is not a folder" in capsys.readouterr().err
 
 
-def test_a_narrow_terminal_splits_no_number(runs, capsys):
-    out = console()
-    out.width = 40
-    print_comparison(out, compare(find_runs([runs]).results)[0])
-    assert {"*0.1500", "0.3500", "0.0500", "=0.5000"} <= set(capsys.readouterr().out.split())
+def test_a_narrow_terminal_splits_no_number(runs, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TTY_COMPATIBLE", "0")  # no colours
+    main(["table", str(runs)])
+    printed = capsys.readouterr().out
+    assert "*0.1500 ± 0.0500" not in printed
+    assert {"*0.1500", "0.3500", "0.0500", "=0.5000"} <= set(printed.split())
 
 
 def test_torch_is_not_imported(runs):

@@ -131,7 +131,7 @@ def test_other_data_our_own_hmc_and_missing_data_are_marked(bdlrun, real_data):
     assert ("not upstream's" in agreement["note"]) != upstream
     assert "our own HMC" in distance["note"]
     assert "uci: The reference has an error of" in Path("out/sae_fidelity.md").read_text()
-    assert float(distance["ours"]) == -Result.load(distance["runs"]).metrics["w1"]
+    assert float(distance["ours"]) == -Result.load(distance["runs"]).metrics["w1_by_samples"]
 
 
 def test_the_runs_warnings_stand_under_the_table_once_and_name_their_cells(bdlrun, real_data):

@@ -36,7 +36,7 @@ def test_the_files_are_those_of_the_problems_and_are_small():
     "key", ["prior.variance=2", "dataset.seed=1", "model.hidden=[8]", "method.temperature=0.5"]
 )
 def test_an_altered_problem_does_not_get_the_shipped_reference(key):
-    assert chosen("gap", key).is_own
+    assert chosen("gap", key).identity.startswith(("hmc:", "checked:"))
 
 
 def test_one_table_ranks_the_methods_by_their_mean(bdlrun):

@@ -8,15 +8,18 @@ import yaml
 
 from bdlrun.cli.main import main
 from bdlrun.core.large_arrays import write_npz
+from bdlrun.experiment.comparison import conclude
 from bdlrun.reporting.report.comparison_page import write_comparison
 from bdlrun.reporting.tables.comparison import compare
-from bdlrun.reporting.tables.formats import as_latex, as_markdown
+from bdlrun.reporting.tables.comparison_table import comparison_table
 from bdlrun.reporting.tables.plot import distance_against_cost
-from bdlrun.reporting.tables.summary import summarise
-from bdlrun.reporting.tables.summary_formats import summary_grid, summary_notes, summary_rows
+from bdlrun.reporting.tables.summary import method_names, summarise
+from bdlrun.reporting.tables.summary_table import summary_records, summary_tables
+from bdlrun.reporting.tables.table import as_latex, as_markdown
 from bdlrun.reporting.tables.verdict import verdict
 from bdlrun.runs.files import read_csv, write_csv
 from bdlrun.runs.search import find_runs, list_runs_in
+from tests.reporting.tables import best_rows
 from tests.runs.records import write_run
 
 
@@ -43,11 +46,11 @@ def fold(number):
 
 def said(runs, **options):
     tables = compare(runs, at_one_budget=True, **options)
-    return verdict(tables, summarise(tables), 100)
+    return verdict(tables, summarise(tables))
 
 
 def summary_of(runs, *columns):
-    return [tuple(row.get(c) for c in columns) for row in summary_rows(summarise(compare(runs)))]
+    return [tuple(row.get(c) for c in columns) for row in summary_records(summarise(compare(runs)))]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +85,7 @@ def test_table_summary_and_verdict_go_by_one_rule(seeds, tmp_path, rival, best, 
 )
 def test_the_references_error_turns_a_lead_into_a_tie(seeds, known, best):
     (table,) = compare(seeds("sae", [1, 1.01], **known) + seeds("ae", [2, 2.02], **known))
-    assert table.best == best
+    assert best_rows(table) == best
 
 
 def test_folds_are_compared_in_pairs_and_only_if_all_methods_have_them(seeds):
@@ -101,16 +104,19 @@ def test_a_method_is_not_ranked_on_the_seeds_that_arrived(seeds, tmp_path):
     runs += seeds("swag", [9, 9, 9], arrived=0) + seeds("vi", [0.3, 0.3, 0.3], arrived=0)
     runs += seeds("sae", [1, 1.01, 1.02], arrived=1) + seeds("gibbs", [2, 2.02, 2.01])
     (table,), sentence = compare(runs), said(runs)
-    assert ([row.method for row in table.rows[:2]], table.best) == (["sae", "gibbs"], {"w1": [0]})
-    others = [replace(run, metrics=run.metrics | {"w1": 1 / run.metrics["w1"]}) for run in runs]
-    assert compare(others)[0].row_names[2:] == table.row_names[2:]  # not in the order of scores
-    assert sentence.endswith(
-        "ahead of gibbs; 3 methods did not arrive within it and went unranked."
+    assert ([row.method for row in table.contenders[:2]], best_rows(table)) == (
+        ["sae", "gibbs"],
+        {"w1": [0]},
     )
+    others = [replace(run, metrics=run.metrics | {"w1": 1 / run.metrics["w1"]}) for run in runs]
+    unranked = [[row.name for row in both.contenders[2:]] for both in (table, *compare(others))]
+    assert unranked[0] == unranked[1]  # not in the order of scores
+    assert sentence.endswith("ahead of gibbs; 3 methods did not arrive within it and went unranked")
     assert not any(name in sentence for name in ("mclmc", "swag", "vi "))
 
     summary = summarise([table])
-    cells = dict(zip(*summary_grid(summary, "w1", lambda cell: cell.for_terminal()), strict=True))
+    (of_w1,) = summary_tables(summary)
+    cells = dict(zip(of_w1.header, map(str, of_w1.rows[0]), strict=True))
     assert (cells["mclmc"], cells["vi"]) == ("did not arrive in 1 of 3 runs", "did not arrive")
     assert cells["sae"].startswith("*")
     for run in runs:
@@ -119,7 +125,12 @@ def test_a_method_is_not_ranked_on_the_seeds_that_arrived(seeds, tmp_path):
     write_comparison([table], summary, sentence, [], tmp_path)
     _, legend = distance_against_cost(table, "w1").axes[0].get_legend_handles_labels()
     files = [(tmp_path / name).read_text() for name in ("report.html", "figures/seconds.svg")]
-    for text in (as_markdown([table], []), as_latex([table]), legend, *files):
+    for text in (
+        as_markdown(comparison_table(table)),
+        as_latex(comparison_table(table)),
+        legend,
+        *files,
+    ):
         assert "vi (did not arrive)" in text
     assert "within its budget: " in files[0]
 
@@ -129,7 +140,7 @@ def test_a_verdict_needs_two_methods_that_arrived(seeds):
     assert "no method arrived" in said(late)
     runs = late + seeds("sae", [2, 2])
     assert "sae is the only method that can be ranked" in said(runs)
-    assert compare(runs)[0].best == {}
+    assert best_rows(compare(runs)[0]) == {}
 
 
 def test_one_fold_that_did_not_arrive_unranks_a_method_on_that_dataset_alone(seeds):
@@ -162,7 +173,9 @@ def test_a_seed_counts_once_however_often_it_was_scored(seeds):
         ("sae shifts.s=11111111", 2, 1, 5, ""),
         ("sae shifts.s=22222222", 2, 1, 7, ""),
     ]
-    assert compare(plain + near + far)[0].best == {"w1": [0, 1, 2]}  # it does not tie with itself
+    assert best_rows(compare(plain + near + far)[0]) == {
+        "w1": [0, 1, 2]
+    }  # it does not tie with itself
 
 
 def test_a_shifted_set_is_one_over_the_folds_if_its_file_is(seeds):
@@ -204,7 +217,7 @@ def test_folds_of_another_version_or_setting_get_a_column_of_their_own(seeds, ke
 def test_methods_that_are_scored_differently_say_so_and_are_not_marked_by_that_score(seeds):
     runs = seeds("sae", [1, 1], {"evaluation.ece_bins": 5}, ece=0.1) + seeds("ae", [2, 2], ece=0.2)
     names = [("sae evaluation.ece_bins=5",), ("ae evaluation.ece_bins=15",)]
-    assert (summary_of(runs, "method"), compare(runs)[0].best) == (names, {"w1": [0]})
+    assert (summary_of(runs, "method"), best_rows(compare(runs)[0])) == (names, {"w1": [0]})
 
 
 def test_a_column_is_one_method_on_every_dataset(seeds):
@@ -213,10 +226,15 @@ def test_a_column_is_one_method_on_every_dataset(seeds):
     runs = seeds("sae", [1], first) + seeds("sae", [2], second)
     runs += seeds("sae", [3], first | elsewhere | {"method.chains": 9})
     summary = summarise(compare(runs))
-    assert summary.methods == ["sae module=a.py", "sae module=b.py"]
-    assert any("chains=9 on digits, dataset=mnist" in n for n in summary_notes(summary))
+    assert method_names(summary) == ["sae module=a.py", "sae module=b.py"]
+    assert any(
+        "chains=9 on digits, dataset=mnist" in note.text
+        for note in summary_tables(summary)[0].notes
+    )
     edited = seeds("sae", [3], first | elsewhere | {"method_code": "c" * 64})
-    assert "sae module=a.py method_code=cccccccc" in summarise(compare(runs[:2] + edited)).methods
+    assert "sae module=a.py method_code=cccccccc" in method_names(
+        summarise(compare(runs[:2] + edited))
+    )
 
 
 def test_a_problem_is_named_by_no_more_settings_than_it_takes(seeds):
@@ -247,3 +265,40 @@ def test_a_comparisons_folder_stands_for_its_runs_wherever_the_project_moves(see
     (moved / "compared" / "comparison.json").write_text("[]")
     assert "is damaged" in find_runs([moved / "compared"]).left_out[0]
     moved.rename(tmp_path)
+
+
+def test_w1_between_samples_is_never_averaged_or_ranked_with_an_exact_one(seeds):
+    exact = {"total_variation": 0.1}
+    runs = seeds("sae", [1, 1], **exact) + seeds("sae", [5], first=2) + seeds("ae", [2, 2])
+    tables = {table.title.endswith("W1 by samples"): table for table in compare(runs)}
+    assert [row.scores["w1"].mean for row in tables[False].contenders] == [1]
+    assert [row.scores["w1"].mean for row in tables[True].contenders] == [2, 5]
+    folds = seeds("sae", [1], fold(0), **exact) + seeds("sae", [5], fold(1))
+    assert summary_of(folds, "dataset", "w1") == [("digits", 1), ("digits, distances=samples", 5)]
+
+
+def test_a_note_reaches_print_by_what_it_is_and_not_by_its_wording(tmp_path):
+    text = "Not ranked is what a user called this data."
+    (table,) = compare([write_run(tmp_path / "run", {"nll": 1}, notes=[text])])
+    assert f"% {text}" in as_latex(comparison_table(table))
+
+
+def test_the_suite_reports_a_failure_with_its_problem(seeds, tmp_path):
+    def on(problem, method, distance):
+        settings = {"dataset.kind": "suite", "dataset.name": problem, "data": problem}
+        runs = seeds(method, [1], settings, total_variation=distance)
+        for run in runs:
+            write_npz(run.folder / "predictions.npz", {})
+        return [replace(run, record=run.record | {"dataset": problem}) for run in runs]
+
+    runs = on("gap", "sae", 0.2) + on("moons", "sae", 0.4) + on("moons", "vi", 0.1)
+    conclude(runs, {"vi": "It diverged.", "smc": "Too short."}, 100, tmp_path, is_suite=True)
+    page = (tmp_path / "report.html").read_text()
+    assert "vi failed on gap: It diverged." in page
+    assert (page.count("Not run: "), "Not run: smc: Too short." in page) == (1, True)
+    assert "<h2>gap, mlp, against our own HMC</h2>" in page
+    assert read_csv(tmp_path / "suite.csv") == [
+        {"method": "vi", "mean": "(0.1000)", "gap": "failed", "moons": "0.100"},
+        {"method": "sae", "mean": "0.3000 ± 0.1000", "gap": "0.200", "moons": "0.400"},
+    ]
+    assert "summary.csv" not in (tmp_path / "suite.tex").read_text()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bdlrun.reporting.estimates import Losses, leaders
+from bdlrun.reporting.tables.significance import Losses, leaders
 
 TABLES = 1000
 

@@ -48,7 +48,7 @@ def _ensemble(dataset: str, method: str, budget: int) -> Job:
     overrides = [f"method={method}", f"dataset={dataset}", f"method.budget={budget}"]
     if dataset == "uci":
         overrides += ["dataset.standardize_on=all", "reference=checked"]
-        overrides += ["reference_checked.budget=110000000", "evaluation.distances=samples"]
+        overrides += ["reference_checked.budget=110000000"]
         smoke += ["reference_hmc.leapfrog_steps=20", "reference_checked.budget=20000"]
     else:
         overrides += ["reference=published"]

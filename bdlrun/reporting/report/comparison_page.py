@@ -1,7 +1,7 @@
-"""The cost curves of several methods, as a table and as one page that needs no other file."""
+"""Several methods on one page that needs no other file, and the points of their curves."""
 
-import base64
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,28 @@ from bdlrun.core.wording import labelled
 from bdlrun.metrics import classification, regression
 from bdlrun.metrics.resolution import reference_error
 from bdlrun.reporting.figures import methods
-from bdlrun.reporting.figures.canvas import to_svg
-from bdlrun.reporting.report.metric_meanings import inline_title
+from bdlrun.reporting.known_metrics import inline_title
 from bdlrun.reporting.report.page import rendered
 from bdlrun.reporting.report.panel import Panel
-from bdlrun.reporting.tables.comparison import Comparison, Row
-from bdlrun.reporting.tables.formats import Cell, grid
-from bdlrun.reporting.tables.notes import label, limits_of, notes_under, warnings_under
+from bdlrun.reporting.tables.comparison import Comparison
+from bdlrun.reporting.tables.comparison_table import comparison_table
+from bdlrun.reporting.tables.ranking import Contender
 from bdlrun.reporting.tables.summary import Summary
-from bdlrun.reporting.tables.summary_formats import summary_grid, summary_notes
+from bdlrun.reporting.tables.summary_table import summary_tables
+from bdlrun.reporting.tables.table import Cell, Table
 from bdlrun.runs.files import write_csv
 
-_MOST_PROBLEMS_DRAWN, _POINTS, _BINS, _FEWEST_IN_A_BIN = 6, 40, 10, 10
+# A reader must see the notes with these codes before trusting the ranking.
+_LIMITS = ("not_arrived", "bound", "one_seed", "ranked_by_nll")
+# Each problem adds three figures, so more of them would make the page slow to write and to read.
+_MOST_PROBLEMS_DRAWN = 6
+# The seeds' curves are interpolated at this many costs.
+_CURVE_POINTS = 40
+_CALIBRATION_BINS = 10
+# A bin with fewer rows than this for each seed is mostly noise, and is not drawn.
+_FEWEST_IN_A_BIN = 10
+# This many test rows give a coverage to within a percent.
+_MOST_RANKED_ROWS = 5000
 
 
 def write_comparison(
@@ -32,144 +42,152 @@ def write_comparison(
     verdict: str,
     failures: Sequence[str],
     folder: Path,
-    overview: tuple[dict[str, list[list[str]]], list[str]] | None = None,
+    suite_table: Table | None = None,
 ) -> None:
-    """An `overview`, of tables by their titles and of notes, replaces the summary's."""
-    comparisons = [each for each in comparisons if not each.spans_problems]
-    write_csv(folder / "curves.csv", (point for each in comparisons for point in _points(each)))
-    # Of a dataset with folds, the first stands for all.
-    firsts = {entries[0].runs[0].folder for entries in summary.by_dataset}
-    drawn = [each for each in comparisons if firsts & {run.folder for run in each.runs}]
-    drawn = drawn if overview else drawn[:_MOST_PROBLEMS_DRAWN]
-    sections = [_section(each, folder, n) for n, each in enumerate(drawn, 1)]
-    # With a line for each method, since those are usually many and the datasets few.
-    grids = {label(n): summary_grid(summary, n, Cell.for_terminal) for n in summary.metrics}
-    tables = {name: [*map(list, zip(*lines, strict=True))] for name, lines in grids.items()}
-    for lines in tables.values():
-        lines[0][0] = "method"
-    tables, notes = overview or (tables if len(comparisons) > 1 else {}, summary_notes(summary))
+    """Writes report.html, its figures and curves.csv. A `suite_table` replaces the summary's."""
+    comparisons = [comparison for comparison in comparisons if not comparison.spans_problems]
+    write_csv(folder / "curves.csv", _curve_points(comparisons))
+    # The first fold of a dataset stands for all of them.
+    firsts = {dataset.runs[0].folder for dataset in summary}
+    drawn = [problem for problem in comparisons if firsts & {run.folder for run in problem.runs}]
+    if suite_table:
+        overview = [suite_table]
+    else:
+        drawn = drawn[:_MOST_PROBLEMS_DRAWN]
+        # Each method gets a row, since methods are usually many and datasets few.
+        tables = summary_tables(summary) if len(comparisons) > 1 else []
+        overview = [table.transposed("method") for table in tables]
     page = rendered(
         "comparison.html",
+        command="suite" if suite_table else "compare",
         verdict=verdict,
-        limits=[*limits_of(comparisons), *(f"Not run: {text}" for text in failures)],
-        command="suite" if overview else "compare",
-        summary=tables,
-        summary_notes=notes,
-        sections=sections,
-        not_drawn=len(comparisons) - len(sections),
+        limits=[*_limits(comparisons), *failures],
+        overview=overview,
+        sections=[_section(problem, folder, number) for number, problem in enumerate(drawn, 1)],
+        not_drawn=len(comparisons) - len(drawn),
     )
     write_atomically(folder / "report.html", page)
 
 
-def _points(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    for name, row in zip(comparison.row_names, comparison.rows, strict=True):
-        for run in row.runs:
-            own = {"method": name, "seed": run.seeds[0], "problem": comparison.title}
-            unknown = {} if "passes" in run.metrics else {"passes": ""}
-            yield from (own | point | unknown for point in run.table("curve"))
+def _limits(comparisons: list[Comparison]) -> list[str]:
+    notes = [note for comparison in comparisons for note in comparison_table(comparison).notes]
+    runs = [run for comparison in comparisons for run in comparison.runs]
+    warnings = [remark for run in runs for remark in run.remarks("warning")]
+    poor_references = [text for code, text in warnings if code == "poor_reference"]
+    limits = dict.fromkeys(note.text for note in notes if note.code in _LIMITS)
+    return [*limits, *poor_references[:1]]
 
 
-def _section(comparison: Comparison, folder: Path, number: int) -> dict[str, Any]:
-    header, rows = grid(comparison, Cell.for_terminal)
-    named = zip(comparison.row_names, comparison.rows, strict=True)
-    rows_by_name = {labelled(name, row.flaw): row for name, row in named}
-    panels = []
-    for panel in (*_cost_panels(comparison, rows_by_name), *_calibration(rows_by_name)):
-        assert panel.figure is not None
-        content = to_svg(panel.figure)
-        name = f"{panel.name}-{number}" if number > 1 else panel.name
-        write_atomically(folder / "figures" / f"{name}.svg", content)
-        panels.append((panel, base64.b64encode(content).decode()))
-    return {
-        "title": comparison.title,
-        "grid": _with_settings_joined(header, rows, len(comparison.setting_columns)),
-        "notes": notes_under(comparison),
-        "warnings": warnings_under(comparison),
-        "panels": panels,
-    }
+def _curve_points(comparisons: list[Comparison]) -> Iterator[dict[str, Any]]:
+    for comparison in comparisons:
+        for row in comparison.contenders:
+            for run in row.runs:
+                labels = {"method": row.name, "seed": run.seeds[0], "problem": comparison.title}
+                unknown = {} if "passes" in run.metrics else {"passes": ""}
+                yield from (labels | point | unknown for point in run.table("curve"))
 
 
-def _with_settings_joined(header: list[str], rows: list[list[str]], count: int) -> list[list[str]]:
-    """The row's number, method and settings become one cell, which can wrap."""
-    lines = [["method", *header[count + 1 :]]]
-    for number, method, *cells in rows:
-        pairs = zip(header[2 : count + 1], cells, strict=False)
-        settings = (f"{key}={value}" for key, value in pairs if value)
-        lines.append([" ".join([f"{number}.", method, *settings]), *cells[count - 1 :]])
-    return lines
+def _section(
+    comparison: Comparison, folder: Path, number: int
+) -> tuple[Table, list[tuple[Panel, str | None]]]:
+    rows = {labelled(row.name, row.flaw): row for row in comparison.contenders}
+    panels = [*_cost_panels(comparison, rows), *_calibration_panels(rows)]
+    if number > 1:
+        panels = [replace(panel, name=f"{panel.name}-{number}") for panel in panels]
+    table = _with_one_label(comparison_table(comparison))
+    return table, [(panel, panel.save(folder)) for panel in panels]
 
 
-def _cost_panels(comparison: Comparison, rows: dict[str, Row]) -> Iterator[Panel]:
-    score = comparison.distance or comparison.ranked_by
+def _with_one_label(table: Table) -> Table:
+    """Joins a row's number, method and settings into one cell, which can wrap on a narrow page."""
+    end = table.alignment.rindex("l") + 1
+    rows = []
+    for row in table.rows:
+        settings = zip(table.header[2:end], row[2:end], strict=True)
+        words = [f"{row[0]}. {row[1]}", *(f"{key}={cell}" for key, cell in settings if cell.text)]
+        rows.append([Cell(" ".join(words)), *row[end:]])
+    header, alignment = ["method", *table.header[end:]], "l" + table.alignment[end:]
+    return replace(table, header=header, rows=rows, alignment=alignment)
+
+
+def _cost_panels(comparison: Comparison, rows: dict[str, Contender]) -> Iterator[Panel]:
+    score, is_distance = comparison.distance or comparison.ranked_by, bool(comparison.distance)
     if score is None:
         return
     errors = [error for run in comparison.runs if (error := reference_error(run.metrics, score))]
     band = ("not resolved", 2 * max(errors)) if errors else None
+    subject = "Distance" if is_distance else "KL" if score == "teacher_kl" else "NLL"
     caption = (
         "Each method's answer so far: the mean of its seeds, and their range. Lower is better."
     )
-    if comparison.distance:
+    if is_distance:
         caption += (
             " The grey band is twice the reference's error. Within it, a distance is only a bound."
             if band
             else " The reference's own error is unknown."
         )
     for cost in ("passes", "seconds"):
-        curves = {n: found for n, row in rows.items() if (found := _curves(row, cost, score))}
-        if lines := {name: (costs, each.mean(0)) for name, (costs, each) in curves.items()}:
-            spreads = {name: np.quantile(each, [0, 1], 0) for name, (_, each) in curves.items()}
+        lines, ranges = {}, {}
+        for name, row in rows.items():
+            if curves := _aligned_curves(row, cost, score):
+                costs, by_seed = curves
+                lines[name] = costs, by_seed.mean(0)
+                ranges[name] = np.quantile(by_seed, [0, 1], axis=0)
+        if lines:
             figure = methods.cost_curves(
-                lines, cost, inline_title(score), bool(comparison.distance), band, spreads
+                lines, cost, inline_title(score), is_distance, band, ranges
             )
-            subject = "Distance" if comparison.distance else "KL" if "kl" in score else "NLL"
             yield Panel(cost, f"{subject} against {cost}", caption, figure)
 
 
-def _curves(row: Row, cost: str, score: str) -> tuple[np.ndarray, np.ndarray] | None:
-    """Costs, and each seed's scores at them. They are lined up by shares of their whole cost."""
-    curves = [
-        np.array([(p[cost], p[score]) for p in run.table("curve") if p.get(score)], float).reshape(
-            -1, 2
-        )
-        for run in row.runs
-        if cost in run.metrics
-    ]
-    curves = [curve[curve[:, 0] > 0] for curve in curves]
-    if not curves or not all(map(len, curves)):
-        return None
-    shares = np.geomspace(max(curve[0, 0] / curve[-1, 0] for curve in curves), 1, _POINTS)
-    scores = [np.interp(np.log(shares * c[-1, 0]), np.log(c[:, 0]), c[:, 1]) for c in curves]
-    return shares * np.mean([curve[-1, 0] for curve in curves]), np.array(scores)
-
-
-def _calibration(rows: dict[str, Row]) -> Iterator[Panel]:
-    lines, levels = {}, np.linspace(0.1, 0.99, 10)
-    for name, row in rows.items():
-        stored = [run.stored_predictions() for run in row.runs]
-        if "targets" not in stored[0]:
-            return
-        targets = np.concatenate([np.ravel(each["targets"]) for each in stored])
-        if has_classes := "probs" in stored[0]:
-            probs = np.concatenate([each["probs"] for each in stored]).reshape(len(targets), -1)
-            counts, claimed, found = classification.reliability(probs, targets, _BINS)
-            is_known = counts >= min(_FEWEST_IN_A_BIN * len(stored), counts.max())
-            lines[name] = claimed[is_known], found[is_known]
-        else:
-            cdf = np.concatenate([_ranks(each) for each in stored])
-            lines[name] = (
-                levels,
-                np.array([regression.coverage_by_cdf(cdf, level) for level in levels]),
+def _aligned_curves(row: Contender, cost: str, score: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """Gives costs, and each seed's scores at them. Seeds are aligned by fractions of their cost."""
+    curves = []
+    for run in row.runs:
+        if cost in run.metrics:
+            points = [point for point in run.table("curve") if point.get(score)]
+            curve = np.array([(point[cost], point[score]) for point in points], float).reshape(
+                -1, 2
             )
-    words = (
-        ("top probability", "accuracy") if has_classes else ("interval's size", "targets inside")
-    )
+            curves.append(curve[curve[:, 0] > 0].T)
+    if not curves or any(curve.size == 0 for curve in curves):
+        return None
+    first_common = max(costs[0] / costs[-1] for costs, _ in curves)
+    fractions = np.geomspace(first_common, 1, _CURVE_POINTS)
+    by_seed = [
+        np.interp(np.log(fractions * costs[-1]), np.log(costs), scores) for costs, scores in curves
+    ]
+    return fractions * np.mean([costs[-1] for costs, _ in curves]), np.array(by_seed)
+
+
+def _calibration_panels(rows: dict[str, Contender]) -> Iterator[Panel]:
+    lines = {}
+    for name, row in rows.items():
+        by_seed = [run.stored_predictions() for run in row.runs]
+        if "targets" not in by_seed[0]:
+            return
+        has_classes = "probs" in by_seed[0]
+        lines[name] = _reliability_curve(by_seed) if has_classes else _coverage_curve(by_seed)
+    axes = ("top probability", "accuracy") if has_classes else ("interval's size", "targets inside")
     caption = (
         "On the test rows. Below the diagonal a method is too sure, and above it not sure enough."
     )
-    yield Panel("calibration", "Calibration", caption, methods.calibration_curves(lines, *words))
+    yield Panel("calibration", "Calibration", caption, methods.calibration_curves(lines, *axes))
 
 
-def _ranks(stored: dict[str, Any]) -> np.ndarray:
-    some = slice(None, None, len(stored["targets"]) // 5000 + 1)
-    samples, targets = stored["samples"][some], np.ravel(stored["targets"][some])
-    return regression.random_ranks(samples.reshape(len(targets), -1), targets)
+def _reliability_curve(by_seed: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
+    targets = np.concatenate([np.ravel(stored["targets"]) for stored in by_seed])
+    probs = np.concatenate([stored["probs"] for stored in by_seed]).reshape(len(targets), -1)
+    counts, confidence, accuracy = classification.reliability(probs, targets, _CALIBRATION_BINS)
+    is_drawn = counts >= min(_FEWEST_IN_A_BIN * len(by_seed), counts.max())
+    return confidence[is_drawn], accuracy[is_drawn]
+
+
+def _coverage_curve(by_seed: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
+    ranks = []
+    for stored in by_seed:
+        rows = slice(None, None, len(stored["targets"]) // _MOST_RANKED_ROWS + 1)
+        samples, targets = stored["samples"][rows], np.ravel(stored["targets"][rows])
+        ranks.append(regression.random_ranks(samples.reshape(len(targets), -1), targets))
+    cdf, levels = np.concatenate(ranks), np.linspace(0.1, 0.99, 10)
+    return levels, np.array([regression.coverage_by_cdf(cdf, level) for level in levels])

@@ -11,7 +11,7 @@ from bdlrun.methods.ensembles.sae import SAE, replayed_anchors, simulated_anchor
 from bdlrun.metrics.resolution import reference_error
 from bdlrun.priors.density import PriorDensity, WithNoise
 from bdlrun.reporting.figures import anchors, chains, curves
-from bdlrun.reporting.report.metric_meanings import inline_title, title_of
+from bdlrun.reporting.known_metrics import inline_title, title_of
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.runs.result import Result
 

@@ -1,6 +1,5 @@
 """A finished run's figures, and one page that needs no other file."""
 
-import base64
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,8 @@ from bdlrun.core.wording import flaw_of
 from bdlrun.data.dataset import Dataset
 from bdlrun.reporting.report import tables as report_tables
 from bdlrun.reporting.report.band_input import band_input
-from bdlrun.reporting.terminal import arrival_warnings, other_warnings
-from bdlrun.reporting.titles import data_title
+from bdlrun.reporting.tables.settings import data_title
+from bdlrun.reporting.terminal import split_warnings
 from bdlrun.runs.result import Result
 from bdlrun.settings import ReportSettings
 from bdlrun.settings.conf_folder import method_class
@@ -40,7 +39,6 @@ def write_report(
     since its model may be a stranger's code.
     """
     # matplotlib is slow to import, and checking the settings does not need it.
-    from bdlrun.reporting.figures.canvas import to_svg
     from bdlrun.reporting.report.method_panels import cost_panels, method_panels
     from bdlrun.reporting.report.prediction_panels import prediction_panels
     from bdlrun.reporting.report.prior_panel import prior_panel
@@ -62,14 +60,9 @@ def write_report(
         *([prior_panel(problem, dataset, posterior)] if problem else []),
         *method_panels(result, problem.prior if problem else None),
     ]
-    pictures = {}
-    for panel in panels:
-        if panel.figure is not None:
-            content = to_svg(panel.figure, flaw)
-            write_atomically(result.folder / "figures" / f"{panel.name}.svg", content)
-            pictures[panel.name] = base64.b64encode(content).decode()
+    pictures = [(panel, panel.save(result.folder, flaw)) for panel in panels]
     path = result.folder / "report.html"
-    write_atomically(path, _page(result, panels=panels, pictures=pictures, flaw=flaw))
+    write_atomically(path, _page(result, pictures=pictures, flaw=flaw))
     return path
 
 
@@ -91,10 +84,11 @@ def rendered(template: str, **parts: Any) -> str:
 def _page(result: Result, **parts: Any) -> str:
     identity = result.record["identity"]
     title = identity.get("method.name") or method_class(identity["method.kind"]).title
+    urgent, warnings = split_warnings(result)
     return rendered(
         "report.html",
         record=result.record,
-        warnings=[*arrival_warnings(result), *other_warnings(result)],
+        warnings=[*urgent, *warnings],
         title=f"{title} on {data_title(result.record)}",
         headline=report_tables.headline(result),
         tables=report_tables.metric_tables(result),

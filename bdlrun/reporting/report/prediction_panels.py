@@ -11,9 +11,9 @@ from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
 from bdlrun.reporting.figures import calibration, images, regression
 from bdlrun.reporting.report.band_input import band_input, has_bands, input_name
-from bdlrun.reporting.report.metric_meanings import percent
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.reporting.report.predictive_slice import predictive_slice, typical_row
+from bdlrun.reporting.report.tables import percent
 from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.result import Result
 

@@ -78,7 +78,7 @@ def _predicted(likelihood: Likelihood, dataset: Dataset, outputs: Tensor) -> np.
     scaling = dataset.preprocessor.target_scaling.of_column(0)
     if isinstance(likelihood, Several):
         outputs = likelihood.by_target(outputs)[..., 0, :]
-        likelihood = likelihood.each
+        likelihood = likelihood.of_one_target
     each = likelihood.distribution(outputs.nan_to_num())
     if isinstance(each, torch.distributions.Categorical):
         return each.probs.amax(-1).numpy()

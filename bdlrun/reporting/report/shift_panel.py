@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bdlrun.reporting.figures.shifts import across_sets
-from bdlrun.reporting.report.metric_meanings import title_of
+from bdlrun.reporting.known_metrics import title_of
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.runs.result import Result
 

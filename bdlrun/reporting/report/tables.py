@@ -1,39 +1,47 @@
-"""The report's tables, with every cell already text."""
+"""The tables of a run's report, with every cell already text."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from bdlrun.checks import flatten
-from bdlrun.reporting.report import metric_meanings as meanings
+from bdlrun.metrics.diagnostics import CONVERGED_ESS, CONVERGED_RHAT, RHAT_LIMIT
+from bdlrun.metrics.resolution import DISTANCES
+from bdlrun.reporting.known_metrics import (
+    BY_KIND,
+    HEADLINE_SCORES,
+    METRICS,
+    SCORES,
+    Kind,
+    inline_title,
+    label,
+    score_in,
+    title_of,
+)
 from bdlrun.reporting.terminal import number, shown
 from bdlrun.runs.identity import settings_identity
 from bdlrun.runs.result import Result
+from bdlrun.settings import EvaluationSettings
 
-_HEADLINE = (
-    "teacher_kl",
-    "total_variation",
-    "agreement",
-    "w1",
-    "accuracy",
-    "rmse",
-    "coverage",
-    "nll",
-)
+# A metric with one of these prefixes stands beside the run's own, in the column named here.
 _BESIDE = {"reference_": "reference", "reference_floor_": "noise floor"}
+# The run's CSV files that the report shows, with their titles.
 _DETAILS = {
     "acceptance": "Acceptance by layer",
     "chains": "Chains",
     "chain_length": "Scores by chain length",
 }
-_DETAIL_COLUMNS_LEFT_OUT = {"note", *meanings.SCORES} - set(_HEADLINE)
+# Those files have a column for every score, which would not fit on the page.
+_DETAIL_COLUMNS_LEFT_OUT = {"note", *SCORES} - set(HEADLINE_SCORES)
 
 
 @dataclass(frozen=True)
 class MetricRow:
-    meaning: meanings.Meaning
+    title: str
+    meaning: str
     value: str
-    # By column: the reference's own value, or its floor.
+    # The reference's own value and its noise floor, by column.
     beside: dict[str, str]
 
 
@@ -47,61 +55,95 @@ class MetricTable:
         return [name for name in _BESIDE.values() if any(name in row.beside for row in self.rows)]
 
 
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:g}%"
+
+
 def headline(result: Result) -> list[MetricRow]:
-    return _rows(result, (name for name in _HEADLINE if name in result.metrics))
+    return _rows(result, (name for name in HEADLINE_SCORES if name in result.metrics))
 
 
 def metric_tables(result: Result) -> dict[str, MetricTable]:
-    """Every metric of the run is in one of `distances`, `scores` and `diagnostics`."""
+    """Puts every metric of the run into one of `distances`, `scores` and `diagnostics`."""
     metrics = result.metrics
-    shown_beside = {prefix + name for prefix in _BESIDE for name in metrics}
-    known = [*meanings.DISTANCES, *meanings.SCORES, *meanings.DIAGNOSTICS, *meanings.COSTS]
-    ordered = list(dict.fromkeys([*(name for name in known if name in metrics), *metrics]))
-    ordered.sort(key=lambda name: name in meanings.COSTS)
-    names = [name for name in ordered if name not in shown_beside and name != "valid_sampler"]
-    names = [name for name in names if not name.endswith("_bound") or name in meanings.SCORES]
-    distances = [
-        n
-        for n in names
-        if meanings.distance_in(n.removesuffix("_mcse"))
-        and "floor_" not in n
-        and "reference_" not in n
-    ]
-    scores = [
-        n
-        for n in names
-        if meanings.score_in(n, [*result.record.get("target_names", ()), *result.shifts])
-    ]
-    groups = {
-        "distances": (f"Against {result.record['reference']}", distances),
-        "scores": ("On the test rows", scores),
-        "diagnostics": ("Diagnostics and cost", [n for n in names if n not in distances + scores]),
+    # These show in another form: in a column beside a score, as a "<", or as the page's label.
+    hidden = {prefix + name for prefix in _BESIDE for name in metrics}
+    hidden |= {f"{name}_bound" for name in metrics} | {"valid_sampler"}
+    ordered = list(dict.fromkeys([*(name for name in BY_KIND if name in metrics), *metrics]))
+    ordered.sort(key=lambda name: name in METRICS and METRICS[name].kind == Kind.COST)
+    titles = {
+        "distances": f"Against {result.record['reference']}",
+        "scores": "On the test rows",
+        "diagnostics": "Diagnostics and cost",
     }
+    parts = [*result.record.get("target_names", ()), *result.shifts]
+    table_of = {name: _table_of(name, parts) for name in ordered if name not in hidden}
     return {
-        key: MetricTable(title, _rows(result, chosen))
-        for key, (title, chosen) in groups.items()
-        if chosen
+        key: MetricTable(title, _rows(result, (name for name in table_of if table_of[name] == key)))
+        for key, title in titles.items()
+        if key in table_of.values()
     }
+
+
+def _table_of(name: str, parts: list[str]) -> str:
+    """`parts` names the run's targets and shifted sets, which have scores of their own."""
+    score = score_in(name.removesuffix("_mcse"))
+    if score and METRICS[score].kind == Kind.REFERENCE:
+        return "diagnostics" if "floor_" in name or "reference_" in name else "distances"
+    name = name.removeprefix("val_")
+    is_score = any(name.removeprefix(f"{part}_") in SCORES for part in ("", *parts))
+    return "scores" if is_score else "diagnostics"
 
 
 def _rows(result: Result, names: Iterable[str]) -> list[MetricRow]:
     metrics, settings = result.metrics, result.config.evaluation
-    return [
-        MetricRow(
-            meanings.meaning_of(name, settings),
-            shown(metrics, name),
-            {col: number(metrics[p + name]) for p, col in _BESIDE.items() if p + name in metrics},
+    rows = []
+    for name in names:
+        beside = {
+            column: number(metrics[prefix + name])
+            for prefix, column in _BESIDE.items()
+            if prefix + name in metrics
+        }
+        rows.append(MetricRow(*_title_and_meaning(name, settings), shown(metrics, name), beside))
+    return rows
+
+
+def _title_and_meaning(name: str, settings: EvaluationSettings) -> tuple[str, str]:
+    """Explains a listed metric, or one derived from it. Any other keeps its name, unexplained."""
+    if name in METRICS:
+        meaning = METRICS[name].meaning.format(
+            confidence_level=percent(settings.confidence_level),
+            confident_share=percent(settings.confident_share),
+            interval=percent(settings.interval),
+            ece_bins=settings.ece_bins,
+            rhat_limit=RHAT_LIMIT,
+            converged_rhat=CONVERGED_RHAT,
+            converged_ess=CONVERGED_ESS,
         )
-        for name in names
-    ]
+        level = f" of {percent(settings.interval)} intervals" if name == "coverage" else ""
+        return title_of(name) + level, meaning
+    if (score := name.removesuffix("_mcse")) in SCORES:
+        meaning = "The standard error that comes from the reference's finite chains."
+        return f"{title_of(score)}, error", meaning
+    if (score := name.removeprefix("val_")) in SCORES:
+        return f"{title_of(score)}, validation", "The same score on the validation rows."
+    if (score := name.removeprefix("reference_error_")) in DISTANCES:
+        return f"Error of the reference in {inline_title(score)}", "It comes from the same checks."
+    if (score := name.removeprefix("floor_")) in SCORES:
+        meaning = "Half of this run's chains scored against the others, as a mean over halvings."
+        return f"{title_of(score)}, own floor", meaning
+    if (distance := score_in(name)) and METRICS[distance].kind == Kind.REFERENCE:
+        group = label(name.removesuffix(f"_{distance}"))
+        return f"{title_of(distance)}, {group}", f"The same distance for {group} alone."
+    return title_of(name), ""
 
 
 def detail_tables(result: Result) -> dict[str, list[dict[str, str]]]:
-    """The numbers behind the method's figures, by title."""
+    """Gives the numbers behind the method's figures, by title."""
     return {
         title: [
             {
-                meanings.inline_title(column): _cell(column, text)
+                inline_title(column): text if column == "name" else _rounded(text)
                 for column, text in row.items()
                 if column not in _DETAIL_COLUMNS_LEFT_OUT
             }
@@ -112,18 +154,15 @@ def detail_tables(result: Result) -> dict[str, list[dict[str, str]]]:
     }
 
 
-def _cell(column: str, text: str) -> str:
-    if column != "name":
-        for kind in (int, float):
-            try:
-                return number(kind(text))
-            except ValueError:
-                continue
+def _rounded(text: str) -> str:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return number(kind(text))
     return text
 
 
 def setting_groups(result: Result) -> dict[str, dict[str, str]]:
-    """What decides the result. Folders do not, and a page that is passed on should name none."""
+    """Gives the settings that decide the result. A page is passed on, so it names no folder."""
     values = settings_identity(result.config) | result.record["identity"]
     kind = str(values.get("reference")).partition(":")[0]
     if kind in ("hmc", "checked"):
@@ -135,15 +174,15 @@ def setting_groups(result: Result) -> dict[str, dict[str, str]]:
             del values[f"reference_hmc.{key}"]
     groups: dict[str, dict[str, str]] = {}
     for key, value in values.items():
-        group, dot, rest = key.partition(".")
-        groups.setdefault(group if dot else "run", {})[rest if dot else key] = _setting(value)
+        group, name = key.split(".", 1) if "." in key else ("run", key)
+        groups.setdefault(group, {})[name] = _as_typed(value)
     return groups
 
 
-def _setting(value: Any) -> str:
-    """As it would be typed on the command line."""
+def _as_typed(value: Any) -> str:
+    """Writes a setting as it would be typed on the command line."""
     if isinstance(value, list):
-        return f"[{', '.join(map(_setting, value))}]"
+        return f"[{', '.join(map(_as_typed, value))}]"
     if value is None:
         return "null"
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,186 +1,205 @@
-"""Runs side by side: which of them form a row, which settings are shown, and which row is best."""
+"""Runs on one problem, side by side: which of them form a row, and which settings are shown."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from bdlrun.metrics.resolution import main_distance
-from bdlrun.reporting.tables.ranking import BY_TEACHER, ON_TEST_LABELS, Contender, Marks, marks_for
+from bdlrun.reporting.known_metrics import MAIN_SCORES, METRICS, Kind
+from bdlrun.reporting.tables.ranking import Contender, Ranking, add_scores
+from bdlrun.reporting.tables.scores import fold_of
 from bdlrun.reporting.tables.settings import (
     Settings,
+    all_keys,
     assignments,
+    clashes,
+    data_title,
     grouped,
-    setting_text,
     settings_of,
     telling_keys,
-    unusual_settings,
     varies,
 )
-from bdlrun.reporting.titles import data_title
 from bdlrun.runs.identity import problem_part
 from bdlrun.runs.result import Result
 from bdlrun.settings.dataset import OWN_KINDS
 
-# The first that the runs have. The last is a score on test labels, so only `compare` ranks by it.
+# Rows are ordered by the first of these that the runs have. The NLL is a score on the test labels,
+# so only runs at one budget are ranked by it.
 RANKED_BY = ("teacher_kl", "val_nll", "w1", "total_variation", "nll")
-_VALIDATION = ("val_nll", "val_accuracy", "val_rmse")
-_ON_REFERENCE = ("agreement", "total_variation", "w1", "w2")
+# A title gives these even if no other problem differs in them.
 _NAMING_KEYS = ("dataset.name", "dataset.split", "dataset.fold", "dataset.target")
+# These digests change with many settings, so a title gives one only if no setting tells as much.
+_LAST_RESORTS = ("data", "learned")
 
 
-class Row(Contender):
-    """Runs that differ in nothing but their seed."""
+@dataclass
+class Comparison(Ranking):
+    """A ranking whose contenders, or rows, are runs that differ in nothing but their seed."""
 
-    def shown(self, key: str) -> str:
-        return setting_text(self.settings[key]) if key in self.settings else ""
-
-
-@dataclass(frozen=True)
-class Comparison:
-    title: str
-    rows: list[Row]
     setting_columns: list[str]
-    metric_columns: list[str]
+    cost_columns: list[str]
     ranked_by: str | None
-    # By score.
-    marks: dict[str, Marks]
-    # Pairs of a run that is not counted and the run that it repeats.
-    repeats: list[tuple[Result, Result]]
     # Whether its rows are different problems on the same data, which no one reference fits.
-    spans_problems: bool = False
-
-    @property
-    def runs(self) -> list[Result]:
-        return [run for row in self.rows for run in row.runs]
-
-    @property
-    def best(self) -> dict[str, list[int]]:
-        return {name: marks.best for name, marks in self.marks.items() if marks.best}
-
-    @property
-    def tied(self) -> dict[str, list[int]]:
-        return {name: marks.tied for name, marks in self.marks.items() if marks.tied}
-
-    @property
-    def row_names(self) -> list[str]:
-        """The method, with the settings that tell two rows of it apart."""
-
-        def name(row: Row) -> str:
-            kin = [other.settings for other in self.rows if other.method == row.method]
-            keys = [key for key in self.setting_columns if varies(kin, key)]
-            return " ".join([row.method, *assignments(row.settings, keys)])
-
-        return [name(row) for row in self.rows]
+    spans_problems: bool
 
     @property
     def distance(self) -> str | None:
-        return main_distance(self.metric_columns)
+        return main_distance(self.metrics)
+
+    @property
+    def noise_floor(self) -> float | None:
+        return self.runs[0].metrics.get(f"reference_floor_{self.distance}")
+
+    def full_name(self, contender: Contender) -> str:
+        return contender.name
 
 
 def compare(
     results: Sequence[Result], at_one_budget: bool = False, failed: Collection[str] = ()
 ) -> list[Comparison]:
-    """A table for each problem and reference, then the validation rankings across problems.
+    """Makes a table for each problem and reference, then the validation rankings across problems.
 
     Runs `at_one_budget` are ranked by their test NLL if there is nothing else, and the settings in
     which only their methods differ get no column. `failed` names the methods of which a run failed.
     """
-    results = sorted(results, key=lambda run: _order(settings_of(run).values()))
-    groups = grouped(
-        results, lambda run: (_problem_of(run), run.record["identity"].get("reference"))
-    )
-    titles = _titles([group[0] for group in groups])
-    comparisons = [
-        _comparison(title, group, failed, at_one_budget=at_one_budget)
-        for title, group in zip(titles, groups, strict=True)
-    ]
+    results = sorted(results, key=_by_settings)
+    problems = list(_by_problem_and_reference(results))
     validated = [run for run in results if "val_nll" in run.metrics]
-    for group in grouped(validated, lambda run: run.record["identity"]["data"]):
-        if len(grouped(group, _problem_of)) > 1:
-            title = f"{group[0].record['dataset']}: all models and priors on the same data"
-            comparisons.append(_comparison(title, group, failed, spans_problems=True))
+    spanning = [runs for runs in grouped(validated, fold_of) if len(grouped(runs, _problem_of)) > 1]
+
+    problem_rows = [_rows(runs, failed) for runs in problems]
+    spanning_rows = [_rows(runs, failed) for runs in spanning]
+    add_scores([row for rows in problem_rows + spanning_rows for row in rows])
+
+    comparisons = [
+        _comparison(title, rows, at_one_budget=at_one_budget)
+        for title, rows in zip(_titles(problems), problem_rows, strict=True)
+    ]
+    for rows in spanning_rows:
+        title = f"{rows[0].runs[0].record['dataset']}: all models and priors on the same data"
+        comparisons.append(_comparison(title, rows, spans_problems=True))
     return comparisons
 
 
-def _comparison(
-    title: str,
-    runs: list[Result],
-    failed: Collection[str],
-    spans_problems: bool = False,
-    at_one_budget: bool = False,
-) -> Comparison:
-    rows, repeats = _rows(runs, failed)
-    names = (
-        *_VALIDATION,
-        *(() if spans_problems else (*BY_TEACHER, *_ON_REFERENCE)),
-        *ON_TEST_LABELS,
-    )
-    scores = [name for name in names if any(name in run.metrics for run in runs)]
-    ranked_by = next(
-        (name for name in RANKED_BY[: None if at_one_budget else -1] if name in scores), None
-    )
-
-    def rank(row: Row) -> tuple[bool, float]:
-        if ranked_by and row.flaw is None and ranked_by in row.scores:
-            return False, row.estimates[ranked_by].mean
-        return row.flaw is not None, math.inf
-
-    rows.sort(key=rank)
-    scores.sort(key=lambda name: at_one_budget and name != ranked_by)
-    costs = ["passes"] if at_one_budget else ["draws", "passes"]
-    costs = [name for name in costs if any(name in run.metrics for run in runs)]
-    return Comparison(
-        title=title,
-        rows=rows,
-        setting_columns=_setting_columns(rows, at_one_budget),
-        metric_columns=[*scores, *costs, "seconds"],
-        ranked_by=ranked_by,
-        marks={name: marks_for(rows, name) for name in scores},
-        repeats=[] if spans_problems else repeats,
-        spans_problems=spans_problems,
-    )
+def repeats_among(results: Sequence[Result]) -> Iterator[str]:
+    """Says which runs are not counted because they repeat another."""
+    for runs in _by_problem_and_reference(results):
+        for first, *repeats in grouped(runs, lambda run: (_row_key(run), run.seeds)):
+            for repeat in repeats:
+                yield f"{repeat.folder} has the settings and the seed of {first.folder}."
 
 
-def _rows(
-    runs: list[Result], failed: Collection[str]
-) -> tuple[list[Row], list[tuple[Result, Result]]]:
-    rows, repeats = [], []
-    for group in grouped(runs, lambda run: (settings_of(run), _members(run))):
-        by_seed = grouped(sorted(group, key=lambda run: run.seeds), lambda run: run.seeds)
-        rows.append(Row(settings_of(group[0]), [same[0] for same in by_seed]))
-        repeats += [(repeat, same[0]) for same in by_seed for repeat in same[1:]]
-    most_seeds = max(len(row.runs) for row in rows)
-    for row in rows:
-        row.has_lost_seeds = row.method in failed and len(row.runs) < most_seeds
-    return rows, repeats
-
-
-def _members(run: Result) -> list[str] | None:
-    return run.record["identity"].get("pooled_from")
+def _by_settings(run: Result) -> list[tuple[float, str]]:
+    """Orders numbers by size, and anything else by its text."""
+    values = settings_of(run).values()
+    return [(v, "") if isinstance(v, int | float) else (math.inf, str(v)) for v in values]
 
 
 def _problem_of(run: Result) -> Settings:
     return problem_part(run.record["identity"])
 
 
-def _titles(firsts: list[Result]) -> list[str]:
-    """Each names the settings that tell its problem from the others on the same dataset."""
-    problems = [_problem_of(run) for run in firsts]
-    titles, follow_the_rows = [], {"data": "", "learned": ""}
-    for run, problem in zip(firsts, problems, strict=True):
-        same = ["dataset.kind", *["dataset.name"] * (problem["dataset.kind"] == "suite")]
-        kin = [other for other in problems if all(other.get(k) == problem[k] for k in same)]
-        named = {*_NAMING_KEYS, *telling_keys(problem, kin)} - {*follow_the_rows, "model.kind"}
-        keys = [key for key in problem if key in named and key not in same]
-        twins = [other for other in kin if other | follow_the_rows == problem | follow_the_rows]
-        keys += [key for key in follow_the_rows if varies(twins, key)][:1]
-        words = [run.record["dataset"], problem["model.kind"]]
-        if run.record["dataset"] in OWN_KINDS and run.record.get("data_files"):
-            words[0] += f" {data_title(run.record)}"
-        words += assignments(problem, keys)
+def _row_key(run: Result) -> tuple[Settings, list[str] | None]:
+    return settings_of(run), run.record["identity"].get("pooled_from")
+
+
+def _by_problem_and_reference(results: Sequence[Result]) -> Iterator[list[Result]]:
+    for runs in grouped(
+        results, lambda run: (_problem_of(run), run.record["identity"].get("reference"))
+    ):
+        if _mixes_kinds_of_w1(runs):
+            yield from grouped(runs, lambda run: run.is_scored_by_samples)
+        else:
+            yield runs
+
+
+def _mixes_kinds_of_w1(runs: Sequence[Result]) -> bool:
+    """W1 between samples includes their noise, so it must not be ranked with an exact W1."""
+    return len({run.is_scored_by_samples for run in runs if "w1" in run.metrics}) > 1
+
+
+def _rows(runs: list[Result], failed: Collection[str]) -> list[Contender]:
+    rows = []
+    for group in grouped(runs, _row_key):
+        by_seed = grouped(sorted(group, key=lambda run: run.seeds), lambda run: run.seeds)
+        rows.append(Contender(settings_of(group[0]), [first for first, *_ in by_seed]))
+    most_seeds = max(len(row.runs) for row in rows)
+    for row in rows:
+        row.has_lost_seeds = row.method in failed and len(row.runs) < most_seeds
+    return rows
+
+
+def _comparison(
+    title: str, rows: list[Contender], at_one_budget: bool = False, spans_problems: bool = False
+) -> Comparison:
+    present = {name for row in rows for run in row.runs for name in run.metrics}
+    metrics = [name for name in MAIN_SCORES if name in present]
+    if spans_problems:
+        metrics = [name for name in metrics if METRICS[name].kind in (Kind.VALIDATION, Kind.TEST)]
+    candidates = [
+        name for name in RANKED_BY if name in metrics and (at_one_budget or name != "nll")
+    ]
+    ranked_by = next(iter(candidates), None)
+    if at_one_budget:
+        metrics.sort(key=lambda name: name != ranked_by)
+    counts = ["passes"] if at_one_budget else ["draws", "passes"]
+    costs = [*(name for name in counts if name in present), "seconds"]
+
+    def rank(row: Contender) -> tuple[bool, float]:
+        if row.flaw is None and ranked_by in row.scores:
+            return False, row.scores[ranked_by].mean
+        return row.flaw is not None, math.inf
+
+    rows = sorted(rows, key=rank)
+    columns = _setting_columns(rows, at_one_budget)
+    for row in rows:
+        of_same_method = [other.settings for other in rows if other.method == row.method]
+        keys = [key for key in columns if varies(of_same_method, key)]
+        row.name = " ".join([row.method, *assignments(row.settings, keys)])
+    return Comparison(title, rows, metrics, columns, costs, ranked_by, spans_problems)
+
+
+def _setting_columns(rows: list[Contender], at_one_budget: bool) -> list[str]:
+    """Lists the settings that differ, unless methods merely have other defaults or other keys."""
+    of_all = [row.settings for row in rows]
+    by_method = [[row.settings for row in same] for same in grouped(rows, lambda row: row.method)]
+    chosen = {key for row in rows for key in row.runs[0].record["unusual_keys"]}
+
+    def is_shown(key: str) -> bool:
+        if key in ("method.kind", "method.name"):  # the method has a column in any case
+            return False
+        if any(varies(of_method, key) for of_method in by_method):
+            return True
+        if key.startswith("method."):
+            return not at_one_budget and key in chosen and clashes(of_all, key)
+        return not key.startswith("method_") and varies(of_all, key)
+
+    return list(filter(is_shown, all_keys(of_all)))
+
+
+def _titles(groups: list[list[Result]]) -> list[str]:
+    """Names each problem by the settings that tell it from the others on the same dataset."""
+    firsts = [runs[0] for runs in groups]
+    problems = [(run.record["dataset"], _problem_of(run)) for run in firsts]
+    is_mixed = _mixes_kinds_of_w1(firsts)
+    titles = []
+    for run, (dataset, problem) in zip(firsts, problems, strict=True):
+        similar = [
+            other
+            for name, other in problems
+            if name == dataset and other["dataset.kind"] == problem["dataset.kind"]
+        ]
+        is_users_file = dataset in OWN_KINDS and run.record.get("data_files")
         reference = run.record.get("reference")
-        titles.append(", ".join([*words, f"against {reference}" if reference else "no reference"]))
+        words = [
+            f"{dataset} {data_title(run.record)}" if is_users_file else dataset,
+            problem["model.kind"],
+            *assignments(problem, _title_keys(dataset, problem, similar)),
+            f"against {reference}" if reference else "no reference",
+            *(["W1 by samples"] if is_mixed and run.is_scored_by_samples else []),
+        ]
+        titles.append(", ".join(words))
+    # Titles that are still the same are of different references, whose digests tell them apart.
     return [
         f"{title} ({run.record['identity']['reference'].rpartition(':')[2][:8]})"
         if titles.count(title) > 1 and run.record.get("reference")
@@ -189,26 +208,11 @@ def _titles(firsts: list[Result]) -> list[str]:
     ]
 
 
-def _setting_columns(rows: list[Row], at_one_budget: bool) -> list[str]:
-    """Not those in which methods differ merely by their defaults or by having other keys."""
-    everyone = [row.settings for row in rows]
-    by_method = [[row.settings for row in same] for same in grouped(rows, lambda row: row.method)]
-    unusual = {key for row in rows for key in unusual_settings(row.runs[0]) if not at_one_budget}
-
-    def is_shown(key: str) -> bool:
-        if any(varies(same, key) for same in by_method):
-            return True
-        if key.startswith("method."):
-            return key in unusual and varies([each for each in everyone if key in each], key)
-        return not key.startswith("method_") and varies(everyone, key)
-
-    keys = dict.fromkeys(key for settings in everyone for key in settings)
-    return [
-        "method.kind",
-        *(key for key in keys if key not in ("method.kind", "method.name") and is_shown(key)),
-    ]
-
-
-def _order(values: Iterable[Any]) -> list[tuple[float, str]]:
-    """Numbers by size, and anything else by its text."""
-    return [(v, "") if isinstance(v, int | float) else (math.inf, str(v)) for v in values]
+def _title_keys(dataset: str, problem: Settings, similar: list[Settings]) -> list[str]:
+    named = {*_NAMING_KEYS, *telling_keys(problem, similar)} - {*_LAST_RESORTS, "model.kind"}
+    if problem.get("dataset.name") == dataset:  # the title starts with it
+        named.discard("dataset.name")
+    blanks = dict.fromkeys(_LAST_RESORTS)
+    twins = [other for other in similar if other | blanks == problem | blanks]
+    digests = [key for key in _LAST_RESORTS if varies(twins, key)]
+    return [key for key in problem if key in named] + digests[:1]

@@ -1,51 +1,51 @@
-"""Distance to the reference against cost."""
+"""A comparison's distances to the reference, drawn against their cost."""
 
 import io
+from collections import defaultdict
 
 from matplotlib.figure import Figure
 
 from bdlrun.core.escaping import for_figure
 from bdlrun.core.wording import labelled
-from bdlrun.reporting.estimates import Estimate
 from bdlrun.reporting.figures.canvas import logarithmic_x, styled
-from bdlrun.reporting.tables.comparison import Comparison, Row
-from bdlrun.reporting.tables.notes import label
+from bdlrun.reporting.known_metrics import label
+from bdlrun.reporting.tables.comparison import Comparison
+from bdlrun.reporting.tables.scores import Score
 
 _MARKERS = "osD^vP<>"
+# With more rows than this, their numbers would hide the points.
 _MOST_NUMBERED_ROWS = 30
 
 
 @styled()
 def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
-    """A point for each row, numbered as in the table, with errors as bars and bounds as arrows."""
+    """Draws a point for each row, numbered as in the table. Errors are bars, and bounds arrows."""
     figure = Figure(figsize=(7.5, 4.5), dpi=150, layout="constrained")
     axes = figure.subplots()
-    series: dict[tuple[str, str], list[tuple[int, Row]]] = {}
-    for number, row in enumerate(comparison.rows, 1):
-        if {distance, "seconds"} <= row.estimates.keys():
-            series.setdefault((row.flaw or "", row.method), []).append((number, row))
-    for position, ((flaw, method), rows) in enumerate(sorted(series.items())):
-        costs, gaps = ([row.estimates[name] for _, row in rows] for name in ("seconds", distance))
-        limits = [row.bound(distance) for _, row in rows]
-        gaps = [g if b is None else Estimate(b, b / 2) for g, b in zip(gaps, limits, strict=True)]
+    series = defaultdict(list)
+    for number, row in enumerate(comparison.contenders, 1):
+        if distance in row.scores and "seconds" in row.scores:
+            point = number, row.scores["seconds"], _as_drawn(row.scores[distance])
+            series[row.flaw or "", row.method].append(point)
+    for position, (flaw, method) in enumerate(sorted(series)):
+        _, costs, gaps = zip(*series[flaw, method], strict=True)
         axes.errorbar(
             [cost.mean for cost in costs],
             [gap.mean for gap in gaps],
             xerr=[cost.standard_error or 0 for cost in costs],
             yerr=[gap.standard_error or 0 for gap in gaps],
-            uplims=[limit is not None for limit in limits],
+            uplims=[gap.bound is not None for gap in gaps],
             fmt="x" if flaw else _MARKERS[position % len(_MARKERS)],
             color="0.5" if flaw else f"C{position}",
             elinewidth=1,
             label=for_figure(labelled(method, flaw)),
         )
-        if len(comparison.rows) <= _MOST_NUMBERED_ROWS:
-            for (number, _), cost, gap in zip(rows, costs, gaps, strict=True):
+        if len(comparison.contenders) <= _MOST_NUMBERED_ROWS:
+            for number, cost, gap in series[flaw, method]:
                 # Rows of neighbouring rank lie close, so their numbers take turns above and below.
-                point, offset = (cost.mean, gap.mean), (5, 5 if number % 2 else -11)
-                axes.annotate(str(number), point, offset, textcoords="offset points", fontsize=8)
-    floor = comparison.runs[0].metrics.get(f"reference_floor_{distance}")
-    if floor is not None:
+                place, offset = (cost.mean, gap.mean), (5, 5 if number % 2 else -11)
+                axes.annotate(str(number), place, offset, textcoords="offset points", fontsize=8)
+    if (floor := comparison.noise_floor) is not None:
         axes.axhline(
             floor, color="0.3", linestyle="--", linewidth=1, label="reference's noise floor"
         )
@@ -56,6 +56,13 @@ def distance_against_cost(comparison: Comparison, distance: str) -> Figure:
     figure.suptitle(for_figure(comparison.title), fontsize=10, wrap=True)
     axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     return figure
+
+
+def _as_drawn(score: Score) -> Score:
+    """A bound is drawn in place of the mean, with an arrow that reaches halfway down."""
+    if score.bound is None:
+        return score
+    return score._replace(mean=score.bound, standard_error=score.bound / 2)
 
 
 @styled()

@@ -4,23 +4,34 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
+from bdlrun.checks import flatten
+from bdlrun.errors import UsageError
 from bdlrun.runs.result import Result
 from bdlrun.settings.conf_folder import choices
+from bdlrun.settings.dataset import OWN_KINDS
 
 Settings = dict[str, Any]
 Item = TypeVar("Item")
 
 # Seeds are averaged. The others change no score in the table, or are shown in another form.
 _NOT_SETTINGS = (
-    *("seed", "posterior.max_bytes", "evaluation.chain_lengths"),
-    *("reference", "continued_from", "pooled_from"),
+    "seed",
+    "posterior.max_bytes",
+    "evaluation.chain_lengths",
+    "reference",
+    "continued_from",
+    "pooled_from",
 )
 
 
 def settings_of(run: Result) -> Settings:
-    settings = {k: v for k, v in run.record["identity"].items() if k not in _NOT_SETTINGS}
+    """Gives what the runs of one row of a table have in common."""
+    identity = run.record["identity"]
+    settings = {key: value for key, value in identity.items() if key not in _NOT_SETTINGS}
     if run.is_pool:
         settings["pool of seeds"] = run.seeds
     if run.record.get("continued_at"):
@@ -28,19 +39,37 @@ def settings_of(run: Result) -> Settings:
     return settings
 
 
+def stored_settings(run: Result) -> Settings:
+    """Reads config.yaml, under dotted keys. A table can do without it, if it is damaged."""
+    with suppress(UsageError):
+        return dict(flatten(run.settings))
+    return {}
+
+
 def method_name(settings: Settings) -> str:
     """A user's own method goes by its own name, unless a built-in one has that."""
     kind, name = settings["method.kind"], settings.get("method.name")
-    return f"own {name}" if name in choices("method") else name or kind
+    return f"own {name}" if name and name in choices("method") else name or kind
+
+
+def data_title(record: dict[str, Any], with_fold: bool = True) -> str:
+    """Says what a run's data is called in a heading."""
+    identity, files = record["identity"], record.get("data_files")
+    if record["dataset"] == "uci":
+        name, split, fold = (identity[f"dataset.{key}"] for key in ("name", "split", "fold"))
+        title = f"UCI {name}, {split} split"
+        return f"{title} {fold}" if with_fold else title
+    is_users_file = record["dataset"] in OWN_KINDS and files
+    return Path(files[0]["name"]).name if is_users_file else record["dataset"]
 
 
 def is_further_set(key: str) -> bool:
-    """Whether it names rows that are scored beside the test rows."""
+    """Tells whether a key names rows that are scored beside the test rows."""
     return key == "ood" or key.startswith("shifts.")
 
 
 def deciding_draws(settings: Settings) -> Settings:
-    """Without those that only say how the draws are scored."""
+    """Leaves out the settings that only say how the draws are scored."""
     return {
         key: value
         for key, value in settings.items()
@@ -48,20 +77,15 @@ def deciding_draws(settings: Settings) -> Settings:
     }
 
 
-def unusual_settings(run: Result) -> list[str]:
-    """The method's keys that did not have their general defaults."""
-    return run.record["unusual_keys"]
-
-
 def setting_text(value: Any) -> str:
+    """Writes a value as it would be typed. A SHA-256 digest is cut to its start."""
     if not isinstance(value, str):
         return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
-    is_digest = len(value) == 64 and set(value) <= set("0123456789abcdef")
-    return value[:8] if is_digest else value
+    return value[:8] if re.fullmatch("[0-9a-f]{64}", value) else value
 
 
 def assignments(settings: Settings, keys: Iterable[str]) -> list[str]:
-    """`key=value` for those of the keys that it has."""
+    """Writes `key=value` for those of the keys that the settings have."""
     return [
         f"{key.removeprefix('method.').removesuffix('.kind')}={setting_text(settings[key])}"
         for key in keys
@@ -69,28 +93,35 @@ def assignments(settings: Settings, keys: Iterable[str]) -> list[str]:
     ]
 
 
+def all_keys(group: Iterable[Settings]) -> list[str]:
+    return list(dict.fromkeys(key for settings in group for key in settings))
+
+
 def varies(group: Sequence[Settings], key: str) -> bool:
     return any(settings.get(key) != group[0].get(key) for settings in group)
 
 
-def varying_keys(group: Sequence[Settings]) -> list[str]:
-    keys = dict.fromkeys(key for settings in group for key in settings)
-    return [key for key in keys if varies(group, key)]
+def clashes(group: Sequence[Settings], key: str) -> bool:
+    """Tells whether a key has two values. Unlike in `varies`, lacking it is no difference."""
+    return varies([settings for settings in group if key in settings], key)
 
 
-def telling_keys(own: Settings, others: Sequence[Settings]) -> list[str]:
-    """Those that tell one problem from the others. Another kind of model needs no more words."""
+def telling_keys(problem: Settings, others: Sequence[Settings]) -> list[str]:
+    """Lists the keys that tell a problem from the others.
+
+    A key is compared only within its kind: `model=lenet` needs no more words beside `model=mlp`.
+    """
 
     def tells(key: str) -> bool:
-        group = re.split("[._]", key)[0]
-        kind = f"{group}.kind"
-        kin = [other for other in others if key == kind or other.get(kind) == own.get(kind)]
-        return varies(kin, key)
+        kind = re.split("[._]", key)[0] + ".kind"
+        similar = [other for other in others if key == kind or other.get(kind) == problem.get(kind)]
+        return varies(similar, key)
 
-    return [key for key in own if tells(key)]
+    return [key for key in problem if tells(key)]
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> list[list[Item]]:
+    """Groups the items in their order. The keys may be lists and dictionaries."""
     groups = defaultdict(list)
     for item in items:
         groups[json.dumps(key(item), sort_keys=True)].append(item)

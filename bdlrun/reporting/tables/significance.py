@@ -1,42 +1,31 @@
-"""A mean over seeds or folds with its error, and which of several cannot be told from the best."""
+"""Which of several methods cannot be told from the best one."""
 
 import math
 import statistics
-from collections.abc import Collection, Hashable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 Key = TypeVar("Key")
-# Two-sided, since the best is picked after looking.
+# The significance level. The test is two-sided, since the best is picked after looking.
 LEVEL = 0.05
-
-
-class Estimate(NamedTuple):
-    mean: float
-    # None for one value.
-    standard_error: float | None
-
-    @classmethod
-    def of(cls, values: Collection[float]) -> "Estimate":
-        error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
-        return cls(statistics.fmean(values), error)
 
 
 class Losses(NamedTuple):
     """A method's scores, of which lower is better."""
 
-    # By seed, or by fold.
-    by_unit: Mapping[Hashable, float]
-    # A standard error that they all have in common, so that their scatter cannot show it.
+    # There is a loss for each seed, or for each fold.
+    by_unit: Mapping[Any, float]
+    # A standard error that all the losses have in common, so that their scatter cannot show it.
     shared_error: float = 0.0
-    # The spacing of the values that a score can take, as 1 / rows for an accuracy.
+    # The spacing of the values that a score can take, such as 1 / rows for an accuracy.
     step: float = 0.0
 
 
 def leaders(losses: Mapping[Key, Losses]) -> list[Key]:
-    """The lowest mean, and then all that it does not significantly lead.
+    """Lists the method with the lowest mean, and then all that it does not significantly lead.
 
     Hochberg's (1988) step-up procedure corrects for the number of rivals. So there is one leader
-    only if it beats every rival at `LEVEL`. There is none if no lead has an error.
+    only if it beats every rival at `LEVEL`. The list is empty if no lead has an error.
     """
     ranked = sorted(losses, key=lambda key: statistics.fmean(losses[key].by_unit.values()))
     leads = {key: lead for key in ranked[1:] if (lead := _lead(losses[ranked[0]], losses[key]))}
@@ -64,7 +53,7 @@ class _Lead(NamedTuple):
 
 
 def _lead(best: Losses, rival: Losses) -> _Lead | None:
-    """Student's paired t over the units that both have, or else the t of two separate samples."""
+    """Pairs the units that both methods have. With fewer than two, the samples are separate."""
     ours, theirs = best.by_unit, rival.by_unit
     if (count := min(len(ours), len(theirs))) < 2:
         return None
@@ -74,8 +63,9 @@ def _lead(best: Losses, rival: Losses) -> _Lead | None:
         variance = statistics.variance(gaps) / count
     else:
         size = statistics.fmean(theirs.values()) - statistics.fmean(ours.values())
-        variance = sum(statistics.variance(each.values()) / len(each) for each in (ours, theirs))
-    # A few counts are often equal by chance, which must not pass for no error at all.
+        variance = sum(statistics.variance(side.values()) / len(side) for side in (ours, theirs))
+    # A few counts are often equal by chance, which must not pass for no error at all. Rounding to
+    # a grid adds the variance of a uniform distribution over one step.
     rounding = (best.step**2 + rival.step**2) / 12 / count
     shared_error = math.hypot(best.shared_error, rival.shared_error)
     return _Lead(size, math.sqrt(variance + rounding), count - 1, shared_error)
