@@ -23,9 +23,8 @@ from bdlrun.experiment.given_model import Load
 from bdlrun.methods import Method
 from bdlrun.posterior import Posterior
 from bdlrun.posterior_file import open_posterior
-from bdlrun.runs.finished import has_finished
 from bdlrun.runs.posterior import RunPosterior
-from bdlrun.runs.result import Result
+from bdlrun.runs.result import Result, has_finished
 from bdlrun.settings import Config
 from bdlrun.settings.config import IN_MEMORY
 

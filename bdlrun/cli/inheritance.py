@@ -64,26 +64,3 @@ def inherited_values(
             )
         inherited[key] = value
     return inherited
-
-
-def inherited_overrides(
-    folder: str | Path, overrides: Sequence[str], leave: Collection[str] = ()
-) -> list[str]:
-    import re
-
-    def in_quotes(text: str) -> str:
-        return "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), text) + "'"
-
-    def literal(value: Any) -> str:
-        if isinstance(value, list):
-            return "[" + ",".join(map(literal, value)) + "]"
-        if isinstance(value, str):
-            return in_quotes(value).replace("${", "\\${")
-        return "null" if value is None else str(value)
-
-    return [
-        f"{key}={value}"
-        if key in GROUPS
-        else f"{'+' if '.options.' in key or '.layers.' in key else ''}{key}={literal(value)}"
-        for key, value in inherited_values(folder, overrides, leave).items()
-    ]

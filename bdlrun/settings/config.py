@@ -202,14 +202,5 @@ class Config(ProblemSettings):
             )
 
     @property
-    def reference_grows(self) -> bool:
-        """Whether our own HMC would, or is one run of a given length."""
-        return self.reference == "checked" or self.reference_hmc.iterations is None
-
-    @property
-    def reference_runs(self) -> int:
-        return self.reference_checked.runs or (2 if self.reference == "checked" else 1)
-
-    @property
     def temperature_of_reference(self) -> float:
         return self.reference_temperature or self.method.aimed_temperature
