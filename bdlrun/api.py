@@ -2,24 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from bdlrun import experiment, likelihoods, priors
 from bdlrun.checks import require
-from bdlrun.core.loaders import are_plain_arrays, is_dataset, is_pair
-from bdlrun.data import dataset_from_arrays
-from bdlrun.data.own.loaders import LoadedData
+from bdlrun.data.own.loaders import reader_of_objects
 from bdlrun.errors import UsageError
 from bdlrun.experiment import resumption
 from bdlrun.experiment.assembly import assemble
-from bdlrun.experiment.given_model import Load
 from bdlrun.methods import Method
 from bdlrun.posterior import Posterior
 from bdlrun.posterior_file import open_posterior
@@ -98,8 +94,8 @@ def fit(
             "fit takes its data and model as arguments. Leave out dataset= and model=."
         )
     with experiment.computing(config):
-        load = _load_of(inputs, targets, test, vocabulary_size, row_weights)
-        setup = assemble(config, load, module)
+        read = reader_of_objects(inputs, targets, test, vocabulary_size, row_weights)
+        setup = assemble(config, read, module)
         result = experiment.run(config, setup)
     given = {"module": module, "likelihood": likelihood, "dataset": setup.dataset}
     return replace(result, given=given | {"trust_code": True})
@@ -163,10 +159,10 @@ def resume(
     stored = resumption.stored_config(folder, values_of(overrides), trust_code, names)
     config = _with_custom(stored, **custom)
     with experiment.computing(config):
-        load = None
+        read = None
         if inputs is not None:
-            load = _load_of(inputs, targets, test, vocabulary_size, row_weights)
-        setup = assemble(config, load, module)
+            read = reader_of_objects(inputs, targets, test, vocabulary_size, row_weights)
+        setup = assemble(config, read, module)
         result = resumption.resume(folder, config, same_code, setup)
     return replace(result, given=given | {"dataset": setup.dataset})
 
@@ -245,26 +241,6 @@ def load(
     with suppress(UsageError):
         posterior.make_module()
     return posterior
-
-
-def _load_of(
-    inputs: Any, targets: Any, test: Any, vocabulary_size: int | None, row_weights: Any
-) -> Load:
-    """The function that makes a dataset of the user's arrays or loaders, given its settings."""
-    if targets is None and not (is_pair(inputs) or is_dataset(inputs)):
-        raise UsageError("The targets are missing. Give them after the inputs, or give a Dataset.")
-    holds_targets = is_dataset(inputs) and not isinstance(inputs, list)
-    repeats_targets = isinstance(inputs, tuple) and is_pair(inputs) and inputs[1] is targets
-    train = inputs if targets is None or holds_targets or repeats_targets else (inputs, targets)
-    if are_plain_arrays(train) and (test is None or are_plain_arrays(test)):
-        arrays = (*train, *(test or ()))
-        keywords = {"vocabulary_size": vocabulary_size, "row_weights": row_weights}
-        return lambda settings: dataset_from_arrays(*arrays, **keywords | asdict(settings))
-    loaded = LoadedData.of(train, test, row_weights)
-    if holds_targets and targets is not None:
-        are_the_same = np.array_equal(targets, loaded.parts[0].targets)
-        require(are_the_same, "targets", "another array", "the dataset's own, or left out")
-    return loaded
 
 
 def _config_of(overrides: Sequence[str], values: dict[str, Any], **given: Any) -> Config:

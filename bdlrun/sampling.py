@@ -2,29 +2,32 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from bdlrun import assembly, checks
-from bdlrun.assembly import learned_for, problem_of
+from bdlrun import checks
 from bdlrun.core import devices
 from bdlrun.core.network.drawn import DrawnNetworks, dtype_of
+from bdlrun.core.network.probe import describe_rows
 from bdlrun.core.remarks import Remark
-from bdlrun.errors import InferenceWarning
+from bdlrun.errors import InferenceWarning, UsageError
+from bdlrun.given_data import builder_for, read_rows
 from bdlrun.methods import Auto, Method, Step
 from bdlrun.methods.kept_draws import KeptDraws
 from bdlrun.methods.loop import Tally, first_state, run_steps, showing_progress
 from bdlrun.methods.tempering import tempering_notes
 from bdlrun.metrics.diagnostics import convergence_warnings
-from bdlrun.posterior import Posterior
+from bdlrun.posterior import Origin, Posterior
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem import Problem
+from bdlrun.problem_builder import ProblemBuilder
 
 _SECONDS_BEFORE_A_BAR = 2.0
+_MAX_BYTES = 500_000_000
 
 
 @dataclass(kw_only=True)
@@ -58,7 +61,7 @@ def sample(
     row_weights: Any = None,
     callback: Callable[[Progress], object] | None = None,
     device: str | torch.device | None = None,
-    max_bytes: int = 500_000_000,
+    max_bytes: int = _MAX_BYTES,
     progress_bar: bool | None = None,
 ) -> Posterior:
     """Draw from the posterior of a module's weights.
@@ -96,19 +99,55 @@ def sample(
     Raises:
         UsageError: For a mistake in the arguments. The message has the remedy.
     """
+    earlier = start if isinstance(start, Posterior) else None
+    if earlier is None:
+        is_known = isinstance(start, str | None) and start in (None, "auto", "fresh", "weights")
+        checks.require(is_known, "start", start, "fresh, weights or an earlier Posterior")
+    else:
+        prior, likelihood = _as_before(earlier, prior, likelihood)
+    with devices.exact_arithmetic(), devices.explained_memory_errors(method or Auto()):
+        rows, preprocessor = read_rows(data, row_weights)
+        weights = "fresh" if isinstance(start, Posterior) else start or "auto"
+        builder = builder_for(module, rows, prior, likelihood, weights, device)
+    if earlier is not None:
+        builder.draft.starts = _starts_from(earlier, builder.draft)
+    return sample_problem(
+        builder, preprocessor, method, seed, dtype_of(module), callback, max_bytes, progress_bar
+    )
+
+
+def sample_problem(
+    builder: ProblemBuilder,
+    preprocessor: Preprocessor,
+    method: Method[Any] | None,
+    seed: int,
+    dtype: torch.dtype,
+    callback: Callable[[Progress], object] | None = None,
+    max_bytes: int = _MAX_BYTES,
+    progress_bar: bool | None = None,
+) -> Posterior:
+    """Learns what the problem leaves open, and runs the method. The posterior gets this `dtype`."""
     method = Auto() if method is None else method
     expected = "an object, made with brackets as in bdlrun.methods.HMC()"
     checks.require(isinstance(method, Method), "method", repr(method), expected)
     checks.require(
         isinstance(seed, int | np.integer) and seed >= 0, "seed", seed, "a whole number from 0"
     )
-    with devices.exact_arithmetic(), devices.explained_memory_errors(method), ExitStack() as held:
-        rows = assembly.rows_from(data, row_weights)
-        problem, origin = problem_of(module, rows, prior, likelihood, start, device)
-        held.enter_context(devices.repeatable(problem.device))
-        if learned := learned_for(problem, origin, progress_bar):
-            origin = replace(origin, prior=learned.fixed(origin.prior))  # type: ignore[arg-type]
-            problem = problem.under(origin.prior)  # type: ignore[arg-type]
+    with (
+        devices.exact_arithmetic(),
+        devices.explained_memory_errors(method),
+        devices.repeatable(builder.device),
+    ):
+        choices = builder.learn(progress_bar)
+        problem, learned, rows = builder.build(choices), choices.prior, builder.rows
+        example = rows.example_for_a_probe()
+        origin = Origin(
+            prior=builder.fixed_prior(choices),
+            likelihood=builder.model.chosen_likelihood,
+            classes=builder.model.classes,
+            targets=rows.target_count,
+            rows=describe_rows(example, parts=rows.parts) | {"dtype": example.dtype.name},
+        )
         bound, tally = method.bind(problem, int(seed)), Tally()
         plan, kept = bound.plan, KeptDraws(bound, max_bytes)
 
@@ -133,11 +172,11 @@ def sample(
         if plan.is_mcmc:
             diagnostics |= kept.chain_diagnostics()
             doubts += convergence_warnings(diagnostics, plan.chains)
-        networks = DrawnNetworks(problem.network, draws.theta, draws.centres, dtype_of(module))
+        networks = DrawnNetworks(problem.network, draws.theta, draws.centres, dtype)
     for doubt in doubts:
-        warnings.warn(doubt.text, InferenceWarning, stacklevel=2)
+        warnings.warn(doubt.text, InferenceWarning, stacklevel=3)
     notes = [*tempering_notes(method), *report.notes, *slower_routes(problem)]
-    notes += [learned.note] if learned else []
+    notes += choices.notes
     likelihood = problem.likelihood.unweighted
     return Posterior(
         networks, likelihood, draws.chains, diagnostics, doubts, notes, origin, parts=rows.parts
@@ -149,3 +188,32 @@ def slower_routes(problem: Problem) -> list[Remark]:
         Remark("slower_route", f"{name} is not used, because {reason}.")
         for name, reason in problem.network.declined.items()
     ]
+
+
+def _as_before(earlier: Posterior, prior: Any, likelihood: Any) -> tuple[Any, Any]:
+    if earlier.origin is None:
+        raise UsageError(
+            "start is a run's posterior, whose network saw standardised data. Give a posterior of "
+            "bdlrun.sample, or lengthen the run with continue_from."
+        )
+    if prior is None and earlier.origin.prior is None:
+        raise UsageError("The earlier posterior had a prior of your own. Give it as prior=.")
+    return (
+        earlier.origin.prior if prior is None else prior,
+        earlier.origin.likelihood if likelihood is None else likelihood,
+    )
+
+
+def _starts_from(earlier: Posterior, problem: Problem) -> Tensor:
+    """Each chain's last draw, and then the others in a fixed random order."""
+    networks = earlier.networks
+    if networks.slots != problem.network.slots:
+        raise UsageError(
+            "The earlier posterior has other parameters than this module and likelihood. Give the "
+            "same module, with the same layers frozen, or leave start out."
+        )
+    last = list({chain: position for position, chain in enumerate(earlier.chains)}.values())
+    others = np.random.default_rng(0).permutation(np.setdiff1d(range(len(earlier)), last))
+    # Laplace's draws fit only through the linearised network, and its centres through the module.
+    theta = networks.theta if networks.centres is None else networks.centres
+    return theta[[*last, *others[:1000].tolist()]].to(problem.device, torch.float32)

@@ -1,13 +1,14 @@
 """Bayesian neural networks as scikit-learn estimators. Unlike `sample`, they standardise."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -15,16 +16,22 @@ from torch import nn
 from torch.distributions import Distribution
 
 from bdlrun import likelihoods
-from bdlrun.assembly import learned_for, problem_of, rows_from
 from bdlrun.core.network import adoption
 from bdlrun.core.network.mlp import mlp
-from bdlrun.methods import Method, empirical_bayes
-from bdlrun.sampling import sample
+from bdlrun.given_data import checked_targets, prior_of, read_rows
+from bdlrun.likelihoods import Likelihood
+from bdlrun.methods import Method
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.problem_builder import ProblemBuilder, model_of_architecture
+from bdlrun.sampling import sample, sample_problem
 
+# The outputs of all draws are held for so many rows at a time.
 _ROWS_AT_ONCE = 2048
 
 
 class _BayesianNetwork(BaseEstimator):
+    preprocessor_: Preprocessor
+
     def __init__(
         self,
         *,
@@ -40,48 +47,47 @@ class _BayesianNetwork(BaseEstimator):
         self.method, self.prior, self.likelihood = method, prior, likelihood
         self.random_state = random_state
 
-    def _sample(
-        self, X: np.ndarray, targets: np.ndarray, outputs: int, prior: Any, likelihood: Any
-    ) -> None:
-        module = self._mlp(X, outputs) if self.module is None else self.module
-        seed = self.random_state
+    def _sample(self, X: np.ndarray, y: np.ndarray, likelihood: Likelihood) -> None:
+        """Draws from the posterior of the rows as the fitted `preprocessor_` scales them."""
+        fitted, seed = self.preprocessor_, self.random_state
+        inputs, targets = fitted.scale_inputs(X), fitted.scale_targets(y)
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
-        self.posterior_ = sample(
-            module,
-            (self._standardised(X), targets),
-            self.method,
-            prior,
-            likelihood,
-            seed=int(seed),
-            start="fresh" if self.module is None else None,
-        )
-        if self.module is None:  # so that rounding does not depend on the other rows of a batch
-            self.posterior_.double()
+        if self.module is not None:
+            self.posterior_ = sample(
+                self.module, (inputs, targets), self.method, self.prior, likelihood, seed=int(seed)
+            )
+            return
 
-    def _mlp(self, X: np.ndarray, outputs: int) -> nn.Module:
-        with torch.random.fork_rng(devices=[]):
-            return mlp(X.shape[1:], self.hidden, self.activation, outputs)
+        def architecture(outputs: int) -> nn.Module:
+            with torch.random.fork_rng(devices=[]):
+                return mlp(X.shape[1:], self.hidden, self.activation, outputs)
+
+        rows, unscaled = read_rows((inputs, targets))
+        classes = len(fitted.class_names)
+        rows = replace(rows, targets=checked_targets(rows.targets, likelihood, classes))
+        model = model_of_architecture(architecture, copy.copy(likelihood), classes, 1)
+        builder = ProblemBuilder(rows, model, prior_of(self.prior), torch.device("cpu"))
+        # In float64, a row's prediction does not depend on the other rows of its batch.
+        self.posterior_ = sample_problem(builder, unscaled, self.method, int(seed), torch.float64)
 
     def _outputs_of_module(self, X: np.ndarray) -> int | None:
         if self.module is None:
             return None
         return adoption.count_outputs(adoption.own_copy(self.module), torch.zeros(2, X.shape[1]))
 
-    def _standardised(self, X: np.ndarray) -> np.ndarray:
-        # By hand, since `transform` follows the caller's choice of data frames as output.
-        return (X - self.input_scaler_.mean_) / self.input_scaler_.scale_
-
     @torch.no_grad()
     def _predict(self, X: Any, *names: str) -> list[np.ndarray]:
-        """These attributes of the predictive distribution."""
+        """Gives these attributes of the predictive distribution, on the standardised scale."""
         check_is_fitted(self, "posterior_")
         X = validate_data(self, X, reset=False, dtype=np.float64)
         parts = []
-        for rows in torch.from_numpy(self._standardised(X)).split(_ROWS_AT_ONCE):
+        for rows in torch.from_numpy(self.preprocessor_.scale_inputs(X, np.float64)).split(
+            _ROWS_AT_ONCE
+        ):
             predictive: Distribution = self.posterior_.predictive(rows)
             parts.append([getattr(predictive, name).cpu().numpy() for name in names])
-        return [np.concatenate(each) for each in zip(*parts, strict=True)]
+        return [np.concatenate(values) for values in zip(*parts, strict=True)]
 
 
 class BayesianRegressor(RegressorMixin, _BayesianNetwork):
@@ -94,51 +100,31 @@ class BayesianRegressor(RegressorMixin, _BayesianNetwork):
         method: As for `bdlrun.sample`.
         prior: As for `bdlrun.sample`.
         likelihood: As for `bdlrun.sample`. None is Gaussian, with a noise that is shared or
-            predicted as the rows favour. A `noise_std` is in deviations of the target.
-            Counts are left as they are.
+            predicted as the rows favour. A `noise_std` is in deviations of the target, which under
+            a heavy-tailed likelihood ignore outliers. Counts are left as they are.
         random_state: The seed, a NumPy `RandomState`, or None for a random one.
 
     Attributes:
         posterior_: The `Posterior`, of the standardised data.
+        preprocessor_: Its `input_scaling` and `target_scaling` hold the means and deviations.
     """
 
     def fit(self, X: Any, y: Any) -> Self:
         """Draw from the posterior, given the rows `X` and their targets `y`."""
         X, y = validate_data(self, X, y, y_numeric=True, dtype=np.float64, ensure_min_samples=2)
-        self.input_scaler_, outputs = StandardScaler().fit(X), self._outputs_of_module(X)
-        given = (
-            likelihoods.Gaussian(noise_std="auto") if self.likelihood is None else self.likelihood
-        )
-        given = likelihoods.Custom.of_any(given, outputs or 1)
-        likelihood, prior = given.for_targets(classes=0), self.prior
-        y, self.target_mean_, self.target_std_ = y.astype(float), 0.0, 1.0
-        if likelihood.is_unbounded:
-            self.target_mean_, self.target_std_ = y.mean(), y.std() or 1.0
-        targets = (y - self.target_mean_) / self.target_std_
-        outputs = likelihood.model_outputs
-        if self.module is None and likelihood.has_noise and given.noise_std == "auto":
-            outputs, prior = self._with_favoured_noise(X, targets, given)
-        self._sample(X, targets, outputs, prior, given)
+        given = self.likelihood or likelihoods.Gaussian(noise_std="auto")
+        likelihood = likelihoods.Custom.of_any(given, self._outputs_of_module(X) or 1)
+        y = y.astype(float)
+        self.preprocessor_ = Preprocessor().fit(X, y).for_likelihood(likelihood.for_targets(0), y)
+        self._sample(X, y, likelihood)
         return self
-
-    def _with_favoured_noise(
-        self, X: np.ndarray, targets: np.ndarray, likelihood: Any
-    ) -> tuple[int, Any]:
-        """The MLP's outputs, of which a second predicts the noise, and the prior."""
-        if empirical_bayes.need_a_shared_noise(targets):
-            return 1, self.prior
-        is_learned = self.prior is None or getattr(self.prior, "variance", None) == "auto"
-        rows, own = rows_from((self._standardised(X), targets)), self.prior if is_learned else None
-        problem, origin = problem_of(self._mlp(X, 2), rows, own, likelihood, "fresh", None)
-        if (learned := learned_for(problem, origin)) and not learned.noise_varies:
-            return 1, self.prior
-        return 2, learned.fixed(origin.prior) if learned and is_learned else self.prior  # type: ignore[arg-type]
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, and with `return_std` its deviation, which includes the noise."""
         mean, variance = self._predict(X, "mean", "variance")
-        mean = self.target_mean_ + self.target_std_ * mean
-        return (mean, self.target_std_ * np.sqrt(variance)) if return_std else mean
+        scaling = self.preprocessor_.target_scaling
+        mean = scaling.undo(mean)
+        return (mean, scaling.std * np.sqrt(variance)) if return_std else mean
 
 
 class BayesianClassifier(ClassifierMixin, _BayesianNetwork):
@@ -157,6 +143,7 @@ class BayesianClassifier(ClassifierMixin, _BayesianNetwork):
     Attributes:
         classes_: The labels, in the order of the probabilities.
         posterior_: The `Posterior`, of the standardised inputs.
+        preprocessor_: Its `input_scaling` holds their means and deviations.
     """
 
     def fit(self, X: Any, y: Any) -> Self:
@@ -166,12 +153,11 @@ class BayesianClassifier(ClassifierMixin, _BayesianNetwork):
         self.classes_, labels = np.unique(y, return_inverse=True)
         if (classes := len(self.classes_)) < 2:
             raise ValueError("The labels hold only one class. A classifier needs two or more.")
-        given = likelihoods.Auto() if self.likelihood is None else self.likelihood
-        outputs = likelihoods.Custom.of_any(given, classes).for_targets(classes).model_outputs
         if (found := self._outputs_of_module(X) or 0) > classes:
             raise ValueError(f"The module has {found} outputs, and the labels {classes} classes.")
-        self.input_scaler_ = StandardScaler().fit(X)
-        self._sample(X, labels, outputs, self.prior, self.likelihood)
+        given = self.likelihood or likelihoods.Auto()
+        self.preprocessor_ = Preprocessor(class_names=tuple(map(str, self.classes_))).fit(X, labels)
+        self._sample(X, labels, likelihoods.Custom.of_any(given, found or classes))
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The training rows, as a problem takes them."""
+"""A user's values as arrays, and the training rows as a problem takes them."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,10 +15,22 @@ from bdlrun.errors import UsageError
 if TYPE_CHECKING:  # tables of results read this file, and do without torch
     from bdlrun.core.network.named_inputs import Parts
 
+_VALUES_FOR_A_PROBE = 2_000_000
+
 
 def is_frame(values: Any) -> bool:
     """Whether it is a data frame. Asking pandas would mean importing it."""
     return hasattr(values, "columns") and hasattr(values, "iloc")
+
+
+def column_names(values: Any) -> tuple[str, ...]:
+    """Gives the names of a data frame's columns. Anything else has none."""
+    return tuple(map(str, getattr(values, "columns", ())))
+
+
+def are_one_hot(targets: np.ndarray) -> bool:
+    is_matrix = targets.ndim == 2 and targets.dtype.kind in "biuf"
+    return bool(is_matrix and np.isin(targets, (0, 1)).all() and (targets.sum(1) == 1).all())
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
@@ -88,7 +100,7 @@ class Rows:
     inputs: np.ndarray | Stream
     # Class indices or values, as the network is to predict them.
     targets: np.ndarray
-    # From some of the `inputs` to what the network sees. A large set of pictures stays in bytes.
+    # Turns some of the `inputs` into what the network sees, so that pictures can stay bytes.
     scaled: Callable[[np.ndarray], np.ndarray] = np.array
     # The mean and the deviation that `scaled` takes out of bytes, for kernels that read those.
     byte_scaling: tuple[np.ndarray, np.ndarray] | None = None
@@ -97,7 +109,7 @@ class Rows:
     times: np.ndarray | None = None
     # Each row's factor in the log-likelihood. None is 1 for all.
     weights: np.ndarray | None = None
-    # What the inputs are packed from, if they are several.
+    # If a row has several inputs, they are packed into one vector, and this says how.
     parts: "Parts" = ()
 
     @property
@@ -108,8 +120,17 @@ class Rows:
     def are_augmented(self) -> bool:
         return isinstance(self.inputs, Stream) and self.inputs.reader.is_random
 
+    def example(self, count: int) -> np.ndarray:
+        """Gives so many inputs as the network sees them, from all over rows that may be sorted."""
+        step = max(1, len(self.inputs) // count)
+        return self.scaled(self.inputs[: step * count : step])
+
+    def example_for_a_probe(self) -> np.ndarray:
+        """Gives enough of the inputs to describe their range. Stored digests depend on which."""
+        return self.scaled(self.inputs[:: max(1, self.inputs.size // _VALUES_FOR_A_PROBE)])
+
     def held_out(self, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of about `count` rows to hold out, and of the others, both sorted.
+        """Gives the sorted numbers of about `count` rows to hold out, and those of the others.
 
         They are chosen as the test rows were, unless all rows belong together.
         """

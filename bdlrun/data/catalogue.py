@@ -22,10 +22,12 @@ from bdlrun.settings import (
     UciSettings,
 )
 
+Read = Callable[[Any], RawDataset]
+
 
 @dataclass(frozen=True)
 class Source:
-    read: Callable[[Any, Path], RawDataset]
+    read: Callable[..., RawDataset]
     # Puts every file in place and returns the paths. None where there is nothing to download.
     fetch: Callable[[Path], list[Path]] | None = None
     settings: type[DatasetSettings] = DatasetSettings
@@ -38,9 +40,7 @@ def _read_table(settings: TableSettings, data_dir: Path) -> RawDataset:
 
 
 def _read_custom(settings: CustomDataSettings, data_dir: Path) -> RawDataset:
-    from bdlrun.data.own import loaders  # it needs torch
-
-    return loaders.read(settings, data_dir)
+    return reader_for(settings, data_dir)(settings)
 
 
 SOURCES = {
@@ -65,10 +65,27 @@ DATASET_KINDS = tuple(SOURCES)
 
 def load_dataset(settings: DatasetSettings, data_dir: Path) -> Dataset:
     """Reads a dataset, downloading it on first use, and prepares it as `settings` ask."""
+    return prepare(reader_for(settings, data_dir)(settings), settings)
+
+
+def reader_for(settings: DatasetSettings, data_dir: Path, eight_bits: bool = False) -> Read:
+    """Gives the function that reads this data, under these settings or under adapted ones.
+
+    With `eight_bits`, deeper pictures are cut to that, as for a run from before format 3.
+    """
+    if isinstance(settings, CustomDataSettings):
+        from bdlrun.data.own.loaders import LoadedData  # other data does without torch
+
+        return LoadedData.of_factory(settings, Path(data_dir)).read
     source = _source(settings.kind)
-    if not isinstance(settings, source.settings):
-        settings = source.settings(**vars(settings))
-    return prepare(source.read(settings, Path(data_dir)), settings)
+    options = {"eight_bits": True} if eight_bits else {}
+
+    def read(keys: DatasetSettings) -> RawDataset:
+        if not isinstance(keys, source.settings):
+            keys = source.settings(**vars(keys))
+        return source.read(keys, Path(data_dir), **options)
+
+    return read
 
 
 def fetch_dataset(kind: str, data_dir: Path) -> list[Path]:

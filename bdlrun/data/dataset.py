@@ -55,12 +55,11 @@ class Split:
 
 @dataclass(frozen=True)
 class Partition:
-    """Which of the rows that a reader gave for training go to which part, by sorted positions."""
+    """How the rows that a reader gave for training are divided."""
 
-    train: np.ndarray
-    validation: np.ndarray | None = None
-    # This is None where the test rows came apart from the training rows.
-    test: np.ndarray | None = None
+    rows: int
+    # The sorted positions of the rows of `train`, and of `validation` and `test` if any went there.
+    parts: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)

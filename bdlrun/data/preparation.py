@@ -18,6 +18,8 @@ from bdlrun.settings import ArraysSettings, DatasetSettings
 
 # Without test rows, the chains are compared on this many training rows.
 _STAND_IN_ROWS = 64
+# A reader finds these in the data. They are not taken from a stored run, so that a change shows.
+_NOT_FITTED = ("class_names", "target_name", "target_names", "target_classes", "input_parts")
 ROBUST_SCALE = "Targets are scaled by their median and a spread that ignores outliers."
 
 
@@ -39,7 +41,8 @@ def prepare(
     if raw.encode is not None:
         dataset = raw.encode(dataset)
     if stored:
-        fitted = stored.preprocessor
+        as_read = {name: getattr(dataset.preprocessor, name) for name in _NOT_FITTED}
+        fitted = replace(stored.preprocessor, **as_read)
     else:
         train, unfitted = dataset.train, replace(dataset.preprocessor, dataset_kind=settings.kind)
         fitted = unfitted.fit(train.inputs, train.targets, train.weights, raw.standardize)
@@ -60,15 +63,15 @@ def prepare(
 
 def _divided(dataset: Dataset, partition: Partition) -> Dataset:
     rows = dataset.train
-    chosen = {name: part for name, part in vars(partition).items() if part is not None}
-    if max(part.max(initial=0) for part in chosen.values()) >= len(rows):
+    if partition.rows != len(rows):
         raise UsageError(
-            f"The run was begun with more rows than the {len(rows):,} that its data has now. "
-            "Restore the data as it was, or make a new run."
+            f"The run was begun with other data, of {partition.rows:,} rows where there are now "
+            f"{len(rows):,}. Restore the data as it was, or make a new run."
         )
     # Taking all rows would copy a large set of pictures for nothing.
     splits: dict[str, Any] = dataset.splits | {
-        name: rows if len(part) == len(rows) else rows.take(part) for name, part in chosen.items()
+        name: rows if len(part) == len(rows) else rows.take(part)
+        for name, part in partition.parts.items()
     }
     for name, split in splits.items():
         # Scored rows are read once for each draw, and must then be the same, so they are held.

@@ -57,11 +57,9 @@ def choose_partition(raw: RawDataset, settings: DatasetSettings) -> Partition:
         count = rows_in_share("dataset.validation", settings.validation, len(train))
         random = generator(settings.seed, Purpose.VALIDATION)
         train, validation = hold_out(train, count, task, random)
-    return Partition(
-        train=train.inputs[:],
-        validation=None if validation is None else validation.inputs[:],
-        test=None if test is None else test.inputs[:],
-    )
+    splits = {"train": train, "validation": validation, "test": test}
+    parts = {name: split.inputs[:] for name, split in splits.items() if split is not None}
+    return Partition(len(dataset.train), parts)
 
 
 def set_test_rows_aside(rows: Split, task: Task, settings: OwnDataSettings) -> tuple[Split, Split]:

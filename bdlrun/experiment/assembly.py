@@ -1,10 +1,10 @@
-"""From settings to the objects that they describe."""
+"""From a run's settings to its data, its problem, and the identity of that problem."""
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,16 @@ from bdlrun.core.network.probe import Probe, describe_rows
 from bdlrun.core.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
 from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Filed, Remark, filed
-from bdlrun.data import Dataset, load_dataset, load_ood_inputs
+from bdlrun.data import Dataset, load_ood_inputs
+from bdlrun.data.catalogue import Read, reader_for
 from bdlrun.data.new_rows.labelled import with_shifts
-from bdlrun.data.own.loaders import LoadedData
+from bdlrun.data.preparation import Preparation, prepare
 from bdlrun.errors import UsageError
 from bdlrun.experiment.for_transformers import is_about_text, pair_with_text
-from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
-from bdlrun.experiment.learning import outcome_for
+from bdlrun.experiment.given_model import Load, ModelAndData, as_built_in, pair
+from bdlrun.experiment.learning import digest_of_choices, remembered_choices
 from bdlrun.experiment.resources import choose_device, require_room_for_model
-from bdlrun.experiment.targets import blaming_likelihood, likelihood_for, suited, with_task
+from bdlrun.experiment.targets import blaming_likelihood, with_scaled_targets, with_task
 from bdlrun.experiment.teaching import taught
 from bdlrun.likelihoods.custom import likelihood_digest, likelihood_values_digest
 from bdlrun.methods.empirical_bayes import Learned
@@ -37,13 +38,12 @@ from bdlrun.models import build_model
 from bdlrun.models.torchvision import is_file
 from bdlrun.models.transformers import name_or_folder
 from bdlrun.problem import Problem
-from bdlrun.runs.folder import RunFolder
+from bdlrun.problem_builder import LearnedChoices, ProblemBuilder, model_of_architecture
 from bdlrun.runs.identity import Identity, digest, problem_part, settings_identity
+from bdlrun.runs.preparation import RunPreparation
 from bdlrun.runs.teacher import Teacher
 from bdlrun.settings import (
     Config,
-    CustomDataSettings,
-    DatasetSettings,
     GivenModelSettings,
     OwnDataSettings,
     TableSettings,
@@ -54,8 +54,6 @@ from bdlrun.settings import (
 
 log = logging.getLogger(__name__)
 
-_VALUES_FOR_A_PROBE = 2_000_000
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -63,122 +61,88 @@ class Setup:
 
     problem: Problem
     dataset: Dataset
+    preparation: RunPreparation
     scorer: Scorer
     identity: Identity
     ood_inputs: np.ndarray | None
     # The groups of settings whose `auto` and paths are now settled.
     settled: dict[str, Any]
     remarks: list[Filed]
-    # Of a network that was given. Its digest here is the same on every fold of the data.
+    # What a given network computes, and a digest of it that is the same on every fold of the data.
     probe: Probe | None
     network: str | None
     # Assembles the same data and module with other settings.
     again: Callable[[Config], "Setup"]
-    # Its variances, if they were learned.
+    # The prior's variances, if they were learned.
     learned_prior: Learned | None = None
     teacher: Teacher | None = None
-    # Cached HMC runs of an earlier release, against which a stored run goes on.
-    earlier_references: Sequence[RunFolder] = ()
 
 
 @exact_arithmetic()
 def assemble(
     config: Config,
-    data: Dataset | Load | None = None,
+    data: Dataset | Read | None = None,
     module: nn.Module | None = None,
+    stored: RunPreparation | None = None,
 ) -> Setup:
-    """A dataset or a way to load one, and a module, replace those that the settings name."""
+    """Reads the data, builds the model, and hands both to the problem builder.
+
+    Args:
+        config: The run's settings.
+        data: A dataset, or a function that reads one, in place of the one that the settings name.
+        module: A network in place of the one that they name.
+        stored: The preparation of a stored run, whose rows and scale are then used.
+    """
+    again = partial(assemble, data=data, module=module, stored=stored)
     resolve_device(config.device)  # so that a missing one shows before the data is read
-    data_dir = data_folder(config.data_dir)
-    load = (lambda _: data) if isinstance(data, Dataset) else data
-    if load is None and isinstance(config.dataset, CustomDataSettings):
-        load = LoadedData.of_factory(config.dataset, data_dir)
-    load, model = load or partial(load_dataset, data_dir=data_dir), config.model
-    is_given = isinstance(model, GivenModelSettings)
-    if config.prior.mean == "weights" and not is_given:
-        raise UsageError(
-            f"prior.mean=weights needs a network that comes with weights, and model={model.kind} "
-            "has none. Use prior.mean=zero."
-        )
-    again = partial(assemble, data=data, module=module)
-    if (tasked := with_task(config.dataset, config.likelihood)) != config.dataset:
-        config, load = replace(config, dataset=tasked), blaming_likelihood(load, config.likelihood)
-    if is_about_text(config):
-        pairing = pair_with_text(config, load)
-    else:
-        pairing = pair(config, load, module) if is_given else _built_in(config, load)
-    likelihood, model = pairing.likelihood, pairing.model or model
-    dataset = suited(pairing.dataset, pairing.settings, likelihood, config.likelihood.kind)
+    paired, preparation = _model_and_data(config, data, module, stored or RunPreparation())
+    dataset, model = paired.dataset, paired.model
     # What was decided about a user's own data and network is worth checking before a long run.
     decided = dataset.notes if isinstance(config.dataset, OwnDataSettings) else ()
-    for text in (*decided, *(note.text for note in pairing.notes)):
+    for text in (*decided, *(note.text for note in paired.notes)):
         log.info("%s", text)
-    if isinstance(model, TorchvisionSettings) and model.weights and is_file(model.weights):
-        model = replace(model, weights=str(Path(model.weights).expanduser().absolute()))
-    if isinstance(model, TransformersSettings):
-        model = replace(model, name=name_or_folder(model))
-    settled: dict[str, Any] = {"dataset": _settled_split(pairing.settings, dataset), "model": model}
-    chooses_noise = not is_given and likelihood.of_one_target.has_noise
-    chooses_noise &= config.likelihood.noise_std == "auto"
-    if not likelihood.of_one_target.has_noise and config.likelihood.noise_std == "auto":
-        settled["likelihood"] = config.likelihood.with_noise(None)
+
+    device, reason = choose_device(config.device, model.module, dataset, config.method)
+    if reason:
+        log.info("device=auto picks %s, because %s.", device, reason)
+    settled, rows = _settled_settings(config, paired), dataset.training_rows()
+    probe = None
+    if isinstance(settings := paired.model_settings, GivenModelSettings):
+        described = describe_rows(rows.example_for_a_probe(), settings.unscaled_columns, rows.parts)
+        probe = Probe.of(model.module, described)
+    builder = ProblemBuilder(rows, model, config.prior, device)
+
     identity = problem_part(settings_identity(replace(config, **settled)))
-    identity["data"], probe = pairing.fingerprint, None
-    if isinstance(model, GivenModelSettings):
-        spread = max(1, dataset.train.inputs.size // _VALUES_FOR_A_PROBE)
-        some = dataset.preprocessor.scale_inputs(dataset.train.inputs[::spread])
-        rows = describe_rows(some, model.unscaled_columns, dataset.preprocessor.input_parts)
-        probe = Probe.of(pairing.module, rows)
-    device, why = choose_device(config.device, pairing.module, dataset, config.method)
-    if why:
-        log.info("device=auto picks %s, because %s.", device, why)
-
-    def problem_of(pairing: Pairing) -> Problem:
-        rows, prior = dataset.training_rows(), config.prior
-        return Problem.build(rows, pairing.module, prior, pairing.likelihood, device, pairing.kept)
-
-    @cache
-    def with_shared_noise() -> Problem:
-        shared = replace(config, likelihood=config.likelihood.with_noise("shared"))
-        return problem_of(_built_in(shared, lambda _: pairing.dataset))
-
-    problem = problem_of(pairing)
+    identity |= {"data": preparation.fingerprint} | _digests(builder.draft, dataset)
     network = None
     if probe:
-        start = problem.network.initial(derive(0, "identity"))
-        if config.prior.mean == "weights":
-            start = torch.cat([start, problem.prior.mean.cpu()])
-        identity["model_digest"] = probe.digest(start)
-        network = hashlib.sha256(probe.definition.encode() + start.numpy().tobytes()).hexdigest()
-    if dataset.preprocessor.tokenizer_digest:
-        identity["tokenizer"] = dataset.preprocessor.tokenizer_digest
-    if dataset.preprocessor.target_classes:
-        identity["target_classes"] = [list(each) for each in dataset.preprocessor.target_classes]
-    identity |= _digests_of_own_code(problem)
-    outcome = outcome_for(config, identity, problem, with_shared_noise if chooses_noise else None)
-    settled["learned"] = asdict(outcome) if outcome else {}
-    if outcome:
-        identity["learned"] = outcome.digest
-        problem = with_shared_noise() if outcome.is_noise_shared else problem
-        problem = problem.under(outcome.prior.fixed(config.prior)) if outcome.prior else problem
-    likelihood = problem.likelihood.unweighted
+        identity["model_digest"], network = _digests_of_network(builder.draft, probe, config)
+    choices, settled["learned"] = LearnedChoices(), {}
+    if builder.has_open_choices:
+        choices = remembered_choices(builder, config, identity)
+        settled["learned"] = {"data": identity["data"]} | asdict(choices)
+        identity["learned"] = digest_of_choices(choices)
+    problem = builder.build(choices)
+
+    likelihood, fitted, teacher = problem.likelihood.unweighted, dataset.preprocessor, None
     if config.shifts:
-        dataset = with_shifts(dataset, config.shifts, dataset.preprocessor, likelihood)
-    teacher = None
+        dataset = with_shifts(dataset, config.shifts, fitted, likelihood)
     if config.dataset.labels == "teacher":
         # The labels follow from the rest of the identity, and their last bits from the device.
         identity["data"] = digest({"data": identity["data"], "teacher": config.dataset.seed})
         problem, dataset, teacher = taught(problem, dataset, config.dataset.seed)
-    notes = [*pairing.notes, *(outcome.notes() if outcome else ()), *_notes_on_problem(problem)]
+    data_dir = data_folder(config.data_dir)
+    notes = [*paired.notes, *choices.notes, *_notes_on_problem(problem)]
     return Setup(
         problem=problem,
         dataset=dataset,
+        preparation=preparation,
         scorer=scorer_for(
             likelihood,
-            dataset.preprocessor.target_scaling,
-            dataset.class_names,
-            dataset.target_names,
-            dataset.preprocessor.target_classes,
+            fitted.target_scaling,
+            fitted.class_names,
+            fitted.target_names,
+            fitted.target_classes,
         ),
         identity=identity,
         ood_inputs=load_ood_inputs(config.ood, dataset, data_dir) if config.ood else None,
@@ -187,61 +151,132 @@ def assemble(
         probe=probe,
         network=network,
         again=again,
-        learned_prior=outcome.prior if outcome else None,
+        learned_prior=choices.prior,
         teacher=teacher,
     )
 
 
-def _settled_split(settings: DatasetSettings, dataset: Dataset) -> DatasetSettings:
-    """So that a split which came out random is the same problem as one that was asked for."""
-    is_random = dataset.train.groups is None and dataset.train.times is None
-    if isinstance(settings, TableSettings) and settings.split == "auto" and is_random:
-        return replace(settings, split="random", group=None, time=None)
-    return settings
+def _model_and_data(
+    config: Config, data: Dataset | Read | None, module: nn.Module | None, stored: RunPreparation
+) -> tuple[ModelAndData, RunPreparation]:
+    is_given = isinstance(config.model, GivenModelSettings)
+    if config.prior.mean == "weights" and not is_given:
+        raise UsageError(
+            "prior.mean=weights needs a network that comes with weights, and "
+            f"model={config.model.kind} has none. Use prior.mean=zero."
+        )
+    load = _loader(config, data, stored)
+    if (with_a_task := with_task(config.dataset, config.likelihood)) != config.dataset:
+        config = replace(config, dataset=with_a_task)
+        load = blaming_likelihood(load, config.likelihood)
+    if is_about_text(config):
+        paired = pair_with_text(config, load)
+    elif is_given:
+        paired = pair(config, load, module, stored.refreshes_state)
+    else:
+        paired = _with_built_in_model(config, load)
+
+    dataset = paired.dataset
+    if stored.data:
+        # The model and the likelihood have adapted the scalings as today's code does.
+        fitted = stored.data.preprocessor
+        dataset = dataset.with_preprocessor(
+            input_scaling=fitted.input_scaling, target_scaling=fitted.target_scaling
+        )
+    if dataset.fingerprint != stored.checksum:  # a new run, or one whose data has changed
+        partition = dataset.partition
+        stored = replace(
+            stored,
+            data=None if partition is None else Preparation(partition, dataset.preprocessor),
+            fingerprint=paired.fingerprint,
+            checksum=dataset.fingerprint,
+        )
+    return replace(paired, dataset=dataset), stored
 
 
-def _digests_of_own_code(problem: Problem) -> Identity:
-    """Of the objects that were built, wherever their code came from."""
-    digests = {}
-    if isinstance(own := problem.prior.family, priors.Custom):
-        digests["prior_digest"] = object_digest(own.distribution, is_copied=True)
-        digests["prior_values"] = own.values_digest()
-    if problem.likelihood.of_one_target.kind == "custom":
-        digests["likelihood_digest"] = likelihood_digest(problem.likelihood.unweighted)
-        digests["likelihood_values"] = likelihood_values_digest(problem.likelihood.unweighted)
+def _loader(config: Config, data: Dataset | Read | None, stored: RunPreparation) -> Load:
+    if isinstance(data, Dataset):
+        return lambda _: data
+    read = data or reader_for(config.dataset, data_folder(config.data_dir), stored.eight_bits)
+    return lambda settings: prepare(read(settings), settings, stored.data)
+
+
+def _with_built_in_model(config: Config, load: Load) -> ModelAndData:
+    settings = as_built_in(config.dataset)
+    dataset = load(settings)
+    fitted, shape = dataset.preprocessor, dataset.input_shape
+
+    def architecture(outputs: int) -> nn.Module:
+        require_room_for_model(config.model, shape, outputs)
+        return build_model(config.model, shape, outputs, fitted.vocabulary_size, fitted.input_parts)
+
+    model = model_of_architecture(
+        architecture, config.likelihood, len(fitted.class_names), fitted.target_count
+    )
+    return ModelAndData(
+        model=model,
+        model_settings=config.model,
+        dataset=with_scaled_targets(dataset, settings, model.likelihood, config.likelihood.kind),
+        dataset_settings=settings,
+        fingerprint=dataset.fingerprint,
+    )
+
+
+def _settled_settings(config: Config, paired: ModelAndData) -> dict[str, Any]:
+    """Gives the groups of settings in one form for all commands that mean the same problem."""
+    data, model, train = paired.dataset_settings, paired.model_settings, paired.dataset.train
+    if isinstance(data, TableSettings) and data.split == "auto" and not train.are_related:
+        data = replace(data, split="random", group=None, time=None)
+    if isinstance(model, TorchvisionSettings) and model.weights and is_file(model.weights):
+        model = replace(model, weights=str(Path(model.weights).expanduser().absolute()))
+    if isinstance(model, TransformersSettings):
+        model = replace(model, name=name_or_folder(model))
+    settled: dict[str, Any] = {"dataset": data, "model": model}
+    has_noise = paired.model.likelihood.of_one_target.has_noise
+    if config.likelihood.noise_std == "auto" and not has_noise:
+        settled["likelihood"] = config.likelihood.with_noise(None)
+    return settled
+
+
+def _digests(problem: Problem, dataset: Dataset) -> Identity:
+    """Gives what decides the numbers and shows neither in the settings nor in the fingerprint."""
+    digests: Identity = {}
+    fitted, likelihood = dataset.preprocessor, problem.likelihood.unweighted
+    if fitted.tokenizer_digest:
+        digests["tokenizer"] = fitted.tokenizer_digest
+    if fitted.target_classes:
+        digests["target_classes"] = [list(classes) for classes in fitted.target_classes]
+    if isinstance(prior := problem.prior.family, priors.Custom):
+        digests["prior_digest"] = object_digest(prior.distribution, is_copied=True)
+        digests["prior_values"] = prior.values_digest()
+    if likelihood.of_one_target.kind == "custom":
+        digests["likelihood_digest"] = likelihood_digest(likelihood)
+        digests["likelihood_values"] = likelihood_values_digest(likelihood)
     return digests
 
 
-def _built_in(config: Config, load: Load) -> Pairing:
-    dataset = load(settings := as_built_in(config.dataset))
-    likelihood = likelihood_for(dataset, config.likelihood)
-    facts = (
-        dataset.input_shape,
-        likelihood.model_outputs,
-        dataset.preprocessor.vocabulary_size,
-        dataset.preprocessor.input_parts,
-    )
-    require_room_for_model(config.model, *facts[:2])
-    return Pairing(
-        settings, dataset, dataset.fingerprint, build_model(config.model, *facts), likelihood
-    )
+def _digests_of_network(problem: Problem, probe: Probe, config: Config) -> tuple[str, str]:
+    """Gives a digest with the probe's outputs, and one that does not depend on the data."""
+    start = problem.network.initial(derive(0, "identity"))
+    if config.prior.mean == "weights":
+        start = torch.cat([start, problem.prior.mean.cpu()])
+    without_data = hashlib.sha256(probe.definition.encode() + start.numpy().tobytes())
+    return probe.digest(start), without_data.hexdigest()
 
 
 def _notes_on_problem(problem: Problem) -> Iterator[Remark]:
+    likelihood = problem.likelihood
     if problem.prior.family.kind == "custom":
         text = (
             f"Your prior stands as it is, with a variance of about {problem.prior.variance:.3g}. "
             "prior.variance reaches it only through a factory's argument of that name."
         )
         yield Remark("custom_prior", text)
-    if problem.likelihood.shared_noises:
+    if likelihood.shared_noises:
         text = (
             "The noise is shared by all rows. The logarithm of its deviation, in the unit that the "
             f"network sees, has the prior N({PRIOR_MEAN:g}, {PRIOR_VARIANCE**0.5:g}^2)."
         )
         yield Remark("shared_noise", text)
-    if (
-        problem.likelihood.of_one_target.task == "regression"
-        and not problem.likelihood.is_unbounded
-    ):
+    if likelihood.of_one_target.task == "regression" and not likelihood.is_unbounded:
         yield Remark("unscaled_targets", "The likelihood takes the targets as they are, unscaled.")

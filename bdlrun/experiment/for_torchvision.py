@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from torch import nn
 
 from bdlrun import checks
@@ -11,6 +12,7 @@ from bdlrun.data import Dataset
 from bdlrun.data.deep_pictures import white_level
 from bdlrun.errors import UsageError
 from bdlrun.models.torchvision import preprocessing_of
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import (
     DatasetSettings,
     ImagesSettings,
@@ -41,14 +43,17 @@ def dataset_settings(config: ProblemSettings) -> DatasetSettings:
     return replace(settings, standardize="targets") if settings.standardize == "auto" else settings
 
 
-def white(dataset: Dataset) -> float:
+def with_plain_pixels(dataset: Dataset) -> Dataset:
+    """Scales the pixels to run from 0 to 1, from where the network normalises them itself."""
     low, high = float(dataset.train.inputs.min()), float(dataset.train.inputs.max())
     if low < 0 or high > 65535:
         raise UsageError(
             f"model=torchvision takes plain pixels, and those of {dataset.name} run from {low:.3g} "
             f"to {high:.3g}. Give them from 0 to 1, 255 or 65535, before any normalisation."
         )
-    return 16.0 if dataset.name == "digits" else 1.0 if high <= 1 else white_level(high)
+    white = 1.0 if high <= 1 else white_level(high)
+    white = 16.0 if dataset.name == "digits" else white
+    return dataset.with_preprocessor(input_scaling=Scaling(std=np.array(white)))
 
 
 def note(model: TorchvisionSettings, module: nn.Module) -> Remark:

@@ -7,7 +7,7 @@ from bdlrun.core.remarks import Remark
 from bdlrun.core.wording import listed
 from bdlrun.data import Split
 from bdlrun.errors import UsageError
-from bdlrun.experiment.given_model import Load, Pairing, as_built_in, pair
+from bdlrun.experiment.given_model import Load, ModelAndData, as_built_in, pair
 from bdlrun.models.transformers import Tokenizer
 from bdlrun.settings import ProblemSettings, TransformersSettings
 
@@ -25,7 +25,7 @@ def is_about_text(config: ProblemSettings) -> bool:
     return has_text
 
 
-def pair_with_text(config: ProblemSettings, load: Load) -> Pairing:
+def pair_with_text(config: ProblemSettings, load: Load) -> ModelAndData:
     assert isinstance(config.model, TransformersSettings)
     texts, tokenizer = load(settings := as_built_in(config.dataset)), Tokenizer(config.model)
 
@@ -37,16 +37,18 @@ def pair_with_text(config: ProblemSettings, load: Load) -> Pairing:
     )
     fitted = dataset.preprocessor.fit(dataset.train.inputs, None, standardize=False)
     dataset = replace(dataset, preprocessor=fitted)
-    pairing = pair(replace(config, dataset=settings), lambda _: dataset, None)
-    notes = list(pairing.notes)
+    paired = pair(replace(config, dataset=settings), lambda _: dataset, None)
+    notes = list(paired.notes)
     if cut := int(tokenizer.fill_their_length(dataset.train.inputs[:]).sum()):
         text = f"{cut:,} of the training texts reach {tokenizer.length} tokens, and are cut there."
         notes.append(Remark("cut_texts", text))
-    layers = {name.rpartition(".")[0] for name in inferred(pairing.module)}
-    if frozen := [name for name in getattr(pairing.module, "new_layers", ()) if name not in layers]:
+    layers = {name.rpartition(".")[0] for name in inferred(paired.model.module)}
+    if frozen := [
+        name for name in getattr(paired.model.module, "new_layers", ()) if name not in layers
+    ]:
         text = (
             f"These layers come without weights, and keep random ones: {listed(frozen)}. "
             "model.infer can name them."
         )
         notes.append(Remark("random_layers", text))
-    return replace(pairing, fingerprint=texts.fingerprint, notes=notes)
+    return replace(paired, fingerprint=texts.fingerprint, notes=notes)

@@ -4,13 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch
-
 from bdlrun.data import Dataset
 from bdlrun.data.preparation import ROBUST_SCALE
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
+from bdlrun.problem_builder import unsupported_targets
 from bdlrun.settings import ArraysSettings, DatasetSettings
 from bdlrun.settings.config import TAKEN_NAMES
 
@@ -45,7 +43,7 @@ def blaming_likelihood(
     return loaded
 
 
-def suited(
+def with_scaled_targets(
     dataset: Dataset, settings: DatasetSettings, likelihood: Likelihood, kind: str
 ) -> Dataset:
     """Returns the dataset with its targets on the scale that the likelihood needs."""
@@ -69,10 +67,10 @@ def suited(
 
 
 def _require_support(dataset: Dataset, likelihood: Likelihood, kind: str) -> None:
-    for part in ("train", "validation", "test"):
-        if (split := getattr(dataset, part)) is None or split.targets is None:
+    for part, split in dataset.splits.items():
+        if split.targets is None:
             continue
-        bad = np.argwhere(~likelihood.allows(torch.tensor(split.targets)).numpy())
+        bad = unsupported_targets(split.targets, likelihood)
         if bad.size:
             first = min(
                 bad.tolist(), key=lambda at: at[0] if split.places is None else split.places[at[0]]

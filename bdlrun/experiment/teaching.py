@@ -1,6 +1,7 @@
 """`dataset.labels=teacher`: a problem whose labels come from one draw of its own prior."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +14,12 @@ from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.problem import Problem
 from bdlrun.runs.teacher import Teacher
 
+# A teacher that gives this fraction of the rows one class gets a note.
 _NEARLY_ONE_CLASS = 0.9
 
 
 def taught(problem: Problem, dataset: Dataset, seed: int) -> tuple[Problem, Dataset, Teacher]:
-    """The inputs, their scaling, the targets' scaling and the prior stay as they are."""
+    """Replaces the labels. The inputs, both scalings and the prior stay as they are."""
     if dataset.shifts or dataset.train.weights is not None or problem.source.are_augmented:
         raise UsageError(
             "A teacher labels each fixed row once, so dataset.labels=teacher takes no shifts, row "
@@ -34,10 +36,12 @@ def taught(problem: Problem, dataset: Dataset, seed: int) -> tuple[Problem, Data
             raise NonFiniteError("The teacher's outputs are not finite. Lower prior.variance.")
         return outputs
 
-    splits = {name: getattr(dataset, name) for name in ("train", "validation", "test")}
-    outputs = {name: outputs_on(split) for name, split in splits.items() if split is not None}
-    for name, own in outputs.items():
-        labels = sample_with(likelihood.distribution(own), derive(seed, f"{name} labels")).numpy()
+    splits: dict[str, Any] = dataset.splits
+    outputs = {name: outputs_on(split) for name, split in splits.items()}
+    for name, predicted in outputs.items():
+        labels = sample_with(
+            likelihood.distribution(predicted), derive(seed, f"{name} labels")
+        ).numpy()
         targets = (
             labels.astype(int)
             if dataset.class_names
@@ -46,7 +50,7 @@ def taught(problem: Problem, dataset: Dataset, seed: int) -> tuple[Problem, Data
         if name != "test" or dataset.has_test_rows:
             splits[name] = replace(splits[name], targets=targets)
     dataset = replace(dataset, **splits)
-    dataset = replace(dataset, notes=(*dataset.notes, *_notes(dataset)))
+    dataset = dataset.with_notes(*_notes(dataset))
     rows = dataset.training_rows()
     problem = replace(problem, source=rows, targets=torch.tensor(rows.targets).to(problem.targets))
     return problem, dataset, Teacher(likelihood, outputs["test"], derive(seed, "scored labels"))
@@ -56,9 +60,9 @@ def _notes(dataset: Dataset) -> list[str]:
     notes = ["The labels are not the data's own. They are drawn from a network from the prior."]
     if dataset.class_names and not dataset.target_names:
         counts = np.bincount(np.asarray(dataset.train.targets))
-        if (share := counts.max() / counts.sum()) >= _NEARLY_ONE_CLASS:
+        if (fraction := counts.max() / counts.sum()) >= _NEARLY_ONE_CLASS:
             notes.append(
-                f"The teacher gives one class to {share:.0%} of the training rows, so it hardly "
+                f"The teacher gives one class to {fraction:.0%} of the training rows, so it hardly "
                 "tells methods apart. Use several teachers, by dataset.seed."
             )
     return notes

@@ -9,9 +9,11 @@ import pytest
 from PIL import Image
 
 from bdlrun.data import load_dataset
+from bdlrun.data.catalogue import reader_for
 from bdlrun.data.deep_pictures import read_deep_picture
 from bdlrun.data.new_rows.images import image_batches
 from bdlrun.data.pictures import read_picture
+from bdlrun.data.preparation import prepare
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import ImagesSettings
@@ -45,14 +47,14 @@ def save(path, pixels):
     return path
 
 
-def trained_on(folder, pictures, **keys):
+def trained_on(folder, pictures, eight_bits=False, **keys):
     """All the rows, in the order of the pictures, and what a run on them expects."""
     for i, pixels in enumerate(pictures):
         for part in ("train", "test"):
             save(folder / part / "ab"[2 * i // len(pictures)] / f"{i}.png", pixels)
     paths = {"path": str(folder / "train"), "test_path": str(folder / "test")}
     settings = ImagesSettings(**paths, **{"size": 6, "standardize": False} | keys)
-    dataset = load_dataset(settings, Path())
+    dataset = prepare(reader_for(settings, Path(), eight_bits)(settings), settings)
     return dataset, dataset.preprocessor
 
 
@@ -88,7 +90,6 @@ def test_deep_pictures_keep_their_values(pictures, tmp_path):
         (GREY, {"interpolation": "bicubic"}),
         (GREY // 32, {}),
         (TWELVE_BITS * 16, {}),
-        (GREY, {"eight_bits": True}),
         ([*GREY[:4] * 16, *GREY[4:].astype(np.uint8)], {}),
     ],
 )
@@ -98,8 +99,10 @@ def test_predict_sees_a_picture_as_training_did(pictures, keys, tmp_path):
         np.testing.assert_array_equal(predicted([path], expected)[0], row)
 
 
-def test_the_reduction_to_eight_bits_can_be_asked_for(tmp_path):
-    dataset, _ = trained_on(tmp_path, GREY, eight_bits=True)
+def test_a_run_from_before_format_3_gets_its_pictures_in_eight_bits(tmp_path):
+    dataset, fitted = trained_on(tmp_path, GREY, eight_bits=True)
+    files = sorted(tmp_path.glob("train/*/*"))
+    np.testing.assert_array_equal(predicted(files, fitted), dataset.train.inputs)
     assert dataset.train.inputs.dtype == np.uint8
     np.testing.assert_array_equal(dataset.train.inputs[:, 0], (GREY / 257).round())
 

@@ -12,9 +12,9 @@ from torch.utils import data
 
 import bdlrun
 from bdlrun import methods
-from bdlrun.assembly import rows_from
 from bdlrun.core import streams
 from bdlrun.errors import UsageError
+from bdlrun.given_data import read_rows
 from bdlrun.settings.conf_folder import method_class
 from tests.library.linear import EXACT_METHODS, ROWS, TwoInputs, X, Y, assert_exact, sampled
 from tests.problems import BRIEF
@@ -86,7 +86,7 @@ def test_a_stream_gives_the_draws_of_rows_in_memory(kind, monkeypatch):
     keys = BRIEF[kind] | ({"batch_size": 40} if kind == "gibbs" else {})
     held = sampled((NAMED, Y), method_class(kind)(**keys), TwoInputs())
     monkeypatch.setattr(streams, "MOST_HELD_BYTES", 0)
-    assert isinstance(rows_from((NAMED, Y)).inputs, streams.Stream)
+    assert isinstance(read_rows((NAMED, Y))[0].inputs, streams.Stream)
     stream = sampled((NAMED, Y), method_class(kind)(**keys), TwoInputs())
     torch.testing.assert_close(stream.theta, held.theta)
     assert stream.diagnostics["passes"] == held.diagnostics["passes"]
@@ -110,7 +110,7 @@ def test_a_frozen_body_sees_each_streamed_row_once(streamed):
     ],
 )
 def test_a_sampler_of_fixed_rows_is_honoured(keys, rows):
-    found = rows_from(data.DataLoader(PAIRS, **keys), row_weights=np.arange(ROWS))
+    found = read_rows(data.DataLoader(PAIRS, **keys), row_weights=np.arange(ROWS))[0]
     np.testing.assert_array_equal(found.inputs, X[list(rows)])
     np.testing.assert_array_equal(found.weights, rows)
 
@@ -163,8 +163,8 @@ def test_an_unlucky_augmentation_is_no_blow_up():
 
 def test_randomness_is_found_however_rare_and_only_where_it_has_an_effect():
     late = Rows(lambda i: jittered(i) if i == ROWS - 1 else (X[i], Y[i]))
-    assert rows_from(late).are_augmented
-    assert not rows_from(Rows(lambda i: (X[i] + 0 * torch.rand(()), Y[i]))).are_augmented
+    assert read_rows(late)[0].are_augmented
+    assert not read_rows(Rows(lambda i: (X[i] + 0 * torch.rand(()), Y[i])))[0].are_augmented
 
 
 class Bag(nn.Module):

@@ -1,13 +1,11 @@
 """Small modules and fits that the tests of given networks share."""
 
-from dataclasses import asdict
-
 import torch
 from torch import nn
 
 import bdlrun
 from bdlrun.cli.composition import compose_config
-from bdlrun.data import dataset_from_arrays
+from bdlrun.data.own.loaders import reader_of_objects
 from bdlrun.experiment.assembly import assemble
 
 QUIET = ("reference=none", "report.enabled=false", "threads=1", "device=cpu")
@@ -58,10 +56,8 @@ def set_up(module, inputs=X, targets=LABELS, *overrides):
     """The problem of `fit`, without running a method."""
     keys = ("dataset=arrays", "dataset.path=memory", "model=custom", *QUIET, *overrides)
 
-    def load(settings):
-        return dataset_from_arrays(inputs, targets, inputs, targets, **asdict(settings))
-
-    return assemble(compose_config(keys), load, module)
+    read = reader_of_objects(inputs, targets, (inputs, targets), None, None)
+    return assemble(compose_config(keys), read, module)
 
 
 def codes(result, level):

@@ -3,7 +3,7 @@
 All is judged by what the module computes in eval mode, and nothing by the classes of its layers.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,8 +13,18 @@ from torch import Tensor, nn
 
 from bdlrun.core import user_code
 from bdlrun.core.network.copying import copied
+from bdlrun.core.network.derived_state import refresh_state
 from bdlrun.core.network.differentiating import let_differentiate
-from bdlrun.core.network.weights import assign, inferred, trial_weights
+from bdlrun.core.network.named_inputs import Parts, take_apart_for
+from bdlrun.core.network.weights import (
+    assign,
+    cut_off_by_no_grad,
+    infer_only,
+    inferred,
+    last_layer,
+    matching,
+    trial_weights,
+)
 from bdlrun.core.randomness import derive
 from bdlrun.errors import UsageError
 
@@ -78,6 +88,41 @@ def own_copy(module: Any) -> nn.Module:
         raise UsageError("The model has complex parameters. Keep their two parts as real ones.")
     with user_code.blamed_on("Copying the model"):
         return copied(module)
+
+
+def adopt(
+    module: nn.Module,
+    rows: Tensor,
+    parts: Parts,
+    *,
+    allowed_outputs: tuple[int, ...] | None = None,
+    remedy: Callable[[int], str] | None = None,
+    infer: str | Sequence[str] = "all",
+    refreshes_state: bool = True,
+) -> int:
+    """Makes our copy of a user's module ready for inference, and returns its number of outputs.
+
+    Args:
+        module: The result of `own_copy`, which is changed in place.
+        rows: A few rows as it will see them.
+        parts: Its inputs, if it takes several.
+        allowed_outputs: The numbers of outputs that will do. None is any.
+        remedy: Says what to do about another number.
+        infer: The value of `model.infer`.
+        refreshes_state: Whether state that follows from the weights is computed for each draw.
+    """
+    take_apart_for(module, parts)
+    outputs = count_outputs(module, rows, allowed_outputs, remedy)
+    if refreshes_state:
+        refresh_state(module, rows)
+    if infer == "all":
+        names = [*inferred(module).keys() - set(cut_off_by_no_grad(module, rows))]
+    else:
+        patterns = [infer] if isinstance(infer, str) else infer
+        names = matching(module, [pattern for pattern in patterns if pattern != "last_layer"])
+        names += last_layer(module, rows) if "last_layer" in patterns else []
+    infer_only(module, names)
+    return outputs
 
 
 def count_outputs(

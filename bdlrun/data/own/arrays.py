@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.core.rows import as_array, as_row_weights
+from bdlrun.core.rows import as_array, as_row_weights, column_names
 from bdlrun.data.dataset import Dataset, RawDataset, Split
 from bdlrun.data.own.inputs import arrange_inputs, is_rearranged, layout_notes
 from bdlrun.data.own.targets import encode_targets
@@ -49,32 +49,47 @@ def dataset_from_arrays(
     row_weights: Any = None,
     **options: Any,
 ) -> Dataset:
-    """What `dataset=arrays` makes of these arrays or tensors. `options` are its other keys.
+    """Makes what `dataset=arrays` would of these arrays. `options` are its other keys.
 
     With a `vocabulary_size`, the inputs are token ids.
     """
     if (x_test is None) != (y_test is None):
         raise UsageError("Only one of x_test and y_test is given. Give both, or neither.")
     settings = group_from("dataset", options | {"kind": "arrays", "path": "(in memory)"})
-    given = {_TRAIN: (x_train, y_train)} | ({} if x_test is None else {_TEST: (x_test, y_test)})
+    test = None if x_test is None else (x_test, y_test)
+    raw = read_in_memory((x_train, y_train), test, vocabulary_size, row_weights, settings)
+    return prepare(raw, settings)
+
+
+def read_in_memory(
+    train: Any, test: Any, vocabulary_size: int | None, row_weights: Any, settings: ArraysSettings
+) -> RawDataset:
+    """Reads pairs of inputs and targets, which are arrays, tensors or data frames."""
+    given = {_TRAIN: train} | ({} if test is None else {_TEST: test})
     parts = [
-        Part(as_array(x, x_name), as_array(y, y_name), x_name, y_name)
-        for (x_name, y_name), (x, y) in given.items()
+        Part(as_array(inputs, x_name), as_array(targets, y_name), x_name, y_name)
+        for (x_name, y_name), (inputs, targets) in given.items()
     ]
-    columns = [tuple(map(str, getattr(x, "columns", ()))) for x, _ in given.values()]
-    if all(columns) and columns[0] != columns[-1]:
-        raise UsageError("x_train and x_test have different columns. Give both the same, in order.")
+    feature_names, target_names = map(column_names, train)
+    # Only what both frames name can be compared. Arrays count by position.
+    for name, values, names in zip(_TEST, test or (), (feature_names, target_names), strict=False):
+        test_names = column_names(values)
+        if names and test_names and names != test_names and (name == "x_test" or len(names) > 1):
+            raise UsageError(
+                f"{name.replace('test', 'train')} and {name} have different columns. Give both the "
+                "same, in order."
+            )
     dataset = _assemble(parts, settings, vocabulary_size, row_weights)
     dataset = replace(dataset, source_digest=_digest(parts))
-    dataset = dataset.with_preprocessor(feature_names=columns[0])
-    if dataset.target_names and hasattr(y_train, "columns"):
-        dataset = dataset.with_preprocessor(target_names=tuple(map(str, y_train.columns)))
-    return prepare(RawDataset(dataset, standardize=settings.standardize), settings)
+    dataset = dataset.with_preprocessor(feature_names=feature_names)
+    if dataset.target_names and target_names:
+        dataset = dataset.with_preprocessor(target_names=target_names)
+    return RawDataset(dataset, standardize=settings.standardize)
 
 
 def _digest(parts: list[Part]) -> str:
     digest = hashlib.sha256()
-    for array in (each for part in parts for each in (part.inputs, part.targets)):
+    for array in (values for part in parts for values in (part.inputs, part.targets)):
         digest.update(repr((array.dtype.str, array.shape)).encode())
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
@@ -115,7 +130,7 @@ def _assemble(
 
 
 def _find_parts(path: Path, test_path: Path | None = None) -> list[Part]:
-    """The training rows, and the test rows if any are given."""
+    """Finds the training rows, and the test rows if any are given."""
     arrays = read_user_arrays(path, (*_TRAIN, *_TEST, *_PLAIN))
     train = _pick(arrays, (_TRAIN, _PLAIN), path)
     has_test = any(name in arrays for name in _TEST)

@@ -32,7 +32,7 @@ _DEPTH_NOTE = "The pictures have more than 8 bits, and keep their values. White 
 _NAMES_OF_PARTS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
-def read(settings: ImagesSettings, data_dir: Path) -> RawDataset:
+def read(settings: ImagesSettings, data_dir: Path, eight_bits: bool = False) -> RawDataset:
     size = settings.size or settings.resize or _SIDE
     interpolation = settings.interpolation.replace("auto", "bilinear")
     framing = Framing(size, settings.resize or size, interpolation)
@@ -43,7 +43,7 @@ def read(settings: ImagesSettings, data_dir: Path) -> RawDataset:
     files = [_labelled(listing, names) for listing in listings]
     changes: Counter[str] = Counter()
     paths = [path for part in files for path in part.inputs[:]]
-    are_deep = not settings.eight_bits and _are_deep(paths)
+    are_deep = not eight_bits and _are_deep(paths)
     splits = [
         replace(part, inputs=_pixels(part.inputs[:], framing, are_deep, changes)) for part in files
     ]

@@ -2,22 +2,24 @@
 
 import hashlib
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bdlrun import checks
 from bdlrun.core import user_code
-from bdlrun.core.loaded_rows import LoadedRows, load_rows
-from bdlrun.core.loaders import is_dataset, is_pair
+from bdlrun.core.loaders import LoadedRows, are_plain_arrays, is_dataset, is_pair, load_rows
 from bdlrun.core.network.named_inputs import described
 from bdlrun.core.randomness import seeded_globally
 from bdlrun.core.streams import Stream, for_digest
 from bdlrun.data.dataset import Dataset, RawDataset, Split
+from bdlrun.data.own.arrays import read_in_memory
 from bdlrun.data.own.inputs import is_rearranged
 from bdlrun.data.own.targets import encode_targets
-from bdlrun.data.preparation import prepare
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import ArraysSettings, CustomDataSettings
@@ -29,13 +31,9 @@ _ONE_DRAW = (
 )
 
 
-def read(settings: CustomDataSettings, data_dir: Path) -> RawDataset:
-    return LoadedData.of_factory(settings, data_dir).raw(settings)
-
-
 @dataclass
 class LoadedData:
-    """It is read once, and can then be split and scaled by any settings."""
+    """Rows that were loaded once, and can then be divided and scaled by any settings."""
 
     # The training rows, and the test rows if they are given.
     parts: list[LoadedRows]
@@ -48,8 +46,8 @@ class LoadedData:
 
     @classmethod
     def of_factory(cls, settings: CustomDataSettings, data_dir: Path) -> "LoadedData":
-        module_name, name = user_code.split_function(str(settings.factory))
-        factory = user_code.function_in(user_code.load_module(module_name), name)
+        module_name, _ = user_code.split_function(str(settings.factory))
+        factory = user_code.load_function(str(settings.factory))
         facts = {"path": settings.path, "test_path": settings.test_path, "data_dir": data_dir}
         asked = {key: facts[key] for key in inspect.signature(factory).parameters if facts.get(key)}
         for key in {"path", "test_path"} - asked.keys():
@@ -69,14 +67,11 @@ class LoadedData:
                 )
             return cls.of(*given)
 
-    def __call__(self, settings: Any) -> Dataset:
-        return prepare(self.raw(settings), settings)
-
-    def raw(self, settings: ArraysSettings) -> RawDataset:
+    def read(self, settings: ArraysSettings) -> RawDataset:
         if settings.augment != "none":
             raise UsageError("dataset.augment is for arrays. Augment the rows in your Dataset.")
         first, names = self.parts[0], ("the training targets", "the test targets")
-        named = [(name, each.targets) for name, each in zip(names, self.parts, strict=False)]
+        named = [(name, part.targets) for name, part in zip(names, self.parts, strict=False)]
         targets = encode_targets(named, settings.task)
         train, *others = (
             Split(part.inputs, values, part.numbers)
@@ -85,8 +80,9 @@ class LoadedData:
         test = others[0] if others else train.take(slice(0))
         train = replace(train, weights=self.row_weights)
         digest = hashlib.sha256()
-        for array in (a for each in self.parts for a in (for_digest(each.inputs), each.targets)):
-            digest.update(np.ascontiguousarray(array).data)
+        for part in self.parts:
+            digest.update(np.ascontiguousarray(for_digest(part.inputs)).data)
+            digest.update(np.ascontiguousarray(part.targets).data)
         dataset = Dataset(
             name=settings.kind,
             task=targets.task,
@@ -116,3 +112,21 @@ class LoadedData:
         if (are_random[-1] and len(dataset.test)) or (are_random[0] and dataset.validation):
             notes.append(_ONE_DRAW)
         return dataset.with_notes(*notes)
+
+
+def reader_of_objects(
+    inputs: Any, targets: Any, test: Any, vocabulary_size: int | None, row_weights: Any
+) -> Callable[[ArraysSettings], RawDataset]:
+    """Gives the reader of data that is given in Python. The arguments are those of `bdlrun.fit`."""
+    if targets is None and not (is_pair(inputs) or is_dataset(inputs)):
+        raise UsageError("The targets are missing. Give them after the inputs, or give a Dataset.")
+    holds_targets = is_dataset(inputs) and not isinstance(inputs, list)
+    is_repeated = isinstance(inputs, tuple) and is_pair(inputs) and inputs[1] is targets
+    train = inputs if targets is None or holds_targets or is_repeated else (inputs, targets)
+    if are_plain_arrays(train) and (test is None or are_plain_arrays(test)):
+        return partial(read_in_memory, train, test, vocabulary_size, row_weights)
+    loaded = LoadedData.of(train, test, row_weights)
+    if holds_targets and targets is not None:
+        are_same = np.array_equal(targets, loaded.parts[0].targets)
+        checks.require(are_same, "targets", "another array", "the dataset's own, or left out")
+    return loaded.read

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bdlrun.core.rows import require_finite
+from bdlrun.core.rows import are_one_hot, require_finite
 from bdlrun.data.dataset import Task
 from bdlrun.errors import UsageError
 
@@ -78,8 +78,7 @@ def side_by_side(columns: dict[str, Targets]) -> Targets:
 def _are_several(array: np.ndarray, task: str) -> bool:
     if array.ndim != 2 or not _is_wide(array) or array.dtype.kind not in "biuf":
         return False
-    is_one_hot = np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all()
-    return task == "labels" or not is_one_hot
+    return task == "labels" or not are_one_hot(array)
 
 
 def _several(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Targets:
@@ -126,8 +125,7 @@ def one_per_row(array: np.ndarray, name: str) -> np.ndarray:
     require_finite(array, name)
     if array.size == len(array):
         return _checked_text(array.ravel(), name) if array.dtype.kind in "SU" else array.ravel()
-    is_binary = array.ndim == 2 and array.dtype.kind in "biuf" and np.isin(array, (0, 1)).all()
-    if is_binary and (array.sum(axis=1) == 1).all():
+    if are_one_hot(array):
         return array.argmax(axis=1)
     raise UsageError(
         f"{name} has shape {list(array.shape)} and its rows are not one-hot. Save the targets "

@@ -1,0 +1,136 @@
+"""Reading the arguments of `sample`, in which the module and the targets say what the task is."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from bdlrun import likelihoods, priors
+from bdlrun.core import devices
+from bdlrun.core.loaders import are_plain_arrays, load_rows
+from bdlrun.core.network import adoption
+from bdlrun.core.rows import Rows, are_one_hot, as_numbers, as_row_weights, column_names
+from bdlrun.errors import UsageError
+from bdlrun.likelihoods import Likelihood
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.priors import Prior
+from bdlrun.problem_builder import ProblemBuilder, model_of_module, unsupported_targets
+
+
+def read_rows(data: Any, row_weights: Any = None) -> tuple[Rows, Preprocessor]:
+    """Reads a pair of inputs and targets, a `Dataset` or a `DataLoader`. Nothing is rescaled."""
+    if are_plain_arrays(data):
+        preprocessor = Preprocessor(feature_names=column_names(data[0]))
+        inputs = _finite(preprocessor.encode(data[0]), "inputs")
+        weights = None if row_weights is None else as_row_weights(row_weights, len(inputs))
+        rows = Rows(inputs, as_numbers(data[1], "targets"), weights=weights)
+    else:
+        (loaded,) = load_rows(data)
+        preprocessor = Preprocessor(input_parts=loaded.parts)
+        targets, weights = as_numbers(loaded.targets, "targets"), loaded.weights_from(row_weights)
+        rows = Rows(loaded.inputs, targets, _in_float32, weights=weights, parts=loaded.parts)
+    targets = _finite(rows.targets, "targets")
+    if targets.ndim == 2 and targets.shape[1] == 1:
+        targets = targets[:, 0]
+    if len(rows.inputs) != len(targets) or len(targets) < 2 or targets.ndim > 2:
+        raise UsageError(
+            f"The inputs have the shape {list(rows.inputs.shape)}, and the targets "
+            f"{list(targets.shape)}. Give two rows or more, each with its target or targets."
+        )
+    return replace(rows, targets=targets), preprocessor
+
+
+def builder_for(
+    given: nn.Module, rows: Rows, prior: Any, likelihood: Any, start: str, device: Any
+) -> ProblemBuilder:
+    """Takes in a copy of the module. The other arguments are those of `sample`."""
+    prior = prior_of(prior)
+    module = adoption.own_copy(given)
+    outputs = adoption.adopt(module, torch.from_numpy(rows.example(3)), rows.parts)
+    targets = _without_one_hot_rows(rows.targets, outputs, likelihood)
+    chosen, classes = _likelihood_and_classes(targets, outputs, likelihood)
+    rows = replace(rows, targets=checked_targets(targets, chosen, classes))
+    # The posterior keeps the likelihood, and the caller may go on to change theirs.
+    model = model_of_module(module, outputs, copy.copy(chosen), classes, rows, start)
+    device = devices.resolve_device(next(given.parameters()).device if device is None else device)
+    return ProblemBuilder(rows, model, prior, device)
+
+
+def prior_of(given: Any) -> Prior:
+    """Gives a copy, since the posterior keeps it and the caller may go on to change theirs."""
+    if given is None:
+        return priors.Gaussian(variance="auto")
+    return copy.copy(priors.Custom.of_any(given))
+
+
+def _in_float32(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32, copy=False) if values.dtype.kind == "f" else values
+
+
+def _finite(values: np.ndarray, name: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        values = _in_float32(values)
+    if len(bad := np.flatnonzero(~np.isfinite(values).all(tuple(range(1, values.ndim))))):
+        raise UsageError(
+            f"Row {bad[0]} of the {name} (counting from 0) has a value that is missing, or not "
+            "finite in float32. Fill it in, or leave the row out."
+        )
+    return values
+
+
+def _without_one_hot_rows(targets: np.ndarray, outputs: int, likelihood: Any) -> np.ndarray:
+    """One-hot rows stand for classes, unless the likelihood says otherwise."""
+    may_be_classes = likelihood in (None, likelihoods.Auto(), likelihoods.Categorical())
+    if may_be_classes and targets.shape[1:] == (outputs,) and are_one_hot(targets):
+        return targets.argmax(1)
+    return targets
+
+
+def _likelihood_and_classes(
+    targets: np.ndarray, outputs: int, given: Any
+) -> tuple[Likelihood, int]:
+    """Gives the likelihood to use, and each target's number of classes, or 0 for regression."""
+    outputs_of_a_target = outputs // targets[0].size
+    classes = max(2, outputs_of_a_target)
+    if given is not None and getattr(given, "kind", None) != "auto":
+        chosen = likelihoods.Custom.of_any(given, outputs_of_a_target)
+        if chosen.kind == "custom":
+            return chosen, chosen.classes() if isinstance(chosen, likelihoods.Custom) else 0
+        return chosen, classes if chosen.task == "classification" else 0
+    if (noise_std := getattr(given, "noise_std", None)) not in (None, "auto"):
+        return likelihoods.Gaussian(noise_std=noise_std), 0
+    are_floats = targets.dtype.kind == "f"
+    if np.isin(targets, np.arange(classes)).all():
+        if are_floats and targets.min() == targets.max():
+            raise UsageError(
+                f"Every target is {targets.max():g}, which could be a class or a quantity. "
+                "Give likelihood=, such as bdlrun.likelihoods.Gaussian(noise_std=0.1)."
+            )
+        return likelihoods.Auto(), classes
+    if not are_floats:
+        raise UsageError(
+            f"The targets are whole numbers from {targets.min()} to {targets.max()}, and the "
+            f"module has {outputs} outputs. For classes, number them from 0 and give each an "
+            "output. For counts, give likelihood=bdlrun.likelihoods.Poisson(). For quantities, "
+            "give the targets as floats."
+        )
+    return likelihoods.Gaussian(noise_std="auto"), 0
+
+
+def checked_targets(targets: np.ndarray, chosen: Likelihood, classes: int) -> np.ndarray:
+    """Gives class numbers as int64 and quantities as float32, once all are seen to be possible."""
+    targets = targets.astype(np.float32)
+    if classes:
+        bad = np.argwhere(~np.isin(targets, np.arange(classes)))
+        expected = f"a class from 0 to {classes - 1}"
+    else:
+        bad, expected = unsupported_targets(targets, chosen.for_targets(0)), "in its support"
+    if len(bad):
+        raise UsageError(
+            f"The likelihood cannot give the target {targets[tuple(bad[0])]:g}, in row {bad[0, 0]} "
+            f"(counting from 0). Each must be {expected}."
+        )
+    return targets.astype(np.int64) if classes else targets
