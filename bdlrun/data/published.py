@@ -11,8 +11,6 @@ import numpy as np
 from bdlrun.data import imdb
 from bdlrun.data.dataset import Dataset
 from bdlrun.data.downloads import RemoteFile
-from bdlrun.data.own.table.matrix import as_matrix, open_matrix
-from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.provenance import identify, provenance_notes
 from bdlrun.data.reading import DOWNLOAD_AGAIN
 from bdlrun.data.references.prediction_checks import checked_predictions
@@ -24,10 +22,12 @@ _REPOSITORY = (
     "https://raw.githubusercontent.com/izmailovpavel/neurips_bdl_starter_kit/"
     "af4286911f3072a8c337ac52c44b0546bfe5876d/"
 )
-# Lets 0.0333 stand for 1/30.
+# This lets 0.0333 stand for 1/30.
 _VARIANCE_TOLERANCE = 2e-3
 # The accuracy is exact when the rows line up. This leaves room for a file with rounded values.
 _ACCURACY_TOLERANCE = 0.002
+# Every published reference has this prior, with a variance of its own.
+_PUBLISHED_PRIOR = {"kind": "gaussian", "scaling": "none", "layers": {}, "mean": "zero"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,21 +36,21 @@ class PublishedReference:
 
     file: RemoteFile
     model: ModelSettings
-    # More than one where the publication leaves open which was used.
+    # There are several if the publication leaves open which was used.
     prior_variances: tuple[float, ...]
     train_rows: int
-    # Set where the file covers only the first test rows.
+    # This is set where the file covers only the first test rows.
     covered_rows: int | None = None
-    # Gives, for each row of the file, the test row that it is about.
+    # This gives, for each row of the file, the test row that it is about.
     row_order: Callable[[], np.ndarray] | None = None
-    # Set where the true labels are public.
+    # This is set where the true labels are public.
     accuracy: float | None = None
     # Regression files hold a column of samples for each test row.
     is_regression: bool = False
     notes: tuple[str, ...] = ()
 
     def mismatches(self, config: ProblemSettings) -> list[str]:
-        """A phrase for each way in which the configured problem is not this reference's."""
+        """Returns a phrase for each way in which the configured problem is not this reference's."""
         found = self._model_mismatches(config.model)
         variance, dataset = config.prior.variance, config.dataset
         variances = self.prior_variances
@@ -61,18 +61,15 @@ class PublishedReference:
             found.append(f"prior.variance={variance:g} instead of {expected}")
         if self.is_regression and config.likelihood.noise_std is not None:
             found.append(f"likelihood.noise_std={config.likelihood.noise_std} instead of null")
-        prior, plain = (
-            asdict(config.prior),
-            {"kind": "gaussian", "scaling": "none", "layers": {}, "mean": "zero"},
-        )
+        prior = asdict(config.prior)
         found += [
-            f"prior.{key}={prior[key]} instead of {v}"
-            for key, v in plain.items()
-            if prior[key] != v
+            f"prior.{key}={prior[key]} instead of {value}"
+            for key, value in _PUBLISHED_PRIOR.items()
+            if prior[key] != value
         ]
-        own = "gaussian" if self.is_regression else "categorical"
-        if config.likelihood.kind not in ("auto", own):
-            found.append(f"likelihood={config.likelihood.kind} instead of {own}")
+        likelihood = "gaussian" if self.is_regression else "categorical"
+        if config.likelihood.kind not in ("auto", likelihood):
+            found.append(f"likelihood={config.likelihood.kind} instead of {likelihood}")
         if dataset.train_size not in (None, self.train_rows):
             found.append(f"dataset.train_size={dataset.train_size} instead of all rows")
         if dataset.validation:
@@ -111,9 +108,11 @@ class PublishedReference:
         ]
 
     def _read(self, path: Path, dataset: Dataset) -> np.ndarray:
+        from bdlrun.data.own.table.values import as_matrix, open_matrix  # It imports pandas.
+
         rows = self.covered_rows or len(dataset.test)
         try:
-            values = as_matrix(*open_matrix(path, FileOptions(), [rows]))
+            values = as_matrix(*open_matrix(path, [rows]))
             values = values.T if self.is_regression else values
             values = checked_predictions(values, dataset, [rows], path)
         except UsageError as error:
@@ -206,5 +205,5 @@ PUBLISHED = {
 
 
 def published_reference(config: ProblemSettings) -> PublishedReference | None:
-    """The entry for the configured dataset, whether or not the rest of the problem fits it."""
+    """Returns the entry for the configured dataset, even if the rest of the problem differs."""
     return PUBLISHED.get(config.dataset.kind)

@@ -208,13 +208,6 @@ class TableEncoding:
             )
         return [(kind, frame[kind.name]) for kind in self.inputs]
 
-    def encode(self, values: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        from pandas import DataFrame
-
-        frame = DataFrame(values)
-        filled = {kind.name: kind.needs_stand_in(frame[kind.name]) for kind in self.inputs}
-        return self.transform(frame), filled
-
 
 def _stored_kind(entry: Mapping[str, Any]) -> Kind:
     if "categories" in entry:

@@ -57,7 +57,7 @@ def test_dates_give_the_same_data_however_they_are_written(table, form):
 )
 def test_times_zones_months_and_quarters(text, moment):
     days = pd.Timestamp(moment).timestamp() / 86400
-    assert date_readings(text)["day_first"] == pytest.approx(days, abs=1e-8)
+    assert date_readings([text])[0] == pytest.approx([days] * 3, abs=1e-8)
 
 
 def test_day_and_month_are_never_guessed(table):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bdlrun.data import Dataset, Split
-from bdlrun.data.own.table.table import Table
+from bdlrun.data.own.table import values as table_values
 from bdlrun.data.references.predictions import read_predictions
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.preprocessor import Preprocessor
@@ -76,7 +76,7 @@ def test_probabilities_in_any_form(read, form):
 
 @pytest.mark.parametrize("form", ["spaces", "decimal commas", "pandas index", "r row names"])
 def test_plain_numbers_are_not_read_cell_by_cell(read, form, monkeypatch):
-    monkeypatch.delattr(Table, "blocks")
+    monkeypatch.delattr(table_values, "read_numbers")
     np.testing.assert_allclose(read(PROBABILITY_FILES[form]), PROBS)
 
 

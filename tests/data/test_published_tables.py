@@ -10,8 +10,7 @@ import xlwt
 
 from bdlrun.cli.composition import compose_config
 from bdlrun.data import load_dataset
-from bdlrun.data.own.table import text
-from bdlrun.data.own.table.options import FileOptions
+from bdlrun.data.own.table.formats import FileOptions, text_encoding, text_lines
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.scaling import fit_scaling
 from tests.data.tables import HEADER, ROWS, as_csv, load, save, save_workbook, whole
@@ -220,17 +219,17 @@ def test_another_encoding_can_be_named(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
-@pytest.mark.parametrize("plain_rows", [0, 300])
-def test_a_long_file_is_decoded_by_its_accents(encoding, plain_rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_BLOCK_BYTES", 64)
-    rows = [["Bern" if i < plain_rows or i % 2 else "Zürich", i + 0.5] for i in range(500)]
-    path = save(tmp_path / "t.csv", as_csv([["town", "price"], *rows]).encode(encoding))
-    assert load(path).feature_names == ("town=Bern", "town=Zürich")
+@pytest.mark.parametrize("plain_rows", [0, 1200])
+def test_a_long_file_is_decoded_by_its_accents(encoding, plain_rows, tmp_path):
+    """The plain rows fill more than the megabyte that the encoding is judged by."""
+    content = f"Bern,{'x' * 1000}\n" * plain_rows + "Zürich,1\nBern,2\n" * 100
+    path, options = save(tmp_path / "t.csv", content.encode(encoding)), FileOptions()
+    assert "".join(text_lines(path, text_encoding(path, options), options)) == content
 
 
 def test_utf8_full_of_signs_is_not_taken_for_another_encoding(tmp_path):
     path = save(tmp_path / "t.csv", "price;€5;area\n3.254;12°C;3.255")
-    assert text.text_encoding(path, FileOptions()) == "utf-8"
+    assert text_encoding(path, FileOptions()) == "utf-8"
 
 
 @pytest.mark.parametrize("word", ["ÆØÅ", "£3,50", "½", "12°C", "Größe"])
@@ -238,7 +237,7 @@ def test_utf8_full_of_signs_is_not_taken_for_another_encoding(tmp_path):
 def test_short_files_full_of_signs_are_decoded(word, encoding, tmp_path):
     content = f"x;{word}\n" + f"{word};{word}\n" * 5
     path, options = save(tmp_path / "t.csv", content.encode(encoding)), FileOptions()
-    assert "".join(text.text_lines(path, text.text_encoding(path, options), options)) == content
+    assert "".join(text_lines(path, text_encoding(path, options), options)) == content
 
 
 def with_column(tmp_path, labels, **keys):

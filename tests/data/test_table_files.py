@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from bdlrun.data.own.table import limits
+from bdlrun.data.own.table import checks
 from bdlrun.data.own.table.numbers import readings
 from bdlrun.errors import UsageError
 from tests.data.tables import HEADER, ROWS, as_csv, changed, load, save, save_workbook, with_cell
@@ -196,7 +196,7 @@ def test_the_user_chooses_between_sheets(tmp_path):
     ],
 )
 def test_limits(limit, value, message, monkeypatch, tmp_path):
-    monkeypatch.setattr(limits, limit, value)
+    monkeypatch.setattr(checks, limit, value)
     for path in (save(tmp_path / "t.csv", CLEAN), save_workbook(tmp_path / "t.xlsx", data=CLEAN)):
         with pytest.raises(UsageError, match=message):
             load(path)

@@ -14,9 +14,9 @@ import pytest
 import xlwt
 
 from bdlrun.data import reading
-from bdlrun.data.own.table import formats, totals
-from bdlrun.data.own.table.files import open_table
-from bdlrun.data.own.table.options import FileOptions
+from bdlrun.data.own.table import formats
+from bdlrun.data.own.table.formats import FileOptions
+from bdlrun.data.own.table.table import open_table
 from bdlrun.errors import UsageError
 from tests.data.tables import HEADER, ROWS, as_csv, load, save, save_workbook, whole
 
@@ -47,7 +47,7 @@ def stata(frame, **options):
 
 def cells(path, *wanted):
     table = open_table(path, wanted, FileOptions())
-    return table.names, [row for _, row in table.rows()]
+    return table.names, next(table.blocks(100)).to_numpy(object, na_value="").tolist()
 
 
 @pytest.fixture(scope="module")
@@ -100,8 +100,6 @@ def test_a_merged_cell_gives_its_value_to_each_of_its_rows(tmp_path):
     expected = [["a", 1, 0.5], ["a", 2, ""], ["b", 1, 2], ["b", 2, 3], ["b", 3, 4]]
     for path in tmp_path.iterdir():
         assert cells(path, "y")[1] == expected
-        verbatim = open_table(path, ["y"], FileOptions(verbatim=True))
-        assert [row[0] for _, row in verbatim.rows()] == ["a", "", "b", "", ""]
 
 
 def test_typed_numbers_are_those_that_were_written(tmp_path):
@@ -162,13 +160,13 @@ def test_a_bug_of_ours_is_not_blamed_on_the_file(tmp_path):
 
 @pytest.mark.parametrize("is_above", [True, False])
 def test_subtotals_are_noticed_by_their_label_and_their_sum(is_above, tmp_path):
-    def columns(extra):
+    def with_totals(error):
         rows = [["region", "sales"]]
         for name, sales in (("North", [3.5, 4, 8]), ("South", [1, 9.25]), ("West", [2, 2, 5])):
-            own, total = [[name, each] for each in sales], [f"{name} Total", sum(sales) + extra]
-            rows += [total, *own] if is_above else [*own, total]
-        return next(open_table(save(tmp_path / "t", rows), ["sales"], FileOptions()).blocks(None))
+            shops, total = [[name, sale] for sale in sales], [f"{name} Total", sum(sales) + error]
+            rows += [total, *shops] if is_above else [*shops, total]
+        return load(save(tmp_path / "t", rows), "sales")
 
     with pytest.raises(UsageError, match="2, 6, 9" if is_above else "5, 8, 12"):
-        totals.refuse_subtotals(columns(0))
-    totals.refuse_subtotals(columns(1))
+        with_totals(0)
+    assert len(whole(with_totals(1))) == 11

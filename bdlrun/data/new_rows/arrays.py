@@ -1,24 +1,23 @@
-"""New rows from an array, brought into the layout of the training rows."""
+"""Reads new rows from an array, and brings them into the layout of the training rows."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from bdlrun.core.wording import listed
 from bdlrun.data.new_rows.array_files import open_array
 from bdlrun.data.new_rows.batch import Batch, ReadOptions, batch_rows
-from bdlrun.data.new_rows.tables import file_options
-from bdlrun.data.own.table.limits import check_file_size
-from bdlrun.data.own.table.matrix import as_matrix, open_matrix
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.preprocessor import Preprocessor
 
-log = logging.getLogger(__name__)
-
-_MOST_TEXT_BYTES = 50_000_000
+# Pixels are on another scale if they exceed the training pixels by this many times their range.
+_RANGES_TOO_BRIGHT = 4
+# Raw pixels reach at least this value, as those of the 8 x 8 digits do. Scaled ones do not.
+_LEAST_RAW_WHITE = 16
+# Resampling can leave pixels a little below zero. Lower ones have been standardised.
+_LOWEST_RESAMPLED_PIXEL = -0.25
+# Gives an array from its start, in pieces of at most the given number of rows.
 Pieces = Callable[[int], Iterator[np.ndarray]]
 
 
@@ -34,28 +33,11 @@ def memory_batches(array: np.ndarray, name: str, preprocessor: Preprocessor) -> 
     return _batches(pieces, array.shape, name, preprocessor)
 
 
-def text_batches(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
-    """For a run whose inputs have no names, so that columns count by position."""
-    check_file_size(path, _MOST_TEXT_BYTES, "This run's inputs have no names: save them as .npy.")
-    table, columns = open_matrix(path, file_options(options), decimal=options.decimal)
-    if len(columns) != (inputs := math.prod(preprocessor.input_shape)):
-        raise UsageError(
-            f"{path} has {len(columns)} columns, and the run has {inputs} "
-            "inputs without names. Give just those, in the order of training."
-        )
-    log.warning(
-        "The run's inputs have no names, so the columns of %s were taken in order, from line %d.%s",
-        path.name,
-        columns[0].rows[0],
-        "" if table.is_numbered else f" Check that training had: {listed(table.names, 30)}.",
-    )
-    return memory_batches(as_matrix(table, columns, options.decimal), str(path), preprocessor)
-
-
 def _batches(
     pieces: Pieces, shape: tuple[int, ...], name: str, preprocessor: Preprocessor
 ) -> Iterator[Batch]:
     layouts = preprocessor.layouts
+    # A single row may come without an axis of rows.
     is_single = shape[1:] not in layouts and shape in layouts and shape != ()
     if not is_single and (not shape or not shape[0] or shape[1:] not in layouts):
         raise UsageError(
@@ -75,6 +57,7 @@ def _batches(
 
 
 def _check_pixel_scale(parts: Iterator[np.ndarray], name: str, preprocessor: Preprocessor) -> None:
+    """Refuses bytes for a run on pixels from 0 to 1, and scaled pixels for a run on bytes."""
     if preprocessor.input_range is None:
         return
     low, high, is_whole = math.inf, -math.inf, True
@@ -82,9 +65,10 @@ def _check_pixel_scale(parts: Iterator[np.ndarray], name: str, preprocessor: Pre
         low, high = min(low, float(part.min())), max(high, float(part.max()))
         is_whole &= part.dtype.kind != "f" or bool((part == part.round()).all())
     trained_low, trained_high = preprocessor.input_range
-    is_too_bright = trained_high + 4 * (trained_high - trained_low) < high <= 255
-    is_normalised = trained_low >= 0 and trained_high >= 16 and (high <= 1 or low < -0.25)
-    if is_too_bright or (is_normalised and not is_whole):
+    is_too_bright = trained_high + _RANGES_TOO_BRIGHT * (trained_high - trained_low) < high <= 255
+    was_trained_on_raw = trained_low >= 0 and trained_high >= _LEAST_RAW_WHITE
+    is_scaled = not is_whole and (high <= 1 or low < _LOWEST_RESAMPLED_PIXEL)
+    if is_too_bright or (was_trained_on_raw and is_scaled):
         raise UsageError(
             f"The pixels of {name} run from {low:.4g} to {high:.4g}, and the raw training pixels "
             f"from {trained_low:.4g} to {trained_high:.4g}. Give them on that scale: bdlrun "

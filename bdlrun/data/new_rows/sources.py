@@ -1,4 +1,7 @@
-"""Which reader takes which input."""
+"""Chooses the reader for a file, a folder or a value that holds new rows.
+
+The readers of tables and texts need pandas, so they are imported only for such inputs.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,66 +10,78 @@ from typing import Any
 import torch
 
 from bdlrun.core.network.named_inputs import described, like_parts, packed, parts_of
-from bdlrun.core.rows import as_array
+from bdlrun.core.rows import as_array, is_frame
 from bdlrun.data import pictures
-from bdlrun.data.new_rows import arrays, images, tables, texts
+from bdlrun.data.new_rows import arrays, images
 from bdlrun.data.new_rows.batch import Batch, ReadOptions, batch_rows
-from bdlrun.data.own.table.table import table_of_frame
 from bdlrun.data.reading import existing_file, files_below
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.preprocessor import Preprocessor
 
 
-def path_batches(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
-    suffix = "/" if path.is_dir() else existing_file(path).suffix.lower()
-    is_text = suffix not in ("/", ".npy", ".npz", *pictures.SUFFIXES)
+def value_batches(values: Any, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
+    """Reads a path, a data frame, an array, a tensor, named inputs or a list of texts."""
+    if isinstance(values, str | Path):
+        return _path_batches(Path(values).expanduser(), preprocessor, options)
+    # A pandas Series is one row of a table, unless the run has a single input.
+    is_table = preprocessor.columns is not None and not preprocessor.takes_text
+    if hasattr(values, "to_frame") and is_table and preprocessor.input_shape != (1,):
+        values = values.to_frame().T
+    if is_frame(values) and (is_table or preprocessor.takes_text):
+        return _table_batches(values, preprocessor, options)
+    _refuse_keep(options)
+    if preprocessor.takes_text and all(isinstance(item, str) for item in values) and len(values):
+        from bdlrun.data.new_rows import texts
+
+        return iter([texts.text_batch(list(values), {}, preprocessor, options)])
+    if preprocessor.input_parts:
+        return _named_batches(values, preprocessor)
+    return arrays.memory_batches(as_array(values, "the input"), "The input", preprocessor)
+
+
+def _path_batches(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
+    suffix = None if path.is_dir() else existing_file(path).suffix.lower()
     if preprocessor.input_parts and not preprocessor.takes_text:
         raise UsageError(
             f"This run takes the inputs {described(preprocessor.input_parts)}, which no file "
             "holds. Give them in Python, to bdlrun.load(run).predict."
         )
-    if is_text and preprocessor.columns is not None and not preprocessor.takes_text:
-        return tables.file_batches(path, preprocessor, options)
-    if is_text and preprocessor.takes_text and suffix not in (".txt", ""):
-        return texts.file_batches(path, preprocessor, options)
+    if suffix not in (None, ".npy", ".npz", *pictures.SUFFIXES):
+        return _document_batches(path, preprocessor, options)
     _refuse_keep(options)
-    if path.is_dir():
+    if suffix is None:
         return _folder_batches(path, preprocessor, options)
-    if suffix in pictures.SUFFIXES:
-        if not preprocessor.are_images:
-            raise UsageError(f"{path} is an image, and this run was not fitted to images.")
-        return images.image_batches([path], path.parent, preprocessor)
-    if not is_text:
+    if suffix not in pictures.SUFFIXES:
         return arrays.file_batches(path, preprocessor, options)
-    if preprocessor.takes_text:
+    if not preprocessor.are_images:
+        raise UsageError(f"{path} is an image, and this run was not fitted to images.")
+    return images.image_batches([path], path.parent, preprocessor)
+
+
+def _document_batches(
+    path: Path, preprocessor: Preprocessor, options: ReadOptions
+) -> Iterator[Batch]:
+    """Reads a file that is no array and no picture: a table, or a text on each line."""
+    from bdlrun.data.new_rows import tables, texts
+
+    if preprocessor.takes_text and path.suffix.lower() in (".txt", ""):
+        _refuse_keep(options)
         return texts.line_batches(path, preprocessor, options)
+    if preprocessor.takes_text or preprocessor.columns is not None:
+        return _table_batches(path, preprocessor, options)
+    _refuse_keep(options)
     if preprocessor.vocabulary_size is not None:
         raise UsageError(
             f"This run takes token ids, and {path} is not an array. Save them as .npy."
         )
-    return arrays.text_batches(path, preprocessor, options)
+    return tables.unnamed_batches(path, preprocessor, options)
 
 
-def value_batches(values: Any, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
-    """From a path, a data frame, an array, a tensor, named inputs or a list of texts."""
-    if isinstance(values, str | Path):
-        return path_batches(Path(values).expanduser(), preprocessor, options)
-    if (
-        hasattr(values, "to_frame")
-        and preprocessor.columns
-        and not preprocessor.takes_text
-        and preprocessor.input_shape != (1,)
-    ):
-        values = values.to_frame().T  # one row of a data frame
-    if hasattr(values, "columns") and (preprocessor.columns is not None or preprocessor.takes_text):
-        reader = texts if preprocessor.takes_text else tables
-        return reader.table_batches(table_of_frame(values), preprocessor, options)
-    _refuse_keep(options)
-    if preprocessor.takes_text and all(isinstance(item, str) for item in values) and len(values):
-        return iter([texts.text_batch(list(values), {}, preprocessor, options)])
-    if preprocessor.input_parts:
-        return _named_batches(values, preprocessor)
-    return arrays.memory_batches(as_array(values, "the input"), "The input", preprocessor)
+def _table_batches(table: Any, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
+    from bdlrun.data.new_rows import tables, texts
+
+    read = texts.table_batches if preprocessor.takes_text else tables.batches
+    return read(table, preprocessor, options)
 
 
 def _named_batches(values: Any, preprocessor: Preprocessor) -> Iterator[Batch]:
@@ -91,6 +106,8 @@ def _folder_batches(
         raise UsageError(f"{folder} has no files that end in {', '.join(suffixes)}. Name another.")
     if preprocessor.are_images:
         return images.image_batches(files, folder, preprocessor)
+    from bdlrun.data.new_rows import texts
+
     return texts.folder_batches(files, folder, preprocessor, options)
 
 

@@ -1,30 +1,40 @@
-"""New rows from a table, their columns matched by name."""
+"""Reads new rows from a table as the training table was read, with or without their targets.
+
+This imports pandas, so the modules that every run needs import it only when they meet a table.
+"""
 
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from bdlrun import checks
+from bdlrun.checks import one_of
 from bdlrun.core.wording import counted, listed
+from bdlrun.data.new_rows.arrays import memory_batches
 from bdlrun.data.new_rows.batch import Batch, ReadOptions, batch_rows
-from bdlrun.data.own.table.cells import Column, as_text, quoted
-from bdlrun.data.own.table.files import open_like
-from bdlrun.data.own.table.fitting import listed_labels, shown
-from bdlrun.data.own.table.options import FileOptions
-from bdlrun.data.own.table.table import Table
-from bdlrun.data.own.table.values import value_reader
+from bdlrun.data.own.table import checks, source
+from bdlrun.data.own.table.cells import named, quoted
+from bdlrun.data.own.table.formats import FileOptions
+from bdlrun.data.own.table.notes import listed_labels, shown
+from bdlrun.data.own.table.table import Table, open_like, table_of_frame
+from bdlrun.data.own.table.values import Parser, as_matrix, open_matrix, texts_of
 from bdlrun.errors import UsageError
-from bdlrun.preprocessing.columns import CategoryInput, Kind, NumberInput
+from bdlrun.preprocessing.columns import CategoryInput, Kind, NumberInput, TableEncoding
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings.dataset import HEADER_CHOICES
 
 log = logging.getLogger(__name__)
 
-_EXAMPLES = 8
+# A warning names at most this many of a column's unseen labels.
+_MOST_EXAMPLES = 8
+# A file whose columns count by position is held in memory as a whole.
+_MOST_BYTES_WITHOUT_NAMES = 50_000_000
+# A kept column with one of these names would collide with a column of the predictions.
 _OUTPUT_NAMES = (
     *("prediction", "std", "lower", "upper", "row", "note"),
     *("uncertainty", "data_uncertainty", "model_uncertainty"),
@@ -33,81 +43,148 @@ _OUTPUT_NAMES = (
 
 def file_options(options: ReadOptions) -> FileOptions:
     header = str(options.header).lower()
-    checks.one_of("header", header, HEADER_CHOICES)
+    one_of("header", header, HEADER_CHOICES)
     return FileOptions(
-        sheet=options.sheet, header=header, encoding=options.encoding, spelling="--{} {}"
+        sheet=options.sheet, header=header, encoding=options.encoding, syntax="--{} {}"
     )
 
 
-def file_batches(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
-    assert preprocessor.columns is not None
-    names = [column.name for column in preprocessor.columns.inputs]
-    table = open_like(path, names, bool(preprocessor.columns.layouts), file_options(options))
-    return table_batches(table, preprocessor, options)
+def open_rows(
+    given: Path | pd.DataFrame,
+    names: Sequence[str],
+    layouts: Sequence[Sequence[str]],
+    options: ReadOptions,
+) -> Table:
+    """Opens a file or a data frame that should have the named columns, or one of the layouts."""
+    if isinstance(given, Path):
+        return open_like(given, names, layouts, file_options(options))
+    return table_of_frame(given).in_order(layouts)
 
 
-def table_batches(
-    table: Table, preprocessor: Preprocessor, options: ReadOptions
+def batches(
+    given: Path | pd.DataFrame, preprocessor: Preprocessor, options: ReadOptions
 ) -> Iterator[Batch]:
-    """Reads the table twice, so that how it is read does not depend on where a batch ends."""
+    """Gives the rows in bounded memory, with a note on each row that needed a stand-in."""
     encoding, size = preprocessor.columns, batch_rows(preprocessor)
     assert encoding is not None
-    table = table.in_order(encoding.layouts)
-    kinds, kept = encoding.inputs, kept_positions(table, options)
-    read, positions = value_reader(
-        table, lambda: table.blocks(size), kinds, encoding.missing, options.decimal
+    table = open_rows(given, [kind.name for kind in encoding.inputs], encoding.layouts, options)
+    kept = kept_positions(table, options)
+    parse = Parser(
+        table, lambda: table.blocks(size), encoding.inputs, encoding.missing, options.decimal
     )
-    used = {*positions.values(), *kept}
-    unused = [quoted(name) for i, name in enumerate(table.names) if name and i not in used]
-    for note in [*table.notes, *([f"Not used: {listed(unused, 30)}."] if unused else [])]:
+    for note in table.notes:
         log.info("%s", note)
-    stand_ins: Counter[str] = Counter()
-    examples: dict[str, list[str]] = defaultdict(list)
-    for block in table.blocks(size):
-        values = read(block)
-        features, filled = encoding.encode(values)
-        notes: list[list[str]] = [[] for _ in features]
-        for column in encoding.inputs:
-            name = column.name
-            for index in np.flatnonzero(filled[name]).tolist():
-                if isinstance(column, NumberInput) and column.fill is None:
-                    raise UsageError(
-                        f"Column {block[positions[name]]} has no value in row "
-                        f"{block[0].rows[index]}, and only a run with dataset=table knows what to "
-                        "fill in. Give a number."
-                    )
-                label = values[name][index] if isinstance(column, CategoryInput) else ""
-                notes[index].append(f"unseen {name}: {label}" if label else f"missing {name}")
-                stand_ins[name] += 1
-                examples[name] = [*dict.fromkeys([*examples[name], label])][:_EXAMPLES]
-        yield Batch(features, row_labels(block, kept) | {"note": ["; ".join(n) for n in notes]})
-    for column in encoding.inputs:
-        if stand_ins[column.name]:
-            _warn_of_stand_ins(column, stand_ins[column.name], examples[column.name])
+    used = {*parse.positions.values(), *kept}
+    if unused := [quoted(name) for i, name in enumerate(table.names) if name and i not in used]:
+        log.info("Not used: %s.", listed(unused, 30))
+    stand_ins = _StandIns(encoding)
+    for cells in table.blocks(size):
+        values = parse(cells)
+        labels = row_labels(cells, kept) | {"note": stand_ins.row_notes(values)}
+        yield Batch(encoding.transform(values), labels)
+    stand_ins.warn()
+
+
+def labelled_rows(
+    path: Path, preprocessor: Preprocessor, options: ReadOptions
+) -> tuple[np.ndarray, list[pd.Series]]:
+    """Returns the raw inputs of the rows that have targets, and each target's parsed values."""
+    encoding = preprocessor.encoding
+    assert encoding is not None
+    checks.check_file_size(path)
+    names = [kind.name for kind in (*encoding.targets, *encoding.inputs)]
+    # Only the first layout has the targets.
+    table = open_rows(path, names, encoding.layouts[:1], options)
+    file = source.File(table, checks.checked_cells(table))
+    values = source.labelled_values(file, encoding, options.decimal)
+    if skipped := len(file.cells) - len(values):
+        log.warning("Skipped %s of %s without a target.", counted(skipped, "row"), path.name)
+    targets = [values[kind.name] for kind in encoding.targets]
+    if preprocessor.tokenizer:
+        return preprocessor.tokenizer()(source.texts(file, encoding, values)), targets
+    if filled := [k.name for k in encoding.inputs if k.needs_stand_in(values[k.name]).any()]:
+        message = "%s has missing or unseen values in %s, which were filled in."
+        log.warning(message, path.name, listed(filled))
+    return encoding.transform(values), targets
+
+
+def unnamed_batches(
+    path: Path, preprocessor: Preprocessor, options: ReadOptions
+) -> Iterator[Batch]:
+    """Takes the columns by position, for a run whose inputs have no names."""
+    remedy = "This run's inputs have no names: save them as .npy."
+    checks.check_file_size(path, _MOST_BYTES_WITHOUT_NAMES, remedy)
+    table, cells = open_matrix(path, options=file_options(options), decimal=options.decimal)
+    if len(cells.columns) != (inputs := math.prod(preprocessor.input_shape)):
+        raise UsageError(
+            f"{path} has {len(cells.columns)} columns, and the run has {inputs} inputs without "
+            "names. Give just those, in the order of training."
+        )
+    log.warning(
+        "The run's inputs have no names, so the columns of %s were taken in order, from line %d.%s",
+        path.name,
+        cells.index[0],
+        "" if table.is_numbered else f" Check that training had: {listed(table.names, 30)}.",
+    )
+    return memory_batches(as_matrix(table, cells, options.decimal), str(path), preprocessor)
 
 
 def kept_positions(table: Table, options: ReadOptions) -> list[int]:
     return [table.position(name, "is to be kept") for name in options.keep]
 
 
-def row_labels(block: list[Column], kept: Sequence[int]) -> dict[str, Sequence[Any]]:
+def row_labels(cells: pd.DataFrame, kept: Sequence[int]) -> dict[str, Sequence[Any]]:
+    """Returns the output columns that say which row is which: the kept ones, and its number."""
     labels: dict[str, Sequence[Any]] = {}
-    for column in (block[position] for position in kept):
+    for column in (cells.iloc[:, position] for position in kept):
         is_taken = column.name in _OUTPUT_NAMES or column.name.startswith("prob_")
-        name = f"input_{column.name}" if is_taken else column.name
-        labels[name] = [as_text(cell) for cell in column.cells]
-    return labels | {"row": block[0].rows}
+        labels[f"input_{column.name}" if is_taken else column.name] = texts_of(column)
+    return labels | {"row": cells.index.tolist()}
 
 
-def _warn_of_stand_ins(column: Kind, count: int, labels: list[str]) -> None:
-    name, rows = quoted(column.name), counted(count, "row")
-    if isinstance(column, NumberInput):
-        log.warning("%s is missing in %s, filled with %s.", name, rows, shown(column, column.fill))
-    else:
-        log.warning(
-            "%s has categories unseen in training in %s, such as %s. An average category stands "
-            "in, so the uncertainty of these rows may be too low.",
-            name,
-            rows,
-            listed_labels(labels),
-        )
+class _StandIns:
+    """Counts the missing values and unseen labels of a table, batch by batch."""
+
+    def __init__(self, encoding: TableEncoding) -> None:
+        self._kinds = encoding.inputs
+        self._rows: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = defaultdict(list)
+
+    def row_notes(self, values: pd.DataFrame) -> list[str]:
+        notes = defaultdict(list)
+        for kind in self._kinds:
+            column = values[kind.name]
+            if len(positions := np.flatnonzero(kind.needs_stand_in(column))):
+                labels = self._record(kind, column.iloc[positions])
+                for position, label in zip(positions.tolist(), labels, strict=True):
+                    note = f"unseen {kind.name}: {label}" if label else f"missing {kind.name}"
+                    notes[position].append(note)
+        return ["; ".join(notes.get(position, ())) for position in range(len(values))]
+
+    def _record(self, kind: Kind, column: pd.Series) -> list[str]:
+        """Counts these rows, and returns the label of each, which is "" for a missing value."""
+        if isinstance(kind, NumberInput) and kind.fill is None:
+            raise UsageError(
+                f"Column {named(column)} has no value in row {column.index[0]}, and only a run "
+                "with dataset=table knows what to fill in. Give a number."
+            )
+        labels = column.to_numpy(object, na_value="").tolist()
+        self._rows[kind.name] += len(labels)
+        examples = dict.fromkeys([*self._examples[kind.name], *labels])
+        self._examples[kind.name] = list(examples)[:_MOST_EXAMPLES]
+        return labels
+
+    def warn(self) -> None:
+        for kind in (kind for kind in self._kinds if self._rows[kind.name]):
+            name, rows = quoted(kind.name), counted(self._rows[kind.name], "row")
+            if isinstance(kind, CategoryInput):
+                log.warning(
+                    "%s has categories unseen in training in %s, such as %s. An average category "
+                    "stands in, so the uncertainty of these rows may be too low.",
+                    name,
+                    rows,
+                    listed_labels(self._examples[kind.name]),
+                )
+            else:
+                fill = shown(kind, kind.fill)
+                log.warning("%s is missing in %s, filled with %s.", name, rows, fill)

@@ -1,4 +1,4 @@
-"""What any predictions must satisfy before a score is computed from them."""
+"""Checks predictions from outside before any score is computed from them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,17 +9,18 @@ from bdlrun.core.rows import require_finite
 from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
 
-# Admits probabilities that were rounded to three decimals.
+# This admits probabilities that were rounded to three decimals.
 _SUM_TOLERANCE = 0.005
 # With fewer columns than this, they are likelier a mean, a deviation and bounds than samples.
 _FEWEST_SAMPLES = 5
+# A run scores with this many samples for each row. Fewer add noise that worsens the scores.
 _ENOUGH_SAMPLES = 1000
 
 
 def checked_predictions(
     values: np.ndarray, dataset: Dataset, row_counts: Sequence[int], path: Path
 ) -> np.ndarray:
-    """`values`, a row for each test row, as float64 in the layout of `Reference.values`."""
+    """Returns `values`, which has a row for each test row, as `Reference.values` holds them."""
     if values.ndim != 2 or values.dtype.kind not in "biuf":
         raise UsageError(
             f"{path} holds {values.dtype} of shape {list(values.shape)}. Save a matrix of numbers "

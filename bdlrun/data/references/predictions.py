@@ -1,4 +1,4 @@
-"""Predictions from outside: a user's own reference, or the output of another tool."""
+"""Reads predictions from outside: a user's own reference, or the output of another tool."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,25 +6,24 @@ from pathlib import Path
 import numpy as np
 
 from bdlrun.data.dataset import Dataset
-from bdlrun.data.own.table.cells import Column, counts_up
-from bdlrun.data.own.table.matrix import as_matrix, open_matrix
-from bdlrun.data.own.table.options import FileOptions
 from bdlrun.data.published import PUBLISHED, top_class_accuracy
 from bdlrun.data.reading import array_names, decoding, existing_file, read_user_arrays
 from bdlrun.data.references.prediction_checks import checked_predictions
 from bdlrun.errors import UsageError
 
+# A column with one of these names is a summary or the truth, and would pass for a sample.
 _NOT_SAMPLE_NAMES = {
     *("prediction", "mean", "median", "std", "variance", "lower", "upper"),
     *("y", "y_true", "target", "targets", "label", "truth"),
 }
+# A first column with one of these names says which row is which.
 _ROW_NUMBER_NAMES = {"", "id", "index", "row", "unnamed: 0"}
-# A gain in accuracy from reordering that chance cannot give on thousands of rows.
+# On thousands of rows, reordering cannot raise the accuracy this much by chance.
 _REORDERING_GAIN = 0.1
 
 
 def read_predictions(path: Path, dataset: Dataset) -> np.ndarray:
-    """Checked predictions in the layout of `Reference.values`, from text, .npy or .npz."""
+    """Reads a table, .npy or .npz, checks it, and gives it the layout of `Reference.values`."""
     path = existing_file(path)
     if dataset.target_names:
         return _read_several(path, dataset)
@@ -45,11 +44,8 @@ def _read_several(path: Path, dataset: Dataset) -> np.ndarray:
             f"With several targets, {path} must be an .npz file like a run's predictions.npz, "
             f"whose `probs` or `samples` begins with the dimensions {list(shape)}."
         )
-    columns = (
-        checked_predictions(each, dataset, shape[:1], path)
-        for each in (values[:, t] for t in range(shape[1]))
-    )
-    return np.stack(list(columns), 1)
+    targets = (checked_predictions(one, dataset, shape[:1], path) for one in values.swapaxes(0, 1))
+    return np.stack(list(targets), 1)
 
 
 def _read(path: Path, dataset: Dataset, row_counts: Sequence[int]) -> np.ndarray:
@@ -90,12 +86,14 @@ def _read_npz(path: Path, dataset: Dataset) -> np.ndarray:
     return arrays[key]
 
 
-def _check_targets(given: np.ndarray, own: np.ndarray, dataset: Dataset, path: Path) -> None:
-    own = own[: len(given)]
-    if len(given) == len(own):
-        if given.dtype.kind in "biuf" and np.allclose(given, own, rtol=1e-5, atol=1e-5 * own.std()):
+def _check_targets(given: np.ndarray, true: np.ndarray, dataset: Dataset, path: Path) -> None:
+    """The file may have the targets as numbers, or classes by their names."""
+    true = true[: len(given)]
+    if len(given) == len(true):
+        are_numbers = given.dtype.kind in "biuf"
+        if are_numbers and np.allclose(given, true, rtol=1e-5, atol=1e-5 * true.std()):
             return
-        if dataset.class_names and (given.astype(str) == np.array(dataset.class_names)[own]).all():
+        if dataset.class_names and (given.astype(str) == np.array(dataset.class_names)[true]).all():
             return
     raise UsageError(
         f"The `targets` in {path} are not the test targets of {dataset.name}, so its predictions "
@@ -104,33 +102,33 @@ def _check_targets(given: np.ndarray, own: np.ndarray, dataset: Dataset, path: P
 
 
 def _read_table(path: Path, dataset: Dataset, row_counts: Sequence[int]) -> np.ndarray:
-    table, columns = open_matrix(path, FileOptions(), row_counts)
-    columns = _without_row_numbers(columns)
+    # These import pandas, which a run without such a file does not need.
+    from bdlrun.data.own.table.cells import counts_up
+    from bdlrun.data.own.table.values import as_matrix, open_matrix
+
+    table, cells = open_matrix(path, row_counts)
     # numpy.savetxt writes its header behind a hash.
-    header = [] if table.is_numbered else [column.name.lstrip("# ") for column in columns]
+    header = [name.lstrip("# ") for name in cells.columns]
+    if len(header) > 1 and counts_up(cells.iloc[:, 0].tolist()):
+        header, cells = header[1:], cells.iloc[:, 1:]
+    elif header[0].lower() in _ROW_NUMBER_NAMES:
+        raise UsageError(
+            f"The first column of {path} names the rows, but does not count up from 0 or 1. Put "
+            "the rows in the order of the test set, and leave that column out."
+        )
     if dataset.task == "classification":
-        columns = [columns[i] for i in _class_columns(header, dataset.class_names)] or columns
-    elif others := _NOT_SAMPLE_NAMES.intersection(name.lower() for name in header):
+        if not table.is_numbered and (positions := _class_columns(header, dataset.class_names)):
+            cells = cells.iloc[:, positions]
+    elif summaries := _NOT_SAMPLE_NAMES.intersection(name.lower() for name in header):
         raise UsageError(
             f"{path} has columns that are not predictive samples: "
-            f"{', '.join(sorted(others))}. Give samples only, or a run's predictions.npz."
+            f"{', '.join(sorted(summaries))}. Give samples only, or a run's predictions.npz."
         )
-    return as_matrix(table, columns)
-
-
-def _without_row_numbers(columns: list[Column]) -> list[Column]:
-    if counts_up(columns[0].cells) and len(columns) > 1:
-        return columns[1:]
-    if columns[0].name.lstrip("# ").lower() in _ROW_NUMBER_NAMES:
-        raise UsageError(
-            f"The first column of {columns[0].source} names the rows, but does not count up from "
-            "0 or 1. Put the rows in the order of the test set, and leave that column out."
-        )
-    return columns
+    return as_matrix(table, cells)
 
 
 def _class_columns(header: Sequence[str], class_names: Sequence[str]) -> list[int]:
-    """Where each class is, if the header names them all after one prefix, as in `prob_cat`."""
+    """Returns each class's position, if the header has them all after one prefix, like `prob_`."""
     for fold in (str, str.casefold):
         names, classes = [*map(fold, header)], [*map(fold, class_names)]
         prefixes = [name.removesuffix(classes[0]) for name in names if name.endswith(classes[0])]

@@ -1,114 +1,176 @@
-"""What a single cell says, and when two spellings are the same name or label."""
+"""A table's cells as its file has them, before they are parsed.
 
-import re
-import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+A column of cells is a pandas Series. Its index holds the row numbers that messages give, and the
+name of that index is the file. A text file gives columns of text. Workbooks and data frames also
+have real numbers, so their columns may be float64, or objects where the two are mixed.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
 from decimal import Decimal
-from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-# Workbooks and data frames have real numbers, to which no decimal mark applies.
+from bdlrun.preprocessing.columns import as_text, label_key
+
 Cell = str | float
-# The row's number as an editor or a spreadsheet shows it, and its cells.
+# A row's number, as an editor or a spreadsheet shows it, and its cells.
 Row = tuple[int, list[Cell]]
-Rows = Callable[[], Iterator[Row]]
+# Reads a table from its start, in frames of cells that have at most the given number of rows.
+Blocks = Callable[[int], Iterator[pd.DataFrame]]
+# Arrow holds text compactly and searches it without Python, in pandas 2 as in pandas 3.
+TEXT = pd.StringDtype("pyarrow")
 
-_FRAME_ROWS_AT_ONCE = 1000
 _MISSING = frozenset(("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "?", "\\n"))
-# Among labels, these can be meant: a garage of "none", or the classes "+" and "-".
+# These are missing only among numbers. As labels they can be meant: a garage of "none".
 _MISSING_NUMBER = _MISSING | {"none", "nil", "missing", "-", "--", ".", "..", "\u2013", "\u2014"}
 _INVISIBLE = dict.fromkeys(map(ord, "\0\x1a\u200b\u200e\u200f\ufeff"))
-_WHOLE = re.compile(r"(-?)0*(\d+)(?:[.,]00?)?")
-_FRACTION = re.compile(r"-?\d+,\d+")
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DAY = (
-    r"\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(?:\d{4}|\d\d)|(?:19|20)\d\d-(?:0\d|1[012])"
-    rf"|(?:\d\d?[-. ]+)?{_MONTH}[-, ]+(?:\d\d?,? )?\d\d(?:\d\d)?"
-)
-_TIME = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?(?:[ap]m|z|utc|[-+]\d\d:?\d\d))?"
-_DATE = re.compile(rf"(?:{_DAY})(?:[ t]{_TIME})?|{_TIME}")
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    cells: Sequence[Cell]
-    rows: Sequence[int]
-    source: str
-
-    def __str__(self) -> str:
-        return f"{quoted(self.name)} of {self.source}"
-
-    def describe(self, index: int) -> str:
-        return f"{quoted(self.cells[index])} in row {self.rows[index]}"
-
-    def take(self, indices: Sequence[int]) -> "Column":
-        cells, rows = [self.cells[i] for i in indices], [self.rows[i] for i in indices]
-        return replace(self, cells=cells, rows=rows)
+# A larger whole number is kept as text, because a float would lose its last digits.
+_LARGEST_EXACT_INTEGER = 2**53
+# A message cuts a longer cell short.
+_LONGEST_QUOTATION = 60
 
 
 def stripped(text: str) -> str:
+    """Removes invisible characters, and the spaces at both ends."""
     return (text if text.isprintable() else text.translate(_INVISIBLE)).strip()
 
 
 def as_cell(value: Any) -> Cell:
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, Decimal):  # as a database's exact numbers come in Parquet
+    """Keeps a number, and turns any other value of a workbook or a data frame into text."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Decimal):
         value = int(value) if value.is_finite() and value == int(value) else float(value)
     if isinstance(value, int | float) and not isinstance(value, bool):
-        # Longer whole numbers are identifiers, whose last digits a float would lose.
-        return str(value) if isinstance(value, int) and abs(value) > 2**53 else value
+        is_too_long = isinstance(value, int) and abs(value) > _LARGEST_EXACT_INTEGER
+        return str(value) if is_too_long else value
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     return "" if value is None else stripped(text)
 
 
-def numbered_rows(records: Iterable[Iterable[Any]], start: int = 1) -> Iterator[Row]:
-    return enumerate((list(map(as_cell, values)) for values in records), start)
+def filled_width(cells: list[Cell]) -> int:
+    """Returns the length of a row without the empty cells at its end."""
+    width = len(cells)
+    while width and cells[width - 1] == "":
+        width -= 1
+    return width
 
 
-def frame_rows(frame: Any, first: int) -> Iterator[Row]:
-    """Of a pandas data frame, numbered from `first`."""
-    for start in range(0, len(frame), _FRAME_ROWS_AT_ONCE):
-        part = frame.iloc[start : start + _FRAME_ROWS_AT_ONCE].astype(object)
-        yield from numbered_rows(part.where(part.notna(), None).to_numpy(), first + start)
+def blocks_of_rows(rows: Iterable[Row], size: int) -> Iterator[pd.DataFrame]:
+    """Gathers rows of one length into frames of cells, `size` rows at a time."""
+    remaining = iter(rows)
+    while block := dict(islice(remaining, size)):
+        columns = np.array(list(block.values()), object).T
+        yield _frame(map(_narrowed, columns), np.fromiter(block, np.int64))
 
 
-def as_text(cell: Cell) -> str:
-    return cell if isinstance(cell, str) else repr(cell).removesuffix(".0")
+def blocks_of_frame(frame: pd.DataFrame, first_row: int, size: int) -> Iterator[pd.DataFrame]:
+    """Cuts a frame of any dtypes into frames of cells, numbering its rows from `first_row`."""
+    for start in range(0, len(frame), size):
+        block = frame.iloc[start : start + size]
+        columns = (_as_cells(column) for _, column in block.items())
+        yield _frame(columns, np.arange(len(block)) + first_row + start)
 
 
-def tidy(cell: Cell) -> str:
-    return " ".join(unicodedata.normalize("NFC", as_text(cell)).split())
+def _frame(columns: Iterable[Any], row_numbers: np.ndarray) -> pd.DataFrame:
+    index = pd.Index(row_numbers)
+    # Without the dtype, pandas would look for a better one.
+    series = (pd.Series(cells, index, cells.dtype, copy=False) for cells in columns)
+    return pd.DataFrame(dict(enumerate(series)), index, copy=False)
 
 
-@lru_cache(maxsize=4096)
-def key(cell: Cell) -> str:
-    """Equal for spellings that differ in letter case or spaces, and for 7, 07 and 7.0."""
-    text = tidy(cell).casefold()
-    if whole := _WHOLE.fullmatch(text):
-        return whole[1] + whole[2]
-    return text.replace(",", ".") if _FRACTION.fullmatch(text) else text
+def _as_cells(column: pd.Series) -> Any:
+    if column.dtype.kind in "iuf":
+        numbers = column.to_numpy(float, na_value=np.nan)
+        if column.dtype.kind == "f" or not (np.abs(numbers) >= _LARGEST_EXACT_INTEGER).any():
+            return numbers
+    values = column.astype(object).to_numpy(object, na_value=None)
+    return _narrowed(np.fromiter(map(as_cell, values), object))
 
 
-def missing_keys(extra: Collection[str], among_numbers: bool) -> frozenset[str]:
-    return (_MISSING_NUMBER if among_numbers else _MISSING) | {key(text) for text in extra}
+def _narrowed(cells: np.ndarray) -> Any:
+    """Stores an array of objects as text or as floats, if all its cells are of one of the two."""
+    content = pd.api.types.infer_dtype(cells)
+    if content == "string":
+        return pd.array(cells, TEXT)
+    is_numeric = content in ("integer", "floating", "mixed-integer-float")
+    return cells.astype(float) if is_numeric else cells
 
 
-def is_date(cell: Cell) -> bool:
-    return _DATE.fullmatch(key(cell)) is not None
+def columns_of(cells: pd.DataFrame) -> list[pd.Series]:
+    """Returns the columns in order, also where their names are empty or repeat."""
+    return [column for _, column in cells.items()]
 
 
-def counts_up(cells: Sequence[Cell]) -> bool:
-    """From 0 or from 1, as the numbers of rows do."""
+def text_cells(column: pd.Series) -> pd.Series:
+    """Returns the cells that are text and not real numbers."""
+    if column.dtype == TEXT:
+        return column
+    return column[is_text(column)].astype(TEXT)
+
+
+def is_text(column: pd.Series) -> np.ndarray:
+    if column.dtype == object:
+        return np.array([isinstance(cell, str) for cell in column.tolist()], bool)
+    return np.full(len(column), column.dtype == TEXT)
+
+
+def factorized(column: pd.Series) -> tuple[np.ndarray, list[Cell]]:
+    """Returns each row's index into the distinct cells, and those in order of appearance."""
+    codes, distinct = pd.factorize(column.array, use_na_sentinel=False)
+    return codes, distinct.to_numpy(object).tolist()
+
+
+def cell_counts(column: pd.Series) -> dict[Cell, int]:
+    codes, distinct = factorized(column)
+    return dict(zip(distinct, np.bincount(codes).tolist(), strict=True))
+
+
+def map_cells(function: Callable[[Cell], Any], column: pd.Series, dtype: type) -> np.ndarray:
+    """Returns the function's result for each row, calling it once for each distinct cell."""
+    codes, distinct = factorized(column)
+    return np.fromiter(map(function, distinct), dtype, len(distinct))[codes]
+
+
+def missing_keys(name: str, spellings: Collection[str], among_numbers: bool) -> frozenset[str]:
+    """Returns the `label_key` of each way to write a missing value in the column of this name.
+
+    `spellings` are the user's own. One such as `age:99` holds only for the column `age`.
+    """
+    keys = {label_key(spelling) for spelling in spellings}
+    for spelling in spellings:
+        column_name, _, text = spelling.rpartition(":")
+        if column_name and label_key(column_name) == label_key(name):
+            keys.add(label_key(text))
+    return (_MISSING_NUMBER if among_numbers else _MISSING) | keys
+
+
+def is_among(column: pd.Series, keys: Collection[str]) -> np.ndarray:
+    return map_cells(lambda cell: label_key(cell) in keys, column, bool)
+
+
+def counts_up(cells: list[Cell]) -> bool:
+    """Whether the cells count from 0 or from 1, as row numbers do."""
     return len(cells) > 2 and any(
-        all(cell == i or key(cell) == str(i) for i, cell in enumerate(cells, start))
+        all(label_key(cell) == str(number) for number, cell in enumerate(cells, start))
         for start in (0, 1)
     )
 
 
 def quoted(cell: Cell) -> str:
     text = as_text(cell)
-    return repr(text if len(text) <= 60 else text[:57] + "...")
+    is_short = len(text) <= _LONGEST_QUOTATION
+    return repr(text if is_short else text[: _LONGEST_QUOTATION - 3] + "...")
+
+
+def named(column: pd.Series) -> str:
+    """Returns the words for a column in a message: 'area' of houses.csv."""
+    return f"{quoted(column.name)} of {column.index.name}"
+
+
+def first_cell(column: pd.Series) -> str:
+    """Returns the words for a column's first cell in a message: 'big' in row 7."""
+    return f"{quoted(column.iloc[0])} in row {column.index[0]}"

@@ -1,165 +1,192 @@
-"""Dates as people write them, read as days since the start of 1970."""
+"""Parses dates as people write them, into days since the start of 1970.
+
+Left to itself, `pandas.to_datetime` guesses whether the day or the month comes first, and takes
+many numbers and words for dates. So each cell gets an explicit format, by the pattern it matches.
+"""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 
-from bdlrun.data.own.table.cells import Cell, Column, key, tidy
-from bdlrun.data.own.table.decisions import UndecidedError
+from bdlrun.data.own.table.cells import Cell, cell_counts, factorized, first_cell, is_among, named
+from bdlrun.data.own.table.decisions import Choice, UndecidedError
+from bdlrun.preprocessing.columns import label_key, tidy
 
-_EPOCH = datetime(1970, 1, 1)
-# Where the year, the month and the day stand in 01/02/03.
-_ORDERS = {"day_first": (2, 1, 0), "month_first": (2, 0, 1), "year_first": (0, 1, 2)}
-# A year of two digits lies in the hundred years from this one.
-_FIRST_SHORT_YEAR = 1940
-# Up to this many odd cells among dates may be spellings of a missing value.
-_FEW_WORDS = 3
-_MONTH_NAMES = (
-    *("january", "february", "march", "april", "may", "june", "july"),
-    *("august", "september", "october", "november", "december"),
-)
-_MONTHS = {"sept": 9} | {
-    name[:length]: number for number, name in enumerate(_MONTH_NAMES, 1) for length in (3, None)
-}
-_NAMED = rf"(?P<month>{'|'.join(_MONTHS)})\.?"
-_YEAR, _DAY = r"(?P<year>[12]\d{3})", r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
+_ORDERS = ("day_first", "month_first", "year_first")
+_SECONDS_IN_A_DAY = 86400
+# A year of two digits lies in the hundred years before this one.
+_END_OF_SHORT_YEARS = 2040
+# Up to this many odd words in a column may be spellings of a missing value.
+FEW_WORDS = 3
+
+_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_FULL_MONTHS = "january|february|march|april|june|july|august|september|october|november|december"
+_MONTH = rf"(?:{_FULL_MONTHS}|sept|{_MONTHS})\.?"
+_YEAR = r"[12]\d{3}"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _CLOCK = (
     r"(?:(?:,? |t)(?P<hour>\d\d?)(?::|(?<=t\d\d))(?P<minute>\d\d)"
     r"(?::?(?P<second>\d\d(?:[.,]\d+)?))?(?: ?(?P<half>[ap]m))?"
     r" ?(?:z|utc|gmt)?(?:(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?)?"
 )
-# Only dates with this in them depend on an order.
-_DAY_AND_MONTH = re.compile(r"(?<!\d)\d\d?[-/.]\d\d?[-/.]\d")
-_FORMS = [
-    re.compile(rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?{form}{_CLOCK}")
-    for form in (
-        rf"{_YEAR}(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark){_DAY}",
-        r"(?P<first>\d\d?)(?P<mark>[-/.])(?P<middle>\d\d?)(?P=mark)(?P<last>[12]\d{3}|\d\d)",
-        r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)",
-        r"(?P<year>(?:1[789]|20)\d\d)[-/m](?P<month>0\d|1[012])",
-        r"(?P<month>0?\d|1[012])[-/](?P<year>(?:19|20)\d\d)",
-        rf"{_YEAR}[- ]?q(?P<quarter>[1-4])",
-        rf"q(?P<quarter>[1-4])[- ]{_YEAR}",
-        rf"{_DAY}[-./ ]*{_NAMED}[-,/ ]*(?P<year>[12]\d{{3}}|\d\d)",
-        rf"{_NAMED}[-/ ]{_DAY}(?:[-/]|,? )(?P<year>[12]\d{{3}}|\d\d)",
-        rf"{_YEAR}[- ]{_NAMED}(?:[- ]{_DAY})?",
-        rf"{_NAMED}[-, ]+{_YEAR}",
-        rf"{_NAMED}-(?P<year>\d\d)",  # how Excel saves a month
-    )
-]
+# Each way to write a date, with the format of its fields once they stand between spaces. Where
+# the order of the fields is in doubt, there is a format for each of `_ORDERS`.
+_FORMATS = {
+    rf"{_YEAR}(?P<mark>[-/.])\d\d?(?P=mark){_DAY}": ("%Y %m %d",),
+    rf"\d\d?(?P<mark>[-/.])\d\d?(?P=mark){_YEAR}": ("%d %m %Y", "%m %d %Y", "%y %m %d"),
+    r"\d\d?(?P<mark>[-/.])\d\d?(?P=mark)\d\d": ("%d %m %y", "%m %d %y", "%y %m %d"),
+    r"(?:19|20)\d{6}": ("%Y%m%d",),
+    r"(?:1[789]|20)\d\d[-/m](?:0\d|1[012])": ("%Y %m",),
+    r"(?:0?\d|1[012])[-/](?:19|20)\d\d": ("%m %Y",),
+    rf"{_YEAR}[- ]?q[1-4]|{_YEAR}[- ]{_MONTH}": ("%Y %b",),
+    rf"q[1-4][- ]{_YEAR}|{_MONTH}[-, ]+{_YEAR}": ("%b %Y",),
+    rf"{_DAY}[-./ ]*{_MONTH}[-,/ ]*{_YEAR}": ("%d %b %Y",),
+    rf"{_DAY}[-./ ]*{_MONTH}[-,/ ]*\d\d": ("%d %b %y",),
+    rf"{_MONTH}[-/ ]{_DAY}(?:[-/]|,? ){_YEAR}": ("%b %d %Y",),
+    rf"{_MONTH}[-/ ]{_DAY}(?:[-/]|,? )\d\d": ("%b %d %y",),
+    rf"{_YEAR}[- ]{_MONTH}[- ]{_DAY}": ("%Y %b %d",),
+    rf"{_MONTH}-\d\d": ("%b %y",),
+}
+_PATTERNS = {re.compile(f"{_WEEKDAY}(?P<date>{date}){_CLOCK}"): f for date, f in _FORMATS.items()}
+_FIELD = re.compile(rf"q[1-4]|\d+|{_MONTHS}")
+_FIRST_MONTH_OF_QUARTER = {"q1": "jan", "q2": "apr", "q3": "jul", "q4": "oct"}
+# Only a date with this in it depends on an order.
+_DAY_AND_MONTH = re.compile(r"(?<!\d)\d\d?[-/.]\d\d?[-/.]\d+")
+
+_LIKE_A_DAY = (
+    r"\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(?:\d{4}|\d\d)|(?:19|20)\d\d-(?:0\d|1[012])"
+    rf"|(?:\d\d?[-. ]+)?(?:{_MONTHS})[a-z]*\.?[-, ]+(?:\d\d?,? )?\d\d(?:\d\d)?"
+)
+_LIKE_A_TIME = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?(?:[ap]m|z|utc|[-+]\d\d:?\d\d))?"
+_LIKE_A_DATE_OR_TIME = re.compile(rf"(?:{_LIKE_A_DAY})(?:[ t]{_LIKE_A_TIME})?|{_LIKE_A_TIME}")
 
 
-def date_readings(cell: Cell) -> dict[str, float] | None:
-    """The cell's value under each order that fits it. None if it is not written like a date."""
-    text = tidy(cell).lower()
-    found = next(filter(None, (form.fullmatch(text) for form in _FORMS)), None)
-    if found is None:
-        return None
-    parts = {name: part for name, part in found.groupdict().items() if part}
-    if "first" not in parts:
-        month = parts.get("month") or str(3 * int(parts["quarter"]) - 2)
-        days = _days(parts["year"], month, parts.get("day", "1"), parts)
-        return {} if days is None else dict.fromkeys(_ORDERS, days)
-    numbers = parts["first"], parts["middle"], parts["last"]
-    each = {
-        order: _days(numbers[year], numbers[month], numbers[day], parts)
-        for order, (year, month, day) in _ORDERS.items()
-    }
-    return {order: days for order, days in each.items() if days is not None}
+def looks_like_date_or_time(cell: Cell) -> bool:
+    """Judges by shape alone, so 30 February counts and the number 20240131 does not."""
+    return _LIKE_A_DATE_OR_TIME.fullmatch(label_key(cell)) is not None
 
 
-def _days(year: str, month: str, day: str, clock: dict[str, str]) -> float | None:
-    full_year = int(year)
-    if len(year) == 2:
-        full_year = _FIRST_SHORT_YEAR + (full_year - _FIRST_SHORT_YEAR) % 100
-    hour, zone = int(clock.get("hour", 0)), clock.get("zone", "+00")
-    if "half" in clock:
+def date_readings(cells: list[Cell]) -> np.ndarray:
+    """Returns `[cells, 3]`: the days under each of `_ORDERS`, or NaN where that does not fit."""
+    by_formats = defaultdict(list)
+    for index, cell in enumerate(cells):
+        text = tidy(cell).lower()
+        for pattern, formats in _PATTERNS.items():
+            if match := pattern.fullmatch(text):
+                fields = (_FIRST_MONTH_OF_QUARTER.get(f, f) for f in _FIELD.findall(match["date"]))
+                by_formats[formats].append((index, " ".join(fields), _seconds(match)))
+                break
+    days = np.full((len(cells), len(_ORDERS)), np.nan)
+    for formats, entries in by_formats.items():
+        indices, dates, seconds = map(list, zip(*entries, strict=True))
+        midnights = np.column_stack([_days(dates, date_format) for date_format in formats])
+        days[indices] = midnights + np.array(seconds)[:, None] / _SECONDS_IN_A_DAY
+    return days
+
+
+def _days(texts: list[str], date_format: str) -> np.ndarray:
+    dates = pd.to_datetime(texts, format=date_format, errors="coerce")
+    if "%y" in date_format:
+        dates = dates.where(dates.year < _END_OF_SHORT_YEARS, dates - pd.DateOffset(years=100))
+    return (dates.to_numpy("datetime64[D]") - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+
+
+def _seconds(clock: re.Match[str]) -> float:
+    """Returns the seconds since midnight, moved to UTC if the time has a zone."""
+    if clock["hour"] is None:
+        return 0.0
+    hour = int(clock["hour"])
+    if clock["half"]:
         hour = hour % 12 + (12 if clock["half"] == "pm" else 0)
-    offset = 60 * int(zone) + int(zone[0] + clock.get("zone_minute", "0"))
-    minutes = 60 * hour + int(clock.get("minute", 0)) - offset
-    seconds = 60 * minutes + float(clock.get("second", "0").replace(",", "."))
-    with suppress(ValueError):
-        if len(year) > 1 and hour <= 24:
-            start = datetime(full_year, _MONTHS.get(month) or int(month), int(day))
-            return (start - _EPOCH).days + seconds / 86400
-    return None
+    minutes = 60 * hour + int(clock["minute"])
+    if zone := clock["zone"]:
+        minutes -= 60 * int(zone) + int(zone[0] + (clock["zone_minute"] or "0"))
+    seconds = 60 * minutes + float((clock["second"] or "0").replace(",", "."))
+    return seconds if hour <= 24 else np.nan
 
 
 def date_text(days: float) -> str:
-    moment = _EPOCH + timedelta(seconds=round(days * 86400))
+    moment = datetime(1970, 1, 1) + timedelta(seconds=round(days * _SECONDS_IN_A_DAY))
     return str(moment).removesuffix(" 00:00:00")
 
 
-def date_order(blocks: Iterable[Column], preferred: str, remedy: str) -> str:
-    """How one column is to be read: as its cells show or, where they leave it open, as `preferred`.
+def date_order(blocks: Iterable[pd.Series], preferred: str, remedy: str) -> str:
+    """Returns the order of day, month and year that the blocks of one column show.
 
-    It is empty where neither the cells nor the user have an order.
+    Where they allow several, `preferred` decides. The result is "" if it makes no difference.
     """
-    # The first cell that an order does not fit, and the first that two orders read differently.
-    misfits: dict[str, str] = {}
-    disputes: dict[tuple[str, str], tuple[str, float, float]] = {}
-    spans = dict.fromkeys(_ORDERS, (np.inf, -np.inf))
-    for column in blocks:
-        for cell, index in _first_places(column).items():
-            found = (_DAY_AND_MONTH.search(str(cell)) and date_readings(cell)) or {}
-            for order, days in found.items():
-                spans[order] = min(spans[order][0], days), max(spans[order][1], days)
-            for order in _ORDERS.keys() - found.keys() - misfits.keys() if found else ():
-                misfits[order] = column.describe(index)
-            for one, other in combinations(found, 2):
-                if found[one] != found[other] and (one, other) not in disputes:
-                    disputes[one, other] = column.describe(index), found[one], found[other]
-    fitting = [order for order in _ORDERS if order not in misfits]
+    column = _dates_with_an_order(blocks)
+    days = pd.DataFrame(date_readings(column.tolist()), column.index, _ORDERS).dropna(how="all")
+    if days.empty:
+        return preferred
+    column = column.loc[days.index]
+    fitting = [order for order in _ORDERS if days[order].notna().all()]
     if not fitting:
         raise UndecidedError(
-            f"Column {column} mixes the orders of day and month: it has {misfits['day_first']} and "
-            f"{misfits['month_first']}. Write all its dates as 2024-01-31.",
+            f"Column {named(column)} mixes the orders of day and month: it has "
+            f"{first_cell(column[days.day_first.isna()])} and "
+            f"{first_cell(column[days.month_first.isna()])}. Write all its dates as 2024-01-31.",
             ("ignore", [column.name]),
         )
     if preferred in fitting:
         return preferred
     # Nearly any 31/01/24 could be a day of 2031, but then the column would be strewn over decades.
-    length = {order: spans[order][1] - spans[order][0] for order in fitting}
-    if len(fitting) > 1 and length.get("year_first") == max(length.values()):
+    spans = days[fitting].max() - days[fitting].min()
+    if len(fitting) > 1 and spans.get("year_first") == spans.max():
         fitting.remove("year_first")
-    for pair in combinations(fitting, 2):
-        if pair in disputes:
-            example, one_day, other_day = disputes[pair]
+    for order, other in combinations(fitting, 2):
+        if (is_disputed := days[order] != days[other]).any():
+            example = days[is_disputed].iloc[0]
+            choices = " or ".join(f"dataset.dates={choice}" for choice in fitting)
             raise UndecidedError(
-                f"Column {column} has {example}, which could be {date_text(one_day)} or "
-                f"{date_text(other_day)}. "
-                + remedy.format(" or ".join(f"dataset.dates={order}" for order in fitting)),
-                ("dates", pair[0]),
+                f"Column {named(column)} has {first_cell(column[is_disputed])}, which could be "
+                f"{date_text(example[order])} or {date_text(example[other])}. "
+                + remedy.format(choices),
+                ("dates", order),
             )
     return fitting[0] if len(fitting) == 1 else ""
 
 
-def _first_places(column: Column) -> dict[Cell, int]:
-    places: dict[Cell, int] = {}
-    for index, cell in enumerate(column.cells):
-        places.setdefault(cell, index)
-    return places
+def _dates_with_an_order(blocks: Iterable[pd.Series]) -> pd.Series:
+    """Returns the first cell of each such day. However long a file is, it has few days."""
+    seen: set[str] = set()
+    firsts = []
+    for column in blocks:
+        distinct = column.drop_duplicates()
+        positions = []
+        for position, cell in enumerate(distinct.to_numpy(object)):
+            if (day := _DAY_AND_MONTH.search(str(cell))) and day[0] not in seen:
+                seen.add(day[0])
+                positions.append(position)
+        if positions:
+            firsts.append(distinct.take(positions))
+    return pd.concat(firsts) if firsts else pd.Series([], dtype=object)
 
 
-def lenient_dates(column: Column, order: str) -> np.ndarray:
-    """NaN for any cell that is no date. Without an `order`, all orders must agree."""
-    days = {cell: date_readings(cell) or {} for cell in set(column.cells)}
-    return np.array([days[cell].get(order or "day_first", np.nan) for cell in column.cells])
+def lenient_dates(column: pd.Series, order: str) -> np.ndarray:
+    """Returns days since 1970, and NaN for any cell that is no date. `order` is `date_order`'s."""
+    codes, distinct = factorized(column)
+    return date_readings(distinct)[codes, _ORDERS.index(order or "day_first")]
 
 
-def read_dates(column: Column, order: str, missing: Collection[str]) -> np.ndarray:
-    """NaN where they are missing."""
-    is_missing = np.array([key(cell) in missing for cell in column.cells])
+def read_dates(column: pd.Series, order: str, missing: Collection[str]) -> np.ndarray:
+    """Returns days since 1970, with NaN where a cell's key is in `missing`. Refuses other words."""
+    is_missing = is_among(column, missing)
     days = np.where(is_missing, np.nan, lenient_dates(column, order))
-    if odd := np.flatnonzero(np.isnan(days) & ~is_missing).tolist():
-        texts = sorted({tidy(column.cells[index]) for index in odd})
+    if len(faulty := column[np.isnan(days) & ~is_missing]):
+        words = sorted(set(map(tidy, cell_counts(faulty))))
+        choice: Choice = (
+            ("missing", words) if len(words) <= FEW_WORDS else ("ignore", [column.name])
+        )
         raise UndecidedError(
-            f"Column {column} has {column.describe(odd[0])}, where a date belongs. Write it as "
+            f"Column {named(column)} has {first_cell(faulty)}, where a date belongs. Write it as "
             "2024-01-31, or empty the cell if the date is missing.",
-            ("missing", texts) if len(texts) <= _FEW_WORDS else ("ignore", [column.name]),
+            choice,
         )
     return days

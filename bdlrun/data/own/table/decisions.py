@@ -1,4 +1,4 @@
-"""Gathering all that the user must decide about a table into one refusal."""
+"""Gathers all that the user must decide about a table into one refusal."""
 
 import json
 import shlex
@@ -10,7 +10,7 @@ from bdlrun.errors import UsageError
 from bdlrun.settings import TableSettings
 
 Result = TypeVar("Result")
-# A key of the dataset, and its value or what to add to its list.
+# A key of the dataset's settings, with its value or with what to add to its list.
 Choice = tuple[str, str | int | list[str]]
 
 
@@ -22,12 +22,12 @@ class UndecidedError(UsageError):
         self.choices = choices
 
 
-def for_all(step: Callable[..., Result], *arguments: Iterable[Any]) -> list[Result]:
-    """Like `map`, but an undecided column does not hide the ones after it."""
+def map_columns(function: Callable[..., Result], *arguments: Iterable[Any]) -> list[Result]:
+    """Works like `map`, but goes on after an undecided column, and then raises for all of them."""
     results, errors = [], []
-    for given in zip(*arguments, strict=True):
+    for column_arguments in zip(*arguments, strict=True):
         try:
-            results.append(step(*given))
+            results.append(function(*column_arguments))
         except UndecidedError as error:
             errors.append(error)
     if errors:
@@ -36,32 +36,37 @@ def for_all(step: Callable[..., Result], *arguments: Iterable[Any]) -> list[Resu
     return results
 
 
-def decided(read: Callable[[TableSettings], Result], settings: TableSettings) -> Result:
-    """After a refusal, reads on with its choices: to find the next, and to see that they work."""
-    causes: dict[str, None] = {}
-    keys: dict[str, Any] = {}
+def ask_once(read: Callable[[TableSettings], Result], settings: TableSettings) -> Result:
+    """Returns `read(settings)`, or raises one error with every question about the table.
+
+    After a refusal it reads again with the likeliest choices. That finds the next question, and
+    shows that the keys which the message offers do work.
+    """
+    causes: list[str] = []
+    chosen: dict[str, Any] = {}
     while True:
-        tried = replace(settings, **keys)
+        tried = replace(settings, **chosen)
         try:
             result = read(tried)
             break
         except UndecidedError as error:
-            causes[str(error)] = None
+            causes = list(dict.fromkeys([*causes, str(error)]))
             for key, value in error.choices:
-                earlier = keys.get(key, getattr(settings, key))
-                keys[key] = [*dict.fromkeys(earlier + value)] if isinstance(value, list) else value
-            if replace(settings, **keys) == tried:
+                if isinstance(value, list):
+                    value = list(dict.fromkeys(chosen.get(key, getattr(settings, key)) + value))
+                chosen[key] = value
+            if replace(settings, **chosen) == tried:
                 raise UsageError("\n".join(causes)) from error
         except UsageError as error:
-            # After a choice, this may be its doing, as where the column to ignore is the target.
+            # A choice may have caused this error, as when the column to ignore is the target.
             raise UsageError("\n".join(causes) or str(error)) from error
     if causes:
-        command = " ".join(map(override, keys, keys.values()))
-        raise UsageError("\n".join([*causes, f"To take the likeliest choices, add: {command}"]))
+        overrides = " ".join(override(key, value) for key, value in chosen.items())
+        raise UsageError("\n".join([*causes, f"To take the likeliest choices, add: {overrides}"]))
     return result
 
 
 def override(key: str, value: Any) -> str:
-    """As it is typed into a shell."""
+    """Writes a setting of the dataset so that it can be pasted into a shell."""
     literal = json.dumps(value, ensure_ascii=False, separators=(",", ":")).strip('"')
     return shlex.quote(f"dataset.{key}={literal}")

@@ -1,172 +1,307 @@
-"""Whether a column holds numbers, dates, categories, or something that a network cannot use."""
+"""Judges whether each column holds numbers, dates, labels, or something that is of no use."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
 
 from bdlrun.core.wording import listed
-from bdlrun.data.own.table.cells import Cell, Column, is_date, key, missing_keys, quoted, tidy
-from bdlrun.data.own.table.dates import date_order, date_readings
-from bdlrun.data.own.table.decisions import Choice, UndecidedError
-from bdlrun.data.own.table.numbers import is_plain_number, readings
-from bdlrun.data.own.table.values import missing_in
-from bdlrun.preprocessing.columns import CategoryInput, DateInput, Kind, NumberInput
+from bdlrun.data.own.table.cells import (
+    Cell,
+    cell_counts,
+    columns_of,
+    first_cell,
+    is_among,
+    missing_keys,
+    named,
+    quoted,
+    text_cells,
+)
+from bdlrun.data.own.table.checks import ask_about_row_numbers, check_label_count
+from bdlrun.data.own.table.dates import (
+    FEW_WORDS,
+    date_order,
+    date_readings,
+    looks_like_date_or_time,
+)
+from bdlrun.data.own.table.decisions import Choice, UndecidedError, map_columns
+from bdlrun.data.own.table.numbers import is_plain_number, plain_numbers, readings
+from bdlrun.data.own.table.table import Table
+from bdlrun.errors import UsageError
+from bdlrun.preprocessing.columns import (
+    CategoryInput,
+    DateInput,
+    Kind,
+    NumberInput,
+    label_key,
+    tidy,
+)
 from bdlrun.settings import TableSettings
 
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(?:.*[ _.-])?(?:id|uid|key|idx|no\.?|nr\.?)|index|row|row.?(?:number|num)|#|unnamed: \d+)"
     r"|.*[a-z](?:Id|ID)"
 )
-_ZERO_PADDED = re.compile(r"0\d+")
-_NUMBER_INSIDE = re.compile(r"[<>~≈]? ?\W?-?\d[\d.,]* ?\D{0,12}|[A-Z]{3} -?\d[\d.,]*")
+# Under a name with one of these words, a number such as 20240131 is a date.
+_DATE_WORDS = frozenset(("date", "day", "datetime", "dt"))
+# A number that is written badly, such as <5, 12sqm or EUR 30.
+_NEARLY_A_NUMBER = re.compile(r"[<>~≈]? ?\W?-?\d[\d.,]* ?\D{0,12}|[A-Z]{3} -?\d[\d.,]*")
+# A label such as "1. Male", which would otherwise be a number with a unit.
 _NUMBERED_LABEL = re.compile(r"\d+\. +[^\W\d].*")
-# Case is all that tells the genotypes AaBb and AAbb apart, or a column's only labels X and x.
+# Only their case tells the genotypes AaBb and AAbb apart.
 _DOUBLED_LETTERS = re.compile(r"(?:([a-z])\1[/ ]?)+")
-_SHARE_OF_A_SPELLING_IN_USE = 0.05
-# Up to this many words among numbers may be spellings of a missing value.
-_FEW_WORDS = 3
+# A spelling with a smaller fraction of its label's rows is taken for a typing error.
+_FRACTION_OF_A_MEANT_SPELLING = 0.05
 # Up to this many labels such as 1st and 2nd are categories rather than badly written numbers.
 _FEW_LABELS = 20
-_DISTINCT_SHARE_OF_IDENTIFIERS = 0.9
+# A column in which this fraction of the cells differ can name the rows, but not describe them.
+_DISTINCT_FRACTION_OF_IDENTIFIERS = 0.9
+# Parsing dates is slow, so about this many evenly spread cells decide whether a column has them.
 _CELLS_TO_JUDGE_DATES = 200
-_LISTS = "dataset.categories or dataset.ignore"
+
+# The reasons to leave a column out that the user has asked for, or that the split demands.
+_IGNORED = "named in dataset.ignore"
+_GROUPS = "it names the groups, which are new in the rows that are set aside"
+_WEIGHTS = "it holds the rows' weights"
+_NOT_THE_TEXT = "the model takes only the text"
 
 
-def number_kind(column: Column) -> Kind:
-    units = Counter(found.unit for cell in column.cells if (found := readings(cell)))
-    return NumberInput(column.name, next((unit for unit, _ in units.most_common() if unit), ""))
+def select_columns(
+    table: Table, cells: pd.DataFrame, settings: TableSettings, group: pd.Series | None
+) -> tuple[list[Kind], list[Kind], list[str]]:
+    """Returns the kinds of the targets and of the inputs, and notes on the columns left out.
+
+    A kind describes the file and not a split of it, so all rows decide it.
+    """
+    columns, roles = columns_of(cells), _roles(table, settings)
+    exact = {table.position(name, "dataset.exact_labels names") for name in settings.exact_labels}
+
+    def judge(position: int) -> Kind | str:
+        if group is not None and table.names[position] == group.name and position not in roles:
+            return _GROUPS
+        return _kind_for_role(columns[position], roles.get(position), position in exact, settings)
+
+    targets = [position for position, role in roles.items() if role == "target"]
+    positions = targets + [i for i, name in enumerate(table.names) if name and i not in targets]
+    kinds: list[Kind] = []
+    left_out = defaultdict(list)
+    for position, verdict in zip(positions, map_columns(judge, positions), strict=True):
+        if isinstance(verdict, str):
+            left_out[verdict].append(quoted(table.names[position]))
+        else:
+            kinds.append(verdict)
+    notes = {why: f"Left out {listed(names, 30)}: {why}." for why, names in left_out.items()}
+    if judged := [why for why in notes if why not in (_IGNORED, _GROUPS, _WEIGHTS, _NOT_THE_TEXT)]:
+        notes[judged[-1]] += " dataset.numbers or dataset.categories keeps a column."
+    inputs = kinds[len(targets) :]
+    if not inputs:
+        problem = f"{table.source} has no column left to predict from: add one."
+        raise UsageError(" ".join([problem, *notes.values()]))
+    is_first_an_input = 0 not in roles and inputs[0].name == table.names[0]
+    if settings.split == "auto" and is_first_an_input and len(inputs) > 1:
+        ask_about_row_numbers(columns[0], columns[targets[0]])
+    return kinds[: len(targets)], inputs, list(notes.values())
 
 
-def label_kind(column: Column) -> Kind:
-    """Labels are exact if they are codes, and two that differ only in case are both in use."""
-    spellings, labels = Counter(map(tidy, column.cells)), Counter(map(key, column.cells))
-    in_use = Counter(
-        key(spelling)
-        for spelling, count in spellings.items()
-        if count > max(1, _SHARE_OF_A_SPELLING_IN_USE * labels[key(spelling)])
+def _roles(table: Table, settings: TableSettings) -> dict[int, str]:
+    """Returns the key of the settings that names each column, by the column's position."""
+    roles = {table.position(name, "dataset.target names"): "target" for name in settings.targets}
+    names_by_role = {
+        "ignore": settings.ignore,
+        "categories": settings.categories,
+        "numbers": settings.numbers,
+        "weight": [settings.weight] if settings.weight else [],
+        "text": [settings.text] if settings.text else [],
+    }
+    for role, names in names_by_role.items():
+        for name in names:
+            for position in table.positions(name, f"dataset.{role} names"):
+                if roles.setdefault(position, role) != role:
+                    raise UsageError(
+                        f"Column {quoted(name)} is in both dataset.{roles[position]} and "
+                        f"dataset.{role}. Remove it from one."
+                    )
+    return roles
+
+
+def _kind_for_role(
+    column: pd.Series, role: str | None, is_exact: bool, settings: TableSettings
+) -> Kind | str:
+    """Returns the column's kind, or the reason to leave it out."""
+    if role == "target":
+        if settings.task == "regression":
+            return number_kind(column)
+        if settings.task == "auto" and not is_exact:
+            return _number_or_label_kind(column, settings, is_target=True)
+        return _label_kind(column, is_exact)
+    if role in ("ignore", "weight"):
+        return _IGNORED if role == "ignore" else _WEIGHTS
+    if settings.text:
+        return _label_kind(column, is_exact=True) if role == "text" else _NOT_THE_TEXT
+    if role == "numbers":
+        dates = None if settings.dates == "ignore" else date_kind(column, settings)
+        return replace(dates, cycles=[]) if dates else number_kind(column)
+    if role == "categories" or is_exact:
+        missing = missing_keys(column.name, settings.missing, among_numbers=False)
+        labels = set(map(label_key, cell_counts(column))) - missing
+        remedy = "Move it to dataset.ignore, merge its rare labels"
+        check_label_count(column, labels, settings.max_categories, remedy)
+        return _label_kind(column, is_exact)
+    return _input_kind(column, settings)
+
+
+def _input_kind(column: pd.Series, settings: TableSettings) -> Kind | str:
+    """Judges an input of which the user has said nothing."""
+    if settings.dates != "ignore" and (dates := date_kind(column, settings)):
+        return dates
+    is_named_like_id = _IDENTIFIER_NAME.fullmatch(column.name)
+    if not is_named_like_id and _holds_plain_numbers(column, settings):
+        return NumberInput(column.name)
+    present = _present_cells(column, settings, among_numbers=False)
+    if not (rows := sum(present.values())):
+        return "it is empty"
+    moments = {cell: count for cell, count in present.items() if looks_like_date_or_time(cell)}
+    if settings.dates == "ignore" and 2 * sum(moments.values()) > rows:
+        return "it holds dates or times"
+    if 2 * sum(count for cell, count in moments.items() if ":" in str(cell)) > rows:
+        return "it holds times without dates"
+    labels = len(set(map(label_key, present)))
+    are_unique = labels > 1 and labels >= _DISTINCT_FRACTION_OF_IDENTIFIERS * rows
+    if are_unique and is_named_like_id and not any(map(_has_fraction, present)):
+        return "it is an identifier"
+    kind = _number_or_label_kind(column, settings, is_target=False)
+    if isinstance(kind, NumberInput):
+        _ask_about_leading_zeros(column, labels <= settings.max_categories)
+    elif isinstance(kind, CategoryInput):
+        if are_unique:
+            return "nearly all its texts differ"
+        if labels > settings.max_categories:
+            return f"it has more than {settings.max_categories:,} labels (dataset.max_categories)"
+        if labels == 1 and rows == len(column) and not kind.is_exact:
+            return "it has the same text in every row"
+    return kind
+
+
+def _ask_about_leading_zeros(column: pd.Series, could_be_categories: bool) -> None:
+    texts = text_cells(column)
+    if len(padded := texts[texts.str.fullmatch(r"0\d+")]):
+        raise UndecidedError(
+            f"Column {named(column)} has {first_cell(padded)}, whose leading zero suggests a code. "
+            "Add the column to dataset.numbers, dataset.categories or dataset.ignore.",
+            ("categories" if could_be_categories else "ignore", [column.name]),
+        )
+
+
+def _number_or_label_kind(
+    column: pd.Series, settings: TableSettings, is_target: bool
+) -> Kind | str:
+    """Numbers if every cell is one. A few stray words among numbers are an error, never labels."""
+    if _holds_plain_numbers(column, settings):
+        return NumberInput(column.name)
+    counts = _present_cells(column, settings, among_numbers=True)
+    numbers = {cell: found for cell in counts if (found := readings(cell))}
+    if numbers and all(_NUMBERED_LABEL.fullmatch(str(cell)) for cell in numbers):
+        return _label_kind(column)
+    units = {found.unit for found in numbers.values()} - {""}
+    odd = [
+        cell for cell in counts if cell not in numbers or (len(units) > 1 and numbers[cell].unit)
+    ]
+    if not odd:
+        return NumberInput(column.name, next(iter(units), ""))
+
+    rows, are_many = sum(counts.values()), len(counts) > _FEW_LABELS
+    odd_rows = sum(counts[cell] for cell in odd)
+    words = [cell for cell in odd if not _NEARLY_A_NUMBER.fullmatch(str(cell))]
+    are_mostly_nearly_numbers = are_many and 2 * sum(counts[word] for word in words) < rows
+    if 2 * odd_rows > rows and not are_mostly_nearly_numbers:
+        return _label_kind(column)
+    has_codes = are_many and len(words) > max(FEW_WORDS, len(counts) / 10)
+    if has_codes and not is_target and not any(map(_has_fraction, counts)):
+        return "it holds codes, with and without letters"
+
+    choice: Choice = ("task", "classification") if is_target else ("categories", [column.name])
+    if are_many:
+        are_few = len(odd) <= FEW_WORDS
+        choice = ("missing", list(map(str, odd))) if are_few else ("ignore", [column.name])
+    if is_target:
+        last_remedy = "set dataset.task=classification"
+    else:
+        last_remedy = "the column to dataset.categories or dataset.ignore"
+    raise UndecidedError(
+        f"Column {named(column)} seems to hold numbers, but has "
+        f"{first_cell(column[column == odd[0]])} (cells like it: {odd_rows:,}). Write plain "
+        "numbers in one unit, without rows of units or totals; or add the text to "
+        f"dataset.missing; or {last_remedy}.",
+        choice,
     )
-    is_exact = any(
-        _DOUBLED_LETTERS.fullmatch(label) or (len(labels) == 1 and len(label) <= 2)
-        for label, count in in_use.items()
-        if count > 1 and label.isalpha()
+
+
+def number_kind(column: pd.Series) -> NumberInput:
+    """Takes the column for numbers, in the unit that most of its cells with a unit have."""
+    units: Counter[str] = Counter()
+    for cell, count in cell_counts(column[np.isnan(plain_numbers(column))]).items():
+        if (found := readings(cell)) and found.unit:
+            units[found.unit] += count
+    return NumberInput(column.name, max(units, key=units.__getitem__, default=""))
+
+
+def _label_kind(column: pd.Series, is_exact: bool = False) -> CategoryInput:
+    return CategoryInput(column.name, is_exact=is_exact or _is_case_meant(column))
+
+
+def _is_case_meant(column: pd.Series) -> bool:
+    """Whether two common spellings differ only in case, and are codes such as Aa or X."""
+    spellings_by_label: dict[str, Counter[str]] = defaultdict(Counter)
+    for cell, count in cell_counts(column).items():
+        spellings_by_label[label_key(cell)][tidy(cell)] += count
+    for label, spellings in spellings_by_label.items():
+        is_lone_and_short = len(spellings_by_label) == 1 and len(label) <= 2
+        if label.isalpha() and (is_lone_and_short or _DOUBLED_LETTERS.fullmatch(label)):
+            least = max(1, _FRACTION_OF_A_MEANT_SPELLING * spellings.total())
+            if sum(count > least for count in spellings.values()) > 1:
+                return True
+    return False
+
+
+def date_kind(column: pd.Series, settings: TableSettings) -> DateInput | None:
+    """Returns None unless most of the column's cells are dates."""
+    takes_numbers = not _DATE_WORDS.isdisjoint(name_words(column.name))
+    sample = column.iloc[:: max(1, len(column) // _CELLS_TO_JUDGE_DATES)]
+    # In a column that is nearly empty, the sample may have missed all values.
+    counts = _present_cells(sample, settings, True) or _present_cells(column, settings, True)
+    candidates = [cell for cell in counts if takes_numbers or not is_plain_number(cell)]
+    are_dates = ~np.isnan(date_readings(candidates)).all(axis=1)
+    dates = sum(
+        counts[cell] for cell, is_date in zip(candidates, are_dates, strict=True) if is_date
     )
-    return CategoryInput(column.name, is_exact=is_exact)
-
-
-def date_kind(column: Column, settings: TableSettings) -> DateInput | None:
-    """If most of its cells are dates. A number such as 20240131 is one only under a date's name."""
-    missing = missing_keys(missing_in(column.name, settings.missing), among_numbers=True)
-    spread = column.cells[:: max(1, len(column.cells) // _CELLS_TO_JUDGE_DATES)]
-    some = [cell for cell in spread if key(cell) not in missing]
-    if not some:  # a column that is nearly empty
-        some = [cell for cell in column.cells if key(cell) not in missing]
-    takes_numbers = not {"date", "day", "datetime", "dt"}.isdisjoint(name_words(column.name))
-    dates = [cell for cell in some if takes_numbers or not is_plain_number(cell)]
-    if 2 * sum(bool(date_readings(cell)) for cell in dates) <= len(some):
+    if 2 * dates <= sum(counts.values()):
         return None
     preferred = "" if settings.dates in ("auto", "ignore") else settings.dates
     return DateInput(column.name, order=date_order([column], preferred, "Add {}."))
 
 
 def name_words(name: str) -> list[str]:
-    """In lower case: PatientID, patient_id and "Patient ID" have the same."""
+    """Splits a column's name in lower case: PatientID, patient_id and "Patient ID" are alike."""
     return re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def detect_kind(column: Column, settings: TableSettings, is_target: bool) -> Kind | str:
-    """Numbers if every cell is one. A few stray words among numbers are an error, never labels."""
-    missing = missing_keys(missing_in(column.name, settings.missing), among_numbers=True)
-    cells = {
-        cell: count for cell, count in Counter(column.cells).items() if key(cell) not in missing
-    }
-    found = {cell: readings(cell) for cell in cells}
-    numeric = [str(cell) for cell, reading in found.items() if reading]
-    if numeric and all(map(_NUMBERED_LABEL.fullmatch, numeric)):
-        return label_kind(column)
-    units = {reading.unit for reading in found.values() if reading} - {""}
-    odd = [
-        cell for cell, reading in found.items() if not reading or (len(units) > 1 and reading.unit)
-    ]
-    if not odd:
-        return NumberInput(column.name, next(iter(units), ""))
-    total, are_many = sum(cells.values()), len(cells) > _FEW_LABELS
-    numbers = total - sum(cells[cell] for cell in odd)
-    nearly = {cell for cell in odd if _NUMBER_INSIDE.fullmatch(str(cell))}
-    are_mostly_nearly = are_many and 2 * (numbers + sum(cells[cell] for cell in nearly)) > total
-    if 2 * numbers < total and not are_mostly_nearly:
-        return label_kind(column)
-    has_codes = are_many and len(odd) - len(nearly) > max(_FEW_WORDS, len(cells) / 10)
-    if has_codes and not is_target and not any(map(_is_fraction, cells)):
-        return "it holds codes, with and without letters"
-    choice: Choice = ("task", "classification") if is_target else ("categories", [column.name])
-    if are_many:
-        words = list(map(str, odd))
-        choice = ("missing", words) if len(words) <= _FEW_WORDS else ("ignore", [column.name])
-    raise UndecidedError(
-        f"Column {column} seems to hold numbers, but has "
-        f"{column.describe(column.cells.index(odd[0]))} (cells like it: {total - numbers:,}). "
-        "Write plain numbers in one unit, without rows of units or totals; or add the text to "
-        "dataset.missing; or "
-        + ("set dataset.task=classification." if is_target else f"the column to {_LISTS}."),
-        choice,
-    )
+def _holds_plain_numbers(column: pd.Series, settings: TableSettings) -> bool:
+    """Whether some cells are plain numbers and the rest are missing. It is the common case."""
+    others = column[np.isnan(plain_numbers(column))]
+    missing = missing_keys(column.name, settings.missing, among_numbers=True)
+    return others.empty or (len(others) < len(column) and bool(is_among(others, missing).all()))
 
 
-def input_kind(column: Column, settings: TableSettings) -> Kind | str:
-    """The kind, or why the column is left out."""
-    if settings.dates != "ignore" and (dated := date_kind(column, settings)):
-        return dated
-    missing = missing_keys(missing_in(column.name, settings.missing), among_numbers=False)
-    others = [cell for cell in column.cells if not is_plain_number(cell)]
-    is_plain = len(others) < len(column.cells) and all(key(cell) in missing for cell in others)
-    if is_plain and not _IDENTIFIER_NAME.fullmatch(column.name):
-        return NumberInput(column.name)
-    present = [cell for cell in column.cells if key(cell) not in missing]
-    if not present:
-        return "it is empty"
-    distinct = len(set(map(key, present)))
-    are_unique = distinct >= _DISTINCT_SHARE_OF_IDENTIFIERS * len(present) and distinct > 1
-    dates = [cell for cell in present if is_date(cell)]
-    if settings.dates == "ignore" and 2 * len(dates) > len(present):
-        return "it holds dates or times"
-    if 2 * sum(":" in str(cell) for cell in dates) > len(present):
-        return "it holds times without dates"
-    if (
-        are_unique
-        and _IDENTIFIER_NAME.fullmatch(column.name)
-        and not any(map(_is_fraction, present))
-    ):
-        return "it is an identifier"
-    kind, are_too_many = detect_kind(column, settings, False), distinct > settings.max_categories
-    if isinstance(kind, str):
-        return kind
-    if isinstance(kind, NumberInput):
-        if padded := [
-            i for i, cell in enumerate(column.cells) if _ZERO_PADDED.fullmatch(str(cell))
-        ]:
-            raise UndecidedError(
-                f"Column {column} has {column.describe(padded[0])}, whose leading zero suggests a "
-                f"code. Add the column to dataset.numbers, {_LISTS}.",
-                ("ignore" if are_too_many else "categories", [column.name]),
-            )
-    elif are_unique:
-        return "nearly all its texts differ"
-    elif are_too_many:
-        return f"it has more than {settings.max_categories:,} labels (dataset.max_categories)"
-    elif distinct == 1 and len(present) == len(column.cells) and not kind.is_exact:
-        return "it has the same text in every row"
-    return kind
+def _present_cells(
+    column: pd.Series, settings: TableSettings, among_numbers: bool
+) -> dict[Cell, int]:
+    """Counts the rows of each cell that is not missing."""
+    missing = missing_keys(column.name, settings.missing, among_numbers)
+    return {cell: n for cell, n in cell_counts(column).items() if label_key(cell) not in missing}
 
 
-def check_label_count(column: Column, labels: set[str], most: int, remedy: str) -> None:
-    if len(labels) > most:
-        raise UndecidedError(
-            f"Column {column} has {len(labels):,} different labels "
-            f"({listed(map(quoted, sorted(labels)), 3)}), and the limit is {most:,}. {remedy}, "
-            "or raise dataset.max_categories.",
-            ("max_categories", len(labels)),
-        )
-
-
-def _is_fraction(cell: Cell) -> bool:
+def _has_fraction(cell: Cell) -> bool:
     found = readings(cell)
-    return found is not None and any(value % 1 for value in found[:2] if isinstance(value, float))
+    return found is not None and any(value % 1 for value in (found.point, found.comma) if value)

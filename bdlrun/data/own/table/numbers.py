@@ -1,37 +1,55 @@
-"""Numbers as people write them."""
+"""Parses numbers as people write them, with either decimal mark, grouped digits and units."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from bdlrun.data.own.table.cells import Cell, Column, key, quoted
+from bdlrun.data.own.table.cells import (
+    TEXT,
+    Cell,
+    first_cell,
+    is_among,
+    is_text,
+    map_cells,
+    named,
+    quoted,
+    text_cells,
+)
 from bdlrun.data.own.table.decisions import UndecidedError
+from bdlrun.preprocessing.columns import label_key
 
-CURRENCIES = "$€£¥₹"
+# A network computes in float32, where anything larger is infinite.
 LARGEST = float(np.finfo(np.float32).max)
-# What programs write. Nearly all cells are like this, so it has short cuts.
-_PLAIN = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?")
+MARKS = ("point", "comma")
+
+_CURRENCIES = "$€£¥₹"
+# A number as programs write it. Nearly all cells are like this, and are parsed a column at a time.
+_PLAIN = re.compile(r"-?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
+# The only plain numbers with a point that a decimal comma also fits, as in 1.234.
 _GROUPED_BY_A_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
-_WITH_POINT = re.compile(
+# Digits with a decimal point. They may be grouped in threes, or as in India: 12,34,567.
+_DIGITS = re.compile(
     r"(?:(?:\d+|[1-9]\d{0,2}([, '\u2019])\d{3}(?:\1\d{3})*|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d*)?"
     r"|\.\d+)(?:[eE][-+]?\d+)?"
 )
 _DECORATED = re.compile(
-    rf"(?P<sign>[-+]?)(?:(?P<currency>[{CURRENCIES}]) ?(?P<late_sign>-?))?"
+    rf"(?P<sign>[-+]?)(?:(?P<currency>[{_CURRENCIES}]) ?(?P<late_sign>-?))?"
     r"(?P<digits>[.,]?\d(?:[\d., '\u2019]*\d)?\.?(?:[eE][-+]?\d+)?)"
-    rf"(?P<unit> ?[%{CURRENCIES}]| ?°[CF]?| [^\W\d]\S{{0,11}})?"
+    rf"(?P<unit> ?[%{_CURRENCIES}]| ?°[CF]?| [^\W\d]\S{{0,11}})?"
 )
 _SWAP_MARKS = str.maketrans(",.", ".,")
-_GROUPING = dict.fromkeys(map(ord, ", '\u2019"))
+_DROP_GROUPING = dict.fromkeys(map(ord, ", '\u2019"))
+# The signs that are each decimal mark, in their ordinary and their full-width form.
+_SIGNS_OF_MARK = {"point": "[.\uff0e]", "comma": "[,\uff0c]"}
 
 
 class Readings(NamedTuple):
-    """A cell's value under each decimal mark, or None where that mark does not fit."""
+    """A cell's value under each decimal mark. It is None where that mark does not fit."""
 
     point: float | None
     comma: float | None
@@ -39,89 +57,121 @@ class Readings(NamedTuple):
 
 
 def is_plain_number(cell: Cell) -> bool:
-    return not isinstance(cell, str) or _PLAIN.fullmatch(cell) is not None
+    return _PLAIN.fullmatch(cell) is not None if isinstance(cell, str) else not math.isnan(cell)
 
 
 def readings(cell: Cell) -> Readings | None:
+    """Parses one cell, and returns None if it is no number."""
     if not isinstance(cell, str):
-        return Readings(float(cell), float(cell))
+        return None if math.isnan(cell) else Readings(float(cell), float(cell))
     if _PLAIN.fullmatch(cell):
-        is_whole = "." not in cell or _GROUPED_BY_A_POINT.fullmatch(cell)
-        return Readings(float(cell), float(cell.replace(".", "")) if is_whole else None)
-    if key(cell).lstrip("+-") in ("inf", "infinity", "∞"):
+        fits_comma = "." not in cell or _GROUPED_BY_A_POINT.fullmatch(cell)
+        return Readings(float(cell), float(cell.replace(".", "")) if fits_comma else None)
+    if label_key(cell).lstrip("+-") in ("inf", "infinity", "∞"):
         return Readings(math.inf, math.inf)
-    # Not NFKC throughout, which would turn 10² into 102.
-    text = "".join(map(_plain_character, cell))
-    in_brackets = text.startswith("(") and text.endswith(")")
-    parts = _DECORATED.fullmatch(text[1:-1] if in_brackets else text)
+    text = cell if cell.isascii() else "".join(map(_ordinary_character, cell))
+    # Accountants put a negative number in brackets.
+    is_in_brackets = text.startswith("(") and text.endswith(")")
+    parts = _DECORATED.fullmatch(text[1:-1] if is_in_brackets else text)
     if parts is None or (parts["currency"] and parts["unit"]):
         return None
-    signs = parts["sign"] + (parts["late_sign"] or "") + ("-" if in_brackets else "")
-    if len(signs) > 1:
+    sign = parts["sign"] + (parts["late_sign"] or "") + ("-" if is_in_brackets else "")
+    if len(sign) > 1:
         return None
     unit = (parts["currency"] or parts["unit"] or "").strip()
-    digits = parts["digits"]
-    point, comma = (
-        _value(spelling, signs, unit) for spelling in (digits, digits.translate(_SWAP_MARKS))
-    )
+    point = _value(sign, parts["digits"], unit)
+    comma = _value(sign, parts["digits"].translate(_SWAP_MARKS), unit)
     return None if point is None and comma is None else Readings(point, comma, unit)
 
 
-def _plain_character(character: str) -> str:
+def _ordinary_character(character: str) -> str:
+    # Normalising every character would turn 10² into 102.
     if character.isspace() or unicodedata.east_asian_width(character) == "F":
         return unicodedata.normalize("NFKC", character)
     return "-" if character in "\u2212\u2013" else character
 
 
-def _value(digits: str, sign: str, unit: str) -> float | None:
-    if not _WITH_POINT.fullmatch(digits):
+def _value(sign: str, digits: str, unit: str) -> float | None:
+    if not _DIGITS.fullmatch(digits):
         return None
-    value = float(sign + digits.translate(_GROUPING))
+    value = float(sign + digits.translate(_DROP_GROUPING))
     return value / 100 if unit == "%" else value
 
 
-def read_numbers(column: Column, mark: str, unit: str, missing: Collection[str]) -> np.ndarray:
-    """Float64 values, NaN where they are missing."""
-    # A code such as -999 stands for a missing value however many decimals it is written with.
-    codes = [
-        getattr(found, mark) or found.point or found.comma or 0
-        for found in map(readings, missing)
-        if found
-    ]
-    texts = column.cells if mark == "point" else list(map(_with_point, column.cells))
-    values = np.full(len(texts), np.nan) if unit else _plain_values(texts)
-    for index in np.flatnonzero(~(np.abs(values) <= LARGEST)).tolist():
-        cell = column.cells[index]
+def plain_numbers(column: pd.Series, mark: str = "point") -> np.ndarray:
+    """Returns the values of real and plainly written numbers, and NaN for all other cells."""
+    if column.dtype != TEXT:
+        are_texts = is_text(column)
+        values = np.where(are_texts, np.nan, column.to_numpy()).astype(float)
+        if are_texts.any():
+            values[are_texts] = plain_numbers(text_cells(column), mark)
+        return values
+    if mark == "comma":
+        # A point then groups thousands, which is not plain.
+        column = column.str.replace(".", "?", regex=False).str.replace(",", ".", regex=False)
+    plain = column.where(column.str.fullmatch(_PLAIN.pattern))
+    return plain.astype("float64[pyarrow]").to_numpy(float, copy=True, na_value=np.nan)
+
+
+def read_numbers(column: pd.Series, mark: str, unit: str, missing: Collection[str]) -> np.ndarray:
+    """Returns float64 values, with NaN where a cell's key is in `missing`. Refuses other words."""
+
+    def parse(cell: Cell) -> float:
         found = readings(cell)
-        expected = _shortfall(found, mark, unit, isinstance(cell, str))
-        values[index] = np.nan if expected else getattr(found, mark)
-        if expected and key(cell) not in missing:
+        return np.nan if _expected_instead(cell, found, mark, unit) else getattr(found, mark)
+
+    values = np.full(len(column), np.nan) if unit else plain_numbers(column, mark)
+    if (needs_parser := ~(np.abs(values) <= LARGEST)).any():
+        values[needs_parser] = map_cells(parse, column[needs_parser], float)
+        unparsed = column[np.isnan(values)]
+        if len(faulty := unparsed[~is_among(unparsed, missing)]):
+            expected = _expected_instead(faulty.iloc[0], readings(faulty.iloc[0]), mark, unit)
+            alternative = "empty it if the value is missing" if missing else "remove its column"
             raise UndecidedError(
-                f"Column {column} has {column.describe(index)}, where {expected} belongs. "
-                "Correct the cell, or "
-                + ("empty it if the value is missing." if missing else "remove its column."),
+                f"Column {named(column)} has {first_cell(faulty)}, where {expected} belongs. "
+                f"Correct the cell, or {alternative}.",
                 ("ignore", [column.name]),
             )
-    return np.where(np.isin(values, codes), np.nan, values)
+    # A code such as -999 stands for a missing value however many decimals it is written with.
+    codes = filter(None, map(readings, missing))
+    values[np.isin(values, [getattr(c, mark) or c.point or c.comma or 0 for c in codes])] = np.nan
+    return values
 
 
-def _plain_values(cells: Sequence[Cell]) -> np.ndarray:
-    """NaN for the cells that need a closer look."""
-    with suppress(ValueError):
-        if "_" not in "".join(cell for cell in cells if isinstance(cell, str)):  # as in 1_000
-            return np.array(cells, float)
-    return np.array([float(cell) if is_plain_number(cell) else np.nan for cell in cells])
-
-
-def _with_point(cell: Cell) -> Cell:
-    return cell.translate(_SWAP_MARKS) if isinstance(cell, str) else cell
-
-
-def _shortfall(found: Readings | None, mark: str, unit: str, is_text: bool) -> str:
-    """What belongs in the cell's place, or nothing if it is fine."""
-    if found is None or getattr(found, mark) is None:
-        return "a number" if found is None else f"a number with a decimal {mark}"
-    # A bare 45 among percentages or kilometres could be on another scale. Among prices, not.
-    if is_text and found.unit != unit and (found.unit or unit not in CURRENCIES):
+def _expected_instead(cell: Cell, found: Readings | None, mark: str, unit: str) -> str:
+    """Says what belongs in the place of a faulty cell. For a good one it returns ""."""
+    if found is None:
+        return "a number"
+    if getattr(found, mark) is None:
+        return f"a number with a decimal {mark}"
+    # A bare 45 among percentages or kilometres could be on another scale, but not among prices.
+    if isinstance(cell, str) and found.unit != unit and (found.unit or unit not in _CURRENCIES):
         return f"a number in {quoted(unit)}" if unit else "a number without a unit"
     return f"a finite number below {LARGEST:.0e}" if abs(getattr(found, mark)) > LARGEST else ""
+
+
+def add_mark_clues(
+    clues: dict[str, pd.Series], column: pd.Series, missing: Collection[str]
+) -> None:
+    """Adds to `clues` what these cells show about their column's decimal mark.
+
+    Under "point" and "comma" goes the first cell that needs that mark. Under "." and "," goes the
+    first that both marks fit, as they do 1.234 and 1,234.
+    """
+    texts = text_cells(column)
+    for mark, signs in _SIGNS_OF_MARK.items():
+        if mark in clues or texts.empty:
+            continue
+        with_sign = texts[texts.str.contains(signs)]
+        for position, cell in enumerate(with_sign.to_numpy(object)):
+            found = readings(cell)
+            if found is None or found.point == found.comma:
+                continue
+            if found.point is None or found.comma is None:
+                clue = "comma" if found.point is None else "point"
+            else:
+                clue = "," if "," in cell else "."
+            if clue not in clues and label_key(cell) not in missing:
+                clues[clue] = with_sign.take([position])
+            if mark in clues:
+                break

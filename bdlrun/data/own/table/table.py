@@ -1,53 +1,64 @@
-"""Named columns over rows that can be read again and again, a block at a time."""
+"""Opens a file of any format as a `Table`: for training, for `predict` and for scoring."""
 
 import difflib
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from bdlrun.core.wording import counted, listed
-from bdlrun.data.own.table.cells import Column, Rows, frame_rows, key, quoted, tidy
-from bdlrun.data.own.table.options import FileOptions
+from bdlrun.data.own.table import formats, sniffing
+from bdlrun.data.own.table.cells import (
+    Blocks,
+    Row,
+    blocks_of_frame,
+    blocks_of_rows,
+    filled_width,
+    quoted,
+)
+from bdlrun.data.own.table.formats import FileOptions
+from bdlrun.data.own.table.numbers import readings
+from bdlrun.data.own.table.sniffing import Header, usual_width
+from bdlrun.data.own.table.workbooks import Workbook
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.columns import as_text, label_key, tidy
 
 
 @dataclass
 class Table:
+    """Named columns over rows that can be read again and again, a block at a time."""
+
+    # What messages call the table.
     source: str
-    # Empty where a column has no name.
+    # A column without a name has an empty one.
     names: list[str]
-    # Each row is at least as wide as `names`, and none is blank.
-    rows: Rows
+    read_blocks: Blocks
     options: FileOptions
     # How the file was read. What only the rows show is added once they have all been read.
     notes: list[str] = field(default_factory=list)
-    # Whether 1.234 is a fraction unless another cell says otherwise.
+    # Whether 1.234 has a decimal point unless another cell says otherwise.
     prefers_points: bool = True
     # Whether the file has no header, so that the names are 1, 2, 3.
     is_numbered: bool = False
     # What to do if the names are not the ones that the user expects.
     advice: str = "Correct the name."
-    # For text: all rows in one step, if they hold nothing but plain numbers. It is told
-    # whether they have decimal commas.
-    plain: Callable[[bool], np.ndarray] | None = None
+    # Reads a text file of nothing but plain numbers in one step, given their decimal mark.
+    load_numbers: Callable[[str], np.ndarray] | None = None
 
-    def positions(self, name: str, purpose: str) -> list[int]:
-        """Of the columns with this very name, else of those that differ in case or spaces."""
-        found = [i for i, own in enumerate(self.names) if own and own == tidy(name)]
-        found = found or [i for i, own in enumerate(self.names) if own and key(own) == key(name)]
-        if not found:
-            names = [own for own in self.names if own]
-            close = difflib.get_close_matches(name, names, n=1)
-            hint = f"Did you mean {quoted(close[0])}? " if close else ""
-            raise UsageError(
-                f"{self.source} has no column {quoted(name)}, which {purpose}. {hint}Its columns "
-                f"are {listed(map(quoted, names), 30)}. {self.advice}"
-            )
-        return found
+    def blocks(self, size: int) -> Iterator[pd.DataFrame]:
+        """Gives frames of cells, without the blank rows."""
+        for cells in self.read_blocks(size):
+            cells.columns = pd.Index(self.names, object)
+            cells.index.name = self.source
+            yield cells
+
+    def column(self, cells: pd.DataFrame, name: str, purpose: str) -> pd.Series:
+        return cells.iloc[:, self.position(name, purpose)]
 
     def position(self, name: str, purpose: str) -> int:
         first, *others = self.positions(name, purpose)
@@ -58,21 +69,35 @@ class Table:
             )
         return first
 
-    def blocks(self, size: int | None) -> Iterator[list[Column]]:
-        rows = self.rows()
-        while block := list(islice(rows, size)):
-            numbers = [number for number, _ in block]
-            columns = zip(*(cells for _, cells in block), strict=False)
-            yield [
-                Column(name, cells, numbers, self.source)
-                for name, cells in zip(self.names, columns, strict=False)
-            ]
+    def positions(self, name: str, purpose: str) -> list[int]:
+        """Finds the columns with this very name, or else those that differ in case or spacing.
+
+        If there is none, the message says that it lacks the column "which {purpose}".
+        """
+        if alike := self._positions_by_key.get(label_key(name)):
+            return [position for position in alike if self.names[position] == tidy(name)] or alike
+        names = list(filter(None, self.names))
+        close = difflib.get_close_matches(name, names, n=1)
+        hint = f"Did you mean {quoted(close[0])}? " if close else ""
+        raise UsageError(
+            f"{self.source} has no column {quoted(name)}, which {purpose}. {hint}Its columns "
+            f"are {listed(map(quoted, names), 30)}. {self.advice}"
+        )
+
+    @cached_property
+    def _positions_by_key(self) -> dict[str, list[int]]:
+        positions = defaultdict(list)
+        for position, name in enumerate(self.names):
+            if name:
+                positions[label_key(name)].append(position)
+        return positions
 
     def in_order(self, layouts: Sequence[Sequence[str]]) -> "Table":
-        """Under the numbers of a training file without a header, if `layouts` are given."""
+        """Gives the columns the numbers of a training file without a header, if there was one."""
         if not layouts:
             return self
-        by_width, width = {len(names): names for names in layouts}, sum(map(bool, self.names))
+        by_width = {len(names): names for names in layouts}
+        width = sum(map(bool, self.names))
         if width not in by_width:
             raise UsageError(
                 f"{self.source} has {counted(width, 'column')}. The training file had no header, "
@@ -80,13 +105,186 @@ class Table:
                 f"{'; or '.join(listed(names, 30) for names in by_width.values())}."
             )
         self.notes.append(f"Taken in order as the training columns {listed(by_width[width], 30)}.")
-        names = iter(by_width[width])
-        return replace(self, names=[own and next(names) for own in self.names])
+        numbers = iter(by_width[width])
+        return replace(self, names=[name and next(numbers) for name in self.names])
 
 
-def table_of_frame(frame: Any) -> Table:
-    """A pandas data frame, its rows counted from 0."""
-    names = [tidy(str(name)) for name in frame.columns]
-    return Table(
-        "the data frame", names, partial(frame_rows, frame, 0), FileOptions(spelling='{}="{}"')
-    )
+def table_of_frame(frame: pd.DataFrame) -> Table:
+    """Wraps a user's data frame, whose rows are counted from 0."""
+    blocks = partial(blocks_of_frame, frame, 0)
+    return Table("the data frame", _names(frame), blocks, FileOptions(syntax='{}="{}"'))
+
+
+def open_table(path: Path, wanted: Collection[str], options: FileOptions) -> Table:
+    """`wanted` are names of columns. They show the right sheet, separator and header."""
+    form = formats.file_format(path)
+    if form == "text":
+        return _open_text(path, wanted, options)
+    if form in ("xlsx", "xls", "ods"):
+        return _open_sheet(Workbook(path, is_xlsx=form == "xlsx"), wanted, options)
+    if form == "LIBSVM":
+        names, blocks = formats.read_libsvm(path, wanted)
+    else:
+        frame = formats.read_frame(path, form, options)
+        names, blocks = _names(frame), partial(blocks_of_frame, frame, 1)
+    return Table(str(path), names, blocks, options, [f"Read {path.name} as {form}."])
+
+
+def open_like(
+    path: Path, names: Collection[str], layouts: Sequence[Sequence[str]], options: FileOptions
+) -> Table:
+    """Opens more rows for a training file, which had these names or else no header but layouts."""
+    if layouts:
+        return open_table(path, (), options).in_order(layouts)
+    table = open_table(path, names, replace(options, header="true"))
+    return replace(table, advice="Correct the name, or add a row of column names.")
+
+
+def _names(frame: pd.DataFrame) -> list[str]:
+    return [tidy(str(name)) for name in frame.columns]
+
+
+def _open_text(path: Path, wanted: Collection[str], options: FileOptions) -> Table:
+    encoding = formats.text_encoding(path, options)
+    lines = partial(formats.text_lines, path, encoding, options)
+    separator = sniffing.find_separator(path, lines(), wanted)
+
+    def rows() -> Iterator[Row]:
+        return sniffing.text_rows(path, lines(), separator)
+
+    if not (top := sniffing.top_rows(rows())):
+        raise UsageError(f"{path} is empty. Give a table with some rows.")
+    sniffing.align_header(top, lines(), separator, wanted)
+    header = sniffing.find_header(top, wanted, options.header)
+
+    def load_numbers(mark: str) -> np.ndarray:
+        body: Iterator[str] = islice(lines(), header.start - 1, None)
+        if mark == "comma":  # A point then groups thousands, which is not plain.
+            body = (line.replace(".", "?").replace(",", ".") for line in body)
+        delimiter = None if separator == " " else separator
+        return np.loadtxt(body, delimiter=delimiter, comments=None, quotechar='"', ndmin=2)
+
+    form = f"{encoding.upper()} text separated by {sniffing.SEPARATORS[separator]}"
+    table = _table_of_rows(path, form, rows, header, _row_lengths(header), options)
+    return replace(table, prefers_points=separator in ", ", load_numbers=load_numbers)
+
+
+def _row_lengths(header: Header) -> set[int]:
+    """Rows may end in a separator that the header lacks. Any other length means shifted cells."""
+    if header.is_named:
+        least = filled_width(header.names)
+    else:
+        least = min(max(filled_width(cells) for _, cells in header.below), len(header.names))
+    usual = usual_width(len(cells) for _, cells in header.below)
+    return {len(header.names), least, max(least, usual)}
+
+
+def _open_sheet(book: Workbook, wanted: Collection[str], options: FileOptions) -> Table:
+    """Opens the sheet that the user names, or else the only one with the wanted columns."""
+    headers, merits = {}, {}
+    for name, top in book.tops.items():
+        if top and label_key(name) == label_key(options.sheet or name):
+            width = max(filled_width(cells) for _, cells in top)
+            padded = [(number, (cells + [""] * width)[:width]) for number, cells in top]
+            headers[name] = sniffing.find_header(padded, wanted, options.header)
+            found = set(map(label_key, wanted)) & set(map(label_key, headers[name].names))
+            merits[name] = len(found), width > 1
+    if not headers:
+        raise UsageError(
+            f"{book.path} has no sheet {quoted(options.sheet or 'at all')}, or it is empty. Its "
+            f"sheets are {listed(map(quoted, book.tops), 20)}. Fill one in, or choose another."
+        )
+    sheet, *rivals = (name for name in merits if merits[name] == max(merits.values()))
+    if rivals and (merits[sheet][0] or not wanted):
+        raise UsageError(
+            f"Several sheets of {book.path} have the columns: "
+            f"{listed(map(quoted, [sheet, *rivals]))}. {options.remedy(options.sheet_key, 'NAME')}"
+        )
+    rows = book.row_reader(sheet, headers[sheet].start)
+    table = _table_of_rows(book.path, f"sheet {quoted(sheet)}", rows, headers[sheet], None, options)
+    return replace(table, prefers_points=False)
+
+
+def _table_of_rows(
+    path: Path,
+    form: str,
+    rows: Callable[[], Iterator[Row]],
+    header: Header,
+    lengths: set[int] | None,
+    options: FileOptions,
+) -> Table:
+    """`lengths` are those that a row of text may have. A workbook's rows can have any."""
+    if header.is_named is None:
+        raise UsageError(
+            f"Row {header.number} of {path} could hold column names or values. "
+            f"{options.remedy('header', 'true', 'false')}"
+        )
+    names = [tidy(cell) for cell in header.names[: filled_width(header.names)]]
+    for number, cells in header.above:
+        is_mostly_numbers = 2 * sum(map(bool, map(readings, cells))) >= len(names)
+        if is_mostly_numbers and 2 < filled_width(cells) == len(names):
+            raise UsageError(
+                f"Row {number} of {path} holds values, above the column names in row "
+                f"{header.number}. Move the names to the top, or remove the rows above them."
+            )
+    if header.is_named:
+        note = f"Read {path.name} as {form}, with the column names in row {header.number}."
+        advice = (
+            f"Correct the name. If row {header.number} holds values and not names, add "
+            f"{options.syntax.format('header', 'false')}."
+        )
+    else:
+        note = (
+            f"Read {path.name} as {form}, with no header, from row {header.number}. Its columns "
+            "are numbered from 1."
+        )
+        advice = (
+            f"It has no header, so give a column's number. If row {header.number} holds names, "
+            f"add {options.syntax.format('header', 'true')}."
+        )
+    if titles := [quoted(" ".join(map(as_text, cells)).strip()) for _, cells in header.above]:
+        note += f" Skipped above it: {listed(titles, 3)}."
+    notes = [note]
+
+    def blocks(size: int) -> Iterator[pd.DataFrame]:
+        return blocks_of_rows(_body(path, rows(), header, lengths, notes), size)
+
+    is_numbered = not header.is_named
+    return Table(str(path), names, blocks, options, notes, is_numbered=is_numbered, advice=advice)
+
+
+def _body(
+    path: Path, rows: Iterator[Row], header: Header, lengths: set[int] | None, notes: list[str]
+) -> Iterator[Row]:
+    """Gives the rows of values at the width of the header, and then notes what it left out."""
+    start, width = header.start, filled_width(header.names)
+    nameless = [position for position in range(width) if header.names[position] == ""]
+    left_out: set[int] = set()
+    has_rows, blank_rows, inner_blank_rows = False, 0, 0
+    for number, cells in rows:
+        if number < start:
+            continue
+        if not (filled := filled_width(cells)):
+            blank_rows += 1
+            continue
+        if lengths is not None and (len(cells) not in lengths or filled > len(header.names)):
+            raise UsageError(
+                f"Row {number} of {path} has {counted(len(cells), 'cell')}, and the table has "
+                f"{counted(len(header.names), 'column')}. Put quotes around cells that hold the "
+                "separator, write NA for a missing value, and remove lines that are not part of "
+                "the table. If the first column holds row names, give it a name in the header."
+            )
+        if len(cells) != width or nameless:
+            cells += [""] * (width - len(cells))
+            left_out.update(i + 1 for i in (*nameless, *range(width, filled)) if cells[i] != "")
+            del cells[width:]
+        # Blank rows at the end of the file are not worth a note.
+        has_rows, inner_blank_rows = True, blank_rows
+        yield number, cells
+    if not has_rows:
+        raise UsageError(f"{path} has no rows below its column names in row {start - 1}. Add some.")
+    if inner_blank_rows:
+        notes.append(f"Skipped {counted(inner_blank_rows, 'blank row')} inside {path.name}.")
+    if left_out:
+        notes.append(f"Left out for want of a name: column {listed(sorted(left_out))}.")
+    notes[:] = dict.fromkeys(notes)
