@@ -13,8 +13,6 @@ from bdlrun.settings.conf_folder import method_class
 from tests.networks.given import Applying
 from tests.problems import BRIEF, make_problem, random_dataset
 
-SHORT = {kind: " ".join(f"{k}={v}" for k, v in keys.items()) for kind, keys in BRIEF.items()}
-
 ROOT = Path(__file__).parents[1]
 SMALL = ("dataset.train_size=30", "reference=none", "report.enabled=false")
 MAP = ("method=map", "method.epochs=1", *SMALL)
@@ -60,7 +58,7 @@ def test_the_readmes_python_runs(bdlrun):
     assert far > 2 * near
 
 
-@pytest.mark.parametrize("method", SHORT)
+@pytest.mark.parametrize("method", BRIEF)
 def test_a_model_that_cannot_be_batched_works_with_every_method(bdlrun, method):
     Path("mine.py").write_text(RECURRENT)
     keys = vars(method_class(method)(**BRIEF[method]))

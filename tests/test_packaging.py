@@ -8,6 +8,12 @@ from pathlib import Path
 from tests.commands import QUICK, SHORT_HMC
 
 ROOT = Path(__file__).parents[1]
+NETWORK = """
+from torch import nn
+
+def normalised():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.LayerNorm(10))
+"""
 
 
 def test_a_wheel_holds_everything_and_runs_from_another_folder(tmp_path):
@@ -28,8 +34,10 @@ def test_a_wheel_holds_everything_and_runs_from_another_folder(tmp_path):
         f"assert str(c.CONF).startswith({str(site)!r});"
         "from bdlrun.cli.main import main; sys.exit(main())"
     )
-    # Too wide for the MLP kernel, which would be compiled anew for this copy.
-    arguments = [*QUICK[:-1], *SHORT_HMC, "model.hidden=[3000]", "data_dir=data"]
+    # No kernel computes a network of one's own like this, so none is compiled anew for the copy.
+    (tmp_path / "network.py").write_text(NETWORK)
+    model = ["model=custom", "model.factory=network.py:normalised"]
+    arguments = [*QUICK[:-1], *SHORT_HMC, *model, "data_dir=data"]
     environment = os.environ | {"PYTHONPATH": str(site)}
     command = [sys.executable, "-c", script, *arguments]
     assert "total variation" in subprocess.check_output(

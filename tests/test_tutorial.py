@@ -14,7 +14,10 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def follow(bdlrun, text):
-    """Write and run its code, and give what each command printed."""
+    """Writes and runs the text's code, and returns what each command printed.
+
+    To save time, a sweep's runs write no reports, and a comparison takes one seed by default.
+    """
     printed = []
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL):
         if language == "python":
@@ -22,9 +25,12 @@ def follow(bdlrun, text):
             runpy.run_path(str(path))
             continue
         for command in code.splitlines():
-            outcome = bdlrun(
-                *shlex.split(command)[1:], *(["report.enabled=false"] if " -m " in command else [])
-            )
+            arguments = shlex.split(command)[1:]
+            if "-m" in arguments:
+                arguments.append("report.enabled=false")
+            if "compare" in arguments and "--seeds" not in arguments:
+                arguments += ["--seeds", "1"]
+            outcome = bdlrun(*arguments)
             assert outcome.status == 0, outcome.err
             printed.append(outcome.out)
     return printed
@@ -65,5 +71,5 @@ def test_the_image_model_tells_dark_pictures_from_bright_ones(bdlrun):
 
 def test_a_method_of_ones_own_is_compared(bdlrun):
     follow(bdlrun, example("Adding a method"))
-    own = pd.read_csv("mala/summary.csv").set_index("method").loc["mala"]
-    assert (own.passes, own.total_variation < 0.25) == (500, True)
+    mala = pd.read_csv("mala/summary.csv").set_index("method").loc["mala"]
+    assert (mala.passes, mala.total_variation < 0.25) == (500, True)

@@ -17,22 +17,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from bdlrun.checks import flatten, require
-from bdlrun.cli.hydra_store import (
-    choices_in,
-    merged_files,
-    register_own_method,  # noqa: F401
-    set_values,
-)
+from bdlrun.cli.hydra_store import choices_in, merged_files, set_values
 from bdlrun.cli.inheritance import inherited_values
-from bdlrun.cli.overrides import (  # noqa: F401
-    ALL_GROUPS,
-    check_overrides,
-    chosen_by,
-    for_hydra,
-    is_own_method,
-    parse,
-    unknown_choice,
-)
+from bdlrun.cli.overrides import ALL_GROUPS, chosen_by, for_hydra, parse, unknown_choice
 from bdlrun.errors import UsageError
 from bdlrun.settings import Config
 from bdlrun.settings.conf_folder import (

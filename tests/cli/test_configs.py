@@ -30,7 +30,6 @@ REQUIRED = {
     "dataset=table": ["dataset.path=a.csv", "dataset.target=y"],
     "dataset=custom": ["dataset.factory=mine.py:rows"],
     "model=transformers": ["model.name=mine"],
-    "method=custom": ["method.module=mine.py"],
 }
 
 
@@ -41,7 +40,7 @@ def composed(*overrides):
 
 @pytest.mark.parametrize(
     ("group", "kinds"),
-    [("dataset", DATASET_KINDS), ("model", MODEL_KINDS), ("method", choices("method"))],
+    [("dataset", DATASET_KINDS), ("model", MODEL_KINDS)],
 )
 def test_every_choice_has_a_file_that_composes(group, kinds):
     assert choices(group) == sorted(kinds)
@@ -120,6 +119,7 @@ def test_each_choice_has_the_keys_and_the_defaults_of_its_class_and_explains_the
         }
         assert packaged_keys(group, kind) == names, f"update {kind} in conf/library.yaml"
         built = compose_config([f"{group}={kind}", "prior.variance=1"])
+        assert getattr(built, group).kind == kind
         assert asdict(getattr(built, group)) == asdict(cls())
         assert [name for name in names if f"\n    {name}: " not in cls.__doc__] == [], kind
 

@@ -32,7 +32,6 @@ REFERENCE = ["reference=hmc", "reference_hmc.iterations=40", "reference_hmc.leap
 LAUNCHERS = {
     "basic": [],
     "joblib": ["launcher=joblib", "hydra.launcher.n_jobs=2"],
-    "submitit_local": ["launcher=submitit_local"],
 }
 
 
@@ -61,13 +60,39 @@ def test_a_sweep_goes_on_past_a_failure_and_ends_with_a_table(launcher, tmp_path
     (reference,) = (tmp_path / "references").iterdir()
     assert len(Result.load(reference).record["attempts"]) == 1
     threads = results[1].record["attempts"][0]["threads"]
-    shares = {"joblib": max(1, cpu_count() // 2), "submitit_local": 1}
-    assert threads == shares.get(launcher, torch.get_num_threads())
+    assert threads == (
+        max(1, cpu_count() // 2) if launcher == "joblib" else torch.get_num_threads()
+    )
     alone = config_of(*GIBBS, *REFERENCE, "seed=1", f"data_dir={tmp_path}/elsewhere")
     assert_same_result(results[1], run_in(tmp_path / "alone", alone, threads=threads))
 
     assert main(["table", str(tmp_path / "sweep")]) == 0
     assert "seed=-1 is not valid" in capsys.readouterr().out
+
+
+def test_submitit_makes_the_run_that_the_command_makes_alone(tmp_path):
+    """It starts a process for each job, so this has only one that runs, and one that fails."""
+    assert (
+        main(arguments(tmp_path, "launcher=submitit_local", "+every_method.thin=2", "seed=-1,1"))
+        == 2
+    )
+    failed, finished = sweep_jobs(tmp_path / "sweep")
+    assert "seed=-1 is not valid" in failed.error
+    result = Result.load(finished.run)
+    assert result.record["attempts"][0]["threads"] == 1
+    alone = config_of(*GIBBS, "method.thin=2", "seed=1")
+    assert_same_result(result, run_in(tmp_path / "alone", alone))
+    assert len(read_csv(tmp_path / "sweep" / "table.csv")) == 1
+
+
+def test_a_sweep_continues_a_run_with_its_settings(tmp_path):
+    earlier = run_in(tmp_path / "earlier", config_of(*GIBBS, "seed=3"))
+    places = [f"output_dir={tmp_path}", f"hydra.sweep.dir={tmp_path}/sweep", "report.enabled=false"]
+    assert main(["-m", f"continue_from={earlier.folder}", "method.sweeps=110,120", *places]) == 0
+    configs = [Result.load(job.run).config for job in sweep_jobs(tmp_path / "sweep")]
+    assert [config.method.sweeps for config in configs] == [110, 120]
+    assert {(config.seed, config.method.burn_in) for config in configs} == {(3, 20)}
+    assert configs[0].model == earlier.config.model
 
 
 def test_a_second_sweep_does_only_what_is_missing(tmp_path, after_step, capsys):
