@@ -20,6 +20,7 @@ from bdlrun.methods import Method
 from bdlrun.posterior import Posterior
 from bdlrun.posterior_file import open_posterior
 from bdlrun.runs.posterior import RunPosterior
+from bdlrun.runs.preparation import read_preparation
 from bdlrun.runs.result import Result, has_finished
 from bdlrun.settings import Config
 from bdlrun.settings.config import IN_MEMORY
@@ -156,13 +157,13 @@ def resume(
     # Inputs that are a Dataset bring their targets.
     arguments = {"module": module, "inputs": inputs, "targets": inputs, **custom}
     names = [name for name, value in arguments.items() if value is not None]
-    stored = resumption.stored_config(folder, values_of(overrides), trust_code, names)
-    config = _with_custom(stored, **custom)
+    config = resumption.stored_config(folder, values_of(overrides), trust_code, names)
+    config = _with_custom(config, **custom)
     with experiment.computing(config):
         read = None
         if inputs is not None:
             read = reader_of_objects(inputs, targets, test, vocabulary_size, row_weights)
-        setup = assemble(config, read, module)
+        setup = assemble(config, read, module, stored=read_preparation(folder))
         result = resumption.resume(folder, config, same_code, setup)
     return replace(result, given=given | {"dataset": setup.dataset})
 

@@ -86,8 +86,6 @@ class EvaluationSettings(Checked):
     chain_lengths: list[int] = field(default_factory=list)
     # Leaves out all that is computed from the test labels, for while settings are being chosen.
     hide_test_scores: bool = False
-    # A quantity's distances are between the predictive `mixtures`, or between 1,000 `samples`.
-    distances: str = setting("mixtures", checks.one_of, ("mixtures", "samples"))
     # A regression's distances are between the predictive mixtures of at most so many draws.
     mixture_size: int = setting(1024, positive)
 

@@ -146,8 +146,6 @@ class ImagesSettings(OwnDataSettings):
     size: int | None = setting(None, positive)
     resize: int | None = setting(None, positive)
     interpolation: str = setting("auto", one_of, ("auto", "bilinear", "bicubic"))
-    # Reduces 16-bit pictures to their upper 8 bits, which take a quarter of the memory.
-    eight_bits: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

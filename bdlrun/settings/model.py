@@ -44,9 +44,6 @@ class GivenModelSettings(ModelSettings):
     # Positions of the input columns that are never standardised. `auto` is those that the module
     # uses as indices, compares, or rescales itself.
     unscaled_columns: Any = "auto"
-    # Whether a state that follows from the weights, such as spectral norm's, is computed for each
-    # draw. If not, it stays as it was given.
-    refresh_state: bool = True
 
     def __post_init__(self) -> None:
         checks.one_of("model.start", self.start, ("auto", "fresh", "weights"))
