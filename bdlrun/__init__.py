@@ -8,11 +8,18 @@ from bdlrun.version import __version__
 if TYPE_CHECKING:
     from bdlrun import errors, likelihoods, methods, metrics, priors, sklearn
     from bdlrun.api import compare, fit, load, resume, run
+    from bdlrun.experiment.comparison import Compared
     from bdlrun.posterior import Posterior
-    from bdlrun.sampling import sample
+    from bdlrun.runs.posterior import RunPosterior
+    from bdlrun.runs.result import Result
+    from bdlrun.sampling import Progress, sample
 
 __all__ = [
+    "Compared",
     "Posterior",
+    "Progress",
+    "Result",
+    "RunPosterior",
     "__version__",
     "compare",
     "errors",
@@ -28,9 +35,20 @@ __all__ = [
     "sklearn",
 ]
 
-_HOMES = {"sample": "sampling", "Posterior": "posterior"} | dict.fromkeys(
-    ("compare", "fit", "load", "resume", "run"), "api"
-)
+# The module that defines each name that is not itself a module.
+_HOMES = {
+    "Compared": "experiment.comparison",
+    "Posterior": "posterior",
+    "Progress": "sampling",
+    "Result": "runs.result",
+    "RunPosterior": "runs.posterior",
+    "compare": "api",
+    "fit": "api",
+    "load": "api",
+    "resume": "api",
+    "run": "api",
+    "sample": "sampling",
+}
 
 
 def __getattr__(name: str) -> Any:

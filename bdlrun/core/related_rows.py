@@ -34,16 +34,16 @@ def units_in_order(
     random: np.random.Generator,
     classes: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's unit, which is its group or else its time, and the order in which units leave."""
+    """Gives each row's unit, which is its group or else its time, and the order of leaving."""
     labels = np.asarray(times if groups is None else groups)
     _, first_rows, units = np.unique(labels, return_index=True, return_inverse=True)
     order = random.permutation(len(first_rows))
     if classes is not None:
-        # Spread evenly along the order, each class keeps its share wherever the order is cut.
+        # Each class is spread evenly along the order, so it keeps its fraction at any cut.
         strata, places = classes[first_rows[order]], np.empty(len(order))
         for stratum in np.unique(strata):
-            own = strata == stratum
-            places[own] = (np.arange(own.sum()) + 0.5) / own.sum()
+            members = strata == stratum
+            places[members] = (np.arange(members.sum()) + 0.5) / members.sum()
         order = order[np.argsort(places, kind="stable")]
     if times is not None:
         starts = np.full(len(order), np.inf)

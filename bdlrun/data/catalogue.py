@@ -28,7 +28,7 @@ Read = Callable[[Any], RawDataset]
 @dataclass(frozen=True)
 class Source:
     read: Callable[..., RawDataset]
-    # Puts every file in place and returns the paths. None where there is nothing to download.
+    # This puts every file in place and returns the paths. It is None if nothing is downloaded.
     fetch: Callable[[Path], list[Path]] | None = None
     settings: type[DatasetSettings] = DatasetSettings
 

@@ -16,14 +16,15 @@ from bdlrun.data.pictures import opened, upright
 from bdlrun.errors import UsageError
 
 WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))
+# Pillow names the raw mode of a 16-bit colour file like this, with its byte order last.
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-# The weights of red, green and blue in Pillow's own grey.
+# These are the weights of red, green and blue in Pillow's own grey.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def white_level(brightest: float) -> float:
-    """The highest value of the fewest bits that hold this pixel."""
+    """Gives the value of white at the smallest depth that can hold this pixel."""
     return float(next((white for white in WHITES if brightest <= white), brightest))
 
 
@@ -33,7 +34,10 @@ def is_deep(path: Path) -> bool:
 
 
 def require_all_sixteen_bits(paths: Sequence[Path], beside: str, remedy: str) -> None:
-    """Only pictures whose white is 65535 have a known place on the scale of 8-bit ones."""
+    """Refuses to mix deep pictures with 8-bit ones, unless their white is plainly 65535.
+
+    `beside` names the 8-bit pictures in the message.
+    """
     deep, brightest = [path for path in paths if is_deep(path)], 0.0
     for path in deep:
         brightest = max(brightest, float(_planes(path)[0].max()))
@@ -49,7 +53,7 @@ def require_all_sixteen_bits(paths: Sequence[Path], beside: str, remedy: str) ->
 def read_deep_picture(
     path: Path, channels: int, fit: Callable[[Image.Image], Image.Image]
 ) -> tuple[np.ndarray, list[str]]:
-    """Float32 `[channels, height, width]`, and what had to be changed. `fit` gives it its size."""
+    """Gives float32 `[channels, height, width]`, resized by `fit`, and what had to be changed."""
     planes, changes = _planes(path)
     fitted = np.stack([np.asarray(fit(Image.fromarray(plane))) for plane in planes])
     fitted = fitted.clip(planes.min(), planes.max())  # bicubic interpolation overshoots
@@ -61,7 +65,7 @@ def read_deep_picture(
 
 
 def _planes(path: Path) -> tuple[np.ndarray, list[str]]:
-    """One of grey or three of colour."""
+    """Gives the picture's one grey plane or three colour planes, and what had to be changed."""
     with opened(path) as file:
         has_low_bytes = _has_deep_colour(file)
         image, changes = upright(file)
@@ -70,8 +74,8 @@ def _planes(path: Path) -> tuple[np.ndarray, list[str]]:
         values = 256 * values + _low_bytes(path)
     colours, opacity = values[..., :3], values[..., 3:]
     if opacity.size and opacity.min() < opacity.max():
-        share = opacity / opacity.max()
-        colours = share * colours + (1 - share) * white_level(colours.max())
+        alpha = opacity / opacity.max()
+        colours = alpha * colours + (1 - alpha) * white_level(colours.max())
         changes.append("transparency filled with white")
     return np.ascontiguousarray(colours.transpose(2, 0, 1)), changes
 
@@ -81,7 +85,7 @@ def _has_deep_colour(file: ImageFile.ImageFile) -> bool:
 
 
 def _low_bytes(path: Path) -> np.ndarray:
-    """Of 16-bit colour Pillow keeps the high bytes. In the other byte order, those are the low."""
+    """Pillow keeps only the high bytes of 16-bit colour, so this reads in the other byte order."""
 
     def swapped(argument: object) -> object:
         if isinstance(argument, tuple):

@@ -25,7 +25,7 @@ _IMAGE_DATASETS = {
 
 
 def load_ood_inputs(name: str, like: Dataset, data_dir: Path) -> np.ndarray:
-    """Raw test inputs of a built-in dataset or an .npz file, in the form of the rows of `like`."""
+    """Gives the raw test inputs of a built-in dataset or an .npz file, checked against `like`."""
     if name == like.name:
         raise _same_data(name)
     if like.preprocessor.input_parts or not like.has_test_rows:

@@ -12,12 +12,15 @@ from bdlrun.errors import UsageError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _MODE_NAMES = {"L": "grey", "RGB": "RGB", "RGBA": "RGBA"}
-_BITS_TAG, _ORIENTATION_TAG, _PLANAR_TAG = 0x0102, 0x0112, 0x011C
+# These are the numbers that the TIFF and EXIF standards give their tags.
+_BITS_TAG = 0x0102
+_ORIENTATION_TAG = 0x0112
+_PLANAR_TAG = 0x011C
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
-    """The block is within `decoding`."""
+    """Opens a picture. An error inside the block is reported as damage to the file."""
     # Given a name, Pillow maps a plain TIFF into memory, and scrambles one that is to be turned.
     with decoding(path, "Save it again as PNG or JPEG, or remove it."), path.open("rb") as stream:
         try:
@@ -38,7 +41,7 @@ def _has_deep_planes(file: Image.Image) -> bool:
 
 
 def upright(file: Image.Image) -> tuple[Image.Image, list[str]]:
-    """The first frame, and what had to be changed."""
+    """Gives the first frame, turned upright, and what had to be changed."""
     changes = []
     if getattr(file, "n_frames", 1) > 1:
         changes.append("first frame only")
@@ -50,7 +53,7 @@ def upright(file: Image.Image) -> tuple[Image.Image, list[str]]:
 def read_picture(
     path: Path, mode: str, is_light_on_black: bool = False
 ) -> tuple[Image.Image, list[str]]:
-    """The picture upright, in 8 bits and in this mode of Pillow's, and what had to be changed."""
+    """Gives the picture upright, in 8 bits and in this mode, and what had to be changed."""
     with opened(path) as file:
         image, changes = upright(file)
         image = _in_eight_bits(image, changes)
@@ -63,7 +66,7 @@ def read_picture(
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:
-    """Bytes, `[channels, height, width]`."""
+    """Gives the bytes as `[channels, height, width]`."""
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
@@ -76,6 +79,7 @@ def _in_eight_bits(image: Image.Image, changes: list[str]) -> Image.Image:
 
 
 def _flattened(image: Image.Image, is_light_on_black: bool, changes: list[str]) -> Image.Image:
+    """Fills transparent pixels with a background against which the drawing shows."""
     image = image.convert("RGBA")
     opacity = np.asarray(image.getchannel("A"))
     if opacity.min() == 255:

@@ -18,11 +18,12 @@ log = logging.getLogger(__name__)
 
 DOWNLOAD_AGAIN = "Delete it to have it downloaded again, or replace it with a good copy."
 
+# These errors are the fault of the system, and not of a file's content.
 _SYSTEM_FAULTS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 class ContentError(ValueError):
-    """What is wrong with a file. `decoding` adds its name and a remedy."""
+    """Says what is wrong with a file. `decoding` adds the file's name and a remedy."""
 
 
 @contextmanager
@@ -50,7 +51,7 @@ def decoding(path: Path, remedy: str = DOWNLOAD_AGAIN) -> Iterator[None]:
 
 
 def _is_from_a_library(error: BaseException) -> bool:
-    """Also if we only put it in other words."""
+    """Whether a library raised the error, or one that we then put in other words."""
     if error.__cause__ and error.__cause__.__traceback__ and _is_from_a_library(error.__cause__):
         return True
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
@@ -59,13 +60,13 @@ def _is_from_a_library(error: BaseException) -> bool:
 
 
 def expect(holds: object, complaint: str) -> None:
-    """A check on a file's content, for use inside `decoding`."""
+    """Checks a file's content. It is for use inside `decoding`."""
     if not holds:
         raise ContentError(complaint)
 
 
 def class_indices(labels: np.ndarray, rows: int, classes: int) -> np.ndarray:
-    """A built-in dataset's labels as int64, checked as by `expect`."""
+    """Checks a built-in dataset's labels as `expect` does, and returns them as int64."""
     labels = np.ravel(labels)
     expect(rows > 0 and len(labels) == rows, f"it has {len(labels)} labels for {rows} rows")
     expect(np.isin(labels, range(classes)).all(), f"it has labels outside 0 to {classes - 1}")
@@ -85,7 +86,7 @@ def existing_file(given: str | Path) -> Path:
 
 
 def files_below(folder: Path, suffixes: Sequence[str]) -> list[Path]:
-    """In the order of their names. Hidden ones are passed over, and other kinds with a warning."""
+    """Lists the files with these suffixes by name, but no hidden ones. Others get a warning."""
     visible = sorted(
         path
         for path in folder.rglob("*")
@@ -97,7 +98,7 @@ def files_below(folder: Path, suffixes: Sequence[str]) -> list[Path]:
 
 
 def read_arrays(path: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
-    """Arrays that an .npz file must have, for use inside `decoding`."""
+    """Reads the arrays that an .npz file must have. It is for use inside `decoding`."""
     with _open_npz(path) as archive:
         names = list(names)
         missing = [name for name in names if name not in archive]
@@ -106,7 +107,7 @@ def read_arrays(path: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
 
 
 def read_user_arrays(path: Path, wanted: Iterable[str]) -> dict[str, np.ndarray]:
-    """Those of the wanted arrays that a user's .npz file has. `X_train` counts as `x_train`."""
+    """Reads those of the wanted arrays that a user's file has. `X_train` counts as `x_train`."""
     with decoding(path, "Write it with numpy.savez."), _open_npz(path) as archive:
         stored = {name.lower(): name for name in archive} | {name: name for name in archive}
         return {name: _member(archive, stored[name], path) for name in wanted if name in stored}

@@ -25,12 +25,12 @@ def generator(seed: int, purpose: Purpose) -> np.random.Generator:
     return np.random.default_rng([seed, purpose.value])
 
 
-def rows_in_share(key: str, share: float, rows: int) -> int:
-    count = round(share * rows)
+def rows_in_share(key: str, fraction: float, rows: int) -> int:
+    count = round(fraction * rows)
     if count < 1 or rows - count < 2:
         raise UsageError(
-            f"{key}={share} sets {count} of {rows} rows aside, but at least one must be set aside "
-            f"and two left to train on. Change {key}, or use more rows."
+            f"{key}={fraction} sets {count} of {rows} rows aside, but at least one must be set "
+            f"aside and two left to train on. Change {key}, or use more rows."
         )
     return count
 
@@ -72,7 +72,7 @@ def set_test_rows_aside(rows: Split, task: Task, settings: OwnDataSettings) -> t
 def hold_out(
     split: Split, count: int, task: Task, random: np.random.Generator
 ) -> tuple[Split, Split]:
-    """The rows that stay and the `count` that leave, each in their original order.
+    """Gives the rows that stay and the `count` that leave, each in their original order.
 
     Classes keep their proportions to within a row. scikit-learn's splitter is not used because
     it refuses a class with a single row. Rows of one group or time stay together, so their count
@@ -95,7 +95,7 @@ def hold_out(
 
 
 def subset(split: Split, size: int, task: Task, random: np.random.Generator) -> Split:
-    """Exactly `size` rows. Of related ones: whole groups or the latest times, but for the last."""
+    """Takes exactly `size` rows. Related ones come as whole groups or times, but for the last."""
     if not split.are_related:
         return hold_out(split, len(split) - size, task, random)[0]
     units, order = units_in_order(split.groups, split.times, random, _strata(split, task))
@@ -128,7 +128,10 @@ def gap_of(test: Split, feature: int) -> tuple[int, float, float]:
 
 
 def _quotas(sizes: np.ndarray, count: int) -> np.ndarray:
-    """Largest remainders round up first, but a class gives its last row only if it must."""
+    """Divides `count` rows among classes of these sizes, in proportion.
+
+    The largest remainders round up first, but a class gives its last row only if it must.
+    """
     quotas, remainders = np.divmod(sizes * count, sizes.sum())
     rounding_order = np.lexsort((-remainders, quotas + 1 >= sizes, sizes == 0))
     quotas[rounding_order[: count - quotas.sum()]] += 1

@@ -16,21 +16,30 @@ from bdlrun.methods.base import Keys
 from bdlrun.problem import Problem
 from bdlrun.settings import MlpSettings, ModelSettings
 
-# Multiplications in a pass of four chains over the training rows. The CPU's kernels are through
-# so many in a few milliseconds, which a GPU would spend on launches.
-_SMALL, _USUAL_CHAINS = 8e7, 4
+# A problem stays on the CPU if one pass of its chains over the training rows takes no more
+# multiplications than this. The CPU's kernels need a few milliseconds for them, which a GPU would
+# spend on launches.
+_MULTIPLICATIONS_OF_A_SMALL_PROBLEM = 8e7
+# At least this many chains are counted, so that most methods of a comparison share a device.
+_USUAL_CHAINS = 4
 
 
 def choose_device(
     name: str, module: nn.Module, dataset: Dataset, method: Keys
 ) -> tuple[torch.device, str | None]:
-    """With the reason, where there was a choice. It goes by counting, so a sweep's jobs agree."""
+    """Gives the device, and the reason where there was a choice.
+
+    It counts operations and reads no clock, so all jobs of a sweep choose alike.
+    """
     device = resolve_device(name)
     if name != "auto" or device.type == "cpu":
         return device, None
     rows = torch.from_numpy(dataset.preprocessor.scale_inputs(dataset.train.inputs[:2]))
     chains = max(_USUAL_CHAINS, getattr(method, "chains", None) or 1)
-    if row_cost(module, rows, 0).multiplications * len(dataset.train) * chains <= _SMALL:
+    if (
+        row_cost(module, rows, 0).multiplications * len(dataset.train) * chains
+        <= _MULTIPLICATIONS_OF_A_SMALL_PROBLEM
+    ):
         return torch.device("cpu"), "the problem is too small to repay a GPU's launches"
     if device.type == "mps" and method.needs_float32:
         return torch.device("cpu"), "accepting and rejecting need float64, which Apple's GPU lacks"
@@ -42,8 +51,9 @@ def require_room_for_model(
 ) -> None:
     if isinstance(model, MlpSettings):
         widths = [math.prod(input_shape), *model.hidden, outputs]
-        parameters = sum((a + 1) * b for a, b in itertools.pairwise(widths))
-        # The module, its given values, and the draws and gradients of the first check.
+        parameters = sum((fan_in + 1) * fan_out for fan_in, fan_out in itertools.pairwise(widths))
+        # There are about 8 float32 copies: the module, its given values, and the draws and
+        # gradients of the first check.
         _require({"model.hidden": 4 * 8 * parameters}, torch.device("cpu"))
 
 

@@ -14,7 +14,7 @@ from bdlrun.settings.config import TAKEN_NAMES
 
 
 def with_task(settings: DatasetSettings, likelihood: Likelihood) -> DatasetSettings:
-    """A likelihood that is named settles what the user's targets are."""
+    """Settles `dataset.task=auto` where the user has named a likelihood of one task."""
     if not isinstance(settings, ArraysSettings) or settings.task != "auto" or not likelihood.task:
         return settings
     return replace(settings, task="labels" if likelihood.kind == "bernoulli" else likelihood.task)
@@ -27,7 +27,10 @@ def likelihood_for(dataset: Dataset, chosen: Likelihood, outputs: int | None = N
 def blaming_likelihood(
     load: Callable[[Any], Dataset], chosen: Likelihood
 ) -> Callable[[Any], Dataset]:
-    """Targets that do not fit the likelihood's task are no fault of a key that was never set."""
+    """Makes an error name the likelihood, where that set a task which the targets do not fit.
+
+    The reader would blame `dataset.task`, a key that the user never set.
+    """
 
     def loaded(settings: Any) -> Dataset:
         try:
@@ -68,27 +71,22 @@ def with_scaled_targets(
 
 def _require_support(dataset: Dataset, likelihood: Likelihood, kind: str) -> None:
     for part, split in dataset.splits.items():
-        if split.targets is None:
+        if split.targets is None or not len(bad := unsupported_targets(split.targets, likelihood)):
             continue
-        bad = unsupported_targets(split.targets, likelihood)
-        if bad.size:
-            first = min(
-                bad.tolist(), key=lambda at: at[0] if split.places is None else split.places[at[0]]
-            )
-            place = (
-                f"row {first[0]} of the {part} rows"
-                if split.places is None
-                else f"row {split.places[first[0]]}"
-            )
-            place += "" if dataset.preprocessor.encoding else " (counting from 0)"
-            raise UsageError(
-                f"likelihood={kind} cannot give the target {split.targets[tuple(first)]:g}, in "
-                f"{place}. Correct the targets, or use likelihood=gaussian."
-            )
+        if split.places is None:
+            first, place = bad[0], f"row {bad[0, 0]} of the {part} rows"
+        else:
+            first = bad[split.places[bad[:, 0]].argmin()]
+            place = f"row {split.places[first[0]]}"
+        place += "" if dataset.preprocessor.encoding else " (counting from 0)"
+        raise UsageError(
+            f"likelihood={kind} cannot give the target {split.targets[tuple(first)]:g}, in "
+            f"{place}. Correct the targets, or use likelihood=gaussian."
+        )
 
 
 def require_free_names(targets: Sequence[str], shifts: Collection[str]) -> None:
-    """With several targets, each one's name begins the names of its scores."""
+    """Refuses a target whose scores, which begin with its name, could be mistaken for others."""
     if len(targets) < 2:
         return
     # The scores of a target `a` include a_data_variance, which is also the variance of `a_data`.

@@ -14,16 +14,20 @@ from torch import Tensor
 from bdlrun.core.user_distributions import sample_with
 from bdlrun.likelihoods.base import ClassLikelihood, Likelihood
 
-# A dyadic batch has so many labels, all at two test rows (Osband et al. 2022).
-_LABELS_IN_A_BATCH, _BATCHES_FOR_A_ROW = 10, 4
-# Where a row's possible labels cannot be listed.
+# A dyadic batch has this many labels, all at two test rows (Osband et al. 2022).
+_LABELS_IN_A_BATCH = 10
+# Each test row begins this many batches, each with another row as its partner.
+_BATCHES_FOR_A_ROW = 4
+# Where a row's possible labels cannot be listed, its KL is estimated from this many draws of them.
 _LABELS_FOR_A_ROW = 40
 # The running predictive sums a term over the draws as a logarithm if its name ends so.
-_SINGLE, _JOINT, _WEIGHT = "teacher log_density", "joint log_density", "teacher weight"
+_SINGLE = "teacher log_density"
+_JOINT = "joint log_density"
+_WEIGHT = "teacher weight"
 
 
 class Teacher:
-    """Its labels for the test rows are fixed, so that all methods are scored on the same."""
+    """The teacher's labels for the test rows are fixed, so all methods are scored on the same."""
 
     def __init__(self, likelihood: Likelihood, outputs: Tensor, rng: np.random.Generator) -> None:
         """`outputs` are the teacher's on the test rows."""
@@ -33,11 +37,13 @@ class Teacher:
         self._labels = sample_with(likelihood.distribution(outputs), rng, count)
         shape = (rows, _BATCHES_FOR_A_ROW)
         self._partners = torch.from_numpy(rng.integers(rows, size=shape))
-        self._own_labels = torch.from_numpy(rng.binomial(_LABELS_IN_A_BATCH, 0.5, shape))
+        self._labels_of_the_first_row = torch.from_numpy(
+            rng.binomial(_LABELS_IN_A_BATCH, 0.5, shape)
+        )
         self._single, self._joint = self._log_probs(outputs[None])
 
     def terms(self, outputs: Tensor) -> dict[str, Tensor]:
-        """What draws with these `outputs[draws, rows, outputs]` add to the running sums."""
+        """Gives what draws with these `outputs[draws, rows, outputs]` add to the running sums."""
         single, joint = self._log_probs(outputs.cpu())
         weights = (self._single if self._has_classes else 0 * self._single).softmax(-1)
         return {
@@ -47,22 +53,24 @@ class Teacher:
         }
 
     def _log_probs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Of each class or label of a row, and of each of its batches: `[draws, rows, these]`."""
+        """Gives `[draws, rows, classes or labels]`, and `[draws, rows, batches]`."""
         likelihood, draws = self._likelihood, len(outputs)
         if isinstance(likelihood, ClassLikelihood):
             single = likelihood.logits(outputs).log_softmax(-1)
             of_labels = single.gather(-1, self._labels.T.expand(draws, -1, -1))
         else:
-            each = [likelihood.log_prob(outputs, labels) for labels in self._labels]
-            single = of_labels = torch.stack(each, -1)
+            by_label = [likelihood.log_prob(outputs, labels) for labels in self._labels]
+            single = of_labels = torch.stack(by_label, -1)
         # A batch takes its first labels from its own row, and the last ones from its partner.
         labels = of_labels[..., :_LABELS_IN_A_BATCH]
-        is_own = torch.arange(_LABELS_IN_A_BATCH) < self._own_labels[..., None]
-        return single, labels[:, :, None].where(is_own, labels[:, self._partners]).sum(-1)
+        is_of_first_row = (
+            torch.arange(_LABELS_IN_A_BATCH) < self._labels_of_the_first_row[..., None]
+        )
+        return single, labels[:, :, None].where(is_of_first_row, labels[:, self._partners]).sum(-1)
 
 
 def teacher_scores(means: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """From the means of the terms over the draws. There are none without a teacher."""
+    """Gives the scores from the terms' means over the draws, or none without a teacher."""
     if _SINGLE not in means:
         return {}
     by_row = -(means[_WEIGHT] * means[_SINGLE]).sum(1)

@@ -12,11 +12,11 @@ import torch
 from bdlrun.cli.composition import compose_config
 from bdlrun.experiment.assembly import assemble
 from bdlrun.problem import Problem
-from bdlrun.reporting.terminal import console, make_table
+from bdlrun.reporting.terminal import print_records
 
 
 class Point(NamedTuple):
-    """Of a cost curve."""
+    """A point of a cost curve."""
 
     passes: float
     seconds: float
@@ -33,15 +33,15 @@ def seconds_of(*works: Callable[[], object], rounds: int = 5) -> list[float]:
     """The median time of each. They take turns, so that a busy spell slows all alike."""
     times: list[list[float]] = [[] for _ in works]
     for _ in range(rounds + 1):
-        for work, own in zip(works, times, strict=True):
+        for work, taken in zip(works, times, strict=True):
             started = time.perf_counter()
             work()
-            own.append(time.perf_counter() - started)
-    return [statistics.median(own[1:]) for own in times]  # the first round warms up
+            taken.append(time.perf_counter() - started)
+    return [statistics.median(taken[1:]) for taken in times]  # the first round warms up
 
 
 def show(title: str, rows: Sequence[dict[str, Any]]) -> None:
-    console().print(make_table(title, rows))
+    print_records(title, rows)
 
 
 def show_hardware() -> None:

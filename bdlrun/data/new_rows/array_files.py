@@ -1,4 +1,4 @@
-"""The rows of an .npy or .npz file, without loading all of them."""
+"""Reading the rows of an .npy or .npz file, without loading all of them."""
 
 import math
 import zipfile
@@ -20,7 +20,7 @@ _USUAL_NAMES = ("x_test", "x")
 @dataclass(frozen=True)
 class StoredArray:
     path: Path
-    # The file inside an .npz archive.
+    # The name of the array's file inside an .npz archive, or None for an .npy file.
     member: str | None
     shape: tuple[int, ...]
 
@@ -49,7 +49,7 @@ def open_array(path: Path, name: str | None) -> StoredArray:
 def _choose_member(path: Path, name: str | None) -> str:
     with zipfile.ZipFile(path) as archive:
         members = {member.removesuffix(".npy"): member for member in archive.namelist()}
-    known = {own.lower(): member for own, member in members.items()} | members
+    known = {stored.lower(): member for stored, member in members.items()} | members
     for candidate in (name,) if name else _USUAL_NAMES:
         if candidate in known:
             return known[candidate]
@@ -74,8 +74,8 @@ def _stream(path: Path, member: str | None) -> Iterator[IO[bytes]]:
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     formats = np.lib.format
-    is_first = formats.read_magic(stream) == (1, 0)
-    read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+    is_version_1 = formats.read_magic(stream) == (1, 0)
+    read = formats.read_array_header_1_0 if is_version_1 else formats.read_array_header_2_0
     shape, is_fortran, dtype = read(stream)
     expect(not dtype.hasobject, "it holds Python objects, and loading those can run code")
     expect(dtype.itemsize and min(shape, default=0) >= 0, "its header describes no array")

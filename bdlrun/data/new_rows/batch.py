@@ -8,6 +8,7 @@ import numpy as np
 
 from bdlrun.preprocessing.preprocessor import Preprocessor
 
+# These two bound the memory that predicting takes, however large the file is.
 _VALUES_IN_A_BATCH = 1_000_000
 _MOST_ROWS_IN_A_BATCH = 2048
 

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # These show a light object on black, where a scan or a photograph has a dark one on white.
 _LIGHT_ON_BLACK = ("digits", "mnist", "fmnist")
-# The share of white that 14 of 16 bits can reach, and a little for rounding.
+# Pixels of 14 bits in a 16-bit file reach this fraction of white, with a little for rounding.
 _DIM = 0.26
 _WHITE = {"digits": 16} | dict.fromkeys(("mnist", "fmnist", "cifar10", "dermamnist"), 255)
 
@@ -31,7 +31,7 @@ def image_batches(files: Sequence[Path], root: Path, preprocessor: Preprocessor)
     is_deep_run = white > 255 or (
         preprocessor.dataset_kind == "images" and preprocessor.input_dtype != "uint8"
     )
-    # A run whose own 12-bit pictures were reduced to dim bytes takes more of them.
+    # Before format 3, 12-bit pictures were reduced to dim bytes, so such a run takes more of them.
     if not is_deep_run and (preprocessor.input_range or (0, white))[1] > _DIM * white:
         deep_pictures.require_all_sixteen_bits(
             files, "the training pictures", "Save it with 8 bits, as they were saved."
@@ -57,7 +57,7 @@ def image_batches(files: Sequence[Path], root: Path, preprocessor: Preprocessor)
 
 
 def _white(preprocessor: Preprocessor) -> float:
-    """The raw value of a white pixel."""
+    """Gives the raw value of a white pixel in the training images."""
     if preprocessor.dataset_kind in _WHITE:
         return _WHITE[preprocessor.dataset_kind]
     (low, high), channels = preprocessor.input_range or (-1, 0), preprocessor.input_shape[0]
@@ -73,7 +73,7 @@ def _white(preprocessor: Preprocessor) -> float:
 
 
 def _load(path: Path, preprocessor: Preprocessor) -> tuple[np.ndarray, list[str]]:
-    """Pixels from 0 to 255, `[channels, height, width]`, and what had to be changed."""
+    """Gives pixels from 0 to 255, `[channels, height, width]`, and what had to be changed."""
     is_light_on_black = preprocessor.dataset_kind in _LIGHT_ON_BLACK
     image, changes = read_picture(path, _MODES[preprocessor.input_shape[0]], is_light_on_black)
     pixels = pixels_of(_fitted(image, preprocessor, changes))
@@ -87,7 +87,7 @@ def _load(path: Path, preprocessor: Preprocessor) -> tuple[np.ndarray, list[str]
 
 
 def _load_at_full_depth(path: Path, preprocessor: Preprocessor) -> tuple[np.ndarray, list[str]]:
-    """For a run on pictures of more than 8 bits, which kept their values."""
+    """Loads a picture for a run whose pictures had more than 8 bits, and kept their values."""
     white = _white(preprocessor)
     remedy = "Give it as the training pictures were saved, or as an .npy array on their scale."
     if not deep_pictures.is_deep(path):
@@ -120,6 +120,6 @@ def _fitted(image: Image.Image, preprocessor: Preprocessor, changes: list[str]) 
 
 
 def _has_light_corners(pixels: np.ndarray) -> bool:
-    # Not whole edges, which a large garment or an 8 x 8 digit reaches.
+    # Only the corners are sure to be background, since a garment or a digit can reach the edges.
     corners = pixels[[0, 0, -1, -1], [0, -1, 0, -1]]
     return bool((corners > 127).all())

@@ -4,6 +4,7 @@ import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +26,9 @@ from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.settings import ImagesSettings
 
+# Pictures are cut to squares of this side, unless the user or the model asks for another.
 _SIDE = 64
-# Each holds one full-size picture.
+# This many threads read pictures. Each holds one at full size, so more would cost memory.
 _READERS = 4
 _DEPTH_NOTE = "The pictures have more than 8 bits, and keep their values. White is {:.0f}."
 _NAMES_OF_PARTS = {"train", "training", "test", "testing", "val", "valid", "validation"}
@@ -36,7 +38,7 @@ def read(settings: ImagesSettings, data_dir: Path, eight_bits: bool = False) -> 
     size = settings.size or settings.resize or _SIDE
     interpolation = settings.interpolation.replace("auto", "bilinear")
     framing = Framing(size, settings.resize or size, interpolation)
-    folders = [Path(each).expanduser() for each in (settings.path, settings.test_path) if each]
+    folders = [Path(path).expanduser() for path in (settings.path, settings.test_path) if path]
     listings = [files_by_class(folder) for folder in folders]
     names = tuple(listings[0])
     _check_classes(folders, names, listings[-1])
@@ -47,6 +49,7 @@ def read(settings: ImagesSettings, data_dir: Path, eight_bits: bool = False) -> 
     splits = [
         replace(part, inputs=_pixels(part.inputs[:], framing, are_deep, changes)) for part in files
     ]
+    # The folder has no checksum, so this stands for its content. It is the same for every split.
     listing = "\n".join(
         sorted(
             f"{part if settings.test_path else ''} {path.parent.name}/{path.name} {zlib.crc32(row)}"
@@ -123,14 +126,14 @@ def _check_classes(
 
 
 def _labelled(listing: dict[str, list[Path]], names: tuple[str, ...]) -> Split:
-    """Its inputs are the paths."""
+    """Gives a split whose inputs are the pictures' paths."""
     paths = [path for files in listing.values() for path in files]
     labels = [names.index(name) for name, files in listing.items() for _ in files]
     return Split(np.array(paths, object), np.array(labels, np.int64))
 
 
 def _are_deep(paths: list[Path]) -> bool:
-    """Beside pictures of 8 bits, the others are reduced to 8."""
+    """Whether all have more than 8 bits. If only some have, those are reduced to 8."""
     if all(map(is_deep, paths)):
         return True
     require_all_sixteen_bits(paths, "other pictures", "Save all the pictures with one depth.")
@@ -145,12 +148,12 @@ def _pixels(
 
     def load(row: int) -> list[str]:
         if are_deep:
-            pixels[row], own_changes = read_deep_picture(paths[row], 3, framing.apply)
+            pixels[row], picture_changes = read_deep_picture(paths[row], 3, framing.apply)
         else:
-            image, own_changes = read_picture(paths[row], "RGB")
+            image, picture_changes = read_picture(paths[row], "RGB")
             pixels[row] = pixels_of(framing.apply(image))
-        return own_changes
+        return picture_changes
 
     with ThreadPoolExecutor(_READERS) as readers:
-        changes.update(each for found in readers.map(load, range(len(paths))) for each in found)
+        changes.update(chain.from_iterable(readers.map(load, range(len(paths)))))
     return pixels

@@ -6,11 +6,12 @@ from bdlrun.core.rows import require_finite
 from bdlrun.data.reading import channels_first
 from bdlrun.errors import UsageError
 
+# An axis of at most this length can hold colours, with an alpha channel.
 _MOST_COLOUR_CHANNELS = 4
 
 
 def arrange_inputs(array: np.ndarray, name: str, as_given: bool = False) -> np.ndarray:
-    """Finite vectors, images `[rows, channels, height, width]`, or rows left `as_given`."""
+    """Gives finite vectors, images `[rows, channels, height, width]`, or the rows `as_given`."""
     if array.dtype.kind not in "biuf":
         raise UsageError(f"{name} holds {array.dtype}, not real numbers. Encode it as numbers.")
     if not array.ndim or (array.ndim > 4 and not as_given) or array.size == 0:

@@ -11,7 +11,7 @@ from bdlrun.errors import UsageError
 
 # Beyond this many distinct whole numbers, they are not taken for classes unasked.
 _MOST_GUESSED_CLASSES = 20
-# What NumPy and pandas make of a missing value when they turn it into text.
+# NumPy and pandas write a missing value in these ways when they turn it into text.
 _MISSING_LABELS = ("", "nan", "<NA>")
 
 
@@ -22,7 +22,7 @@ class Targets:
     values: list[np.ndarray]
     class_names: tuple[str, ...]
     notes: tuple[str, ...]
-    # Of several targets.
+    # The names of the targets, if there are several.
     names: tuple[str, ...] = ()
     # For each of several labels: what the user calls its 0 and its 1.
     classes: tuple[tuple[str, ...], ...] = ()
@@ -54,24 +54,25 @@ def encode_targets(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Target
 
 
 def side_by_side(columns: dict[str, Targets]) -> Targets:
-    """The targets of several named columns as one. Labels become 0 and 1, in their sorted order."""
+    """Joins the targets of several named columns. Labels become 0 and 1, in their sorted order."""
     first, *others = columns.values()
     if not others:
         return first
-    counts = {len(each.class_names) for each in columns.values()}
+    counts = {len(target.class_names) for target in columns.values()}
     if counts not in ({0}, {2}):
         raise UsageError(
             "Several targets must all be quantities, or all have two classes. For quantities, use "
             "dataset.task=regression. Otherwise predict one column at a time."
         )
     values = [
-        np.stack(part, 1) for part in zip(*(each.values for each in columns.values()), strict=True)
+        np.stack(part, 1)
+        for part in zip(*(target.values for target in columns.values()), strict=True)
     ]
-    notes = [note for each in columns.values() for note in each.notes]
+    notes = [note for target in columns.values() for note in target.notes]
     joined = Targets(first.task, values, (), tuple(dict.fromkeys(notes)), tuple(columns))
     if not first.class_names:
         return joined
-    classes = tuple(each.class_names for each in columns.values())
+    classes = tuple(target.class_names for target in columns.values())
     return replace(joined, class_names=("0", "1"), classes=classes)
 
 
@@ -84,20 +85,20 @@ def _are_several(array: np.ndarray, task: str) -> bool:
 def _several(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Targets:
     (name, first), are_labels = parts[0], task in ("labels", "classification")
     are_labels |= task == "auto" and bool(np.isin(first, (0, 1)).all())
-    for own_name, array in parts:
+    for part_name, array in parts:
         if array.shape[1:] != first.shape[1:] or array.dtype.kind not in "biuf":
-            raise UsageError(f"{name} and {own_name} are encoded differently. Save both alike.")
-        require_finite(array, own_name)
+            raise UsageError(f"{name} and {part_name} are encoded differently. Save both alike.")
+        require_finite(array, part_name)
     names = tuple(f"y{number}" for number in range(1, first.shape[1] + 1))
     if not are_labels:
         values = [array.astype(np.float64) for _, array in parts]
         return Targets("regression", values, (), (f"Treated as {len(names)} quantities.",), names)
     pairs = np.array([_two_classes(column, first) for column in first.T])
-    for own_name, array in parts:
+    for part_name, array in parts:
         if (bad := np.argwhere((array != pairs[:, 0]) & (array != pairs[:, 1]))).size:
             low, high = pairs[bad[0, 1]]
             raise UsageError(
-                f"{own_name} has {array[tuple(bad[0])]} in row {bad[0, 0]} (counting from 0), and "
+                f"{part_name} has {array[tuple(bad[0])]} in row {bad[0, 0]} (counting from 0), and "
                 f"each of several labels must be {low} or {high}, or one of two other whole "
                 "numbers. For quantities, use likelihood=auto dataset.task=regression."
             )
@@ -108,7 +109,7 @@ def _several(parts: Sequence[tuple[str, np.ndarray]], task: str) -> Targets:
 
 
 def _two_classes(column: np.ndarray, matrix: np.ndarray) -> tuple[int, int]:
-    """The column's own two values, or the matrix's where the column has only one of them."""
+    """Gives the column's two values, or the matrix's where the column has only one of them."""
     for values in map(np.unique, (column, matrix)):
         if len(values) == 2 and _is_whole(values):
             return int(values[0]), int(values[1])
@@ -116,6 +117,7 @@ def _two_classes(column: np.ndarray, matrix: np.ndarray) -> tuple[int, int]:
 
 
 def _is_wide(array: np.ndarray) -> bool:
+    """Whether a row has more than one value."""
     return array.size > len(array)
 
 
@@ -150,6 +152,7 @@ def _is_whole(values: np.ndarray) -> bool:
 
 
 def _detect(column: np.ndarray, is_one_hot: bool, name: str) -> tuple[Task, str]:
+    """Gives the task that the targets suggest and the reason, or asks if they could be either."""
     if is_one_hot:
         return "classification", "the targets are one-hot rows"
     if column.dtype.kind == "U":
