@@ -1,4 +1,4 @@
-"""One posterior, shared by all methods."""
+"""The posterior that every method is handed: a network, its training rows and a prior."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -32,6 +32,7 @@ class Problem(LogLikelihood):
     source: Rows
     # Where the chains start, if they go on from an earlier posterior.
     starts: Tensor | None = None
+    # What `expect_gradients` was told, from which `value_and_gradient` decides whether to compile.
     expected: tuple[int, int, bool | None] = (0, 0, False)
 
     @classmethod
@@ -59,7 +60,7 @@ class Problem(LogLikelihood):
         return problem if rows.weights is None else problem.weighted(torch.tensor(rows.weights))
 
     def weighted(self, weights: Tensor) -> "Problem":
-        """The same with these row weights, in place of any that it has."""
+        """This problem with these row weights, in place of any that it has."""
         if not weights.any():
             raise UsageError("Every training row has the weight 0. Give some a higher one.")
         targets = self.likelihood.without_weights(self.targets)
@@ -67,6 +68,7 @@ class Problem(LogLikelihood):
         return replace(self, likelihood=likelihood, targets=likelihood.targets)
 
     def under(self, prior: Prior) -> "Problem":
+        """This problem with another prior."""
         return replace(self, prior=density_on(self.network, prior))
 
     def tempered(self, temperature: float) -> "Problem":
@@ -82,7 +84,7 @@ class Problem(LogLikelihood):
         return self.starts is not None or bool(self.network.kept)
 
     def some_rows(self, most: int) -> tuple[Tensor, Tensor]:
-        """Inputs and targets from all over the training rows, in memory."""
+        """At most so many evenly spaced training rows, as inputs in memory and their targets."""
         rows = list(range(0, self.rows, math.ceil(self.rows / most)))
         return torch.cat([*subset_of(self.inputs, rows).split(most)]), self.targets[rows]
 
@@ -95,12 +97,12 @@ class Problem(LogLikelihood):
             )
 
     def draw_augmentation(self, *draw: int) -> None:
-        """Until the next call, the same batch of rows has the same values."""
+        """Fixes the random augmentation, so that a batch keeps its values until the next call."""
         if isinstance(self.inputs, StreamedInputs):
             self.inputs.set_draw(draw)
 
     def read_ahead(self, batches: Iterable[np.ndarray]) -> None:
-        """Names the batches whose gradients come next."""
+        """Lets streamed inputs start reading the batches whose gradients come next."""
         if isinstance(self.inputs, StreamedInputs):
             self.inputs.read_ahead(batches)
 
@@ -112,16 +114,20 @@ class Problem(LogLikelihood):
         return torch.stack(starts).to(self.device)
 
     def initial_within(self, prior: PriorDensity, seed: int, chains: Iterable[int]) -> Tensor:
-        """The same, but no fresh weight lies far out, as it would under a learned variance."""
+        """Like `initial`, with fresh weights clipped to two of the prior's standard deviations.
+
+        A learned prior can be far narrower than the usual initialisation.
+        """
         theta, reach = self.initial(seed, chains), 2 * prior.variances().sqrt()
         return theta if self.is_started else theta.clamp(prior.mean - reach, prior.mean + reach)
 
     def from_prior(self, seed: int, purpose: str, chains: Iterable[int]) -> Tensor:
+        """A draw from the prior for each chain. Each `purpose` has its own random numbers."""
         draws = [self.prior.sample(derive(seed, purpose, chain)) for chain in chains]
         return torch.stack(draws).to(self.device)
 
     def log_posterior(self, theta: Tensor) -> Tensor:
-        """On all training rows, up to a constant. Autograd can differentiate it."""
+        """The log-posterior on all rows, up to a constant. Autograd can differentiate it."""
         self.require_fixed_rows()
         return self.log_likelihood(theta, self.inputs, self.targets) + self.prior.log_density(theta)
 
@@ -145,37 +151,37 @@ class Problem(LogLikelihood):
         theta = theta.detach().to(self.device, torch.float32)
         if rows is None:
             self.require_fixed_rows()
-            value, gradient = self._own_gradients(theta)
+            value, gradient = self._gradient_function(theta)
         else:
             # The kernels check no bounds, and this lookup does.
             numbers = self._row_numbers[torch.as_tensor(rows, device=self.device)]
-            value, gradient = self._own_gradients(theta, numbers.expand(len(theta), -1))
+            value, gradient = self._gradient_function(theta, numbers.expand(len(theta), -1))
         return value, gradient
 
-    def expect_gradients(self, calls: int, rows: int, wish: bool | None = None) -> None:
-        """Of `value_and_gradient`, which is compiled if that pays."""
-        self.expected = calls, rows, wish
-        vars(self).pop("_own_gradients", None)
+    def expect_gradients(self, calls: int, rows: int, compile: bool | None = None) -> None:
+        """Says how much `value_and_gradient` will be used, so that it is compiled if that pays."""
+        self.expected = calls, rows, compile
+        vars(self).pop("_gradient_function", None)
 
     @cached_property
     def _row_numbers(self) -> Tensor:
         return torch.arange(self.rows, device=self.device)
 
     @cached_property
-    def _own_gradients(self) -> Callable[..., Sequence[Tensor]]:
+    def _gradient_function(self) -> Callable[..., Sequence[Tensor]]:
         gradients = self.gradients(min(self.rows, self.network.rows_at_once(1)))
         gradients = gradients.repeated(*self.expected)
-        return gradients.fused(gradients)
+        return gradients.compiled_with(gradients)
 
     def gradients(
         self, batch_size: int, group_size: int | None = None, population: int | None = None
     ) -> PosteriorGradients:
-        """By the fastest route for such batches. They stand for `population` rows, or for all."""
+        """Gradients by the fastest route for such batches, which stand for `population` rows."""
         choose = choose_route if self.processes == 1 else Divided
         route = choose(self, batch_size, group_size)
         return PosteriorGradients(self, self.prior, route, population or self.rows)
 
     def full_gradients(self, members: int) -> PosteriorGradients:
-        """For so many members at once, on all the training rows."""
+        """Gradients on all the training rows, for so many members at once."""
         self.require_fixed_rows()
         return self.gradients(min(self.rows, self.network.rows_at_once(members)))

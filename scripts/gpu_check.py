@@ -195,7 +195,7 @@ class Speeds:
         settings.optimizer.lr = 1e-4
         method: Any = settings.bind(problem, 0)
         state = method.init()
-        rate = len(state.chains) * rows / self._seconds(lambda: method.step(state))
+        rate = len(state.training.chains) * rows / self._seconds(lambda: method.step(state))
         text = f"{rate:,.0f} rows/s over {members} members, {method.plan.execution}"
         # Each compiled step has been checked against the plain one.
         if refused := problem.network.declined.keys() & {compiling.NAME, replay.NAME}:

@@ -1,4 +1,4 @@
-"""The plain route, and the oracle of the others."""
+"""The plain route to a gradient, which the tests compare all others with."""
 
 import copy
 from collections.abc import Callable
@@ -10,22 +10,22 @@ from torch import Tensor
 
 from bdlrun.backends import compiling
 from bdlrun.backends.base import Route, agrees_on_batch
-from bdlrun.backends.compiling import Tensors
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.core.devices import float32_precision, precise, side_by_side
-from bdlrun.core.precision import in_bfloat16
+from bdlrun.backends.verification import Tensors
+from bdlrun.core.devices import float32_precision, in_bfloat16, precise, side_by_side
 
 
 class Autograd(Route):
-    """Works for any model on any device."""
+    """Torch's own differentiation, which works for any model on any device."""
 
     def __init__(self, problem: LogLikelihood, group_size: int) -> None:
         self.problem, self.group_size, self._precision = problem, group_size, problem.precision
-        # vmap would make grouped convolutions of images, which cuDNN computes slowly.
+        # On a GPU, each member of a convolutional network gets a stream of its own. vmap would
+        # make grouped convolutions, which cuDNN computes slowly.
         self._on_streams = problem.device.type == "cuda" and any(
             len(slot.shape) > 3 for slot in problem.network.slots
         )
-        self._piece: Callable[..., Tensors] = self._by_autograd
+        self._on_chunk: Callable[..., Tensors] = self._by_autograd
         if self._precision != "float32" and not self._agrees_in_its_precision():
             self._precision = "float32"
         self.description = "autograd"
@@ -39,18 +39,18 @@ class Autograd(Route):
             problem.network.declined[compiling.NAME] = "no C++ compiler was found"
         if compiling.NAME in problem.network.declined:
             return self
-        own = copy.copy(self)
-        own._piece = compiling.Compiled(problem, self._by_autograd)
-        own.description = self.description.replace("autograd", "compiled autograd")
-        # A graph holds neither the switch to TF32 nor the reading of rows.
-        own.fuses = self._precision == "float32" and not problem.is_streamed
-        return own
+        route = copy.copy(self)
+        route._on_chunk = compiling.Compiled(problem, self._by_autograd)
+        route.description = self.description.replace("autograd", "compiled autograd")
+        # A compiled step can hold neither the switch to TF32 nor the reading of streamed rows.
+        route.compiles_steps = self._precision == "float32" and not problem.is_streamed
+        return route
 
     def _by_autograd(self, theta: Tensor, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        network, is_lower = self.problem.network, self._precision == "bfloat16"
+        network, is_bfloat16 = self.problem.network, self._precision == "bfloat16"
         with torch.enable_grad():
             theta = theta.detach().requires_grad_()
-            with in_bfloat16(self.problem.device) if is_lower else nullcontext():
+            with in_bfloat16(self.problem.device) if is_bfloat16 else nullcontext():
                 outputs = network.run(network.whole, theta, inputs).float()
             values = self.problem.likelihood.log_prob(outputs, targets)
             (gradient,) = torch.autograd.grad(values.sum(), theta)
@@ -60,19 +60,21 @@ class Autograd(Route):
         self, theta: Tensor, inputs: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
         with float32_precision(tf32_on_cuda=True) if self._precision == "tf32" else nullcontext():
-            log_likelihood, gradient = self._piece(theta, inputs, targets)
+            log_likelihood, gradient = self._on_chunk(theta, inputs, targets)
         return log_likelihood, gradient
 
     def _by_group(
         self, members: int, compute: Callable[[slice], tuple[Tensor, Tensor]]
     ) -> tuple[Tensor, Tensor]:
+        """Calls `compute` for each group of members, and joins the results."""
         size = min(members, self.group_size)
         if size > 1 and not self.problem.network.can_batch:
             size = 1
         if size > 1 and self._on_streams:
-            alone = [partial(compute, slice(member, member + 1)) for member in range(members)]
-            groups = (alone[first : first + size] for first in range(0, members, size))
-            results = [each for g in groups for each in side_by_side(self.problem.device, g)]
+            tasks = [partial(compute, slice(member, member + 1)) for member in range(members)]
+            results = []
+            for first in range(0, members, size):
+                results += side_by_side(self.problem.device, tasks[first : first + size])
         elif size == members:
             return compute(slice(None))
         else:
@@ -101,9 +103,9 @@ class Autograd(Route):
             size = self.problem.network.rows_at_once(len(members))
             chunks = self.problem.inputs.split(size), self.problem.targets.split(size)
             for inputs, targets in zip(*chunks, strict=True):
-                chunk = self._differentiate(members, inputs[None], targets)
-                total += chunk[0]
-                gradient += chunk[1]
+                chunk_total, chunk_gradient = self._differentiate(members, inputs[None], targets)
+                total += chunk_total
+                gradient += chunk_gradient
             return total, gradient
 
         return self._by_group(len(theta), compute)

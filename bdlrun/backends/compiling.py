@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -13,39 +13,42 @@ import torch
 from torch import Tensor
 
 from bdlrun.backends.log_likelihood import LogLikelihood
+from bdlrun.backends.verification import REORDERED, Tensors, Verified, clones, verify
 from bdlrun.core import effort
-from bdlrun.core.clock import uncounted
-from bdlrun.core.wording import first_line
-
-log = logging.getLogger(__name__)
 
 NAME = "Torch's compiler"
-# What compiling saves for a call and for a forward multiplication, in seconds.
-_SECONDS_SAVED = {"cpu": (1e-3, 4e-12), "cuda": (2e-4, 2e-13)}
+# The seconds that compiling saves on each call, by the kind of device.
+_SAVING_PER_CALL = {"cpu": 1e-3, "cuda": 2e-4}
+# The seconds that it saves on each multiplication of the forward pass.
+_SAVING_PER_MULTIPLICATION = {"cpu": 4e-12, "cuda": 2e-13}
+# A function that is called with more shapes than this would spend its savings on compiling.
 _MOST_SHAPES = 8
-# How far results may differ, as a share of the change that a call makes.
-_TOLERANCES = {"float32": 0.01, "tf32": 0.1, "bfloat16": 0.5}
-# Torch's own tanh would take longer than a small layer's product.
-_ON_A_CPU = {
+_CPU_OPTIONS = {
     "cpp_wrapper": True,
+    # Torch's own tanh would take longer than a small layer's product.
     "cpp.use_decompose_tanh": True,
     "cpp.enable_floating_point_contract_flag": "fast",
 }
+# After it has freed a block of so many bytes, malloc keeps smaller ones for reuse.
 _LARGEST_BLOCK_KEPT = 30_000_000
 
-Tensors = Sequence[Tensor]
+# While one compiled function is traced, this lists the others that it calls.
 _inner_calls: ContextVar[list["Compiled"] | None] = ContextVar("inner_calls", default=None)
 
 
 def compiling_pays(problem: LogLikelihood, calls: int, rows: int) -> bool:
-    """For so many gradients, on so many rows in all. By counting, so that a resumed run agrees."""
-    if problem.device.type not in _SECONDS_SAVED:
+    """Whether so many gradients, on so many rows in all, repay the time to compile them.
+
+    It counts operations and reads no clock, so that a resumed run decides alike.
+    """
+    device = problem.device.type
+    if device not in _SAVING_PER_CALL:
         return False
     # The attribute is set by models whose time goes to library calls, which gain nothing.
-    if problem.device.type == "cpu" and getattr(problem.network.module, "eager_on_cpu", False):
+    if device == "cpu" and getattr(problem.network.module, "eager_on_cpu", False):
         return False
-    for_a_call, for_a_product = _SECONDS_SAVED[problem.device.type]
-    saved = calls * for_a_call + rows * problem.network.row_cost.multiplications * for_a_product
+    multiplications = rows * problem.network.row_cost.multiplications
+    saved = calls * _SAVING_PER_CALL[device] + multiplications * _SAVING_PER_MULTIPLICATION[device]
     return saved >= effort.current().compile_seconds
 
 
@@ -55,77 +58,56 @@ def has_a_compiler() -> bool:
 
 
 class Compiled:
-    """Compiled for each shape at its first call, and checked against the plain function there.
+    """A function of tensors that is compiled, and verified, at its first call with each shape.
 
     All that varies between calls must be among the arguments, which the function may overwrite.
-    Another of these that it calls once becomes part of its graph. If it calls more, as for each
-    chunk of many rows, those are compiled and it is not.
+    Its first `carried` results are the new values of its first arguments.
+
+    If it calls another `Compiled` once, that one becomes part of its graph. If it makes several
+    such calls, as for each chunk of many rows, the inner function is compiled and this one is not.
     """
 
-    def __init__(self, problem: LogLikelihood, function: Callable[..., Tensors]) -> None:
-        self._problem, self._function = problem, function
-        self._by_shapes: dict[tuple[Any, ...], Callable[..., Tensors]] = {}
+    def __init__(
+        self, problem: LogLikelihood, function: Callable[..., Tensors], carried: int = 0
+    ) -> None:
+        self._problem, self._function, self._carried = problem, function, carried
+        self._by_shapes: dict[tuple[Any, ...], Verified | None] = {}
 
     def __call__(self, *tensors: Tensor) -> Tensors:
         if (calls := _inner_calls.get()) is not None:
             calls.append(self)
             return self._function(*tensors)
-        shapes = tuple([(each.shape, each.dtype) for each in tensors])  # a graph checks neither
+        # A compiled graph checks neither the shapes nor the types of its arguments.
+        shapes = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
         if shapes not in self._by_shapes and len(self._by_shapes) < _MOST_SHAPES:
-            self._by_shapes[shapes] = self._compiled([each.contiguous() for each in tensors])
-        return self._by_shapes.get(shapes, self._function)(*tensors)
+            self._by_shapes[shapes] = self._compile([tensor.contiguous() for tensor in tensors])
+        compiled = self._by_shapes.get(shapes)
+        if compiled is None:
+            return self._function(*tensors)
+        self._problem.count_rows(compiled.rows)
+        return compiled.function(*tensors)
 
-    @uncounted()
-    def _compiled(self, example: Tensors) -> Callable[..., Tensors]:
-        problem, seen = self._problem, self._problem.rows_seen
-        if NAME in problem.network.declined:
-            return self._function
-        with _inlining() as calls:
-            expected = self._function(*clones(example))
-        rows, problem.rows_seen = problem.rows_seen - seen, seen
-        if len(calls) > 1:
-            return self._function
-        try:
-            with _inlining(), warnings.catch_warnings(action="ignore"):
-                graph = compile_graph(self._function, clones(example))
-            found = graph(*clones(example))
-            reason = None if self._agree(found, expected, example) else "its results differ"
-        except Exception as error:  # the tracer and the compiler have no common kind of error
-            log.debug("Compiling failed.", exc_info=True)
-            reason = f"it raised {type(error).__name__}: {first_line(error)}"
-        finally:
-            problem.rows_seen = seen
-        if reason:
-            problem.network.declined[NAME] = reason
-            return self._function
+    def _compile(self, example: Tensors) -> Verified | None:
+        def build() -> Callable[..., Tensors] | None:
+            if len(inner_calls) > 1:  # `verify` has called the plain function once by now
+                return None
+            with warnings.catch_warnings(action="ignore"):
+                return compile_graph(self._function, clones(example))
 
-        def counted(*tensors: Tensor) -> Tensors:
-            problem.rows_seen += rows
-            return graph(*tensors)
-
-        return counted
-
-    def _agree(self, found: Tensors, expected: Tensors, example: Tensors) -> bool:
-        """A step's results come in the order of its arguments, so its change can be told."""
-        tolerance = _TOLERANCES[self._problem.precision]
-        for ours, theirs, before in zip(found, expected, example, strict=False):
-            change = theirs - before if before.shape == theirs.shape else theirs
-            error, change, size = (
-                each.where(theirs.isfinite(), 0).norm() for each in (ours - theirs, change, theirs)
-            )
-            # What has no value for each parameter may be a small difference of large sums.
-            slack = 0 if theirs.shape[-1:] == (self._problem.size,) else 0.1
-            if not error <= tolerance * change + 1e-6 * size + slack:
-                return False
-        return True
+        problem, tolerance = self._problem, REORDERED[self._problem.precision]
+        with _inlining() as inner_calls:
+            return verify(problem, NAME, self._function, build, example, self._carried, tolerance)
 
 
 def compile_graph(function: Callable[..., Tensors], example: Tensors) -> Callable[..., Tensors]:
-    """Torch keeps the compiled code between runs. `torch.compile` would add a tenth to a step."""
+    """Calls Inductor directly, since the guards of `torch.compile` would add a tenth to a step.
+
+    Torch keeps the compiled code between runs.
+    """
     import torch._inductor as inductor  # slow to import
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    # It would tell every machine without a GPU that it has none.
+    # This logger would warn on every machine without a GPU that it has none.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     # Fake tensors have no values, so a module that reads one fails instead of having it fixed.
     traced = make_fx(
@@ -134,15 +116,15 @@ def compile_graph(function: Callable[..., Tensors], example: Tensors) -> Callabl
         _allow_non_fake_inputs=True,
     )(*example)
     constants = _lift_constants(traced)
-    options = _ON_A_CPU if example[0].is_cpu else {}
+    options = _CPU_OPTIONS if example[0].is_cpu else {}
     graph: Any = inductor.compile(traced, [*constants, *example], options)
-    # Having freed a large block, malloc keeps smaller ones, and a step asks for no new pages.
+    # Freeing one large block keeps each step from asking the system for new pages.
     torch.empty(_LARGEST_BLOCK_KEPT, dtype=torch.uint8, device="cpu")
-    return lambda *tensors: graph(*constants, *[each.contiguous() for each in tensors])
+    return lambda *tensors: graph(*constants, *[tensor.contiguous() for tensor in tensors])
 
 
 def _lift_constants(traced: torch.fx.GraphModule) -> list[Tensor]:
-    """Makes the data and the prior the first arguments, so that other values find the same code."""
+    """Turns the data and the prior into arguments, so that other values reuse the same code."""
     graph, constants = traced.graph, list[Tensor]()
     with graph.inserting_before(next(iter(graph.nodes))):
         for node in graph.find_nodes(op="get_attr"):
@@ -163,7 +145,3 @@ def _inlining() -> Iterator[list[Compiled]]:
         yield calls
     finally:
         _inner_calls.reset(token)
-
-
-def clones(tensors: Tensors) -> list[Tensor]:
-    return [each.clone() for each in tensors]

@@ -1,13 +1,16 @@
 """The log-posterior's gradient: the likelihood, its factor N / n and the prior, in one place."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from bdlrun.backends.base import Route
-from bdlrun.backends.compiling import Compiled, Tensors, compiling_pays
+from bdlrun.backends.compiling import Compiled, compiling_pays
 from bdlrun.backends.log_likelihood import LogLikelihood
+from bdlrun.backends.verification import Tensors
+from bdlrun.core.devices import sharing_cores
 from bdlrun.priors.density import PriorDensity
 
 
@@ -20,7 +23,7 @@ class Point:
     gradient: Tensor
 
     def where(self, chosen: Tensor, other: "Point") -> "Point":
-        """This one for the `chosen` chains, and the `other` for the rest."""
+        """This point for the `chosen` chains, and the `other` point for the rest."""
         return Point(
             self.theta.where(chosen[:, None], other.theta),
             self.log_density.where(chosen, other.log_density),
@@ -29,24 +32,40 @@ class Point:
 
 
 class PosteriorGradients:
-    """A batch of n rows stands for a `population` of N. Each call counts in `rows_seen`."""
+    """Gradients by one route, each of which counts towards the problem's passes.
+
+    A batch of n rows stands for a `population` of N rows.
+    """
 
     def __init__(
         self, problem: LogLikelihood, prior: PriorDensity, route: Route, population: int
     ) -> None:
         self.problem, self.prior, self.route, self._population = problem, prior, route, population
-        self.kernels = route.steps_under(prior)
+        self.kernels = route.steps_under(prior, population)
 
-    def repeated(self, calls: int, rows: int, wish: bool | None = None) -> "PosteriorGradients":
-        """For so many calls of one shape, on so many rows in all: compiled, where that pays."""
-        pays = compiling_pays(self.problem, calls, rows) if wish is None else wish
+    @property
+    def has_own_threads(self) -> bool:
+        return self.route.has_own_threads
+
+    def sharing_cores(self) -> AbstractContextManager[None]:
+        """Inside this block, torch leaves the cores to the route's threads, if it has any."""
+        return sharing_cores(self.has_own_threads)
+
+    def repeated(self, calls: int, rows: int, compile: bool | None = None) -> "PosteriorGradients":
+        """The gradients for so many calls of one shape, on so many rows in all.
+
+        They are compiled if `compile` says so, or if it is None and compiling pays.
+        """
+        pays = compiling_pays(self.problem, calls, rows) if compile is None else compile
         if not pays or (route := self.route.compiled()) is self.route:
             return self
         return PosteriorGradients(self.problem, self.prior, route, self._population)
 
-    def fused(self, step: Callable[..., Tensors]) -> Callable[..., Tensors]:
-        """A step that takes one of these gradients, compiled with it where they are."""
-        return Compiled(self.problem, step) if self.route.fuses else step
+    def compiled_with(
+        self, function: Callable[..., Tensors], carried: int = 0
+    ) -> Callable[..., Tensors]:
+        """A function that takes one of these gradients, compiled as a whole if they are."""
+        return Compiled(self.problem, function, carried) if self.route.compiles_steps else function
 
     def __call__(
         self, theta: Tensor, rows: Tensor | None = None, *, beta: float = 1.0
@@ -68,10 +87,10 @@ class PosteriorGradients:
         anchors: Tensor | None = None,
         per_batch: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """The rows' own log-likelihood, and the same gradient. It spares the prior's density.
+        """The unscaled log-likelihood of the rows, and the gradient of the log-posterior.
 
-        `targets` replace those of `rows`, and `anchors` the prior's mean. With `per_batch`, the
-        gradient is divided by N / n.
+        This saves computing the prior's density. `targets` replace those of `rows`, and `anchors`
+        replace the prior's mean. With `per_batch`, the gradient is divided by N / n.
         """
         problem, factor = self.problem, self._factor(rows)
         if rows is None:
@@ -79,7 +98,7 @@ class PosteriorGradients:
         else:
             targets = problem.targets[rows] if targets is None else targets
             log_likelihood, gradient = self.route.on_batch(theta, rows, targets)
-        problem.rows_seen += len(theta) * problem.rows if rows is None else rows.numel()
+        problem.count_rows(len(theta) * problem.rows if rows is None else rows.numel())
         weight, prior_weight = (beta, 1 / factor) if per_batch else (beta * factor, 1.0)
         if isinstance(weight, Tensor) or weight != 1:
             gradient.mul_(weight)

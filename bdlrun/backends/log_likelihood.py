@@ -1,5 +1,7 @@
-"""The log-likelihood of the training rows, which is all that a route has to compute."""
+"""The log-likelihood of the training rows, and the count of the passes that are made over them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,9 +15,17 @@ from bdlrun.likelihoods import Likelihood
 from bdlrun.likelihoods.weighted import Weighted
 
 
+@dataclass
+class RowCount:
+    rows: int = 0
+
+
 @dataclass(kw_only=True)
 class LogLikelihood:
-    """Parameters are always a batch of flat vectors, `theta[members, parameters]`."""
+    """The part of a problem that a backend computes: everything but the prior.
+
+    Parameters are always a batch of flat vectors, `theta[members, parameters]`.
+    """
 
     network: FlatNetwork
     likelihood: Likelihood
@@ -23,11 +33,12 @@ class LogLikelihood:
     inputs: Inputs
     # Where rows have weights, those are the last column, and `likelihood` applies them.
     targets: Tensor
-    # Rows that went through the network, summed over members. Over `rows`, these are the passes.
+    # How many rows have gone through the network, summed over members. Divided by `rows`, this is
+    # the number of passes. Only the methods of this class change it.
     rows_seen: int = 0
-    # Of the network's passes in a gradient.
+    # The precision of the network's forward and backward pass in a gradient.
     precision: str = "float32"
-    # Among so many, the rows of a gradient are divided.
+    # The rows of each gradient are divided among this many processes.
     processes: int = 1
 
     @property
@@ -45,7 +56,7 @@ class LogLikelihood:
 
     @property
     def is_streamed(self) -> bool:
-        """Kernels and recorded graphs need all the rows at hand."""
+        """Whether rows are read as they are needed, which rules out kernels and CUDA graphs."""
         return not isinstance(self.inputs, Tensor)
 
     @property
@@ -72,9 +83,32 @@ class LogLikelihood:
     def log_likelihood(
         self, theta: Tensor, inputs: Inputs, targets: Tensor, *, counted: bool = True
     ) -> Tensor:
-        """Summed over rows that all members share."""
-        before, outputs = self.network.rows_computed, self.network.outputs(theta, inputs)
-        self.network.rows_computed = before  # so that they are not counted twice
-        if counted:
-            self.rows_seen += len(theta) * len(inputs)
+        """Each member's log-likelihood, summed over rows that all members share.
+
+        Scoring and checks pass `counted=False`, since they are no part of a method's cost.
+        """
+        with self.counting_outputs() if counted else nullcontext():
+            outputs = self.network.outputs(theta, inputs)
         return precise(self.likelihood.log_prob(outputs, targets)).sum(-1)
+
+    def count_rows(self, rows: int) -> None:
+        """Adds to the cost. Whatever sends training rows through the network calls this."""
+        self.rows_seen += rows
+
+    @contextmanager
+    def counting_outputs(self) -> Iterator[None]:
+        """Inside this block, calls of `network.outputs` add to the cost. Outside, they are free."""
+        before = self.network.rows_computed
+        yield
+        self.count_rows(self.network.rows_computed - before)
+        self.network.rows_computed = before  # an enclosing block must not count them again
+
+    @contextmanager
+    def counting_apart(self) -> Iterator[RowCount]:
+        """Keeps a check or a trial out of the cost. After the block, its rows are in the result."""
+        count, before = RowCount(), self.rows_seen
+        try:
+            yield count
+        finally:
+            count.rows = self.rows_seen - before
+            self.rows_seen = before

@@ -3,23 +3,26 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.backends.base import Route, StepKernels
+from bdlrun.backends.base import Route
 from bdlrun.backends.kernels.cpu import gradients as kernels
 from bdlrun.backends.kernels.cpu import leapfrog, microcanonical, minibatches
 from bdlrun.backends.kernels.cpu.gradients import CHUNK, CHUNK_STRIDE, Workspace
 from bdlrun.backends.kernels.cpu.priors import KernelPrior
 from bdlrun.backends.kernels.simd.buffers import aligned_zeros, share_out
 from bdlrun.backends.log_likelihood import LogLikelihood
+from bdlrun.backends.verification import Verified
 from bdlrun.core.kernel_layout import PRIORS, Mlp
 from bdlrun.priors.density import PriorDensity
 
 # Fewer multiplications than this are done before another thread has woken up.
 _WORK_PER_THREAD = 2_000_000
+# A group of members holds about this many parameters in all, which bounds its memory.
 _PARAMETERS_PER_GROUP = 1_000_000
 
 
@@ -32,13 +35,15 @@ class DenseGradients(Route):
         self.mlp = mlp
         self.table, self.weights = problem.table.numpy(), problem.row_weights.numpy()
         self._without_weights = problem.likelihood.without_weights
-        self._targets = self.plain(problem.targets).numpy()
+        self._targets = self.kernel_targets(problem.targets).numpy()
         self.workspaces = [
             Workspace.for_rows(mlp, CHUNK_STRIDE) for _ in range(torch.get_num_threads())
         ]
+        # The verdicts on its step kernels, by name and shapes. They outlast a change of the prior.
+        self.verified_steps: dict[tuple[Any, ...], Verified | None] = {}
 
-    def plain(self, targets: Tensor) -> Tensor:
-        """As the kernels take them: `[..., targets]`, without the rows' weights."""
+    def kernel_targets(self, targets: Tensor) -> Tensor:
+        """The targets as the kernels take them: `[..., targets]`, without the rows' weights."""
         values = self._without_weights(targets).float().contiguous()
         return values[..., None] if self.mlp.targets == 1 else values
 
@@ -60,7 +65,7 @@ class DenseGradients(Route):
         return self._run(kernels.add_full_gradients, theta, len(self.table), lambda _: data)
 
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        indices, values = rows.contiguous().numpy(), self.plain(targets).numpy()
+        indices, values = rows.contiguous().numpy(), self.kernel_targets(targets).numpy()
         return self._run(
             kernels.add_batch_gradients,
             theta,
@@ -68,12 +73,12 @@ class DenseGradients(Route):
             lambda members: (self.table, self.weights, indices[members], values[members]),
         )
 
-    def steps_under(self, prior: PriorDensity) -> StepKernels | None:
+    def steps_under(self, prior: PriorDensity, population: int) -> "StepKernels | None":
         if (form := prior.kernel_form) is None or form.name not in PRIORS:
             return None
         numbers = np.float32(form.value), np.float32(form.df)
         arrays = prior.mean.numpy(), prior.variances().rsqrt().numpy()
-        return _DenseSteps(self, KernelPrior(PRIORS[form.name], *numbers, *arrays))
+        return StepKernels(self, KernelPrior(PRIORS[form.name], *numbers, *arrays), population)
 
     def _run(
         self, add: Callable[..., None], theta: Tensor, rows: int, data_of: Callable[[slice], tuple]
@@ -91,44 +96,88 @@ class DenseGradients(Route):
 
 
 @dataclass
-class _DenseSteps(StepKernels):
+class StepKernels:
+    """Kernels that take many whole steps of a method, for `Scan`.
+
+    Each takes the named tuples and the options of the plain step that it replaces, changes the
+    state in place, and returns the fields of the steps' records.
+    """
+
     route: DenseGradients
     prior: KernelPrior
+    # A batch stands for this many rows.
+    population: int
 
-    def leapfrog(self, chains: Sequence[Tensor], steps: int, beta: float) -> None:
-        self._run(leapfrog.leapfrog, chains, steps, np.float32(beta), self.route.all_rows)
+    def leapfrog(self, state: Any, inputs: None, constants: Any, steps: int) -> list[Tensor]:
+        epsilon, beta = constants.epsilon, np.float32(constants.beta.item())
+        by_chain = state.theta, state.p, epsilon, epsilon * constants.M_inv
+        self._run(leapfrog.leapfrog, by_chain, steps, beta, self.route.all_rows)
+        return []
 
-    def microcanonical(self, chains: Sequence[Tensor], limit: float) -> None:
-        self._run(microcanonical.advance, chains, limit, self.route.all_rows)
+    def mclmc(
+        self, state: Any, inputs: Any, constants: Any, steps: int, max_error: float
+    ) -> list[Tensor]:
+        # The kernel writes each step's position over that step's noise, which saves the memory.
+        positions = _chain_first(inputs.noise)
+        readings = state.log_likelihood.new_zeros(len(positions), steps, 2)
+        by_chain = *state, constants.scale, constants.epsilon, positions, readings
+        self._run(microcanonical.advance, by_chain, max_error, self.route.all_rows)
+        energy_errors, temperatures = readings.transpose(0, 1).unbind(2)
+        return [positions.transpose(0, 1), energy_errors, temperatures]
 
     def langevin(
-        self, chains: Sequence[Tensor], steps: Sequence[Tensor], numbers: Sequence[float]
-    ) -> None:
-        rows, targets, noise, shares = steps
-        chains = *chains, *self._by_chain(rows, targets), noise.transpose(0, 1).contiguous()
-        self._on_batches(minibatches.langevin, chains, shares, tuple(map(np.float32, numbers)))
+        self,
+        state: Any,
+        inputs: Any,
+        constants: Any,
+        steps: int,
+        friction: float,
+        temperature: float,
+    ) -> list[Tensor]:
+        peak_step, noise = constants.peak_step.contiguous(), _chain_first(inputs.noise)
+        if friction == 1:  # SGLD has no momentum, but the kernel would leave its last move there
+            state = state._replace(momentum=torch.zeros_like(state.momentum))
+        by_chain = *state, peak_step, *self._batches(inputs), noise
+        numbers = tuple(map(np.float32, (self._factor(inputs), friction, temperature)))
+        self._run(minibatches.langevin, by_chain, inputs.fraction.numpy(), numbers, self._table)
+        return []
 
     def adam(
-        self, chains: Sequence[Tensor], steps: Sequence[Tensor], numbers: Sequence[float]
+        self, state: Any, inputs: Any, constants: Any, steps: int, beta1: float, beta2: float
+    ) -> list[Tensor]:
+        moving = state.theta, state.first_moment, state.second_moment, state.log_likelihood
+        by_chain = *moving, constants.anchors.contiguous(), *self._batches(inputs)
+        numbers = tuple(map(float, (self._factor(inputs), beta1, beta2, state.steps)))
+        self._run(minibatches.adam, by_chain, inputs.lr.numpy(), numbers, self._table)
+        state.steps.add_(steps)
+        return []
+
+    @property
+    def _table(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.route.table, self.route.weights
+
+    def _factor(self, inputs: Any) -> float:
+        """N / n, by which a batch's log-likelihood is scaled."""
+        return self.population / inputs.rows.shape[-1]
+
+    def _batches(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        return _chain_first(inputs.rows), self.route.kernel_targets(inputs.targets.transpose(0, 1))
+
+    def _run(
+        self, kernel: Callable[..., None], by_chain: Sequence[Tensor], *shared: object
     ) -> None:
-        rows, targets, rates = steps
-        chains = *chains, *self._by_chain(rows, targets)
-        self._on_batches(minibatches.adam, chains, rates, tuple(map(float, numbers)))
+        """Divides the chains among the threads. All of them get the `shared` arguments."""
+        route, arrays = self.route, [tensor.numpy() for tensor in by_chain]
 
-    def _by_chain(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return rows.transpose(0, 1).contiguous(), self.route.plain(targets.transpose(0, 1))
+        def work(worker: int, chains: slice) -> None:
+            vectors = np.empty((3, arrays[0].shape[1]), np.float32)
+            scratch = route.workspaces[worker], np.zeros(1), vectors
+            parts = tuple(array[chains] for array in arrays)
+            kernel(route.mlp, parts, self.prior, *shared, scratch)
 
-    def _on_batches(
-        self, kernel: Callable[..., None], chains: Sequence[Tensor], by_step: Tensor, numbers: tuple
-    ) -> None:
-        self._run(kernel, chains, by_step.numpy(), numbers, (self.route.table, self.route.weights))
+        share_out(len(arrays[0]), len(route.workspaces), work)
 
-    def _run(self, kernel: Callable[..., None], chains: Sequence[Tensor], *shared: object) -> None:
-        route, arrays = self.route, [each.numpy() for each in chains]
 
-        def work(worker: int, some: slice) -> None:
-            room = np.empty((3, arrays[0].shape[1]), np.float32)
-            scratch = route.workspaces[worker], np.zeros(1), room
-            kernel(route.mlp, tuple(a[some] for a in arrays), self.prior, *shared, scratch)
-
-        share_out(len(chains[0]), len(route.workspaces), work)
+def _chain_first(by_step: Tensor) -> Tensor:
+    """From `[steps, chains, ...]` to `[chains, steps, ...]`, since a thread takes whole chains."""
+    return by_step.transpose(0, 1).contiguous()

@@ -17,7 +17,7 @@ from bdlrun.methods.mcmc.mclmc import MCLMC
 from bdlrun.methods.mcmc.smc import SMC
 from bdlrun.methods.sgmcmc.sghmc import SGHMC
 from bdlrun.methods.sgmcmc.sgld import SGLD
-from bdlrun.methods.training.keys import Adam
+from bdlrun.methods.training.adam import Adam
 
 __all__ = [
     "AE",

@@ -1,16 +1,23 @@
-"""The shape that every method has."""
+"""The shape that every method has: a plan, a first state, and steps that yield draws.
+
+A built-in method lists its phases, such as a warm start, a warm-up and the sampling. Each step
+goes to the first phase that is not done, which is read from the state alone. So a run can stop
+after any step, and resume there.
+"""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from torch import Tensor
 
 from bdlrun.checks import Checked, is_number
+from bdlrun.core.devices import sharing_cores
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
+from bdlrun.priors.base import Powered
 from bdlrun.problem import Problem
 
 State = TypeVar("State")
@@ -30,11 +37,11 @@ class Plan:
     is_mcmc: bool = False
     # Sweeps or iterations from one draw to the next.
     thin: int = 1
-    # Describes the compute route. Results are bitwise reproducible only on the same route.
+    # The compute route in words. Results are bitwise reproducible only on the same route.
     execution: str = ""
     # The config keys that shorten the run.
     shorten_with: str = ""
-    # Said before the run starts.
+    # These are shown before the run starts.
     warnings: tuple[str, ...] = ()
 
 
@@ -45,16 +52,20 @@ class Draws:
     theta: Tensor
     chains: list[int]
     indices: list[int]
-    # Set where each draw predicts through the network linearised at these parameters.
+    # If this is set, each draw predicts through the network linearised at these parameters.
     centres: Tensor | None = None
     # What the sampler knows of each draw, under ArviZ's names.
     statistics: dict[str, Tensor] = field(default_factory=dict)
 
     def take(self, positions: Sequence[int]) -> "Draws":
-        chains, indices = ([each[i] for i in positions] for each in (self.chains, self.indices))
-        centres = None if self.centres is None else self.centres[list(positions)]
-        statistics = {name: each[list(positions)] for name, each in self.statistics.items()}
-        return Draws(self.theta[list(positions)], chains, indices, centres, statistics)
+        rows = list(positions)
+        return Draws(
+            theta=self.theta[rows],
+            chains=[self.chains[row] for row in rows],
+            indices=[self.indices[row] for row in rows],
+            centres=None if self.centres is None else self.centres[rows],
+            statistics={name: values[rows] for name, values in self.statistics.items()},
+        )
 
     def split(self, size: int) -> list["Draws"]:
         places = range(len(self.chains))
@@ -75,11 +86,41 @@ class Draws:
 class Step:
     """What happened in one step."""
 
-    # How much of the plan's work it has done.
+    # How much of the plan's work the step has done. A phase leaves this to `Method.step`.
     work: int = 1
     draws: Draws | None = None
     # A figure or two for the progress bar.
     status: dict[str, float] = field(default_factory=dict)
+
+
+class Backend(Protocol):
+    """What computes a phase, such as its gradients."""
+
+    @property
+    def has_own_threads(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Phase(Generic[State]):
+    """A stretch of a run in which all steps are of one kind."""
+
+    name: str
+    # Takes one step, and changes the state in place. A phase that only sets something up returns
+    # None, and the next phase then follows within the same step.
+    step: Callable[[State], Step | None]
+    # The last phase needs none, since the run ends when the plan's work is done.
+    is_done: Callable[[State], bool] = lambda state: False
+    # This is called once, at the end of the step that completes the phase.
+    finish: Callable[[State], None] | None = None
+    # If it has threads of its own, torch leaves the cores to them during each step.
+    backend: Backend | None = None
+
+    def advance(self, state: State) -> Step | None:
+        with sharing_cores(self.backend is not None and self.backend.has_own_threads):
+            step = self.step(state)
+        if self.finish and self.is_done(state):
+            self.finish(state)
+        return step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,10 +135,10 @@ class Report:
 
 @dataclass(kw_only=True)
 class Keys(Checked):
-    """What a run needs to know of its method before there is a problem."""
+    """A method's config keys, and all else that a run needs to know before there is a problem."""
 
     prefix = "method."
-    # The name of its YAML file.
+    # The name that chooses it, as in `method=hmc`.
     kind: str = field(default="custom", init=False, repr=False)
 
     title: ClassVar[str] = "Custom method"
@@ -110,7 +151,7 @@ class Keys(Checked):
     amount_keys: ClassVar[tuple[str, ...]] = ()
     # Keys that may follow from the length, and that a continued run takes from the earlier one.
     inherited_keys: ClassVar[tuple[str, ...]] = ()
-    # Those of its own metrics that a pool adds up.
+    # The method's metrics that a pool adds up.
     summed_metrics: ClassVar[tuple[str, ...]] = ()
     # Whether it accepts or rejects by densities, which lower precision would blur.
     needs_float32: ClassVar[bool] = False
@@ -118,15 +159,16 @@ class Keys(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         # Subclasses go on to fill in the keys that were left out.
-        self._as_given = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        self._as_given = {key.name: getattr(self, key.name) for key in fields(self) if key.init}
 
     def with_budget(self, passes: int) -> Self:
         """The same method, in about so many passes. Keys that were left out follow that length."""
-        usual = replace(self, **self._as_given)
+        as_built = replace(self, **self._as_given)
         keys = {key: getattr(self, key) for key in self._as_given}
         for key, given in self._as_given.items():
-            is_open = given is None or (isinstance(given, str) and given == "auto")
-            if is_open and keys[key] == getattr(usual, key):  # and has not been set since
+            was_left_out = given is None or (isinstance(given, str) and given == "auto")
+            was_set_since = was_left_out and keys[key] != getattr(as_built, key)
+            if was_left_out and not was_set_since:
                 keys[key] = given
         return replace(self, **keys | self.keys_for_budget(keys, passes))
 
@@ -144,15 +186,17 @@ class Keys(Checked):
 
     @property
     def aimed_temperature(self) -> float:
-        """Of the posterior that it is meant to approximate.
+        """The temperature of the posterior that the method is meant to approximate.
 
-        A temperature of 0, or one that the method picks itself, is only a means to the plain one.
+        With a temperature of 0, or one that the method picks itself, it still aims at the plain
+        posterior. In a user's own method, a field of that name may mean anything.
         """
         given = None if self.kind == "custom" else getattr(self, "temperature", None)
         return given if is_number(given) and given else 1.0
 
     def least_memory(self, parameters: int) -> dict[str, int]:
-        """Bytes that a run cannot do without, by the config key that makes them so many."""
+        """The bytes that a run cannot do without, under the config key that makes them so many."""
+        # Each chain has a position, a gradient and a momentum in float32.
         return {"method.chains": 4 * 3 * parameters * (getattr(self, "chains", None) or 1)}
 
     def resolved(self) -> Self:
@@ -164,12 +208,20 @@ class Keys(Checked):
         return {}
 
 
+def tempering_notes(method: Keys) -> list[Remark]:
+    if (temperature := method.aimed_temperature) == 1:
+        return []
+    text = f"At temperature {temperature:g}, {method.title} aims at a tempered posterior."
+    return [Remark("tempered", text)]
+
+
 @dataclass(kw_only=True)
 class Method(Keys, ABC, Generic[State]):
     """A way to draw from a posterior. Its fields are its config keys.
 
-    A subclass defines `prepare`, `init` and `step`. They are called on a copy that `bind` has
-    given the `problem`, the `seed` and the `plan`, so the object that you hold never changes.
+    A subclass defines `prepare`, `init` and `step`. In place of `step` it may define `phases` and
+    `work_done`. They are called on a copy that `bind` has given the `problem`, the `seed` and the
+    `plan`, so the object that you hold never changes.
 
     All that later steps depend on must be in the state: tensors, numbers and text, in dataclasses,
     dicts and lists. Checkpoints store it by the names of its fields.
@@ -179,6 +231,10 @@ class Method(Keys, ABC, Generic[State]):
     takes_bounded_priors: ClassVar[bool] = False
     # Whether its draws come with `centres`, which take as much room again.
     is_linearised: ClassVar[bool] = False
+    # Whether its result rests on exact draws from the prior.
+    draws_from_prior: ClassVar[bool] = False
+    # Whether its update applies `temperature`. Otherwise it is handed the tempered problem.
+    applies_temperature: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -191,6 +247,13 @@ class Method(Keys, ABC, Generic[State]):
             raise UsageError(
                 f"method={self.kind} follows gradients, and would leave the bounds of your prior. "
                 "Use method=gibbs."
+            )
+        if not self.applies_temperature:
+            problem = problem.tempered(self.aimed_temperature)
+        if self.draws_from_prior and isinstance(problem.prior.family, Powered):
+            raise UsageError(
+                f"method={self.kind} draws from the prior, and this one cannot be drawn from at "
+                f"method.temperature={self.aimed_temperature:g}. Use method=hmc, or prior=gaussian."
             )
         bound = copy.copy(self)
         bound._attach(problem, seed)
@@ -208,9 +271,23 @@ class Method(Keys, ABC, Generic[State]):
     def init(self) -> State:
         """The state before the first step."""
 
-    @abstractmethod
     def step(self, state: State) -> tuple[State, Step]:
         """A short piece of the work. It may change the state in place."""
+        work_before, phases, step = self.work_done(state), self.phases(), None
+        while step is None:
+            step = next(phase for phase in phases if not phase.is_done(state)).advance(state)
+        return state, replace(step, work=self.work_done(state) - work_before)
+
+    def phases(self) -> list[Phase[State]]:
+        """The phases in their order, for a method that does not define `step`."""
+        raise self._lacking_steps()
+
+    def work_done(self, state: State) -> int:
+        """How much of the plan's work the phases have done to reach this state."""
+        raise self._lacking_steps()
+
+    def _lacking_steps(self) -> UsageError:
+        return UsageError(f"{type(self).__name__} needs a `step`, or `phases` and `work_done`.")
 
     def report(self, state: State) -> Report:
         """Its own metrics, tables and remarks, once it has finished."""

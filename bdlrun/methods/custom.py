@@ -15,6 +15,7 @@ from bdlrun.methods.base import Keys, Method
 from bdlrun.methods.markov_chain import MarkovChain
 from bdlrun.problem import Problem
 
+# The fields of `MarkovChain`, which are keys of their own and not among the `options`.
 _CHAIN_KEYS = ("steps", "burn_in", "chains", "budget", "is_mcmc", "compile")
 
 
@@ -58,8 +59,11 @@ class Custom(Keys):
 
     @classmethod
     def of(cls, method: Method[Any]) -> "Custom":
-        """Its plain values are stored as `options`, so that tables can tell its runs apart."""
-        values = {each.name: getattr(method, each.name) for each in fields(method) if each.init}
+        """The keys for a method given as an object.
+
+        Its plain fields are stored as `options`, so that tables can tell its runs apart.
+        """
+        values = {name: getattr(method, name) for name in _field_names(method)}
         options = {
             key: value
             for key, value in values.items()
@@ -97,25 +101,25 @@ class Custom(Keys):
         return (file, name) if file and name.isidentifier() else (self.module, "")
 
     def option_names(self) -> set[str] | None:
-        """Those that its class or its `step` takes. None if it takes any."""
-        found = self._found()
+        """The options that its class or its `step` takes, or None if it takes any."""
+        found = self._definition()
         if not isinstance(found, list):
-            return {each.name for each in fields(found) if each.init}
+            return set(_field_names(found))
         parameters = list(inspect.signature(found[1]).parameters.values())
-        if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return None
-        return {each.name for each in parameters[2:]}
+        return {parameter.name for parameter in parameters[2:]}
 
-    def _found(self) -> Any:
-        """The class, or a list of the two functions."""
+    def _definition(self) -> Any:
+        """What the user's file defines: the class, or a list of the two functions."""
         file, class_name = self._file_and_class()
         module = user_code.load_module(file)
         classes = {
-            name: each
-            for name, each in vars(module).items()
-            if inspect.isclass(each)
-            and issubclass(each, Method)
-            and (name == class_name if class_name else each.__module__ == module.__name__)
+            name: value
+            for name, value in vars(module).items()
+            if inspect.isclass(value)
+            and issubclass(value, Method)
+            and (name == class_name if class_name else value.__module__ == module.__name__)
         }
         if not class_name and (not classes or hasattr(module, "step")):
             return [user_code.function_in(module, name) for name in ("init", "step")]
@@ -125,11 +129,11 @@ class Custom(Keys):
         return next(iter(classes.values()))
 
     def _loaded(self) -> Method[Any]:
-        found = self._found()
+        found = self._definition()
         keys = {key: value for key in _CHAIN_KEYS if (value := getattr(self, key)) is not None}
         if isinstance(found, list):
             return _TwoFunctions(functions=found, options=self.options, **keys)
-        names = [each.name for each in fields(found) if each.init]
+        names = _field_names(found)
         if unknown := [key for key in keys | self.options if key not in names]:
             raise UsageError(
                 f"{found.__name__} has no field {unknown[0]}. Its fields are {', '.join(names)}. "
@@ -139,8 +143,14 @@ class Custom(Keys):
             return found(**keys | self.options)
 
 
+def _field_names(method: Any) -> list[str]:
+    return [key.name for key in fields(method) if key.init]
+
+
 @dataclass(kw_only=True)
 class _TwoFunctions(MarkovChain):
+    """A chain that a file defines by the functions `init` and `step`."""
+
     functions: list[Any]
     options: dict[str, Any]
 

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from bdlrun.backends.kernels.timing import compiling_uncounted
 from bdlrun.core import devices
-from bdlrun.core.clock import collecting_uncounted
+from bdlrun.core.devices import collecting_uncounted
 from bdlrun.methods.base import Method, Plan, Step
 
 
@@ -21,7 +21,7 @@ class Tally:
 
     work: int = 0
     draws: int = 0
-    # Of inference alone: no compiling, scoring or storing.
+    # The seconds of inference alone, without compiling, scoring or storing.
     seconds: float = 0.0
     passes: float = 0.0
 
@@ -39,7 +39,7 @@ def first_state(method: Method[Any], tally: Tally) -> Any:
 def run_steps(
     method: Method[Any], state: Any, tally: Tally, callback: Callable[[Any, Step], object]
 ) -> Any:
-    """Steps until the plan's work is done. `callback` gets the new state and the step."""
+    """Takes steps until the plan's work is done. `callback` gets each new state and its step."""
     problem = method.problem
     while tally.work < method.plan.work:
         rows_before = problem.rows_seen
@@ -69,7 +69,7 @@ def _timed(tally: Tally, device: torch.device) -> Iterator[None]:
 def showing_progress(
     label: str, plan: Plan, done: int, wanted: bool | None = None, delay: float = 0.0
 ) -> Iterator[Callable[[Step], None]]:
-    """A progress bar, and the function that advances it."""
+    """Shows a progress bar, and yields the function that advances it."""
     with tqdm(
         desc=label,
         total=plan.work,

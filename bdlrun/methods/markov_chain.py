@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bdlrun.backends.log_likelihood import RowCount
 from bdlrun.checks import at_least, leaves_a_draw, positive, setting
 from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
@@ -17,6 +18,7 @@ from bdlrun.core.user_code import blamed_on
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods.base import Draws, Method, Plan, Report, Step
 
+# The length of a chain whose steps and budget are both left out.
 _USUAL_STEPS = 1000
 _UNKNOWN_COST = (
     "Your method's passes are unknown, since it calls neither the problem's densities and "
@@ -95,10 +97,9 @@ class MarkovChain(Method[ChainState]):
         )
 
     def _steps_within(self, budget: int) -> int:
-        """By the cost of a trial step. What is kept of the draws is spaced by their number."""
-        seen, start = self.problem.rows_seen, self.init()
+        """Estimates the steps from the cost of a trial step, since thinning needs their number."""
+        start = self.init()
         cost = self._advance(start)[0].rows - start.rows
-        self.problem.rows_seen = seen
         if not cost:
             raise UsageError(f"{_UNKNOWN_COST} So it cannot keep to a budget. Use those calls.")
         steps = math.ceil((budget * self.problem.rows - start.rows) / cost)
@@ -113,23 +114,22 @@ class MarkovChain(Method[ChainState]):
         )
 
     def init(self) -> ChainState:
-        seen = self.problem.rows_seen
-        with self._calling("init", 0, self._names[0]):
+        with self._calling("init", 0, self._names[0]) as cost:
             user_state = self.first_state()
-        return ChainState(0, user_state, self.problem.rows_seen - seen)
+        return ChainState(0, user_state, cost.rows)
 
     def step(self, state: ChainState) -> tuple[ChainState, Step]:
-        if state.steps == 0:
-            self.problem.rows_seen += state.rows  # those of the first state
         after, draws = self._advance(state)
+        # The first step also pays for the first state.
+        self.problem.count_rows(after.rows - state.rows if state.steps else after.rows)
         is_spent = after.rows >= (self.budget or math.inf) * self.problem.rows
         if is_spent and draws is None:
             raise self._spent_too_soon(after.steps)
         return after, Step(work=self.plan.work - state.steps if is_spent else 1, draws=draws)
 
     def _advance(self, state: ChainState) -> tuple[ChainState, Draws | None]:
-        seen = self.problem.rows_seen
-        with self._calling("step", state.steps, self._names[1]):
+        """Calls `transition`, and checks what it returns."""
+        with self._calling("step", state.steps, self._names[1]) as cost:
             result = self.transition(state.user_state)
         shape = (self.chains, self.problem.size)
         theta = result[1] if isinstance(result, tuple) and len(result) == 2 else None
@@ -140,7 +140,7 @@ class MarkovChain(Method[ChainState]):
             )
         if not theta.isfinite().all():
             raise NonFiniteError(f"Your method gave non-finite values in step {state.steps + 1}.")
-        # A copy, since the next step may change it in place.
+        # The draw is copied, since the next step may change it in place.
         theta = theta.detach().to(self.problem.device, torch.float32, copy=True)
         index, prior = state.steps - self.burn_in, self.problem.prior
         if index >= 0 and prior.family.is_bounded and not prior.log_density(theta).isfinite().all():
@@ -148,9 +148,8 @@ class MarkovChain(Method[ChainState]):
                 f"Your method's draw in step {state.steps + 1} lies outside the prior's bounds. "
                 "Start within them, and reject a proposal that leaves them."
             )
-        rows = state.rows + self.problem.rows_seen - seen
         draws = Draws.one_per_chain(theta, index) if index >= 0 else None
-        return ChainState(state.steps + 1, result[0], rows), draws
+        return ChainState(state.steps + 1, result[0], state.rows + cost.rows), draws
 
     def report(self, state: ChainState) -> Report:
         with blamed_on("Your metrics"):
@@ -164,7 +163,8 @@ class MarkovChain(Method[ChainState]):
         return Report(metrics=metrics | {"passes": math.nan}, notes=notes)
 
     @contextmanager
-    def _calling(self, purpose: str, position: int, name: str) -> Iterator[None]:
+    def _calling(self, purpose: str, position: int, name: str) -> Iterator[RowCount]:
+        """Seeds torch for the user's code, blames it for its errors, and measures its cost."""
         device = self.problem.device
         seed = int(derive(self.seed, purpose, position).integers(2**63))
         gpus = [device] if device.type != "cpu" else []
@@ -173,6 +173,5 @@ class MarkovChain(Method[ChainState]):
                 torch.manual_seed(seed)
             else:
                 torch.default_generator.manual_seed(seed)
-            computed = self.problem.network.rows_computed
-            yield
-            self.problem.rows_seen += self.problem.network.rows_computed - computed
+            with self.problem.counting_apart() as cost, self.problem.counting_outputs():
+                yield cost

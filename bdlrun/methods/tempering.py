@@ -1,14 +1,9 @@
-"""The key `temperature`, for the methods that need nothing for it but another posterior."""
+"""Old names, until Gibbs declares its own temperature."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from bdlrun.checks import positive, setting
-from bdlrun.core.remarks import Remark
-from bdlrun.errors import UsageError
-from bdlrun.methods.base import Keys, Method, State
-from bdlrun.priors.base import Powered
-from bdlrun.problem import Problem
+from bdlrun.methods.base import Method, State, tempering_notes  # noqa: F401
 
 
 @dataclass(kw_only=True)
@@ -20,22 +15,3 @@ class TemperedMethod(Method[State]):
     """
 
     temperature: float = setting(1.0, positive)
-
-    # Whether its result rests on exact draws from the prior.
-    draws_from_prior: ClassVar[bool] = False
-
-    def _attach(self, problem: Problem, seed: int) -> None:
-        tempered = problem.tempered(self.temperature)
-        if self.draws_from_prior and isinstance(tempered.prior.family, Powered):
-            raise UsageError(
-                f"method={self.kind} draws from the prior, and this one cannot be drawn from at "
-                f"method.temperature={self.temperature:g}. Use method=hmc, or prior=gaussian."
-            )
-        super()._attach(tempered, seed)
-
-
-def tempering_notes(method: Keys) -> list[Remark]:
-    if (temperature := method.aimed_temperature) == 1:
-        return []
-    text = f"At temperature {temperature:g}, {method.title} aims at a tempered posterior."
-    return [Remark("tempered", text)]

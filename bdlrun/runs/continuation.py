@@ -17,12 +17,12 @@ from bdlrun.runs.stored_draws import StoredDraws
 
 log = logging.getLogger(__name__)
 
-# They do not touch the chain, or the sums kept of it.
+# These may differ from the earlier run's, since they touch neither the chain nor its sums.
 _FREE_KEYS = ("continued_from", "method_version", "posterior.max_bytes", "evaluation.chain_lengths")
 
 
 def continued_settings(earlier: Result, method: Keys) -> Keys:
-    """What follows from a run's length when it is left out stays as the earlier run had it."""
+    """Keys that would follow from the new length, such as a burn-in, keep their earlier values."""
     theirs = earlier.config.method
     if theirs.kind != method.kind or not method.inherited_keys:
         return method
@@ -34,6 +34,7 @@ def continued_settings(earlier: Result, method: Keys) -> Keys:
 
 
 def check_continuation(earlier: Result, method: Keys, identity: Identity, folder: Path) -> None:
+    """Refuses a run that differs from the earlier one in more than a greater length."""
     if folder.resolve() == earlier.folder.resolve():
         raise UsageError("A continued run needs a folder of its own. Choose another run_dir.")
     if earlier.is_pool:
@@ -43,8 +44,8 @@ def check_continuation(earlier: Result, method: Keys, identity: Identity, folder
         raise UsageError(f"method={method.kind} has no chain to continue. Leave continue_from out.")
     key, theirs = f"method.{name}", earlier.record["identity"]
     fixed = [
-        {k: v for k, v in each.items() if k not in (key, *_FREE_KEYS)}
-        for each in (theirs, identity)
+        {name: value for name, value in settings.items() if name not in (key, *_FREE_KEYS)}
+        for settings in (theirs, identity)
     ]
     if changes := differences(*fixed):
         raise UsageError(
@@ -68,6 +69,7 @@ def final_state(run: Result) -> Any:
 
 
 def continued_state(earlier: Result, driver: Driver) -> RunState:
+    """The earlier run's last state, with its sums and draws taken over into the longer run."""
     saved = final_state(earlier)
     draws_before = saved["progress"]["draws"] // driver.plan.chains
     fresh = driver.fresh_state(draws_before, saved["store"]["stride"])

@@ -105,13 +105,23 @@ def test_a_module_that_reads_a_value_runs_as_it_is(function, graphs):
     assert compiling.NAME in problem.network.declined
 
 
-def test_a_graph_that_differs_steps_aside(graphs, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "place"),
+    [(METHODS[0], 0), (METHODS[0], 1), (METHODS[2], -1), (METHODS[-1], 0), (METHODS[-1], 1)],
+    ids=["position", "momentum", "record", "value", "gradient"],
+)
+def test_a_graph_steps_aside_if_any_of_its_results_differs(method, place, graphs, monkeypatch):
     def wrong(graph, *_):
-        return lambda *tensors: [1.1 * each for each in graph(*tensors)]
+        def compiled(*tensors):
+            results = list(graph(*tensors))
+            results[place] = -results[place] - 1
+            return results
+
+        return compiled
 
     monkeypatch.setattr(torch._inductor, "compile", wrong)
-    found, problem, _ = run(METHODS[0], True)
-    np.testing.assert_array_equal(found, run(METHODS[0], False)[0])
+    found, problem, _ = run(method, True)
+    np.testing.assert_array_equal(found, run(method, False)[0])
     assert problem.network.declined[compiling.NAME] == "its results differ"
 
 

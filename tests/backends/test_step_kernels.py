@@ -11,10 +11,12 @@ from bdlrun.backends.autograd import Autograd
 from bdlrun.backends.choice import choose_route
 from bdlrun.backends.mlp import DenseGradients
 from bdlrun.core.rows import Rows
-from bdlrun.methods import AE, SGHMC, SGLD
+from bdlrun.methods import AE, HMC, MAP, MCLMC, SGHMC, SGLD
+from bdlrun.methods.mcmc import mclmc
+from bdlrun.methods.sgmcmc import sgld
 from bdlrun.problem import Problem
 from tests.backends.test_gradients import assert_same
-from tests.problems import CPU, all_draws, make_problem, random_dataset
+from tests.problems import CPU, RawRegression, all_draws, make_problem, random_dataset
 
 LIKELIHOODS = [
     (likelihoods.Gaussian(noise_std=0.3), 0),
@@ -54,19 +56,45 @@ _KEYS = {"map_epochs": 2, "burn_in": 2, "batch_size": 8, "search_lr": False, "ar
         AE(budget=6, epochs=3, batch_size=8, arrival="none"),
         SGLD(budget=36, temperature=0.5, **_KEYS),
         SGHMC(budget=16, lr=1e-2, **_KEYS),
+        HMC(iterations=3, warmup=0, leapfrog_steps=10, step_size=0.02),
+        MCLMC(budget=16, chains=2, arrival="none"),
     ],
     ids=lambda method: method.kind,
 )
-def test_whole_epochs_are_the_plain_steps(method, prior, monkeypatch):
+def test_the_kernels_steps_are_the_plain_steps(method, prior, monkeypatch):
     def run():
         problem = make_problem(random_dataset()).under(prior)
-        return all_draws(replace(method).bind(problem, 0))[0], problem.rows_seen
+        draws = all_draws(replace(method).bind(problem, 0))[0]
+        assert not problem.network.declined
+        return draws, problem.rows_seen
 
     found, counted = run()
     monkeypatch.setattr(DenseGradients, "steps_under", lambda *_: None)
     expected, rows = run()
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert counted == rows
+
+
+@pytest.mark.parametrize("kernel", ["mclmc", "langevin"])
+def test_a_kernel_steps_aside_when_the_plain_step_is_edited(kernel, monkeypatch):
+    turn, move = mclmc.velocity_update, sgld.sgld_update
+    monkeypatch.setattr(mclmc, "velocity_update", lambda u, g, epsilon: turn(u, g / 2, epsilon))
+    monkeypatch.setattr(sgld, "sgld_update", lambda theta, g, *rest: move(theta, -g, *rest))
+    method = MCLMC(budget=8, arrival="none") if kernel == "mclmc" else SGLD(budget=36, **_KEYS)
+    problem = make_problem(random_dataset())
+    found = all_draws(method.bind(problem, 0))[0]
+    assert problem.network.declined == {f"The kernel for {kernel} steps": "its results differ"}
+    monkeypatch.setattr(DenseGradients, "steps_under", lambda *_: None)
+    np.testing.assert_allclose(found, all_draws(method.bind(problem, 0))[0], atol=1e-4)
+
+
+def test_adams_kernel_is_kept_at_an_optimum_where_its_steps_go_by_rounding_errors():
+    problem = RawRegression.make(40, 0.5, 1).problem
+    method = MAP(epochs=2, batch_size=None, holdout=0, arrival="extra")
+    for seed in range(10):
+        optimum = torch.from_numpy(all_draws(method.bind(problem, seed))[0][0])
+        all_draws(method.bind(replace(problem, starts=optimum), seed))
+    assert not problem.network.declined
 
 
 def test_the_update_of_a_subclass_is_not_replaced_by_the_kernels():

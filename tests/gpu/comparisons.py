@@ -14,7 +14,6 @@ from bdlrun.backends.autograd import Autograd
 from bdlrun.core.devices import exact_arithmetic
 from bdlrun.core.randomness import derive
 from bdlrun.methods import AE, HMC, MAP, SAE, SGHMC, SGLD, Adam, DeepEnsemble, Gibbs
-from bdlrun.methods.mcmc.gibbs import random_numbers
 from bdlrun.metrics.scorers import scorer_for
 from bdlrun.runs.evaluator import Evaluator
 from bdlrun.settings import ArraysSettings, Config, MlpSettings, ReportSettings
@@ -82,10 +81,9 @@ def problem_on(model, device):
     return small_problem(model, device=device)
 
 
-def _run(settings, problem, own_numbers):
+def _run(settings, problem):
     """The draws, and what the sampler makes of the data where its draws are mostly noise."""
-    with patch.object(random_numbers, "OWN_NUMBERS", (problem.device.type,) * own_numbers):
-        method = settings.bind(problem, 0)
+    method = settings.bind(problem, 0)
     draws, state = all_draws(method)
     if isinstance(settings, HMC):
         return draws, state.point.gradient + state.point.theta / problem.prior.variance
@@ -97,9 +95,8 @@ def _run(settings, problem, own_numbers):
 @exact_arithmetic()
 def draw_error(settings, problem, on_cpu):
     """The worst distance between the two runs' draws, as a share of the way from the start."""
-    own_numbers = problem.device.type in random_numbers.OWN_NUMBERS
-    draws, signal = _run(settings, problem, own_numbers)
-    expected, expected_signal = _run(settings, on_cpu, own_numbers)
+    draws, signal = _run(settings, problem)
+    expected, expected_signal = _run(settings, on_cpu)
     starts = [on_cpu.network.initial(derive(0, "initial", chain)).numpy() for chain in (0, 1)]
     travelled = np.min([np.linalg.norm(expected - start, axis=-1) for start in starts], 0)
     errors = [np.linalg.norm(draws - expected, axis=-1).max() / travelled.max()]

@@ -56,7 +56,8 @@ def without_values(loop, method, state):
 
 
 def train(kind):
-    def epoch(method, training):
+    def epoch(method, state):
+        training = state.training
         method.trainer.take_steps(training, method.optimizer, epochs=1)
         method.trainer.keep_best(training)
         return training.best_theta
@@ -66,23 +67,20 @@ def train(kind):
 
 
 def sample_sghmc(kind):
-    def epoch(method, state):
-        method.sample_epoch(state)
-        return state.warm_start.theta
+    def steps(method, state):
+        epoch = method.begin_epoch(state)
+        method.take_measured_step(state, epoch, 0)
+        return epoch.chains.theta
 
     with pytest.MonkeyPatch.context() as patch:  # this device has no generator
         patch.setattr("bdlrun.methods.sgmcmc.sampler.derive_on", lambda *key: None)
-        return without_values(epoch, *started(kind, SGHMC(map_epochs=0, compile=False)))
+        return without_values(steps, *started(kind, SGHMC(map_epochs=0, compile=False)))
 
 
 def microcanonical(kind):
     def steps(method, state):
-        tuning, noise = state.tuning, method._standard_noise(state)[:, :2]
-        chains, _, readings = method._take_steps(
-            state.chains, noise, tuning.scale, tuning.step_size
-        )
-        tuning.update_step_size(readings[..., 0], 2, 10)
-        return chains.theta
+        method.take_steps(state, 2)
+        return state.theta
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("bdlrun.methods.mcmc.mclmc.derive_on", lambda *key: None)
@@ -93,7 +91,7 @@ def leapfrog(kind):
     def trajectory(method, state):
         z, tuning = torch.ones_like(state.point.theta), state.tuning
         epsilon = tuning.step_size.float()[:, None]
-        return method._transition(state.point, z, z[:, 0], epsilon, tuning.inverse_mass, 2)[0].theta
+        return method.transition(state.point, z, z[:, 0], epsilon, tuning.inverse_mass, 2)[0].theta
 
     return without_values(trajectory, *started(kind, HMC(chains=2)))
 

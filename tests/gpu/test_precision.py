@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bdlrun.core.precision import lacks_hardware_for
+from bdlrun.core.devices import lacks_hardware_for
 from bdlrun.experiment import run
 from bdlrun.likelihoods import Categorical
 from tests.commands import QUICK, SHORT_HMC

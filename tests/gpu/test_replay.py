@@ -64,7 +64,7 @@ def recordings(monkeypatch):
 
 
 def run(settings, function, monkeypatch, devices):
-    monkeypatch.setattr(replay.Replay, "devices", devices)
+    monkeypatch.setattr(replay, "DEVICES", devices)
     module = torch.nn.Sequential(torch.nn.Linear(5, 4), Applying(function), torch.nn.Linear(4, 3))
     problem = make_problem(random_dataset(), module)
     return all_draws(settings.bind(problem, 0))[0], problem
@@ -88,3 +88,11 @@ def test_a_module_that_cannot_be_recorded_runs_as_it_is(recordings, monkeypatch)
     replayed, problem = run(HMC, reading_back, monkeypatch, ("cpu",))
     np.testing.assert_array_equal(replayed, plain)
     assert "capturing" in problem.network.declined[replay.NAME]
+
+
+def test_a_graph_that_misses_an_operation_is_not_used(recordings, monkeypatch):
+    replay_all = Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda self: (self.calls.pop(), replay_all(self)))
+    replayed, problem = run(HMC, torch.sin, monkeypatch, ("cpu",))
+    assert problem.network.declined == {replay.NAME: "its results differ"}
+    np.testing.assert_array_equal(replayed, run(HMC, torch.sin, monkeypatch, ())[0])

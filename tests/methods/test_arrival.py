@@ -1,4 +1,4 @@
-"""The climb to the posterior's bulk: that it gets there, what it costs, and what it says."""
+"""The warm start by L-BFGS: that it gets there, what it costs, and what it says."""
 
 from dataclasses import replace
 
@@ -9,43 +9,39 @@ from torch import nn
 
 import bdlrun
 from bdlrun.data import Dataset, Split
-from bdlrun.methods.adaptation.arrival import Climb, Climber
 from bdlrun.methods.training import trainer
+from bdlrun.methods.warm_start import WarmStart
 from bdlrun.settings import MlpSettings
 from bdlrun.settings.conf_folder import method_class
 from tests.problems import RawRegression, all_draws, make_problem, random_dataset
 
 
 def run(problem, kind, **keys):
-    problem.rows_seen = 0
     method = method_class(kind)(**keys).bind(problem, seed=0)
-    draws, state = all_draws(method)
-    return draws, method.report(state), problem.rows_seen / problem.rows
+    with problem.counting_apart() as count:
+        draws, state = all_draws(method)
+    return draws, method.report(state), count.rows / problem.rows
 
 
-def climbed(problem, theta):
-    arrival, climb = Climber(problem, "extra", 0), Climb()
-    gradients = problem.full_gradients(len(theta))
-    while arrival.is_due(climb):
-        arrival.advance(climb, theta, gradients)
-    return climb
+def warm_started(problem, theta):
+    return WarmStart(problem, "extra", 0).run(theta, problem.full_gradients(len(theta)))
 
 
 @pytest.mark.parametrize(("rows", "noise", "centre"), [(12, 3, 0), (200, 0.01, 30), (4000, 0.1, 5)])
 @pytest.mark.parametrize("features", [1, 10])
-def test_a_climb_from_the_prior_ends_in_the_bulk(rows, noise, centre, features):
+def test_a_warm_start_from_the_prior_ends_in_the_typical_set(rows, noise, centre, features):
     linear = RawRegression.make(rows, noise, centre, features)
     theta = linear.problem.from_prior(0, "start", range(10))
-    assert climbed(linear.problem, theta).arrived == 10
+    assert warm_started(linear.problem, theta).arrived == 10
     assert max(linear.errors(each[None, None].numpy())[0] for each in theta) < 0.3
 
 
-def test_a_member_climbs_alike_alone_and_beside_others_and_pays_for_itself():
+def test_a_member_moves_alike_alone_and_beside_others_and_pays_for_itself():
     problem = RawRegression.make(50, 0.05, 5).problem
     together = problem.from_prior(0, "start", range(3))
     alone = together.clone()
-    passes = [climbed(problem, each).total_passes for each in alone.split(1)]
-    assert climbed(problem, together).total_passes == sum(passes) < 3 * max(passes)
+    passes = [warm_started(problem, each).total_passes for each in alone.split(1)]
+    assert warm_started(problem, together).total_passes == sum(passes) < 3 * max(passes)
     assert torch.equal(alone, together)
 
 
@@ -83,14 +79,14 @@ def test_a_given_budget_is_kept_and_one_that_is_too_small_says_so(kind):
     linear = RawRegression.make(60, 0.01, 5, features=8)
     for budget, arrived in ((40, 0), (1600, 1)):
         draws, report, passes = run(linear.problem, kind, **LENGTHS[kind](budget))
-        assert passes <= budget + 2  # HMC's start takes a gradient, before and after the climb
+        assert passes <= budget + 2  # HMC's start takes a gradient, before and after the warm start
         assert report.metrics["arrived"] == arrived
         assert ("not_arrived" in dict(report.warnings)) != arrived
         assert (linear.errors(draws)[0] < 2) == arrived
 
 
 @pytest.mark.parametrize("kind", ["map", "mclmc", "laplace"])
-def test_without_a_budget_the_climb_comes_on_top_of_the_usual_length(kind):
+def test_without_a_budget_the_warm_start_comes_on_top_of_the_usual_length(kind):
     problem = RawRegression.make(60, 0.01, 5, features=8).problem
     _, report, passes = run(problem, kind)
     usual = run(problem, kind, arrival="none")[2]
@@ -132,7 +128,7 @@ def test_held_out_rows_overrule_a_fit_that_has_learned_the_noise(monkeypatch):
 
 
 @pytest.mark.parametrize("is_hard", [True, False])
-def test_later_members_of_sae_climb_only_if_the_second_needed_to(is_hard):
+def test_later_members_of_sae_get_lbfgs_only_if_the_second_needed_it(is_hard):
     easy = make_problem(random_dataset(), variance=0.1)
     problem = RawRegression.make(30, 0.01, 2).problem if is_hard else easy
     two, six = (

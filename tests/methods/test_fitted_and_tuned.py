@@ -67,7 +67,7 @@ def test_a_tuned_cycle_is_slow_enough_to_keep_the_temperature(linear, monkeypatc
     assert run(linear.problem, "sghmc", **keys)[1].metrics["kinetic_temperature"] < 0.85
 
 
-def test_a_tuned_chain_that_blows_up_goes_back_with_a_shorter_step(linear, monkeypatch):
+def test_a_tuned_chain_that_diverges_goes_back_with_a_shorter_step(linear, monkeypatch):
     for name in ("_STIFFEST", "_TYPICAL_NOISE", "_AVERAGE_NOISE"):
         monkeypatch.setattr(step_tuning, name, 300)
     monkeypatch.setattr(step_tuning, "_AVERAGE_STIFFNESS", (300, 300))
@@ -99,7 +99,7 @@ def test_mclmc_fails_if_it_turns_too_little(linear, monkeypatch):
 
 
 @pytest.mark.parametrize("prior", ["gaussian", "laplace", "student_t"])
-@pytest.mark.parametrize("step", [0.05, 300.0], ids=["sound", "blown up"])
+@pytest.mark.parametrize("step", [0.05, 300.0], ids=["accepted", "divergent"])
 def test_the_mclmc_kernel_takes_the_steps_that_torch_takes(prior, step):
     from bdlrun.priors.density import density_on
     from bdlrun.settings.schemas import group_from
@@ -111,12 +111,14 @@ def test_the_mclmc_kernel_takes_the_steps_that_torch_takes(prior, step):
         method = method_class("mclmc")(chains=2).bind(problem, 0)
         assert method.gradients.kernels
         method.gradients.kernels = method.gradients.kernels if on_kernels else None
-        method._start(state := method.init())
-        tuning, noise = state.tuning, torch.arange(12.0 * problem.size).sin().view(2, 6, -1) / 50
-        steps = method._take_steps(state.chains, noise, tuning.scale, tuning.step_size.fill_(step))
-        found.append((*steps[1:], *steps[0]))
+        chains, noise = (state := method.init()).chains, torch.arange(12.0 * problem.size).sin()
+        log_likelihood, gradient = method.gradients.with_likelihood(chains.theta)
+        chains = chains._replace(log_likelihood=log_likelihood[:, None], gradient=gradient)
+        scale, epsilon = state.tuning.scale, state.tuning.step_size.fill_(step)
+        found.append(method.dynamics(chains, noise.view(2, 6, -1) / 50, scale, epsilon))
+    assert not problem.network.declined
     torch.testing.assert_close(*found, atol=2e-4, rtol=1e-3, equal_nan=True)
-    assert found[0][1][..., 0].isnan().all() == (step > 1)
+    assert found[0][1].energy_error.isnan().all() == (step > 1)
 
 
 def errors(draws, mean, covariance):
@@ -189,7 +191,7 @@ def test_laplace_says_where_it_departs_from_the_form_that_was_asked_for(linear, 
     assert "It is diagonal for" in notes("kronecker")
     failures, factorise = iter([1, 0]), torch.linalg.cholesky_ex
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda m: (factorise(m)[0], next(failures)))
-    assert "raised by the share 1e-06" in notes("full")
+    assert "raised by the fraction 1e-06" in notes("full")
 
 
 def test_laplace_predicts_through_the_linearised_network(tmp_path):

@@ -1,12 +1,7 @@
 import numpy as np
-import torch
 
-from bdlrun.backends.autograd import Autograd
-from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.data import Dataset, Split
 from bdlrun.methods import HMC
-from bdlrun.methods.mcmc.hmc import leapfrog
-from bdlrun.methods.mcmc.whole_steps import RepeatedLeapfrog
 from bdlrun.settings import MlpSettings
 from tests.problems import all_draws, make_problem, random_dataset
 
@@ -38,20 +33,3 @@ def test_trajectories_that_overflow_are_rejected_and_counted():
     assert report.metrics == {"acceptance_rate": 0, "divergences": 10, "non_finite_proposals": 10}
     assert "10 of 10 HMC trajectories diverged" in report.warnings[0].text
     assert "stuck" in report.warnings[1].text
-
-
-def test_the_compiled_leapfrog_is_the_plain_one():
-    problem = make_problem(random_dataset(rows=300), variance=1 / 3)
-    theta, momentum, noise = torch.randn(3, 3, problem.size, generator=torch.manual_seed(0))
-    step_size = torch.tensor([[0.01], [0.02], [0.005]])
-    rest = step_size, noise.sigmoid(), 1.0, 10
-    kernel = problem.gradients(300)
-    kernel.route.on_all_rows = None  # a trajectory in the kernel never comes back for one
-    autograd = PosteriorGradients(problem, problem.prior, Autograd(problem, 3), 300)
-    ours, plain = (
-        RepeatedLeapfrog(each, leapfrog)(theta.clone(), momentum.clone(), *rest)
-        for each in (kernel, autograd)
-    )
-    assert problem.rows_seen == 2 * 3 * 10 * 300
-    assert (plain[0] - theta).abs().max() > 0.1
-    torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)

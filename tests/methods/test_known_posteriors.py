@@ -7,7 +7,7 @@ import torch
 
 from bdlrun.methods import AE, HMC, SAE, SGHMC, Adam, Gibbs
 from bdlrun.methods.ensembles import sae
-from bdlrun.methods.mcmc import hmc
+from bdlrun.methods.mcmc import hmc_transition
 from bdlrun.priors.density import CentredGaussian
 from tests.problems import LinearRegression, all_draws
 
@@ -78,7 +78,7 @@ def test_hmc_fails_without_the_metropolis_correction(linear, monkeypatch):
     # Long, fixed steps: with short ones the correction has next to nothing to correct.
     coarse = replace(HMC, warmup=0, step_size=0.4)
     assert linear.worst_error(sample(linear.problem, coarse)[:, 50:]) < SOUND
-    monkeypatch.setattr(hmc, "acceptance_probability", torch.ones_like)
+    monkeypatch.setattr(hmc_transition, "acceptance_probability", torch.ones_like)
     assert linear.worst_error(sample(linear.problem, coarse)[:, 50:]) > BROKEN
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from bdlrun.core.devices import subnormals_are_flushed
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods import AE, MAP, SAE, Adam
 from bdlrun.methods.training.batches import Batches
@@ -117,14 +118,10 @@ def test_perturbed_targets_need_a_known_noise():
 
 
 def test_subnormal_weights_are_flushed_in_training_and_nowhere_else():
-    from bdlrun.core import subnormals
-    from bdlrun.methods import MAP
-    from bdlrun.methods.training.trainer import Trainer
-
     problem, settings = make_problem(random_dataset()), MAP()
     trainer = Trainer(problem, settings, 0, 1)
     # With all weights near 0, the first layer has no gradient but the prior's.
     training = trainer.start([0], 0, torch.full((1, problem.size), 1e-41))
     trainer.run_epoch(training, settings.optimizer, 1)
     assert not training.theta[0, :24].any()
-    assert not subnormals.are_flushed()
+    assert not subnormals_are_flushed()

@@ -2,7 +2,7 @@ import time
 
 from numba.core.compiler_lock import global_compiler_lock
 
-from bdlrun.core.clock import uncounted
+from bdlrun.core.devices import uncounted
 from bdlrun.methods.mcmc.gibbs.sampler import Gibbs
 from bdlrun.runs.evaluator import Evaluator
 from tests.runs.tiny import run_in

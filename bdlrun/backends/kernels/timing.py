@@ -4,10 +4,12 @@ from contextlib import AbstractContextManager, ExitStack
 
 from numba.core.event import Event, Listener, install_listener
 
-from bdlrun.core.clock import uncounted
+from bdlrun.core.devices import uncounted
 
 
 class _Uncounting(Listener):
+    """Holds an `uncounted` block open for as long as numba holds its compiler lock."""
+
     def __init__(self) -> None:
         self._open: list[ExitStack] = []
 

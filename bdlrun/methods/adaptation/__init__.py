@@ -1,1 +1,1 @@
-"""Finding the posterior's bulk, and tuning steps and scales there."""
+"""Measuring the posterior, and tuning a method's steps and scales to it."""

@@ -13,12 +13,16 @@ from bdlrun.priors.density import PriorDensity
 
 Walk = Callable[[PriorDensity, float, int, np.random.Generator], Tensor]
 
+# A chain spans the prior if its anchors have this fraction of the prior's variance.
 SPANNED = 0.8
 # Coordinates walk independently, so a few simulated ones tell how far all of them go.
 _COORDINATES = 4000
-# In the prior's deviations. Longer steps are mostly rejected, and span less again.
+# This is in the prior's standard deviations. Longer steps are mostly rejected, and span less.
 _LONGEST_STEP = 3.0
-_SEARCH_FACTOR, _BISECTIONS = 1.5, 6
+# The search lengthens the step by this factor until it spans the prior,
+_SEARCH_FACTOR = 1.5
+# and then halves the last interval this often, which leaves under 1%.
+_BISECTIONS = 6
 
 
 def span(prior: PriorDensity, chain: Tensor) -> float:
@@ -32,7 +36,7 @@ def simulation_bytes(anchors: int) -> int:
 
 
 def expected_span(walk: Walk, prior: PriorDensity, step_std: float, anchors: int) -> float:
-    """From fixed random numbers, so that all seeds of a sweep choose the same step."""
+    """Simulates a chain with fixed random numbers, so that all seeds choose the same step."""
     return span(prior, walk(prior.of_some(_COORDINATES), step_std, anchors, derive(0, "span")))
 
 

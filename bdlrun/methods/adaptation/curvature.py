@@ -17,10 +17,20 @@ from torch import Tensor
 from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.backends.log_likelihood import LogLikelihood
 
+# A measurement costs at most one pass for the Fisher information, and one for the Hessian.
 PASSES = 2
-_PAIRS, _POWER_STEPS, _MOST_ROWS_IN_A_BATCH = 16, 7, 256
-# To estimate eigenvectors: the most parameters, and the fewest and most batch pairs per parameter.
-_MOST_AXES, _FEWEST_PAIRS_AN_AXIS, _PAIRS_AN_AXIS = 200, 2, 8
+# The Fisher information is estimated from the differences of this many pairs of batches.
+_PAIRS = 16
+# The Hessian's largest eigenvalue is found by this many steps of power iteration.
+_POWER_STEPS = 7
+# Larger batches would cost more, and make the estimate no better.
+_MOST_ROWS_IN_A_BATCH = 256
+# Axes are found for at most this many parameters, since every step then multiplies by them.
+_MOST_AXES = 200
+# To find the axes, there are this many pairs of batches for each parameter, if the rows allow,
+_PAIRS_AN_AXIS = 8
+# and with fewer than this many, the axes would be mostly noise.
+_FEWEST_PAIRS_AN_AXIS = 2
 
 
 @dataclass
@@ -33,7 +43,7 @@ class Curvature:
     # The Fisher information of a typical direction in which batches differ, and of a coordinate.
     typical_fisher: Tensor
     mean_fisher: Tensor
-    # Of the Hessian.
+    # These are the Hessian's.
     max_eigenvalue: Tensor
     mean_eigenvalue: Tensor
 
@@ -50,6 +60,7 @@ def along(axes: Tensor | None, vectors: Tensor) -> Tensor:
 
 
 def from_axes(axes: Tensor | None, components: Tensor) -> Tensor:
+    """The inverse of `along`."""
     return components if axes is None else along(axes.mT, components)
 
 
@@ -60,12 +71,12 @@ def measure(
     power: float = 1.0,
     find_axes: bool = False,
 ) -> Curvature:
-    """With a `power` below 1, the variances stay nearer to the prior's."""
+    """The curvature at `theta`. With a `power` below 1, the variances stay nearer the prior's."""
     problem, order = gradients.problem, rng.permutation(gradients.problem.rows)
 
     def gradient(at: Tensor, rows: np.ndarray) -> Tensor:
-        own = torch.from_numpy(rows).to(theta.device).expand(len(theta), -1)
-        return gradients.with_likelihood(at, own)[1]
+        batch = torch.from_numpy(rows).to(theta.device).expand(len(theta), -1)
+        return gradients.with_likelihood(at, batch)[1]
 
     pairs = min(_PAIRS_AN_AXIS * problem.size if find_axes else _PAIRS, problem.rows // 2)
     size = min(problem.rows // (2 * pairs), _MOST_ROWS_IN_A_BATCH)
@@ -83,17 +94,31 @@ def measure(
     variances = prior / (fisher * prior + 1) ** power
     stds = variances.sqrt()
     differences *= stds[:, None]
-    products = differences @ differences.mT
-    own = products.diagonal(dim1=1, dim2=2)
-    others = (products.square().sum((1, 2)) - own.square().sum(1)) / max(1, pairs * (pairs - 1))
+    typical_fisher = _typical_eigenvalue(differences)
 
+    # Power iteration, in which a difference of gradients stands for a product with the Hessian.
     rows = order[: np.clip(problem.rows // (_POWER_STEPS + 1), 1, 2 * _MOST_ROWS_IN_A_BATCH)]
     here, direction = gradient(theta, rows), differences.sum(1) + 1e-3
     for _ in range(min(_POWER_STEPS, problem.rows - 1)):
         direction = torch.nn.functional.normalize(direction) / 2
         there = gradient(theta + from_axes(axes, stds * direction), rows)
         direction = 2 * stds * along(axes, here - there)
-    typical = (others.clamp(min=0) / own.mean(1).clamp(min=1e-12))[:, None]
-    largest = direction.norm(dim=1, keepdim=True).clamp(min=1).maximum(typical)
-    average, of_prior = ((each * variances).mean(1, keepdim=True) for each in (fisher, 1 / prior))
-    return Curvature(axes, variances, typical, average, largest, average + of_prior)
+    mean_fisher = (fisher * variances).mean(1, keepdim=True)
+    return Curvature(
+        axes=axes,
+        variances=variances,
+        typical_fisher=typical_fisher,
+        mean_fisher=mean_fisher,
+        max_eigenvalue=direction.norm(dim=1, keepdim=True).clamp(min=1).maximum(typical_fisher),
+        mean_eigenvalue=mean_fisher + (1 / prior * variances).mean(1, keepdim=True),
+    )
+
+
+def _typical_eigenvalue(samples: Tensor) -> Tensor:
+    """tr(F^2) / tr(F), for the covariance F of the samples `[chains, pairs, parameters]`."""
+    pairs, products = samples.shape[1], samples @ samples.mT
+    squared_norms = products.diagonal(dim1=1, dim2=2)
+    # The products of different samples estimate tr(F^2) without bias.
+    off_diagonal = products.square().sum((1, 2)) - squared_norms.square().sum(1)
+    trace_of_square = (off_diagonal / max(1, pairs * (pairs - 1))).clamp(min=0)
+    return (trace_of_square / squared_norms.mean(1).clamp(min=1e-12))[:, None]

@@ -1,4 +1,4 @@
-"""Tuning HMC's step size and diagonal mass, for each chain on its own."""
+"""Tuning HMC's step size and diagonal mass matrix, for each chain on its own."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,12 @@ from bdlrun.core.devices import precise
 from bdlrun.methods.adaptation.curvature import along
 from bdlrun.methods.adaptation.trajectory_length import TrajectoryLength
 
+# Once each coordinate has a scale, tuning starts from a step of this many standard deviations.
 _STEP_IN_DEVIATIONS = 0.1
+# The mass matrix is estimated in windows between these fractions of the warm-up.
+_WINDOW_BOUNDS = (0.15, 0.24, 0.42, 0.78)
+# A window of fewer iterations gives no usable variances, and is left out.
+_SHORTEST_WINDOW = 10
 
 
 @dataclass
@@ -77,7 +82,7 @@ class HmcTuning:
     inverse_mass: Tensor
     averaging: DualAveraging
     window: MassWindow
-    # Each chain's basis, in which the mass is diagonal. None is that of the coordinates.
+    # Each chain's basis, in which the mass matrix is diagonal. None means the coordinate axes.
     axes: Tensor | None = None
     length: TrajectoryLength | None = None
 
@@ -89,7 +94,7 @@ class HmcTuning:
         )
 
     def restart_with(self, variances: Tensor) -> None:
-        """Once the climb has given each coordinate a scale."""
+        """Starts the tuning again, from these estimates of the coordinates' variances."""
         self.inverse_mass = variances
         self.step_size = torch.full_like(self.step_size, _STEP_IN_DEVIATIONS)
         self.averaging = DualAveraging.around(self.step_size)
@@ -99,7 +104,7 @@ class HmcTuning:
     ) -> None:
         """`shortfall` is the target less this iteration's acceptance probability."""
         self.step_size = self.averaging.update(shortfall)
-        window = next((w for w in mass_windows(warmup.start, warmup.stop) if iteration in w), None)
+        window = next((w for w in mass_windows(warmup) if iteration in w), None)
         if window is not None and adapt_mass:
             self.window.add(along(self.axes, point.theta), along(self.axes, point.gradient))
             if iteration == window[-1]:
@@ -113,8 +118,8 @@ class HmcTuning:
             self.step_size = self.averaging.log_average.exp()
 
 
-def mass_windows(first: int, stop: int) -> list[range]:
-    """Windows that double in length, with room before to settle and after to tune the step."""
-    bounds = [first + round(share * (stop - first)) for share in (0.15, 0.24, 0.42, 0.78)]
+def mass_windows(warmup: range) -> list[range]:
+    """Doubling windows, with room before for a burn-in and after to tune the step."""
+    bounds = [warmup.start + round(fraction * len(warmup)) for fraction in _WINDOW_BOUNDS]
     windows = [range(*ends) for ends in pairwise(bounds)]
-    return [window for window in windows if len(window) >= 10]
+    return [window for window in windows if len(window) >= _SHORTEST_WINDOW]

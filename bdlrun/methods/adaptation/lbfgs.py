@@ -11,11 +11,19 @@ from torch import Tensor
 
 from bdlrun.methods.adaptation.curvature import along, from_axes
 
-# The history has _VALUES // parameters pairs (s, y), clipped to these limits.
-_VALUES, _FEWEST_PAIRS, _MOST_PAIRS = 2_000_000, 2, 20
-# Armijo's constant c1, and the absolute (nats) and relative rounding tolerance of a log-density.
-_SUFFICIENT_GAIN, _ROUNDING, _RELATIVE_ROUNDING = 1e-4, 1e-2, 2e-7
-# The first step, in the deviations that are given.
+# The history holds about this many values for each member, which bounds its memory.
+_HISTORY_VALUES = 2_000_000
+# However large the network, it holds this many pairs (s, y),
+_FEWEST_PAIRS = 2
+# and however small, no more than this many, beyond which L-BFGS gains little.
+_MOST_PAIRS = 20
+# Armijo's constant c1: a step must gain this fraction of what the gradient promises.
+_SUFFICIENT_GAIN = 1e-4
+# A log-density may be off by this many nats through rounding,
+_ROUNDING = 1e-2
+# and by this fraction of its size besides.
+_RELATIVE_ROUNDING = 2e-7
+# The first step moves no coordinate by more than this many of its standard deviations.
 _FIRST_STEP = 0.1
 
 
@@ -54,7 +62,7 @@ class Lbfgs:
         return self.theta.addcmul(self.step, self.direction)
 
     def update(self, log_density: Tensor, gradient: Tensor) -> Tensor:
-        """Take the values at `trial`, and return which members moved there."""
+        """Takes the values at `trial`, and returns which members moved there."""
         trial, gain = self.trial(), (log_density - self.log_density).float()
         move, change = trial - self.theta, self.gradient - gradient
         expected, curvature = _dot(move, self.gradient), _dot(move, change)
@@ -73,26 +81,25 @@ class Lbfgs:
 
     def _learn(self, s: Tensor, y: Tensor, wanted: Tensor) -> None:
         """The diagonal's update is that of Gilbert and Lemaréchal (1989), for s'y = 1."""
-        pairs = min(max(_VALUES // s.shape[1], _FEWEST_PAIRS), _MOST_PAIRS)
+        pairs = min(max(_HISTORY_VALUES // s.shape[1], _FEWEST_PAIRS), _MOST_PAIRS)
         self.moves = [*self.moves, s.where(wanted, 0)][-pairs:]
         self.changes = [*self.changes, y.where(wanted, 0)][-pairs:]
         old, s, y = self.variances, along(self.axes, s), along(self.axes, y)
         stretch, relative = _dot(y, old * y), s.square() / old
         precisions = stretch * (1 - relative / relative.sum(1, keepdim=True)) / old + y.square()
-        self.variances = (1 / precisions).where(
-            wanted & precisions.isfinite() & (precisions > 0), old
-        )
+        is_usable = wanted & precisions.isfinite() & (precisions > 0)
+        self.variances = (1 / precisions).where(is_usable, old)
 
     def _newton_direction(self) -> Tensor:
         """The two-loop recursion."""
         pairs = list(zip(self.moves, self.changes, strict=True))
-        direction, shares = self.gradient.clone(), []
+        direction, alphas = self.gradient.clone(), []
         for s, y in reversed(pairs):
-            shares.append(_dot(s, direction))
-            direction.addcmul_(shares[-1], y, value=-1)
+            alphas.append(_dot(s, direction))
+            direction.addcmul_(alphas[-1], y, value=-1)
         direction = from_axes(self.axes, self.variances * along(self.axes, direction))
-        for (s, y), share in zip(pairs, reversed(shares), strict=True):
-            direction.addcmul_(share - _dot(y, direction), s)
+        for (s, y), alpha in zip(pairs, reversed(alphas), strict=True):
+            direction.addcmul_(alpha - _dot(y, direction), s)
         return direction
 
 

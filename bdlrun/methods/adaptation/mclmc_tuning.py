@@ -8,17 +8,25 @@ from torch import Tensor
 
 from bdlrun.problem import Problem
 
-# Tune every _QUICK_BLOCK steps for _QUICK_STEPS steps after a rescaling, then every _BLOCK.
-_QUICK_BLOCK, _QUICK_STEPS, _BLOCK = 4, 40, 20
+# After a rescaling the step size must catch up, so for this many steps
+_QUICK_STEPS = 40
+# it is updated after every so many steps.
+_QUICK_BLOCK = 4
+# In the rest of the warm-up, it is updated after every so many.
+_BLOCK = 20
+# L is at most this many steps long, so that the velocity is refreshed even under a wide prior.
 _MOST_STEPS_IN_L = 1000
-# The cap on (energy error / target deviation)^2, and the adaptation rate after the warm-up.
-_MOST_EXCESS, _LATE_GAIN = 25, 2e-4
-# The scales are renewed at these shares of the warm-up.
+# One step's (energy error / target deviation)^2 is capped, so that an outlier does not rule.
+_MOST_EXCESS = 25
+# After the warm-up, the log of the step size changes at this rate for each step.
+_LATE_GAIN = 2e-4
+# The scales are renewed at these fractions of the warm-up.
 _RESCALINGS = (0.1, 0.25, 0.5, 0.75)
 
 
 def rescalings(warmup: range) -> list[int]:
-    steps = (warmup.start + int(share * len(warmup)) for share in _RESCALINGS)
+    """The steps after which the scales are renewed."""
+    steps = (warmup.start + int(fraction * len(warmup)) for fraction in _RESCALINGS)
     # The step size must have time to follow a new scale.
     return [at for at in steps if warmup.start < at <= warmup.stop - _QUICK_STEPS / 2]
 
@@ -27,7 +35,7 @@ def scale_for(mean_squares: Tensor, prior_variances: Tensor, problem: Problem) -
     """In equilibrium, a gradient's mean square is the curvature along its coordinate."""
     curvatures = mean_squares.clone()
     if noises := problem.likelihood.shared_noises:
-        # Out of equilibrium theirs is up to rows^2, which would freeze them there.
+        # Out of equilibrium, a shared noise's is up to rows^2, which would freeze it there.
         curvatures[:, -noises:].clamp_(max=4 * problem.row_weights.sum())
     return torch.maximum(curvatures, 1 / prior_variances).rsqrt()
 
@@ -53,7 +61,7 @@ class MclmcTuning:
 
     @property
     def steps_until_next_update(self) -> int:
-        """In the warm-up."""
+        """How many steps of the warm-up may be taken with the present step size."""
         return _QUICK_BLOCK if self.since_rescaling < _QUICK_STEPS else _BLOCK
 
     def update_step_size(self, errors: Tensor, steps: int, warmup: int) -> None:
@@ -71,9 +79,9 @@ class MclmcTuning:
         self.since_rescaling += errors.shape[1]
 
     def rescale(self, squared_gradients: Tensor, problem: Problem) -> None:
-        scale = scale_for(
-            squared_gradients / self.since_rescaling, problem.prior.variances(), problem
-        )
+        """Renews the scales from the squared gradients summed since the last time."""
+        mean_squares = squared_gradients / self.since_rescaling
+        scale = scale_for(mean_squares, problem.prior.variances(), problem)
         shrinking = (self.scale / scale).square().mean(1, keepdim=True).sqrt()
         self.scale, self.step_size = scale, self.step_size * shrinking.clamp(max=3)
         self.since_rescaling = 0

@@ -2,7 +2,7 @@
 
 Each coordinate's step follows its measured curvature. Their common factor is the largest at which
 the batches' noise stays small beside the injected noise, and the stiffest direction is stable. A
-chain that blows up all the same goes back, and halves its step.
+chain that diverges all the same goes back, and halves its step.
 """
 
 import math
@@ -18,31 +18,43 @@ from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import curvature
 from bdlrun.problem import Problem
 
-# Limits on minibatch noise / injected noise: in a typical noisy direction, and averaged over all
-# coordinates. The _AVERAGE_ limits bound the relative excess of the sampled variance.
-_TYPICAL_NOISE, _AVERAGE_NOISE = 2.5, 0.06
+# The minibatch noise may be this many times the injected noise in a typical noisy direction,
+_TYPICAL_NOISE = 2.5
+# and this many times on average over the coordinates, which bounds the sampled variance's excess.
+_AVERAGE_NOISE = 0.06
 # A few directions may be noisier, as long as they cost a training row less than this, in nats.
 _HARMLESS_LOSS = 0.03
-# The step times the Hessian's largest eigenvalue, and times the average coordinate's curvature.
-_STIFFEST, _AVERAGE_STIFFNESS = 1.0, (0.02, 0.2)
+# The step times the Hessian's largest eigenvalue is at most this, which keeps the chain stable.
+_STIFFEST = 1.0
+# The step times the average coordinate's curvature is kept in this range, which bounds the bias.
+_AVERAGE_STIFFNESS = (0.02, 0.2)
 # A chain of few steps gains more by mixing than it loses by bias. So within that range, its step
 # lets it relax so many times in the burn-in.
 _RELAXATIONS = 8
 # The preconditioner's exponent: 0 scales h by the prior variances, 1 by the conditional ones.
 _PRECONDITIONER_POWER = 0.5
-_TUNINGS, _MOST_HALVINGS = 3, 20
-PASSES = _TUNINGS * curvature.PASSES
+# A chain that still diverges after so many halvings of its step ends the run.
+_MOST_HALVINGS = 20
+# The curvature is measured at each of the three `tuning_epochs`.
+PASSES = 3 * curvature.PASSES
+
+
+def tuning_epochs(burn_in: range) -> set[int]:
+    """The step is tuned at the burn-in's start, after its first quarter, and at its end."""
+    first, last = burn_in.start, burn_in.stop - 1
+    return {first, (3 * first + last) // 4, last}
 
 
 @dataclass
 class TunedStep:
-    # h at the top of a cycle, and the share of it that blow-ups have left each chain.
+    # The step h of each coordinate at the top of a cycle.
     step: Tensor
+    # The fraction of its step that divergences have left each chain.
     step_factor: Tensor
-    # Where the last epoch without a blow-up began, and that epoch's log-posterior.
-    last_sound: Tensor
+    # Where the last epoch without a divergence began, and that epoch's log-posterior.
+    last_stable: Tensor
     log_density: Tensor
-    blow_ups: int = 0
+    divergences: int = 0
     # The basis of `step` and the momentum. None means the coordinate axes.
     axes: Tensor | None = None
 
@@ -53,11 +65,6 @@ class TunedStep:
             torch.zeros_like(theta), torch.ones_like(theta[:, :1]), theta.clone(), log_density
         )
 
-    @staticmethod
-    def epochs(first: int, stop: int) -> set[int]:
-        """Those of a burn-in that begin with a tuning."""
-        return {first, (3 * first + stop - 1) // 4, stop - 1}
-
     def tune(
         self,
         gradients: PosteriorGradients,
@@ -66,26 +73,27 @@ class TunedStep:
         burn_in_steps: float,
         rng: np.random.Generator,
     ) -> None:
-        """Set h. Minibatch noise variance / injected variance = `noise` * h * Fisher."""
-        is_linear = curvature.is_small_linear_model(gradients.problem)
-        found = curvature.measure(
-            gradients, theta, rng, 1 if is_linear else _PRECONDITIONER_POWER, is_linear
-        )
+        """Sets h. The minibatch noise's variance over the injected one is `noise` * h * Fisher."""
         problem = gradients.problem
-        self.axes, noise = found.axes, noise * problem.typical_weight + 1e-12
+        is_linear = curvature.is_small_linear_model(problem)
+        power = 1 if is_linear else _PRECONDITIONER_POWER
+        measured = curvature.measure(gradients, theta, rng, power, find_axes=is_linear)
+        self.axes, noise = measured.axes, noise * problem.typical_weight + 1e-12
         harmless = 2 * _HARMLESS_LOSS * problem.rows * problem.typical_weight / problem.size
-        limits = (
-            (_TYPICAL_NOISE / found.typical_fisher).maximum(harmless / found.mean_fisher) / noise,
-            _AVERAGE_NOISE / (noise * found.mean_fisher),
-            _STIFFEST / found.max_eigenvalue,
-            np.clip(_RELAXATIONS / burn_in_steps, *_AVERAGE_STIFFNESS).item()
-            / found.mean_eigenvalue,
+        stiffness = np.clip(_RELAXATIONS / burn_in_steps, *_AVERAGE_STIFFNESS).item()
+        noisiest = (_TYPICAL_NOISE / measured.typical_fisher).maximum(
+            harmless / measured.mean_fisher
         )
-        share = torch.stack(limits).amin(0)
-        self.step = self.step_factor * share * found.variances
-        self.last_sound = theta.clone().where(self.log_density.isinf()[:, None], self.last_sound)
+        limits = (
+            noisiest / noise,
+            _AVERAGE_NOISE / (noise * measured.mean_fisher),
+            _STIFFEST / measured.max_eigenvalue,
+            stiffness / measured.mean_eigenvalue,
+        )
+        self.step = self.step_factor * torch.stack(limits).amin(0) * measured.variances
+        self.last_stable = theta.clone().where(self.log_density.isinf()[:, None], self.last_stable)
 
-    def are_sound(
+    def are_stable(
         self,
         problem: Problem,
         theta: Tensor,
@@ -93,27 +101,21 @@ class TunedStep:
         log_likelihood: Tensor,
         temperature: float,
     ) -> Tensor:
-        """Which chains did not blow up in an epoch from `before`, with this log-likelihood."""
-        prior, hotter = problem.prior.log_density, max(1, temperature)
+        """Which chains did not diverge in an epoch from `before`, with this log-likelihood."""
+        log_density = log_likelihood + problem.prior.log_density(theta)
+        log_likelihood_before = self.log_density - problem.prior.log_density(before)
         slack: Tensor | float = problem.rows * problem.typical_weight / 10
-        log_density, log_likelihood_before = (
-            log_likelihood + prior(theta),
-            self.log_density - prior(before),
-        )
         if problem.source.are_augmented:  # each epoch has other rows, which fit better or worse
             slack = slack + 10 * log_likelihood_before.abs() / problem.rows**0.5
         # In equilibrium the log-posterior is 1/2 nat per parameter below its maximum, and the
         # log-likelihood 1/2 nat per parameter that the data determines. Both are tested, since a
-        # network that predicts its noise can blow up and still pass the first test.
-        sound = log_density.isfinite() & (
-            log_density > self.log_density - hotter * (problem.size + 20) - slack
-        )
-        determined = min(problem.size, problem.rows)
-        return sound & (
-            log_likelihood > log_likelihood_before - hotter * (determined / 4 + 20) - slack
-        )
+        # network that predicts its noise can diverge and still pass the first test.
+        heat, determined = max(1, temperature), min(problem.size, problem.rows)
+        keeps_density = log_density > self.log_density - heat * (problem.size + 20) - slack
+        keeps_fit = log_likelihood > log_likelihood_before - heat * (determined / 4 + 20) - slack
+        return log_density.isfinite() & keeps_density & keeps_fit
 
-    def take_back_blow_ups(
+    def undo_divergences(
         self,
         problem: Problem,
         theta: Tensor,
@@ -121,20 +123,19 @@ class TunedStep:
         log_likelihood: Tensor,
         temperature: float,
     ) -> Tensor:
-        """A chain that blew up goes back, and halves its step. Returns which did not."""
-        sound = self.are_sound(problem, theta, before, log_likelihood, temperature)
-        log_density = log_likelihood + problem.prior.log_density(theta)
-        self.log_density, own = log_density.where(sound, self.log_density), sound[:, None]
-        self.last_sound = before.where(own, self.last_sound)
-        if not sound.all():
-            theta.copy_(theta.where(own, self.last_sound))
-            self.step, self.step_factor = (
-                each.where(own, each / 2) for each in (self.step, self.step_factor)
-            )
-            self.blow_ups += int((~sound).sum())
+        """A chain that diverged goes back, in place, and halves its step. Returns which did not."""
+        is_stable = self.are_stable(problem, theta, before, log_likelihood, temperature)
+        log_density, kept = log_likelihood + problem.prior.log_density(theta), is_stable[:, None]
+        self.log_density = log_density.where(is_stable, self.log_density)
+        self.last_stable = before.where(kept, self.last_stable)
+        if not is_stable.all():
+            theta.copy_(theta.where(kept, self.last_stable))
+            self.step = self.step.where(kept, self.step / 2)
+            self.step_factor = self.step_factor.where(kept, self.step_factor / 2)
+            self.divergences += int((~is_stable).sum())
             if self.step_factor.min() < 2**-_MOST_HALVINGS:
                 raise NonFiniteError(
-                    "The chain blows up however short its step. Standardise the data, or lower "
+                    "The chain diverges however short its step. Standardise the data, or lower "
                     "prior.variance."
                 )
-        return sound
+        return is_stable

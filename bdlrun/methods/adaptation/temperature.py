@@ -11,16 +11,23 @@ from torch import Tensor
 
 from bdlrun.core.remarks import Remark
 
-_TOLERANCE, _STANDARD_ERRORS, _FEWEST_READINGS = 0.2, 3, 10
+# A run warns of a temperature that is off by more than this fraction
+_TOLERANCE = 0.2
+# plus this many standard errors of its mean.
+_STANDARD_ERRORS = 3
+# With fewer readings than this, that standard error is itself too uncertain.
+_FEWEST_READINGS = 10
 
 
 def configurational_temperature(theta: Tensor, gradient: Tensor, origin: Tensor) -> Tensor:
-    """For each chain. Any fixed `origin` serves, but a far one adds noise."""
+    """One reading for each chain. Any fixed `origin` serves, but a far one adds noise."""
     return ((origin - theta) * gradient).mean(1)
 
 
 @dataclass
 class Readings:
+    """Running sums over the readings of one temperature."""
+
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
@@ -36,7 +43,7 @@ class Readings:
         return self.total / self.count if self.count else float("nan")
 
     def warnings(self, name: str, aim: float, key: str) -> list[Remark]:
-        """`key` sets the step."""
+        """A warning if the mean is far from the `aim`. `key` is the setting that sets the step."""
         if self.count < _FEWEST_READINGS or not aim:
             return []
         error = (max(0.0, self.squares / self.count - self.mean**2) / self.count) ** 0.5

@@ -1,4 +1,4 @@
-"""For the methods that fit a distribution to each chain, and then draw from their mixture."""
+"""The phases of the methods that fit a distribution to each chain, and draw from their mixture."""
 
 import math
 from abc import abstractmethod
@@ -10,45 +10,44 @@ import torch
 from torch import Tensor
 
 from bdlrun.checks import enough_budget, positive, setting
-from bdlrun.core.devices import sharing_cores
 from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import curvature
-from bdlrun.methods.adaptation.arrival import Climber, usable_allowance
 from bdlrun.methods.adaptation.step_tuning import TunedStep
-from bdlrun.methods.base import Draws, Plan, Report, Step
-from bdlrun.methods.training import warm_start
+from bdlrun.methods.base import Draws, Phase, Plan, Report, Step
 from bdlrun.methods.training.batches import Batches
-from bdlrun.methods.training.trainer import Trainer, Training
+from bdlrun.methods.training.map_fit import MapFitState, MapStartedMethod
+from bdlrun.methods.training.trainer import Trainer
+from bdlrun.methods.warm_start import usable_allowance
 
+# One step hands over draws with at most this many values in all, which bounds the memory.
 _VALUES_AT_ONCE = 20_000_000
+# A point of the cost curve is scored on this many draws from each component.
 _DRAWS_OF_A_SNAPSHOT = 16
 
 
-@dataclass
-class FitState:
-    """`training.theta` goes on as each component's mean."""
+@dataclass(kw_only=True)
+class FitState(MapFitState):
+    """`theta` goes on as each component's mean. `begin` counts as one epoch."""
 
-    steps: int
-    map_lr: float
-    training: Training
-    # For a method whose steps may blow up.
+    # What the method keeps of its distribution besides the means, by name.
+    fit: dict[str, Any] = field(default_factory=dict)
+    # This is set by a method whose steps may diverge.
     tuned: TunedStep | None = None
-    # What the method keeps besides, by name.
-    own: dict[str, Any] = field(default_factory=dict)
-    # A training row's mean NLL in the last epoch of the MAP fit, and in the last after it.
-    map_nll: float = 0.0
+    # A training row's mean NLL in the last epoch after the MAP fit.
     last_nll: float = 0.0
+    # How many draws each component has given.
+    draws_made: int = 0
 
 
 @dataclass(kw_only=True)
-class Fitted(warm_start.WarmStartedMethod[FitState]):
-    """A MAP fit and the climb, then `begin`, then `run_epoch` again and again, then the draws.
+class Fitted(MapStartedMethod[FitState]):
+    """A MAP fit and the warm start, then `begin`, then `run_epoch` repeatedly, then the draws.
 
     Args:
         chains: The components of the mixture, each from a start of its own.
-        draws: From each component. They cost no pass over the training rows.
+        draws: How many each component gives. They cost no pass over the training rows.
     """
 
     chains: int = setting(4, positive)
@@ -56,10 +55,10 @@ class Fitted(warm_start.WarmStartedMethod[FitState]):
 
     amount_keys = ("chains", "draws", "group_size", "compile")
     summed_metrics = ("arrival_passes",)
-    # The share of the epochs that go to the MAP fit.
-    map_share: ClassVar[float]
-    # The most that the climb may take of the epochs after the MAP fit, within a budget.
-    climb_share: ClassVar[float] = 0.5
+    # The fraction of the epochs that go to the MAP fit.
+    map_fraction: ClassVar[float]
+    # Within a budget, the warm start may take this fraction of the epochs after the MAP fit.
+    warm_start_fraction: ClassVar[float] = 0.5
 
     def prepare_fit(self, begin_passes: int = curvature.PASSES, holdout: float = 0.0) -> Plan:
         """A `holdout` picks the MAP fit's best epoch. All rows count in what follows."""
@@ -68,9 +67,8 @@ class Fitted(warm_start.WarmStartedMethod[FitState]):
         epochs = (self.budget - search) // chains - begin_passes
         self.map_epochs = max(1, self.length_of_map(epochs))
         self.epochs = epochs - self.map_epochs
-        self.climber = Climber(
-            problem, self.arrival, usable_allowance(int(self.climb_share * self.epochs))
-        )
+        allowance = usable_allowance(int(self.warm_start_fraction * self.epochs))
+        self.warm_start = self.plan_warm_start(allowance)
         self.trainer = Trainer(
             problem, self.batching, seed, chains * epochs, holdout, members=chains
         )
@@ -91,92 +89,87 @@ class Fitted(warm_start.WarmStartedMethod[FitState]):
         )
 
     def length_of_map(self, epochs: int) -> int:
-        return int(self.map_share * epochs)
+        return int(self.map_fraction * epochs)
 
-    def own_epochs(self, state: FitState) -> int:
-        """Those that are left for `run_epoch`."""
-        return self.epochs - self.climber.charged(state.training.climb)
+    def fitting_epochs(self, state: FitState) -> int:
+        """The epochs that the MAP fit and the warm start have left for `run_epoch`."""
+        return self.epochs - self.warm_start.charged(state.warm_start)
 
     @abstractmethod
     def begin(self, state: FitState) -> None:
-        """Fill in `state.own`, at the MAP."""
+        """Fills in `state.fit` from the MAP."""
 
     def run_epoch(self, state: FitState, epoch: int) -> None:
-        """One of `own_epochs`, if the method has any use for them."""
+        """Takes one of the `fitting_epochs`, if the method has any use for them."""
 
     @abstractmethod
-    def summary(self, state: FitState) -> Report: ...
+    def summary(self, state: FitState) -> Report:
+        """The report on the fitted distribution."""
 
     @abstractmethod
     def deviations(
         self, state: FitState, chain: int, count: int, rng: np.random.Generator
     ) -> Tensor:
-        """`[count, parameters]`, from the component's mean."""
+        """Draws of one component, less its mean: `[count, parameters]`."""
 
     def means(self, state: FitState) -> Tensor:
-        return state.training.theta
+        return state.theta
 
     def init(self) -> FitState:
-        chains = list(range(self.chains))
-        return FitState(
-            0, 0.0, self.trainer.start(chains, 0, self.problem.initial(self.seed, chains))
-        )
+        return FitState(training=self.first_training(self.trainer, self.chains))
 
-    def step(self, state: FitState) -> tuple[FitState, Step]:
-        draws, status, optimizer = None, {}, self.optimizer
-        training, before = state.training, state.steps
-        if state.steps < self.map_epochs:
-            if not state.map_lr:
-                state.map_lr = (
-                    warm_start.best_learning_rate(self.trainer, optimizer)
-                    if self.search_lr
-                    else optimizer.lr
-                )
-            optimizer = warm_start.with_rate(optimizer, state.map_lr)
-            state.map_nll = -self.trainer.run_epoch(state.training, optimizer, self.map_epochs)
-            status["train_nll"] = state.map_nll
-            if training.epoch == self.map_epochs:
-                training.theta.copy_(training.best_theta)
-        elif self.climber.is_due(training.climb):
-            self.climber.advance(training.climb, training.theta, self.gradients)
-            return state, Step(work=0)
-        elif state.steps == self.map_epochs:
-            if not training.climb.is_over:
-                self.climber.judge_without_climb(training.climb, training.gains)
-            self.begin(state)
-            state.steps += self.climber.charged(training.climb)
-        elif state.steps < self._fitted_at:
-            with sharing_cores(self.gradients.route.has_own_threads):
-                self.run_epoch(state, state.steps - self._fitted_at + self.own_epochs(state))
-            if not state.training.theta.isfinite().all():
-                raise NonFiniteError(f"{self.title} turned non-finite. Lower method.lr.")
-        else:
-            first = (state.steps - self._fitted_at) * self._at_once
-            draws = self.draw(state, first, min(self._at_once, self.draws - first))
-        state.steps += 1
-        return state, Step(work=state.steps - before, draws=draws, status=status)
+    def phases(self) -> list[Phase[FitState]]:
+        return [
+            self.map_fit_phase(self.trainer, self.map_epochs, self.warm_start),
+            self.warm_start.phase(self.gradients),
+            Phase("start", self._start, lambda state: state.epoch > self.map_epochs),
+            Phase("fitting", self._fit, self._is_fitted, backend=self.gradients),
+            Phase("sampling", self._sample),
+        ]
+
+    def work_done(self, state: FitState) -> int:
+        return state.epoch + math.ceil(state.draws_made / self._at_once)
+
+    def _is_fitted(self, state: FitState) -> bool:
+        return state.epoch >= self._fitted_at
+
+    def _start(self, state: FitState) -> Step:
+        self.begin(state)
+        state.epoch += 1 + self.warm_start.charged(state.warm_start)
+        return Step()
+
+    def _fit(self, state: FitState) -> Step:
+        first_epoch = self._fitted_at - self.fitting_epochs(state)
+        self.run_epoch(state, state.epoch - first_epoch)
+        if not state.theta.isfinite().all():
+            raise NonFiniteError(f"{self.title} turned non-finite. Lower method.lr.")
+        state.epoch += 1
+        return Step()
+
+    def _sample(self, state: FitState) -> Step:
+        first, count = state.draws_made, min(self._at_once, self.draws - state.draws_made)
+        state.draws_made += count
+        return Step(draws=self.draw(state, first, count))
 
     def draw(self, state: FitState, first: int, count: int) -> Draws:
         chains, means = state.training.chains, self.means(state)
-        theta = [
-            means[c] + self.deviations(state, c, count, derive(self.seed, "draws", c, first))
-            for c in chains
-        ]
+        theta = []
+        for chain in chains:
+            rng = derive(self.seed, "draws", chain, first)
+            theta.append(means[chain] + self.deviations(state, chain, count, rng))
         indices = list(range(first, first + count))
         return Draws(torch.cat(theta), np.repeat(chains, count).tolist(), indices * len(chains))
 
     def snapshot(self, state: FitState) -> Draws | None:
-        if not state.own:
-            return Draws.one_per_chain(state.training.theta, 0)
+        if not state.fit:
+            return Draws.one_per_chain(state.theta, 0)
         return self.draw(state, 0, min(_DRAWS_OF_A_SNAPSHOT, self._at_once))
 
     def report(self, state: FitState) -> Report:
-        return self.climber.reported(state.training.climb, self.summary(state), "method.budget")
+        return self.warm_start.reported(state.warm_start, self.summary(state), "method.budget")
 
     def measure_curvature(self, state: FitState) -> curvature.Curvature:
-        return curvature.measure(
-            self.gradients, state.training.theta, derive(self.seed, "curvature")
-        )
+        return curvature.measure(self.gradients, state.theta, derive(self.seed, "curvature"))
 
     def normal(self, rng: np.random.Generator, *shape: int) -> Tensor:
         return torch.from_numpy(rng.standard_normal(shape, np.float32)).to(self.problem.device)

@@ -7,7 +7,7 @@ takes the log-posterior's gradient g there, and estimates the curvature as C = -
 
 The paper keeps a Gaussian prior's precision apart from the likelihood's. Here H holds both, so any
 prior serves. H starts from the measured curvature. Its fixed point is that of mean-field VI.
-The step of m is clipped at a share of each parameter's deviation.
+The step of m is clipped at a fraction of each parameter's standard deviation.
 """
 
 from dataclasses import dataclass
@@ -22,8 +22,16 @@ from bdlrun.methods.approximate.fitted import FitState
 from bdlrun.methods.approximate.variational import Variational
 from bdlrun.methods.base import Report
 
-_MOMENTUM, _STIFFEST, _HIGHEST_RATE = 0.9, 2.0, 0.1
-# In deviations. A deep network's first draws can fit so badly that their steps would blow it up.
+# The decay of the mean gradient, which is the paper's beta_1.
+_MOMENTUM = 0.9
+# The automatic rate times the Hessian's largest eigenvalue is at most this, which keeps it stable.
+_STIFFEST = 2.0
+# However flat the posterior is, the automatic rate stays below this, since the gradients are noisy.
+_HIGHEST_RATE = 0.1
+# However short the run is, one step renews at most this fraction of H.
+_FASTEST_RENEWAL = 0.01
+# A step is clipped at this many standard deviations. A deep network's first draws can fit so badly
+# that their steps would make it diverge.
 _LONGEST_STEP = 0.1
 
 
@@ -55,26 +63,26 @@ class IVON(Variational):
     kind = "ivon"
     title = "IVON mixture"
     version = 2
-    map_share = 0.3
+    map_fraction = 0.3
 
     def begin(self, state: FitState) -> None:
-        found, lr = self.measure_curvature(state), self.lr
-        rate = (_STIFFEST / found.max_eigenvalue).clamp(max=_HIGHEST_RATE)
-        state.own = {
-            "precision": 1 / found.variances,
-            "momentum": torch.zeros_like(found.variances),
+        measured, lr = self.measure_curvature(state), self.lr
+        rate = (_STIFFEST / measured.max_eigenvalue).clamp(max=_HIGHEST_RATE)
+        state.fit = {
+            "precision": 1 / measured.variances,
+            "momentum": torch.zeros_like(measured.variances),
             "lr": rate if lr == "auto" else torch.full_like(rate, lr),
         }
 
     def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> Tensor:
-        m, own = state.training.theta, state.own
-        theta = m + noise / torch.sqrt(own["precision"] / self.T)
+        m, fit = state.theta, state.fit
+        theta = m + noise / torch.sqrt(fit["precision"] / self.T)
         log_likelihood, g = self.batches.repeated.with_likelihood(theta, rows)
-        r = min(0.01, self.renewals / self.total_steps(state))
-        own["precision"] = precision_update(own["precision"], g, noise, r, self.T)
-        own["momentum"].lerp_(g, 1 - _MOMENTUM)
-        lr = own["lr"] * (self.cosine_decay(state, step) / (1 - _MOMENTUM ** (step + 1)))
-        state.training.theta = mean_update(m, own["momentum"], own["precision"], lr)
+        r = min(_FASTEST_RENEWAL, self.renewals / self.total_steps(state))
+        fit["precision"] = precision_update(fit["precision"], g, noise, r, self.T)
+        fit["momentum"].lerp_(g, 1 - _MOMENTUM)
+        lr = fit["lr"] * (self.cosine_decay(state, step) / (1 - _MOMENTUM ** (step + 1)))
+        state.training.theta = mean_update(m, fit["momentum"], fit["precision"], lr)
         return log_likelihood
 
     def deviations(
@@ -83,12 +91,7 @@ class IVON(Variational):
         return self._stds(state)[chain] * self.normal(rng, count, self.problem.size)
 
     def _stds(self, state: FitState) -> Tensor:
-        return (state.own["precision"] / self.T).rsqrt()
+        return (state.fit["precision"] / self.T).rsqrt()
 
     def summary(self, state: FitState) -> Report:
-        notes = (
-            self.tuning_notes(state, f"The means had {state.own['lr'].mean():.2g}.")
-            + self.tempered()
-        )
-        metrics = self.spread_metrics(self._stds(state))
-        return Report(metrics=metrics, notes=notes, warnings=self.underfit(state))
+        return self.summary_of(state, self._stds(state), state.fit["lr"].mean().item())

@@ -24,17 +24,21 @@ from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
 from bdlrun.methods.approximate.fitted import FitState, Fitted
 from bdlrun.methods.base import Draws, Plan, Report
-from bdlrun.methods.tempering import TemperedMethod
-from bdlrun.methods.training.schedule import kept_for_climb
 from bdlrun.priors import Gaussian
 from bdlrun.problem import Problem
 
-# Numbers of parameters, and the longest side of a matrix in the Kronecker form.
-_FULL_UP_TO, _ALL_WEIGHTS_UP_TO, _FULL_AT_MOST, _LONGEST_SIDE = 3000, 30_000, 20_000, 5000
+# `curvature=auto` is full for up to this many weights, whose Cholesky factor is still quick.
+_FULL_UP_TO = 3000
+# The full curvature of more weights than this would not fit in memory.
+_FULL_AT_MOST = 20_000
+# `weights=auto` takes all of up to this many weights, and otherwise only the last layer.
+_ALL_WEIGHTS_UP_TO = 30_000
+# A matrix with a longer side stays diagonal in the Kronecker form, whose cost is that side cubed.
+_LONGEST_SIDE = 5000
 
 
 @dataclass(kw_only=True)
-class Laplace(Fitted, TemperedMethod[FitState]):
+class Laplace(Fitted):
     """A Gaussian at each of some MAP fits. Its draws predict through the linearised network.
 
     Args:
@@ -44,16 +48,18 @@ class Laplace(Fitted, TemperedMethod[FitState]):
             Kronecker for more.
         directions: The most backward passes that a row's curvature may take. With more outputs than
             that, it is estimated without bias. None is exact, with one for each output.
+        temperature: It aims at the posterior to the power 1 / temperature.
     """
 
     weights: str = setting("auto", one_of, ("auto", "all", "last_layer"))
     curvature: str = setting("auto", one_of, ("auto", "full", "kronecker", "diagonal"))
     directions: int | None = setting(16, positive)
+    temperature: float = setting(1.0, positive)
 
     kind = "laplace"
     title = "Laplace approximation"
     version = 2
-    climb_share = 1.0
+    warm_start_fraction = 1.0
     is_linearised = True
 
     def prepare(self) -> Plan:
@@ -69,9 +75,9 @@ class Laplace(Fitted, TemperedMethod[FitState]):
             )
         self._variances = problem.prior.variances()
         is_large = self.weights == "auto" and problem.size > _ALL_WEIGHTS_UP_TO
-        self._is_last = is_large or self.weights == "last_layer"
+        self._is_last_layer = is_large or self.weights == "last_layer"
         self.slots = (
-            gauss_newton.last_layer_slots(problem) if self._is_last else problem.network.slots
+            gauss_newton.last_layer_slots(problem) if self._is_last_layer else problem.network.slots
         )
         spans = [np.arange(slot.span.start, slot.span.stop) for slot in self.slots]
         self._places = torch.from_numpy(np.concatenate(spans)).to(problem.device)
@@ -84,10 +90,10 @@ class Laplace(Fitted, TemperedMethod[FitState]):
                 "method.curvature=kronecker."
             )
         # The first use of torch's transforms takes a second, which is no cost of the method.
-        few = replace(problem, inputs=problem.inputs[:2], targets=problem.targets[:2])
+        two_rows = replace(problem, inputs=problem.inputs[:2], targets=problem.targets[:2])
         outputs = problem.likelihood.outputs
         self._directions = min(outputs, self.directions or outputs)
-        next(self._root_rows(few, problem.initial(self.seed, [0])[0]))
+        next(self._root_rows(two_rows, problem.initial(self.seed, [0])[0]))
         return self.prepare_fit(begin_passes=self._directions)
 
     def _root_rows(self, problem: Problem, theta: Tensor) -> Iterator[list[Tensor]]:
@@ -95,17 +101,17 @@ class Laplace(Fitted, TemperedMethod[FitState]):
         return gauss_newton.root_rows(problem, theta, self.slots, self._directions, rng)
 
     def length_of_map(self, epochs: int) -> int:
-        return epochs - kept_for_climb(self.problem, epochs, self.arrival)
+        return epochs - self.epochs_kept_for_warm_start(epochs)
 
     def begin(self, state: FitState) -> None:
         if self.form == "full":
-            roots, dampings = zip(*map(self._full, state.training.theta), strict=True)
-            state.own = {"factors": list(roots), "damping": max(dampings)}
+            roots, dampings = zip(*map(self._full, state.theta), strict=True)
+            state.fit = {"factors": list(roots), "damping": max(dampings)}
         else:
-            state.own = {"factors": [self._by_tensor(theta) for theta in state.training.theta]}
+            state.fit = {"factors": [self._by_tensor(theta) for theta in state.theta]}
 
     def _full(self, theta: Tensor) -> tuple[Tensor, float]:
-        """A triangular root of the precision, and the share that was added to its diagonal."""
+        """A triangular root of the precision, and the fraction that was added to its diagonal."""
         precision = (1 / self._variances[self._places]).cpu().double().diag()
         for parts in self._root_rows(self.problem, theta):
             rows = torch.cat([part.reshape(len(part), -1) for part in parts], 1)
@@ -119,32 +125,32 @@ class Laplace(Fitted, TemperedMethod[FitState]):
                 return root.to(theta).contiguous(), damping
         raise UsageError("The curvature is not finite. Standardise the data, or use method=swag.")
 
-    def _by_tensor(self, theta: Tensor) -> Any:
-        """For each tensor its deviations, and for a matrix the two bases that they are in."""
+    def _by_tensor(self, theta: Tensor) -> list[list[Tensor]]:
+        """For each tensor its deviations, and for a factorised matrix their two bases too."""
+        # A factorised matrix sums G G' and G' G. Any other tensor sums only its squared gradients.
         sums: list[Any] = [[0, 0] for _ in self.slots]
         for parts in self._root_rows(self.problem, theta):
-            for own, part, slot in zip(sums, parts, self.slots, strict=True):
+            for totals, G, slot in zip(sums, parts, self.slots, strict=True):
                 if self._is_factorised(slot.shape):
-                    part = part.flatten(2) * self._units(slot)
-                    own[0] += torch.einsum("roi,rpi->op", part, part)
-                    own[1] += part.flatten(0, 1).T @ part.flatten(0, 1)
+                    G = G.flatten(2) * self._units(slot)
+                    totals[0] += torch.einsum("roi,rpi->op", G, G)
+                    totals[1] += G.flatten(0, 1).T @ G.flatten(0, 1)
                 else:
-                    own[0] += part.square().sum(0).flatten()
+                    totals[0] += G.square().sum(0).flatten()
         factors, variances = [], self._variances
         for (first, second), slot in zip(sums, self.slots, strict=True):
             if not self._is_factorised(slot.shape):
                 factors.append([(first + 1 / variances[slot.span]).rsqrt()])
                 continue
-            (rows, left), (columns, right) = (
-                torch.linalg.eigh(each.cpu().double()) for each in (first, second)
-            )
+            rows, left = torch.linalg.eigh(first.cpu().double())
+            columns, right = torch.linalg.eigh(second.cpu().double())
             curvature = rows.clamp(min=0).outer(columns.clamp(min=0)) / rows.sum().clamp(min=1e-30)
             stds = (curvature + 1 / variances[slot.span.start].item()).rsqrt()
-            factors.append([each.to(theta).contiguous() for each in (stds, left, right)])
+            factors.append([factor.to(theta).contiguous() for factor in (stds, left, right)])
         return factors
 
     def _units(self, slot: Slot) -> Tensor:
-        """In these, all of a matrix has one prior variance, as the Kronecker form needs."""
+        """Units in which a whole matrix has one prior variance, as the Kronecker form needs."""
         variances = self._variances[slot.span]
         return (variances / variances[0]).sqrt().view(slot.shape[0], -1)
 
@@ -158,7 +164,7 @@ class Laplace(Fitted, TemperedMethod[FitState]):
     def deviations(
         self, state: FitState, chain: int, count: int, rng: np.random.Generator
     ) -> Tensor:
-        factors, noise = state.own["factors"][chain], self.normal(rng, count, len(self._places))
+        factors, noise = state.fit["factors"][chain], self.normal(rng, count, len(self._places))
         if self.form == "full":
             noise = torch.linalg.solve_triangular(factors, noise, upper=False, left=False)
         else:
@@ -178,7 +184,7 @@ class Laplace(Fitted, TemperedMethod[FitState]):
         return replace(draws, centres=self.means(state)[draws.chains])
 
     def summary(self, state: FitState) -> Report:
-        which = "the last layer's" if self._is_last else "all"
+        which = "the last layer's" if self._is_last_layer else "all"
         form = self.form.replace("kronecker", "Kronecker")
         more = f"The curvature is {form}, over {which} {len(self._places):,} weights."
         matrices = [slot for slot in self.slots if self.form == "kronecker" and len(slot.shape) > 1]
@@ -186,6 +192,6 @@ class Laplace(Fitted, TemperedMethod[FitState]):
             more += f" It is diagonal for {listed(too_large)}, with a side over {_LONGEST_SIDE:,}."
         if self._directions < self.problem.likelihood.outputs:
             more += f" It is estimated from {self._directions} directions for each row."
-        if damping := state.own.get("damping"):
-            more += f" Its diagonal was raised by the share {damping:g}, to outweigh rounding."
+        if damping := state.fit.get("damping"):
+            more += f" Its diagonal was raised by the fraction {damping:g}, to outweigh rounding."
         return Report(notes=self.tuning_notes(state, more))

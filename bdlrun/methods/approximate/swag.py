@@ -15,15 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.checks import at_least, auto_or_positive, setting, share
+from bdlrun.checks import at_least, auto_or_positive, positive, setting, share
 from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
 from bdlrun.methods.adaptation.step_tuning import TunedStep
 from bdlrun.methods.approximate.fitted import FitState, Fitted
 from bdlrun.methods.base import Plan, Report
-from bdlrun.methods.tempering import TemperedMethod
 
-_STIFFEST, _FEWEST_BATCHES = 1.0, 8
+# The automatic rate times the Hessian's largest eigenvalue is at most this, which keeps SGD stable.
+_STIFFEST = 1.0
+# With `resample`, an epoch has at least this many batches, so that SGD has noise on few rows too.
+_FEWEST_BATCHES = 8
 
 
 def update_moments(mean: Tensor, squares: Tensor, theta: Tensor, n: int) -> tuple[Tensor, Tensor]:
@@ -39,27 +41,29 @@ def swag_deviations(std: Tensor, D: Tensor, z1: Tensor, z2: Tensor) -> Tensor:
 
 
 @dataclass(kw_only=True)
-class SWAG(Fitted, TemperedMethod[FitState]):
+class SWAG(Fitted):
     """Gaussians that are fitted to the path of SGD.
 
     Args:
         lr: SGD's rate for the log-posterior of all the rows, or `auto`.
         rank: How many of the last iterates make up the covariance's low-rank half.
-        holdout: The share of the rows that picks the MAP fit's best epoch, since SGD does not undo
-            an overfit.
+        holdout: The fraction of the rows that picks the MAP fit's best epoch, since SGD does not
+            undo an overfit.
         resample: Whether SGD's batches are drawn with replacement, and hold an eighth of the rows
             at most.
+        temperature: It aims at the posterior to the power 1 / temperature.
     """
 
     lr: Any = setting("auto", auto_or_positive)
     rank: int = setting(20, at_least, 2)
     holdout: float = setting(0.1, share)
     resample: bool = True
+    temperature: float = setting(1.0, positive)
 
     kind = "swag"
     title = "SWAG"
     version = 2
-    map_share = 0.5
+    map_fraction = 0.5
 
     def prepare(self) -> Plan:
         return self.prepare_fit(holdout=self.holdout)
@@ -81,17 +85,17 @@ class SWAG(Fitted, TemperedMethod[FitState]):
 
     def init(self) -> FitState:
         state = super().init()
-        return replace(state, tuned=TunedStep.at(state.training.theta))
+        return replace(state, tuned=TunedStep.at(state.theta))
 
     def begin(self, state: FitState) -> None:
-        found, theta, lr = self.measure_curvature(state), state.training.theta, self.lr
-        rate = (_STIFFEST / found.max_eigenvalue).clamp(
+        measured, theta, lr = self.measure_curvature(state), state.theta, self.lr
+        rate = (_STIFFEST / measured.max_eigenvalue).clamp(
             max=2 * self._batch_size / (self.problem.rows * self.problem.typical_weight)
         )
-        step = rate * found.variances if lr == "auto" else torch.full_like(theta, lr)
+        step = rate * measured.variances if lr == "auto" else torch.full_like(theta, lr)
         state.tuned = replace(TunedStep.at(theta), step=step)
-        rank = min(self.rank, self.own_epochs(state))
-        state.own = {
+        rank = min(self.rank, self.fitting_epochs(state))
+        state.fit = {
             "count": 0,
             "mean": theta.clone(),
             "squares": torch.zeros_like(theta),
@@ -100,44 +104,45 @@ class SWAG(Fitted, TemperedMethod[FitState]):
 
     def run_epoch(self, state: FitState, epoch: int) -> None:
         assert state.tuned
-        theta, before, found = state.training.theta, state.training.theta.clone(), []
+        theta, before, row_fits = state.theta, state.theta.clone(), []
         for rows in self._batches(state.training.chains, epoch):
             log_likelihood, gradient = self.batches.repeated.with_likelihood(theta, rows)
             theta.addcmul_(state.tuned.step, gradient)
-            found.append(log_likelihood / self._batch_size)
+            row_fits.append(log_likelihood / self._batch_size)
         problem, tuned = self.problem, state.tuned
-        fit = problem.rows * torch.stack(found).mean(0)
-        if self.resample and not tuned.are_sound(problem, theta, before, fit, 1).all():
+        total = problem.rows * torch.stack(row_fits).mean(0)
+        if self.resample and not tuned.are_stable(problem, theta, before, total, 1).all():
             # The epoch may only have drawn an outlier that the last one missed, so all rows decide.
-            fit, fit_before = (
-                problem.log_likelihood(each, problem.inputs, problem.targets, counted=False)
-                for each in (theta, tuned.last_sound)
+            total, total_before = (
+                problem.log_likelihood(at, problem.inputs, problem.targets, counted=False)
+                for at in (theta, tuned.last_stable)
             )
-            tuned.log_density = fit_before + problem.prior.log_density(tuned.last_sound)
-        tuned.take_back_blow_ups(problem, theta, before, fit, 1)
+            tuned.log_density = total_before + problem.prior.log_density(tuned.last_stable)
+        tuned.undo_divergences(problem, theta, before, total, 1)
         self.collect(state)
 
     def collect(self, state: FitState) -> None:
-        own, theta = state.own, state.training.theta
-        own["last"][:, own["count"] % own["last"].shape[1]] = theta
-        own["count"] += 1
-        own["mean"], own["squares"] = update_moments(
-            own["mean"], own["squares"], theta, own["count"]
+        """Adds the iterate to the moments, and to the ring of the last `rank` iterates."""
+        fit, theta = state.fit, state.theta
+        fit["last"][:, fit["count"] % fit["last"].shape[1]] = theta
+        fit["count"] += 1
+        fit["mean"], fit["squares"] = update_moments(
+            fit["mean"], fit["squares"], theta, fit["count"]
         )
 
     def means(self, state: FitState) -> Tensor:
-        return state.own["mean"]
+        return state.fit["mean"]
 
     def deviations(
         self, state: FitState, chain: int, count: int, rng: np.random.Generator
     ) -> Tensor:
-        own = state.own
-        last = own["last"][chain, : own["count"]] - own["mean"][chain]
+        fit = state.fit
+        last = fit["last"][chain, : fit["count"]] - fit["mean"][chain]
         z1, z2 = self.normal(rng, count, self.problem.size), self.normal(rng, count, len(last))
         return swag_deviations(self._stds(state)[chain], last, z1, z2)
 
     def _stds(self, state: FitState) -> Tensor:
-        return (state.own["squares"].clamp(min=0) / max(1, state.own["count"])).sqrt()
+        return (state.fit["squares"].clamp(min=0) / max(1, state.fit["count"])).sqrt()
 
     def summary(self, state: FitState) -> Report:
         assert state.tuned
@@ -150,5 +155,5 @@ class SWAG(Fitted, TemperedMethod[FitState]):
                 "Use method.resample=true."
             )
             warnings.append(Remark("no_noise", text))
-        metrics = self.spread_metrics(self._stds(state)) | {"blow_ups": state.tuned.blow_ups}
+        metrics = self.spread_metrics(self._stds(state)) | {"blow_ups": state.tuned.divergences}
         return Report(metrics=metrics, notes=notes, warnings=warnings)

@@ -20,11 +20,14 @@ from bdlrun.methods.approximate.fitted import FitState
 from bdlrun.methods.approximate.variational import Variational
 from bdlrun.methods.base import Report
 
-_FIRST_SHARE_OF_A_STD, _RATE_OF_LOG_STD = 0.3, 0.02
+# Each s starts at this fraction of its conditional deviation, so that the first draws keep the fit.
+_FIRST_STD_FRACTION = 0.3
+# Adam's first rate for log s. Unlike that of the means, it does not depend on the data's scale.
+_RATE_OF_LOG_STD = 0.02
 
 
 def elbo_gradients(g: Tensor, s_e: Tensor, T: float) -> Tensor:
-    """For m and for log s, stacked. g is the log-posterior's gradient at theta = m + s e."""
+    """The gradients for m and log s, from the log-posterior's gradient g at theta = m + s e."""
     return torch.stack([g, g * s_e + T])
 
 
@@ -43,20 +46,21 @@ class VI(Variational):
     kind = "vi"
     title = "Mean-field variational inference"
     version = 2
-    map_share = 0.1
+    map_fraction = 0.1
 
     def begin(self, state: FitState) -> None:
-        log_std = (
-            _FIRST_SHARE_OF_A_STD * (self.T * self.measure_curvature(state).variances).sqrt()
-        ).log()
+        stds = (self.T * self.measure_curvature(state).variances).sqrt()
+        log_std = (_FIRST_STD_FRACTION * stds).log()
+        # These are Adam's two moments, each for m and for log s.
         moments = torch.zeros(2, 2, *log_std.shape, device=log_std.device)
-        state.own = {"log_std": log_std, "moments": moments}
+        state.fit = {"log_std": log_std, "moments": moments}
 
     def update(self, state: FitState, rows: Tensor, noise: Tensor, step: int) -> Tensor:
-        mean, log_std = state.training.theta, state.own["log_std"]
+        mean, log_std = state.theta, state.fit["log_std"]
         offset = log_std.exp() * noise
         log_likelihood, gradient = self.batches.repeated.with_likelihood(mean + offset, rows)
-        both, (first, second) = elbo_gradients(gradient, offset, self.T), state.own["moments"]
+        both, (first, second) = elbo_gradients(gradient, offset, self.T), state.fit["moments"]
+        # This is Adam with its usual decays, 0.9 and 0.999.
         first.lerp_(both, 0.1)
         second.lerp_(both.square(), 0.001)
         correction = (1 - 0.999 ** (step + 1)) ** 0.5 / (1 - 0.9 ** (step + 1))
@@ -71,11 +75,7 @@ class VI(Variational):
     def deviations(
         self, state: FitState, chain: int, count: int, rng: np.random.Generator
     ) -> Tensor:
-        return state.own["log_std"][chain].exp() * self.normal(rng, count, self.problem.size)
+        return state.fit["log_std"][chain].exp() * self.normal(rng, count, self.problem.size)
 
     def summary(self, state: FitState) -> Report:
-        notes = (
-            self.tuning_notes(state, f"The means had {self._rate(state):.2g}.") + self.tempered()
-        )
-        metrics = self.spread_metrics(state.own["log_std"].exp())
-        return Report(metrics=metrics, notes=notes, warnings=self.underfit(state))
+        return self.summary_of(state, state.fit["log_std"].exp(), self._rate(state))

@@ -7,20 +7,30 @@ import numpy as np
 
 from bdlrun.backends.pace import seconds_for_a_step, seconds_for_an_epoch
 from bdlrun.core import effort
-from bdlrun.methods.adaptation.arrival import mode_is_near_the_bulk
 from bdlrun.methods.approximate.laplace import Laplace
 from bdlrun.methods.base import Method
 from bdlrun.methods.mcmc.gibbs.sampler import Gibbs
 from bdlrun.methods.mcmc.hmc import HMC
 from bdlrun.methods.mcmc.mclmc import MCLMC
 from bdlrun.methods.sgmcmc.sghmc import SGHMC
+from bdlrun.methods.warm_start import mode_is_typical
 from bdlrun.priors import Gaussian
 from bdlrun.problem import Problem
 
-# Of each chain of MCLMC. With fewer than the fewest, minibatches get further.
-_FEWEST_STEPS, _STEPS_BEFORE_MORE_CHAINS = 1000, 10_000
-_FEWEST_CHAINS, _MOST_CHAINS = 2, 8
-_FEWEST_EPOCHS, _MOST_EPOCHS, _BATCH_SIZE = 100, 6000, 64
+# If a chain cannot afford this many full gradients, a minibatch sampler does better.
+_FEWEST_STEPS = 1000
+# A budget counts passes and not seconds, and by that measure MCLMC wins from this many steps on.
+_FEWEST_STEPS_IN_A_BUDGET = 100
+# MCLMC gets more chains only while each of them can still take this many steps.
+_STEPS_BEFORE_MORE_CHAINS = 10_000
+# R-hat needs two chains.
+_FEWEST_CHAINS = 2
+# More chains than this add little to the ensemble.
+_MOST_CHAINS = 8
+# A minibatch method gets at least this many epochs, even if they take longer than `seconds`.
+_FEWEST_EPOCHS = 100
+# It gets at most this many, even if there is time for more.
+_MOST_EPOCHS = 6000
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ class Choice:
 
 
 def choose(problem: Problem, seconds: float, budget: int | None, seed: int) -> Choice:
-    """At its longest: the `budget`, or else what takes so many `seconds`."""
+    """The method at its longest, which is the `budget`, or else what takes so many `seconds`."""
     size = f"{problem.size:,} parameters and {problem.rows:,} rows"
     if problem.prior.family.is_bounded:
         gibbs = Gibbs().with_budget(budget) if budget else Gibbs()
@@ -47,7 +57,8 @@ def choose(problem: Problem, seconds: float, budget: int | None, seed: int) -> C
         return budget / chains if budget else seconds / seconds_for_a_step(problem, chains)
 
     is_linear = sum(len(slot.shape) > 1 for slot in problem.network.slots) <= 1
-    if not problem.is_streamed and steps_of(_FEWEST_CHAINS) >= (100 if budget else _FEWEST_STEPS):
+    fewest_steps = _FEWEST_STEPS_IN_A_BUDGET if budget else _FEWEST_STEPS
+    if not problem.is_streamed and steps_of(_FEWEST_CHAINS) >= fewest_steps:
         chains = _MOST_CHAINS
         while chains > _FEWEST_CHAINS and steps_of(chains) < _STEPS_BEFORE_MORE_CHAINS:
             chains //= 2
@@ -56,8 +67,10 @@ def choose(problem: Problem, seconds: float, budget: int | None, seed: int) -> C
             chains=chains,
         )
         if not budget:
+            # `Auto` adds a burn-in of its own, and thins the draws itself.
             method.warmup, method.most_draws, method.arrival = 0.1, 4096, "extra"
-        if not is_linear and not mode_is_near_the_bulk(problem):
+        if not is_linear and not mode_is_typical(problem):
+            # The mode would fit the noise, so the chains start from clipped initial weights.
             method.arrival = "none"
             problem = replace(
                 problem, starts=problem.initial_within(problem.prior, seed, range(chains))
@@ -69,10 +82,10 @@ def choose(problem: Problem, seconds: float, budget: int | None, seed: int) -> C
         return Choice(
             Laplace(budget=min(budget, 3 * _FEWEST_EPOCHS), chains=1, draws=1000), problem, reason
         )
-    return Choice(SGHMC(budget=budget), problem, f"full gradients are too dear with {size}")
+    return Choice(SGHMC(budget=budget), problem, f"full gradients are too expensive with {size}")
 
 
 def _affordable_epochs(problem: Problem, seconds: float) -> int:
-    """Summed over two chains."""
-    epochs = 2 * seconds / seconds_for_an_epoch(problem, 2, _BATCH_SIZE)
+    """The epochs that fit in so many seconds, summed over two chains."""
+    epochs = 2 * seconds / seconds_for_an_epoch(problem, 2, SGHMC.batch_size or problem.rows)
     return int(np.clip(epochs, _FEWEST_EPOCHS, _MOST_EPOCHS))

@@ -1,7 +1,7 @@
 """Running the chosen method until its predictions are stable.
 
-The chains first settle, and their draws are only watched. If the predictions of the first and the
-second half of those draws agree, as many again are made, and count. If not, the settling doubles.
+The draws of a burn-in are only watched. If the predictions of their first and their second half
+agree, as many draws again are made, and those count. If not, the burn-in doubles.
 """
 
 import math
@@ -14,31 +14,37 @@ from torch import Tensor
 from bdlrun.checks import at_least, positive, setting
 from bdlrun.core.remarks import Remark
 from bdlrun.methods.auto.choice import choose
-from bdlrun.methods.base import Draws, Plan, Report, Step
-from bdlrun.methods.tempering import TemperedMethod
+from bdlrun.methods.base import Draws, Method, Plan, Report, Step
 
+# The predictions are compared on this many training rows.
 _WATCHED_ROWS = 128
-# A chain's draws that count, and how often the settling may double.
-_FEWEST_DRAWS, _MOST_DRAWS, _MOST_DOUBLINGS = 64, 128, 3
+# A chain's first burn-in has at least this many draws, or its halves could not be compared.
+_FEWEST_DRAWS = 64
+# The draws that count are thinned to this many for each chain, which keeps predicting quick.
+_MOST_DRAWS = 128
+# The burn-in doubles at most this often, so a run takes at least an eighth of its longest length.
+_MOST_DOUBLINGS = 3
 
 
 @dataclass
 class AutoState:
+    # The state of the chosen method, and the work that it has done.
     chosen: Any
     work: int
-    # In each chain: the draws that are only watched, and those that follow them and may count.
-    settling: int
+    # How many of each chain's draws are only watched. With 0, the run has a fixed length.
+    burn_in: int
+    # How many draws follow those, and may count.
     counting: int
     # For each draw's number and each watched row, its target's density, summed over the chains.
     densities: Tensor
 
     @property
     def can_double(self) -> bool:
-        return 0 < 4 * self.settling <= len(self.densities)
+        return 0 < 4 * self.burn_in <= len(self.densities)
 
 
 @dataclass(kw_only=True)
-class Auto(TemperedMethod[AutoState]):
+class Auto(Method[AutoState]):
     """The method that suits the problem's size, for as long as its predictions still change.
 
     Args:
@@ -48,11 +54,13 @@ class Auto(TemperedMethod[AutoState]):
         tolerance: The predictions are stable if a row's log-density differs by less than this, on
             average, between the two halves of the draws.
         budget: Passes over the training rows, summed over the chains. It replaces both keys above.
+        temperature: It aims at the posterior to the power 1 / temperature.
     """
 
     seconds: float = setting(60.0, positive)
     tolerance: float = setting(0.03, positive)
     budget: int | None = setting(None, at_least, 60)
+    temperature: float = setting(1.0, positive)
 
     kind = "auto"
     title = "Automatic method"
@@ -67,11 +75,11 @@ class Auto(TemperedMethod[AutoState]):
         self._watched = self.problem.some_rows(_WATCHED_ROWS)
         draws = plan.draws_per_chain
         doublings = min(_MOST_DOUBLINGS, int(math.log2(max(1, draws / (2 * _FEWEST_DRAWS)))))
-        is_open = doublings and plan.is_mcmc and not self.budget
-        self._first_settling = draws // 2 ** (doublings + 1) if is_open else 0
+        may_stop_early = doublings and plan.is_mcmc and not self.budget
+        self._first_burn_in = draws // 2 ** (doublings + 1) if may_stop_early else 0
         return replace(
             plan,
-            draws_per_chain=min(_MOST_DRAWS, self._first_settling) or draws,
+            draws_per_chain=min(_MOST_DRAWS, self._first_burn_in) or draws,
             execution=f"{self.chosen.title}, {plan.execution}",
             shorten_with="method.seconds, method.budget",
         )
@@ -79,8 +87,8 @@ class Auto(TemperedMethod[AutoState]):
     def init(self) -> AutoState:
         draws, rows = self.chosen.plan.draws_per_chain, len(self._watched[1])
         densities = torch.zeros(draws, rows, dtype=torch.float64, device="cpu")
-        settling = self._first_settling
-        return AutoState(self.chosen.init(), 0, settling, settling or draws, densities)
+        burn_in = self._first_burn_in
+        return AutoState(self.chosen.init(), 0, burn_in, burn_in or draws, densities)
 
     def step(self, state: AutoState) -> tuple[AutoState, Step]:
         state.chosen, step = self.chosen.step(state.chosen)
@@ -88,18 +96,19 @@ class Auto(TemperedMethod[AutoState]):
         if (draws := step.draws) is None:
             return state, step
         self._watch(state, draws)
-        before, made = min(draws.indices), max(draws.indices) + 1
-        while before < state.settling <= made and self._must_double(state):
-            state.settling = state.counting = 2 * state.settling
-        is_over = made >= state.settling + state.counting and state.settling
+        first, made = min(draws.indices), max(draws.indices) + 1
+        while first < state.burn_in <= made and self._must_double(state):
+            state.burn_in = state.counting = 2 * state.burn_in
+        is_over = made >= state.burn_in + state.counting and state.burn_in
         rest = self.plan.work - state.work if is_over else 0
         return state, replace(step, work=step.work + rest, draws=self._counted(state, draws))
 
     def _must_double(self, state: AutoState) -> bool:
-        return state.can_double and _change(state.densities[: state.settling]) > self.tolerance
+        return state.can_double and _change(state.densities[: state.burn_in]) > self.tolerance
 
     @torch.no_grad()
     def _watch(self, state: AutoState, draws: Draws) -> None:
+        """Adds the draws' densities of the watched rows' targets to the state."""
         (inputs, targets), likelihood = self._watched, self.problem.likelihood
         outputs = self.problem.network.outputs(draws.theta, inputs, draws.centres)
         log_densities = likelihood.unweighted.log_prob(outputs, likelihood.without_weights(targets))
@@ -107,9 +116,9 @@ class Auto(TemperedMethod[AutoState]):
         state.densities.index_add_(0, numbers, log_densities.cpu().double().exp())
 
     def _counted(self, state: AutoState, draws: Draws) -> Draws | None:
-        """The plan's number of them, evenly spread over all that follow the settling."""
+        """Thins the draws after the burn-in evenly, to the planned number."""
         count = self.plan.draws_per_chain
-        numbers = {state.settling + (n + 1) * state.counting // count - 1: n for n in range(count)}
+        numbers = {state.burn_in + (n + 1) * state.counting // count - 1: n for n in range(count)}
         kept = draws.take([at for at, index in enumerate(draws.indices) if index in numbers])
         return replace(kept, indices=[numbers[i] for i in kept.indices]) if kept.indices else None
 
@@ -118,7 +127,7 @@ class Auto(TemperedMethod[AutoState]):
 
     def report(self, state: AutoState) -> Report:
         report = self.chosen.report(state.chosen)
-        change = _change(state.densities[state.settling :][: state.counting])
+        change = _change(state.densities[state.burn_in :][: state.counting])
         text = f"method=auto chose {self.chosen.title}, because {self._reason}."
         verdict = (
             f"Between the two halves of the draws, a training row's log-density differs by "

@@ -27,12 +27,10 @@ from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
 from bdlrun.methods.adaptation import anchor_span
-from bdlrun.methods.base import Draws, Plan, Report, Step
-from bdlrun.methods.ensembles.ensemble import BudgetedMethod
-from bdlrun.methods.tempering import TemperedMethod
-from bdlrun.methods.training.keys import Adam
-from bdlrun.methods.training.schedule import Schedule
-from bdlrun.methods.training.trainer import Trainer, Training
+from bdlrun.methods.base import Draws, Plan, Report
+from bdlrun.methods.ensembles.ensemble import USUAL_BUDGET, Ensemble, EnsembleState, Schedule
+from bdlrun.methods.training.adam import Adam
+from bdlrun.methods.training.trainer import Training
 from bdlrun.priors.density import PriorDensity
 
 
@@ -58,7 +56,7 @@ def first_directions(size: int, rng: np.random.Generator) -> Tensor:
 def walk(
     prior: PriorDensity, a: Tensor, d: Tensor, sigma: float, rngs: Iterable[np.random.Generator]
 ) -> Iterator[Tensor]:
-    """The anchor `a`, and those after it: a step for each generator."""
+    """Yields the anchor `a`, and then one more for each generator."""
     yield a
     for rng in rngs:
         a, d = guided_walk_step(prior, a, d, sigma, rng)
@@ -74,7 +72,7 @@ def simulated_anchors(
 
 
 def replayed_anchors(prior: PriorDensity, sigma: float, count: int, seed: int) -> Iterator[Tensor]:
-    """Those of a run's first chain, which the run does not store."""
+    """The anchors of a run's first chain, made again, since the run does not store them."""
     prior = prior.of_some(len(prior.mean))  # on the CPU
     a = prior.sample(derive(seed, "anchor", 0))
     d = first_directions(len(a), derive(seed, "direction", 0))
@@ -82,43 +80,52 @@ def replayed_anchors(prior: PriorDensity, sigma: float, count: int, seed: int) -
 
 
 @dataclass
-class SaeState:
-    """The end of each chain, `[chains, parameters]`, and the group of members in training."""
+class SaeState(EnsembleState):
+    """The tensors are `[chains, parameters]`."""
 
+    # What each chain's next member starts from. The group in `training` is entered when it is left.
     theta: Tensor
     anchors: Tensor
     directions: Tensor
     step_std: float
-    training: Training
 
 
 @dataclass(kw_only=True)
-class SAE(BudgetedMethod[SaeState], TemperedMethod[SaeState]):
+class SAE(Ensemble):
     """A sequential anchored ensemble: chains of members whose anchors walk through the prior.
 
     Args:
+        budget: Epochs, summed over all members.
+        usual_budget: The budget where none is given.
         chains: None is round(sqrt(budget / epochs)): the paper's 1, 2, 3 and 10 at its budgets.
-        short_epochs: The training of each member but a chain's first.
+        short_epochs: The length of the training of each member but a chain's first.
         short_optimizer: An `Adam`, for that training.
         step_std: The walk's step, sigma. `auto` is the smallest with which a chain spans the prior.
         perturb_targets: Whether each member's targets get fresh noise. That needs a Gaussian
             likelihood with a given `noise_std`.
+        temperature: It aims at the posterior to the power 1 / temperature.
     """
 
+    budget: Count = setting(None, positive)
+    usual_budget: int = setting(USUAL_BUDGET, positive)
     chains: Count = setting(None, positive)
     short_epochs: int = setting(2, positive)
     short_optimizer: Adam = field(default_factory=lambda: Adam(final_lr=1e-4))
     step_std: Any = setting("auto", auto_or_positive)
     perturb_targets: bool = False
+    temperature: float = setting(1.0, positive)
 
     kind = "sae"
     title = "Sequential anchored ensemble"
     version = 2
     draws_from_prior = True
+    length_key = "budget"
     amount_keys = ("budget", "chains", "group_size", "compile")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.settle_length(budget=self.usual_budget, epochs=self.usual_epochs)
+        self.require_a_member(self.budget)
         self.chains = self.chains or round(math.sqrt(self.budget / self.epochs))
         if self.budget < self.chains * self.epochs:
             raise UsageError(
@@ -140,30 +147,16 @@ class SAE(BudgetedMethod[SaeState], TemperedMethod[SaeState]):
     def prepare(self) -> Plan:
         problem, length = self.problem, self.members_per_chain
         epochs = self.chains * (self.epochs + (length - 1) * self.short_epochs)
-        self.trainer = Trainer(
-            problem,
-            self.batching,
-            self.seed,
-            epochs,
-            self.holdout,
-            self.perturb_targets,
-            self.chains,
-        )
-        self._first = Schedule(self.trainer, self.optimizer, self.epochs, self.arrival)
-        short = self.trainer, self.short_optimizer, self.short_epochs
-        self._short, self._short_with_climb = (
-            Schedule(*short, "none"),
-            Schedule(*short, self.arrival),
-        )
+        plan = self.prepare_members(self.chains, self.perturb_targets, epochs)
+        self._short = self.plan_training(self.short_optimizer, self.short_epochs, with_lbfgs=False)
+        self._short_with_lbfgs = self.plan_training(self.short_optimizer, self.short_epochs)
         self._sigma = self.step_std
         if self.step_std == "auto":
             self._sigma = anchor_span.spanning_step_std(simulated_anchors, problem.prior, length)
-        return Plan(
+        return replace(
+            plan,
             chains=self.chains,
             draws_per_chain=length,
-            work=epochs,
-            unit="epoch",
-            execution=self.trainer.describe(self.chains),
             shorten_with="method.budget, method.epochs",
             warnings=self._check_anchors(self._sigma)[1],
         )
@@ -173,7 +166,8 @@ class SAE(BudgetedMethod[SaeState], TemperedMethod[SaeState]):
         theta = problem.initial(self.seed, chains)
         anchors = problem.from_prior(self.seed, "anchor", chains)
         directions = [
-            first_directions(problem.size, derive(self.seed, "direction", c)) for c in chains
+            first_directions(problem.size, derive(self.seed, "direction", chain))
+            for chain in chains
         ]
         group = self.trainer.group_from(0, self.chains)
         return SaeState(
@@ -184,49 +178,47 @@ class SAE(BudgetedMethod[SaeState], TemperedMethod[SaeState]):
             training=self.trainer.start(group, 0, theta[group], anchors[group]),
         )
 
-    def step(self, state: SaeState) -> tuple[SaeState, Step]:
-        if self._schedule(state.training).is_done(state.training):
-            climb = state.training.climb.of_next_group()
-            state.training = replace(self._next_training(state), climb=climb)
-        training, chains = state.training, state.training.chains
-        schedule, members = self._schedule(training), None
-        epochs, status = schedule.advance(training)
-        if schedule.is_done(training):
-            state.theta[chains] = training.best_theta
-            members = Draws(training.best_theta, chains, [training.index] * len(chains))
-        return state, Step(work=epochs * len(chains), draws=members, status=status)
-
-    def _next_training(self, state: SaeState) -> Training:
+    def next_training(self, state: SaeState) -> Training:
         """The next member of each chain in a group. Groups take turns, so chains grow alike."""
-        first = (state.training.chains[-1] + 1) % self.chains
-        index = state.training.index + 1 if first == 0 else state.training.index
+        last = state.training
+        state.theta[last.chains] = last.best_theta
+        first = (last.chains[-1] + 1) % self.chains
+        index = last.index + 1 if first == 0 else last.index
         group = self.trainer.group_from(first, self.chains)
         if index > 0:
-            for c in group:
-                rng = derive(self.seed, "walk", c, index)
-                state.anchors[c], state.directions[c] = guided_walk_step(
-                    self.problem.prior, state.anchors[c], state.directions[c], state.step_std, rng
-                )
+            for chain in group:
+                a, d = state.anchors[chain], state.directions[chain]
+                rng = derive(self.seed, "walk", chain, index)
+                a[:], d[:] = guided_walk_step(self.problem.prior, a, d, state.step_std, rng)
         return self.trainer.start(group, index, state.theta[group], state.anchors[group])
 
-    def _schedule(self, training: Training) -> Schedule:
-        """After the second member, they climb only if Adam has left one short of the bulk."""
+    def schedule_of(self, training: Training) -> Schedule:
+        """After a chain's second member, L-BFGS follows only if some member has needed it."""
         if training.index == 0:
-            return self._first
-        climbs = training.index == 1 or training.climb.was_needed
-        return self._short_with_climb if climbs else self._short
+            return self.schedule
+        with_lbfgs = training.index == 1 or training.warm_start.was_needed
+        return self._short_with_lbfgs if with_lbfgs else self._short
 
-    def snapshot(self, state: SaeState) -> Draws:
+    def epochs_before(self, training: Training) -> int:
+        if training.index == 0:
+            return super().epochs_before(training)
+        short_trainings = (training.index - 1) * self.chains + training.chains[0]
+        return self.chains * self.epochs + short_trainings * self.short_epochs
+
+    def members(self, training: Training) -> Draws:
+        return Draws(training.best_theta, training.chains, [training.index] * len(training.chains))
+
+    def snapshot(self, state: EnsembleState) -> Draws:
         return Draws.one_per_chain(state.training.best_theta, 0)
 
     def report(self, state: SaeState) -> Report:
         span, warnings = self._check_anchors(state.step_std)
         metrics = {"epochs": self.plan.work, "step_std": state.step_std, "anchor_span": span}
         report = Report(
-            metrics=metrics, warnings=[Remark("anchor_span", each) for each in warnings]
+            metrics=metrics, warnings=[Remark("anchor_span", text) for text in warnings]
         )
         keys = "method.epochs and method.short_epochs"
-        return self._first.climber.reported(state.training.climb, report, keys)
+        return self.schedule.warm_start.reported(state.training.warm_start, report, keys)
 
     def _check_anchors(self, step_std: float) -> tuple[float, tuple[str, ...]]:
         """A chain's span, and a warning if that is too little."""

@@ -1,35 +1,43 @@
-"""Two unlike starts for HMC's chains. Chains that start alike share a bias that none shows."""
+"""Two very different starts for HMC's chains: a long optimisation, and a small SMC.
+
+Chains that start alike can share a bias, which comparing them would not show. The `effort` of a
+start is a number of HMC's iterations, with which its length grows.
+"""
 
 import torch
 from torch import Tensor
 
 from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.core.randomness import derive
-from bdlrun.methods.mcmc.particles import Populations, Transition
+from bdlrun.methods.mcmc.hmc_transition import Transition
+from bdlrun.methods.mcmc.particles import Populations
 from bdlrun.problem import Problem
 
-# For each iteration of the warm-up.
-_OPTIMISER_STEPS, _STAGES = 5, 2
-_PARTICLES, _FEWEST_LEAPS = 12, 4
+# Rprop takes this many steps for each unit of effort.
+_OPTIMISER_STEPS = 5
+# SMC takes this many stages for each unit of effort.
+_STAGES = 2
+# Each chain's start is picked from a population of this many particles.
+_PARTICLES = 12
+# A particle's trajectory has at least this many leapfrog steps, or it would only diffuse.
+_FEWEST_LEAPFROG_STEPS = 4
 
 
-def optimised(gradients: PosteriorGradients, theta: Tensor, warmup: int) -> Tensor:
-    """By Rprop, which needs no learning rate. Each chain ends at the best point that it saw."""
+def optimised(gradients: PosteriorGradients, theta: Tensor, effort: int) -> Tensor:
+    """Optimises by Rprop, which needs no learning rate. Returns each chain's best point."""
     best, highest, theta = theta, gradients(theta)[0], theta.clone()
     optimizer = torch.optim.Rprop([theta], lr=1e-3, maximize=True, step_sizes=(1e-8, 0.1))
-    for _ in range(_OPTIMISER_STEPS * warmup):
+    for _ in range(_OPTIMISER_STEPS * effort):
         log_density, gradient = gradients(theta)
-        best, highest = (
-            theta.where((log_density > highest)[:, None], best),
-            log_density.fmax(highest),
-        )
+        best = theta.where((log_density > highest)[:, None], best)
+        highest = log_density.fmax(highest)
         theta.grad = gradient.nan_to_num()
         optimizer.step()
     return best
 
 
-def stages(warmup: int) -> int:
-    return max(1, _STAGES * warmup)
+def stages(effort: int) -> int:
+    return max(1, _STAGES * effort)
 
 
 def from_prior(problem: Problem, seed: int, chains: int) -> Populations:
@@ -44,7 +52,7 @@ def temper(
     transition: Transition,
     seed: int,
     left: int,
-    leaps: int,
+    hmc_steps: int,
 ) -> Tensor:
     """The next of `left` stages, which raise the likelihood's power by equal factors.
 
@@ -56,16 +64,17 @@ def temper(
         known = particles.log_likelihood[particles.log_likelihood.isfinite()]
         beta = 0.1 / max(1.0, (known.max() - known.median()).item())
     particles.raise_to(beta ** (1 - 1 / left), rng)
-    particles.move(gradients, transition, 1, _leaps(leaps), rng)
+    particles.move(gradients, transition, 1, _particle_steps(hmc_steps), rng)
     # Resampling leaves the particles in order, so the first would not be a fair draw.
     return particles.theta[rng.integers(_PARTICLES) :: _PARTICLES].clone()
 
 
-def passes(start: str, warmup: int, leaps: int) -> int:
-    """For one chain."""
-    tempering = _PARTICLES * (1 + stages(warmup) * (_leaps(leaps) + 1))
-    return {"init": 0, "optimised": 2 + _OPTIMISER_STEPS * warmup, "smc": 1 + tempering}[start]
+def passes(start: str, effort: int, hmc_steps: int) -> int:
+    """What the start of one chain costs."""
+    tempering = _PARTICLES * (1 + stages(effort) * (_particle_steps(hmc_steps) + 1))
+    return {"init": 0, "optimised": 2 + _OPTIMISER_STEPS * effort, "smc": 1 + tempering}[start]
 
 
-def _leaps(of_hmc: int) -> int:
-    return max(_FEWEST_LEAPS, of_hmc // (2 * _PARTICLES))
+def _particle_steps(hmc_steps: int) -> int:
+    """With so many leapfrog steps, a unit of effort costs about one of HMC's trajectories."""
+    return max(_FEWEST_LEAPFROG_STEPS, hmc_steps // (2 * _PARTICLES))

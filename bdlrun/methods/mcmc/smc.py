@@ -16,14 +16,18 @@ from bdlrun.checks import at_least, positive, proper_share, setting
 from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
-from bdlrun.methods.base import Draws, Plan, Report, Step, Table
-from bdlrun.methods.mcmc.hmc import Transition
+from bdlrun.methods.base import Draws, Method, Phase, Plan, Report, Step, Table
+from bdlrun.methods.mcmc.hmc_transition import Transition
 from bdlrun.methods.mcmc.particles import Populations
-from bdlrun.methods.tempering import TemperedMethod
 
-_FEW_ANCESTORS, _DISAGREEING = 3, 1.0
+# If a run's particles descend from fewer draws of the prior than this, modes may have been lost.
+_FEW_ANCESTORS = 3
+# The runs disagree if the standard deviation of their log-evidences is above this.
+_DISAGREEING = 1.0
+# A Gaussian proposal is fitted only where there are this many particles for each parameter.
 _PARTICLES_FOR_A_PARAMETER = 4
-# Of one particle. The budget is only a limit.
+# A particle usually takes about this many gradients. The budget is only a limit, so this is what
+# decides whether compiling pays.
 _USUAL_GRADIENTS = 1000
 
 
@@ -37,18 +41,19 @@ class SmcState:
 
 
 @dataclass(kw_only=True)
-class SMC(TemperedMethod[SmcState]):
+class SMC(Method[SmcState]):
     """Sequential Monte Carlo, which also estimates the evidence. It always starts from the prior.
 
     Args:
         budget: The most gradients on all the training rows, over all particles. The run stops when
             it is done, and fails if these are too few.
-        chains: Independent runs.
-        particles: Of each run.
-        ess_share: The share of the effective sample size that a stage keeps.
+        chains: How many independent runs there are.
+        particles: How many each run has.
+        ess_share: The fraction of the effective sample size that a stage keeps.
         moves: HMC's trajectories at each stage.
-        leapfrog_steps: The length of each.
+        leapfrog_steps: The length of each trajectory.
         jumps: Proposals from a Gaussian at each stage, where there are particles enough to fit one.
+        temperature: It aims at the posterior to the power 1 / temperature.
         compile: Whether to compile its steps. None does so if the run is long enough to repay it.
     """
 
@@ -59,6 +64,7 @@ class SMC(TemperedMethod[SmcState]):
     moves: int = setting(2, positive)
     leapfrog_steps: int = setting(8, positive)
     jumps: int = setting(4, at_least, 0)
+    temperature: float = setting(1.0, positive)
     compile: bool | None = None
 
     kind = "smc"
@@ -100,7 +106,14 @@ class SMC(TemperedMethod[SmcState]):
         theta = self.problem.from_prior(self.seed, "smc", range(run * count, (run + 1) * count))
         return Populations.at(self.problem, theta, 1)
 
-    def step(self, state: SmcState) -> tuple[SmcState, Step]:
+    def phases(self) -> list[Phase[SmcState]]:
+        return [Phase("tempering", self._run_stage)]
+
+    def work_done(self, state: SmcState) -> int:
+        """The budget is only a limit, so what is left of it counts as done after the last run."""
+        return self.budget if len(state.runs) == self.chains else state.passes
+
+    def _run_stage(self, state: SmcState) -> Step:
         particles, run = state.particles, len(state.runs)
         cost = self._stage_cost + (0 if state.betas else self.particles)
         if state.passes + cost > self.budget * (run + 1) / self.chains:
@@ -116,17 +129,17 @@ class SMC(TemperedMethod[SmcState]):
             particles.jump(self.gradients, rng)
         state.betas.append(particles.beta)
         draws = self._end_run(state) if particles.beta == 1 else None
-        work = self.budget - state.passes if len(state.runs) == self.chains else cost
         state.passes += cost
         status = {"run": run, "beta": particles.beta, "accept": acceptance}
-        return state, Step(work=work, draws=draws, status=status)
+        return Step(draws=draws, status=status)
 
     def _next_beta(self, particles: Populations) -> float:
+        """The highest power, up to 1, that keeps `ess_share` of the effective sample size."""
         from scipy.optimize import brentq  # slow to import, and only SMC needs it
 
         def spare(log_rise: float) -> float:
-            share = particles.kept_share(particles.beta + math.exp(log_rise)).item()
-            return share - self.ess_share
+            kept = particles.kept_ess(particles.beta + math.exp(log_rise)).item()
+            return kept - self.ess_share
 
         least, most = math.log(max(1e-20, particles.beta * 1e-9)), math.log(1 - particles.beta)
         if spare(most) >= 0 or least >= most:
@@ -137,28 +150,28 @@ class SMC(TemperedMethod[SmcState]):
 
     def _end_run(self, state: SmcState) -> Draws:
         particles, run, count = state.particles, len(state.runs), self.particles
-        shares = np.bincount(particles.ancestors[0].cpu().numpy()) / count
+        fractions = np.bincount(particles.ancestors[0].cpu().numpy()) / count
         state.runs.append(
             {
                 "chain": run,
                 "log_evidence": particles.log_evidence.item(),
                 "least_std": particles.variance.sqrt().item(),
                 "stages": len(state.betas),
-                "ancestors": float(1 / np.square(shares).sum()),
+                "ancestors": float(1 / np.square(fractions).sum()),
             }
         )
         state.particles, state.betas = self._from_prior(run + 1), []
         return Draws(particles.theta, [run] * count, list(range(count)))
 
     def _out_of_budget(self, betas: list[float]) -> UsageError:
+        """The error, with a budget that should be enough, from the powers reached so far."""
         reached, stages = "is too small for one stage of SMC", 200.0
         if betas:
             reached = f"ran out with the likelihood's power at {betas[-1]:.2g}, and not yet at 1"
             later = betas[len(betas) // 2 :]
             if len(later) > 2:  # the power rises by about one factor at each stage
-                stages = len(betas) - math.log(later[-1]) * len(later) / math.log(
-                    later[-1] / later[0]
-                )
+                log_rise = math.log(later[-1] / later[0])
+                stages = len(betas) - math.log(later[-1]) * len(later) / log_rise
         enough = max(2 * self.budget, 2 * stages * self._stage_cost * self.chains)
         rounded = int(float(f"{enough:.1e}"))
         return UsageError(

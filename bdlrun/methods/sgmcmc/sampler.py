@@ -1,53 +1,121 @@
-"""What SGHMC and SGLD share: a MAP fit, the climb, a burn-in, and then a draw after each epoch."""
+"""What SGHMC and SGLD share: a MAP fit, the warm start, a burn-in, and a draw after each epoch."""
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bdlrun.backends.compiling import clones
+from bdlrun.backends.gradients import PosteriorGradients
+from bdlrun.backends.scan import Scan
 from bdlrun.checks import Count, at_least, auto_or_positive, enough_budget, positive, setting
-from bdlrun.core.devices import precise, sent_to, sharing_cores
+from bdlrun.core.devices import precise, sent_to
 from bdlrun.core.randomness import derive, derive_on
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import step_tuning
-from bdlrun.methods.adaptation.arrival import Climber, share_of_warmup, usable_allowance
+from bdlrun.methods.adaptation.curvature import along, from_axes
 from bdlrun.methods.adaptation.step_tuning import TunedStep
 from bdlrun.methods.adaptation.temperature import Readings, configurational_temperature
-from bdlrun.methods.base import Draws, Plan, Report, Step
-from bdlrun.methods.sgmcmc.whole_epochs import RepeatedUpdate
-from bdlrun.methods.training import warm_start
-from bdlrun.methods.training.trainer import Trainer, Training
+from bdlrun.methods.base import Draws, Phase, Plan, Report, Step
+from bdlrun.methods.training.map_fit import MapFitState, MapStartedMethod
+from bdlrun.methods.training.trainer import Trainer
+from bdlrun.methods.warm_start import part_of_warmup, usable_allowance
 
-# In lifetimes of the momentum. If the step size changes faster than the momentum can follow, the
-# chain runs too hot.
+# A cycle lasts at least this many lifetimes of the momentum. If the step size changes faster than
+# the momentum can follow, the chain runs too hot.
 _SHORTEST_CYCLE = 20
+# At most this many random numbers are drawn in advance, so that they stay in the CPU's cache.
 _NOISE_AT_ONCE = 250_000
 
 
-@dataclass
-class SamplerState:
-    """The chains' positions are `warm_start.theta`, during the MAP fit and after it."""
-
-    epoch: int
-    warm_start: Training
+class Chains(NamedTuple):
+    theta: Tensor
     momentum: Tensor
-    mean_square: Tensor
-    # None where `lr` is a number.
-    tuned: TunedStep | None
-    kinetic: Readings
-    configurational: Readings
-    # Of the MAP fit, once it has been chosen.
-    map_lr: float = 0.0
+    # The sum over the epoch's batches so far.
+    log_likelihood: Tensor
+    # The gradient that the last step followed.
+    gradient: Tensor
+
+
+class Batch(NamedTuple):
+    rows: Tensor
+    targets: Tensor
+    # This is standard normal.
+    noise: Tensor
+    # The step's fraction of the peak step, which follows the cycle.
+    fraction: Tensor
+
+
+class StepSize(NamedTuple):
+    # The step h of each coordinate at the top of a cycle.
+    peak_step: Tensor
+    # Each chain's basis, along which h and the momentum are given. None means the coordinate axes.
+    axes: Tensor | None = None
+
+
+def langevin_step(
+    update: Callable[..., tuple[Tensor, Tensor]],
+    gradients: PosteriorGradients,
+    chains: Chains,
+    batch: Batch,
+    size: StepSize,
+    **kernel_options: float,
+) -> tuple[Chains, None]:
+    """Takes a batch's gradient, and hands it to the sampler's `update`."""
+    theta, momentum, total, _ = chains
+    log_likelihood, g = gradients.with_likelihood(theta, batch.rows, targets=batch.targets)
+    h = batch.fraction * size.peak_step
+    if size.axes is None:
+        theta, momentum = update(theta, momentum, g, batch.noise, h)
+    else:
+        origin = torch.zeros_like(theta)
+        move, momentum = update(origin, momentum, along(size.axes, g), batch.noise, h)
+        theta = theta + from_axes(size.axes, move)
+    return Chains(theta, momentum, total + log_likelihood, g), None
 
 
 @dataclass(kw_only=True)
-class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
+class SamplerState(MapFitState):
+    momentum: Tensor
+    # The running mean of the squared gradients, for SGHMC's preconditioner.
+    mean_square: Tensor
+    # This is None where `lr` is a number.
+    tuned: TunedStep | None
+    kinetic: Readings = field(default_factory=Readings)
+    configurational: Readings = field(default_factory=Readings)
+
+
+@dataclass
+class _Epoch:
+    """An epoch that is under way. The first four fields have an entry for each of its steps."""
+
+    rows: Tensor
+    targets: Tensor
+    fractions: list[float]
+    # The steps' numbers, counted from the start of the burn-in.
+    numbers: range
+    # Each chain has its own.
+    generators: list[torch.Generator]
+    chains: Chains
+
+    def noise(self, steps: int) -> Tensor:
+        """The standard normal noise of the next steps, `[steps, chains, parameters]`."""
+        theta = self.chains.theta
+        noise = theta.new_empty(len(theta), steps, theta.shape[1])
+        for of_chain, generator in zip(noise, self.generators, strict=True):
+            # Drawn step by step, the numbers do not depend on how many steps are taken at once.
+            for of_step in of_chain.unbind():
+                of_step.normal_(generator=generator)
+        return noise.transpose(0, 1)
+
+
+@dataclass(kw_only=True)
+class MinibatchSampler(MapStartedMethod[SamplerState]):
     """A sampler that follows noisy gradients.
 
     Args:
@@ -68,6 +136,7 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
     lr: Any = setting("auto", auto_or_positive)
     temperature: float = setting(1.0, at_least, 0)
 
+    applies_temperature = True
     length_key = "budget"
     amount_keys = ("budget", "map_epochs", "burn_in", "chains", "group_size", "compile")
     inherited_keys = ("arrival", "map_epochs", "burn_in")
@@ -89,16 +158,21 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
         """The next position and momentum, from the gradient, standard noise and the step."""
 
     @property
+    def has_built_in_update(self) -> bool:
+        """Any other `update` may keep values in Python, so it is called at every step."""
+        return False
+
+    @property
     def momentum_loss(self) -> float:
-        """The share of the momentum that a step loses. Without a momentum, that is all of it."""
+        """The fraction of the momentum that a step loses. Without a momentum, that is all of it."""
         return 1.0
 
     def fixed_step(self, state: SamplerState) -> Tensor:
-        """h at the top of a cycle, where `lr` is a number."""
+        """The step h at the top of a cycle, where `lr` is a number."""
         return torch.full_like(state.momentum, self.lr)
 
     def observe(self, state: SamplerState, gradient: Tensor, step: int) -> None:
-        """Sees each gradient of the burn-in, where `lr` is a number."""
+        """This is called with each gradient of the burn-in, where `lr` is a number."""
 
     @property
     def _tuning_passes(self) -> int:
@@ -109,16 +183,19 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
         problem, chains = self.problem, self.chains
         self.trainer = Trainer(problem, self.batching, self.seed, self.budget, members=chains)
         self.batches, self.gradients = self.trainer.batches, self.trainer.gradients
-        self.climber = Climber(
-            problem, self.arrival, usable_allowance(share_of_warmup(self.burn_in))
-        )
+        self.warm_start = self.plan_warm_start(usable_allowance(part_of_warmup(self.burn_in)))
         self._first_draw = self.map_epochs + self.burn_in
         self._cycle_steps = self.cycle_epochs * self.batches.per_epoch
         if self._cycle_steps and self.lr == "auto":
             self._cycle_steps = max(self._cycle_steps, round(_SHORTEST_CYCLE / self.momentum_loss))
-        is_built_in = self.update.__module__.startswith(f"{__package__}.")
-        numbers = (self.momentum_loss, self.temperature) if is_built_in else None
-        self._steps = RepeatedUpdate(self.batches.repeated, self.update, numbers)
+        self._scan = Scan(
+            self.batches.repeated,
+            partial(langevin_step, self.update),
+            kernel="langevin" if self.has_built_in_update else None,
+            traceable=self.has_built_in_update,
+            friction=self.momentum_loss,
+            temperature=self.temperature,
+        )
         epochs = (self.budget - self._tuning_passes) // chains
         return Plan(
             chains=chains,
@@ -131,118 +208,151 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
         )
 
     def init(self) -> SamplerState:
-        chains = list(range(self.chains))
-        theta = self.problem.initial(self.seed, chains)
+        training = self.first_training(self.trainer, self.chains)
         return SamplerState(
-            epoch=0,
-            warm_start=self.trainer.start(chains, 0, theta),
-            momentum=torch.zeros_like(theta),
-            mean_square=torch.zeros_like(theta),
-            tuned=TunedStep.at(theta) if self.lr == "auto" else None,
-            kinetic=Readings(),
-            configurational=Readings(),
+            training=training,
+            momentum=torch.zeros_like(training.theta),
+            mean_square=torch.zeros_like(training.theta),
+            tuned=TunedStep.at(training.theta) if self.lr == "auto" else None,
         )
 
-    def step(self, state: SamplerState) -> tuple[SamplerState, Step]:
-        training, index = state.warm_start, state.epoch - self._first_draw
-        is_fitting = state.epoch < self.map_epochs
-        if not is_fitting and self.climber.is_due(training.climb):
-            self.trainer.climb(training, self.climber)
-            skipped = self.climber.charged(training.climb) if training.climb.is_over else 0
-            state.epoch += skipped
-            return state, Step(work=skipped * self.chains)
-        if state.epoch == self.map_epochs and not training.climb.is_over:
-            self.climber.judge_without_climb(training.climb, training.gains)
-        log_likelihood = self._fit(state) if is_fitting else self._sample(state)
-        state.epoch += 1
-        # A blow-up in an epoch's last steps shows only in the next, so the draws lag by one.
-        theta = state.tuned.last_sound if state.tuned else training.theta
-        return state, Step(
-            work=self.chains,
-            draws=Draws.one_per_chain(theta.clone(), index) if index >= 0 else None,
-            status={"train_nll": -log_likelihood},
-        )
+    def phases(self) -> list[Phase[SamplerState]]:
+        return [
+            self.map_fit_phase(self.trainer, self.map_epochs, self.warm_start),
+            self.warm_start.phase(self.gradients, finish=self._leave_warm_start),
+            Phase("burn-in", self._burn_in, self._is_burnt_in, backend=self.gradients),
+            Phase("sampling", self._sample, backend=self.gradients),
+        ]
 
-    def _fit(self, state: SamplerState) -> float:
-        optimizer = self.optimizer
-        if self.search_lr:
-            state.map_lr = state.map_lr or warm_start.best_learning_rate(self.trainer, optimizer)
-            optimizer = warm_start.with_rate(optimizer, state.map_lr)
-        return self.trainer.run_epoch(state.warm_start, optimizer, self.map_epochs)
+    def work_done(self, state: SamplerState) -> int:
+        return state.epoch * self.chains
 
-    def _sample(self, state: SamplerState) -> float:
-        """An epoch, with the tuning before it and the checks after it."""
-        theta, tuned = state.warm_start.theta, state.tuned
-        with sharing_cores(self.gradients.route.has_own_threads):
-            if tuned and state.epoch in tuned.epochs(self._first_epoch(state), self._first_draw):
-                self._tune(state, tuned)
-            before = theta.clone()
-            log_likelihoods, temperatures = self.sample_epoch(state)
-        if tuned:
-            fit = self.problem.rows * log_likelihoods
-            sound = tuned.take_back_blow_ups(self.problem, theta, before, fit, self.temperature)
-            state.momentum[~sound] = 0
-            temperatures = temperatures if sound.all() else None
+    def _is_burnt_in(self, state: SamplerState) -> bool:
+        return state.epoch >= self._first_draw
+
+    def _leave_warm_start(self, state: SamplerState) -> None:
+        state.epoch = self._burn_in_epochs(state).start
+        state.training.best_theta = state.theta.clone()
+
+    def _burn_in(self, state: SamplerState) -> Step:
+        if state.tuned and state.epoch in step_tuning.tuning_epochs(self._burn_in_epochs(state)):
+            self._tune(state, state.tuned)
+        epoch = self.begin_epoch(state)
+        if state.tuned:
+            self.take_steps(state, epoch, 0, len(epoch.rows))
         else:
-            self._require_finite(state, log_likelihoods)
+            self._take_adapting_steps(state, epoch)
+        return Step(status=self._end_epoch(state, epoch))
+
+    def _sample(self, state: SamplerState) -> Step:
+        index, epoch = state.epoch - self._first_draw, self.begin_epoch(state)
+        # The temperatures are read at one step of each epoch, if that is in a cycle's upper half.
+        steps, read_at, temperatures = len(epoch.rows), state.epoch % len(epoch.rows), None
+        if epoch.fractions[read_at] >= 0.5:
+            self.take_steps(state, epoch, 0, read_at)
+            temperatures = self.take_measured_step(state, epoch, read_at)
+            self.take_steps(state, epoch, read_at + 1, steps)
+        else:
+            self.take_steps(state, epoch, 0, steps)
+        status = self._end_epoch(state, epoch, temperatures)
+        # A divergence in an epoch's last steps shows only in the next, so the draws lag by one.
+        theta = state.tuned.last_stable if state.tuned else state.theta
+        return Step(draws=Draws.one_per_chain(theta.clone(), index), status=status)
+
+    def begin_epoch(self, state: SamplerState) -> _Epoch:
+        """The epoch works on a copy of the position, so that a divergence can be undone."""
+        theta, chains = state.theta.clone(), range(self.chains)
+        rows = self.batches.epoch([(chain, 0, state.epoch) for chain in chains])
+        first = (state.epoch - self._burn_in_epochs(state).start) * len(rows)
+        numbers = range(first, first + len(rows))
+        total = precise(theta.new_zeros(len(theta)))
+        return _Epoch(
+            rows=rows,
+            targets=self.problem.targets[rows],
+            fractions=[self._fraction_of_peak(number) for number in numbers],
+            numbers=numbers,
+            generators=[
+                derive_on(theta.device, self.seed, "sghmc", chain, state.epoch) for chain in chains
+            ],
+            chains=Chains(theta, state.momentum, total, torch.zeros_like(theta)),
+        )
+
+    def take_steps(self, state: SamplerState, epoch: _Epoch, first: int, stop: int) -> None:
+        """Takes these steps of the epoch, none of which waits for the host."""
+        size, at_once = self._step_size(state), max(1, _NOISE_AT_ONCE // state.theta.numel())
+        for start in range(first, stop, at_once):
+            steps = slice(start, min(start + at_once, stop))
+            fractions = torch.tensor(epoch.fractions[steps], device="cpu")
+            batches = Batch(
+                epoch.rows[steps],
+                epoch.targets[steps],
+                epoch.noise(len(fractions)),
+                sent_to(self.problem.device, fractions),
+            )
+            epoch.chains, _ = self._scan(epoch.chains, batches, size)
+
+    def take_measured_step(self, state: SamplerState, epoch: _Epoch, step: int) -> Tensor:
+        """Takes one step, and returns the kinetic and configurational temperatures before it."""
+        theta, size = epoch.chains.theta.clone(), self._step_size(state)
+        h = epoch.fractions[step] * size.peak_step
+        # The last factor takes out what a step of finite length adds.
+        kinetic = (epoch.chains.momentum.square() / h).mean() * (1 - self.momentum_loss / 2)
+        self.take_steps(state, epoch, step, step + 1)
+        # Only a linear model has axes. A network's chain never gets far enough from its own start
+        # to measure from there.
+        origin = self.problem.prior.mean if size.axes is None else state.training.best_theta
+        configurational = configurational_temperature(theta, epoch.chains.gradient, origin)
+        return torch.stack([kinetic, configurational.mean()])
+
+    def _take_adapting_steps(self, state: SamplerState, epoch: _Epoch) -> None:
+        """An epoch of the burn-in with a number for `lr`, where h may follow each gradient."""
+        theta, momentum, total, g = epoch.chains
+        steps = zip(epoch.numbers, epoch.rows, epoch.targets, epoch.fractions, strict=True)
+        for number, rows, targets, fraction in steps:
+            log_likelihood, g = self.batches.repeated.with_likelihood(theta, rows, targets=targets)
+            self.observe(state, g, number)
+            h = fraction * self.fixed_step(state)
+            theta, momentum = self.update(theta, momentum, g, epoch.noise(1)[0], h)
+            total = total + log_likelihood
+        epoch.chains = Chains(theta, momentum, total, g)
+
+    def _end_epoch(
+        self, state: SamplerState, epoch: _Epoch, temperatures: Tensor | None = None
+    ) -> dict[str, float]:
+        """Keeps the epoch's end, unless a chain has diverged. Returns the status."""
+        theta, momentum, total, _ = epoch.chains
+        row_fits = total / (len(epoch.rows) * self.batches.size)
+        if state.tuned:
+            fits = self.problem.rows * row_fits
+            is_stable = state.tuned.undo_divergences(
+                self.problem, theta, state.theta, fits, self.temperature
+            )
+            momentum = momentum.where(is_stable[:, None], 0)
+            temperatures = temperatures if is_stable.all() else None
+        else:
+            self._require_finite(state, row_fits + theta.sum(1) + state.mean_square.amax(1))
         if temperatures is not None:
             state.kinetic.add(temperatures[:1].tolist())
             state.configurational.add(temperatures[1:].tolist())
-        return log_likelihoods.mean().item()
+        state.training.theta, state.momentum = theta, momentum
+        state.epoch += 1
+        return {"train_nll": -row_fits.mean().item()}
 
-    def sample_epoch(self, state: SamplerState) -> tuple[Tensor, Tensor | None]:
-        """Each chain's mean log-likelihood of a row, and the two temperatures if they were read."""
-        theta, momentum, chains = state.warm_start.theta, state.momentum, state.warm_start.chains
-        rows = self.batches.epoch([(chain, 0, state.epoch) for chain in chains])
-        targets = self.problem.targets[rows]
-        generators = [derive_on(theta.device, self.seed, "sghmc", c, state.epoch) for c in chains]
-        first_step = (state.epoch - self._first_epoch(state)) * len(rows)
-        shares = [self._share_of_peak(first_step + batch) for batch in range(len(rows))]
-        is_burning_in, temperatures = state.epoch < self._first_draw, None
-        total, g = precise(theta.new_zeros(len(theta))), torch.zeros_like(theta)
-        peak = state.tuned.step if state.tuned else self.fixed_step(state)
-        axes = state.tuned.axes if state.tuned else None
-        # The temperatures are read at one step, which is therefore taken alone.
-        read = state.epoch % len(rows)
-        is_read = not is_burning_in and shares[read] >= 0.5
-        is_adapting = is_burning_in and not state.tuned
-        at_once = 1 if is_adapting else max(1, _NOISE_AT_ONCE // theta.numel())
-        cuts = {*range(0, len(rows), at_once), len(rows), *((read, read + 1) if is_read else ())}
-        for first, stop in pairwise(sorted(cuts)):
-            xi = theta.new_empty(len(theta), stop - first, theta.shape[1])
-            for own, generator in zip(xi, generators, strict=True):
-                for noise in own.unbind():
-                    noise.normal_(generator=generator)
-            if is_adapting:  # the step follows this very gradient
-                fit, g = self.batches.repeated.with_likelihood(
-                    theta, rows[first], targets=targets[first]
-                )
-                self.observe(state, g, first_step + first)
-                h = shares[first] * self.fixed_step(state)
-                theta, momentum = self.update(theta, momentum, g, xi[:, 0], h)
-                total = total + fit
-                continue
-            before = clones([theta, momentum]) if is_read and first == read else None
-            some = sent_to(theta.device, torch.tensor(shares[first:stop], device="cpu"))
-            steps = rows[first:stop], targets[first:stop], xi.transpose(0, 1), some
-            theta, momentum, total, g = self._steps([theta, momentum, total, g], steps, peak, axes)
-            if before:
-                temperatures = self._temperatures(state, before[0], before[1], g, some * peak)
-        state.warm_start.theta.copy_(theta)
-        state.momentum.copy_(momentum)
-        return total / (len(rows) * self.batches.size), temperatures
+    def _step_size(self, state: SamplerState) -> StepSize:
+        tuned = state.tuned
+        return StepSize(tuned.step, tuned.axes) if tuned else StepSize(self.fixed_step(state))
 
-    def _share_of_peak(self, step: int) -> float:
+    def _fraction_of_peak(self, step: int) -> float:
         """The cosine cycle of Zhang et al. 2020."""
         length = self._cycle_steps
         return (1 + math.cos(math.pi * (step % length) / length)) / 2 if length else 1.0
 
-    def _first_epoch(self, state: SamplerState) -> int:
-        """Of the burn-in."""
-        return self.map_epochs + self.climber.charged(state.warm_start.climb)
+    def _burn_in_epochs(self, state: SamplerState) -> range:
+        """The epochs of the burn-in, without the first ones that paid for the warm start."""
+        return range(self.map_epochs + self.warm_start.charged(state.warm_start), self._first_draw)
 
     def _tune(self, state: SamplerState, tuned: TunedStep) -> None:
-        # The variance of a batch's gradient, over the Fisher information.
+        # This is the variance of a batch's gradient, over the Fisher information.
         noise = self.problem.rows / self.batches.size - 1
         if self.cycle_epochs:
             # The batches' noise grows as h^2 and the injected noise as h. Over a cosine cycle
@@ -250,36 +360,25 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
             noise *= 3 / 4
         rng, loss = derive(self.seed, "curvature", state.epoch), self.momentum_loss
         steps = self.burn_in * self.batches.per_epoch / loss
-        tuned.tune(self.gradients, state.warm_start.theta, noise / (2 * loss), steps, rng)
+        tuned.tune(self.gradients, state.theta, noise / (2 * loss), steps, rng)
         state.momentum.zero_()
 
-    def _temperatures(
-        self, state: SamplerState, theta: Tensor, momentum: Tensor, g: Tensor, h: Tensor
-    ) -> Tensor:
-        # A network's chain never gets far enough from its own start to measure from there.
-        is_linear = state.tuned is not None and state.tuned.axes is not None
-        origin = state.warm_start.best_theta if is_linear else self.problem.prior.mean
-        # The last factor takes out what a step of finite length adds.
-        kinetic = (momentum.square() / h).mean() * (1 - self.momentum_loss / 2)
-        return torch.stack([kinetic, configurational_temperature(theta, g, origin).mean()])
-
-    def _require_finite(self, state: SamplerState, log_likelihoods: Tensor) -> None:
-        sums = log_likelihoods + state.warm_start.theta.sum(1) + state.mean_square.amax(1)
-        if not (sound := sums.isfinite()).all():
+    def _require_finite(self, state: SamplerState, by_chain: Tensor) -> None:
+        if not (is_finite := by_chain.isfinite()).all():
             raise NonFiniteError(
                 f"{self.title} turned non-finite in epoch {state.epoch + 1} of chain "
-                f"{int(sound.int().argmin())}. Lower method.lr, or use method.lr=auto."
+                f"{int(is_finite.int().argmin())}. Lower method.lr, or use method.lr=auto."
             )
 
     def snapshot(self, state: SamplerState) -> Draws:
-        return Draws.one_per_chain(state.warm_start.theta, 0)
+        return Draws.one_per_chain(state.theta, 0)
 
     def report(self, state: SamplerState) -> Report:
-        aim, notes, warnings = self.temperature, [], []
-        metrics: dict[str, float] = {"epochs": state.epoch * self.chains}
+        notes, warnings = [], []
+        metrics: dict[str, float] = {"epochs": self.work_done(state)}
         if state.tuned:
             metrics["step_size"] = state.tuned.step.median().item()
-            metrics["blow_ups"] = state.tuned.blow_ups
+            metrics["blow_ups"] = state.tuned.divergences
             text = f"The step h was tuned to {metrics['step_size']:.2g} for the median coordinate."
             notes.append(Remark("tuned", text))
         measured = {"configurational": state.configurational}
@@ -288,6 +387,6 @@ class MinibatchSampler(warm_start.WarmStartedMethod[SamplerState]):
         for name, readings in measured.items():
             if readings.count:
                 metrics[f"{name}_temperature"] = readings.mean
-                warnings += readings.warnings(name, aim, "method.lr")
+                warnings += readings.warnings(name, self.temperature, "method.lr")
         report = Report(metrics=metrics, notes=notes, warnings=warnings[:1])
-        return self.climber.reported(state.warm_start.climb, report, "method.budget")
+        return self.warm_start.reported(state.warm_start, report, "method.budget")

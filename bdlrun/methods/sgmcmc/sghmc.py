@@ -1,8 +1,7 @@
 """Stochastic-gradient HMC (Chen, Fox and Guestrin 2014) with Zhang et al. 2020's cosine cycles.
 
 There is no accept/reject step, so the chain targets posterior ** (1 / T) only as h goes to 0.
-`whole_epochs.py` repeats the update, in a kernel for a small MLP on the CPU, and
-`adaptation/step_tuning.py` has the automatic h.
+`sampler.py` has the phases around the update, and `adaptation/step_tuning.py` the automatic h.
 """
 
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from torch import Tensor
 from bdlrun.checks import at_least, positive, proper_share, setting
 from bdlrun.methods.sgmcmc.sampler import MinibatchSampler, SamplerState
 
-_RMS_MEMORY = 100  # steps
+# The preconditioner averages the squared gradients of about this many steps.
+_RMS_MEMORY = 100
 
 
 def sghmc_update(
@@ -38,7 +38,7 @@ class SGHMC(MinibatchSampler):
 
     Args:
         cycle_epochs: The length of a cosine cycle of the step. 0 keeps the step constant.
-        friction: The share of the momentum that each step loses, alpha.
+        friction: The fraction of the momentum that each step loses, alpha.
         damping: What is added to rms(g) there. It counts only where `lr` is a number.
     """
 
@@ -53,6 +53,10 @@ class SGHMC(MinibatchSampler):
     @property
     def momentum_loss(self) -> float:
         return self.friction
+
+    @property
+    def has_built_in_update(self) -> bool:
+        return type(self).update is SGHMC.update
 
     def update(
         self, theta: Tensor, momentum: Tensor, g: Tensor, xi: Tensor, h: Tensor

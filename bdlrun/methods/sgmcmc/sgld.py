@@ -1,8 +1,7 @@
 """Stochastic-gradient Langevin dynamics (Welling and Teh 2011).
 
 There is no accept/reject step, so the chain targets posterior ** (1 / T) only as h goes to 0.
-`whole_epochs.py` repeats the update, in a kernel for a small MLP on the CPU, and
-`adaptation/step_tuning.py` has the automatic h.
+`sampler.py` has the phases around the update, and `adaptation/step_tuning.py` the automatic h.
 """
 
 from dataclasses import dataclass
@@ -29,6 +28,10 @@ class SGLD(MinibatchSampler):
     kind = "sgld"
     title = "SGLD"
     version = 2
+
+    @property
+    def has_built_in_update(self) -> bool:
+        return type(self).update is SGLD.update
 
     def update(
         self, theta: Tensor, momentum: Tensor, g: Tensor, xi: Tensor, h: Tensor

@@ -2,7 +2,7 @@
 
 Each member maximises  log p(D | theta) + log p(theta - anchor + prior mean).
 With the anchor at the prior's mean, that is the log-posterior. Adam takes some epochs on
-minibatches, and then the member climbs for as long as `arrival` finds it short of the bulk.
+minibatches, and then the warm start's L-BFGS goes on until the member is in the typical set.
 """
 
 import math
@@ -13,16 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.backends.replay import Replay
-from bdlrun.core import subnormals
-from bdlrun.core.devices import precise, sent_to, sharing_cores
+from bdlrun.backends.scan import Scan
+from bdlrun.core.devices import flushing_subnormals, precise, sent_to
 from bdlrun.core.network.streamed_inputs import subset_of
 from bdlrun.core.randomness import derive
 from bdlrun.errors import NonFiniteError, UsageError
-from bdlrun.methods.adaptation.arrival import Climb, Climber
-from bdlrun.methods.training import adam
+from bdlrun.methods.training.adam import Adam, AdamState, Anchors, Batch, adam_step
 from bdlrun.methods.training.batches import Batches, Batching
-from bdlrun.methods.training.keys import Adam
+from bdlrun.methods.warm_start import WarmStart, WarmStartState
 from bdlrun.problem import Problem
 
 # The log Bayes factor by which held-out rows must prefer an earlier epoch to the finished fit.
@@ -41,15 +39,18 @@ class Training:
     anchors: Tensor
     first_moment: Tensor
     second_moment: Tensor
+    # The weights that the held-out rows prefer so far. Without such rows they are the latest.
     best_theta: Tensor
     best_objective: Tensor
     # Each member's log-likelihood halfway through Adam's epochs, and what it has gained since.
     halfway: list[float] = field(default_factory=list)
     gains: list[float] = field(default_factory=list)
-    climb: Climb = field(default_factory=Climb)
+    warm_start: WarmStartState = field(default_factory=WarmStartState)
 
 
 class Trainer:
+    """Trains groups of members by Adam, on the rows that are not held out."""
+
     def __init__(
         self,
         problem: Problem,
@@ -60,6 +61,7 @@ class Trainer:
         perturb_targets: bool = False,
         members: int = 1,
     ) -> None:
+        """`total_epochs` is the sum over all `members`, and decides whether compiling pays."""
         self.problem = problem
         self.seed = seed
         self._perturb_targets = perturb_targets
@@ -73,8 +75,8 @@ class Trainer:
         self._held_out_inputs = subset_of(problem.inputs, self._held_out)
         self.batches = Batches(problem, fitted, batching, seed, total_epochs, members)
         self.gradients = self.batches.gradients
-        # A recorded step holds a step's memory, so only the last optimiser's is kept.
-        self._replayed = lru_cache(1)(self._adam_steps)
+        # A CUDA graph holds a step's memory, so only the last optimiser's scan is kept.
+        self._scan_for = lru_cache(1)(self._adam_scan)
 
     def group_from(self, first: int, chains: int) -> list[int]:
         """The next chains to train together, in groups as even as their limit allows."""
@@ -104,9 +106,8 @@ class Trainer:
 
     def run_epoch(self, training: Training, optimizer: Adam, epochs: int) -> float:
         """The next of `epochs` epochs. Returns the mean log-likelihood of a training row."""
-        # Flush subnormals only in the kernels: the mode cannot be set on torch's threads.
-        on_kernels = self.gradients.route.has_own_threads
-        with sharing_cores(on_kernels), subnormals.flushed(on_kernels):
+        # Subnormals are flushed only beside kernels, since the mode cannot be set on torch's pool.
+        with self.gradients.sharing_cores(), flushing_subnormals(self.gradients.has_own_threads):
             log_likelihood = self.take_steps(training, optimizer, epochs)
         self._require_finite(training, log_likelihood)
         self.keep_best(training)
@@ -116,16 +117,17 @@ class Trainer:
         training.gains = [now - then for now, then in zip(totals, training.halfway, strict=False)]
         return log_likelihood.mean().item()
 
-    def climb(self, training: Training, climber: Climber) -> None:
-        """The next pass of the climb that follows Adam's epochs."""
+    def run_lbfgs_pass(self, training: Training, warm_start: WarmStart) -> None:
+        """The next pass of the L-BFGS that follows Adam's epochs."""
         objective = partial(self._objective, training)
-        climber.advance(training.climb, training.theta, self.gradients, objective)
-        if training.climb.is_over:
+        warm_start.advance(training.warm_start, training.theta, self.gradients, objective)
+        if training.warm_start.is_over:
             self.keep_best(training, head_start=_STRONG_EVIDENCE)
 
     def _objective(
         self, training: Training, theta: Tensor, members: list[int]
     ) -> tuple[Tensor, Tensor]:
+        """The anchored objective of these members on all their rows, and its gradient."""
         problem, anchors = self.problem, training.anchors[members]
         log_density = problem.prior.log_density(theta - anchors + problem.prior.mean)
         if not len(self._held_out) and not self._perturb_targets:
@@ -144,48 +146,33 @@ class Trainer:
         return log_density, gradient
 
     def take_steps(self, training: Training, optimizer: Adam, epochs: int) -> Tensor:
-        """An epoch of updates, none of which waits for the host."""
+        """An epoch that never waits for the host. Returns each member's mean fit of a row."""
         batches, theta = self.batches, training.theta
         positions = [(chain, training.index, training.epoch) for chain in training.chains]
         rows = batches.epoch(positions)
-        targets = self._targets(training)[
-            torch.arange(len(theta), device=rows.device)[:, None], rows
-        ]
+        members = torch.arange(len(theta), device=rows.device)[:, None]
+        targets = self._targets(training)[members, rows]
         first_step = training.epoch * batches.per_epoch
         rates = optimizer.rates(range(first_step, first_step + len(rows)), epochs * len(rows))
-        moving = theta, training.first_moment, training.second_moment
-        total, betas = precise(theta.new_zeros(len(theta))), (optimizer.beta1, optimizer.beta2)
-        if kernels := self.gradients.kernels:
-            self.problem.rows_seen += rows.numel()
-            numbers = len(batches.rows) / batches.size, *betas, first_step
-            chains = *moving, total, training.anchors.contiguous()
-            kernels.adam(chains, (rows, targets, rates), numbers)
-        else:
-            # CUDA's Adam takes its rate in float32.
-            rates = rates if theta.is_cpu else sent_to(theta.device, rates.float())
-            *moved, _, total = self._replayed(*betas).scan(
-                [*moving, theta.new_full((), first_step), total],
-                [training.anchors],
-                list(zip(rows, targets, rates, strict=True)),
-            )
-            for old, new in zip(moving, moved, strict=True):
-                old.copy_(new)
+        # CUDA's Adam takes its rate in float32.
+        rates = rates if theta.is_cpu else sent_to(theta.device, rates.float())
+        start = AdamState(
+            theta,
+            training.first_moment,
+            training.second_moment,
+            steps=theta.new_full((), first_step),
+            log_likelihood=precise(theta.new_zeros(len(theta))),
+        )
+        scan = self._scan_for(optimizer.beta1, optimizer.beta2)
+        end, _ = scan(start, Batch(rows, targets, rates), Anchors(training.anchors))
+        training.theta.copy_(end.theta)
+        training.first_moment.copy_(end.first_moment)
+        training.second_moment.copy_(end.second_moment)
         training.epoch += 1
-        return total / (len(rows) * batches.size)
+        return end.log_likelihood / (len(rows) * batches.size)
 
-    def _adam_steps(self, beta1: float, beta2: float) -> Replay:
-        update = adam.traceable if self.batches.repeated.route.fuses else adam.fused
-
-        def step(*tensors: Tensor) -> tuple[Tensor, ...]:
-            theta, first_moment, second_moment, taken, total, anchors, rows, targets, lr = tensors
-            # Adam ignores a gradient's scale, and that of one batch does not overflow.
-            log_likelihood, gradient = self.batches.repeated.with_likelihood(
-                theta, rows, targets=targets, anchors=anchors, per_batch=True
-            )
-            update(theta, gradient, first_moment, second_moment, taken, lr, beta1, beta2)
-            return theta, first_moment, second_moment, taken, total + log_likelihood
-
-        return Replay(self.problem, self.batches.repeated.fused(step))
+    def _adam_scan(self, beta1: float, beta2: float) -> Scan:
+        return Scan(self.batches.repeated, adam_step, kernel="adam", beta1=beta1, beta2=beta2)
 
     def keep_best(self, training: Training, head_start: float = 0.0) -> None:
         """Keep each member's weights with the best anchored objective on the held-out rows.
@@ -216,15 +203,17 @@ class Trainer:
         targets = self.problem.targets.expand(len(training.chains), *self.problem.targets.shape)
         if not self._perturb_targets:
             return targets
-        generators = [derive(self.seed, "targets", c, training.index) for c in training.chains]
+        generators = [
+            derive(self.seed, "targets", chain, training.index) for chain in training.chains
+        ]
         noise = [self.problem.likelihood.target_noise(self.problem.rows, rng) for rng in generators]
         return targets + torch.from_numpy(np.array(noise)).to(targets.device)
 
     def _require_finite(self, training: Training, log_likelihood: Tensor) -> None:
         # An overflowed second moment would freeze a weight without ever making it non-finite.
-        sound = (log_likelihood + training.theta.sum(1) + training.second_moment.amax(1)).isfinite()
-        if not sound.all():
-            chain = training.chains[int(sound.int().argmin())]
+        sums = log_likelihood + training.theta.sum(1) + training.second_moment.amax(1)
+        if not (is_finite := sums.isfinite()).all():
+            chain = training.chains[int(is_finite.int().argmin())]
             member = (
                 f"member {training.index} of chain {chain}" if training.index else f"member {chain}"
             )
@@ -235,12 +224,14 @@ class Trainer:
             )
 
 
-def _hold_out(problem: Problem, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    if not share:
+def _hold_out(problem: Problem, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the held-out rows, and those of the rows to train on."""
+    if not fraction:
         return np.arange(0), np.arange(problem.rows)
-    count = max(1, round(share * problem.rows))
+    count = max(1, round(fraction * problem.rows))
     if count >= problem.rows:
         raise UsageError(
-            f"method.holdout={share} leaves none of the {problem.rows} rows to train on. Lower it."
+            f"method.holdout={fraction} leaves none of the {problem.rows} rows to train on. "
+            "Lower it."
         )
     return problem.source.held_out(count, derive(seed, "holdout"))

@@ -27,6 +27,7 @@ from bdlrun.backends.kernels.simd.lanes import (
 )
 from bdlrun.core.kernel_layout import SHARED_NOISE, Mlp
 
+# Rows are computed this many at a time, so that their activations stay in the CPU's cache.
 CHUNK = 256
 # A row length that is no power of two spreads a tile's features over the cache's sets.
 CHUNK_STRIDE = CHUNK + 16
@@ -37,6 +38,7 @@ class Workspace(NamedTuple):
 
     inputs: np.ndarray
     targets: np.ndarray  # [targets + 1, rows]: the last are the rows' weights
+    # Each unit's values before and after its activation. The backward pass puts errors in `pre`.
     pre: np.ndarray
     post: np.ndarray
 
@@ -88,7 +90,7 @@ def _input_error(weights: np.ndarray, fan_in: int, errors: np.ndarray, i: int, r
 def replace_inputs_by_errors(
     mlp: Mlp, theta: np.ndarray, inputs: np.ndarray, work: Workspace
 ) -> None:
-    """For one tile, after `add_chunk`, where other layers lie below the MLP."""
+    """Passes one tile's errors on to the layers below the MLP. Call it after `add_chunk`."""
     for i in range(len(inputs)):
         store(inputs[i], 0, _input_error(theta, len(inputs), units_of(mlp, work.pre, 0), i, 0))
 
@@ -153,7 +155,7 @@ def add_full_gradients(
     log_likelihoods: np.ndarray,
     gradients: np.ndarray,
 ) -> None:
-    """All members on the same rows, which are laid out once."""
+    """Adds each member's gradient on all rows, which have been laid out in chunks beforehand."""
     for chunk in range(len(chunked_inputs)):
         inputs, targets = chunked_inputs[chunk], chunked_targets[chunk]
         count = min(CHUNK, rows - chunk * CHUNK)
@@ -175,7 +177,7 @@ def add_batch_gradients(
     log_likelihoods: np.ndarray,
     gradients: np.ndarray,
 ) -> None:
-    """Each member on its own rows of the table. `targets` is `[members, rows, targets]`."""
+    """Adds each member's gradient on its own rows. `targets` is `[members, rows, targets]`."""
     for m in range(len(thetas)):
         for first in range(0, rows.shape[1], CHUNK):
             chosen = rows[m][first : first + CHUNK]

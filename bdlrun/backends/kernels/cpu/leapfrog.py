@@ -1,4 +1,4 @@
-"""HMC's inner leapfrog steps for a small MLP, where Python between gradients costs too much."""
+"""HMC's leapfrog steps for a small MLP. `methods/mcmc/hmc_transition.py` has the same in torch."""
 
 import numpy as np
 
@@ -18,17 +18,14 @@ def leapfrog(
     all_rows: tuple[np.ndarray, np.ndarray, int],
     scratch: tuple[Workspace, np.ndarray, np.ndarray],
 ) -> None:
-    """`beta` is the likelihood's power."""
+    """Takes the steps in place. `beta` is the likelihood's power."""
     thetas, momenta, step_sizes, position_steps = chains
     inputs, targets, rows = all_rows
     work, log_likelihoods, gradients = scratch
     for c in range(len(thetas)):
-        theta, momentum, position_step, gradient = (
-            thetas[c],
-            momenta[c],
-            position_steps[c],
-            gradients[0],
-        )
+        theta, momentum, position_step = thetas[c], momenta[c], position_steps[c]
+        gradient = gradients[0]
+        # The kernel adds the likelihood's gradient unscaled, so beta is taken out of the whole sum.
         step_size = step_sizes[c, 0] * beta
         for _ in range(steps):
             priors.set_gradient(prior, theta, gradient)

@@ -14,21 +14,21 @@ from bdlrun.core.kernel_layout import Mlp
 def _velocity_update(
     velocity: np.ndarray, scale: np.ndarray, gradient: np.ndarray, step: float
 ) -> float:
-    """For half of the `step`, in place. Returns the change of the kinetic energy."""
-    squares = along = 0.0
+    """Turns the velocity in place, over half the `step`. Returns the kinetic energy's change."""
+    squares = e_u = 0.0
     for i in range(len(velocity)):
         force = np.float64(scale[i] * gradient[i])
         squares += force * force
-        along += force * velocity[i]
-    strength, freedom = math.sqrt(squares) + 1e-20, len(velocity) - 1
-    along, delta = along / strength, strength * step / (2 * freedom)
-    z = math.exp(-delta)
-    length = 1 + along + (1 - along) * z * z
-    kept = np.float32(2 * z / length)
-    towards = np.float32((1 - z) * (1 + z + along * (1 - z)) / (length * strength))
+        e_u += force * velocity[i]
+    norm, d_less_1 = math.sqrt(squares) + 1e-20, len(velocity) - 1
+    e_u, delta = e_u / norm, norm * step / (2 * d_less_1)
+    zeta = math.exp(-delta)
+    denominator = 1 + e_u + (1 - e_u) * zeta * zeta
+    of_u = np.float32(2 * zeta / denominator)
+    of_e = np.float32((1 - zeta) * (1 + zeta + e_u * (1 - zeta)) / (denominator * norm))
     for i in range(len(velocity)):
-        velocity[i] = kept * velocity[i] + towards * scale[i] * gradient[i]
-    return freedom * (delta + np.log(length / 2))
+        velocity[i] = of_u * velocity[i] + of_e * scale[i] * gradient[i]
+    return d_less_1 * (delta + np.log(denominator / 2))
 
 
 @summing
@@ -54,10 +54,14 @@ def advance(
     mlp: Mlp,
     chains: tuple[np.ndarray, ...],
     prior: priors.KernelPrior,
-    limit: float,
+    max_error: float,
     all_rows: tuple[np.ndarray, np.ndarray, int],
     scratch: tuple[Workspace, np.ndarray, np.ndarray],
 ) -> None:
+    """Takes a step for each row of noise, and writes the new position over that row.
+
+    A step's two `readings` are its energy error, which is NaN if it diverged, and its temperature.
+    """
     (
         thetas,
         velocities,
@@ -70,27 +74,30 @@ def advance(
         readings,
     ) = chains
     inputs, targets, rows = all_rows
-    work, found, room = scratch
-    moved, slope, turned = room[0], room[1], room[2]
+    work, new_log_likelihood, vectors = scratch
+    new_theta, new_gradient, new_velocity = vectors[0], vectors[1], vectors[2]
     for c in range(len(thetas)):
         theta, velocity, gradient, scale = thetas[c], velocities[c], gradients[c], scales[c]
         step, square, log_prior = steps[c, 0], squares[c], priors.log_density(prior, theta)
         for n in range(noises_then_positions.shape[1]):
             row = noises_then_positions[c, n]
             for i in range(len(theta)):
-                turned[i] = velocity[i]
-            error = _velocity_update(turned, scale, gradient, step)
+                new_velocity[i] = velocity[i]
+            error = _velocity_update(new_velocity, scale, gradient, step)
             for i in range(len(theta)):
-                moved[i] = theta[i] + scale[i] * step * turned[i]
-            priors.set_gradient(prior, moved, slope)
-            found[0], new_prior = 0, priors.log_density(prior, moved)
-            add_full_gradients(mlp, room[:1], inputs, targets, rows, work, found, room[1:2])
-            error += _velocity_update(turned, scale, slope, step)
-            error -= found[0] - log_likelihoods[c, 0] + new_prior - log_prior
-            if abs(error) < limit:
-                log_likelihoods[c, 0], log_prior = found[0], new_prior
+                new_theta[i] = theta[i] + scale[i] * step * new_velocity[i]
+            priors.set_gradient(prior, new_theta, new_gradient)
+            new_log_likelihood[0], new_log_prior = 0, priors.log_density(prior, new_theta)
+            add_full_gradients(
+                mlp, vectors[:1], inputs, targets, rows, work, new_log_likelihood, vectors[1:2]
+            )
+            error += _velocity_update(new_velocity, scale, new_gradient, step)
+            error -= new_log_likelihood[0] - log_likelihoods[c, 0] + new_log_prior - log_prior
+            if abs(error) < max_error:
+                log_likelihoods[c, 0], log_prior = new_log_likelihood[0], new_log_prior
                 for i in range(len(theta)):
-                    theta[i], gradient[i], velocity[i] = moved[i], slope[i], turned[i] + row[i]
+                    theta[i], gradient[i] = new_theta[i], new_gradient[i]
+                    velocity[i] = new_velocity[i] + row[i]
             else:
                 error = np.nan
                 for i in range(len(theta)):

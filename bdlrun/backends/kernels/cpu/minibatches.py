@@ -13,6 +13,7 @@ from bdlrun.backends.kernels.cpu.gradients import Workspace, add_batch_gradients
 from bdlrun.backends.kernels.simd.jit import kernel
 from bdlrun.core.kernel_layout import Mlp
 
+# Adam's epsilon, as in `methods/training/adam.py`.
 _EPSILON = np.float32(1e-8)
 
 
@@ -21,30 +22,38 @@ def langevin(
     mlp: Mlp,
     chains: tuple[np.ndarray, ...],
     prior: priors.KernelPrior,
-    shares: np.ndarray,
+    fractions: np.ndarray,
     numbers: tuple[np.float32, ...],
     table: tuple[np.ndarray, np.ndarray],
     scratch: tuple[Workspace, np.ndarray, np.ndarray],
 ) -> None:
-    """SGLD is the case that loses all its momentum. `shares` are each step's of the peak step."""
+    """SGHMC's steps, each of a fraction of the peak size. SGLD is the case of friction 1."""
     thetas, momenta, totals, gradients, peaks, rows, targets, noises = chains
-    (factor, loss, temperature), (work, _, room) = numbers, scratch
-    kept, heat = np.float32(1 - loss), np.float32(2 * loss * temperature)
+    (factor, friction, temperature), (work, _, vectors) = numbers, scratch
+    kept, heat = np.float32(1 - friction), np.float32(2 * friction * temperature)
     for c in range(len(thetas)):
-        theta, v, g, peak, found = thetas[c], momenta[c], gradients[c], peaks[c], room[0]
-        for n in range(len(shares)):
+        theta, v, g, peak, of_batch = thetas[c], momenta[c], gradients[c], peaks[c], vectors[0]
+        for n in range(len(fractions)):
             for i in range(len(theta)):
-                found[i] = 0
-            batch, labels = rows[c][n : n + 1], targets[c][n : n + 1]
+                of_batch[i] = 0
+            batch, batch_targets = rows[c][n : n + 1], targets[c][n : n + 1]
             add_batch_gradients(
-                mlp, thetas[c : c + 1], table[0], table[1], batch, labels, work, totals[c:], room
+                mlp,
+                thetas[c : c + 1],
+                table[0],
+                table[1],
+                batch,
+                batch_targets,
+                work,
+                totals[c:],
+                vectors,
             )
             priors.set_gradient(prior, theta, g)
-            share, xi = shares[n], noises[c, n]
+            fraction, xi = fractions[n], noises[c, n]
             for i in range(len(theta)):
-                g[i] += factor * found[i]
+                g[i] += factor * of_batch[i]
             for i in range(len(theta)):
-                h = share * peak[i]
+                h = fraction * peak[i]
                 v[i] = kept * v[i] + h * g[i] + math.sqrt(heat * h) * xi[i]
             for i in range(len(theta)):
                 theta[i] += v[i]
@@ -60,27 +69,39 @@ def adam(
     table: tuple[np.ndarray, np.ndarray],
     scratch: tuple[Workspace, np.ndarray, np.ndarray],
 ) -> None:
-    """As torch's does when it maximises, the first moment is that of the negated gradient."""
+    """Adam's steps. As in torch when it maximises, the first moment is that of -g."""
     thetas, first_moments, second_moments, totals, anchors, rows, targets = chains
-    (factor, beta1, beta2, taken), (work, _, room) = numbers, scratch
-    g, shifted, slope = room[0], room[1], room[2]
-    new1, new2, weight = np.float32(1 - beta1), np.float32(1 - beta2), np.float32(1 / factor)
+    (factor, beta1, beta2, taken), (work, _, vectors) = numbers, scratch
+    g, shifted, of_prior = vectors[0], vectors[1], vectors[2]
+    rate_of_m, rate_of_v, weight = (
+        np.float32(1 - beta1),
+        np.float32(1 - beta2),
+        np.float32(1 / factor),
+    )
     for c in range(len(thetas)):
         theta, m, v, anchor = thetas[c], first_moments[c], second_moments[c], anchors[c]
         for n in range(len(rates)):
             for i in range(len(theta)):
                 shifted[i] = theta[i] - anchor[i] + prior.mean[i]
-            priors.set_gradient(prior, shifted, slope)
+            priors.set_gradient(prior, shifted, of_prior)
             for i in range(len(theta)):
-                g[i] = weight * slope[i]
-            batch, labels = rows[c][n : n + 1], targets[c][n : n + 1]
+                g[i] = weight * of_prior[i]
+            batch, batch_targets = rows[c][n : n + 1], targets[c][n : n + 1]
             add_batch_gradients(
-                mlp, thetas[c : c + 1], table[0], table[1], batch, labels, work, totals[c:], room
+                mlp,
+                thetas[c : c + 1],
+                table[0],
+                table[1],
+                batch,
+                batch_targets,
+                work,
+                totals[c:],
+                vectors,
             )
             lr = np.float32(rates[n] / (1 - beta1 ** (taken + n + 1)))
             correction = np.float32((1 - beta2 ** (taken + n + 1)) ** -0.5)
             for i in range(len(theta)):
-                m[i] -= new1 * (g[i] + m[i])
-                v[i] = np.float32(beta2) * v[i] + new2 * g[i] * g[i]
+                m[i] -= rate_of_m * (g[i] + m[i])
+                v[i] = np.float32(beta2) * v[i] + rate_of_v * g[i] * g[i]
             for i in range(len(theta)):
                 theta[i] -= lr * m[i] / (math.sqrt(v[i]) * correction + _EPSILON)
