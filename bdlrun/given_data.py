@@ -10,12 +10,12 @@ from torch import nn
 
 from bdlrun import likelihoods, priors
 from bdlrun.core import devices
-from bdlrun.core.loaders import are_plain_arrays, load_rows
+from bdlrun.core.loaders import are_plain_arrays, is_pair, load_rows
 from bdlrun.core.network import adoption
 from bdlrun.core.rows import Rows, are_one_hot, as_numbers, as_row_weights, column_names
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
-from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.preprocessing.preprocessor import Preprocessor, columns_of_parts
 from bdlrun.priors import Prior
 from bdlrun.problem_builder import ProblemBuilder, model_of_module, unsupported_targets
 
@@ -29,7 +29,8 @@ def read_rows(data: Any, row_weights: Any = None) -> tuple[Rows, Preprocessor]:
         rows = Rows(inputs, as_numbers(data[1], "targets"), weights=weights)
     else:
         (loaded,) = load_rows(data)
-        preprocessor = Preprocessor(input_parts=loaded.parts)
+        columns = columns_of_parts(data[0]) if is_pair(data) else {}
+        preprocessor = Preprocessor(input_parts=loaded.parts, part_columns=columns)
         targets, weights = as_numbers(loaded.targets, "targets"), loaded.weights_from(row_weights)
         rows = Rows(loaded.inputs, targets, _in_float32, weights=weights, parts=loaded.parts)
     targets = _finite(rows.targets, "targets")

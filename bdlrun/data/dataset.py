@@ -25,7 +25,7 @@ class Split:
     the true ones are not known. Several targets are `[rows, targets]`.
     """
 
-    inputs: np.ndarray | Stream
+    inputs: Any
     targets: np.ndarray | None
     # Where the rows stand in the user's own file or array, for messages.
     places: np.ndarray | None = None
@@ -44,7 +44,7 @@ class Split:
         return self.groups is not None or self.times is not None
 
     def take(self, rows: np.ndarray | slice) -> "Split":
-        inputs: Any = self.inputs
+        inputs = self.inputs
         if isinstance(inputs, Stream):
             inputs = inputs.subset(rows)
         else:
@@ -192,4 +192,3 @@ class RawDataset:
     # Adds what only the reader can say of the final parts and the fitted preprocessor, such as
     # notes on a table's columns. A table's inputs are then still data frames.
     describe: Callable[[Dataset], Dataset] | None = None
-    encode: Callable[[Dataset], Dataset] | None = None

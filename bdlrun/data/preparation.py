@@ -38,8 +38,6 @@ def prepare(
     dataset = _divided(raw.dataset, stored.partition if stored else choose_partition(raw, settings))
     if settings.augment != "none":
         dataset = _augmented(dataset, settings, raw.dataset.train.inputs)
-    if raw.encode is not None:
-        dataset = raw.encode(dataset)
     if stored:
         as_read = {name: getattr(dataset.preprocessor, name) for name in _NOT_FITTED}
         fitted = replace(stored.preprocessor, **as_read)

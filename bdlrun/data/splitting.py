@@ -62,13 +62,6 @@ def choose_partition(raw: RawDataset, settings: DatasetSettings) -> Partition:
     return Partition(len(dataset.train), parts)
 
 
-def set_test_rows_aside(rows: Split, task: Task, settings: OwnDataSettings) -> tuple[Split, Split]:
-    if settings.test_share == 0:
-        return rows, rows.take(slice(0))
-    count = rows_in_share("dataset.test_share", settings.test_share, len(rows))
-    return hold_out(rows, count, task, generator(settings.seed, Purpose.TEST))
-
-
 def hold_out(
     split: Split, count: int, task: Task, random: np.random.Generator
 ) -> tuple[Split, Split]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from bdlrun.core.rows import Rows, as_array, as_numbers, is_frame, require_finite
+from bdlrun.core.rows import Rows, as_array, as_numbers, column_names, is_frame, require_finite
 from bdlrun.core.streams import Stream
 from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
@@ -53,6 +54,8 @@ class Preprocessor:
     vocabulary_size: int | None = None
     # This is set where a row has several inputs. They are packed into one vector, and never scaled.
     input_parts: "Parts" = ()
+    # For each of them that was a data frame, by its name or position as text: its columns.
+    part_columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Where those inputs are made from text: the tokenizer's digest, and a function that loads it.
     tokenizer_digest: str | None = None
     tokenizer: Callable[[], Any] | None = field(default=None, compare=False)
@@ -180,7 +183,7 @@ class Preprocessor:
             texts = [rows] if isinstance(rows, str) else list(rows)
             return torch.from_numpy(self.tokenizer()(texts)).to(like)
         if self.input_parts:
-            return like_parts(rows, self.input_parts, like)
+            return like_parts(self.with_ordered_columns(rows), self.input_parts, like)
         is_scaled = bool(self.input_shape) and self.vocabulary_size is None
         if not isinstance(rows, torch.Tensor):
             raw = self.encode(rows)
@@ -199,10 +202,25 @@ class Preprocessor:
     def encode(self, rows: Any) -> np.ndarray:
         """Brings rows into their raw form. A data frame's columns are matched by name."""
         if is_frame(rows) and self.feature_names:
-            rows = self._features_of(rows)
+            sources = self.encoding.inputs if self.encoding else ()
+            if self.encoding and {column.name for column in sources} <= set(column_names(rows)):
+                rows = self.encoding.transform(rows)
+            else:
+                rows = _columns_by_name(rows, self.feature_names)
         if not self.input_shape:
             return as_numbers(rows, "inputs")
         return self.checked(self.laid_out(as_array(rows, "the input")), "The input")
+
+    def with_ordered_columns(self, inputs: Any) -> Any:
+        """Matches by name the columns of each data frame among several inputs."""
+
+        def ordered(part: str | int, values: Any) -> Any:
+            names = self.part_columns.get(str(part))
+            return _columns_by_name(values, names) if names and is_frame(values) else values
+
+        if isinstance(inputs, Mapping):
+            return {part: ordered(part, values) for part, values in inputs.items()}
+        return tuple(starmap(ordered, enumerate(inputs))) if isinstance(inputs, tuple) else inputs
 
     def scale_inputs(self, raw: np.ndarray, dtype: Any = np.float32) -> np.ndarray:
         """Turns raw rows into what the network sees."""
@@ -264,26 +282,6 @@ class Preprocessor:
         require_finite(raw, name, first_row)
         return np.ascontiguousarray(raw)
 
-    def _features_of(self, frame: Any) -> Any:
-        names, wanted = list(map(str, frame.columns)), list(self.feature_names)
-        if self.encoding and {column.name for column in self.encoding.inputs} <= set(names):
-            return self.encoding.transform(frame)
-        if names == wanted:
-            return frame
-        if missing := [repr(name) for name in wanted if name not in names]:
-            raise UsageError(
-                f"The data frame has no column {listed(missing)}. Give it the columns that the "
-                f"posterior was fitted to: {listed(map(repr, wanted), 30)}."
-            )
-        if repeated := {
-            repr(name) for name in wanted if names.count(name) * wanted.count(name) > 1
-        }:
-            raise UsageError(
-                f"Several columns are named {listed(sorted(repeated))}, so they cannot be matched "
-                "by name. Give the same columns as in training, in the same order."
-            )
-        return frame.iloc[:, [names.index(name) for name in wanted]]
-
     def of_target(self, index: int) -> Self:
         """Returns it as if only this one of several targets had been named."""
         return replace(
@@ -309,6 +307,7 @@ class Preprocessor:
             "framing": self.framing,
             "vocabulary_size": self.vocabulary_size,
             "input_parts": self.input_parts,
+            "part_columns": self.part_columns,
             "tokenizer": self.tokenizer_digest,
             "class_names": self.class_names,
             "target_name": self.target_name,
@@ -339,6 +338,7 @@ class Preprocessor:
             framing=stored["framing"] and Framing(*stored["framing"]),
             vocabulary_size=stored["vocabulary_size"],
             input_parts=stored_parts(stored["input_parts"]),
+            part_columns={part: tuple(names) for part, names in stored["part_columns"].items()},
             tokenizer_digest=stored["tokenizer"],
             class_names=tuple(stored["class_names"]),
             target_name=stored["target_name"],
@@ -361,6 +361,31 @@ def checked_token_ids(array: np.ndarray, name: str, vocabulary_size: int) -> np.
             f"{vocabulary_size}. Give ids from 0 to {vocabulary_size - 1}."
         )
     return np.ascontiguousarray(array, np.int64)
+
+
+def columns_of_parts(inputs: Any) -> dict[str, tuple[str, ...]]:
+    """Gives `Preprocessor.part_columns` for training inputs in a tuple or a dict."""
+    parts = dict(enumerate(inputs)) if isinstance(inputs, tuple) else inputs
+    if not isinstance(parts, Mapping):
+        return {}
+    return {str(part): column_names(values) for part, values in parts.items() if is_frame(values)}
+
+
+def _columns_by_name(frame: Any, wanted: tuple[str, ...]) -> Any:
+    names = column_names(frame)
+    if names == wanted:
+        return frame
+    if missing := [repr(name) for name in wanted if name not in names]:
+        raise UsageError(
+            f"The data frame has no column {listed(missing)}. Give it the columns of the training "
+            f"rows: {listed(map(repr, wanted), 30)}."
+        )
+    if repeated := {repr(name) for name in wanted if names.count(name) * wanted.count(name) > 1}:
+        raise UsageError(
+            f"Several columns are named {listed(sorted(repeated))}, so they cannot be matched by "
+            "name. Give the same columns as in training, in the same order."
+        )
+    return frame.iloc[:, [names.index(name) for name in wanted]]
 
 
 def _are_texts(rows: Any) -> bool:

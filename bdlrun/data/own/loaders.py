@@ -21,7 +21,7 @@ from bdlrun.data.own.arrays import read_in_memory
 from bdlrun.data.own.inputs import is_rearranged
 from bdlrun.data.own.targets import encode_targets
 from bdlrun.errors import UsageError
-from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.preprocessing.preprocessor import Preprocessor, columns_of_parts
 from bdlrun.settings import ArraysSettings, CustomDataSettings
 
 _AUGMENTED = "The training rows are augmented at random, anew for each batch."
@@ -37,12 +37,16 @@ class LoadedData:
 
     # The training rows, and the test rows if they are given.
     parts: list[LoadedRows]
-    row_weights: np.ndarray | None = None
+    row_weights: np.ndarray | None
+    part_columns: dict[str, tuple[str, ...]]
 
     @classmethod
     def of(cls, train: Any, test: Any = None, row_weights: Any = None) -> "LoadedData":
+        columns = columns_of_parts(train[0]) if is_pair(train) else {}
+        if is_pair(test):
+            test = Preprocessor(part_columns=columns).with_ordered_columns(test[0]), test[1]
         parts = load_rows(train, *([] if test is None else [test]), packs_whole_numbers=True)
-        return cls(parts, parts[0].weights_from(row_weights))
+        return cls(parts, parts[0].weights_from(row_weights), columns)
 
     @classmethod
     def of_factory(cls, settings: CustomDataSettings, data_dir: Path) -> "LoadedData":
@@ -94,6 +98,7 @@ class LoadedData:
                 target_classes=targets.classes,
                 as_given=is_rearranged(first.inputs.shape),
                 input_parts=first.parts,
+                part_columns=self.part_columns,
             ),
             notes=targets.notes,
             source_digest=digest.hexdigest(),

@@ -12,6 +12,7 @@ _ADDED_KEYS: dict[str, Any] = {
     "input_dtype": "uint8",
     "input_parts": [],
     "input_range": None,
+    "part_columns": {},
     "table": None,
     "target_name": None,
     "target_names": [],
