@@ -187,8 +187,6 @@ class TableSettings(ArraysSettings):
     max_categories: int = setting(100, at_least, 2)
     header: Any = setting("auto", one_of, HEADER_CHOICES)
     encoding: str = "auto"
-    # Leaves the lower rows of a merged cell empty, and takes subtotals for ordinary rows.
-    verbatim: bool = False
 
     def __post_init__(self) -> None:
         self.header = str(self.header).lower()
