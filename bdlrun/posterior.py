@@ -1,82 +1,92 @@
-"""The draws of a posterior, as a module."""
+"""The draws of a posterior, as a module that predicts."""
 
-import copy
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import safetensors.torch
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional
 
-from bdlrun.core.atomic_files import write_atomically
+from bdlrun import likelihoods, posterior_file, priors
+from bdlrun.core.devices import resolve_device
+from bdlrun.core.network import adoption
 from bdlrun.core.network.derived_state import fill_singular_vectors
-from bdlrun.core.network.drawn import DrawnNetworks
-from bdlrun.core.network.named_inputs import Parts, like_parts
+from bdlrun.core.network.flat import FlatNetwork
+from bdlrun.core.network.isolation import exclusive_arithmetic, keep_attention_plain
 from bdlrun.core.network.probe import Probe
 from bdlrun.core.remarks import Remark
-from bdlrun.core.rows import as_numbers
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
-from bdlrun.likelihoods.custom import likelihood_probe
-from bdlrun.likelihoods.predictive import Mixture, over_classes
+from bdlrun.likelihoods.predictive import PredictiveMixture, over_classes
+from bdlrun.methods.base import Draws
+from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.priors import Prior
 
-# Of the file that `save` writes. Raise this, with an upgrade and a fixture, if its content changes.
-FILE_VERSION = 1
+# The chain of a draw, and its number in that chain.
+Label = tuple[int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
-    """What a posterior of `sample` was made with, so that it can be saved and gone on from."""
+class ModelSpec:
+    """The model that `sample` was given, so that its posterior can be saved and gone on from."""
 
-    # As passed to `sample`. `prior` is None if it was custom and the posterior was loaded.
+    # A learned prior has its variances here. A user's own prior is None once it has been loaded.
     prior: Prior | None
+    # This is the likelihood as it was chosen, before `for_targets`.
     likelihood: Likelihood
+    # Each target has this many classes, which is 0 for regression.
     classes: int
     targets: int
-    # Rows like the training rows, as `network.probe` describes them.
+    # These are rows like the training rows, as `probe.describe_rows` gives them.
     rows: dict[str, Any] = field(default_factory=dict)
 
 
-class Units(nn.Module):
-    """The standardisation between a user's own values and those that the network sees."""
+class DrawStore(Protocol):
+    """Where a posterior keeps its draws: in memory, or in the files of a run."""
 
-    input_mean: Tensor
-    input_std: Tensor
-    target_mean: Tensor
-    target_std: Tensor
+    def __len__(self) -> int: ...
 
-    def __init__(self, input_shape: tuple[int, ...], **values: Tensor) -> None:
+    def draws(self) -> Iterator[Draws]:
+        """Yields all draws, as many at a time as fit in memory."""
+
+    def in_one_tensor(self) -> Draws:
+        """Gives all draws at once, chain after chain."""
+
+
+class DrawsInMemory(nn.Module):
+    """A `DrawStore` whose draws are buffers, so that `.to` and `torch.export` find them."""
+
+    theta: Tensor
+    centres: Tensor | None
+
+    def __init__(self, draws: Draws) -> None:
+        """The draws must stand chain after chain."""
         super().__init__()
-        self.input_shape = input_shape
-        for name, value in values.items():
-            self.register_buffer(name, value)
+        self.register_buffer("theta", draws.theta)
+        self.register_buffer("centres", draws.centres)
+        self.chains = draws.chains
+        self.indices = draws.indices
 
-    def laid_out(self, x: Tensor) -> Tensor:
-        """As the run's network takes its rows, which is how a run reads arrays of pictures too."""
-        shape, given = self.input_shape, tuple(x.shape[1:])
-        if tuple(x.shape[-len(shape) :]) == shape and len(given) >= len(shape):
-            return x
-        if len(shape) == 3 and given == (*shape[1:], shape[0]):
-            return x.movedim(-1, 1)
-        if shape == (1, *given):
-            return x[:, None]
-        raise UsageError(
-            f"The input has shape {list(x.shape)}, but the posterior was fitted to rows of shape "
-            f"{list(shape)}. Give one or more such rows."
-        )
+    def __len__(self) -> int:
+        return len(self.chains)
+
+    def draws(self) -> Iterator[Draws]:
+        yield self.in_one_tensor()
+
+    def in_one_tensor(self) -> Draws:
+        return Draws(self.theta, self.chains, self.indices, self.centres)
 
 
 class Posterior(nn.Module):
     """Draws of a network's weights. Calling it gives the outputs of all of them.
 
-    It is differentiable in its inputs, moves and converts with `.to`, and can be given to
-    `torch.export`. `len(posterior)` is the number of draws, which stand chain after chain.
+    It is differentiable in its inputs, moves and converts with `.to`, can be called from several
+    threads, and can be pickled or given to `torch.export`. `len(posterior)` is the number of draws,
+    which stand chain after chain.
 
     Attributes:
         chains: The chain of each draw.
@@ -84,32 +94,38 @@ class Posterior(nn.Module):
             `acceptance_rate`.
         warnings: Pairs of a code and a text, for what makes the draws doubtful.
         notes: The same for what the method chose.
+        origin: The `prior` and the `likelihood` of a posterior of `bdlrun.sample`.
     """
 
     def __init__(
         self,
-        networks: DrawnNetworks,
+        network: FlatNetwork,
+        draws: Draws,
         likelihood: Likelihood,
-        chains: Sequence[int],
-        diagnostics: Mapping[str, float],
+        preprocessor: Preprocessor,
+        *,
+        diagnostics: Mapping[str, float] | None = None,
         warnings: Sequence[Remark] = (),
         notes: Sequence[Remark] = (),
-        origin: Origin | None = None,
-        units: Units | None = None,
-        parts: Parts = (),
+        origin: ModelSpec | None = None,
     ) -> None:
-        nn.Module.__init__(self)
-        self.networks, self.units, self.input_parts = networks, units, parts
-        self.likelihood, self.origin = likelihood, origin
-        self.chains, self.diagnostics = list(chains), dict(diagnostics)
-        self.warnings, self.notes = list(warnings), list(notes)
+        """The network comes from `FlatNetwork.for_prediction`, and sets the device and dtype."""
+        super().__init__()
+        self.network = network
+        self.store: DrawStore = DrawsInMemory(draws).to(self._like)
+        self.likelihood = likelihood
+        self.preprocessor = preprocessor
+        self.diagnostics = dict(diagnostics or {})
+        self.warnings = list(warnings)
+        self.notes = list(notes)
+        self.origin = origin
         self.eval()
 
     def __len__(self) -> int:
-        return len(self.chains)
+        return len(self.store)
 
     def train(self, mode: bool = True) -> "Posterior":
-        """The draws were made for the module in eval mode, so it stays in that."""
+        """The draws were made for the module in eval mode, so it stays in that mode."""
         return super().train(False)
 
     @property
@@ -119,25 +135,48 @@ class Posterior(nn.Module):
         The logarithm of a shared noise's deviation comes last. Laplace's draws are weights of the
         linearised network, so use `draw` to compute with them.
         """
-        return self.networks.theta
+        return self.store.in_one_tensor().theta
+
+    @property
+    def centres(self) -> Tensor | None:
+        """For draws of a linearised network, the weights at which each is linearised."""
+        return self.store.in_one_tensor().centres
+
+    @property
+    def chains(self) -> list[int]:
+        return self.store.in_one_tensor().chains
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
+
+    @property
+    def _like(self) -> Tensor:
+        """A tensor on the network's device and in its precision."""
+        return self.network.inferred[0]
+
+    @property
+    def _is_rescaled(self) -> bool:
+        """Whether the network sees other values than its user does, as a run's network may."""
+        return bool(self.preprocessor.input_shape)
 
     def forward(self, x: Any) -> Tensor:
         """The module's outputs under each draw.
 
         Args:
-            x: Rows as the module takes them, with several inputs in a tuple or a dict. A run's
-                posterior takes them as its data had them.
+            x: Rows as the module takes them, with several inputs in a tuple or a dict. The columns
+                of a data frame are matched by name, if the training rows had names. A run's
+                posterior takes rows as its data had them.
 
         Returns:
             `[draws, rows, outputs]`. A run's posterior gives means and noises in the target's unit.
         """
-        x = x if self.input_parts else _as_tensor(x)
-        outputs = self.networks(self._network_inputs(x))[..., : self.likelihood.model_outputs]
-        if self.units is not None and self.likelihood.of_one_target.has_noise:
-            outputs = self._in_target_units(outputs, self.units)
-        return (
-            outputs if self.input_parts else outputs.to(torch.promote_types(outputs.dtype, x.dtype))
-        )
+        outputs = self._all_outputs(self.features(x))[..., : self.likelihood.model_outputs]
+        if self._is_rescaled and self.likelihood.of_one_target.has_noise:
+            outputs = self._in_target_units(outputs)
+        if not self.preprocessor.input_parts and _is_in_float64(x):
+            return outputs.double()
+        return outputs
 
     def predictive(self, x: Any) -> Distribution:
         """The distribution of each row's target, with the noise and the draws' disagreement.
@@ -149,14 +188,13 @@ class Posterior(nn.Module):
             For quantities a mixture, with `mean`, `variance`, `log_prob` and `sample`. For classes
                 a `Categorical`, or for one logit or several labels a `Bernoulli`, with `probs`.
         """
-        x = self._network_inputs(x)
+        features = self.features(x)
         if self.likelihood.of_one_target.task == "classification":
-            return over_classes(self.likelihood, self.networks.in_groups(x))
-        if self.units is None:
-            return Mixture(self.likelihood, self.networks(x))
-        return Mixture(
-            self.likelihood, self.networks(x), self.units.target_mean, self.units.target_std
-        )
+            groups = (outputs for _, outputs in self.outputs_in_groups(features))
+            return over_classes(self.likelihood, groups)
+        scaling = self.preprocessor.target_scaling
+        outputs = self._all_outputs(features)
+        return PredictiveMixture(self.likelihood, outputs, scaling.mean, scaling.std)
 
     def draw(self, index: int) -> nn.Module:
         """A module of its own that computes `posterior(x)[index]`.
@@ -168,13 +206,15 @@ class Posterior(nn.Module):
             A copy of your module with that draw's weights, which returns `[rows, outputs]`. For
                 Laplace it is the linearised network, and for a run it includes the standardisation.
         """
-        index, networks = range(len(self))[index], self.networks
-        if networks.centres is None and self.units is None:
-            return fill_singular_vectors(networks.with_weights(networks.theta[index])["whole"])
-        units = copy.deepcopy(self.units)
-        own, parts = networks.take([index]), self.input_parts
-        return _OnlyDraw(Posterior(own, self.likelihood, [0], {}, units=units, parts=parts))
+        draw = self.store.in_one_tensor().take([range(len(self))[index]])
+        network = self.network.copy_with(draw.theta[0].to(self._like))
+        if draw.centres is not None or self._is_rescaled:
+            network.requires_grad_(False)
+            return _SingleDraw(Posterior(network, draw, self.likelihood, self.preprocessor))
+        keep_attention_plain(network.module)
+        return fill_singular_vectors(network.module)
 
+    @exclusive_arithmetic()
     def save(self, path: str | Path) -> None:
         """Write the draws to one file, which `bdlrun.load(path, module=module)` opens.
 
@@ -183,53 +223,66 @@ class Posterior(nn.Module):
         Args:
             path: Such as `posterior.safetensors`.
         """
-        origin, networks = self.origin, self.networks
-        if origin is None or self.units is not None:
+        if (origin := self.origin) is None:
             raise UsageError("Only a posterior of bdlrun.sample, or of a run, can be saved.")
-        module = networks.with_weights(networks.theta[0].float().cpu())["whole"]
+        draws = self.store.in_one_tensor()
+        module = self.network.copy_with(draws.theta[0].float().cpu()).module
         description = {
-            "version": FILE_VERSION,
-            "parameters": [{"name": s.name, "shape": list(s.shape)} for s in networks.slots],
+            **self.preprocessor.to_dict(),
+            **posterior_file.describe_function(self.network, self.likelihood),
             "probe": asdict(Probe.of(module, origin.rows)),
-            "input_parts": self.input_parts,
-            "prior": origin.prior and _keys_of(origin.prior),
-            "likelihood": _keys_of(origin.likelihood),
-            "likelihood_probe": likelihood_probe(self.likelihood),
+            "prior": posterior_file.keys_of(origin.prior),
+            "likelihood": posterior_file.keys_of(origin.likelihood),
             "classes": origin.classes,
             "targets": origin.targets,
             "outputs": self.likelihood.model_outputs,
-            "chains": self.chains,
             "diagnostics": self.diagnostics,
             "warnings": self.warnings,
             "notes": self.notes,
         }
-        tensors = {
-            name: each.cpu().contiguous() for name, each in networks.named_buffers(recurse=False)
-        }
-        content = safetensors.torch.save(tensors, {"bdlrun": json.dumps(description)})
-        write_atomically(Path(path).expanduser(), content)
+        posterior_file.write(Path(path).expanduser(), description, draws)
 
-    def _network_inputs(self, x: Any) -> Any:
-        theta = self.networks.theta
-        if self.input_parts:
-            return like_parts(x, self.input_parts, theta)
-        x = _as_tensor(x).to(theta.device)
-        x = x if self.units is None else self.units.laid_out(x)
-        if self.units is not None and self.units.input_std.numel():  # token ids have none
-            return ((x - self.units.input_mean) / self.units.input_std).to(theta.dtype)
-        return x.to(theta.dtype) if x.is_floating_point() else x
+    def features(self, x: Any) -> Any:
+        """Prepares the user's rows, and passes them through any frozen body, once for all draws."""
+        return self.network.through_body(self.preprocessor.transform(x, self._like))
 
-    def _in_target_units(self, outputs: Tensor, units: Units) -> Tensor:
-        mean, std = units.target_mean.to(outputs), units.target_std.to(outputs)
+    def outputs_in_groups(self, features: Any) -> Iterator[tuple[list[Label], Tensor]]:
+        """Yields the labels and the network's raw outputs of a few draws at a time."""
+        like = self._like
+        for draws in self.store.draws():
+            # Chain by chain, or a thinning of the outputs could fall in step with the chains.
+            if draws.chains != sorted(draws.chains):
+                draws = draws.take(np.argsort(draws.chains, kind="stable").tolist())
+            labels = list(zip(draws.chains, draws.indices, strict=True))
+            theta = draws.theta.to(like)
+            centres = None if draws.centres is None else draws.centres.to(like)
+            for group, outputs in self.network.outputs_in_groups(theta, features, centres):
+                yield labels[group], outputs
+
+    def _all_outputs(self, features: Any) -> Tensor:
+        """Gives the outputs chain after chain, which is not the order of a run's files."""
+        groups = list(self.outputs_in_groups(features))
+        labels = [label for group_labels, _ in groups for label in group_labels]
+        outputs = torch.cat([group_outputs for _, group_outputs in groups])
+        if labels == sorted(labels):
+            return outputs
+        return outputs[sorted(range(len(labels)), key=labels.__getitem__)]
+
+    def _in_target_units(self, outputs: Tensor) -> Tensor:
+        scaling = self.preprocessor.target_scaling
+        mean, std = (torch.tensor(value).to(outputs) for value in (scaling.mean, scaling.std))
         if self.likelihood.of_one_target.model_outputs == 1:
             return mean + std * outputs
+        # The noise's deviation is the softplus of the second output, and must remain so.
         means, noises = outputs.chunk(2, -1)
         noise_std = std * functional.softplus(noises)
         before_softplus = noise_std + (-torch.expm1(-noise_std)).log()
         return torch.cat([mean + std * means, before_softplus], -1)
 
 
-class _OnlyDraw(nn.Module):
+class _SingleDraw(nn.Module):
+    """A posterior of one draw, which is called like the user's module."""
+
     def __init__(self, posterior: Posterior) -> None:
         super().__init__()
         self.posterior = posterior
@@ -238,10 +291,53 @@ class _OnlyDraw(nn.Module):
         return self.posterior(named or (inputs[0] if len(inputs) == 1 else inputs))[0]
 
 
-def _as_tensor(x: Any) -> Tensor:
-    return x if isinstance(x, Tensor) else torch.tensor(as_numbers(x, "inputs").copy())
+def _is_in_float64(rows: Any) -> bool:
+    if isinstance(rows, Tensor):
+        return rows.dtype == torch.float64
+    # A data frame with columns of several types becomes an array of objects.
+    return np.asarray(rows).dtype in (np.float64, object)
 
 
-def _keys_of(chosen: Prior | Likelihood) -> dict[str, Any]:
-    """A file never names code to import, so nothing is kept of the user's own but its kind."""
-    return {"kind": "custom"} if chosen.kind == "custom" else asdict(chosen)
+def dtype_of(module: nn.Module) -> torch.dtype:
+    """Draws are made in float32, but those for a module in float64 are handed over in that."""
+    is_double = any(tensor.dtype == torch.float64 for tensor in module.parameters())
+    return torch.float64 if is_double else torch.float32
+
+
+@exclusive_arithmetic()
+def open_posterior(
+    path: Path, module: nn.Module | None, device: str | torch.device, likelihood: Any
+) -> Posterior:
+    """Opens a file that `Posterior.save` wrote. The arguments are those of `bdlrun.load`."""
+    description, draws = posterior_file.read(path)
+    if module is None:
+        raise UsageError(f"{path} holds no code. Open it with bdlrun.load(path, module=module).")
+    classes, targets, outputs = (description[key] for key in ("classes", "targets", "outputs"))
+
+    chosen = posterior_file.from_keys(likelihoods, description["likelihood"])
+    if chosen is None and likelihood is None:
+        raise UsageError(f"{path} was made with a likelihood of your own. Give it as likelihood=.")
+    chosen = chosen or likelihoods.Custom.of_any(likelihood, outputs // targets)
+    bound = chosen.for_targets(classes, targets, outputs)
+    posterior_file.check_likelihood(bound, description, path)
+
+    network = posterior_file.restored_network(
+        adoption.own_copy(module), description, bound, resolve_device(device), path
+    )
+    origin = ModelSpec(
+        prior=posterior_file.from_keys(priors, description["prior"]),
+        likelihood=chosen,
+        classes=classes,
+        targets=targets,
+        rows=description["probe"]["rows"],
+    )
+    return Posterior(
+        network.for_prediction(draws.centres is not None, dtype_of(module)),
+        draws,
+        bound,
+        Preprocessor.from_dict(description),
+        diagnostics=description["diagnostics"],
+        warnings=[Remark(*pair) for pair in description["warnings"]],
+        notes=[Remark(*pair) for pair in description["notes"]],
+        origin=origin,
+    )

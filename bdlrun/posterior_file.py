@@ -1,91 +1,195 @@
-"""Opening the file that `Posterior.save` wrote, for the module that it was made with."""
+"""How a posterior is stored, and how its network and likelihood are recognised again.
+
+A stored posterior is a description in JSON, and shards of draws in safetensors. A run keeps them as
+the files of a folder. `Posterior.save` writes one shard, with the description in its metadata.
+Neither holds code, so the module is given or built again, and is then checked.
+"""
 
 import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-import safetensors
+import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from bdlrun import likelihoods, priors
-from bdlrun.core.devices import exact_arithmetic, resolve_device
-from bdlrun.core.network import adoption
-from bdlrun.core.network.drawn import DrawnNetworks, dtype_of
-from bdlrun.core.network.flat import FlatNetwork
-from bdlrun.core.network.named_inputs import stored_parts, take_apart_for
+from bdlrun.core.atomic_files import write_atomically
+from bdlrun.core.network import adoption, shared_noise
+from bdlrun.core.network.flat import CHECKED_ROWS, FlatNetwork
+from bdlrun.core.network.named_inputs import stored_parts
 from bdlrun.core.network.probe import Probe, probe_rows
-from bdlrun.core.network.recognising import difference_from_stored
-from bdlrun.core.remarks import Remark
+from bdlrun.core.network.weights import infer_only, inferred
 from bdlrun.errors import UsageError
+from bdlrun.likelihoods import Likelihood
 from bdlrun.likelihoods.custom import likelihood_probe
-from bdlrun.posterior import FILE_VERSION, Origin, Posterior
+from bdlrun.methods.base import Draws
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.priors import Prior
+
+log = logging.getLogger(__name__)
+
+Description = Mapping[str, Any]
+
+# Raise this, with an upgrade and a fixture, if the content of a saved file changes.
+FILE_VERSION = 2
+# The name of a shard's tensor starts so if it is one of the sampler's statistics.
+_STATISTIC = "statistic "
 
 
-@exact_arithmetic()
-def open_posterior(
-    path: Path, module: nn.Module | None, device: str | torch.device, likelihood: Any
-) -> Posterior:
+def tensors_of(batches: Sequence[Draws]) -> dict[str, Tensor]:
+    """Gives the content of a shard. It has those statistics that all the batches have."""
+    tensors = {
+        "theta": torch.cat([draws.theta for draws in batches]),
+        "chain": torch.tensor([chain for draws in batches for chain in draws.chains]),
+        "index": torch.tensor([index for draws in batches for index in draws.indices]),
+    }
+    if centres := [draws.centres for draws in batches if draws.centres is not None]:
+        tensors["centre"] = torch.cat(centres)
+    for name in batches[0].statistics:
+        if all(name in draws.statistics for draws in batches):
+            parts = [draws.statistics[name].cpu() for draws in batches]
+            tensors[_STATISTIC + name] = torch.cat(parts)
+    return tensors
+
+
+def draws_of(tensors: Mapping[str, Tensor]) -> Draws:
+    """Reads the content of a shard."""
+    statistics = {
+        name.removeprefix(_STATISTIC): values
+        for name, values in tensors.items()
+        if name.startswith(_STATISTIC)
+    }
+    chains, indices = tensors["chain"].tolist(), tensors["index"].tolist()
+    return Draws(tensors["theta"], chains, indices, tensors.get("centre"), statistics)
+
+
+def write(path: Path, description: Description, draws: Draws) -> None:
+    # A prior's variances, for one, may be arrays or NumPy's numbers.
+    text = json.dumps({"version": FILE_VERSION, **description}, default=lambda x: x.tolist())
+    write_atomically(path, safetensors.torch.save(tensors_of([draws.to("cpu")]), {"bdlrun": text}))
+
+
+def read(path: Path) -> tuple[Description, Draws]:
+    """Reads a saved file of any version, and gives its content as today's version has it."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            about = json.loads((file.metadata() or {})["bdlrun"])
-            tensors = {name: file.get_tensor(name).float().clone() for name in file.keys()}  # noqa: SIM118
+            description = json.loads((file.metadata() or {})["bdlrun"])
+            # The file is mapped into memory, and may be replaced while the posterior is in use.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise UsageError(
             f"{path} is damaged, or is not a file that Posterior.save wrote. Name such a file, or "
             "a run's folder."
         ) from error
-    if about["version"] > FILE_VERSION:
+    if description["version"] > FILE_VERSION:
         raise UsageError(f"{path} was saved by a newer bdlrun. Upgrade bdlrun to open it.")
-    if module is None:
-        raise UsageError(f"{path} holds no code. Open it with bdlrun.load(path, module=module).")
-
-    chosen = _built(likelihoods, about["likelihood"]) or _own_likelihood(path, about, likelihood)
-    bound = chosen.for_targets(about["classes"], about["targets"], about["outputs"])
-    if (probe := about["likelihood_probe"]) and not np.allclose(
-        likelihood_probe(bound) or 0, probe
-    ):
-        raise UsageError(f"The likelihood is not the one that {path} was made with. Restore it.")
-    own, stored = adoption.own_copy(module), Probe(**about["probe"])
-    take_apart_for(own, parts := stored_parts(about.get("input_parts")))
-    rows = probe_rows(stored.rows)[:16]
-    if difference := difference_from_stored(
-        own, rows, about["outputs"], about["parameters"], stored
-    ):
-        raise UsageError(
-            f"The module is not the one that {path} was made with: {difference}. Restore its code "
-            "and frozen weights as they were."
-        )
-    network = FlatNetwork(own, rows.to(resolve_device(device)), noises=bound.shared_noises)
-    origin = Origin(
-        prior=_built(priors, about["prior"]),
-        likelihood=chosen,
-        classes=about["classes"],
-        targets=about["targets"],
-        rows=stored.rows,
-    )
-    return Posterior(
-        DrawnNetworks(network, tensors["theta"], tensors.get("centres"), dtype_of(module)),
-        bound,
-        about["chains"],
-        about["diagnostics"],
-        [Remark(*each) for each in about["warnings"]],
-        [Remark(*each) for each in about["notes"]],
-        origin,
-        parts=parts,
-    )
+    if description["version"] == 1:
+        description = Preprocessor().to_dict() | description
+        tensors["chain"] = torch.tensor(description.pop("chains"))
+        tensors["index"] = torch.arange(len(tensors["chain"]))
+        if "centres" in tensors:
+            tensors["centre"] = tensors.pop("centres")
+    return description, draws_of(tensors)
 
 
-def _built(package: Any, keys: dict[str, Any] | None) -> Any:
-    """The package's built-in class of that kind, with these keys. None for the user's own."""
+def keys_of(chosen: Prior | Likelihood | None) -> dict[str, Any] | None:
+    """A file never names code to import, so nothing is kept of the user's own but its kind."""
+    if chosen is None:
+        return None
+    return {"kind": "custom"} if chosen.kind == "custom" else asdict(chosen)
+
+
+def from_keys(package: ModuleType, keys: dict[str, Any] | None) -> Any:
+    """Builds the package's prior or likelihood with these keys. The user's own gives None."""
     if keys is None or keys["kind"] == "custom":
         return None
     classes = {getattr(package, name).kind: getattr(package, name) for name in package.__all__}
     return classes[keys["kind"]](**{key: value for key, value in keys.items() if key != "kind"})
 
 
-def _own_likelihood(path: Path, about: dict[str, Any], given: Any) -> likelihoods.Likelihood:
-    if given is None:
-        raise UsageError(f"{path} was made with a likelihood of your own. Give it as likelihood=.")
-    return likelihoods.Custom.of_any(given, about["outputs"] // about["targets"])
+def describe_function(network: FlatNetwork, likelihood: Likelihood) -> dict[str, Any]:
+    """Gives the keys that `restored_network` and `check_likelihood` need, besides the probe."""
+    return {
+        "parameters": [{"name": slot.name, "shape": list(slot.shape)} for slot in network.slots],
+        "likelihood_probe": likelihood_probe(likelihood.unweighted),
+    }
+
+
+def check_likelihood(likelihood: Likelihood, description: Description, source: Path) -> None:
+    """Refuses a user's own likelihood that does not compute what the stored one did."""
+    stored = description.get("likelihood_probe")
+    if stored and not np.allclose(likelihood_probe(likelihood) or 0, stored):
+        raise UsageError(
+            f"The likelihood is not the one that {source} was made with. Restore its code."
+        )
+
+
+def example_rows(description: Description) -> Tensor:
+    """Gives some rows that the network can take."""
+    if probe := description.get("probe"):
+        return probe_rows(probe["rows"])[:CHECKED_ROWS]
+    vocabulary_size = description["vocabulary_size"]
+    limits = [0, vocabulary_size - 1] if vocabulary_size else [0.0, 1.0]
+    return probe_rows({"shape": description["input_shape"], "limits": limits})
+
+
+def restored_network(
+    module: nn.Module,
+    description: Description,
+    likelihood: Likelihood,
+    device: torch.device,
+    source: Path,
+    is_built_in: bool = False,
+) -> FlatNetwork:
+    """Takes over a module as it was taken over for the stored draws, and refuses another one."""
+    rows = example_rows(description)
+    parameters = [p for p in description["parameters"] if p["name"] != shared_noise.NAME]
+    if not is_built_in:
+        adoption.adopt(
+            module,
+            rows[:3],
+            stored_parts(description["input_parts"]),
+            allowed_outputs=(likelihood.model_outputs,),
+            infer=[],
+            refreshes_state=description.get("refresh_state", True),
+        )
+        # These are exact names, where `infer` would take them for patterns.
+        infer_only(module, [parameter["name"] for parameter in parameters])
+
+    found = [{"name": name, "shape": list(p.shape)} for name, p in inferred(module).items()]
+    if found != parameters:
+        raise another_network(source, "it has other parameters than the stored draws")
+    if description.get("probe"):
+        _check_probe(module, Probe(**description["probe"]), source)
+    return FlatNetwork(module, rows.to(device), noises=likelihood.shared_noises)
+
+
+def _check_probe(module: nn.Module, stored: Probe, source: Path) -> None:
+    if stored.is_log_probability:
+        adoption.read_as_log_probability(module)
+    found = Probe.of(module, stored.rows)
+    if difference := stored.difference(found):
+        raise another_network(source, difference)
+    if found.definition != stored.definition:
+        log.warning(
+            "The model's code or attributes are not quite those of the stored posterior, though it "
+            "computes the same for the stored probe."
+        )
+
+
+def another_network(source: Path, evidence: str) -> UsageError:
+    return UsageError(
+        f"The model is not the one that {source} was made with: {evidence}. Restore its code and "
+        "frozen weights as they were, or fit it anew."
+    )
+
+
+def open_posterior(*arguments: Any) -> Any:
+    from bdlrun.posterior import open_posterior
+
+    return open_posterior(*arguments)

@@ -11,23 +11,29 @@ from torch import Tensor, nn
 
 from bdlrun import checks
 from bdlrun.core import devices
-from bdlrun.core.network.drawn import DrawnNetworks, dtype_of
 from bdlrun.core.network.probe import describe_rows
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import InferenceWarning, UsageError
 from bdlrun.given_data import builder_for, read_rows
 from bdlrun.methods import Auto, Method, Step
+from bdlrun.methods.base import tempering_notes
 from bdlrun.methods.kept_draws import KeptDraws
 from bdlrun.methods.loop import Tally, first_state, run_steps, showing_progress
-from bdlrun.methods.tempering import tempering_notes
 from bdlrun.metrics.diagnostics import convergence_warnings
-from bdlrun.posterior import Origin, Posterior
+from bdlrun.metrics.traces import TRACE_LENGTH, Tracer, diagnostics_of
+from bdlrun.posterior import ModelSpec, Posterior, dtype_of
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem import Problem
 from bdlrun.problem_builder import ProblemBuilder
 
+# Work that ends sooner than this shows no progress bar.
 _SECONDS_BEFORE_A_BAR = 2.0
+# By default, the draws are thinned to fit in this much memory.
 _MAX_BYTES = 500_000_000
+# R-hat is taken of the predictions for this many rows. More would slow a small problem down.
+_TRACED_ROWS = 32
+# Besides each chain's last draw, an earlier posterior gives this many starts to further chains.
+_OTHER_STARTS = 1000
 
 
 @dataclass(kw_only=True)
@@ -104,7 +110,7 @@ def sample(
         is_known = isinstance(start, str | None) and start in (None, "auto", "fresh", "weights")
         checks.require(is_known, "start", start, "fresh, weights or an earlier Posterior")
     else:
-        prior, likelihood = _as_before(earlier, prior, likelihood)
+        prior, likelihood = _model_as_before(earlier, prior, likelihood)
     with devices.exact_arithmetic(), devices.explained_memory_errors(method or Auto()):
         rows, preprocessor = read_rows(data, row_weights)
         weights = "fresh" if isinstance(start, Posterior) else start or "auto"
@@ -139,48 +145,72 @@ def sample_problem(
         devices.repeatable(builder.device),
     ):
         choices = builder.learn(progress_bar)
-        problem, learned, rows = builder.build(choices), choices.prior, builder.rows
+        problem = builder.build(choices)
+        bound = method.bind(problem, int(seed))
+        kept = KeptDraws(bound, max_bytes)
+        state, tally = _run(bound, kept, callback, progress_bar)
+        report, draws = bound.report(state), kept.all()
+
+        diagnostics = tally.cost | report.metrics | (choices.prior.cost if choices.prior else {})
+        doubts = list(report.warnings)
+        if bound.plan.is_mcmc:
+            diagnostics |= _chain_diagnostics(problem, kept)
+            doubts += convergence_warnings(diagnostics, bound.plan.chains)
+        notes = [*tempering_notes(method), *report.notes, *slower_routes(problem), *choices.notes]
+        rows = builder.rows
         example = rows.example_for_a_probe()
-        origin = Origin(
+        origin = ModelSpec(
             prior=builder.fixed_prior(choices),
             likelihood=builder.model.chosen_likelihood,
             classes=builder.model.classes,
             targets=rows.target_count,
             rows=describe_rows(example, parts=rows.parts) | {"dtype": example.dtype.name},
         )
-        bound, tally = method.bind(problem, int(seed)), Tally()
-        plan, kept = bound.plan, KeptDraws(bound, max_bytes)
-
-        with showing_progress(method.kind, plan, 0, progress_bar, _SECONDS_BEFORE_A_BAR) as show:
-
-            def after_step(state: Any, step: Step) -> None:
-                if step.draws is not None:
-                    kept.add(step.draws)
-                show(step)
-                if callback:
-                    callback(
-                        Progress(
-                            **asdict(tally), total=plan.work, unit=plan.unit, status=step.status
-                        )
-                    )
-
-            state = run_steps(bound, first_state(bound, tally), tally, after_step)
-
-        report, draws = bound.report(state), kept.all()
-        diagnostics, doubts = tally.cost | report.metrics, list(report.warnings)
-        diagnostics |= learned.cost if learned else {}
-        if plan.is_mcmc:
-            diagnostics |= kept.chain_diagnostics()
-            doubts += convergence_warnings(diagnostics, plan.chains)
-        networks = DrawnNetworks(problem.network, draws.theta, draws.centres, dtype)
+        posterior = Posterior(
+            problem.network.for_prediction(draws.centres is not None, dtype),
+            draws,
+            problem.likelihood.unweighted,
+            preprocessor,
+            diagnostics=diagnostics,
+            warnings=doubts,
+            notes=notes,
+            origin=origin,
+        )
     for doubt in doubts:
         warnings.warn(doubt.text, InferenceWarning, stacklevel=3)
-    notes = [*tempering_notes(method), *report.notes, *slower_routes(problem)]
-    notes += choices.notes
-    likelihood = problem.likelihood.unweighted
-    return Posterior(
-        networks, likelihood, draws.chains, diagnostics, doubts, notes, origin, parts=rows.parts
-    )
+    return posterior
+
+
+def _run(
+    method: Method[Any],
+    kept: KeptDraws,
+    callback: Callable[[Progress], object] | None,
+    progress_bar: bool | None,
+) -> tuple[Any, Tally]:
+    """Takes all the method's steps, and gives its last state and what it has cost."""
+    plan, tally = method.plan, Tally()
+    with showing_progress(method.kind, plan, 0, progress_bar, _SECONDS_BEFORE_A_BAR) as show:
+
+        def after_step(state: Any, step: Step) -> None:
+            if step.draws is not None:
+                kept.add(step.draws)
+            show(step)
+            if callback:
+                done = asdict(tally)
+                callback(Progress(**done, total=plan.work, unit=plan.unit, status=step.status))
+
+        return run_steps(method, first_state(method, tally), tally, after_step), tally
+
+
+def _chain_diagnostics(problem: Problem, kept: KeptDraws) -> dict[str, float]:
+    """Gives R-hat and ESS. There are no test rows, so the predictions are for training rows."""
+    chains = kept.side_by_side(TRACE_LENGTH)
+    if not chains.numel():
+        return {}
+    tracer = Tracer(problem, problem.inputs, _TRACED_ROWS)
+    by_chain = [tracer.values(theta) for theta in chains]
+    traces = {name: np.stack([values[name] for values in by_chain]) for name in tracer.shapes}
+    return diagnostics_of(problem.likelihood, traces)
 
 
 def slower_routes(problem: Problem) -> list[Remark]:
@@ -190,7 +220,8 @@ def slower_routes(problem: Problem) -> list[Remark]:
     ]
 
 
-def _as_before(earlier: Posterior, prior: Any, likelihood: Any) -> tuple[Any, Any]:
+def _model_as_before(earlier: Posterior, prior: Any, likelihood: Any) -> tuple[Any, Any]:
+    """Fills in a prior or a likelihood that was left out with the earlier posterior's."""
     if earlier.origin is None:
         raise UsageError(
             "start is a run's posterior, whose network saw standardised data. Give a posterior of "
@@ -205,9 +236,8 @@ def _as_before(earlier: Posterior, prior: Any, likelihood: Any) -> tuple[Any, An
 
 
 def _starts_from(earlier: Posterior, problem: Problem) -> Tensor:
-    """Each chain's last draw, and then the others in a fixed random order."""
-    networks = earlier.networks
-    if networks.slots != problem.network.slots:
+    """Gives each chain's last draw, and then the others in a fixed random order."""
+    if earlier.network.slots != problem.network.slots:
         raise UsageError(
             "The earlier posterior has other parameters than this module and likelihood. Give the "
             "same module, with the same layers frozen, or leave start out."
@@ -215,5 +245,5 @@ def _starts_from(earlier: Posterior, problem: Problem) -> Tensor:
     last = list({chain: position for position, chain in enumerate(earlier.chains)}.values())
     others = np.random.default_rng(0).permutation(np.setdiff1d(range(len(earlier)), last))
     # Laplace's draws fit only through the linearised network, and its centres through the module.
-    theta = networks.theta if networks.centres is None else networks.centres
-    return theta[[*last, *others[:1000].tolist()]].to(problem.device, torch.float32)
+    theta = earlier.theta if earlier.centres is None else earlier.centres
+    return theta[[*last, *others[:_OTHER_STARTS].tolist()]].to(problem.device, torch.float32)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,19 +15,26 @@ from bdlrun.core.randomness import derive
 from bdlrun.metrics.predictions import Components, Predictions
 from bdlrun.metrics.scorer import Scorer
 from bdlrun.metrics.thinned import Thinned
-from bdlrun.runs.teacher import Teacher
-from bdlrun.settings import EvaluationSettings
 
-_IN_CPU_CACHE = 100_000  # outputs
+# From some draws' outputs to terms that are summed besides the scorer's, such as a teacher's.
+ExtraTerms = Callable[[Tensor], dict[str, Tensor]]
+
+# A CPU computes the terms of this many outputs at a time, so that they stay in its cache.
+_OUTPUTS_IN_CPU_CACHE = 100_000
+# A prediction's thousand samples come from at most this many draws, which is about one from each.
+_DRAWS_TO_SAMPLE_FROM = 1024
 
 
 @dataclass
 class RunningPredictive:
-    """Float64 sums, `[stretch, chain, row, ...]`.
+    """Sums over the draws of a scorer's terms. Its fields are stored in checkpoints.
 
-    Stretch s holds the draws from number `starts[s]` up to the next start, so "the last L draws"
-    is a sum over stretches. For regression, `components` keeps some draws' distributions
-    to take samples from.
+    Attributes:
+        starts: The draws of each chain are divided into stretches, which begin at these numbers.
+            "The last L draws" is then a sum over stretches.
+        counts: The number of draws, `[stretch, chain]`.
+        sums: For each term, its float64 sums, `[stretch, chain, row, ...]`.
+        components: For regression, the distributions of some draws, to take samples from.
     """
 
     starts: list[int]
@@ -45,20 +52,22 @@ class RunningPredictive:
         draws_per_chain: int,
         starts: list[int],
         file: Path | None = None,
-        mixture_size: int = EvaluationSettings.mixture_size,
-        teacher: Teacher | None = None,
+        mixture_size: int = _DRAWS_TO_SAMPLE_FROM,
+        extra_terms: ExtraTerms | None = None,
     ) -> "RunningPredictive":
-        nothing = torch.zeros(1, rows, scorer.likelihood.outputs, dtype=torch.float64)
-        terms = scorer.terms(nothing, scorer.blank_targets(rows) if has_targets else None)
-        terms |= teacher.terms(nothing) if teacher else {}
+        """At most `mixture_size` components are kept, in `file` if they are too many for memory."""
+        # The terms of one blank draw give the names and shapes.
+        blank = torch.zeros(1, rows, scorer.likelihood.outputs, dtype=torch.float64)
+        terms = scorer.terms(blank, scorer.blank_targets(rows) if has_targets else None)
+        terms |= extra_terms(blank) if extra_terms else {}
         components = None
-        if (kept := terms.pop("components", None)) is not None:
-            capacity = max(1, mixture_size // chains)
-            components = Thinned.empty(
-                chains, draws_per_chain, capacity, *kept.shape[1:], file=file
-            )
-        totals = {name: _total(name, term[:0]) for name, term in terms.items()}
-        sums = {name: t.expand(len(starts), chains, *t.shape).clone() for name, t in totals.items()}
+        if "components" in terms:
+            capacity, shape = max(1, mixture_size // chains), terms.pop("components").shape[1:]
+            components = Thinned.empty(chains, draws_per_chain, capacity, *shape, file=file)
+        sums = {
+            name: _total(name, term[:0]).expand(len(starts), chains, *term.shape[1:]).clone()
+            for name, term in terms.items()
+        }
         return cls(starts, torch.zeros(len(starts), chains, dtype=torch.int64), sums, components)
 
     def add(
@@ -68,34 +77,39 @@ class RunningPredictive:
         targets: Tensor | None,
         chains: list[int],
         indices: list[int],
-        teacher: Teacher | None = None,
+        extra_terms: ExtraTerms | None = None,
     ) -> None:
-        """`outputs` is `[draws, rows, outputs]`."""
-        outputs = outputs if outputs.is_cuda else outputs.cpu()
-        at_once = len(outputs) if outputs.is_cuda else max(1, _IN_CPU_CACHE // outputs[0].numel())
+        """Adds `outputs[draws, rows, outputs]`. `indices` numbers the draws in their `chains`."""
+        at_once = len(outputs)
+        if not outputs.is_cuda:
+            outputs = outputs.cpu()
+            at_once = max(1, _OUTPUTS_IN_CPU_CACHE // outputs[0].numel())
         for first in range(0, len(outputs), at_once):
-            part = slice(first, first + at_once)
-            some = outputs[part].double()
-            terms = scorer.terms(some, targets) | (teacher.terms(some) if teacher else {})
-            self._add_terms(terms, chains[part], indices[part])
+            group = slice(first, first + at_once)
+            in_float64 = outputs[group].double()
+            terms = scorer.terms(in_float64, targets)
+            terms |= extra_terms(in_float64) if extra_terms else {}
+            self._add_terms(terms, chains[group], indices[group])
 
     def _add_terms(self, terms: dict[str, Tensor], chains: list[int], indices: list[int]) -> None:
         if self.components is not None:
-            kept = terms.pop("components")
+            components = terms.pop("components")
             for position in self.components.wanted(indices):
-                self.components.put(
-                    chains[position], indices[position], kept[position].float().cpu()
-                )
+                component = components[position].float().cpu()
+                self.components.put(chains[position], indices[position], component)
         cells = defaultdict(list)
         for position, (chain, index) in enumerate(zip(chains, indices, strict=True)):
-            cells[bisect_right(self.starts, index) - 1, chain].append(position)
+            stretch = bisect_right(self.starts, index) - 1
+            cells[stretch, chain].append(position)
         for cell, positions in cells.items():
             self.counts[cell] += len(positions)
             for name, term in terms.items():
-                self._accumulate(name, cell, _total(name, term[positions]).cpu())
+                add = torch.logaddexp if _is_logarithm(name) else torch.add
+                sums = self.sums[name]
+                sums[cell] = add(sums[cell], _total(name, term[positions]).cpu())
 
     def take_over(self, earlier: "RunningPredictive") -> None:
-        """Start from a shorter run of the same chains, all of which lies in the first stretch."""
+        """Starts from a shorter run of the same chains, all of which lies in the first stretch."""
         self.counts[0] = earlier.counts.sum(0)
         for name, sums in earlier.sums.items():
             self.sums[name][0] = _total(name, sums)
@@ -106,7 +120,7 @@ class RunningPredictive:
     def joined(
         cls, parts: list["RunningPredictive"], file: Path | None = None
     ) -> "RunningPredictive":
-        """The chains of several runs side by side, in one stretch."""
+        """Puts the chains of several runs side by side, in one stretch."""
         sums = {
             name: torch.cat([_total(name, part.sums[name]) for part in parts])[None]
             for name in parts[0].sums
@@ -124,12 +138,13 @@ class RunningPredictive:
         return next(iter(self.sums.values())).shape[2]
 
     def every(self, stride: int) -> "RunningPredictive":
-        """For the rows 0, `stride`, 2 `stride` and so on."""
-        kept = self.components
-        if kept is not None and stride > 1:
-            kept = replace(kept, values=torch.as_tensor(kept.values[..., ::stride]))
-        sums = {name: each[:, :, ::stride] for name, each in self.sums.items()}
-        return replace(self, sums=sums, components=kept)
+        """Keeps only the rows 0, `stride`, 2 `stride` and so on."""
+        components = self.components
+        if components is not None and stride > 1:
+            values = torch.as_tensor(components.values[..., ::stride])
+            components = replace(components, values=values)
+        sums = {name: by_row[:, :, ::stride] for name, by_row in self.sums.items()}
+        return replace(self, sums=sums, components=components)
 
     def predictions(
         self,
@@ -140,45 +155,45 @@ class RunningPredictive:
         folder: Path | None = None,
         with_samples: bool = True,
     ) -> Predictions:
-        """From the chosen chains' draws, number `start` (one of `starts`) and later.
+        """Predicts from the chosen chains' draws, from number `start` on, which is in `starts`.
 
         Samples that are too many for memory go to a file in `folder`.
         """
         chains = range(self.chains) if chains is None else chains
-        means, count = self.means(chains, start)
-        kept, components = self.components, None
-        if kept is not None:
-            components = Components(
-                kept.count(chains, start), partial(kept.pooled, chains, start), folder, with_samples
-            )
-        return scorer.predictions(means, components, count, rng)
+        means, draws = self.means(chains, start)
+        components = None
+        if (kept := self.components) is not None:
+            of_rows = partial(kept.pooled, chains, start)
+            components = Components(kept.count(chains, start), of_rows, folder, with_samples)
+        return scorer.predictions(means, components, draws, rng)
 
     def means(self, chains: Sequence[int], start: int = 0) -> tuple[dict[str, np.ndarray], int]:
-        """Of each term over those chains' draws from number `start` on, and the draws' count."""
-        chosen = slice(self.starts.index(start), None), [*chains]
-        count = int(self.counts[chosen].sum())
-        totals = {n: _total(n, sums[chosen].flatten(0, 1)).numpy() for n, sums in self.sums.items()}
-        return {
-            name: total - np.log(count) if name.endswith("log_density") else total / count
-            for name, total in totals.items()
-        }, count
-
-    def _accumulate(self, name: str, cell: tuple[int, int], total: Tensor) -> None:
-        sums = self.sums[name]
-        sums[cell] = (
-            sums[cell].logaddexp(total) if name.endswith("log_density") else sums[cell] + total
-        )
+        """Gives each term's mean over those chains from draw `start` on, and the draws' number."""
+        cells = slice(self.starts.index(start), None), [*chains]
+        draws = int(self.counts[cells].sum())
+        means = {}
+        for name, sums in self.sums.items():
+            total = _total(name, sums[cells].flatten(0, 1)).numpy()
+            means[name] = total - np.log(draws) if _is_logarithm(name) else total / draws
+        return means, draws
 
 
-def predict(scorer: Scorer, outputs: Iterable[Tensor], rows: int, draws: int) -> Predictions:
-    """From the outputs of so many draws, which come a few at a time."""
-    predictive, seen = RunningPredictive.empty(scorer, rows, False, 1, draws, [0]), 0
-    for some in outputs:
-        predictive.add(scorer, some, None, [0] * len(some), list(range(seen, seen + len(some))))
-        seen += len(some)
+def predict(scorer: Scorer, groups: Iterable[Tensor], rows: int, draws: int) -> Predictions:
+    """Predicts from the outputs of so many draws, which come a few at a time."""
+    predictive = RunningPredictive.empty(scorer, rows, False, 1, draws, [0])
+    seen = 0
+    for outputs in groups:
+        indices = list(range(seen, seen + len(outputs)))
+        predictive.add(scorer, outputs, None, [0] * len(outputs), indices)
+        seen += len(outputs)
     return predictive.predictions(scorer, derive(0, "predict"))
 
 
+def _is_logarithm(name: str) -> bool:
+    """Densities may underflow, so a term whose name ends so is a logarithm, and summed as one."""
+    return name.endswith("log_density")
+
+
 def _total(name: str, values: Tensor) -> Tensor:
-    """Over the first dimension. Densities are summed as logarithms, since they may underflow."""
-    return values.logsumexp(0) if name.endswith("log_density") else values.sum(0)
+    """Sums a term over its first dimension."""
+    return values.logsumexp(0) if _is_logarithm(name) else values.sum(0)

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -11,101 +11,116 @@ from torch import Tensor
 
 from bdlrun.metrics.predictions import Predictions
 from bdlrun.preprocessing.scaling import Scaling
-from bdlrun.settings import EvaluationSettings
 
 Metrics = dict[str, float]
 Arrays = dict[str, np.ndarray]
-# The outputs of all stored draws for some rows, a few draws at a time.
+# From some rows to the outputs of all stored draws for them, a few draws at a time.
 OutputsOf = Callable[[Any], Iterable[Tensor]]
+
+UNCERTAINTY_COLUMNS = ("uncertainty", "data_uncertainty", "model_uncertainty")
+
+
+class ScoreSettings(Protocol):
+    """The keys of `evaluation` that the scores depend on."""
+
+    ece_bins: int
+    confident_share: float
+    confidence_level: float
+    interval: float
 
 
 @dataclass(frozen=True)
 class Scorer(ABC):
-    """Outputs are `[draws, rows, outputs]`. Values are what `predictions.npz` and files hold."""
+    """Turns a network's outputs into predictions, and scores those.
+
+    Outputs are `[draws, rows, outputs]`. A prediction's *values* are what `predictions.npz` and
+    files of predictions hold: probabilities for classes, and samples for regression.
+    """
 
     likelihood: Any
     scaling: Scaling
     class_names: tuple[str, ...]
-    # Whether a quantity's distances are between samples even where the mixtures are known.
-    by_samples: bool = field(default=False, kw_only=True)
 
-    # The names of the values, of the distance to judge by, and of the three uncertainties.
+    # The values have this name in files.
     values_name: ClassVar[str]
+    # A run is judged by this distance from its reference.
     distance: ClassVar[str]
-    # What a checked reference's error must be under, unless the user says otherwise.
+    # A checked reference's error must be under this, unless the user says otherwise.
     tolerance: ClassVar[float]
-    # How many rows the chains' own predictions are compared on.
+    # The chains' own predictions are compared on at most this many rows.
     compared_rows: ClassVar[int]
+    # These metrics are the whole uncertainty, the data's part and the model's part.
     uncertainty_names: ClassVar[tuple[str, str, str]]
 
     @abstractmethod
     def terms(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
-        """What each draw adds to the running sums. `components` is kept of some draws instead."""
+        """Gives what each draw adds to the running sums. `components` is kept, and not summed."""
 
     @abstractmethod
     def predictions(
         self, means: Arrays, components: Any, draws: int, rng: np.random.Generator
     ) -> Predictions:
-        """From the means of the terms."""
+        """Makes the predictions from the means of the terms."""
 
     @abstractmethod
-    def from_values(self, values: np.ndarray) -> Predictions: ...
+    def from_values(self, values: np.ndarray) -> Predictions:
+        """Makes the predictions from values in the target's unit."""
 
     @abstractmethod
     def against_targets(
-        self, predictions: Any, targets: np.ndarray, settings: EvaluationSettings
-    ) -> Metrics: ...
+        self, predictions: Any, targets: np.ndarray, settings: ScoreSettings
+    ) -> Metrics:
+        """Scores the predictions. The targets and the scores are in the target's unit."""
 
     @abstractmethod
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
-        """Between the `values` of two predictions, or between their `cdfs`."""
+        """Compares the `values` of two predictions, or their `cdfs`."""
 
     @abstractmethod
     def pooled(self, parts: Sequence[np.ndarray], size: int = 0) -> np.ndarray:
-        """The same of an even mixture. Samples are cut down to `size` quantiles, if given."""
+        """Gives the `values` or `cdfs` of an equal mixture. Samples are cut down to any `size`."""
 
     @abstractmethod
     def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:
-        """A reference's own score, and whether that is better than a constant's."""
+        """Gives a reference's own score, and whether that is better than a constant's."""
 
     @abstractmethod
     def arrays(self, predictions: Any) -> Arrays:
-        """For `predictions.npz`."""
+        """Gives the predictions' own arrays in `predictions.npz`."""
 
     @abstractmethod
-    def columns(self, rows: Tensor, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
-        """For `bdlrun predict`."""
-
-    @abstractmethod
-    def diagnosed(self, traces: np.ndarray) -> np.ndarray:
-        """For each row of `[chains, draws, rows, outputs]`, the output that R-hat is taken of."""
+    def columns(self, rows: Any, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
+        """Gives the columns that `bdlrun predict` writes."""
 
     @abstractmethod
     def unit_of(self, column: str) -> str | None:
-        """Of one of the `columns`."""
+        """Names the unit of one of the `columns`."""
 
-    def with_distances(self, form: str) -> Self:
-        """`form` is `evaluation.distances`."""
-        return replace(self, by_samples=form == "samples")
+    def diagnosed(self, traces: np.ndarray) -> np.ndarray:
+        if hasattr(self, "by_target"):
+            return np.arange(traces.shape[2]) % traces.shape[3]
+        if self.class_names:
+            return np.exp(traces).mean((0, 1)).argmax(1)
+        return np.zeros(traces.shape[2], int)
 
     def blank_targets(self, rows: int) -> Tensor:
         return torch.zeros(rows, dtype=torch.int64 if self.class_names else torch.float64)
-
-    def traced(self, outputs: Tensor) -> Tensor:
-        return outputs
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
         return values
 
     def stored(self, predictions: Any) -> Arrays:
-        """The `arrays`, with the two parts of the uncertainty."""
-        parts = {"data": predictions.data_uncertainty, "model": predictions.model_uncertainty}
-        unit = float(self.scaling.std) ** 2
-        found = {f"{name}_uncertainty": p * unit for name, p in parts.items() if p is not None}
-        return self.arrays(predictions) | found
+        """Gives the `arrays`, with the two parts of the uncertainty."""
+        _, *parts = self._uncertainties_by_row(predictions)
+        named = zip(UNCERTAINTY_COLUMNS[1:], parts, strict=True)
+        return self.arrays(predictions) | {name: part for name, part in named if part is not None}
 
     def uncertainties(self, predictions: Any) -> Metrics:
-        """Means over rows of the whole uncertainty, the data's part and the model's."""
-        parts = predictions.uncertainty, predictions.data_uncertainty, predictions.model_uncertainty
-        named, unit = zip(self.uncertainty_names, parts, strict=True), float(self.scaling.std) ** 2
-        return {name: unit * float(part.mean()) for name, part in named if part is not None}
+        """Gives the means over rows of the whole uncertainty, the data's part and the model's."""
+        named = zip(self.uncertainty_names, self._uncertainties_by_row(predictions), strict=True)
+        return {name: float(part.mean()) for name, part in named if part is not None}
+
+    def _uncertainties_by_row(self, predictions: Any) -> list[np.ndarray | None]:
+        """A variance comes in the square of the target's unit. Classes have the scale 1."""
+        parts = (getattr(predictions, name) for name in UNCERTAINTY_COLUMNS)
+        return [None if part is None else part * float(self.scaling.std) ** 2 for part in parts]

@@ -8,66 +8,79 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.core.network.streamed_inputs import subset_of
+from bdlrun.core.network.streamed_inputs import Inputs
 from bdlrun.data.dataset import Dataset, Split
 from bdlrun.errors import NonFiniteError
-from bdlrun.metrics.predictive import RunningPredictive
+from bdlrun.likelihoods import Likelihood
+from bdlrun.metrics.predictive import ExtraTerms, RunningPredictive
 from bdlrun.metrics.scorer import Scorer
 from bdlrun.metrics.thinned import Thinned
+from bdlrun.metrics.traces import TRACE_LENGTH, Tracer, diagnostics_of
 from bdlrun.problem import Problem
 from bdlrun.runs.teacher import Teacher
 from bdlrun.settings import EvaluationSettings
 
-_OUTPUTS_AT_ONCE = 2_000_000
-_TRACE_LENGTH = 1024
-_PROBE_ROWS, _PROBE_VALUES = 64, 1024
-_LIKELIHOOD_ROWS = 2000
-
 
 @dataclass
 class Evaluation:
-    """All that is kept of the draws, apart from those in the stored posterior."""
+    """All that a run keeps of its draws, apart from those in the stored posterior."""
 
+    # There is one for each set of rows, such as `test`.
     predictives: dict[str, RunningPredictive]
-    # Markov chains only: the mean log-likelihood of fixed training rows, and the predictions
-    # for fixed test rows.
+    # These are a `Tracer`'s, and only Markov chains have them.
     traces: dict[str, Thinned]
 
     @classmethod
     def joined(cls, parts: list["Evaluation"], folder: Path | None = None) -> "Evaluation":
-        """The chains of several runs, with the sets of rows and the traces that all have."""
-        return cls(
-            {
-                name: RunningPredictive.joined(
-                    [part.predictives[name] for part in parts], _file(folder, name)
-                )
-                for name in parts[0].predictives
-                if all(name in part.predictives for part in parts)
-            },
-            {
-                name: Thinned.joined([part.traces[name] for part in parts])
-                for name in parts[0].traces
-                if all(name in part.traces for part in parts)
-            },
-        )
+        """Joins the chains of several runs, with the sets of rows and the traces that all have."""
+        predictives = {
+            name: RunningPredictive.joined(
+                [part.predictives[name] for part in parts], _components_file(folder, name)
+            )
+            for name in parts[0].predictives
+            if all(name in part.predictives for part in parts)
+        }
+        traces = {
+            name: Thinned.joined([part.traces[name] for part in parts])
+            for name in parts[0].traces
+            if all(name in part.traces for part in parts)
+        }
+        return cls(predictives, traces)
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Evaluation":
-        """From plain values, where a fresh state to copy the classes from would take the model."""
-        predictives = {n: RunningPredictive(**kept) for n, kept in saved["predictives"].items()}
-        for name, kept in saved["predictives"].items():
-            if kept["components"] is not None:
-                predictives[name].components = Thinned(**kept["components"])
-        return cls(predictives, {name: Thinned(**kept) for name, kept in saved["traces"].items()})
+        """Reads a checkpoint's plain values, without the model that a fresh state would need."""
+        predictives = {}
+        for name, fields in saved["predictives"].items():
+            components = fields["components"] and Thinned(**fields["components"])
+            predictives[name] = RunningPredictive(**fields | {"components": components})
+        traces = {name: Thinned(**fields) for name, fields in saved["traces"].items()}
+        return cls(predictives, traces)
 
     def take_over(self, earlier: "Evaluation") -> None:
+        """Starts from a shorter run of the same chains."""
         for name, predictive in self.predictives.items():
             predictive.take_over(earlier.predictives[name])
         for name, trace in self.traces.items():
             trace.copy_chains(earlier.traces[name])
 
+    def diagnostics(self, likelihood: Likelihood) -> dict[str, float]:
+        """Gives the R-hat and the ESS of the traces."""
+        traces = {name: trace.side_by_side() for name, trace in self.traces.items()}
+        return diagnostics_of(likelihood, traces)
+
+
+@dataclass(frozen=True)
+class _ScoredRows:
+    features: Inputs
+    # These are as the network sees them, and None where they are not known.
+    targets: Tensor | None
+    extra_terms: ExtraTerms | None
+
 
 class Evaluator:
+    """Adds draws to an `Evaluation`."""
+
     def __init__(
         self,
         problem: Problem,
@@ -77,26 +90,25 @@ class Evaluator:
         teacher: Teacher | None = None,
         mixture_size: int = EvaluationSettings.mixture_size,
     ) -> None:
-        self.problem, self.scorer, self._mixture_size = problem, scorer, mixture_size
-        self._teachers = {"test": teacher if dataset.has_test_rows else None}
+        self.problem = problem
+        self.scorer = scorer
+        self._mixture_size = mixture_size
+
         ood = None if ood_inputs is None else Split(ood_inputs, None)
         splits = {"test": dataset.test, "validation": dataset.validation, "ood": ood}
         splits |= {f"shift-{name}": rows for name, rows in dataset.shifts.items()}
-        self._rows = {
-            name: (
-                problem.network.features(split.inputs, dataset.preprocessor.scale_inputs),
-                None
-                if split.targets is None
-                else torch.tensor(dataset.preprocessor.scale_targets(split.targets), device="cpu"),
-            )
-            for name, split in splits.items()
-            if split is not None
-        }
-        self.probe_rows, fixed = traced_rows(
-            len(dataset.test), problem.rows, problem.likelihood.outputs
-        )
-        self._likelihood_rows = subset_of(problem.inputs, fixed), problem.targets[fixed]
-        self._probe_inputs = subset_of(self._rows["test"][0], self.probe_rows)
+        extra_terms = {"test": teacher.terms} if teacher and dataset.has_test_rows else {}
+        preprocessor = dataset.preprocessor
+        self._rows: dict[str, _ScoredRows] = {}
+        for name, split in splits.items():
+            if split is None:
+                continue
+            features = problem.network.features(split.inputs, preprocessor.scale_inputs)
+            targets = None
+            if split.targets is not None:
+                targets = torch.tensor(preprocessor.scale_targets(split.targets), device="cpu")
+            self._rows[name] = _ScoredRows(features, targets, extra_terms.get(name))
+        self._tracer = Tracer(problem, self._rows["test"].features)
 
     def init(
         self,
@@ -106,28 +118,29 @@ class Evaluator:
         window_starts: list[int],
         folder: Path | None = None,
     ) -> Evaluation:
-        """For `draws` in each chain. The test rows can later be scored from each window's start.
+        """Makes room for `draws` in each chain, in `folder` if that is too much for memory.
 
-        What is too large for memory is kept in `folder`.
+        The test rows can later be scored from each of the `window_starts` on.
         """
-        predictives, traces = {}, {}
-        for name, (inputs, targets) in self._rows.items():
-            starts = sorted({0, *window_starts}) if name == "test" else [0]
-            predictives[name] = RunningPredictive.empty(
+        predictives = {
+            name: RunningPredictive.empty(
                 self.scorer,
-                len(inputs),
-                targets is not None,
-                chains,
-                draws,
-                starts,
-                _file(folder, name),
-                self._mixture_size,
-                self._teachers.get(name),
+                rows=len(rows.features),
+                has_targets=rows.targets is not None,
+                chains=chains,
+                draws_per_chain=draws,
+                starts=sorted({0, *window_starts}) if name == "test" else [0],
+                file=_components_file(folder, name),
+                mixture_size=self._mixture_size,
+                extra_terms=rows.extra_terms,
             )
-        if traced:
-            probes = torch.zeros(len(self.probe_rows), self.problem.likelihood.outputs)
-            shapes = {"log_likelihood": (), "probes": self.scorer.traced(probes).shape}
-            traces = {n: Thinned.empty(chains, draws, _TRACE_LENGTH, *s) for n, s in shapes.items()}
+            for name, rows in self._rows.items()
+        }
+        shapes = self._tracer.shapes if traced else {}
+        traces = {
+            name: Thinned.empty(chains, draws, TRACE_LENGTH, *shape)
+            for name, shape in shapes.items()
+        }
         return Evaluation(predictives, traces)
 
     def add(
@@ -138,49 +151,25 @@ class Evaluator:
         indices: list[int],
         centres: Tensor | None = None,
     ) -> None:
-        likelihood = self.problem.likelihood
-        for name, (inputs, targets) in self._rows.items():
-            at_once = max(1, _OUTPUTS_AT_ONCE // (len(inputs) * likelihood.outputs))
-            for first in range(0, len(theta), at_once):
-                part = slice(first, first + at_once)
-                outputs = self.problem.network.outputs(
-                    theta[part], inputs, None if centres is None else centres[part]
-                )
+        """Adds draw number `indices[i]` of chain `chains[i]`, for each row i of `theta`."""
+        network = self.problem.network
+        for name, rows in self._rows.items():
+            for group, outputs in network.outputs_in_groups(theta, rows.features, centres):
                 if not outputs.isfinite().all():
-                    bad = first + int(outputs.flatten(1).isfinite().all(1).int().argmin())
+                    bad = group.start + int(outputs.flatten(1).isfinite().all(1).int().argmin())
                     raise NonFiniteError(
                         f"Draw {indices[bad]} of chain {chains[bad]} gives non-finite outputs on "
                         f"the {name} rows. Standardise the data, or lower prior.variance."
                     )
+                labels = chains[group], indices[group]
                 state.predictives[name].add(
-                    self.scorer,
-                    outputs,
-                    targets,
-                    chains[part],
-                    indices[part],
-                    self._teachers.get(name),
+                    self.scorer, outputs, rows.targets, *labels, rows.extra_terms
                 )
-        if state.traces and (kept := state.traces["probes"].wanted(indices)):
-            for name, values in self._trace_values(theta[kept]).items():
-                for position, value in zip(kept, values, strict=True):
+        if state.traces and (positions := state.traces["probes"].wanted(indices)):
+            for name, values in self._tracer.values(theta[positions]).items():
+                for position, value in zip(positions, values, strict=True):
                     state.traces[name].put(chains[position], indices[position], value)
 
-    def _trace_values(self, theta: Tensor) -> dict[str, Tensor]:
-        inputs, targets = self._likelihood_rows
-        total = self.problem.log_likelihood(theta, inputs, targets, counted=False)
-        probes = self.problem.network.outputs(theta, self._probe_inputs).cpu()
-        return {"log_likelihood": (total / len(inputs)).cpu(), "probes": self.scorer.traced(probes)}
 
-
-def traced_rows(test_rows: int, train_rows: int, outputs: int) -> tuple[list[int], list[int]]:
-    """The test rows whose predictions are traced, and the training rows whose likelihood is."""
-    probes = min(_PROBE_ROWS, max(4, _PROBE_VALUES // outputs))
-    return _evenly(test_rows, probes), _evenly(train_rows, _LIKELIHOOD_ROWS)
-
-
-def _file(folder: Path | None, name: str) -> Path | None:
+def _components_file(folder: Path | None, name: str) -> Path | None:
     return folder / f"components-{name}.float32" if folder else None
-
-
-def _evenly(rows: int, count: int) -> list[int]:
-    return np.linspace(0, rows - 1, min(rows, count)).round().astype(int).tolist()

@@ -1,5 +1,7 @@
-"""Building a stored posterior's network again, and making sure that it is the run's own."""
+"""Building a run's likelihood and network again, from the settings in its `posterior.json`."""
 
+import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,46 +10,80 @@ import torch
 from torch import nn
 
 from bdlrun.core.network import adoption
-from bdlrun.core.network.named_inputs import stored_parts, take_apart_for
-from bdlrun.core.network.probe import Probe, probe_rows
-from bdlrun.core.network.recognising import difference_from_stored
+from bdlrun.core.network.flat import FlatNetwork
+from bdlrun.core.network.named_inputs import stored_parts
+from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
-from bdlrun.likelihoods.custom import Custom, likelihood_probe
+from bdlrun.likelihoods.custom import Custom
+from bdlrun.metrics.predictive import predict
 from bdlrun.metrics.scorer import Scorer
 from bdlrun.metrics.scorers import scorer_for
 from bdlrun.models import build_model
 from bdlrun.models.torchvision import is_file
-from bdlrun.preprocessing.scaling import Scaling
-from bdlrun.settings import CustomModelSettings, GivenModelSettings
+from bdlrun.posterior_file import Description, another_network, check_likelihood, restored_network
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.runs.result import Result
+from bdlrun.runs.stored_draws import StoredDraws
+from bdlrun.settings import CustomModelSettings, GivenModelSettings, data_folder
 from bdlrun.settings.schemas import group_from
 
+log = logging.getLogger(__name__)
 
-def stored_scorer(run: Path, about: dict[str, Any], given: Any, trust_code: bool) -> Scorer:
-    """With the run's likelihood. `given` is the function of one that was given in Python."""
-    settings, names = group_from("likelihood", about["likelihood"]), about.get("target_names", [])
-    if settings.kind == "custom" and given is None and not (trust_code and settings.function):
-        raise UsageError(
-            f"{run} has a likelihood of its own, {settings.function or 'given in Python'}. If you "
-            "trust that code, add --trust-code, or in Python trust_code=True or likelihood=."
-        )
-    classes = tuple(about["class_names"])
-    if settings.kind == "custom":
-        settings.given = given.given if isinstance(given, Custom) else given
-    likelihood = settings.for_targets(len(classes), len(names) or 1, about.get("outputs"))
-    probe = about.get("likelihood_probe")
-    if probe and not np.allclose(likelihood_probe(likelihood) or 0, probe, 1e-5, 1e-8):
-        raise UsageError(
-            f"The likelihood is not the one that {run} was made with. Restore its code."
-        )
-    scaling = Scaling(*(np.array(about["target_scaling"][key]) for key in ("mean", "std")))
-    return scorer_for(likelihood, scaling, classes, tuple(names), about.get("target_classes", ()))
+# A network without a probe is checked by its predictions for this many test rows.
+_ROWS_TO_CHECK = 200
 
 
-def rebuilt(
-    run: Path, about: dict[str, Any], outputs: int, given: nn.Module | None, trust_code: bool
-) -> tuple[nn.Module, torch.Tensor]:
-    """The module, and rows like those that it takes. `about` is the content of posterior.json."""
-    settings, vocabulary = group_from("model", about["model"]), about["vocabulary_size"]
+def stored_scorer(run: Path, description: Description, given: Any, trust_code: bool) -> Scorer:
+    """Gives the run's scorer and likelihood. `given` is a likelihood that was given in Python."""
+    chosen = group_from("likelihood", description["likelihood"])
+    if chosen.kind == "custom":
+        if given is None and not (trust_code and chosen.function):
+            raise UsageError(
+                f"{run} has a likelihood of its own, {chosen.function or 'given in Python'}. If "
+                "you trust that code, add --trust-code, or in Python trust_code=True or "
+                "likelihood=."
+            )
+        chosen.given = given.given if isinstance(given, Custom) else given
+    preprocessor = Preprocessor.from_dict(description)
+    classes = preprocessor.class_names
+    outputs = description.get("outputs")
+    likelihood = chosen.for_targets(len(classes), preprocessor.target_count, outputs)
+    check_likelihood(likelihood, description, run)
+    return scorer_for(
+        likelihood,
+        preprocessor.target_scaling,
+        classes,
+        preprocessor.target_names,
+        preprocessor.target_classes,
+    )
+
+
+def stored_network(
+    run: Path,
+    stored: StoredDraws,
+    scorer: Scorer,
+    given: nn.Module | None,
+    trust_code: bool,
+    device: torch.device,
+) -> FlatNetwork:
+    """Gives the run's network, once it has been recognised. `given` is the user's module."""
+    description, likelihood = stored.description, scorer.likelihood
+    settings = group_from("model", description["model"])
+    _require_a_way_to_build(run, settings, given, trust_code)
+    if given is None:
+        module = _built(settings, description, likelihood.model_outputs)
+    else:
+        module = adoption.own_copy(given)
+    is_built_in = not isinstance(settings, GivenModelSettings)
+    network = restored_network(module, description, likelihood, device, run, is_built_in)
+    if isinstance(settings, CustomModelSettings) and not description.get("probe"):
+        _check_by_test_predictions(run, stored, scorer, network)
+    return network
+
+
+def _require_a_way_to_build(
+    run: Path, settings: Any, given: nn.Module | None, trust_code: bool
+) -> None:
     is_custom = isinstance(settings, CustomModelSettings)
     if given is not None and not is_custom:
         raise UsageError(f"{run} has the built-in model {settings.kind}. Leave module= out.")
@@ -62,43 +98,45 @@ def rebuilt(
             f"options {settings.options!r}. If you trust that code, add --trust-code, or "
             "trust_code=True in Python."
         )
-    if is_file(weights := about["model"].get("weights")) and not Path(weights).exists():
+    weights: Any = getattr(settings, "weights", None)
+    if is_file(weights) and not Path(weights).exists():
         raise UsageError(
             f"{run} needs its network's weights, and {weights} is not there. Say where the file is "
             "now, with --weights FILE, or weights= in Python."
         )
-    parts = stored_parts(about.get("input_parts"))
-    shape, classes = about["input_shape"], len(about["class_names"])
-    if given is None:
-        # A factory was asked for a logit for each class, whatever it then returned.
-        asked = (
-            2
-            if (about["likelihood"].get("kind", "auto"), classes, outputs) == ("auto", 2, 1)
-            else outputs
+
+
+def _built(settings: Any, description: Description, outputs: int) -> nn.Module:
+    is_automatic = description["likelihood"].get("kind", "auto") == "auto"
+    if is_automatic and len(description["class_names"]) == 2 and outputs == 1:
+        outputs = 2  # the factory was asked for a logit for each class, whatever it then returned
+    shape, parts = tuple(description["input_shape"]), stored_parts(description["input_parts"])
+    return build_model(settings, shape, outputs, description["vocabulary_size"], parts)
+
+
+def _check_by_test_predictions(
+    run: Path, stored: StoredDraws, scorer: Scorer, network: FlatNetwork
+) -> None:
+    """Format 1 stored no probe. The run's own predictions serve, if its data is at hand."""
+    dataset = None
+    with suppress(UsageError):
+        result = Result.load(run)
+        if len(stored) == stored.description["draws_made"]:
+            dataset = load_dataset(result.config.dataset, data_folder(result.config.data_dir))
+    if dataset is None or dataset.fingerprint != result.record["identity"]["data"]:
+        log.warning(
+            "%s stored no probe of its network, and its test predictions cannot be made again. "
+            "Only the names and shapes of the parameters were checked, so make sure that the "
+            "code and the frozen weights are as they were.",
+            run,
         )
-        module = build_model(settings, tuple(shape), asked, vocabulary, parts)
-    else:
-        module = adoption.own_copy(given)
-    if isinstance(settings, GivenModelSettings):
-        take_apart_for(module, parts)
-    stored = Probe(**about["probe"]) if about.get("probe") else None
-    limits = [0, vocabulary - 1] if vocabulary else [0.0, 1.0]
-    rows = probe_rows(stored.rows if stored else {"shape": shape, "limits": limits})[:16]
-    is_given = isinstance(settings, GivenModelSettings)
-    if difference := difference_from_stored(
-        module,
-        rows,
-        outputs if is_given else None,
-        about["parameters"],
-        stored,
-        is_given and about["refresh_state"],
-    ):
-        raise another_network(run, difference)
-    return module, rows
-
-
-def another_network(run: Path, evidence: str) -> UsageError:
-    return UsageError(
-        f"The model is not the one that {run} was made with: {evidence}. Restore its code and "
-        "frozen weights as they were, or make a new run."
-    )
+        return
+    rows = network.features(dataset.test.inputs[:_ROWS_TO_CHECK], dataset.preprocessor.scale_inputs)
+    outputs = (network.outputs(draws.theta.to(network.device), rows) for draws in stored.draws())
+    found = scorer.arrays(predict(scorer, outputs, len(rows), len(stored)))
+    for name, expected in result.predictions().items():
+        if name in ("probs", "mean", "std"):
+            rounding = 1e-4 * np.abs(expected).max()
+            if not np.allclose(found[name], expected[: len(rows)], rtol=1e-3, atol=rounding):
+                raise another_network(run, "it does not give the run's own test predictions")
+    log.info("%s stored no probe, so its network was checked by its test predictions.", run)

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 
 from bdlrun.core.atomic_files import write_atomically
 from bdlrun.data import Dataset
 from bdlrun.errors import UsageError
-from bdlrun.likelihoods.custom import likelihood_probe
 from bdlrun.methods.base import Draws
 from bdlrun.methods.kept_draws import Thinning
 from bdlrun.models.transformers import Tokenizer
+from bdlrun.posterior_file import describe_function, tensors_of
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem import Problem
 from bdlrun.runs.files import write_json
@@ -23,11 +22,14 @@ from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.settings import ProblemSettings, TransformersSettings
 from bdlrun.settings.schemas import group_from
 
+# A shard is written once this much is waiting, so that no more than this is held in memory.
 _SHARD_BYTES = 32_000_000
 
 
 @dataclass
 class StoreState(Thinning):
+    """The thinning, and the shards that have been written. It is part of a checkpoint."""
+
     shards: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -36,8 +38,11 @@ class StoreState(Thinning):
 
 
 class PosteriorWriter:
+    """Thins a run's draws, and writes them as shards."""
+
     def __init__(self, run_folder: Path, state: StoreState) -> None:
-        self._folder, self._state = run_folder / "posterior", state
+        self._folder = run_folder / "posterior"
+        self._state = state
         self._waiting: list[Draws] = []
 
     def add(self, draws: Draws) -> None:
@@ -49,20 +54,10 @@ class PosteriorWriter:
     def flush(self) -> None:
         if not self._waiting:
             return
-        tensors = {
-            "theta": torch.cat([draws.theta for draws in self._waiting]),
-            "chain": torch.tensor([chain for draws in self._waiting for chain in draws.chains]),
-            "index": torch.tensor([index for draws in self._waiting for index in draws.indices]),
-        }
-        if centres := [draws.centres for draws in self._waiting if draws.centres is not None]:
-            tensors["centre"] = torch.cat(centres)
-        for name in self._waiting[0].statistics:
-            if all(name in draws.statistics for draws in self._waiting):
-                parts = [draws.statistics[name].cpu() for draws in self._waiting]
-                tensors[f"statistic {name}"] = torch.cat(parts)
+        tensors = tensors_of(self._waiting)
         content = safetensors.torch.save(tensors)
         sha256 = hashlib.sha256(content).hexdigest()
-        # Named by content, so that a resumed run never overwrites a file that a checkpoint lists.
+        # The name has the digest, so that a resumed run never overwrites what a checkpoint lists.
         name = f"draws-{len(self._state.shards):05d}-{sha256[:8]}.safetensors"
         write_atomically(self._folder / name, content)
         self._state.shards.append({"file": name, "draws": len(tensors["chain"]), "sha256": sha256})
@@ -72,17 +67,17 @@ class PosteriorWriter:
 def describe_posterior(
     problem: Problem, dataset: Dataset, settings: ProblemSettings
 ) -> dict[str, Any]:
-    """All that predicting needs besides the draws."""
-    is_open = settings.likelihood.noise_std == "auto"
-    noise = {"noise_std": problem.likelihood.of_one_target.noise_std} if is_open else {}
-    return dataset.preprocessor.to_dict() | {
+    """Gives all that predicting needs besides the draws."""
+    is_noise_chosen = settings.likelihood.noise_std == "auto"
+    noise = {"noise_std": problem.likelihood.of_one_target.noise_std} if is_noise_chosen else {}
+    return {
+        **dataset.preprocessor.to_dict(),
+        **describe_function(problem.network, problem.likelihood),
         "task": dataset.task,
         "outputs": problem.likelihood.outputs,
-        "likelihood_probe": likelihood_probe(problem.likelihood.unweighted),
         "model": asdict(settings.model),
         "prior": asdict(settings.prior),
         "likelihood": asdict(settings.likelihood) | noise,
-        "parameters": [{"name": s.name, "shape": list(s.shape)} for s in problem.network.slots],
     }
 
 
@@ -116,9 +111,14 @@ class _StoredTokenizer:
 def finish_posterior(
     run_folder: Path, state: StoreState, description: dict[str, Any], draws_made: int
 ) -> None:
+    """Writes `posterior.json`, and removes the shards that it does not list."""
     folder = run_folder / "posterior"
-    own = {"format_version": FORMAT_VERSION, "draws_made": draws_made, "shards": state.shards}
-    write_json(folder / "posterior.json", description | own)
+    about_draws = {
+        "format_version": FORMAT_VERSION,
+        "draws_made": draws_made,
+        "shards": state.shards,
+    }
+    write_json(folder / "posterior.json", description | about_draws)
     listed = {shard["file"] for shard in state.shards}
     for path in folder.glob("draws-*"):
         if path.name not in listed:  # written after the checkpoint that a run resumed from

@@ -14,13 +14,21 @@ from torch import Tensor
 
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Draws
+from bdlrun.posterior_file import draws_of
 from bdlrun.runs.files import read_versioned
 from bdlrun.runs.formats.posteriors import upgraded_description
 
-_BYTES_IN_MEMORY = 128_000_000
+# Draws of up to this size are held in memory. Larger ones are read again for each prediction.
+_BYTES_IN_MEMORY = 512_000_000
 
 
 class StoredDraws:
+    """A `DrawStore` that reads a run's shards, one at a time.
+
+    Attributes:
+        description: The content of `posterior.json`, as today's format has it.
+    """
+
     def __init__(self, run_folder: str | Path) -> None:
         self._folder = Path(run_folder, "posterior").expanduser()
         if not (self._folder / "posterior.json").exists():
@@ -28,40 +36,51 @@ class StoredDraws:
                 f"{run_folder} holds no stored posterior. Name a finished run's folder."
             )
         self.description = upgraded_description(read_versioned(self._folder / "posterior.json"))
+        self._mapped: Draws | None = None
 
     def __len__(self) -> int:
         return sum(shard["draws"] for shard in self.description["shards"])
 
+    @property
+    def fits_in_memory(self) -> bool:
+        size = sum(math.prod(parameter["shape"]) for parameter in self.description["parameters"])
+        return 4 * size * len(self) <= _BYTES_IN_MEMORY
+
     def draws(self) -> Iterator[Draws]:
-        """A file's worth at a time, on the CPU.
+        """Yields a file's worth at a time, on the CPU.
 
         Draws that have `centres`, as Laplace's do, are weights of the network linearised at those.
         """
         return read_shards(self._folder, self.description["shards"])
 
     def in_one_tensor(self) -> Draws:
-        """Chain after chain. A large one is kept in a temporary file, and read as it is used."""
+        """Gives all draws, chain after chain. Too many for memory are mapped from a file."""
+        if self._mapped is not None:
+            return self._mapped
         labels = [
-            pair for each in self.draws() for pair in zip(each.chains, each.indices, strict=True)
+            label
+            for shard in self.draws()
+            for label in zip(shard.chains, shard.indices, strict=True)
         ]
-        places, first = np.argsort(sorted(range(len(labels)), key=labels.__getitem__)), 0
+        places = {label: place for place, label in enumerate(sorted(labels))}
         tensors: dict[str, Tensor] = {}
         for shard in self.draws():
-            own = places[first : (first := first + len(shard.theta))]
+            rows = [places[label] for label in zip(shard.chains, shard.indices, strict=True)]
             for name, values in (("theta", shard.theta), ("centres", shard.centres)):
                 if values is not None:
                     if name not in tensors:
-                        tensors[name] = _room_for(len(labels), values.shape[1])
-                    tensors[name][own] = values
-        chains, indices = map(list, zip(*sorted(labels), strict=True))
-        return Draws(tensors["theta"], chains, indices, tensors.get("centres"))
+                        tensors[name] = self._room_for(len(labels), values.shape[1])
+                    tensors[name][rows] = values
+        chains, indices = map(list, zip(*places, strict=True))
+        draws = Draws(tensors["theta"], chains, indices, tensors.get("centres"))
+        self._mapped = None if self.fits_in_memory else draws
+        return draws
 
-
-def _room_for(*shape: int) -> Tensor:
-    if 4 * math.prod(shape) <= _BYTES_IN_MEMORY:
-        return torch.empty(shape)
-    with TemporaryFile() as file:
-        return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+    def _room_for(self, *shape: int) -> Tensor:
+        if self.fits_in_memory:
+            return torch.empty(shape, dtype=torch.float32)
+        with TemporaryFile() as file:
+            return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
 
 
 def read_shards(folder: Path, shards: list[dict[str, Any]]) -> Iterator[Draws]:
@@ -70,11 +89,4 @@ def read_shards(folder: Path, shards: list[dict[str, Any]]) -> Iterator[Draws]:
         content = path.read_bytes() if path.exists() else b""
         if hashlib.sha256(content).hexdigest() != shard["sha256"]:
             raise UsageError(f"{path} is missing or damaged. Restore it from a backup.")
-        tensors = safetensors.torch.load(content)
-        yield Draws(
-            tensors["theta"],
-            tensors["chain"].tolist(),
-            tensors["index"].tolist(),
-            tensors.get("centre"),
-            {k.partition(" ")[2]: v for k, v in tensors.items() if k.startswith("statistic ")},
-        )
+        yield draws_of(safetensors.torch.load(content))

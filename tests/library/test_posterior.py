@@ -10,7 +10,7 @@ from torch import nn
 
 import bdlrun
 from bdlrun import likelihoods, methods
-from bdlrun.core.network import drawn
+from bdlrun.core.network import flat
 from bdlrun.errors import UsageError
 from bdlrun.runs import stored_draws
 from tests.library.test_sample import LABELS, QUICK, VALUES, X, network
@@ -71,7 +71,7 @@ def test_a_draw_loads_into_the_users_module_and_laplaces_is_linearised():
     torch.testing.assert_close(module(X), plain(X)[2])
 
     posterior = bdlrun.sample(network(), (X, VALUES), LAPLACE)
-    theta, centre = posterior.theta[0, :-1], posterior.networks.centres[0, :-1]
+    theta, centre = posterior.theta[0, :-1], posterior.centres[0, :-1]
 
     def outputs_at(weights):
         nn.utils.vector_to_parameters(weights.double(), module.double().parameters())
@@ -97,8 +97,9 @@ def test_few_draws_at_a_time_give_the_same_and_keep_no_activations(method, monke
         return outputs, torch.autograd.grad(outputs.square().sum(), x)[0], len(hidden)
 
     *at_once, kept = outputs_gradient_and_saved()
-    monkeypatch.setattr(drawn, "_VALUES_AT_ONCE", 200)
-    monkeypatch.setattr(drawn, "_VALUES_KEPT_FOR_BACKWARD", 0)
+    monkeypatch.setitem(flat._VALUES_AT_ONCE, "cpu", 20)
+    monkeypatch.setattr(flat, "_OUTPUTS_AT_ONCE", 150)
+    monkeypatch.setattr(flat, "_VALUES_KEPT_FOR_BACKWARD", 0)
     *in_parts, kept_in_parts = outputs_gradient_and_saved()
     torch.testing.assert_close(in_parts, at_once)
     assert kept > kept_in_parts == 0

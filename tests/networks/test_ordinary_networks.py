@@ -107,7 +107,7 @@ def test_one_output_is_a_binary_classifier(end):
     posterior = api.load(result, module=module)
     (draws,) = posterior.draws()
     nn.utils.vector_to_parameters(draws.theta[0], (plain := mlp(1)).parameters())
-    logits = plain(torch.from_numpy(posterior.input_scaling.apply(X.numpy())))
+    logits = plain(torch.from_numpy(posterior.preprocessor.input_scaling.apply(X.numpy())))
     np.testing.assert_allclose(
         posterior.predict(X).probs[:, 1:], logits.sigmoid().detach(), atol=1e-5
     )
@@ -144,8 +144,10 @@ def test_rows_come_as_given(shape, axis):
     posterior = api.load(result, module=Taking(shape))
     frame = posterior.predict_frame(inputs)
     np.testing.assert_allclose(frame.filter(like="prob_"), result.predictions()["probs"], atol=1e-5)
-    assert posterior.input_scaling.std.size == shape[axis - 1]
-    np.testing.assert_allclose(posterior.input_scaling.apply(inputs).std(0), 1, atol=0.3)
+    assert posterior.preprocessor.input_scaling.std.size == shape[axis - 1]
+    np.testing.assert_allclose(
+        posterior.preprocessor.input_scaling.apply(inputs).std(0), 1, atol=0.3
+    )
 
 
 def test_another_module_that_wants_pictures_is_told_the_key():
@@ -224,4 +226,4 @@ def test_pictures_come_with_channels_first_to_filters_that_would_take_either():
         nn.LazyConv2d(2, 2), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(3)
     )
     result = fit(module, np.random.default_rng(0).normal(size=(len(X), 6, 6, 3)))
-    assert api.load(result).input_shape == (3, 6, 6)
+    assert api.load(result).preprocessor.input_shape == (3, 6, 6)

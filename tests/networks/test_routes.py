@@ -12,7 +12,7 @@ from bdlrun.backends.autograd import Autograd
 from bdlrun.core.network.adoption import own_copy
 from bdlrun.core.network.weights import assign, inferred
 from bdlrun.methods import Gibbs
-from bdlrun.methods.mcmc.gibbs.triton_check import Trial
+from bdlrun.methods.mcmc.gibbs.choice import Trial
 from tests.networks.given import LABELS, Applying, X, fit, mlp, seeded
 from tests.problems import make_problem, random_dataset
 

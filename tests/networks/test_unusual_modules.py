@@ -55,7 +55,9 @@ def test_a_draw_is_loaded_into_the_users_module_with_its_state(form):
     result, module = fit(normalised(form)), normalised(form, seed=0 if form == "own" else 1).eval()
     posterior = api.load(result, module=module)
     module.load_state_dict(posterior.state_dict_of(next(posterior.draws()).theta[0]))
-    probs = module(torch.from_numpy(posterior.input_scaling.apply(X.numpy()))).softmax(1)
+    probs = module(torch.from_numpy(posterior.preprocessor.input_scaling.apply(X.numpy()))).softmax(
+        1
+    )
     np.testing.assert_allclose(result.predictions()["probs"], probs.detach(), atol=1e-5)
     assert torch.linalg.matrix_norm(module[0].weight, 2).item() == pytest.approx(1, abs=1e-4)
 

@@ -10,11 +10,12 @@ import torch
 from scipy.stats import norm
 from torch import nn
 
+from bdlrun.core.network import flat
 from bdlrun.data import load_dataset
 from bdlrun.data.new_rows import batch
 from bdlrun.errors import NonFiniteError, UsageError
 from bdlrun.methods import Gibbs
-from bdlrun.runs import posterior as posterior_module
+from bdlrun.runs import stored_draws
 from bdlrun.runs.posterior import RunPosterior
 from bdlrun.settings import CustomModelSettings, DatasetSettings, PosteriorSettings
 from tests.prediction.runs import fit, own_predictions
@@ -43,9 +44,11 @@ def test_the_interval_holds_its_share_of_the_mixture(houses):
     posterior, row = RunPosterior(houses[0]), np.array([[1000.0, 2, 0, 1, 0]])
     found = posterior.predict_frame(row, interval=0.8).iloc[0]
     theta = torch.cat([draws.theta for draws in posterior.draws()])
-    outputs = posterior.network.outputs(theta, torch.tensor(posterior.input_scaling.apply(row)))
+    outputs = posterior.network.outputs(
+        theta, torch.tensor(posterior.preprocessor.input_scaling.apply(row))
+    )
     means, stds = (part.numpy() for part in posterior.likelihood.mean_and_std(outputs.double()))
-    scaling = posterior.target_scaling
+    scaling = posterior.preprocessor.target_scaling
     for bound, level in ((found.lower, 0.1), (found.upper, 0.9)):
         cdf = norm.cdf(bound, scaling.undo(means), stds * scaling.std).mean()
         assert cdf == pytest.approx(level, abs=1e-6)
@@ -55,8 +58,8 @@ def test_results_do_not_depend_on_batches_or_caching(houses, monkeypatch):
     run, test = houses
     whole = RunPosterior(run).predict_frame(test)
     monkeypatch.setattr(batch, "_MOST_ROWS_IN_A_BATCH", 2)
-    monkeypatch.setattr(posterior_module, "_OUTPUTS_AT_ONCE", 1)
-    monkeypatch.setattr(posterior_module, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(flat, "_OUTPUTS_AT_ONCE", 1)
+    monkeypatch.setattr(stored_draws, "_BYTES_IN_MEMORY", 0)
     pd.testing.assert_frame_equal(RunPosterior(run).predict_frame(test), whole, rtol=1e-5)
 
 
@@ -70,8 +73,8 @@ def test_a_data_frame_keeps_its_index_and_rows_without_values(houses):
     assert found.note["blank"] == "missing area; missing rooms; missing town"
     one = RunPosterior(run).predict_frame(given.iloc[1])
     assert one.prediction.tolist() == [pytest.approx(expected.prediction[1], rel=1e-5)]
-    with pytest.raises(UsageError, match="match by name"):
-        RunPosterior(run).predict(given)
+    by_name = RunPosterior(run).predict(given[:5]).in_target_units()
+    np.testing.assert_allclose(by_name.mean, expected.prediction, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def test_a_data_frame_keeps_its_index_and_rows_without_values(houses):
 )
 def test_rows_that_would_give_no_real_number(houses, rows, error, message):
     posterior = RunPosterior(houses[0])
-    posterior.input_scaling.std[:] = 0.5
+    posterior.preprocessor.input_scaling.std[:] = 0.5
     for predict in (posterior.predict, posterior.predict_frame):
         with pytest.raises(error, match=message):
             predict(rows)

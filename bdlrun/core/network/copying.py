@@ -4,13 +4,16 @@ import copy
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
-def copied(module: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
+def copied(module: Module, dtype: torch.dtype = torch.float32) -> Module:
     """On the CPU and in eval mode.
 
     `deepcopy` alone refuses computed tensors, such as pruned weights, and leaves a patch or a hook
@@ -29,7 +32,8 @@ def copied(module: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
             return
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             kind = dtype if value.is_floating_point() else value.dtype
-            memo[id(value)] = value.detach().to("cpu", kind, copy=True)
+            # A hook may have collected the tensor under vmap, which wraps it.
+            memo[id(value)] = debug_unwrap(value).detach().to("cpu", kind, copy=True)
         elif isinstance(value, dict | list | tuple):
             for item in value.values() if isinstance(value, dict) else value:
                 prepare(item)

@@ -1,202 +1,189 @@
-"""A module seen as a function of one flat parameter vector."""
+"""A module as a function of one flat vector of weights. This is bdlrun's one forward pass."""
 
 import math
 import sys
 import warnings
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.utils.checkpoint import checkpoint
 
-from bdlrun.core.clock import uncounted
+from bdlrun.core.devices import ROUNDING, uncounted
+from bdlrun.core.network import isolation, named_inputs
 from bdlrun.core.network.adoption import is_altered
+from bdlrun.core.network.copying import copied
 from bdlrun.core.network.cost import row_cost
-from bdlrun.core.network.features import CACHING, cached_features
-from bdlrun.core.network.frozen_body import cut_between_layers, cut_in_the_graph
-from bdlrun.core.network.initial_weights import initial_weights
+from bdlrun.core.network.frozen_body import (
+    CACHING,
+    Cut,
+    cached_features,
+    cut_between_layers,
+    cut_in_the_graph,
+)
 from bdlrun.core.network.linearised import by_two_backward_passes, first_order
-from bdlrun.core.network.own_pass import Computation, OwnPass, difference, with_gradient
+from bdlrun.core.network.own_pass import Computation, difference, own_pass, with_gradient
 from bdlrun.core.network.shared_noise import NAME, PRIOR_MEAN, SharedNoise
 from bdlrun.core.network.slots import Slot, slots_of
+from bdlrun.core.network.stages import Stage, in_turn, inputs_can_be_kept
 from bdlrun.core.network.streamed_inputs import Inputs, StreamedInputs
-from bdlrun.core.network.weights import assign, inferred, trial_weights
-from bdlrun.core.precision import ROUNDING
+from bdlrun.core.network.weights import assign, inferred, initial_weights, trial_weights
 from bdlrun.core.randomness import derive
 from bdlrun.core.streams import Stream
 
-# Values in flight in one forward pass. A CPU is fastest when they stay in its cache.
+# One pass holds about this many activations. A CPU is fastest when they stay in its cache.
 _VALUES_AT_ONCE = {"cpu": 4_000_000}
 _VALUES_AT_ONCE_ON_A_GPU = 256_000_000
-# Above this size, one member alone keeps a CPU busy and batching only adds copies.
+# This many members share a pass, unless the rows are so few that more fit.
+_MEMBERS_AT_ONCE = 64
+# With more parameters than this, one member keeps a CPU busy, and batching only adds copies.
 _CPU_BATCHING_LIMIT = 100_000
+# `outputs_in_groups` hands over about this many outputs at a time.
+_OUTPUTS_AT_ONCE = 2_000_000
+# Above this many activations, a backward pass computes them again, and none are kept for it.
+_VALUES_KEPT_FOR_BACKWARD = 100_000_000
+# Rows that are streamed are read in batches of at most this many values.
 _VALUES_IN_A_READ = 4_000_000
-CHECKED_ROWS, _VALUES_IN_A_CHECK = 16, 1_000_000
+# A faster route is checked on this many rows.
+CHECKED_ROWS = 16
+# A check uses fewer rows if their activations would be more than this.
+_VALUES_IN_A_CHECK = 1_000_000
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A part of the network whose output is all that the later parts see."""
+class FlatNetwork(nn.Module):
+    """Computes a module's outputs for a batch of flat weight vectors, `theta[members, size]`.
 
-    module: nn.Module
-    slots: dict[str, Slot]
+    Sampling, scoring and prediction all go through this class. The module's own `forward` is the
+    truth, and each faster way to compute it is used only after it has agreed with that.
 
-
-class FlatNetwork:
-    """Its parameters are those of the module that require a gradient. The others are constants.
-
-    Where a frozen body feeds the inferred part, `features` runs the body, and all else takes those
-    features as its inputs.
+    Attributes:
+        module: The module. Its parameters that require a gradient are inferred, and the others are
+            constants.
+        inferred: Those parameters, and then any shared noise, in the order of theta.
+        slots: Their places in theta.
+        body: The frozen layers that feed the inferred part, if they could be cut off. `features`
+            runs them, and all other methods take those features as their inputs.
+        whole: All that follows the body, as one stage.
+        declined: For each faster route that was tried and is not used, the reason.
+        rows_computed: How many rows have passed through `outputs`, summed over the members.
+        example: The features of a few rows, on which routes are checked.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        example: Tensor,
-        kept: Collection[str] = (),
-        noises: int = 0,
-    ) -> None:
-        """`example` is a batch of inputs, on the device where the network will run.
+    example: Tensor
 
-        Parameters named in `kept` start from their given values. `noises` is how many shared noise
-        scales are appended to theta and the outputs.
+    def __init__(
+        self, module: nn.Module, example: Tensor, kept: Collection[str] = (), noises: int = 0
+    ) -> None:
+        """Takes over the module.
+
+        Args:
+            module: A copy of the user's module, which has been adopted.
+            example: A batch of inputs, on the device where the network will run.
+            kept: The names of the parameters that start from their given values.
+            noises: How many shared noise scales are appended to theta and to the outputs.
         """
-        self.given = torch.cat(
-            [each.detach().flatten().cpu() for each in inferred(module).values()]
-        )
-        self.module, self.device = module.to(example.device).eval(), example.device
-        for layer in self.module.modules() if self.device.type == "cuda" else ():
-            if isinstance(layer, nn.RNNBase) and type(layer).forward.__module__.startswith(
-                "torch."
-            ):
-                layer.training, layer.dropout = True, 0.0  # or cuDNN would not differentiate it
-        self._budget = _VALUES_AT_ONCE.get(self.device.type, _VALUES_AT_ONCE_ON_A_GPU)
-        named = inferred(self.module)
-        self.slots, self.parameters = slots_of(named), list(named.values())
-        self.size, self.kept = len(self.given), kept
-        # Why each faster route that was tried is not used.
+        super().__init__()
+        self.given = torch.cat([p.detach().flatten().cpu() for p in inferred(module).values()])
+        self.kept = kept
+        self.module = module.to(example.device).eval()
+        if example.is_cuda:
+            _let_cudnn_differentiate(module)
+        parameters = inferred(module)
+        self.inferred = nn.ParameterList(parameters.values())
+        self.slots = slots_of(parameters)
+        self.size = len(self.given)
         self.declined: dict[str, str] = {}
-        # By `outputs`, summed over members.
         self.rows_computed = 0
-        self.body: nn.Module | None = None
-        # In one pass. Rows that are streamed take memory of their own.
+        self._has_attention = bool(isolation.attention_layers(module))
         self._most_rows = sys.maxsize
-        self._set_module(_unwrapped(self.module), example)
+
+        self.body: nn.Module | None = None
+        self._set_head(_unwrapped(module), example)
         self._takes_any_weights = True
         try:
             with torch.no_grad():
                 self.own_outputs(self.trial_draws(), self.example[:2])
         except ValueError:  # such as a distribution's check that its scale is positive
             self._takes_any_weights = False
-        if len(named) < len(list(self.module.parameters())):
+        assign(self.inferred, self.given)
+        if len(parameters) < len(list(module.parameters())):
             self._cut_off_body()
         if noises:
-            self._add_noise(SharedNoise(noises).to(self.device))
-        # Whether `functional_call` reaches all its weights. The check itself needs this set.
-        self.swaps_weights = True
+            self._add_noise(SharedNoise(noises).to(example.device))
+        with torch.no_grad():
+            self._outputs_of_a_row = self.head(self.example[:2])[0].numel()
+        # A module may reach a weight in a way that `functional_call` does not replace.
         self.swaps_weights = self.agrees("functional_call", self._one_by_one([self.whole]))
 
-    def _add_noise(self, noise: SharedNoise) -> None:
-        head, count = self.whole.module, len(noise.log_std)
-        self.slots.append(Slot(NAME, noise.log_std.shape, slice(self.size, self.size + count)))
-        self.parameters.append(noise.log_std)
-        self.size, self.given = (
-            self.size + count,
-            torch.cat([self.given, torch.full((count,), PRIOR_MEAN)]),
-        )
-        is_plain = type(head) is nn.Sequential and not is_altered(head)
-        self._set_module(nn.Sequential(*(head if is_plain else [head]), noise), self.example)  # type: ignore[misc]
+    @property
+    def device(self) -> torch.device:
+        return self.inferred[0].device
 
-    def _set_module(self, module: nn.Module, example: Tensor) -> None:
-        self.whole, self.input_shape = self._stage(module), tuple(example.shape[1:])
-        self.row_cost = row_cost(module, example[:2], self.size)
-        self.example = example[
-            : np.clip(_VALUES_IN_A_CHECK // self.row_cost.values, 3, CHECKED_ROWS)
-        ]
+    def initial(self, rng: np.random.Generator) -> Tensor:
+        return initial_weights(self.module, self.slots, self.given, self.kept, rng)
+
+    # Setting the network up.
+
+    def _set_head(self, head: nn.Module, example: Tensor) -> None:
+        self.head = head
+        self.whole = self._stage(head)
+        self.input_shape = tuple(example.shape[1:])
+        self.row_cost = row_cost(head, example[:2], self.size)
+        rows = np.clip(_VALUES_IN_A_CHECK // self.row_cost.values, 3, CHECKED_ROWS)
+        self.register_buffer("example", example[:rows].clone(), persistent=False)
 
     def _stage(self, module: nn.Module) -> Stage:
-        """A tied tensor is listed under each of its names. A reused layer is listed once."""
-        slots = {id(tensor): slot for tensor, slot in zip(self.parameters, self.slots, strict=True)}
-        named = (
-            pair
-            for path, layer in module.named_modules()
-            for pair in layer.named_parameters(path, recurse=False, remove_duplicate=False)
-        )
-        return Stage(module, {name: slots[id(p)] for name, p in named if id(p) in slots})
+        slots_by_id = dict(zip(map(id, self.inferred), self.slots, strict=True))
+        # The model must ask for this layout, because a `view` in another's forward fails on it.
+        return Stage(module, slots_by_id, getattr(self.module, "channels_last", False))
+
+    def _add_noise(self, noise: SharedNoise) -> None:
+        start, self.size = self.size, self.size + len(noise.log_std)
+        self.slots.append(Slot(NAME, noise.log_std.shape, slice(start, self.size)))
+        self.inferred.append(noise.log_std)
+        self.given = torch.cat([self.given, torch.full(noise.log_std.shape, PRIOR_MEAN)])
+        head: Any = self.head
+        layers = list(head) if type(head) is nn.Sequential and not is_altered(head) else [head]
+        self._set_head(nn.Sequential(*layers, noise), self.example)
 
     def _cut_off_body(self) -> None:
+        found: list[Any] = []
+
+        def through_cut(propose: Callable[[nn.Module, Tensor], Cut], theta: Tensor) -> Tensor:
+            body, head = propose(self.head, self.example)
+            with torch.no_grad():
+                found[:] = body, head, body(self.example)
+                # The features of a row may depend neither on the weights nor on the other rows.
+                assign(self.inferred, theta[0])
+                features = torch.cat([body(rows) for rows in self.example.tensor_split([1])])
+            return own_pass(head, self.inferred, theta, features)
+
         for propose in (cut_between_layers, cut_in_the_graph):
-            found: list[Any] = []
-
-            def through_cut(theta: Tensor, propose: Any = propose, found: Any = found) -> Tensor:
-                body, head = propose(self.whole.module, self.example)
-                with torch.no_grad():
-                    found += body, head, body(self.example)
-                    # The features of a row may not depend on the weights, nor on its neighbours.
-                    assign(self.parameters, theta[0])
-                    features = torch.cat([body(part) for part in self.example.tensor_split([1])])
-                return self._own(head, theta, features)
-
-            if self.agrees(CACHING, through_cut):
-                body, head, features = found
+            if self.agrees(CACHING, partial(through_cut, propose)):
                 self._rows_in_body = self.rows_at_once(1)
-                self.body = body
-                self._set_module(head, features)
+                self.body, head, features = found
+                self._set_head(head, features)
                 return
 
-    def features(
-        self,
-        inputs: np.ndarray | Stream,
-        scaled: Callable[[np.ndarray], np.ndarray],
-        is_drawn_anew: bool = False,
-    ) -> Inputs:
-        """What `run` and `outputs` take for these rows, once they are `scaled`."""
+    # Checking faster routes against the module's own pass.
 
-        @torch.no_grad()
-        def convert(rows: np.ndarray) -> Tensor:
-            values = torch.from_numpy(scaled(rows)).to(self.device)
-            if self.body is None:
-                return values
-            return torch.cat([self.body(each) for each in values.split(self._rows_in_body)])
-
-        if isinstance(inputs, Stream):
-            values = max(math.prod(inputs.shape[1:]), math.prod(self.input_shape))
-            self._most_rows = max(1, _VALUES_IN_A_READ // values)
-        if self.body is not None and not is_drawn_anew:
-            cached = cached_features(inputs, convert, self.example[0], self._rows_in_body)
-            if cached is not None:
-                return cached
-            self.declined[CACHING] = (
-                "their features would not fit in the folder for temporary files"
-            )
-            inputs = Stream.of(inputs)
-        if isinstance(inputs, Stream):
-            return StreamedInputs(inputs, convert, self.device)
-        return convert(inputs)
+    def own_outputs(self, theta: Tensor, rows: Any) -> Tensor:
+        """Gives `[members, rows, outputs]` by the module's own pass, which is the truth."""
+        return own_pass(self.head, self.inferred, theta, rows)
 
     def trial_draws(self) -> Tensor:
-        rng, shapes = derive(0, "check"), [slot.shape for slot in self.slots]
-        draws = torch.stack([trial_weights(shapes, s, rng) for s in (0.5, 1, 3)])
+        """Gives the weights of three members, from small to large, on which routes are checked."""
+        rng = derive(0, "check")
+        shapes = [slot.shape for slot in self.slots]
+        draws = torch.stack([trial_weights(shapes, scale, rng) for scale in (0.5, 1, 3)])
         return (draws if self._takes_any_weights else self.given * (1 + draws / 20)).to(self.device)
 
-    def own_outputs(self, theta: Tensor, rows: Tensor) -> Tensor:
-        """By the module's own pass, which is the truth: `[members, rows, outputs]`."""
-        return self._own(self.whole.module, theta, rows)
-
-    def with_weights(self, theta: Tensor) -> nn.Module:
-        """The module itself, with one member's values in its `parameters` until its next use."""
-        assign(self.parameters, theta)
-        return self.whole.module
-
-    def _own(self, module: nn.Module, theta: Tensor, rows: Tensor) -> Tensor:
-        return torch.stack([OwnPass.apply(each, rows, module, self.parameters) for each in theta])
-
     def agrees(self, name: str, outputs: Callable[[Tensor], Tensor]) -> bool:
-        """Whether a way from theta to the outputs for `example` may be used."""
+        """Tells whether a route from theta to the outputs for `example` may be used."""
         truth = with_gradient(lambda theta: self.own_outputs(theta, self.example))
         return self.accepts(name, with_gradient(outputs), truth, self.trial_draws())
 
@@ -209,178 +196,260 @@ class FlatNetwork:
         theta: Tensor,
         rounding: float = ROUNDING["float32"],
     ) -> bool:
+        """Tells whether the route agrees with the truth, and if not, notes why in `declined`."""
         if self.device.type == "meta":  # it has no values to compare
             return True
+        sizes = [slot.shape.numel() for slot in self.slots]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            reason = difference(
-                route, truth, theta, [slot.shape.numel() for slot in self.slots], rounding
-            )
-        assign(self.parameters, self.given)
+            reason = difference(route, truth, theta, sizes, rounding)
+        assign(self.inferred, self.given)
         self.declined.pop(name, None)
-        self.declined |= {name: reason} if reason else {}
+        if reason:
+            self.declined[name] = reason
         return reason is None
 
-    @cached_property
-    def stages(self) -> list[Stage]:
-        """The children of an `nn.Sequential`, if running them in turn is the same; or the whole."""
-        module = self.whole.module
-        if not isinstance(module, nn.Sequential) or not self.swaps_weights:
-            return [self.whole]
-        stages = [self._stage(child) for child in module._modules.values() if child is not None]
-        name, in_turn = (
-            "Running the layers in turn",
-            [s for each in stages for s in each.slots.values()],
-        )
-        if is_altered(module) or type(module).forward is not nn.Sequential.forward:
-            self.declined[name] = "the module has hooks or a forward of its own"
-        elif in_turn != self.slots:
-            self.declined[name] = "they share weights"
-        else:
-            route = self._at_once if self.batches_well else self._one_by_one
-            if self.agrees(name, route(stages)) and self._inputs_can_be_kept(stages):
-                return stages
-        return [self.whole]
+    def _one_by_one(self, stages: Sequence[Stage]) -> Callable[[Tensor], Tensor]:
+        return lambda theta: torch.cat([in_turn(stages, t, self.example) for t in theta.split(1)])
 
-    def _one_by_one(self, stages: list[Stage]) -> Callable[[Tensor], Tensor]:
-        rows = self.example[None]
-        return lambda theta: torch.cat([self._through(stages, t, rows) for t in theta.split(1)])
-
-    def _at_once(self, stages: list[Stage]) -> Callable[[Tensor], Tensor]:
-        """Averages the shared-input and per-member-input paths, so that one check covers both."""
+    def _all_at_once(self, stages: Sequence[Stage]) -> Callable[[Tensor], Tensor]:
+        """Averages the outputs for shared rows and for each member's own, to check both at once."""
 
         def outputs(theta: Tensor) -> Tensor:
-            own = torch.stack([self.example] * len(theta))
-            return (self._through(stages, theta, own[:1]) + self._through(stages, theta, own)) / 2
+            values = torch.stack([self.example] * len(theta))
+            for stage in stages:
+                values = stage(theta, values)
+            return (in_turn(stages, theta, self.example) + values) / 2
 
         return outputs
 
-    @torch.no_grad()
-    def _inputs_can_be_kept(self, stages: list[Stage]) -> bool:
-        """Whether each stage takes one tensor with a row per row, and leaves it as it was."""
-        values, protected = self.example.clone(), []
-        for stage in stages:
-            if not isinstance(values, Tensor) or len(values) != len(self.example):
-                return False
-            if stage.slots:
-                protected.append((values, values._version))
-            values = stage.module(values)
-        return all(tensor._version == version for tensor, version in protected)
-
     @cached_property
-    def is_convolutional(self) -> bool:
-        return any(len(slot.shape) > 2 for slot in self.slots)
+    def can_batch(self) -> bool:
+        """Whether `vmap` can compute several members at once."""
+        return self.swaps_weights and self.agrees("vmap", self._all_at_once([self.whole]))
 
     @cached_property
     def batches_well(self) -> bool:
         """Whether several members are faster at once than one after another."""
-        on_cpu = self.device.type == "cpu"
-        if on_cpu and (self.is_convolutional or self.size > _CPU_BATCHING_LIMIT):
+        is_convolutional = any(len(slot.shape) > 2 for slot in self.slots)
+        if self.device.type == "cpu" and (is_convolutional or self.size > _CPU_BATCHING_LIMIT):
             return False
         return self.can_batch
 
     @cached_property
-    def can_batch(self) -> bool:
-        return self.swaps_weights and self.agrees("vmap", self._at_once([self.whole]))
+    def stages(self) -> list[Stage]:
+        """The children of an `nn.Sequential`, if running them in turn is the same; or the whole."""
+        head, name = self.head, "Running the layers in turn"
+        if not isinstance(head, nn.Sequential) or not self.swaps_weights:
+            return [self.whole]
+        stages = [self._stage(child) for child in head._modules.values() if child is not None]
+        if is_altered(head) or type(head).forward is not nn.Sequential.forward:
+            self.declined[name] = "the module has hooks or a forward of its own"
+        elif [slot for stage in stages for slot in stage.slots.values()] != self.slots:
+            self.declined[name] = "they share weights"
+        else:
+            route = self._all_at_once if self.batches_well else self._one_by_one
+            if self.agrees(name, route(stages)) and inputs_can_be_kept(stages, self.example):
+                return stages
+        return [self.whole]
 
     @cached_property
     def takes_transforms(self) -> bool:
-        """Those of `torch.func` refuse a module that differentiates or has an autograd function."""
+        """Whether `torch.func` can differentiate it, which a module with a gradient inside bars."""
         if not self.swaps_weights:
             return False
         centres = self.trial_draws()[:1]
+        outputs = partial(self.whole.on_shared_rows, rows=self.example[:2])
         try:
-            self.by_forward_mode(1.1 * centres, self.example[:2], centres)
+            first_order(outputs, centres, 1.1 * centres)
         except RuntimeError:
             return False
         return True
 
-    def by_forward_mode(self, theta: Tensor, inputs: Inputs, centres: Tensor) -> Tensor:
-        """The outputs of the network linearised at `centres`."""
-        _ = self.batches_well and self.stages  # checked now, and not under the derivative
-        return first_order(lambda at: self.outputs(at, inputs), centres, theta)
+    # The forward pass.
+
+    def features(
+        self,
+        inputs: np.ndarray | Stream,
+        scaled: Callable[[np.ndarray], np.ndarray],
+        is_drawn_anew: bool = False,
+    ) -> Inputs:
+        """Gives what `run` and `outputs` take for these rows, once they are `scaled`.
+
+        A frozen body's features are computed once, unless the rows are drawn anew for each batch.
+        """
+
+        @torch.no_grad()
+        def convert(rows: np.ndarray) -> Tensor:
+            values = torch.from_numpy(scaled(rows))
+            like = self.inferred[0]
+            return self.through_body(values.to(like if values.is_floating_point() else like.device))
+
+        if isinstance(inputs, Stream):
+            values = max(math.prod(inputs.shape[1:]), math.prod(self.input_shape))
+            self._most_rows = max(1, _VALUES_IN_A_READ // values)
+        if self.body is not None and not is_drawn_anew:
+            cached = cached_features(inputs, convert, self.example[0], self._rows_in_body)
+            if cached is not None:
+                return cached
+            reason = "their features would not fit in the folder for temporary files"
+            self.declined[CACHING] = reason
+            inputs = Stream.of(inputs)
+        if isinstance(inputs, Stream):
+            return StreamedInputs(inputs, convert, self.device)
+        return convert(inputs)
+
+    def through_body(self, rows: Any) -> Any:
+        """Gives the features of a tensor of rows, or of several inputs. It is differentiable."""
+        if (body := self.body) is None:
+            return rows
+        with self._isolated(), isolation.restoring_attributes(body.modules()):
+            if torch.compiler.is_exporting():
+                return body(rows)
+            return torch.cat([body(part) for part in named_inputs.split(rows, self._rows_in_body)])
+
+    def outputs(self, theta: Tensor, inputs: Any, centres: Tensor | None = None) -> Tensor:
+        """Gives `[members, rows, outputs]`, computed in pieces that fit in memory.
+
+        Args:
+            theta: `[members, size]`.
+            inputs: The `features` of rows that all members share.
+            centres: With these, each member computes the network linearised at its own centre.
+        """
+        groups = [outputs for _, outputs in self.outputs_in_groups(theta, inputs, centres)]
+        return groups[0] if len(groups) == 1 else torch.cat(groups)
+
+    def outputs_in_groups(
+        self, theta: Tensor, inputs: Any, centres: Tensor | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yields the `outputs` of a few members at a time, with those members' places in theta."""
+        if torch.compiler.is_exporting() and self.can_batch:
+            # The exported graph is one piece, so that it takes any number of rows.
+            yield slice(None), self._piece(theta, inputs, centres)
+            return
+        rows = named_inputs.row_count(inputs)
+        self.rows_computed += len(theta) * rows
+        piece: Callable[..., Tensor] = self._piece
+        is_large = len(theta) * rows * self.row_cost.values > _VALUES_KEPT_FOR_BACKWARD
+        if is_large and self._can_recompute(inputs, centres):
+            piece = partial(checkpoint, self._piece, use_reentrant=False)
+
+        for group in _slices(len(theta), _OUTPUTS_AT_ONCE // max(1, rows * self._outputs_of_a_row)):
+            outputs = []
+            for members, their_centres in self._batches(theta[group], centres, group, rows):
+                together = len(members) if self.batches_well else 1
+                chunks = named_inputs.split(inputs, self.rows_at_once(together))
+                pieces = [piece(members, chunk, their_centres) for chunk in chunks]
+                outputs.append(torch.cat(pieces, 1))
+            yield group, outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def run(self, stage: Stage, theta: Tensor, inputs: Tensor) -> Tensor:
-        """One stage for all members at once. `inputs` is `[members or 1, rows, ...]`."""
-        if not self.swaps_weights:
-            return self.own_outputs(theta, inputs[0])
-        if stage is self.whole:
-            # One split is one autograd node. Each slice would allocate a full-size gradient.
-            split = theta.split([slot.shape.numel() for slot in self.slots], dim=1)
-            pieces = {slot.name: piece for slot, piece in zip(self.slots, split, strict=True)}
-        else:
-            pieces = {slot.name: theta[:, slot.span] for slot in stage.slots.values()}
-        tensors = {
-            name: pieces[slot.name].view(len(theta), *slot.shape)
-            for name, slot in stage.slots.items()
-        }
-
-        def one_member(parameters: dict[str, Tensor], rows: Tensor) -> Tensor:
-            return functional_call(stage.module, parameters, (rows,), tie_weights=False)
-
-        if len(theta) == 1:
-            alone = {name: tensor.squeeze(0) for name, tensor in tensors.items()}
-            return one_member(alone, self._fast_layout(inputs[0]))[None]
-        if len(inputs) == 1:
-            if not tensors:
-                return stage.module(inputs[0])[None]
-            if _is_plain_linear(stage):
-                # One wide product. vmap would make a narrow one for each member, far slower.
-                weight, bias = (tensor.flatten(0, 1) for tensor in tensors.values())
-                units = nn.functional.linear(inputs[0], weight, bias)
-                return units.unflatten(-1, (len(theta), -1)).movedim(-2, 0)
-            return vmap(one_member, in_dims=(0, None))(tensors, inputs[0])
-        return vmap(one_member)(tensors, inputs)
-
-    def _fast_layout(self, inputs: Tensor) -> Tensor:
-        # Asked for by the model, because `view` in another's forward would fail on it.
-        if inputs.is_cpu and inputs.ndim == 4 and getattr(self.module, "channels_last", False):
-            return inputs.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-        return inputs
+        """Runs one stage for all members at once. `inputs` is `[members or 1, rows, ...]`."""
+        return stage(theta, inputs) if self.swaps_weights else self.own_outputs(theta, inputs[0])
 
     def rows_at_once(self, members: int) -> int:
-        budget = self._budget
-        hidden = self.row_cost.values - math.prod(self.input_shape)
-        fewest = min(32, 8 * budget // max(hidden, 1) + 1)
-        return min(self._most_rows, max(fewest, budget // (members * max(hidden, 1))))
+        """Gives the number of rows in one pass of so many members."""
+        budget = self._budget()
+        activations = max(1, self.row_cost.values - math.prod(self.input_shape))
+        # A pass of very few rows is slow for each, so it may go some way over the budget.
+        fewest = min(32, 8 * budget // activations + 1)
+        return min(self._most_rows, max(fewest, budget // (members * activations)))
 
-    def outputs(self, theta: Tensor, inputs: Inputs, centres: Tensor | None = None) -> Tensor:
-        """`[members, rows, outputs]` for shared inputs, in pieces that fit in memory.
+    def _budget(self) -> int:
+        return _VALUES_AT_ONCE.get(self.device.type, _VALUES_AT_ONCE_ON_A_GPU)
 
-        With `centres`, they are those of the network linearised at these.
+    def _batches(
+        self, theta: Tensor, centres: Tensor | None, group: slice, rows: int
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yields the members of a group that are computed together, with their centres."""
+        sizes: Any = 1
+        if centres is not None and not self.takes_transforms:
+            sizes = centres[group].unique_consecutive(return_counts=True, dim=0)[1].tolist()
+        elif self.batches_well:
+            sizes = max(_MEMBERS_AT_ONCE, self._budget() // max(1, rows * self.row_cost.values))
+        if centres is None:
+            return ((members, None) for members in theta.split(sizes))
+        return zip(theta.split(sizes), centres[group].split(sizes), strict=True)
+
+    def _piece(self, theta: Tensor, rows: Any, centres: Tensor | None) -> Tensor:
+        """Gives the outputs of one batch of members for one chunk of rows."""
+        with self._isolated():
+            if centres is not None and not self.takes_transforms:
+                at_centre = self.copy_with(centres[0])
+                offsets = theta - centres
+                return by_two_backward_passes(at_centre.head, at_centre.inferred, offsets, rows)
+            if not self.swaps_weights:
+                if theta.requires_grad or not _are_traced(rows):
+                    return self.own_outputs(theta, rows)
+                # The weights must stay in place until the gradient in the rows has been taken.
+                return self.copy_with(theta[0]).requires_grad_(False).head(rows)[None]
+            stages = self.stages if len(theta) > 1 and self.batches_well else [self.whole]
+            outputs = partial(in_turn, stages, rows=rows)
+            return outputs(theta) if centres is None else first_order(outputs, centres, theta)
+
+    def _can_recompute(self, inputs: Any, centres: Tensor | None) -> bool:
+        """Tells whether a gradient in the inputs is wanted, by a route that can be repeated."""
+        is_functional = self.swaps_weights if centres is None else self.takes_transforms
+        return (
+            is_functional
+            and named_inputs.require_grad(inputs)
+            and not named_inputs.are_transformed(inputs)
+        )
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        attention = isolation.PlainAttention() if self._has_attention else nullcontext()
+        with isolation.ONE_PASS_AT_A_TIME, attention:
+            yield
+
+    # Handing weights and copies over.
+
+    def with_weights(self, theta: Tensor) -> nn.Module:
+        """Gives the head itself, with one member's values in `inferred` until its next use."""
+        assign(self.inferred, theta)
+        return self.head
+
+    def copy_with(self, theta: Tensor) -> "FlatNetwork":
+        """Gives a copy that holds these weights, in their precision and on their device."""
+        with isolation.ONE_PASS_AT_A_TIME:
+            network = copied(self, theta.dtype).to(theta.device)
+        assign(network.inferred.requires_grad_(), theta)
+        return network
+
+    def for_prediction(self, is_linearised: bool, dtype: torch.dtype) -> "FlatNetwork":
+        """Gives a copy without trainable weights, whose routes have all been checked.
+
+        It can then be moved and converted, and be called in any gradient mode.
         """
-        if centres is not None:
-            return self._linearised(theta, inputs, centres)
-        self.rows_computed += len(theta) * len(inputs)
-        groups = []
-        for group in theta.split(64 if self.batches_well else 1):
-            stages = self.stages if len(group) > 1 else [self.whole]
-            chunks = inputs.split(self.rows_at_once(len(group)))
-            groups.append(torch.cat([self._through(stages, group, c[None]) for c in chunks], 1))
-        return torch.cat(groups)
+        # Reading each of these makes its check, and keeps the answer.
+        _ = self.can_batch, self.batches_well and self.stages
+        _ = is_linearised and self.takes_transforms
+        network = copied(self, dtype).to(self.device).requires_grad_(False)
+        network._most_rows = sys.maxsize
+        network.example.zero_()  # a pickled posterior must not give training rows away
+        return network
 
-    def _linearised(self, theta: Tensor, inputs: Inputs, centres: Tensor) -> Tensor:
-        if self.takes_transforms:
-            return self.by_forward_mode(theta, inputs, centres)
-        self.rows_computed += len(theta) * len(inputs)
-        distinct, counts = centres.unique_consecutive(return_counts=True, dim=0)
-        groups = []
-        for centre, draws in zip(distinct, theta.split(counts.tolist()), strict=True):
-            module, chunks = self.with_weights(centre), inputs.split(self.rows_at_once(1))
-            parts = [
-                by_two_backward_passes(module, self.parameters, draws - centre, rows)
-                for rows in chunks
-            ]
-            groups.append(torch.cat(parts, 1).detach())
-        return torch.cat(groups)
 
-    def _through(self, stages: list[Stage], theta: Tensor, values: Tensor) -> Tensor:
-        for stage in stages:
-            values = self.run(stage, theta, values)
-        return values
+def _are_traced(rows: Any) -> bool:
+    """Tells whether autograd, `torch.func` or `torch.export` is following these rows."""
+    return (
+        named_inputs.require_grad(rows)
+        or named_inputs.are_transformed(rows)
+        or torch.compiler.is_exporting()
+    )
 
-    def initial(self, rng: np.random.Generator) -> Tensor:
-        return initial_weights(self.module, self.slots, self.given, self.kept, rng)
+
+def _slices(length: int, size: int) -> list[slice]:
+    size = max(1, size)
+    return [slice(start, start + size) for start in range(0, length, size)]
+
+
+def _let_cudnn_differentiate(module: nn.Module) -> None:
+    """cuDNN differentiates a recurrent layer only in training mode, so it loses its dropout."""
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase) and type(layer).forward.__module__.startswith("torch."):
+            layer.training = True
+            layer.dropout = 0.0
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -389,12 +458,3 @@ def _unwrapped(module: nn.Module) -> nn.Module:
         return module
     is_plain = type(module).forward is nn.DataParallel.forward and not is_altered(module)
     return _unwrapped(module.module) if is_plain else nn.Sequential(module)
-
-
-def _is_plain_linear(stage: Stage) -> bool:
-    layer = stage.module
-    return (
-        type(layer) is nn.Linear
-        and list(stage.slots) == ["weight", "bias"]
-        and not is_altered(layer)
-    )

@@ -1,7 +1,7 @@
 """The network linearised in its parameters: f(x, centre) + J(x) (theta - centre)."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.func import jvp
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from bdlrun.core.network.named_inputs import require_grad
+
 
 def first_order(function: Callable[[Tensor], Tensor], centre: Tensor, theta: Tensor) -> Tensor:
-    """The function's expansion around `centre`, at `theta`, by forward-mode differentiation."""
+    """Expands the function around `centre` and evaluates it at `theta`, in forward mode."""
     with plain_kernels(), warnings.catch_warnings():
         # Torch's forward mode loads its rules by TorchScript.
         warnings.filterwarnings("ignore", ".*torch.jit.script")
@@ -21,44 +23,45 @@ def first_order(function: Callable[[Tensor], Tensor], centre: Tensor, theta: Ten
 
 
 def by_two_backward_passes(
-    module: nn.Module, parameters: Sequence[Tensor], offsets: Tensor, rows: Tensor
+    module: nn.Module, parameters: Iterable[Tensor], offsets: Tensor, rows: Any
 ) -> Tensor:
-    """The same around the module's own `parameters`, for modules that forward mode refuses.
+    """Does the same around the module's own `parameters`, for modules that forward mode refuses.
 
-    J'u is linear in u, so the gradient of v'J'u in u is Jv.
+    J'u is linear in u, so the gradient of v'J'u in u is Jv, for each v among the `offsets`.
     """
+    keeps_graph = torch.is_grad_enabled() and require_grad(rows)
     with torch.enable_grad(), plain_kernels():
         outputs = module(rows)
         u = torch.zeros_like(outputs, requires_grad=True)
-        pulled = torch.cat(
-            [each.flatten() for each in slopes((u * outputs).sum(), parameters, True)]
-        )
+        gradients = slopes((u * outputs).sum(), parameters, keeps_graph=True)
+        pulled_back = torch.cat([gradient.flatten() for gradient in gradients])
         changes = [
-            torch.autograd.grad(pulled @ v, u, retain_graph=True, create_graph=rows.requires_grad)[
-                0
-            ]
+            torch.autograd.grad(pulled_back @ v, u, retain_graph=True, create_graph=keeps_graph)[0]
             for v in offsets
         ]
-    return outputs + torch.stack(changes)
+    return (outputs if keeps_graph else outputs.detach()) + torch.stack(changes)
 
 
-def slopes(value: Tensor, parameters: Sequence[Tensor], keeps_graph: bool = False) -> list[Tensor]:
-    found = torch.autograd.grad(
-        value, parameters, retain_graph=True, create_graph=keeps_graph, materialize_grads=True
+def slopes(value: Tensor, parameters: Iterable[Tensor], keeps_graph: bool = False) -> list[Tensor]:
+    """Gives the value's gradient in each parameter, as a dense tensor even where it is zero."""
+    if callable(parameters) and not isinstance(parameters, nn.Module):
+        parameters = [tensor for tensor in parameters() if tensor.requires_grad]
+    gradients = torch.autograd.grad(
+        value, [*parameters], retain_graph=True, create_graph=keeps_graph, materialize_grads=True
     )
-    return [each.to_dense() for each in found]
+    return [gradient.to_dense() for gradient in gradients]
 
 
 @contextmanager
 def plain_kernels() -> Iterator[None]:
-    """The libraries' fused recurrent and attention kernels have no forward derivative."""
+    """Turns off the fused recurrent and attention kernels, which have no forward derivative."""
     libraries: Any = torch.backends.mkldnn, torch.backends.cudnn
-    before = [library.enabled for library in libraries]
+    were_enabled = [library.enabled for library in libraries]
     try:
         for library in libraries:
             library.enabled = False
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
-        for library, was in zip(libraries, before, strict=True):
-            library.enabled = was
+        for library, was_enabled in zip(libraries, were_enabled, strict=True):
+            library.enabled = was_enabled

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 
 from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
@@ -124,6 +125,32 @@ def like_parts(given: Any, parts: Parts, like: Tensor) -> dict[str | int, Tensor
 
 def _widths(parts: Parts) -> list[int]:
     return [math.prod(part.shape) for part in parts]
+
+
+def row_count(inputs: Any) -> int:
+    """Here and below, `inputs` is a tensor, a stream that stands for one, or a dict of tensors."""
+    return len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
+
+
+def split(inputs: Any, rows: int) -> Iterable[Any]:
+    if not isinstance(inputs, dict):
+        return inputs.split(rows)
+    chunks = zip(*(tensor.split(rows) for tensor in inputs.values()), strict=True)
+    return [dict(zip(inputs, chunk, strict=True)) for chunk in chunks]
+
+
+def require_grad(inputs: Any) -> bool:
+    return any(tensor.requires_grad for tensor in _tensors(inputs))
+
+
+def are_transformed(inputs: Any) -> bool:
+    """Tells whether a transform of `torch.func` has wrapped them."""
+    return any(debug_unwrap(tensor) is not tensor for tensor in _tensors(inputs))
+
+
+def _tensors(inputs: Any) -> list[Tensor]:
+    values = inputs.values() if isinstance(inputs, dict) else [inputs]
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def take_apart_for(module: nn.Module, parts: Parts) -> None:

@@ -1,4 +1,4 @@
-"""Which of a module's weights are inferred, and trial values for them."""
+"""Which of a module's weights are inferred, and their starting and trial values."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bdlrun.core.network.differentiating import KeepingGraphs, backward_graph
+from bdlrun.core.network.slots import Slot
 from bdlrun.core.user_code import blamed_on
 from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
@@ -106,6 +107,40 @@ def cut_off_by_no_grad(module: nn.Module, rows: Tensor) -> list[str]:
     return [] if are_unused else names
 
 
+def initial_weights(
+    module: nn.Module,
+    slots: list[Slot],
+    given: Tensor,
+    kept: Collection[str],
+    rng: np.random.Generator,
+) -> Tensor:
+    """Draws truncated normal weights by fan-in, with zero biases. The `kept` ones stay as given."""
+    gain = getattr(module, "init_gain", 1.0)
+    pieces = []
+    for slot in slots:
+        is_matrix = len(slot.shape) > 1
+        # The map from an orthogonal weight's free values holds only for its own diagonal.
+        maps = module.get_submodule(slot.owner).children() if is_matrix else ()
+        if slot.name in kept or any(type(step).__name__ == "_Orthogonal" for step in maps):
+            pieces.append(given[slot.span])
+        elif is_matrix:
+            is_embedding = isinstance(module.get_submodule(slot.owner), nn.Embedding)
+            std = 1.0 if is_embedding else gain / math.sqrt(slot.shape[1:].numel())
+            pieces.append(torch.from_numpy(_truncated_normal(slot.shape.numel(), rng)) * std)
+        elif slot.name.rpartition(".")[2].startswith("bias"):
+            pieces.append(torch.zeros(slot.shape.numel(), device="cpu"))
+        else:
+            pieces.append(given[slot.span])
+    return torch.cat(pieces)
+
+
+def _truncated_normal(size: int, rng: np.random.Generator) -> np.ndarray:
+    values = rng.standard_normal(size, np.float32)
+    while len(outside := np.flatnonzero(np.abs(values) > 2)):
+        values[outside] = rng.standard_normal(len(outside), np.float32)
+    return values
+
+
 def trial_weights(shapes: Iterable[torch.Size], scale: float, rng: np.random.Generator) -> Tensor:
     """A flat vector that owes nothing to the module's own values. At scale 1 little saturates."""
     pieces = [
@@ -117,6 +152,9 @@ def trial_weights(shapes: Iterable[torch.Size], scale: float, rng: np.random.Gen
 
 
 @torch.no_grad()
-def assign(parameters: Collection[Tensor], theta: Tensor) -> None:
-    for tensor, piece in zip(parameters, theta.split([p.numel() for p in parameters]), strict=True):
+def assign(parameters: Iterable[Tensor], theta: Tensor) -> None:
+    """Copies the values of a flat vector into the parameters."""
+    tensors = list(parameters)
+    pieces = theta.split([tensor.numel() for tensor in tensors])
+    for tensor, piece in zip(tensors, pieces, strict=True):
         tensor.copy_(piece.view_as(tensor))

@@ -22,12 +22,15 @@ def scorer_for(
     target_names: tuple[str, ...] = (),
     target_classes: Sequence[Sequence[str]] = (),
 ) -> Scorer:
-    """`target_classes` are the user's own names for the classes of each of several labels."""
+    """Gives the task's scorer.
+
+    `target_classes` are the user's own names for the classes of each of several labels.
+    """
     if not isinstance(likelihood, Several):
         return _SCORERS[likelihood.task](likelihood, scaling, class_names)
     classes = target_classes or [class_names] * len(target_names)
     by_target = {
-        name: scorer_for(likelihood.each, scaling.of_column(index), tuple(classes[index]))
+        name: scorer_for(likelihood.of_one_target, scaling.of_column(index), tuple(classes[index]))
         for index, name in enumerate(target_names)
     }
     return SeveralScorer(likelihood, scaling, class_names, by_target)

@@ -10,15 +10,22 @@ from bdlrun.likelihoods.base import ClassLikelihood
 from bdlrun.metrics import classification
 from bdlrun.metrics.predictions import ClassPredictions
 from bdlrun.metrics.predictive import predict
-from bdlrun.metrics.scorer import Arrays, Metrics, OutputsOf, Scorer
-from bdlrun.settings import EvaluationSettings
+from bdlrun.metrics.scorer import (
+    UNCERTAINTY_COLUMNS,
+    Arrays,
+    Metrics,
+    OutputsOf,
+    Scorer,
+    ScoreSettings,
+)
 
 
 class ClassScorer(Scorer):
     likelihood: ClassLikelihood
     values_name = "probs"
     distance = "total_variation"
-    tolerance, compared_rows = 0.005, 5000
+    tolerance = 0.005
+    compared_rows = 5000
     uncertainty_names = "entropy", "data_entropy", "mutual_information"
 
     def terms(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
@@ -36,7 +43,7 @@ class ClassScorer(Scorer):
         return ClassPredictions(values)
 
     def against_targets(
-        self, predictions: ClassPredictions, targets: np.ndarray, settings: EvaluationSettings
+        self, predictions: ClassPredictions, targets: np.ndarray, settings: ScoreSettings
     ) -> Metrics:
         probs, rows = predictions.probs, len(targets)
         hits = int(classification.correct(probs, targets).sum())
@@ -69,34 +76,22 @@ class ClassScorer(Scorer):
 
     def quality(self, values: np.ndarray, targets: np.ndarray) -> tuple[Metrics, bool]:
         accuracy = float(classification.correct(values, targets).mean())
-        return {"reference_accuracy": accuracy}, accuracy > np.bincount(targets).max() / len(
-            targets
-        )
+        of_the_largest_class = np.bincount(targets).max() / len(targets)
+        return {"reference_accuracy": accuracy}, accuracy > of_the_largest_class
 
     def arrays(self, predictions: ClassPredictions) -> Arrays:
         return {"probs": predictions.probs}
 
-    def columns(self, rows: Tensor, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
-        found = predict(self, outputs_of(rows), len(rows), draws)
-        probs = dict(zip(self.class_names, found.values.T, strict=True))
+    def columns(self, rows: Any, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
+        predictions = predict(self, outputs_of(rows), len(rows), draws)
+        by_class = zip(self.class_names, predictions.values.T, strict=True)
         return {
-            "prediction": np.array(self.class_names, object)[found.values.argmax(1)],
-            **{f"prob_{name}": column for name, column in probs.items()},
-            "uncertainty": found.uncertainty,
-            "data_uncertainty": np.asarray(found.data_uncertainty),
-            "model_uncertainty": np.asarray(found.model_uncertainty),
+            "prediction": np.array(self.class_names, object)[predictions.values.argmax(1)],
+            **{f"prob_{name}": probs for name, probs in by_class},
+            **{name: getattr(predictions, name) for name in UNCERTAINTY_COLUMNS},
         }
 
     def unit_of(self, column: str) -> str | None:
         if column.startswith("prob_"):
             return "probability"
-        return (
-            "nats" if column in ("uncertainty", "data_uncertainty", "model_uncertainty") else None
-        )
-
-    def traced(self, outputs: Tensor) -> Tensor:
-        """As logarithms, probabilities near 1 still differ in float32."""
-        return self.likelihood.logits(outputs.double()).log_softmax(-1)
-
-    def diagnosed(self, traces: np.ndarray) -> np.ndarray:
-        return np.exp(traces).mean((0, 1)).argmax(1)
+        return "nats" if column in UNCERTAINTY_COLUMNS else None

@@ -11,13 +11,23 @@ from torch import Tensor
 from bdlrun.core.large_arrays import OnDisk, by_rows
 from bdlrun.core.randomness import derive
 from bdlrun.likelihoods.base import ValueLikelihood
+from bdlrun.likelihoods.predictive import PredictiveMixture
 from bdlrun.metrics import mixtures, regression
 from bdlrun.metrics.predictions import ValuePredictions
-from bdlrun.metrics.scorer import Arrays, Metrics, OutputsOf, Scorer
-from bdlrun.settings import EvaluationSettings
+from bdlrun.metrics.scorer import (
+    UNCERTAINTY_COLUMNS,
+    Arrays,
+    Metrics,
+    OutputsOf,
+    Scorer,
+    ScoreSettings,
+)
 
+# Each row's predictive distribution is given by this many samples.
 PREDICTIVE_SAMPLES = 1000
+# Samples from fewer draws than this do not stand for a run that made more.
 _FEWEST_COMPONENTS = 100
+# `columns` takes so many rows at a time that all their draws have about this many outputs.
 _OUTPUTS_AT_ONCE = 2_000_000
 
 
@@ -25,24 +35,23 @@ class ValueScorer(Scorer):
     likelihood: ValueLikelihood
     values_name = "samples"
     distance = "w1"
-    tolerance, compared_rows = 0.03, 500
+    tolerance = 0.03
+    compared_rows = 500
     uncertainty_names = "variance", "data_variance", "model_variance"
 
     def terms(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
         parameters = self.likelihood.parameters(outputs)
-        each = self.likelihood.from_parameters(parameters)
-        terms = {"mean": each.mean, "square": each.mean.square(), "variance": each.variance}
+        by_draw = self.likelihood.from_parameters(parameters)
+        mean = by_draw.mean
+        terms = {"mean": mean, "square": mean.square(), "variance": by_draw.variance}
         if targets is not None:
-            targets = targets.to(outputs.device)
-            terms["log_density"] = self.likelihood.log_prob(outputs, targets)
+            terms["log_density"] = self.likelihood.log_prob(outputs, targets.to(outputs.device))
         if targets is not None and self.likelihood.has_cdf:
-            # A count takes up a stretch of the distribution function, from the count below it.
-            ends = (
-                {"cdf": targets, "cdf_below": targets - 1}
-                if self.likelihood.is_discrete
-                else {"cdf": targets}
-            )
-            for name, values in ends.items():
+            points = {"cdf": targets}
+            if self.likelihood.is_discrete:
+                # A count takes up a stretch of the distribution function, from the count below it.
+                points["cdf_below"] = targets - 1
+            for name, values in points.items():
                 cdf = self.likelihood.cdf(parameters.cpu().numpy(), values.cpu().numpy())
                 terms[name] = torch.from_numpy(cdf)
         return terms | {"components": parameters.transpose(0, 1)}
@@ -56,22 +65,24 @@ class ValueScorer(Scorer):
 
         def sample(block: slice) -> np.ndarray:
             places = (np.arange(PREDICTIVE_SAMPLES) * count + offsets[block]) // PREDICTIVE_SAMPLES
-            own = components.of_rows(block).swapaxes(0, 1)
-            return self.likelihood.sample(own[:, places, np.c_[: len(places)]], rng)
+            parameters = components.of_rows(block).swapaxes(0, 1)
+            return self.likelihood.sample(parameters[:, places, np.c_[: len(places)]], rng)
+
+        def table(block: slice) -> np.ndarray:
+            parameters = components.of_rows(block)
+            # Samples of their own place the knots, so that the same draws give the same table.
+            places = np.arange(PREDICTIVE_SAMPLES) * count // PREDICTIVE_SAMPLES
+            by_row = parameters[places].transpose(2, 1, 0)
+            knots = np.stack([self.likelihood.sample(row, derive(0, "knots")) for row in by_row])
+            cdf = partial(self._mixture_cdf, parameters.transpose(1, 2, 0))
+            return mixtures.tabulated(cdf, knots, self.likelihood.is_discrete)
 
         is_sampled = components.are_wanted or "cdf" not in means
         samples = by_rows(rows, sample, components.folder) if is_sampled else np.zeros((rows, 1))
-
-        def table(block: slice) -> np.ndarray:
-            own = components.of_rows(block)
-            # Samples of their own place the knots, so that the same draws give the same table.
-            places = np.arange(PREDICTIVE_SAMPLES) * count // PREDICTIVE_SAMPLES
-            by_row = own[places].transpose(2, 1, 0)
-            knots = np.stack([self.likelihood.sample(row, derive(0, "knots")) for row in by_row])
-            cdf = partial(self._mixture_cdf, own.transpose(1, 2, 0))
-            return mixtures.tabulated(cdf, knots, self.likelihood.is_discrete)
-
-        has_tables = is_sampled and self.likelihood.has_cdf and not self.by_samples
+        has_tables = is_sampled and self.likelihood.has_cdf
+        cdf = means.get("cdf")
+        if "cdf_below" in means:
+            cdf = np.clip(0.5, means["cdf_below"], cdf)
         return ValuePredictions(
             mean=means["mean"],
             uncertainty=means["variance"] + np.maximum(means["square"] - means["mean"] ** 2, 0),
@@ -79,21 +90,19 @@ class ValueScorer(Scorer):
             samples_suffice=is_sampled and count >= min(draws, _FEWEST_COMPONENTS),
             data_uncertainty=means["variance"],
             log_density=means.get("log_density"),
-            cdf=np.clip(0.5, means["cdf_below"], means["cdf"])
-            if "cdf_below" in means
-            else means.get("cdf"),
+            cdf=cdf,
             scaling=self.scaling,
             tabulate=partial(by_rows, rows, table, components.folder) if has_tables else None,
         )
 
     def _mixture_cdf(self, parameters: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """For `parameters[numbers, rows, draws]` at `points[rows, knots]`."""
-        found = np.empty(points.shape)
-        for row, own in enumerate(points):
-            distinct, places = np.unique(own, return_inverse=True)  # counts have few
-            each = self.likelihood.cdf(parameters[:, row, None].copy(), distinct[:, None])
-            found[row] = each.mean(1)[places]
-        return found
+        """Evaluates the mixtures of `parameters[numbers, rows, draws]` at `points[rows, knots]`."""
+        cdf = np.empty(points.shape)
+        for row, row_points in enumerate(points):
+            distinct, places = np.unique(row_points, return_inverse=True)  # counts have few
+            by_draw = self.likelihood.cdf(parameters[:, row, None].copy(), distinct[:, None])
+            cdf[row] = by_draw.mean(1)[places]
+        return cdf
 
     def from_values(self, values: np.ndarray) -> ValuePredictions:
         return ValuePredictions.from_samples(self.standardised(values).astype(float))
@@ -102,10 +111,10 @@ class ValueScorer(Scorer):
         return self.scaling.apply(values)
 
     def against_targets(
-        self, predictions: ValuePredictions, targets: np.ndarray, settings: EvaluationSettings
+        self, predictions: ValuePredictions, targets: np.ndarray, settings: ScoreSettings
     ) -> Metrics:
-        """In the target's own units."""
-        unit, standard = float(self.scaling.std), (targets - self.scaling.mean) / self.scaling.std
+        unit = float(self.scaling.std)
+        standard = self.scaling.apply(targets, np.float64)
         metrics = {"rmse": unit * regression.rmse(predictions.mean, standard)}
         if predictions.log_density is not None:
             metrics["nll"] = float(np.log(unit) - predictions.log_density.mean())
@@ -143,47 +152,35 @@ class ValueScorer(Scorer):
             ),
         }
 
-    def columns(self, rows: Tensor, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
+    def columns(self, rows: Any, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
         # A quantile needs all the draws of a row at once, so it is the rows that are divided.
         parts = [
-            self.summary(torch.cat([outputs.cpu() for outputs in outputs_of(some)]), interval)
-            for some in rows.split(max(1, _OUTPUTS_AT_ONCE // draws))
+            self.summary(torch.cat([outputs.cpu() for outputs in outputs_of(chunk)]), interval)
+            for chunk in rows.split(max(1, _OUTPUTS_AT_ONCE // draws))
         ]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def summary(self, outputs: Tensor, interval: float) -> Arrays:
-        """The mixture over these draws, in the target's units."""
-        by_row, scaling = outputs.double().transpose(0, 1).contiguous(), self.scaling
-        each, parameters = self.likelihood.distribution(by_row), self.likelihood.parameters(by_row)
-        means = each.mean.contiguous().numpy()
-        noise, spread = (
-            each.variance.numpy().mean(1) * scaling.std**2,
-            means.var(1) * scaling.std**2,
-        )
-        lower, upper = (
-            scaling.undo(self.likelihood.mixture_quantile(parameters.numpy(), level))
-            for level in ((1 - interval) / 2, (1 + interval) / 2)
-        )
+        """Describes the mixture over these draws, in the target's unit."""
+        scaling = self.scaling
+        mixture = PredictiveMixture(self.likelihood, outputs.double(), scaling.mean, scaling.std)
+        variance = mixture.variance.numpy()
         return {
-            "prediction": scaling.undo(means.mean(1)),
-            "std": np.sqrt(noise + spread),
-            "lower": lower,
-            "upper": upper,
-            "uncertainty": noise + spread,
-            "data_uncertainty": noise,
-            "model_uncertainty": spread,
+            "prediction": mixture.mean.numpy(),
+            "std": np.sqrt(variance),
+            "lower": mixture.solve_quantile((1 - interval) / 2),
+            "upper": mixture.solve_quantile((1 + interval) / 2),
+            "uncertainty": variance,
+            "data_uncertainty": mixture.data_variance.numpy(),
+            "model_uncertainty": mixture.model_variance.numpy(),
         }
 
     def unit_of(self, column: str) -> str | None:
         if column in ("prediction", "std", "lower", "upper"):
             return "the target's unit"
-        is_variance = column in ("uncertainty", "data_uncertainty", "model_uncertainty")
-        return "the target's unit, squared" if is_variance else None
-
-    def diagnosed(self, traces: np.ndarray) -> np.ndarray:
-        return np.zeros(traces.shape[2], int)
+        return "the target's unit, squared" if column in UNCERTAINTY_COLUMNS else None
 
 
 def _are_tables(values: np.ndarray) -> bool:
-    """As against samples, which are `[rows, samples]`."""
+    """Tells tables of distribution functions from samples, which are `[rows, samples]`."""
     return len(values.shape) == 3

@@ -1,0 +1,106 @@
+"""The quantities whose R-hat and ESS are taken, for `sample`, for a run and for its export.
+
+Weights are not identifiable, so chains are compared by the mean log-likelihood of some training
+rows, and by their predictions for a few rows.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.core.network.streamed_inputs import Inputs, subset_of
+from bdlrun.likelihoods.base import Likelihood, Several
+from bdlrun.metrics.diagnostics import chain_diagnostics
+from bdlrun.problem import Problem
+
+# A trace keeps at most this many draws of each chain.
+TRACE_LENGTH = 1024
+# The predictions for at most this many rows are traced.
+_PREDICTED_ROWS = 64
+# A network with many outputs has fewer rows traced, so that a draw adds about this many values.
+_PREDICTED_VALUES = 1024
+# The log-likelihood is the mean over at most this many training rows.
+_LIKELIHOOD_ROWS = 2000
+# The log-likelihood is computed for so many draws at a time that they have about this many outputs.
+_OUTPUTS_AT_ONCE = 2_000_000
+
+
+class Tracer:
+    """Computes what is traced of each draw. The names of its traces are stored in checkpoints."""
+
+    def __init__(self, problem: Problem, inputs: Inputs, most_rows: int = _PREDICTED_ROWS) -> None:
+        """The predictions are traced for some of the `inputs`."""
+        self._problem = problem
+        predicted = predicted_rows(len(inputs), problem.likelihood, most_rows)
+        self._predicted_inputs = subset_of(inputs, predicted)
+        fitted = likelihood_rows(problem.rows)
+        self._inputs = subset_of(problem.inputs, fitted)
+        self._targets = problem.targets[fitted]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of one draw's value in each trace."""
+        likelihood = self._problem.likelihood
+        outputs = torch.zeros(len(self._predicted_inputs), likelihood.outputs)
+        return {"log_likelihood": (), "probes": traced(likelihood, outputs).shape}
+
+    def values(self, theta: Tensor) -> dict[str, Tensor]:
+        """Gives each trace's values for these draws, on the CPU."""
+        problem, rows = self._problem, len(self._inputs)
+        log_likelihoods, probes = [], []
+        for draws in theta.split(max(1, _OUTPUTS_AT_ONCE // (rows * problem.likelihood.outputs))):
+            draws = draws.to(problem.device)
+            total = problem.log_likelihood(draws, self._inputs, self._targets, counted=False)
+            log_likelihoods.append((total / rows).cpu())
+            outputs = problem.network.outputs(draws, self._predicted_inputs)
+            probes.append(traced(problem.likelihood, outputs.cpu()))
+        return {"log_likelihood": torch.cat(log_likelihoods), "probes": torch.cat(probes)}
+
+
+def predicted_rows(rows: int, likelihood: Likelihood, most: int = _PREDICTED_ROWS) -> list[int]:
+    return _evenly_spread(rows, min(most, max(4, _PREDICTED_VALUES // likelihood.outputs)))
+
+
+def likelihood_rows(rows: int) -> list[int]:
+    return _evenly_spread(rows, _LIKELIHOOD_ROWS)
+
+
+def _evenly_spread(rows: int, count: int) -> list[int]:
+    return np.linspace(0, rows - 1, min(rows, count)).round().astype(int).tolist()
+
+
+def traced(likelihood: Likelihood, outputs: Tensor) -> Tensor:
+    """Gives what is kept of `outputs[..., rows, outputs]`. Several targets keep one value each."""
+    likelihood = likelihood.unweighted
+    single: Any = likelihood.of_one_target
+    if isinstance(likelihood, Several):
+        return traced(single, likelihood.by_target(outputs))[..., 0]
+    if single.task == "classification":
+        # As logarithms, probabilities near 1 still differ in float32.
+        return single.logits(outputs.double()).log_softmax(-1)
+    return outputs
+
+
+def diagnosed(likelihood: Likelihood, probes: np.ndarray) -> np.ndarray:
+    """Reduces the `traced` values `[chains, draws, rows, values]` to one for each row and draw.
+
+    That is the predictive mean, or the log-probability of the row's most probable class. Several
+    targets take turns from row to row.
+    """
+    likelihood, rows = likelihood.unweighted, np.arange(probes.shape[2])
+    if isinstance(likelihood, Several):
+        return probes[:, :, rows, rows % probes.shape[3]]
+    if likelihood.task == "classification":
+        return probes[:, :, rows, np.exp(probes).mean((0, 1)).argmax(1)]
+    return likelihood.distribution(torch.from_numpy(probes)).mean.numpy()
+
+
+def diagnostics_of(likelihood: Likelihood, traces: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """Gives R-hat and ESS, from a `Tracer`'s values with `[chains, draws]` in front."""
+    if not traces["log_likelihood"].size:
+        return {}
+    predictions = diagnosed(likelihood, traces["probes"]).transpose(2, 0, 1)
+    return chain_diagnostics(traces["log_likelihood"], predictions)
