@@ -17,8 +17,7 @@ from bdlrun.errors import UsageError
 from bdlrun.experiment import resumption
 from bdlrun.experiment.assembly import assemble
 from bdlrun.methods import Method
-from bdlrun.posterior import Posterior
-from bdlrun.posterior_file import open_posterior
+from bdlrun.posterior import Posterior, open_posterior
 from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.preparation import read_preparation
 from bdlrun.runs.result import Result, has_finished
