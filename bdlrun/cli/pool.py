@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _config(first: Config, options: argparse.Namespace) -> Config:
-    """The first run's settings, less those that are about that run alone."""
+    """Returns the first run's settings, without those that are about that run alone."""
     dataset = asdict(first.dataset)
     for key in ("path", "test_path"):
         if (path := getattr(options, key)) is not None:

@@ -1,4 +1,4 @@
-"""`bdlrun score`."""
+"""`bdlrun score`: judging a finished run, or a file of predictions."""
 
 import argparse
 from pathlib import Path
@@ -13,33 +13,41 @@ from bdlrun.runs.files import write_json
 
 
 def main(arguments: list[str]) -> int:
+    options = _parser().parse_intermixed_args(arguments)
+    path = options.file.expanduser()
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Name a run's folder or a file of predictions.")
+    inputs = (path.resolve(), *path.resolve().glob("*"), options.on and options.on.resolve())
+    if options.out and options.out.resolve() in inputs:
+        raise UsageError(
+            f"--out {options.out} would overwrite what is scored. Choose another name."
+        )
+    metrics = (
+        _on_other_rows(path, options) if options.on else _on_test_rows(path, options.overrides)
+    )
+    if options.out:
+        write_json(options.out, metrics)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bdlrun score",
         description="Judge a finished run, or another tool's predictions, against a reference.",
         epilog="Example: bdlrun score probs.csv dataset=cifar10",
     )
-    parser.add_argument("file", type=Path, help="a run's folder, or CSV, text, .npy or .npz")
-    parser.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="the problem and reference"
-    )
-    parser.add_argument("--out", type=Path, metavar="FILE", help="also write the scores as JSON")
+    add = parser.add_argument
+    add("file", type=Path, help="a run's folder, or CSV, text, .npy or .npz")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="the problem and reference")
+    add("--out", type=Path, metavar="FILE", help="also write the scores as JSON")
     add = parser.add_argument_group("a run's stored posterior on other labelled rows").add_argument
     add("--on", type=Path, metavar="FILE", help="a table, an .npz, or a folder of class folders")
     add_posterior_options(add)
-    options = parser.parse_intermixed_args(arguments)
-    path, overrides = options.file.expanduser(), options.overrides
-    if not path.exists():
-        raise UsageError(f"{path} does not exist. Name a run's folder or a file of predictions.")
-    if options.out and options.out.resolve() in (
-        path.resolve(),
-        *path.resolve().glob("*"),
-        options.on and options.on.resolve(),
-    ):
-        raise UsageError(
-            f"--out {options.out} would overwrite what is scored. Choose another name."
-        )
-    if options.on:
-        return _on_other_rows(path, options)
+    return parser
+
+
+def _on_test_rows(path: Path, overrides: list[str]) -> dict[str, float]:
+    """Prints and returns the scores of the predictions that the run or the file holds."""
     inherited = {}
     if path.is_dir():
         leave = ("method", "precision", "ood", "shifts")
@@ -48,21 +56,19 @@ def main(arguments: list[str]) -> int:
             del inherited["reference"]
     config = compose_config(overrides, inherited)
 
+    # This imports torch, which a mistake in the command need not wait for.
     from bdlrun.experiment.scoring import score
 
     scores, out = score(path, config), console()
-    title = f"{path} on {config.dataset.kind}" + (
-        f", against {scores.reference}" if scores.reference else ""
-    )
-    title = labelled(title, flaw_of(scores.metrics))
+    against = f", against {scores.reference}" if scores.reference else ""
+    title = labelled(f"{path} on {config.dataset.kind}{against}", flaw_of(scores.metrics))
     out.print(make_table(title, score_rows(scores.metrics, scores.reference)))
     print_remarks(out, scores.notes, scores.warnings)
-    if options.out:
-        write_json(options.out, scores.metrics)
-    return 0
+    return scores.metrics
 
 
-def _on_other_rows(run: Path, options: argparse.Namespace) -> int:
+def _on_other_rows(run: Path, options: argparse.Namespace) -> dict[str, float]:
+    """Prints and returns the scores of the run's stored posterior on the rows of `--on`."""
     if options.overrides:
         raise UsageError("With --on, the run brings all its settings. Leave the KEY=VALUE out.")
     from bdlrun.runs.posterior import RunPosterior
@@ -74,6 +80,4 @@ def _on_other_rows(run: Path, options: argparse.Namespace) -> int:
     metrics, out = posterior.score(options.on, **reading), console()
     out.print(make_table(f"{run} on {options.on}", score_rows(metrics, None)))
     print_remarks(out, [], posterior.caveats)
-    if options.out:
-        write_json(options.out, metrics)
-    return 0
+    return metrics

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+# A remark as `run.json` holds it, with the keys `level`, `source`, `code` and `text`.
 Filed = dict[str, str]
 
 
@@ -12,8 +13,10 @@ class Remark(NamedTuple):
 
 
 def filed(level: str, source: str, remarks: Iterable[Remark]) -> list[Filed]:
-    """As `run.json` holds them.
+    """Returns the remarks as `run.json` holds them, without repeats.
 
     The level is `note` or `warning`. The source is `data`, `model`, `reference`, `method` or `run`.
     """
-    return [{"level": level, "source": source, **each._asdict()} for each in dict.fromkeys(remarks)]
+    return [
+        {"level": level, "source": source, **remark._asdict()} for remark in dict.fromkeys(remarks)
+    ]

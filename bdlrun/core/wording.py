@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 
+# This labels the scores of a sampler that was told to keep rejected proposals.
 NOT_VALID = "not a valid sampler"
+# This labels the scores of a run whose warm start ended before it reached the typical set.
 NOT_ARRIVED = "did not arrive"
 
-_SPANS = (("years", 365.25 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
+_SECONDS_BY_UNIT = (("years", 365.25 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
 
 
 def duration(seconds: float) -> str:
-    for unit, length in _SPANS:
+    """Returns a rough length of time, such as "2.5 hours"."""
+    for unit, length in _SECONDS_BY_UNIT:
         if seconds >= 1.5 * length:
             count = seconds / length
             return f"{count:.1f} {unit}" if count < 10 else f"{count:,.0f} {unit}"
@@ -17,12 +20,14 @@ def duration(seconds: float) -> str:
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
+    """Returns the first few items with commas between them, and says how many are left out."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns "1 row" or "2,000 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -32,12 +37,12 @@ def is_valid_sampler(metrics: Mapping[str, float]) -> bool:
 
 
 def has_arrived(metrics: Mapping[str, float]) -> bool:
-    """False only if the run is known to have ended short of the posterior's bulk."""
+    """This is false only if the run is known to have ended short of the typical set."""
     return bool(metrics.get("arrived", 1))
 
 
 def flaw_of(metrics: Mapping[str, float]) -> str | None:
-    """The label that goes with every score of a run whose draws are not from the posterior."""
+    """Returns the label for every score of a run whose draws are not from the posterior."""
     if not is_valid_sampler(metrics):
         return NOT_VALID
     return None if has_arrived(metrics) else NOT_ARRIVED
@@ -48,4 +53,5 @@ def labelled(text: str, label: str | None) -> str:
 
 
 def first_line(error: Exception) -> str:
+    """Returns as much of another library's error as fits into one of our messages."""
     return str(error).strip().partition("\n")[0][:200]

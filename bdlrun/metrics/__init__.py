@@ -1,7 +1,7 @@
 """Scores, distances and diagnostics. They take tensors or arrays, and return numbers.
 
-Class probabilities are `[rows, classes]`. Samples of a quantity are `[rows, samples]`, so those of
-`posterior.predictive(x).sample((n,))` are given transposed.
+Class probabilities are `[rows, classes]`. Samples of a regression are `[rows, samples]`, so those
+of `posterior.predictive(x).sample((n,))` are given transposed.
 """
 
 from bdlrun.metrics.classification import (

@@ -12,23 +12,26 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
-# Quantiles follow narrow peaks, and even steps follow the gaps between them.
-_QUANTILES, _EVEN_STEPS = 64, 56
-# Beyond the samples, in units of their range.
+# This many knots are quantiles of the samples, and so follow narrow peaks.
+_QUANTILES = 64
+# This many are evenly spaced, and so follow the gaps between the peaks.
+_EVEN_STEPS = 56
+# Further knots lie this far beyond the samples on each side, in units of their range.
 _TAILS = np.array([0.1, 0.3, 1, 3])
 # Float32 resolves no smaller probability next to 1.
 _LEAST_PROBABILITY = 1e-7
+# W2 is an integral over the quantiles, which is taken at these normal scores.
 _SCORES_FOR_W2 = torch.linspace(-4, 4, 161, dtype=torch.float64, device="cpu")
 
 
 def tabulated(
     cdf: Callable[[np.ndarray], np.ndarray], samples: np.ndarray, is_discrete: bool = False
 ) -> np.ndarray:
-    """`cdf` takes points `[rows, knots]`. The `samples` only say where to put the knots."""
+    """Returns the tables of a `cdf` that takes `[rows, knots]`. The samples place the knots."""
     ordered = np.sort(samples)
     low, high = ordered[:, :1], ordered[:, -1:]
     reach = (high - low + is_discrete) * _TAILS
-    if is_discrete:  # the first step of a count may be its largest
+    if is_discrete:  # The first step of a count may be its largest.
         reach[:, 0] = 1
     places = np.linspace(0, samples.shape[1] - 1, _QUANTILES + 2)[1:-1].astype(int)
     even = low + (high - low) * np.linspace(0, 1, _EVEN_STEPS)
@@ -38,19 +41,22 @@ def tabulated(
 
 
 def pooled(tables: Sequence[np.ndarray]) -> np.ndarray:
-    """The even mixture, on as many knots as each part has."""
+    """Returns the table of the even mixture, on as many knots as each part has."""
     points = _joint_knots(tables)
     points = points[..., np.linspace(0, points.shape[-1] - 1, tables[0].shape[-1]).astype(int)]
-    return _table(points, torch.stack([_cdf(each, points) for each in tables]).mean(0))
+    return _table(points, torch.stack([_cdf(table, points) for table in tables]).mean(0))
 
 
 def distances(ours: np.ndarray, theirs: np.ndarray, is_discrete: bool = False) -> dict[str, float]:
-    """Means over the rows. W1 is the integral of |F - G|, and total variation half of |f - g|'s."""
+    """Returns W1, W2 and the total variation, as means over the rows.
+
+    W1 is the integral of |F - G|. The total variation is half the integral of |f - g|.
+    """
     points = _joint_knots([ours, theirs])
     gap = _cdf(ours, points) - _cdf(theirs, points)
     edge = torch.zeros_like(gap[..., :1])
     weights = (-_SCORES_FOR_W2.square() / 2).softmax(0)
-    first, second = (_quantiles(each, _SCORES_FOR_W2) for each in (ours, theirs))
+    first, second = (_quantiles(table, _SCORES_FOR_W2) for table in (ours, theirs))
     shift = first.ceil() - second.ceil() if is_discrete else first - second
     by_row = {
         "w1": torch.trapezoid(gap.abs(), points),
@@ -70,7 +76,7 @@ def _table(points: Tensor, probabilities: Tensor) -> np.ndarray:
 
 
 def _joint_knots(tables: Sequence[np.ndarray]) -> Tensor:
-    points = np.concatenate([each[..., 0, :] for each in tables], -1)
+    points = np.concatenate([table[..., 0, :] for table in tables], -1)
     return torch.from_numpy(np.sort(points).astype(float))
 
 
@@ -85,7 +91,8 @@ def _quantiles(table: np.ndarray, at_scores: Tensor) -> Tensor:
 
 
 def _interpolated(x: Tensor, xs: Tensor, ys: Tensor) -> Tensor:
-    """As `numpy.interp`, for each row."""
+    """Does what `numpy.interp` does, for each row."""
     right = torch.searchsorted(xs.contiguous(), x.contiguous()).clamp(1, xs.shape[-1] - 1)
-    (x0, x1), (y0, y1) = ((v.gather(-1, right - 1), v.gather(-1, right)) for v in (xs, ys))
+    x0, x1 = xs.gather(-1, right - 1), xs.gather(-1, right)
+    y0, y1 = ys.gather(-1, right - 1), ys.gather(-1, right)
     return y0.lerp(y1, ((x - x0) / (x1 - x0)).nan_to_num(0).clamp(0, 1))

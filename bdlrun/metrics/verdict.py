@@ -7,6 +7,7 @@ from bdlrun.metrics.scorer import Metrics
 
 
 def convergence_faults(quality: Metrics) -> list[str]:
+    """Returns the first reason, if there is any, to think that a reference has not converged."""
     rhat, ess = quality.get("reference_rhat"), quality.get("reference_ess")
     if quality.get("reference_arrived") == 0:
         return ["it did not arrive at the posterior within its budget"]
@@ -18,22 +19,28 @@ def convergence_faults(quality: Metrics) -> list[str]:
 
 
 def reference_warnings(metrics: Metrics, distance: str) -> list[Remark]:
-    """`metrics` are a run's, with what is known of its reference."""
-    faults, error = convergence_faults(metrics), reference_error(metrics, distance)
-    word, remedy = "floor", "Use reference=checked, which runs until it knows its error."
-    if "reference_error" in metrics:
-        word, remedy = "error", "Raise reference_checked.budget."
-    said = f"its own {word}, {error or 0:.4f} in {distance.replace('_', ' ')},"
+    """Warns if the reference is poor. `metrics` are a run's, with those of its reference."""
+    is_unresolved, is_trusted = distance in bounds(metrics), metrics.get("reference_trusted")
+    error = reference_error(metrics, distance)
+    # Only a reference of several rounds knows its error. Any other has at most a noise floor.
+    knows_error = "reference_error" in metrics
+    in_distance = f"{error or 0:.4f} in {distance.replace('_', ' ')}"
+    its_error = f"its own {'error' if knows_error else 'floor'}, {in_distance},"
+    faults = convergence_faults(metrics)
     if error is not None and error > metrics.get("reference_tolerance", error):
-        faults.insert(0, f"{said} is over the tolerance, {metrics['reference_tolerance']:g}")
-    elif distance in bounds(metrics):
-        if metrics.get("reference_trusted"):
-            return []  # the bound says all that there is to say
-        faults.insert(0, f"{said} is over half of this run's distance")
-    if not faults and metrics.get("reference_trusted") == 0:
+        faults.insert(0, f"{its_error} is over the tolerance, {metrics['reference_tolerance']:g}")
+    elif is_unresolved and is_trusted:
+        return []  # The distance is shown as a bound, which says all that there is to say.
+    elif is_unresolved:
+        faults.insert(0, f"{its_error} is over half of this run's distance")
+    if not faults and is_trusted == 0:
         faults = ["its chains are too short for R-hat"]
-    if faults and "reference_error" in metrics and distance not in bounds(metrics):
-        text = f"The reference resolves this distance, but is not trusted: {' and '.join(faults)}."
-    else:
-        text = f"The reference is too poor to judge by: {' and '.join(faults)}."
-    return [Remark("poor_reference", f"{text} {remedy}")] if faults else []
+    if not faults:
+        return []
+    verdict = "is too poor to judge by"
+    if knows_error and not is_unresolved:
+        verdict = "resolves this distance, but is not trusted"
+    remedy = "Use reference=checked, which runs until it knows its error."
+    if knows_error:
+        remedy = "Raise reference_checked.budget."
+    return [Remark("poor_reference", f"The reference {verdict}: {' and '.join(faults)}. {remedy}")]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """`N.safetensors` holds the state. `N.json`, written after it, holds its checksum."""
+    """`N.safetensors` holds a state. `N.json` is its seal, a checksum that is written after it."""
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoint"
@@ -35,19 +36,14 @@ class Checkpoints:
         self._last_good = number
 
     def exist(self) -> bool:
-        return any(self._path(number, "json").exists() for number in self._numbers())
+        return bool(self._sealed())
 
     def load(self) -> Any | None:
-        """The newest sound state, as plain values, or None if nothing was ever saved."""
-        sealed = [number for number in self._numbers() if self._path(number, "json").exists()]
-        for number in sorted(sealed, reverse=True):
-            try:
-                content = self._path(number, "safetensors").read_bytes()
-                seal = json.loads(self._path(number, "json").read_bytes())
-                expected, version = seal["sha256"], seal["format_version"]
-            except (OSError, ValueError, KeyError, TypeError):
-                content, expected = b"", None
-            if hashlib.sha256(content).hexdigest() == expected:
+        """Returns the newest intact state, as plain values, or None if nothing was ever saved."""
+        sealed = self._sealed()
+        for number in reversed(sealed):
+            if intact := self._read_if_intact(number):
+                content, version = intact
                 self._last_good = number
                 return upgraded_checkpoint(serialise.from_bytes(content, self.folder), version)
             log.warning("The checkpoint %s is damaged and is passed over.", self._path(number, "*"))
@@ -57,6 +53,18 @@ class Checkpoints:
                 "start the run afresh with restart=true."
             )
         return None
+
+    def _read_if_intact(self, number: int) -> tuple[bytes, int] | None:
+        """Returns a checkpoint's content and the version of its format, if the seal matches."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            content = self._path(number, "safetensors").read_bytes()
+            seal = json.loads(self._path(number, "json").read_bytes())
+            if hashlib.sha256(content).hexdigest() == seal["sha256"]:
+                return content, seal["format_version"]
+        return None
+
+    def _sealed(self) -> list[int]:
+        return [number for number in self._numbers() if self._path(number, "json").exists()]
 
     def _numbers(self) -> list[int]:
         return sorted({int(path.stem) for path in self.folder.glob("*") if path.stem.isdigit()})

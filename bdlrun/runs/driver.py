@@ -24,15 +24,22 @@ from bdlrun.runs.store import PosteriorWriter, StoreState
 
 log = logging.getLogger(__name__)
 
+# Before the first draw, the current parameters are scored only after this fraction of the work.
 _FIRST_SNAPSHOT = 0.02
+# Such snapshots are extra work, so they are this many times as far apart as the curve's points.
+_SNAPSHOT_SPACING = 4
+# The user is warned if the rest of a run will take longer than this.
 _LONG_RUN_SECONDS = 3600
+# The pace of a run is measured for this long before it is trusted.
 _SECONDS_TO_KNOW_THE_PACE = 5
 
 
 @dataclass
 class Progress(Tally):
+    """The work done so far, and the scores along the way."""
+
     curve: list[dict[str, float]] = field(default_factory=list)
-    # By the number of a point of the curve: its predictions, for a reference that is yet to come.
+    # While a reference is yet to come, this keeps each point's predictions under its number.
     sketches: dict[str, Tensor] = field(default_factory=dict)
     # The work of each finished run that this one lengthens.
     continued_at: list[int] = field(default_factory=list)
@@ -45,6 +52,8 @@ class Progress(Tally):
 
 @dataclass
 class RunState:
+    """Everything that a checkpoint holds."""
+
     method: Any
     evaluation: Evaluation
     store: StoreState
@@ -52,13 +61,15 @@ class RunState:
 
 
 def window_starts(plan: Plan, lengths: list[int]) -> dict[int, int]:
-    """For each chain length that the run reaches, the first draw of its last such stretch."""
+    """Returns, for each length that the chains reach, where their last stretch of it begins."""
     starts = {length: plan.draws_per_chain - length // plan.thin for length in lengths}
     return {length: start for length, start in starts.items() if 0 <= start < plan.draws_per_chain}
 
 
 @dataclass
 class Driver:
+    """Runs a bound method from a state to its end, and saves that state in the run's folder."""
+
     method: Method[Any]
     evaluator: Evaluator
     folder: Path
@@ -71,29 +82,24 @@ class Driver:
         self._checkpoints = Checkpoints(self.folder)
 
     def fresh_state(self, draws_before: int = 0, stride_before: int = 1) -> RunState:
-        """The arguments describe the shorter run that this one will take over, if any."""
-        plan = self.plan
+        """Returns the first state. The arguments describe a shorter run that it will take over."""
+        plan, progress = self.plan, Progress()
         shape = (plan.chains, plan.draws_per_chain)
         starts = window_starts(plan, self.chain_lengths).values()
-        progress = Progress()
+        starts_to_come = [start for start in starts if start >= draws_before]
+        # A linearised draw is stored together with its centre.
+        draw_size = self.problem.size * (2 if self.method.is_linearised else 1)
         return RunState(
             method=first_state(self.method, progress),
             evaluation=self.evaluator.init(
-                *shape,
-                plan.is_mcmc,
-                [s for s in starts if s >= draws_before],
-                self._checkpoints.folder,
+                *shape, plan.is_mcmc, starts_to_come, self._checkpoints.folder
             ),
-            store=StoreState.fitting(
-                self.max_bytes,
-                self.problem.size * (2 if self.method.is_linearised else 1),
-                *shape,
-                stride_before,
-            ),
+            store=StoreState.fitting(self.max_bytes, draw_size, *shape, stride_before),
             progress=progress,
         )
 
     def resumed_state(self) -> RunState | None:
+        """Returns the state of the last checkpoint, if there is one."""
         saved = self._checkpoints.load()
         if saved is None:
             return None
@@ -102,6 +108,7 @@ class Driver:
         return state
 
     def run(self, state: RunState, assessment: Assessment, show: Callable[[Step], None]) -> None:
+        """Takes the remaining steps. A stopping signal takes effect once the step is saved."""
         progress, store = state.progress, PosteriorWriter(self.folder, state.store)
         saved_at, forecast = time.monotonic(), _Forecast(self.plan, progress)
         signals = DeferredSignals()
@@ -116,7 +123,7 @@ class Driver:
             if step.draws is not None:
                 self._evaluate(state, step.draws, assessment)
                 store.add(step.draws)
-            elif not progress.draws and assessment.is_quick:
+            elif not progress.draws and assessment.is_cheap:
                 self._score_snapshot(state, assessment)
             show(step)
             forecast.update()
@@ -136,25 +143,27 @@ class Driver:
         self.evaluator.add(
             state.evaluation, draws.theta, draws.chains, draws.indices, draws.centres
         )
-        if (
-            not progress.curve
-            or progress.draws >= assessment.curve_growth * progress.curve[-1]["draws"]
-        ):
+        draws_at_last_point = progress.curve[-1]["draws"] if progress.curve else 0
+        if progress.draws >= assessment.curve_growth * draws_at_last_point:
             progress.add_point(state.evaluation, assessment)
 
     def _score_snapshot(self, state: RunState, assessment: Assessment) -> None:
+        """Adds a point for the current parameters to the curve, while there is no draw yet."""
         progress = state.progress
-        # Few points, since scoring them is extra work, and none in the first steps of a long run.
-        last = progress.curve[-1]["passes"] if progress.curve else 0
-        # A climb may take many passes before any of the planned work is done.
+        passes_at_last_point = progress.curve[-1]["passes"] if progress.curve else 0
+        is_due = (
+            progress.passes >= assessment.curve_growth**_SNAPSHOT_SPACING * passes_at_last_point
+        )
+        # A warm start may take many passes before any of the planned work is done.
         is_early = 0 < progress.work < _FIRST_SNAPSHOT * self.plan.work
-        if is_early or progress.passes < assessment.curve_growth**4 * last:
+        if is_early or not is_due:
             return
         if draws := self.method.snapshot(state.method):
-            apart = self.evaluator.init(max(draws.chains) + 1, max(draws.indices) + 1, False, [])
-            with suppress(NonFiniteError):  # the method may yet recover
-                self.evaluator.add(apart, draws.theta, draws.chains, draws.indices, draws.centres)
-                progress.add_point(apart, assessment)
+            shape = max(draws.chains) + 1, max(draws.indices) + 1
+            scratch = self.evaluator.init(*shape, False, [])
+            with suppress(NonFiniteError):  # The method may yet recover.
+                self.evaluator.add(scratch, draws.theta, draws.chains, draws.indices, draws.centres)
+                progress.add_point(scratch, assessment)
 
 
 class _Forecast:
@@ -162,6 +171,7 @@ class _Forecast:
 
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self._plan, self._progress = plan, progress
+        # The time and the work at which measuring began.
         self._since: tuple[float, int] | None = None
         self._told = False
 

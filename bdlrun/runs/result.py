@@ -1,6 +1,7 @@
 """A finished run, read from its folder. Nothing heavy is imported, so that many load quickly."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -63,11 +64,8 @@ class Result:
 
     @property
     def is_scored_by_samples(self) -> bool:
-        """Whether `w1` and `w2` are between samples, whose noise makes them larger.
-
-        Distances between the distributions themselves always come with a total variation.
-        """
-        return "w1" in self.metrics and "total_variation" not in self.metrics
+        """Whether `w1` and `w2` are between samples, whose noise makes them larger."""
+        return is_by_samples(self.metrics)
 
     def remarks(self, level: str, source: str | None = None) -> list[Remark]:
         """Returns the remarks of the level `note` or `warning`, from one source or from all."""
@@ -162,6 +160,11 @@ def has_finished(folder: Path) -> bool:
     if "pooled_from" in record["identity"]:
         raise UsageError(f"{folder} is an unfinished pool. Give its bdlrun pool command again.")
     return False
+
+
+def is_by_samples(metrics: Container[str]) -> bool:
+    """Distances between the distributions themselves always come with a total variation."""
+    return "w1" in metrics and "total_variation" not in metrics
 
 
 def _is_finite(value: Any) -> bool:

@@ -21,7 +21,7 @@ STOPPING = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 def handling(
     numbers: Iterable[int], handler: Callable[[int, FrameType | None], None]
 ) -> Iterator[dict[int, Any]]:
-    """Yields the handlers that were replaced. A signal that is ignored stays so."""
+    """Installs the handler for a while, and yields the earlier ones. An ignored signal stays so."""
     replaced = {}
     if threading.current_thread() is threading.main_thread():
         for number in numbers:
@@ -35,6 +35,8 @@ def handling(
 
 
 class DeferredSignals:
+    """Collects the stopping signals while they are `held`, until the caller can `deliver` them."""
+
     def __init__(self) -> None:
         self.pending: list[int] = []
         self._handlers: dict[int, Any] = {}
@@ -46,7 +48,7 @@ class DeferredSignals:
         self.deliver()
 
     def deliver(self) -> None:
-        """Do what the signals would have done. A launcher's handler may requeue, or carry on."""
+        """Does what the signals would have done. A launcher's handler may requeue, or carry on."""
         while self.pending:
             number = self.pending.pop(0)
             handler = self._handlers[number]

@@ -21,13 +21,15 @@ def test_scoring_afterwards_gives_what_the_run_would_have(bdlrun, task):
         inputs = np.random.default_rng(0).normal(size=(100, 2))
         np.savez("line.npz", x=inputs, y=100 + 20 * inputs[:, 0])
         data = ["dataset=arrays", "dataset.path=line.npz", "method=sae"]
-        data += ["evaluation.distances=samples"]
+        data += ["prior.variance=1", "likelihood.noise_std=0.3"]
     expected = bdlrun(*data, *QUICK, *SHORT_HMC).metrics
     folder = bdlrun(*data, *QUICK, *SHORT_HMC, "reference=none").folder
     before = (folder / "metrics.json").read_bytes()
     found = scored(bdlrun, folder)
     # The two runs drew their samples with other noise.
-    noisy = {n: found[n] for n in ("seconds", "crps", "w1", "w2", "w1_mcse") if n in found}
+    noisy = {
+        n: found[n] for n in ("seconds", "crps", "w1_by_samples", "w2_by_samples") if n in found
+    }
     assert found == pytest.approx(expected | noisy, rel=1e-5)
     for name in noisy.keys() - {"seconds"}:
         assert 0 < abs(found[name] / expected[name] - 1) < 0.1
@@ -37,8 +39,11 @@ def test_scoring_afterwards_gives_what_the_run_would_have(bdlrun, task):
     values = np.load(folder / "predictions.npz")["samples" if data else "probs"]
     np.savetxt("theirs.csv", values, delimiter=",")
     found = scored(bdlrun, "theirs.csv", *data, QUICK[0], *SHORT_HMC)
-    for name in ("w1", "crps") if data else ("accuracy", "nll", "total_variation"):
+    for name in ("crps",) if data else ("accuracy", "nll", "total_variation"):
         assert found[name] == pytest.approx(expected[name], rel=1e-5)
+    if data:  # A file has only samples.
+        assert found["w1"] == found["w1_by_samples"]
+        assert found["w1"] == pytest.approx(expected["w1_by_samples"], rel=0.02)
 
 
 def test_what_cannot_be_scored_is_refused(bdlrun):
@@ -68,14 +73,21 @@ def test_a_rounded_zero_gives_no_nll_and_a_misordered_reference_is_doubted(bdlru
 def test_few_samples_are_warned_of_and_a_run_never_shares_its_references_noise(bdlrun):
     inputs = np.random.default_rng(0).normal(size=(100, 2))
     np.savez("line.npz", x=inputs, y=100 + 20 * inputs[:, 0])
-    data = ["dataset=arrays", "dataset.path=line.npz", "method=sae"]
+    data = ["dataset=arrays", "dataset.path=line.npz", "method=sae", "dataset.test_share=0.1"]
+    data += ["prior.variance=1", "likelihood.noise_std=0.3"]
     folder = bdlrun(*data, *QUICK, "reference=none").folder
-    again = (*data, *QUICK, f"reference={folder}")
-    assert bdlrun(*again).metrics["w1"] < 1e-4
-    assert bdlrun(*again, "evaluation.distances=samples").metrics["w1"] > 0.01
+    again = bdlrun(*data, *QUICK, f"reference={folder}").metrics
+    assert again["w1"] < 1e-4 < 0.01 < again["w1_by_samples"]
     np.save("few.npy", np.load(folder / "predictions.npz")["samples"][:, :10])
     assert "10 samples a row" in bdlrun("score", "few.npy", *data, "reference=none").out
-    chain = ["method=gibbs", "method.sweeps=4100", "method.burn_in=0", "method.chains=1"]
-    chain += ["model.hidden=[]", "evaluation.chain_lengths=[50,4000]", f"reference={folder}"]
-    short, long = Result.load(bdlrun(*data, QUICK[0], *chain).folder).table("chain_length")
+    chain = ["method=gibbs", "method.sweeps=410", "method.burn_in=0", "method.chains=1"]
+    chain += [
+        "model.hidden=[]",
+        "evaluation.chain_lengths=[5,400]",
+        "evaluation.mixture_size=128",
+        f"reference={folder}",
+    ]
+    short, long = Result.load(bdlrun(*data, QUICK[0], QUICK[-1], *chain).folder).table(
+        "chain_length"
+    )
     assert (bool(short["rmse"]), bool(short["w1"]), bool(long["w1"])) == (True, False, True)

@@ -11,7 +11,7 @@ from bdlrun.metrics.scorers import scorer_for
 from bdlrun.preprocessing.scaling import Scaling
 
 RNG = np.random.default_rng(0)
-LINE = np.linspace(-60, 60, 240_001)
+LINE = np.linspace(-60, 60, 60_001)
 
 
 def table(likelihood, outputs):

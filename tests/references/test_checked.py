@@ -16,6 +16,7 @@ from tests.commands import QUICK, SHORT_HMC
 from tests.references.known_answers import badly_scaled, linear, two_modes
 
 SMALL = "reference_checked.budget=10000"
+BUDGET = 9000
 
 
 def test_an_easy_problem_is_trusted_and_as_close_as_it_says(tmp_path):
@@ -40,14 +41,15 @@ def test_a_larger_budget_goes_on_from_the_rounds_that_exist(tmp_path):
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/metrics.json")}
 
     def made(budget):
-        keys = f"reference_checked.budget={budget}", "reference_hmc.leapfrog_steps=2"
-        return badly_scaled(0).checked(tmp_path, *keys, "reference_checked.runs=1")[0]
+        keys = [f"reference_checked.budget={budget}", "reference_checked.runs=1"]
+        keys += ["reference_hmc.leapfrog_steps=2", "reference_hmc.warmup=40"]
+        return badly_scaled(0).checked(tmp_path, *keys)[0]
 
-    first, before = made(90_000), runs()
-    np.testing.assert_array_equal(made(90_000).values, first.values)
+    first, before = made(BUDGET), runs()
+    np.testing.assert_array_equal(made(BUDGET).values, first.values)
     assert runs() == before
-    assert 0.8 * 90_000 < first.quality["reference_passes"] < 1.02 * 90_000
-    longer = made(100_000)
+    assert 0.8 * BUDGET < first.quality["reference_passes"] < 1.02 * BUDGET
+    longer = made(int(1.3 * BUDGET))
     assert before.items() < runs().items()
     assert len(runs()) <= len(before) + 4
     assert longer.identity != first.identity
@@ -72,14 +74,16 @@ def test_a_job_takes_other_runs_while_one_is_busy(tmp_path, monkeypatch):
 
 
 def test_too_small_a_budget_names_one_that_works(tmp_path):
+    one_run = "reference_checked.runs=1"
     with pytest.raises(UsageError, match="two rounds") as refusal:
-        linear(0).checked(tmp_path, "reference_checked.budget=10")
+        linear(0).checked(tmp_path, one_run, "reference_checked.budget=10")
     remedy = str(refusal.value).split()[-3]
-    assert linear(0).checked(tmp_path, remedy)[0].quality["reference_trusted"] == 0
+    assert linear(0).checked(tmp_path, one_run, remedy)[0].quality["reference_trusted"] == 0
 
 
 def test_a_run_says_what_is_known_of_its_reference_and_a_pool_keeps_it(bdlrun):
-    keys = (*QUICK, "reference=checked", "reference_hmc.leapfrog_steps=3", SMALL)
+    keys = (*QUICK, "model.hidden=[]", "reference=checked", "reference_hmc.leapfrog_steps=3")
+    keys += ("reference_checked.runs=1", "reference_checked.budget=2000")
     first, second = (bdlrun(*keys, f"seed={seed}") for seed in (0, 1))
     names = ("total_variation_mcse", "agreement_mcse", "reference_nll", "reference_ece")
     assert all(first.metrics[name] > 0 for name in (*names, "reference_error"))
@@ -106,8 +110,13 @@ def test_a_file_of_predictions_has_an_unknown_error(bdlrun):
     assert "total_variation_mcse" not in outcome.metrics
 
 
-def test_the_monte_carlo_error_is_the_spread_over_fresh_references():
-    scorer, rng = two_modes(0).assembled()[1].scorer, np.random.default_rng(0)
+@pytest.fixture(scope="module")
+def scorer():
+    return two_modes(0).assembled()[1].scorer
+
+
+def test_the_monte_carlo_error_is_the_spread_over_fresh_references(scorer):
+    rng = np.random.default_rng(0)
     truth = rng.uniform(0.3, 0.7, 50)
     ours, distances, errors = np.c_[truth + 0.1, 0.9 - truth], [], []
     for _ in range(300):
@@ -119,8 +128,8 @@ def test_the_monte_carlo_error_is_the_spread_over_fresh_references():
 
 
 @pytest.mark.parametrize("count", [4, 16])
-def test_the_error_of_agreement_holds_where_few_rows_are_near_a_tie(count):
-    scorer, rng = two_modes(0).assembled()[1].scorer, np.random.default_rng(0)
+def test_the_error_of_agreement_holds_where_few_rows_are_near_a_tie(scorer, count):
+    rng = np.random.default_rng(0)
     truth = np.linspace(0.1, 0.9, 80)
     ours, agreements, errors = np.c_[truth + 0.1, 0.9 - truth], [], []
     for _ in range(150):

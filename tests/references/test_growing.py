@@ -36,15 +36,28 @@ def test_an_exact_method_is_at_no_distance_but_for_samples(tmp_path):
     x = rng.normal(size=(300, 2))
     y = 0.4 * x[:, 0] + rng.normal(size=300)
     keys = ["method=hmc", "likelihood.noise_std=0.9", "prior.variance=1", "reference=checked"]
-    keys += ["reference_checked.budget=200000", "report.enabled=false"]
-    keys += [f"output_dir={tmp_path}", f"data_dir={tmp_path}"]
-    exact, sampled = (
-        fit(nn.Linear(2, 1), x, y, *keys, f"evaluation.distances={form}").metrics
-        for form in ("mixtures", "samples")
+    keys += ["reference_checked.budget=200000", "reference_checked.runs=1", "report.enabled=false"]
+    keys += ["dataset.test_share=0.03", f"output_dir={tmp_path}", f"data_dir={tmp_path}"]
+    result = fit(nn.Linear(2, 1), x, y, *keys)
+    metrics = result.metrics
+    assert metrics["reference_trusted"]
+    assert max(metrics["w1"], metrics["total_variation"]) < 0.01 < 0.025 < metrics["w1_by_samples"]
+    assert not result.is_scored_by_samples
+
+
+def test_a_reference_of_one_round_says_what_its_run_would_as_a_reference(bdlrun):
+    keys = (*QUICK, "model.hidden=[]", *SHORT_HMC)
+    own = bdlrun(*keys).metrics
+    (cached,) = Path("data/references").iterdir()
+    given = bdlrun(*keys, f"reference={cached}").metrics
+    assert "reference_error" not in own
+    assert own["reference_floor_total_variation"] > 0
+    assert own == pytest.approx(
+        given | {name: own[name] for name in ("seconds", "reference_passes")}
     )
-    assert exact["reference_trusted"]
-    assert max(exact["w1"], exact["total_variation"]) < 0.01 < 0.025 < sampled["w1"]
-    assert "total_variation" not in sampled
+    one_chain = bdlrun(*keys, "reference_hmc.chains=1")
+    assert "not fully known" in one_chain.out
+    assert "resolved" not in one_chain.metrics
 
 
 def test_the_run_comes_first_and_its_curve_is_judged_afterwards(bdlrun):

@@ -55,11 +55,11 @@ METHODS = {
 }
 AE, SAMPLER = method("ae", METHODS["ae"]), method("hmc", METHODS["hmc"])
 EARLY, LATE = 0.2, 0.8
-# Each command, and the share of its steps after which it is stopped.
+# Each command, and the fraction of its steps after which it is stopped.
 RUNS = {
-    f"{kind}_{name}": (f"{CLASSES} {MLP} {method(kind, keys)} seed={seed}", share)
+    f"{kind}_{name}": (f"{CLASSES} {MLP} {method(kind, keys)} seed={seed}", fraction)
     for kind, keys in METHODS.items()
-    for seed, (name, share) in enumerate({"early": EARLY, "late": LATE}.items())
+    for seed, (name, fraction) in enumerate({"early": EARLY, "late": LATE}.items())
 } | {
     "finished": (f"{VALUES} {MLP} {SAMPLER} reference=hmc {HMC}", None),
     "hmc_reference": (f"{VALUES} {MLP} {SAMPLER} reference=hmc {HMC} seed=1", LATE),
@@ -145,7 +145,7 @@ def objects():
 
 def make(name, folder):
     overrides = f"{COMMON} {RUNS[name][0]} run_dir={folder}/{name}".split()
-    overrides = {each.partition("=")[0]: each for each in overrides}.values()
+    overrides = {override.partition("=")[0]: override for override in overrides}.values()
     if not name.startswith("fit"):
         return bdlrun.run(*overrides)
     *arguments, test = objects().values()
@@ -173,11 +173,11 @@ def means_of(result):
 
 
 def store(name):
-    share = RUNS[name][1]
+    fraction = RUNS[name][1]
     with counting(name) as steps:
-        result = make(name, "unbroken" if share else "outputs")
-    if share:
-        with counting(name, max(1, int(share * len(steps)))):
+        result = make(name, "unbroken" if fraction else "outputs")
+    if fraction:
+        with counting(name, max(1, int(fraction * len(steps)))):
             make(name, "outputs")
     return {"metrics": result.metrics, "means": means_of(result).tolist()}
 

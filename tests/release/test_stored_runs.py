@@ -1,6 +1,8 @@
 """What release 0.1.0 stored opens whole, and its stopped runs resume."""
 
 import json
+import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,8 @@ from bdlrun.errors import UsageError
 from bdlrun.runs.files import read_csv
 from bdlrun.runs.result import Result
 from tests.release import cases
-from tests.release.conftest import assert_as_released, without_the_references_floor
+from tests.release.conftest import FIXTURES
+from tests.release.resuming import checked_resumption
 
 COMMANDS = {name: command for name, (command, _) in cases.INTERRUPTED.items()} | cases.FINISHED
 STOPPED = [*cases.INTERRUPTED, "fit_interrupted"]
@@ -41,13 +44,10 @@ def posterior_of(name, released):
 
 
 @pytest.mark.parametrize("name", STOPPED)
-def test_an_interrupted_run_resumes_in_its_folder(released, name, caplog):
-    caplog.set_level("INFO")
-    result = resume(name, released)
-    assert result.folder == released[name]["folder"]
-    assert "Resuming at" in caplog.text
+def test_an_interrupted_run_resumes_in_its_folder(released, name):
+    expected = released[name]
+    result = checked_resumption(expected["folder"], partial(resume, name, released), expected)
     assert len(result.record["attempts"]) == 2
-    assert_as_released(result, released[name])
 
 
 @pytest.mark.parametrize("name", FINISHED)
@@ -96,10 +96,9 @@ def test_a_run_can_be_exported(bdlrun, released, name, is_a_chain):
 
 
 def test_a_pool_can_be_scored(bdlrun, released):
-    assert bdlrun("score", "outputs/pool", "--out", "s.json").status == 0
+    assert bdlrun("score", released["pool"]["folder"], "--out", "s.json").status == 0
     scores, stored = json.loads(Path("s.json").read_text()), Result.load("outputs/pool").metrics
-    names = without_the_references_floor(stored)
-    assert {name: scores[name] for name in names} == {name: stored[name] for name in names}
+    assert {name: scores[name] for name in stored} == stored
 
 
 @pytest.mark.parametrize(
@@ -138,6 +137,7 @@ def test_old_runs_pool_with_new_ones(bdlrun, released, name, like, key):
 
 
 def test_the_runs_make_a_table(bdlrun, released):
+    shutil.copytree(FIXTURES / "outputs", "outputs")
     outcome = bdlrun("table", "outputs", "--out", "table")
     rows = read_csv(Path("table/table.csv"))
     assert sorted(int(row["seeds"]) for row in rows) == [1] * 7 + [2]
@@ -164,8 +164,7 @@ def test_a_posterior_without_a_probe_checks_what_it_can(released, monkeypatch, c
         posterior_of("factory_finished", released)
 
 
-def test_an_old_run_of_an_own_network_pools_with_a_new_one(bdlrun, released):
-    new = give("factory_finished", "seed=5", *RELEASED_BELIEF)
-    command = "pool", released["factory_finished"]["folder"], new.folder, "--out", "both"
-    assert "--trust-code" in bdlrun(*command).err
-    assert bdlrun(*command, "--trust-code").metrics["draws"] == 6
+def test_a_run_of_a_network_that_has_changed_is_not_scored(bdlrun, released, monkeypatch):
+    with_a_patch(monkeypatch)
+    outcome = bdlrun("score", released["factory_finished"]["folder"], cases.FACTORY[1])
+    assert (outcome.status, "the network: its code" in outcome.err) == (2, True), outcome.err

@@ -1,12 +1,13 @@
 """What a later release may change without orphaning a run."""
 
+import numpy as np
 import pytest
 
 from bdlrun.experiment import run
 from bdlrun.runs.identity import settings_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings.conf_folder import method_class
-from tests.runs.tiny import GIBBS, METHODS, PROBLEM, assert_same_result, changed, config_of, run_in
+from tests.runs.tiny import GIBBS, METHODS, PROBLEM, changed, config_of, run_in
 
 
 @pytest.fixture
@@ -36,10 +37,11 @@ def test_a_stopped_run_resumes_in_its_folder_after_a_new_version(
     raise_version(raised)
     resumed = Result.load(bdlrun("resume", folder).folder)
     assert resumed.folder == folder
-    assert_same_result(resumed, unbroken)
+    np.testing.assert_equal(resumed.predictions(), unbroken.predictions())
     assert ("earlier_version" in dict(resumed.remarks("warning"))) == (raised == "gibbs")
-    assert resumed.reference().identity == unbroken.reference().identity
-    assert len(list((tmp_path / "references").iterdir())) == 1
+    assert ("new_reference" in dict(resumed.remarks("note"))) == (raised == "hmc")
+    assert len(list((tmp_path / "references").iterdir())) == 1 + (raised == "hmc")
+    assert resumed.metrics["total_variation"] == unbroken.metrics["total_variation"]
     assert run(config).folder != folder
 
 

@@ -10,10 +10,11 @@ UNKNOWN_ERROR = "The reference's own error is unknown, since its chains are not 
 
 
 class ChainValues(NamedTuple):
-    """What independent chains predict, `[chains, rows, ...]`, in the unit that the network sees."""
+    """What independent chains predict for some test rows, in the unit that the network sees."""
 
+    # The shape is `[chains, rows, ...]`.
     values: np.ndarray
-    # From one of these test rows to the next.
+    # The rows are every `stride`-th test row.
     stride: int
 
 
@@ -26,20 +27,20 @@ class Reference:
     """
 
     label: str
-    # Changes whenever the predictions would, and goes into the identity of a run.
+    # This changes whenever the predictions would, and goes into the identity of a run.
     identity: str
     values: np.ndarray
     # What is known of the reference's own error, by metric name.
     quality: dict[str, float] = field(default_factory=dict)
-    # For quantities whose mixture is known: tables of `metrics.mixtures`, in the network's unit.
+    # A regression whose mixtures are known has their tables here, as in `metrics.mixtures`.
     cdfs: np.ndarray | None = None
-    # In that form too, if there is one.
+    # The separate chains' predictions. They are tables too, if there are `cdfs`.
     chains: ChainValues | None = None
-    # Sentences that belong under any score against this reference.
+    # These sentences belong under any score against this reference.
     notes: tuple[str, ...] = ()
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """As `reference.npz` holds them."""
+        """Returns the content of `reference.npz`."""
         arrays = {"values": self.values} | ({} if self.cdfs is None else {"cdfs": self.cdfs})
         if self.chains:
             arrays |= {"chains": self.chains.values, "stride": np.array([self.chains.stride])}
@@ -47,6 +48,7 @@ class Reference:
 
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, Any], **about: Any) -> "Reference":
+        """Reverses `arrays`. The keywords give the fields that are no arrays."""
         chains = None
         if "chains" in arrays:
             chains = ChainValues(np.asarray(arrays["chains"]), int(arrays["stride"][0]))

@@ -10,11 +10,12 @@ import numpy as np
 from bdlrun.data.references.reference import Reference
 
 FOLDER = Path(__file__).with_name("suite")
+# A regression's reference gets this many samples a row, as a run's predictions have.
 _SAMPLES = 1000
 
 
 def shipped_reference(name: str, problem: Mapping[str, Any]) -> Reference | None:
-    """If the identity of the `problem` is the one that it was made for."""
+    """Returns the reference of this name, if it was made for the problem with this identity."""
     with np.load(FOLDER / f"{name}.npz") as file:
         arrays = dict(file)
     about = json.loads(str(arrays["about"]))
@@ -29,7 +30,7 @@ def shipped_reference(name: str, problem: Mapping[str, Any]) -> Reference | None
 
 
 def ship(reference: Reference, name: str, problem: Mapping[str, Any]) -> None:
-    """A quantity's samples are left out, since they follow from its distribution function."""
+    """Writes a reference into the package. Samples that follow from its tables are left out."""
     arrays = reference.arrays()
     if "cdfs" in arrays:
         del arrays["values"]

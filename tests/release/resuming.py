@@ -1,0 +1,66 @@
+"""What must hold when today's code finishes a run that an earlier release began."""
+
+import numpy as np
+import pytest
+import torch
+
+from bdlrun.runs.checkpoints import Checkpoints
+from bdlrun.runs.files import read_record
+from bdlrun.runs.stored_draws import read_shards
+from bdlrun.settings.conf_folder import method_class
+from tests.release.archive import means_of
+from tests.runs.tiny import stored_draws
+from tests.steps import after_each_step
+
+# The fixtures may be from a machine with other vector instructions, which rounds otherwise.
+ROUNDING = {"rel": 2e-3, "abs": 2e-4}
+# With other random numbers, these short runs end within this much of each probability.
+NEARBY_PROBABILITY = 0.15
+# In a regression, they end within this many predictive deviations.
+NEARBY_DEVIATIONS = 0.3
+
+
+def checked_resumption(folder, resume, expected):
+    """Calls `resume`, and checks its result against what the release gave for an unbroken run."""
+    before, saved = read_record(folder), Checkpoints(folder).load()
+    earlier_draws = list(read_shards(folder / "posterior", saved["store"]["shards"]))
+    work_left = []
+
+    def count(driver, step):
+        if driver.folder == folder:
+            work_left[:] = work_left or [driver.plan.work - saved["progress"]["work"]]
+            work_left[0] -= step.work
+
+    with after_each_step(count):
+        result = resume()
+
+    assert (result.folder, result.record["id"]) == (folder, before["id"])
+    assert sum(work_left) == 0, "It must do exactly the work that was left."
+    assert result.metrics["draws"] == expected["metrics"]["draws"]
+    final_draws = stored_draws(result)
+    for draws in earlier_draws:
+        kept = [final_draws[place] for place in zip(draws.chains, draws.indices, strict=True)]
+        assert torch.equal(torch.tensor(kept), draws.theta)
+
+    kind, version = (before["identity"][key] for key in ("method.kind", "method_version"))
+    is_outdated = version < method_class(kind).version
+    assert ("earlier_version" in dict(result.remarks("warning"))) == is_outdated
+    # SMC's many resamplings turn another machine's rounding into other particles.
+    if is_outdated or kind == "smc":
+        assert_nearby(result, expected)
+    else:
+        assert_as_released(result, expected)
+    return result
+
+
+def assert_nearby(result, expected):
+    predictions, gaps = result.predictions(), np.abs(means_of(result) - expected["means"])
+    limits = NEARBY_DEVIATIONS * predictions["std"] if "std" in predictions else NEARBY_PROBABILITY
+    assert (gaps < limits).all(), f"The predictions are {np.max(gaps / limits):.2f} limits away."
+
+
+def assert_as_released(result, expected):
+    """A method whose version has not risen still gives the same results."""
+    assert means_of(result) == pytest.approx(np.array(expected["means"]), **ROUNDING)
+    for name in ("accuracy", "rmse", "nll", "passes", "acceptance_rate"):
+        assert result.metrics.get(name) == pytest.approx(expected["metrics"].get(name), **ROUNDING)
