@@ -7,7 +7,7 @@ from dataclasses import replace
 from bdlrun.core.devices import exact_arithmetic, explained_memory_errors, thread_limit
 from bdlrun.errors import StoppedError
 from bdlrun.experiment.assembly import Setup, assemble
-from bdlrun.experiment.identification import identity_as_stored, locate
+from bdlrun.experiment.identification import identity_as_stored, locate, preparation_to_reuse
 from bdlrun.experiment.inference import attempt_at
 from bdlrun.experiment.references.choice import (
     ReferenceChoice,
@@ -86,7 +86,7 @@ def _prepare(
 ) -> tuple[Config, Setup, ReferenceChoice, RunFolder]:
     """Settles everything that decides which run the settings mean."""
     config = replace(config, method=config.method.resolved())
-    setup = setup or assemble(config)
+    setup = setup or assemble(config, stored=preparation_to_reuse(config.continue_from, config))
     config = replace(config, **setup.settled)
     require_free_names(setup.dataset.target_names, config.shifts)
     if config.continue_from:

@@ -1,5 +1,6 @@
 """Which run a problem and its settings make, and whether a stored run is that one."""
 
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from bdlrun.runs.identity import (
     rows_digest,
     settings_identity,
 )
+from bdlrun.runs.preparation import RunPreparation, read_preparation
 from bdlrun.runs.record import new_record
 from bdlrun.runs.result import Result
 from bdlrun.runs.stored_draws import read_shards
@@ -46,6 +48,22 @@ def locate(config: Config, setup: Setup, reference_identity: str | None = None) 
     record["reference_temperature"] = config.temperature_of_reference
     name = f"{config.dataset.kind}-{config.model.kind}-{config.method.kind}-{record['id']}"
     return RunFolder(Path(config.run_dir or Path(config.output_dir, name)).expanduser(), record)
+
+
+def preparation_to_reuse(folder: str | Path | None, config: Config) -> RunPreparation | None:
+    """Returns the split and the scaling of the finished run that a command builds on.
+
+    The answer is None if the command asks for other data settings. Its data is then prepared as it
+    asks, so that the difference is seen and is not overridden.
+    """
+    if not folder:
+        return None
+    run = Result.load(folder)
+    theirs, ours = (
+        asdict(settings.dataset) | {"path": None, "test_path": None}
+        for settings in (run.config, config)
+    )
+    return read_preparation(run.folder) if theirs == ours else None
 
 
 def identity_as_stored(ours: Identity, stored: Identity, folder: Path, setup: Setup) -> Identity:

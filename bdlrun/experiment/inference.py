@@ -29,6 +29,7 @@ from bdlrun.runs.driver import Driver, RunState, window_starts
 from bdlrun.runs.evaluator import Evaluator
 from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.outputs import write_outputs
+from bdlrun.runs.preparation import write_preparation
 from bdlrun.runs.record import describe_attempt, version_warnings
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import describe_posterior, finish_posterior
@@ -97,6 +98,7 @@ class Attempt:
         description = describe_posterior(problem, setup.dataset, config) | {
             "method": config.method.kind,
             "probe": asdict(setup.probe) if setup.probe else None,
+            "refresh_state": setup.preparation.refreshes_state,
             "interval": config.evaluation.interval,
             "valid_sampler": is_valid_sampler(self.report.metrics),
         }
@@ -169,7 +171,10 @@ def attempt_at(
             if folder.is_finished():  # The process that was waited for has finished it.
                 yield None
                 return
-            with folder.recording(asdict(config), describe_attempt(device, driver.plan.execution)):
+            with folder.recording(describe_attempt(device, driver.plan.execution)):
+                # The preparation comes first, since it may hold what only the old settings said.
+                write_preparation(folder.path, setup.preparation)
+                folder.write_settings(asdict(config))
                 label = label or str(getattr(config.method, "name", kind))
                 yield Attempt(config, setup, folder, driver, label, earlier, outdated, unrepeatable)
 

@@ -13,8 +13,10 @@ import torch
 
 from bdlrun.core.remarks import Remark, filed
 from bdlrun.core.wording import is_valid_sampler
-from bdlrun.data import Dataset, load_dataset
+from bdlrun.data import Dataset
+from bdlrun.data.catalogue import reader_for
 from bdlrun.data.new_rows.labelled import with_shifts
+from bdlrun.data.preparation import prepare
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Draws, Report
 from bdlrun.reporting.report.page import write_report
@@ -27,6 +29,7 @@ from bdlrun.runs.folder import RunFolder
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import Identity, differences, digest, rows_digest
 from bdlrun.runs.outputs import write_outputs
+from bdlrun.runs.preparation import read_preparation, write_preparation
 from bdlrun.runs.rebuilding import stored_scorer
 from bdlrun.runs.record import describe_attempt, version_warnings
 from bdlrun.runs.result import Result
@@ -56,14 +59,9 @@ def pool(
             f"The runs get their data by importing and running {factory}. If you trust that code, "
             "add --trust-code."
         )
-    dataset = load_dataset(config.dataset, data_folder(config.data_dir))
     if config.dataset.labels == "teacher":
         raise UsageError("A teacher's runs cannot be pooled. Make one run with more chains.")
-    if dataset.fingerprint != runs[0].record["identity"]["data"]:
-        raise UsageError(
-            f"The data is not what {runs[0].folder} was made from. Restore it, or say where it is "
-            "now with --path, --test-path or --data-dir."
-        )
+    dataset = _dataset_of(runs[0], config)
     if out_folder.resolve() in (run.folder.resolve() for run in runs):
         raise UsageError(f"{out_folder} is one of the runs to pool. Choose another --out.")
     runs = sorted(runs, key=lambda run: run.seeds)
@@ -74,6 +72,19 @@ def pool(
     if config.report.enabled and not (out_folder / "report.html").exists():
         write_report(result, dataset, config.report)
     return result
+
+
+def _dataset_of(run: Result, config: Config) -> Dataset:
+    """Reads the run's data, with its own split and scaling. The model is not needed for that."""
+    stored, settings = read_preparation(run.folder), config.dataset
+    read = reader_for(settings, data_folder(config.data_dir), stored.eight_bits)
+    dataset = prepare(read(settings), settings, stored.data)
+    if dataset.fingerprint not in (stored.checksum, run.record["identity"]["data"]):
+        raise UsageError(
+            f"The data is not what {run.folder} was made from. Restore it, or say where it is "
+            "now with --path, --test-path or --data-dir."
+        )
+    return dataset
 
 
 def _join(
@@ -104,7 +115,9 @@ def _join(
             for run in runs:  # Nothing is deleted until the members' draws have been read.
                 deque(StoredDraws(run.folder).draws(), maxlen=0)
             folder.clear()
-        with folder.recording(asdict(config), attempt):
+        with folder.recording(attempt):
+            write_preparation(folder.path, read_preparation(runs[0].folder))
+            folder.write_settings(asdict(config))
             store = _store_draws(runs, config.posterior.max_bytes, folder.path)
             evaluation = Evaluation.joined(parts, Checkpoints(folder.path).folder)
             state = RunState(None, evaluation, store, progress)

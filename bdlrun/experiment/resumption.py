@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bdlrun.errors import UsageError
-from bdlrun.experiment import complete, computing
+from bdlrun.experiment import complete, computing, run
 from bdlrun.experiment.assembly import Setup, assemble
 from bdlrun.experiment.identification import (
     identity_as_stored,
@@ -19,6 +20,7 @@ from bdlrun.runs.files import read_record, read_settings
 from bdlrun.runs.folder import RunFolder, resume_command
 from bdlrun.runs.formats import FORMAT_VERSION
 from bdlrun.runs.identity import CIRCUMSTANCES, CODE_DIGESTS, Identity, differences
+from bdlrun.runs.preparation import read_preparation
 from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 from bdlrun.settings.config import IN_MEMORY, KEYS_THAT_NAME_CODE, code_named_by, objects_needed
@@ -106,13 +108,15 @@ def resume(
         folder: The run's folder.
         config: The settings that `stored_config` gave.
         same_code: Whether the user vouches for code whose digest has changed.
-        setup: The assembled problem, if it was made from Python objects.
+        setup: The problem, assembled with the run's preparation, if it takes Python objects.
     """
     record = read_record(folder)
     stored = record["identity"]
     with computing(config):
-        setup = setup or assemble(config)
+        setup = setup or assemble(config, stored=read_preparation(folder))
         ours = identity_as_stored(run_identity(config, setup), stored, folder, setup)
+        if stored["data"] != ours["data"] and _is_read_otherwise_now(record, setup):
+            return _begin_again(folder, config, setup)
         _require_same_data_and_settings(folder, stored, ours)
         _require_same_code(folder, record, ours, setup, same_code)
         choice = ReferenceChoice()
@@ -124,6 +128,25 @@ def resume(
         record.pop("error", None)
         record["format_version"] = FORMAT_VERSION
         return complete(config, setup, choice, RunFolder.stored(folder, record, changes))
+
+
+def _is_read_otherwise_now(record: dict[str, Any], setup: Setup) -> bool:
+    """Whether an earlier release read the very files that now give other rows."""
+    theirs = [file["sha256"] for file in record["data_files"]]
+    ours = [file.sha256 for file in setup.dataset.files]
+    return bool(theirs) and theirs == ours and record["format_version"] < FORMAT_VERSION
+
+
+def _begin_again(folder: Path, config: Config, setup: Setup) -> Result:
+    """The stored state is for another problem, so the run is made anew in a folder beside it."""
+    new_folder = Path(f"{folder.resolve()}-again")
+    log.warning(
+        "The data files of %s are unchanged, but this release prepares them differently, so its "
+        "checkpoint does not fit them. It is left as it is, and the run is made again in %s.",
+        folder,
+        new_folder,
+    )
+    return run(replace(config, run_dir=str(new_folder), continue_from=None), setup)
 
 
 def _require_same_data_and_settings(folder: Path, stored: Identity, ours: Identity) -> None:

@@ -10,7 +10,7 @@ from bdlrun.data.references.predictions import read_predictions
 from bdlrun.errors import UsageError
 from bdlrun.experiment import computing
 from bdlrun.experiment.assembly import Setup, assemble
-from bdlrun.experiment.identification import problem_differences
+from bdlrun.experiment.identification import preparation_to_reuse, problem_differences
 from bdlrun.experiment.references.choice import (
     ReferenceChoice,
     asks_for_same_reference,
@@ -39,7 +39,9 @@ def score(path: Path, config: Config) -> Scores:
     """Scores a run's folder or a file of predictions. `config` gives the problem and reference."""
     with computing(config):
         run = Result.load(path) if path.is_dir() else None
-        setup = assemble(replace(config, learned=run.config.learned) if run else config)
+        if run:
+            config = replace(config, learned=run.config.learned)
+        setup = assemble(config, stored=preparation_to_reuse(path if run else None, config))
         config, dataset = replace(config, **setup.settled), setup.dataset
         if not dataset.has_test_rows:
             raise UsageError("There are no test rows to score. Raise dataset.test_share.")

@@ -25,7 +25,7 @@ _LOCK = ".lock"
 _OWN_FILES = (
     *("metrics.json", "predictions.npz", "reference.npz", "config.yaml", "run.log", "report.html"),
     *("curve.csv", "acceptance.csv", "blocks.csv", "chains.csv", "trace.csv", "chain_length.csv"),
-    "split.csv",
+    *("split.csv", "preparation.json"),
 )
 _OWN_FOLDERS = ("checkpoint", "posterior", "figures")
 # If these differ between two attempts, sums are taken in another order and round otherwise.
@@ -115,12 +115,10 @@ class RunFolder:
         return lock
 
     @contextmanager
-    def recording(self, settings: dict[str, Any], attempt: dict[str, Any]) -> Iterator[None]:
-        """Records the settings and the attempt, and keeps the log and the status up to date."""
+    def recording(self, attempt: dict[str, Any]) -> Iterator[None]:
+        """Records the attempt, and keeps the log and the status, whatever happens inside."""
         attempts = (self._earlier_record() or self.record)["attempts"]
         self.update(status="running", attempts=[*attempts, attempt])
-        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / "config.yaml", text)
         with _logging_to(self.path / "run.log") as log_file:
             if attempts and any(attempts[-1][key] != attempt[key] for key in _KEYS_OF_ROUNDING):
                 log.warning(
@@ -136,6 +134,10 @@ class RunFolder:
                         log_file.stream.write(traceback.format_exc())
                     self.update(status="interrupted" if stopped else "failed", error=str(error))
                 raise
+
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / "config.yaml", text)
 
     def update(self, **changes: Any) -> None:
         """Changes the record, and writes it."""

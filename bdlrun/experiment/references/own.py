@@ -78,10 +78,14 @@ class OwnReference:
             _announce_long_wait(self.first_runs[0])
             return Round.make(self.first_runs).reference()
         for latest_round in self._later_rounds(Round.make(self.first_runs)):
-            reference, suffices = self._with_verdict(latest_round, judge)
-            if suffices:
+            log.debug(
+                "After %d passes, the errors are %s", latest_round.passes, latest_round.errors
+            )
+            is_accurate = self._is_accurate(latest_round, judge)
+            # R-hat is expensive, so it is taken only of a round that may be the last.
+            if is_accurate and latest_round.has_mixed:
                 break
-        return reference
+        return self._with_verdict(latest_round, is_accurate)
 
     def _later_rounds(self, latest_round: Round) -> Iterator[Round]:
         """Yields rounds that double the draws for as long as the budget lasts, and at least one."""
@@ -100,24 +104,27 @@ class OwnReference:
             affordable = int((budget - latest_round.passes) / (hmc.chains * sum(steps)))
             new_draws = min(draws, affordable)
 
-    def _with_verdict(self, latest_round: Round, judge: Judge) -> tuple[Reference, bool]:
-        """Returns the round's reference, marked as trusted or not, and whether it suffices."""
-        reference, scorer = latest_round.reference(), latest_round.setup.scorer
-        quality, error = reference.quality, reference.quality["reference_error"]
+    def _is_accurate(self, latest_round: Round, judge: Judge) -> bool:
         if self.tolerance:
-            quality["reference_tolerance"] = self.tolerance
-            is_accurate = error <= self.tolerance
-        else:
-            is_accurate = scorer.distance not in bounds(judge(reference) | quality)
+            return latest_round.errors["reference_error"] <= self.tolerance
+        unresolved = bounds(judge(latest_round.pooled) | latest_round.errors)
+        return latest_round.setup.scorer.distance not in unresolved
+
+    def _with_verdict(self, last_round: Round, is_accurate: bool) -> Reference:
+        """Returns the round's reference, marked as trusted or not."""
+        reference, scorer = last_round.reference(), last_round.setup.scorer
+        error = last_round.errors["reference_error"]
         # A tiny error is trusted even if it cannot resolve the distance of a nearly exact method.
         is_small = is_accurate or error <= (self.tolerance or scorer.tolerance)
-        quality["reference_trusted"] = int(is_small and latest_round.has_mixed)
-        error_text = f"its error is {error:.4f} in {scorer.distance.replace('_', ' ')}"
-        log.debug("After %d passes, %s: %s", latest_round.passes, error_text, quality)
-        if quality["reference_trusted"]:
-            note = f"The reference is trusted: {error_text}."
-            reference = replace(reference, notes=(note, *reference.notes))
-        return reference, is_accurate and latest_round.has_mixed
+        is_trusted = is_small and last_round.has_mixed
+        quality = reference.quality | {"reference_trusted": int(is_trusted)}
+        if self.tolerance:
+            quality["reference_tolerance"] = self.tolerance
+        notes = reference.notes
+        if is_trusted:
+            distance = scorer.distance.replace("_", " ")
+            notes = (f"The reference is trusted: its error is {error:.4f} in {distance}.", *notes)
+        return replace(reference, quality=quality, notes=notes)
 
 
 def _first_runs(config: Config, setup: Setup, runs_per_start: int) -> list[CachedRun]:

@@ -1,7 +1,7 @@
 """A round of our own reference: its runs, their pooled predictions, and the error of those."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -79,31 +79,36 @@ class Round:
     def has_mixed(self) -> bool:
         return "reference_rhat" in self.convergence and not convergence_faults(self.convergence)
 
-    def reference(self) -> Reference:
-        """Pools the runs, and says what is known of the result's error."""
+    @cached_property
+    def pooled(self) -> Reference:
+        """The runs' joint predictions and their scores, which is enough to take distances."""
         scorer, runs = self.setup.scorer, self.runs
         by_run = [run.stored_predictions()[scorer.values_name] for run in runs]
         values = by_rows(
             len(by_run[0]),
             lambda rows: scorer.pooled([part[rows] for part in by_run], PREDICTIVE_SAMPLES),
         )
-        quality = self._errors() | self.convergence | {"reference_passes": self.passes}
         rng = derive(runs[0].seeds[0], "scores")
         predictions = self.evaluation.predictives["test"].predictions(scorer, rng)
+        scores = {}
         if (targets := self.setup.dataset.test.targets) is not None:
             scores = scorer.against_targets(predictions, targets, runs[0].config.evaluation)
-            quality |= own_quality(scores)
         return Reference(
             label="our own HMC",
             identity=f"checked:{digest({'runs': [run.record['id'] for run in runs]})}",
             values=values,
             cdfs=predictions.cdfs,
-            quality=quality,
+            quality=own_quality(scores),
             chains=self.chains if len(self.chains.values) > 1 else None,
-            notes=self._notes(),
         )
 
-    def _errors(self) -> Metrics:
+    def reference(self) -> Reference:
+        """Returns the pooled predictions, with all that is known of their error."""
+        quality = self.errors | self.convergence | {"reference_passes": self.passes}
+        return replace(self.pooled, quality=quality | self.pooled.quality, notes=self._notes())
+
+    @cached_property
+    def errors(self) -> Metrics:
         """The error is the largest of three distances. A first round has only its noise floor.
 
         They are between halves of the chains, between the two starts, and between the new draws
