@@ -73,7 +73,7 @@ def test_a_rounded_zero_gives_no_nll_and_a_misordered_reference_is_doubted(bdlru
 def test_few_samples_are_warned_of_and_a_run_never_shares_its_references_noise(bdlrun):
     inputs = np.random.default_rng(0).normal(size=(100, 2))
     np.savez("line.npz", x=inputs, y=100 + 20 * inputs[:, 0])
-    data = ["dataset=arrays", "dataset.path=line.npz", "method=sae", "dataset.test_share=0.1"]
+    data = ["dataset=arrays", "dataset.path=line.npz", "method=sae", "dataset.test_share=0.08"]
     data += ["prior.variance=1", "likelihood.noise_std=0.3"]
     folder = bdlrun(*data, *QUICK, "reference=none").folder
     again = bdlrun(*data, *QUICK, f"reference={folder}").metrics

@@ -16,7 +16,7 @@ from tests.commands import QUICK, SHORT_HMC
 from tests.references.known_answers import badly_scaled, linear, two_modes
 
 SMALL = "reference_checked.budget=10000"
-BUDGET = 9000
+BUDGET = 26_000
 
 
 def test_an_easy_problem_is_trusted_and_as_close_as_it_says(tmp_path):
@@ -83,7 +83,7 @@ def test_too_small_a_budget_names_one_that_works(tmp_path):
 
 def test_a_run_says_what_is_known_of_its_reference_and_a_pool_keeps_it(bdlrun):
     keys = (*QUICK, "model.hidden=[]", "reference=checked", "reference_hmc.leapfrog_steps=3")
-    keys += ("reference_checked.runs=1", "reference_checked.budget=2000")
+    keys += ("reference_checked.runs=1", "reference_checked.budget=2300")
     first, second = (bdlrun(*keys, f"seed={seed}") for seed in (0, 1))
     names = ("total_variation_mcse", "agreement_mcse", "reference_nll", "reference_ece")
     assert all(first.metrics[name] > 0 for name in (*names, "reference_error"))

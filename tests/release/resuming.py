@@ -62,5 +62,11 @@ def assert_nearby(result, expected):
 def assert_as_released(result, expected):
     """A method whose version has not risen still gives the same results."""
     assert means_of(result) == pytest.approx(np.array(expected["means"]), **ROUNDING)
-    for name in ("accuracy", "rmse", "nll", "passes", "acceptance_rate"):
-        assert result.metrics.get(name) == pytest.approx(expected["metrics"].get(name), **ROUNDING)
+    for name in expected["metrics"].keys() & {
+        "accuracy",
+        "rmse",
+        "nll",
+        "passes",
+        "acceptance_rate",
+    }:
+        assert result.metrics[name] == pytest.approx(expected["metrics"][name], **ROUNDING), name

@@ -21,6 +21,7 @@ from bdlrun.settings.schemas import config_from
 from tests.release import archive
 from tests.release.conftest import FIXTURES
 from tests.release.resuming import assert_nearby, checked_resumption
+from tests.runs.tiny import another_preparation
 
 STOPPED = [name for name, (_, fraction) in archive.RUNS.items() if fraction]
 ARCHIVES = sorted(FIXTURES.parent.glob("runs-of-format-*.tar.xz"))
@@ -100,6 +101,30 @@ def test_that_check_fails_if_the_state_is_misread(expected, bring, name, monkeyp
     monkeypatch.setattr(Checkpoints, "load", lambda self: spoiled(load(self)))
     with pytest.raises(AssertionError, match="limits away"):
         assert_nearby(resume(name), expected[name])
+
+
+def test_a_run_whose_files_are_now_read_otherwise_is_made_again_beside_it(bdlrun, bring):
+    folder = bring("visits")
+    if (folder / "preparation.json").exists():
+        pytest.skip("A run of this format has its own preparation.")
+    checkpoint = {path: path.read_bytes() for path in folder.glob("checkpoint/*")}
+    with another_preparation():
+        outcome = bdlrun("resume", folder)
+        assert "prepares them differently" in outcome.err
+        assert (outcome.folder.name, outcome.metrics["draws"]) == ("visits-again", 3)
+        assert {path: path.read_bytes() for path in folder.glob("checkpoint/*")} == checkpoint
+        Path("visits.csv").write_text(Path("visits.csv").read_text().replace("east", "west", 1))
+        assert "other data" in bdlrun("resume", folder).err
+
+
+def test_an_old_preparation_outlasts_a_second_stop(expected, bring):
+    """Format 2 cut these pictures to eight bits, by a key that its new settings no longer have."""
+    folder = bring("pictures")
+    with archive.counting("pictures", last=1):
+        resume("pictures")
+    assert "eight_bits" not in (folder / "config.yaml").read_text()
+    result = checked_resumption(folder, partial(resume, "pictures"), expected["pictures"])
+    assert len(result.record["attempts"]) == 3
 
 
 def test_upgraded_settings_leave_nothing_to_todays_defaults(unpacked):

@@ -12,10 +12,11 @@ from torch import nn
 import bdlrun as api
 from bdlrun.errors import UsageError
 from bdlrun.runs.result import Result
-from tests.runs.tiny import assert_same_result
+from tests.runs.tiny import another_preparation, assert_same_result
 
 QUIET = ["report.enabled=false", "device=cpu", "reference=none"]
 GIBBS = ["method=gibbs", "method.sweeps=80", "method.burn_in=1", "method.start=prior", *QUIET]
+GIBBS += ["prior.variance=1"]
 COMMAND = ["dataset=arrays", "dataset.path=rows.npz", *GIBBS]
 MLP, FACTORY = ["model.hidden=[3]"], ["model=custom", "model.factory=net.py:build"]
 NETWORK = """
@@ -62,11 +63,34 @@ def test_the_command_that_ctrl_c_names_ends_the_run(bdlrun, stop, model):
     assert_same_result(resumed, Result.load(bdlrun(*COMMAND, *model).folder))
 
 
+def test_a_run_keeps_its_split_and_scaling_when_a_later_release_would_choose_others(bdlrun, stop):
+    def ran(*arguments):
+        return Result.load(bdlrun(*arguments).folder)
+
+    stop(*MLP)
+    unbroken, other_seed = ran(*COMMAND, *MLP), ran(*COMMAND, *MLP, "seed=1")
+    longer = ran(*COMMAND, *MLP, "method.sweeps=100")
+    with another_preparation():
+        assert ran(*COMMAND, *MLP).record["identity"]["data"] != unbroken.record["identity"]["data"]
+        assert_same_result(ran("resume", "my run"), unbroken)
+        continued = ran("continue_from='my run'", "method.sweeps=100")
+        assert continued.metrics["nll"] == pytest.approx(longer.metrics["nll"])
+        pool = ran("pool", "my run", other_seed.folder, "--out", "pool")
+        np.testing.assert_equal(pool.predictions()["targets"], unbroken.predictions()["targets"])
+        assert bdlrun("score", "pool", f"reference={longer.folder}").status == 0
+    assert (
+        "other settings"
+        in bdlrun("continue_from='my run'", "method.sweeps=99", "dataset.seed=1").err
+    )
+
+
 def test_moved_data_is_named_and_changed_data_is_refused(bdlrun, stop):
     stop(*MLP)
     np.savez("other.npz", x=INPUTS + 1, y=TARGETS)
     Path("rows.npz").rename("2024.npz")
     assert "dataset.path" in bdlrun("resume", "my run").err
+    assert "other data" in bdlrun("resume", "my run", "dataset.path=other.npz").err
+    np.savez("other.npz", x=INPUTS[1:], y=TARGETS[1:])
     assert "other data" in bdlrun("resume", "my run", "dataset.path=other.npz").err
     assert bdlrun("resume", "my run", "dataset.path=2024.npz", "threads=1").status == 0
 
@@ -77,20 +101,17 @@ def test_it_resumes_from_another_folder(bdlrun, stop, monkeypatch):
     assert bdlrun("resume", ".").status == 0
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
+def test_its_settings_stay(bdlrun, stop):
+    stop(*MLP)
+    for override, message in [
         ("method.sweeps=200", "cannot be given"),
         ("restart=true", "cannot be given"),
         ("threads=many", "wrong type"),
         ("report=no", "group of settings"),
         ("reference=hmc", "without a reference"),
-    ],
-)
-def test_its_settings_stay(bdlrun, stop, override, message):
-    stop(*MLP)
-    outcome = bdlrun("resume", "my run", override)
-    assert (outcome.status, message in outcome.err) == (2, True), outcome.err
+    ]:
+        outcome = bdlrun("resume", "my run", override)
+        assert (outcome.status, message in outcome.err) == (2, True), outcome.err
 
 
 def test_edited_settings_are_refused(bdlrun, stop):

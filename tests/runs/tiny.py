@@ -1,11 +1,16 @@
 """Runs that take a fraction of a second."""
 
-from dataclasses import asdict
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from unittest.mock import patch
 
 import numpy as np
 
 from bdlrun.cli.composition import compose_config
+from bdlrun.data import preparation
 from bdlrun.experiment import run
+from bdlrun.preprocessing.preprocessor import Preprocessor
+from bdlrun.preprocessing.scaling import Scaling
 from bdlrun.runs.posterior import RunPosterior
 from bdlrun.settings.schemas import config_from
 
@@ -63,7 +68,31 @@ def regression_overrides(folder):
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(60, 2))
     np.savez(folder / "data.npz", x=inputs, y=inputs[:, 0] * 30 + 100 + rng.normal(size=60))
-    return ["dataset=arrays", f"dataset.path={folder / 'data.npz'}", "dataset.train_size=null"]
+    fixed = ["prior.variance=1", "likelihood.noise_std=null"]  # Learning them takes a second.
+    return [
+        "dataset=arrays",
+        f"dataset.path={folder / 'data.npz'}",
+        "dataset.train_size=null",
+        *fixed,
+    ]
+
+
+@contextmanager
+def another_preparation():
+    """Stands for a later release, which chooses other test rows and leaves the inputs unscaled."""
+    choose, fit = preparation.choose_partition, Preprocessor.fit
+
+    def other_rows(raw, settings):
+        return choose(raw, replace(settings, seed=settings.seed + 1))
+
+    def unscaled(self, *rows):
+        return replace(fit(self, *rows), input_scaling=Scaling())
+
+    with (
+        patch.object(preparation, "choose_partition", other_rows),
+        patch.object(Preprocessor, "fit", unscaled),
+    ):
+        yield
 
 
 def stored_draws(result):
