@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-RELU, TANH, SIGMOID, SWISH, LEAKY_RELU, ELU, SOFTPLUS, GELU = range(8)
-CATEGORICAL, FIXED_NOISE, LEARNED_NOISE, BERNOULLI, POISSON, SHARED_NOISE = range(6)
-CENTRED_GAUSSIAN, GAUSSIAN, LAPLACE, STUDENT_T = range(4)
+# The kernels branch on plain integers, which both numba and Triton can compile.
+RELU, TANH, SIGMOID, SWISH, LEAKY_RELU, ELU, SOFTPLUS, GELU = range(8)  # activations
+CATEGORICAL, FIXED_NOISE, LEARNED_NOISE, BERNOULLI, POISSON, SHARED_NOISE = range(6)  # likelihoods
+CENTRED_GAUSSIAN, GAUSSIAN, LAPLACE, STUDENT_T = range(4)  # priors
 
-# By the name of their `KernelForm`. Any other likelihood is left to autograd.
+# These map the name of a `KernelForm` to its code. Any other formula is left to autograd.
 LIKELIHOODS = {
     "categorical": CATEGORICAL,
     "fixed_noise": FIXED_NOISE,
@@ -37,18 +38,20 @@ class KernelForm(NamedTuple):
     """How a prior or a likelihood names its formula to a kernel, with the numbers in it."""
 
     name: str
+    # A fixed noise's deviation, the floor of an inferred one, or a centred Gaussian's precision.
     value: float = 1.0
-    # Of a Student's t. A noise with 0 is Gaussian.
+    # The degrees of freedom of a Student's t. With 0, a noise is Gaussian.
     df: float = 0.0
+    # How many independent targets a row has.
     targets: int = 1
 
 
 class Mlp(NamedTuple):
-    """Layer `l` maps `widths[l]` values to `widths[l + 1]`.
+    """An MLP with its likelihood. Layer `l` maps `widths[l]` values to `widths[l + 1]`.
 
-    Its weights, a unit after another, and then its biases start at `theta[first_parameter[l]]`.
-    The logarithms of a shared noise's deviations, one for each target, are the last of theta.
-    Where all units are stacked in one array, its own start at `first_unit[l]`.
+    The layer's parameters start at `theta[first_parameter[l]]`: the weights of one unit after
+    another, and then the biases. Where the units of all layers are stacked in one array, its units
+    start at `first_unit[l]`. A shared noise adds one log-deviation for each target to theta's end.
     """
 
     widths: np.ndarray
@@ -56,18 +59,19 @@ class Mlp(NamedTuple):
     first_unit: np.ndarray
     activation: int
     likelihood: int
-    # Of a fixed noise, or the least that a learned one may be.
+    # The deviation of a fixed noise, or the floor of one that is predicted or shared.
     noise_std: float
+    # The degrees of freedom of a Student's t noise, or 0 for a Gaussian one.
     df: float = 0.0
     # The noise's log-density at 0, for a deviation of 1.
     log_constant: float = -LOG_ROOT_TWO_PI
-    # The outputs are the first of each target, and then the second of each.
+    # With several targets, the outputs are the first of each target, and then the second of each.
     targets: int = 1
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """With stride 1, and followed by an activation and a 2 x 2 average pool."""
+    """A convolution of stride 1, which an activation and a 2 x 2 average pool follow."""
 
     input_shape: tuple[int, ...]
     padding: tuple[int, ...]
@@ -80,6 +84,8 @@ class Convolution:
 
 @dataclass(frozen=True)
 class ConvolutionalNet:
+    """A LeNet-like network: convolutions, and then an MLP as its head."""
+
     convolutions: list[Convolution]
     head: Mlp
     head_parameters: slice

@@ -9,7 +9,9 @@ from bdlrun.core.kernel_layout import ELU, LEAKY_RELU, RELU, SIGMOID, SOFTPLUS, 
 
 # Beyond this, a sigmoid is within half a float32 step of 1, and as near to 0 on the other side.
 _SATURATION = 17.0
+# The slope of torch's LeakyReLU below 0.
 _LEAK = 0.01
+# GELU's tanh approximation equals z * sigmoid(_GELU_LINEAR * z + _GELU_CUBIC * z^3).
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
@@ -50,6 +52,7 @@ def activate(activation: int, z: Lanes) -> Lanes:
 
 @inline
 def slope(activation: int, z: Lanes, activated: Lanes) -> Lanes:
+    """The derivative at z, where the activation has the value `activated`."""
     if activation == SIGMOID:
         return activated * (1 - activated)
     if activation == TANH:

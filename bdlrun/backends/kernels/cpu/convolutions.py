@@ -14,6 +14,7 @@ from bdlrun.backends.kernels.simd.lanes import LANES, Lanes, load, repeat, store
 
 @inline
 def _activated(activation: int, z: Lanes, slopes: np.ndarray, column: int) -> Lanes:
+    """The activation of z. Its slope is stored for the backward pass."""
     value = activate(activation, z)
     store(slopes, column * LANES, slope(activation, z, value))
     return value
@@ -28,7 +29,7 @@ def convolve_and_pool(
     slopes: np.ndarray,
     pooled: np.ndarray,
 ) -> None:
-    """The four pixels of a pool are summed together, and share their loads."""
+    """Fills in `pooled` and `slopes`. The four pixels of a pool, a to d, share their loads."""
     filters, channels, height, width = weights.shape
     for y in range(pooled.shape[1]):
         for x in range(pooled.shape[2]):
@@ -48,10 +49,8 @@ def convolve_and_pool(
                             b += taps[dx] * above
                             d += taps[dx] * below
                 top, bottom = slopes[f, 2 * y], slopes[f, 2 * y + 1]
-                a, b = (
-                    _activated(activation, a, top, 2 * x),
-                    _activated(activation, b, top, 2 * x + 1),
-                )
+                a = _activated(activation, a, top, 2 * x)
+                b = _activated(activation, b, top, 2 * x + 1)
                 c = _activated(activation, c, bottom, 2 * x)
                 d = _activated(activation, d, bottom, 2 * x + 1)
                 store(pooled[f, y], x * LANES, 0.25 * (a + b + c + d))
@@ -59,13 +58,13 @@ def convolve_and_pool(
 
 @kernel
 def unpool(pooled_errors: np.ndarray, slopes: np.ndarray, bias_gradient: np.ndarray) -> None:
-    """Replace the slopes by the errors of the convolution's outputs."""
+    """Replaces the slopes by the errors of the convolution's outputs, and sums those by filter."""
     for f in range(len(slopes)):
         bias = repeat(0)
         for y in range(slopes.shape[1]):
             for x in range(slopes.shape[2]):
-                share = 0.25 * load(pooled_errors[f, y >> 1], (x >> 1) * LANES)
-                error = share * load(slopes[f, y], x * LANES)
+                from_pool = 0.25 * load(pooled_errors[f, y >> 1], (x >> 1) * LANES)
+                error = from_pool * load(slopes[f, y], x * LANES)
                 store(slopes[f, y], x * LANES, error)
                 bias += error
         bias_gradient[f] += total(bias)
@@ -73,7 +72,7 @@ def unpool(pooled_errors: np.ndarray, slopes: np.ndarray, bias_gradient: np.ndar
 
 @kernel
 def add_weight_gradient(images: np.ndarray, errors: np.ndarray, gradient: np.ndarray) -> None:
-    """Five neighbouring taps at a time, a line of errors at a time so that both stay in cache."""
+    """Sums five neighbouring taps, a to e, over one line of errors, which stays in the cache."""
     filters, channels, height, width = gradient.shape
     last = width - 1
     for y in range(errors.shape[1]):
@@ -81,12 +80,11 @@ def add_weight_gradient(images: np.ndarray, errors: np.ndarray, gradient: np.nda
             for dy in range(height):
                 line = images[channel, y + dy]
                 for first in range(0, width, 5):
-                    xa, xb, xc = (
-                        line[first:],
-                        line[min(first + 1, last) :],
-                        line[min(first + 2, last) :],
-                    )
-                    xd, xe = line[min(first + 3, last) :], line[min(first + 4, last) :]
+                    xa = line[first:]
+                    xb = line[min(first + 1, last) :]
+                    xc = line[min(first + 2, last) :]
+                    xd = line[min(first + 3, last) :]
+                    xe = line[min(first + 4, last) :]
                     for f in range(filters):
                         a = b = c = d = e = repeat(0)
                         for at in range(0, errors.shape[2] * LANES, LANES):
@@ -115,10 +113,9 @@ def add_image_errors(errors: np.ndarray, weights: np.ndarray, image_errors: np.n
                     for dx in range(width):
                         right = load(pixels, (dx + 1) * LANES)
                         for f in range(filters):
-                            left += weights[f, channel, dy, dx] * load(errors[f, y], x * LANES)
-                            right += weights[f, channel, dy, dx] * load(
-                                errors[f, y], (x + 1) * LANES
-                            )
+                            tap = weights[f, channel, dy, dx]
+                            left += tap * load(errors[f, y], x * LANES)
+                            right += tap * load(errors[f, y], (x + 1) * LANES)
                         store(pixels, dx * LANES, left)
                         left = right
                     store(pixels, width * LANES, left)

@@ -2,7 +2,7 @@
 
 While a unit's blocks are visited, nothing else changes. If its activation is bounded and smooth,
 a Chebyshev interpolant gives the layers above to float32 rounding, from a few passes through them
-in place of one for each block. Its last coefficients show whether it does.
+in place of one for each block. Its last coefficients show whether it is that exact.
 """
 
 import math
@@ -23,10 +23,13 @@ from bdlrun.backends.kernels.simd.lanes import (
 )
 from bdlrun.core.kernel_layout import SIGMOID, TANH
 
+# The Chebyshev nodes. The number is odd, so that every second node makes a coarser grid.
 NODES = 25
+# A fit costs a pass for each node, so it pays only for a unit with at least this many blocks.
 _FEWEST_BLOCKS = 40
-_LEAST_RESPONSIVE_SHARE = 0.4
-# The root mean square, over rows, of the last two coefficients. The error is smaller still.
+# If a smaller fraction of the rows is unsaturated, it is faster to skip the saturated ones.
+_LEAST_RESPONSIVE_FRACTION = 0.4
+# A fit is used if the root mean square of its last two coefficients, over rows, is below this.
 _TOLERANCE = 1e-6
 _COSINES = np.cos(np.pi * np.arange(2 * NODES - 2) / (NODES - 1)).astype(np.float32)
 
@@ -38,26 +41,27 @@ def may_pay(activation: int, blocks: int) -> bool:
 
 @kernel
 def mostly_responsive(pre: np.ndarray, responsive: tuple[float, float], rows: int) -> bool:
-    """Where most rows are saturated, skipping them is faster."""
+    """Whether enough rows are unsaturated for the polynomials to pay."""
     count = 0
     for row in range(rows):
         count += responsive[0] < pre[row] < responsive[1]
-    return count >= _LEAST_RESPONSIVE_SHARE * rows
+    return count >= _LEAST_RESPONSIVE_FRACTION * rows
 
 
 @inline
 def input_at(activation: int, node: int) -> float:
-    """What the activation turns into the node's place. At the two ends it saturates."""
+    """The pre-activation whose activation lies at this node. At the two ends it saturates."""
     place = math.cos(math.pi * node / (NODES - 1))
     return math.atanh(place * (1 - 1e-12)) * (2 if activation == SIGMOID else 1)
 
 
 @kernel
 def fit(values: np.ndarray, stride: int, rows: int, coefficients: np.ndarray) -> bool:
-    """A cosine transform of the values at every `stride`-th node. Returns whether it suffices."""
+    """Fits every `stride`-th node by a cosine transform, and returns whether the fit is exact."""
     degree, squares = (NODES - 1) // stride, 0.0
     for row in range(0, rows, LANES):
-        middle = load(values[NODES // 2], row)  # taken out, so that rounding goes by the variation
+        # With the middle value subtracted, rounding errors scale with the curve's variation.
+        middle = load(values[NODES // 2], row)
         for k in range(degree + 1):
             ends = load(values[0], row) - middle
             ends += (1 - 2 * (k % 2)) * (load(values[NODES - 1], row) - middle)
@@ -75,10 +79,10 @@ def fit(values: np.ndarray, stride: int, rows: int, coefficients: np.ndarray) ->
 
 @inline
 def evaluate(activation: int, coefficients: np.ndarray, terms: int, pre: Lanes, row: int) -> Lanes:
-    """By Clenshaw's recurrence."""
+    """The polynomials of one tile of rows at these pre-activations, by Clenshaw's recurrence."""
     activated = activate(activation, pre)
     place = 2 * activated - 1 if activation == SIGMOID else activated
-    twice, later, last = 2 * place, repeat(0), repeat(0)
+    twice, current, previous = 2 * place, repeat(0), repeat(0)
     for k in range(terms - 1, 0, -1):
-        later, last = twice * later + (load(coefficients[k], row) - last), later
-    return place * later + (load(coefficients[0], row) - last)
+        current, previous = twice * current + (load(coefficients[k], row) - previous), current
+    return place * current + (load(coefficients[0], row) - previous)

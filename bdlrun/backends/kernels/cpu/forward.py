@@ -1,4 +1,8 @@
-"""An MLP's forward pass. Arrays are `[features or units, rows]`, rows padded to whole tiles."""
+"""An MLP's forward pass.
+
+Arrays are `[features or units, rows]`. A tile is `LANES` consecutive rows, which are computed on
+together, and the rows are padded to whole tiles.
+"""
 
 from typing import Any, NamedTuple
 
@@ -50,7 +54,7 @@ def _load_feature(features: Any, feature: Any, row: Any) -> Any:
 
 @kernel
 def gather_transposed(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """`out[:, :len(rows)] = table[rows].T`, a cache line of `out` at a time."""
+    """`out[:, :len(rows)] = table[rows].T`, 16 rows at a time, which fill a cache line of `out`."""
     for first in range(0, len(rows), 16):
         chosen, upcoming = rows[first : first + 16], rows[first + 16 : first + 32]
         for column in range(table.shape[1]):
@@ -123,7 +127,7 @@ def forward(
     post: np.ndarray,
     rows: int,
 ) -> None:
-    """Fill in the units from `first_layer` on, before (`pre`) and after (`post`) activation."""
+    """Fills in the units from `first_layer` on, before (`pre`) and after (`post`) activation."""
     layers = len(mlp.widths) - 1
     for row in range(0, rows, LANES):
         for layer in range(first_layer, layers):

@@ -1,6 +1,7 @@
 """The log-likelihood of a tile of rows, and its derivative.
 
-Outputs are `[outputs, rows]`, from a target's first on. Its others follow `mlp.targets` apart.
+Each function handles one target. `outputs` is `[outputs, rows]` and starts at that target's first
+output. Its further outputs follow at steps of `mlp.targets`.
 """
 
 import numpy as np
@@ -43,13 +44,13 @@ def _softmax_terms(mlp: Mlp, outputs: np.ndarray, row: int) -> tuple[Lanes, Lane
 
 @inline
 def _poisson(log_rate: Lanes, counts: Lanes) -> Lanes:
-    """With Stirling's series for the factorial, which is shifted by 4 where the count is small."""
+    """The factorial comes from Stirling's series, shifted by 4 where the count is small."""
     is_small = counts < 4
     top = where(is_small, counts + 5, counts + 1)
     skipped = where(is_small, (counts + 1) * (counts + 2) * (counts + 3) * (counts + 4), 1)
     series = (1 / 12 - (1 / 360 - 1 / (1260 * top * top)) / (top * top)) / top
     log_top = log(top)
-    # Terms of like size are taken from each other first, since each may be large.
+    # Terms of similar size are subtracted first, since each of them may be large.
     large = counts * (log_rate - log_top) + (top - exp(log_rate))
     return large - (top - 0.5 - counts) * log_top - LOG_ROOT_TWO_PI - series + log(skipped)
 
@@ -79,17 +80,14 @@ def log_likelihood(mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes) -> L
 def replace_by_derivative(
     mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes, present: Mask
 ) -> None:
-    """Overwrite the outputs with the log-likelihood's derivative, 0 in rows not `present`."""
+    """Overwrites the outputs with the log-likelihood's derivative, 0 in rows not `present`."""
     if mlp.likelihood == CATEGORICAL:
         top, mass = _softmax_terms(mlp, outputs, row)
         normaliser = 1 / mass
         for k in range(0, mlp.widths[-1], mlp.targets):
             probability = exp(load(outputs[k], row) - top) * normaliser
-            store(
-                outputs[k],
-                row,
-                where(present, where(targets * mlp.targets == k, 1, 0) - probability, 0),
-            )
+            is_target = where(targets * mlp.targets == k, 1, 0)
+            store(outputs[k], row, where(present, is_target - probability, 0))
         return
     first = load(outputs[0], row)
     if mlp.likelihood in (BERNOULLI, POISSON):

@@ -11,7 +11,7 @@ from bdlrun.core.kernel_layout import CENTRED_GAUSSIAN, LAPLACE, STUDENT_T
 
 class KernelPrior(NamedTuple):
     family: int
-    # Of the centred Gaussian. The others go by each coordinate's mean and 1 / deviation.
+    # Only the centred Gaussian uses this. The others use each coordinate's mean and deviation.
     precision: np.float32
     df: np.float32
     mean: np.ndarray
@@ -35,7 +35,7 @@ def set_gradient(prior: KernelPrior, theta: np.ndarray, gradient: np.ndarray) ->
 
 @kernel
 def log_density(prior: KernelPrior, theta: np.ndarray) -> float:
-    """Up to a constant."""
+    """The log-density of all of theta, up to a constant."""
     total = np.float64(0)
     for i in range(len(theta)):
         value = np.float64((theta[i] - prior.mean[i]) * prior.inverse_std[i])

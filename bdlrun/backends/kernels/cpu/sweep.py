@@ -4,6 +4,9 @@ A block changes one unit. So its proposal costs a product with the block's own i
 and then the layers above are run only for the rows in which the unit's activation moved. Under
 a wide prior most sigmoids are saturated, and most rows need nothing. Under a narrow one they
 all move, and `curves.py` stands in for the layers above.
+
+While its blocks are visited, a hidden unit is detached: its contribution is taken out of the next
+layer's pre-activations, so that each proposal has only to add its own.
 """
 
 from typing import NamedTuple
@@ -39,18 +42,20 @@ from bdlrun.backends.kernels.simd.lanes import (
 )
 from bdlrun.core.kernel_layout import Mlp
 
+# `_propose` works on four tiles at once.
 ROWS_AT_ONCE = 4 * LANES
+# The flags of this many rows fit in one integer.
 _WORD = 64
 
 
 class Cache(NamedTuple):
-    """One chain's view of its batch. Arrays end in the rows, padded to whole `ROWS_AT_ONCE`."""
+    """One chain's values on its batch. The last axis is the rows, padded to `ROWS_AT_ONCE`."""
 
     rows: int
     targets: np.ndarray
     row_weights: np.ndarray
     pre: np.ndarray  # every unit before its activation
-    post: np.ndarray  # and after
+    post: np.ndarray  # every unit after its activation
     log_probs: np.ndarray  # each row's weighted log-likelihood
     proposed_pre: np.ndarray  # the visited unit under a proposal
     moved: np.ndarray  # the rows in which that changes its activation
@@ -60,7 +65,7 @@ class Cache(NamedTuple):
 
 
 class Decisions(NamedTuple):
-    """One chain's blocks. The kernel fills in the last three."""
+    """The Metropolis decisions on one chain's blocks. The kernel fills in the last three fields."""
 
     likelihood_scale: float
     keep_rejected: bool
@@ -73,7 +78,7 @@ class Decisions(NamedTuple):
 
 @kernel
 def decide(decisions: Decisions, block: int, likelihood_gain: float) -> bool:
-    """Record the Metropolis decision, and return whether the proposal stays in the cache."""
+    """Records the Metropolis decision, and returns whether the proposal stays in the cache."""
     prior_gain = decisions.prior_log_ratio[block]
     log_ratio = decisions.likelihood_scale * likelihood_gain + prior_gain + decisions.left_in[0]
     accepted = np.isfinite(log_ratio) and decisions.log_uniform[block] < log_ratio
@@ -85,6 +90,7 @@ def decide(decisions: Decisions, block: int, likelihood_gain: float) -> bool:
 
 @kernel
 def score_rows(mlp: Mlp, cache: Cache) -> None:
+    """Fills in `log_probs` from the outputs in the cache."""
     outputs = units_of(mlp, cache.pre, len(mlp.widths) - 2)
     for row in range(0, cache.rows, LANES):
         log_probs = log_likelihood(mlp, outputs, row, load(cache.targets, row))
@@ -100,7 +106,7 @@ def _propose(
     pre: np.ndarray,
     cache: Cache,
 ) -> None:
-    """Fill in `proposed_pre`. Four tiles share the work of finding an input and its weight."""
+    """Fills in `proposed_pre`. Four tiles share the work of finding an input and its weight."""
     for row in range(0, cache.rows, ROWS_AT_ONCE):
         a = b = c = d = repeat(bias_step)
         for i in range(len(weight_steps)):
@@ -117,9 +123,9 @@ def _propose(
 
 @inline
 def _find_moved(pre: np.ndarray, responsive: tuple[float, float], cache: Cache) -> int:
-    """Fill in `moved`, and return how many rows moved."""
+    """Fills in `moved`, and returns how many rows moved."""
     count = 0
-    # A whole word of flags at a time, since each loop over bits ends in a mispredicted branch.
+    # The flags are gathered into whole words, since each loop over bits ends in a misprediction.
     for start in range(0, cache.rows, _WORD):
         bits = 0
         for row in range(start, start + _WORD, LANES):
@@ -147,7 +153,7 @@ def _gather(values: np.ndarray, rows: np.ndarray) -> Lanes:
 def _score_moved(
     mlp: Mlp, theta: np.ndarray, layer: int, unit: int, cache: Cache, count: int
 ) -> float:
-    """For a detached unit: fill in `proposed_log_probs`, and return their gain in sum."""
+    """Fills in `proposed_log_probs` for a detached unit, and returns the gain in their sum."""
     last = len(mlp.widths) - 2
     above = units_of(mlp, cache.pre, min(layer + 1, last))
     pre, post = cache.tile[0], cache.tile[1]
@@ -188,12 +194,12 @@ def _commit(pre: np.ndarray, cache: Cache, count: int) -> None:
 def _add_to_layer_above(
     mlp: Mlp, theta: np.ndarray, layer: int, unit: int, cache: Cache, sign: float
 ) -> None:
-    """Detach the unit from the next layer (sign -1), or attach it with its new activation (+1)."""
+    """Detaches the unit from the next layer (sign -1), or attaches its new activation (+1)."""
     above = units_of(mlp, cache.pre, layer + 1)
-    own = mlp.first_unit[layer] + unit
+    stacked_unit = mlp.first_unit[layer] + unit
     for row in range(0, cache.rows, LANES):
-        activated = activate(mlp.activation, load(cache.pre[own], row))
-        store(cache.post[own], row, activated)
+        activated = activate(mlp.activation, load(cache.pre[stacked_unit], row))
+        store(cache.post[stacked_unit], row, activated)
         for k in range(len(above)):
             weight = sign * weights_of(mlp, theta, layer + 1, k)[unit]
             store(above[k], row, load(above[k], row) + weight * activated)
@@ -201,7 +207,7 @@ def _add_to_layer_above(
 
 @kernel
 def _fit_curves(mlp: Mlp, theta: np.ndarray, layer: int, unit: int, cache: Cache) -> int:
-    """For a detached unit. Returns the number of terms, or 0 if too many would be needed."""
+    """Fits a detached unit's curves. Returns their number of terms, or 0 if no fit is exact."""
     for row in range(cache.rows):
         cache.moved[row] = row
     values, coefficients = cache.curves[0], cache.curves[1]
@@ -221,7 +227,7 @@ def _fit_curves(mlp: Mlp, theta: np.ndarray, layer: int, unit: int, cache: Cache
 
 @kernel
 def _score_on_curves(mlp: Mlp, terms: int, pre: np.ndarray, out: np.ndarray, cache: Cache) -> float:
-    """Fill in `out` for every row, and return its gain over `log_probs`."""
+    """Fills in `out` for every row, and returns its gain over `log_probs`."""
     gain = 0.0
     for row in range(0, cache.rows, LANES):
         log_probs = curves.evaluate(mlp.activation, cache.curves[1], terms, load(pre, row), row)
@@ -250,10 +256,10 @@ def visit_nodes(
     cache: Cache,
     decisions: Decisions,
 ) -> None:
-    """Decide every block of a layer whose nodes are each cut at `cuts`.
+    """Decides every block of a layer whose nodes are each cut at `cuts`.
 
-    Afterwards the cache holds for this layer, but not for those above it. `theta` is only read,
-    and only for those layers.
+    Afterwards the cache is up to date for this layer, but not for those above it. `theta` gives
+    the weights of the layers above, and is never written.
     """
     is_hidden = layer < len(mlp.widths) - 2
     responsive = responsive_range(mlp.activation) if is_hidden else (-np.inf, np.inf)

@@ -13,7 +13,7 @@ from bdlrun.backends.kernels.gpu.layout import Chain, Tables
 
 @triton.jit
 def _training_rows(chain: Chain, rows: tl.tensor, shape: tl.constexpr) -> tl.tensor:
-    """The padding repeats the batch's last row."""
+    """The training rows at these places of the batch. The padding repeats its last row."""
     return tl.load(chain.rows + tl.minimum(rows, shape.rows - 1))
 
 
@@ -63,7 +63,7 @@ def load_inputs(
     rows: tl.tensor,
     shape: tl.constexpr,
 ) -> tl.tensor:
-    """What a layer is given. Columns that are not wanted are not read, and are finite."""
+    """A layer's inputs. Columns that are not `wanted` are not read, and get a finite value."""
     if layer == 0:
         starts = tables.inputs + _training_rows(chain, rows, shape) * shape.features
         values = tl.load(starts[None, :] + columns[:, None], wanted[:, None], 0.0)
@@ -78,7 +78,7 @@ def load_inputs(
 def load_weights(
     tables: Tables, theta: tl.tensor, layer: tl.tensor, units: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """Zero outside the layer. `units` and `columns` broadcast against each other."""
+    """The weights, or 0 outside the layer. `units` and `columns` broadcast against each other."""
     fan_in, width = tl.load(tables.widths + layer), tl.load(tables.widths + layer + 1)
     weights = theta + tl.load(tables.first_parameter + layer)
     return tl.load(weights + units * fan_in + columns, (units < width) & (columns < fan_in), 0.0)
@@ -100,7 +100,7 @@ def run_layers(
     stop: tl.tensor,
     shape: tl.constexpr,
 ) -> None:
-    """Fill in `pre` for these layers, which may be of any width."""
+    """Fills in `pre` for these layers, which may be of any width."""
     for layer in range(first, stop):
         fan_in = tl.load(tables.widths + layer)
         for first_row in range(0, shape.padded_rows, shape.row_tile):
@@ -128,7 +128,7 @@ def record_log_probs(
     side: tl.tensor,
     shape: tl.constexpr,
 ) -> tl.tensor:
-    """Write the rows' log-likelihoods, zero in the padding, to one side of `log_probs`."""
+    """Writes the rows' log-likelihoods, zero in the padding, to one side of `log_probs`."""
     targets = tl.load(tables.targets + _training_rows(chain, rows, shape))
     weights = tl.load(tables.row_weights + _training_rows(chain, rows, shape))
     log_probs = tl.where(rows < shape.rows, weights * log_likelihood(outputs, targets, shape), 0.0)
@@ -138,7 +138,7 @@ def record_log_probs(
 
 @triton.jit
 def score(tables: Tables, chain: Chain, side: tl.tensor, shape: tl.constexpr) -> tl.tensor:
-    """Fill in one side of `log_probs` from the outputs in `pre`, and return its sum."""
+    """Fills in one side of `log_probs` from the outputs in `pre`, and returns its sum."""
     total = tl.zeros((shape.row_tile,), tl.float64)
     for first_row in range(0, shape.padded_rows, shape.row_tile):
         rows, units = first_row + tl.arange(0, shape.row_tile), tl.arange(0, shape.output_tile)

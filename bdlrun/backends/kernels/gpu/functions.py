@@ -25,7 +25,7 @@ _GELU_GAIN = tl.constexpr(2 * math.sqrt(2 / math.pi))
 def _softplus(z: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(z))
     rounded = 1 + small
-    # Kahan's log1p: a learned noise needs its relative accuracy far below 1.
+    # This is Kahan's log1p, since a predicted noise far below 1 needs its relative accuracy.
     log1p = tl.where(rounded == 1, small, tl.log(rounded) * small / (rounded - 1))
     return tl.where(z < 0, 0.0, z) + log1p
 
@@ -53,7 +53,7 @@ def activate(z: tl.tensor, activation: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def log_likelihood(outputs: tl.tensor, targets: tl.tensor, shape: tl.constexpr) -> tl.tensor:
-    """Of each row. `outputs` is `[output tile, rows]`."""
+    """The log-likelihood of each row. `outputs` is `[output tile, rows]`."""
     unit = tl.arange(0, shape.output_tile)[:, None]
     if shape.likelihood == _CATEGORICAL:
         logits = tl.where(unit < shape.outputs, outputs, float("-inf"))

@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 from bdlrun.core.kernel_layout import Mlp
 
-# A torch tensor on the host, and a pointer to its first value in the kernel.
+# An array is a torch tensor on the host, and a pointer to its first value in the kernel.
 Array = Any
 
-# The layers above a visited unit are held in registers. The first layer never is.
+# The layers above a visited unit are held in registers, so all but the first must be this narrow.
 WIDEST_TILE = 128
-_NARROWEST_TILE = 16  # that `tl.dot` takes
+# `tl.dot` takes no narrower tile.
+_NARROWEST_TILE = 16
+# A tile gets as many rows as give it about this many values.
 _VALUES_IN_A_TILE = 4096
 
 
@@ -32,7 +34,7 @@ class Shape(NamedTuple):
     likelihood: int
     noise_std: float
     keep_rejected: bool
-    # 0 if the blocks are nodes or pieces of nodes.
+    # This is 0 if the blocks are nodes or pieces of nodes.
     layers_per_block: int
 
     @classmethod
@@ -71,7 +73,7 @@ def _tile(size: int) -> int:
 
 
 class Tables(NamedTuple):
-    """Read by all chains and never written. Indices are int64, so offsets made from them are."""
+    """What all chains read and none writes. Indices are int64, so that offsets cannot overflow."""
 
     inputs: Array  # [training rows, features]
     targets: Array
@@ -79,19 +81,19 @@ class Tables(NamedTuple):
     widths: Array  # this and the next two as in `Mlp`
     first_parameter: Array
     first_unit: Array
-    first_block: Array  # of each layer
+    first_block: Array  # the number of each layer's first block
     order: Array  # this and the next as in `Blocks`
     bounds: Array
-    # In a float64 array, since Triton rounds a Python float to float32.
+    # This number is in a float64 array, since Triton rounds a Python float to float32.
     likelihood_scale: Array
 
 
 class Chain(NamedTuple):
-    """The shapes are one chain's. The host's tensors have the chains in front."""
+    """One chain's arrays. On the host, each tensor has the chains as a further first dimension."""
 
     theta: Array
     proposal: Array
-    prior_log_ratios: Array  # of each parameter's proposal, in float64
+    prior_log_ratios: Array  # one for each parameter, in float64
     log_uniforms: Array
     rows: Array
     pre: Array  # [units, padded rows]: every unit before its activation

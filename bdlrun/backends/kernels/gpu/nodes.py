@@ -31,6 +31,7 @@ def _node_change(
     rows: tl.tensor,
     shape: tl.constexpr,
 ) -> tl.tensor:
+    """What the block's proposal adds to the node's pre-activation in these rows."""
     fan_in = tl.load(tables.widths + layer)
     node_start = tl.load(tables.first_parameter + layer) + unit * (fan_in + 1)
     first = tl.load(tables.bounds + block) - node_start
@@ -59,7 +60,7 @@ def _next_layer(
     rows: tl.tensor,
     shape: tl.constexpr,
 ) -> tl.tensor:
-    """Units of the next layer, if this one had the values `node`."""
+    """These units of the next layer, if the visited unit had the values `node`."""
     cached = tl.load(unit_start(tables, chain, layer, unit, shape) + rows)
     change = activate(node, shape.activation) - activate(cached, shape.activation)
     weights = load_weights(tables, chain.theta, layer + 1, units, unit)
@@ -117,6 +118,7 @@ def open_node(
     side: tl.tensor,
     shape: tl.constexpr,
 ) -> None:
+    """Copies the unit's pre-activations to the current side of `node`."""
     for first_row in range(0, shape.padded_rows, shape.row_tile):
         rows = first_row + tl.arange(0, shape.row_tile)
         cached = tl.load(unit_start(tables, chain, layer, unit, shape) + rows)
@@ -134,7 +136,7 @@ def score_block(
     side: tl.tensor,
     shape: tl.constexpr,
 ) -> tl.tensor:
-    """Put the proposal on the other side, and return its gain in log-likelihood."""
+    """Puts the proposal on the other side, and returns its gain in log-likelihood."""
     gain = tl.zeros((shape.row_tile,), tl.float64)
     for first_row in range(0, shape.padded_rows, shape.row_tile):
         rows = first_row + tl.arange(0, shape.row_tile)
@@ -157,7 +159,7 @@ def close_node(
     side: tl.tensor,
     shape: tl.constexpr,
 ) -> None:
-    """Bring `pre` up to date for this layer and the next, but not for those above."""
+    """Brings `pre` up to date for this layer and the next, but not for those above."""
     for first_row in range(0, shape.padded_rows, shape.row_tile):
         rows = first_row + tl.arange(0, shape.row_tile)
         node = tl.load(chain.node + side * shape.padded_rows + rows)

@@ -1,4 +1,4 @@
-"""A whole sweep in one launch, a program for each chain.
+"""A whole Gibbs sweep in one launch, with a program for each chain.
 
 No block changes before its own visit. So the layers above a block are read from `theta`, those
 below it from `pre`, and no working vector is needed. All threads of a program see the same sums
@@ -43,7 +43,7 @@ def _decide(
     left_in: tl.tensor,
     shape: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Record the decision. Return whether the proposal stays, and the next `left_in`."""
+    """Records the decision. Returns whether the proposal stays, and the next `left_in`."""
     prior_gain = _prior_gain(tables, chain, block, shape)
     log_ratio = tl.load(tables.likelihood_scale) * likelihood_gain + prior_gain + left_in
     # A NaN fails both comparisons, and minus infinity the first.
@@ -77,7 +77,7 @@ def _sweep_nodes(tables: Tables, chain: Chain, shape: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _sweep_layers(tables: Tables, chain: Chain, shape: tl.constexpr) -> tl.tensor:
-    """A block of one layer or more leaves nothing to save on a forward pass."""
+    """Scores blocks of one layer or more by forward passes, on which nothing can be saved."""
     side, left_in = tl.zeros((), tl.int64), tl.zeros((), tl.float64)
     run_layers(tables, chain, chain.theta, 0, shape.layers, shape)
     total = score(tables, chain, side, shape)

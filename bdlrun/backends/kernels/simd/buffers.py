@@ -8,16 +8,16 @@ from functools import cache
 import numpy as np
 from numpy.typing import DTypeLike
 
-from bdlrun.core import subnormals
+from bdlrun.core.devices import flushing_subnormals
 
-_CACHE_LINE = 64
+_CACHE_LINE_BYTES = 64
 
 
 def aligned_zeros(*shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
     """Zeros that start on a cache line. A vector that straddles two costs two loads."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
+    memory = np.zeros(size + _CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE_BYTES
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
@@ -27,16 +27,15 @@ def _pool(helpers: int) -> ThreadPoolExecutor:
 
 
 def share_out(items: int, workers: int, work: Callable[[int, slice], None]) -> None:
-    """Call `work(worker, its slice of the items)` on each worker. This thread is worker 0."""
+    """Calls `work(worker, its slice of the items)` on each worker. This thread is worker 0."""
     workers = min(workers, items)
-    shares = [slice(w * items // workers, (w + 1) * items // workers) for w in range(workers)]
 
-    def do_share(worker: int) -> None:
-        # The tail of a smooth activation is full of them, and would triple the time.
-        with subnormals.flushed(True):
-            work(worker, shares[worker])
+    def run(worker: int) -> None:
+        # The tail of a smooth activation is full of subnormal numbers, which would triple the time.
+        with flushing_subnormals():
+            work(worker, slice(worker * items // workers, (worker + 1) * items // workers))
 
-    others = [_pool(workers - 1).submit(do_share, worker) for worker in range(1, workers)]
-    do_share(0)
+    others = [_pool(workers - 1).submit(run, worker) for worker in range(1, workers)]
+    run(0)
     for other in others:
         other.result()

@@ -6,10 +6,11 @@ from bdlrun.backends.kernels.simd.jit import inline
 from bdlrun.backends.kernels.simd.lanes import Lanes, as_exponent, split_exponent, where
 
 _LN2 = math.log(2)
-_LN2_HEAD = 355 / 512  # so few bits that its product with an exponent is exact
+# This part of log(2) has so few bits that its product with an exponent is exact.
+_LN2_HEAD = 355 / 512
 # Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
-# Far enough out for any sum, yet products of the results stay clear of slow denormals.
+# `exp` clamps here: beyond it a term no longer matters to a sum, and products turn subnormal.
 _EXP_LIMIT = 60.0
 
 
@@ -51,7 +52,7 @@ def log(x: Lanes) -> Lanes:
 
 @inline
 def log1p(x: Lanes) -> Lanes:
-    """For x of 0 or more."""
+    """log(1 + x), for x of 0 or more."""
     return where(x < 1, _log_of_ratio(x / (2 + x)), log(1 + x))
 
 

@@ -18,7 +18,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
 def _cache_folder() -> str:
-    """A folder for this very source: numba does not notice a change in a callee's file."""
+    """A folder named after all the kernels' source: numba misses a change in a callee's file."""
     kernels = Path(__file__).parents[1]
     digest = hashlib.sha256(str(LANES).encode())
     for source in [*sorted(kernels.rglob("*.py")), Path(kernel_layout.__file__)]:
@@ -31,13 +31,13 @@ def _cache_folder() -> str:
 _CACHE_FOLDER = _cache_folder()
 
 
-def kernel(function: Function, **more: Any) -> Function:
-    """Compile a function that releases the GIL."""
+def kernel(function: Function, **options: Any) -> Function:
+    """Compiles a function that releases the GIL, and keeps its code between runs."""
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
     try:
-        return numba.njit(function, cache=True, nogil=True, **_OPTIONS, **more)
+        return numba.njit(function, cache=True, nogil=True, **_OPTIONS, **options)
     except RuntimeError:  # no folder can be written to
-        return numba.njit(function, nogil=True, **_OPTIONS, **more)
+        return numba.njit(function, nogil=True, **_OPTIONS, **options)
     finally:
         numba.config.CACHE_DIR = users_folder
 
@@ -48,12 +48,12 @@ def summing(function: Function) -> Function:
 
 
 def inline(function: Function) -> Function:
-    """Compile a function into the kernels that call it. It may take and return lanes."""
+    """Compiles a function into the kernels that call it. It may take and return lanes."""
     return numba.njit(
         function, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
     )
 
 
 def view(function: Function) -> Function:
-    """The same for a function that returns part of an array, which numba must paste in early."""
+    """Inlines a function that returns part of an array, which numba must do before it types it."""
     return numba.njit(function, inline="always", **_OPTIONS)

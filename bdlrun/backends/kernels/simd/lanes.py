@@ -16,7 +16,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 
 def _lanes_of_this_cpu() -> int:
-    """Enough work to hide an instruction's latency, while five sums still fit in the registers."""
+    """Enough lanes to hide an instruction's latency, while five sums still fit in the registers."""
     features = (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
     return 64 if "+avx512f" in features else 16
 
@@ -41,7 +41,7 @@ class _VectorModel(models.PrimitiveModel):
 
 _lanes, _mask = _Vector("Lanes"), _Vector("Mask")
 
-# Names for annotations: these values exist only inside compiled code.
+# These names serve annotations alone, since such values exist only inside compiled code.
 Lanes = Any
 Mask = Any
 
@@ -102,6 +102,8 @@ for _symbols, _result, _emit in (
 
 @intrinsic
 def repeat(_: Any, scalar: Any) -> Any:
+    """The scalar in every lane."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return _as_lanes(context, builder, values[0], scalar)
 
@@ -110,6 +112,8 @@ def repeat(_: Any, scalar: Any) -> Any:
 
 @intrinsic
 def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+    """As `numpy.where`, lane by lane."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         first = _as_lanes(context, builder, values[1], chosen)
         return builder.select(values[0], first, _as_lanes(context, builder, values[2], otherwise))
@@ -209,7 +213,7 @@ def store(_: Any, array: Any, start: Any, lanes: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start fetching the cache line of `array[index]`, without waiting for it."""
+    """Starts fetching the cache line of `array[index]`, without waiting for it."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = _address(context, builder, array, values, ir.IntType(8))
@@ -224,7 +228,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def as_exponent(_: Any, lanes: Any) -> Any:
-    """Move each value's lowest mantissa bits into its exponent field."""
+    """Moves each value's lowest mantissa bits into its exponent field."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(values[0], _INTS), _INTS(23)), _FLOATS)

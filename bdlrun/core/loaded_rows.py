@@ -1,3 +1,0 @@
-from bdlrun.core.loaders import LoadedRows, load_rows
-
-__all__ = ["LoadedRows", "load_rows"]
