@@ -1,4 +1,8 @@
-"""Learning the prior's variances and the kind of noise from the training rows: empirical Bayes."""
+"""Empirical Bayes: learning the prior's variances and the kind of noise from the training rows.
+
+The parameters are cut into `groups.py`, each with one variance. Two pilot chains sample those
+(`pilot.py`). Where that is too expensive, a short training estimates them (`laplace_em.py`).
+"""
 
 import time
 from dataclasses import dataclass, replace
@@ -25,14 +29,23 @@ from bdlrun.problem import Problem
 
 # Raise this with any change to what is learned, so that cached priors are not reused.
 VERSION = 1
-_SECONDS, _SECONDS_BESIDE_A_ROUNDS_STEPS = 10.0, 2e-3
-_FEWEST_ROUNDS, _FEWEST_ROWS, _MOST_EPOCHS = 400, 1000, 10
+# The pilot chains aim at this time on two ordinary cores. The short training may take twice this.
+_SECONDS = 10.0
+# Beside MCLMC's steps, a round takes this long to update the variances.
+_ROUND_OVERHEAD_SECONDS = 2e-3
+# The pilot chains need this many rounds, and take a subset of the rows to afford them.
+_FEWEST_ROUNDS = 400
+# That subset has at least this many rows.
+_FEWEST_ROWS = 1000
+# The short training takes at most this many epochs in each of its rounds.
+_MOST_EPOCHS = 10
+# Whether a predicted noise varies is judged from about this many of the rounds.
 _NOISE_READINGS = 50
 # Where the noise's logarithm has the deviation s over the rows, predicting it gains s^2 nats a row.
 _NATS_FOR_A_PREDICTED_NOISE = 10.0
-# With fewer, a predicted noise follows single rows' luck.
+# With fewer rows than this, a predicted noise follows the luck of single rows.
 _ROWS_FOR_A_PREDICTED_NOISE = 150
-# Two rows have the same target at least so often, if the targets are coarse.
+# Targets count as coarse if at least this fraction of the pairs of rows have the same target.
 _MANY_TIES = 0.01
 
 
@@ -42,10 +55,11 @@ class Learned:
 
     # The variances, in the form of `prior.layers`.
     layers: dict[str, Any]
-    # For each first layer, each input's share of the variance of its units.
+    # For each first layer, the fraction of its units' variance that comes from each input.
     relevance: dict[str, list[float]]
     # Whether a predicted noise varies enough over the rows to be worth predicting.
     noise_varies: bool
+    # Whether pilot chains learned it, and not the short training.
     by_sampling: bool
     passes: float
     seconds: float
@@ -56,7 +70,8 @@ class Learned:
 
     @property
     def note(self) -> Remark:
-        how = "pilot chains" if self.by_sampling else "a short training, as sampling is too dear"
+        by_training = "a short training, as sampling is too expensive"
+        how = "pilot chains" if self.by_sampling else by_training
         text = (
             f"The prior's variances were learned from the training rows by {how}, and then fixed. "
             "That is empirical Bayes, and its cost is not the method's."
@@ -64,7 +79,7 @@ class Learned:
         return Remark("learned_prior", text)
 
     def after(self, trial: "Learned | None") -> "Learned":
-        """With the cost of a trial that came before it."""
+        """This result, with the cost of a trial that came before it added to its own."""
         if trial is None:
             return self
         return replace(
@@ -82,77 +97,104 @@ def is_open(problem: Problem, prior: Prior) -> bool:
 
 
 def need_a_shared_noise(targets: np.ndarray) -> str | None:
-    """Why a predicted noise would shrink onto single targets: they are `few`, or `coarse`."""
+    """`few` or `coarse`, if a predicted noise would shrink onto single targets for that reason."""
     rows = len(targets)
     if rows < _ROWS_FOR_A_PREDICTED_NOISE:
         return "few"
-    counts = (np.unique(each, return_counts=True)[1] for each in targets.reshape(rows, -1).T)
-    are_tied = any(each @ (each - 1.0) >= _MANY_TIES * rows * (rows - 1) for each in counts)
-    return "coarse" if are_tied else None
+    for column in targets.reshape(rows, -1).T:
+        _, counts = np.unique(column, return_counts=True)
+        if counts @ (counts - 1.0) >= _MANY_TIES * rows * (rows - 1):
+            return "coarse"
+    return None
 
 
 def learn(
     problem: Problem, prior: Prior, is_noise_open: bool, progress_bar: bool | None = None
 ) -> Learned:
-    """The variances of all that `prior.layers` leaves open.
+    """Learns the variance of every parameter that `prior.layers` leaves open.
 
-    With `is_noise_open`, a network that predicts the noise of targets that need a shared one gets
-    next to no variance for that, which makes the noise all but shared.
+    `is_noise_open` says that the user left the kind of noise to bdlrun. If the targets then need a
+    shared noise but the network predicts one, the weights that predict it get next to no variance.
     """
     targets = problem.likelihood.without_weights(problem.targets).cpu().numpy()
     groups = Groups.of(problem, open_slots(problem.network, prior))
     if is_noise_open and need_a_shared_noise(targets):
         groups = groups.with_steady_noise()
-    own, rounds = _affordable(problem)
-    left_out: list[float] = []
-    with repeatable(problem.device), compiling_uncounted(), collecting_uncounted(left_out):
+    rows, pilot_rounds = _affordable_pilot(problem)
+    subproblem = _copy_on_rows(problem, rows)
+    uncounted: list[float] = []
+    with (
+        repeatable(problem.device),
+        compiling_uncounted(),
+        collecting_uncounted(uncounted),
+        subproblem.counting_apart() as count,
+    ):
         started = time.perf_counter()
-        if rounds:
-            learner: Any = pilot.Pilot(own, groups)
-            positions, first = learner.rounds(rounds), rounds // 3
-        else:
-            learner, rounds = laplace_em.LaplaceEm(own, groups), laplace_em.ROUNDS
-            positions, first = learner.rounds(_affordable_epochs(own)), rounds - 1
-        history, thetas = [], []
-        is_hidden = None if progress_bar is None else not progress_bar
-        bar = tqdm(positions, "prior", rounds, unit="round", disable=is_hidden, delay=2)
-        for done, theta in enumerate(bar, -first):
-            if done >= 0:
-                history.append(learner.log_v)
-                if done % max(1, rounds // _NOISE_READINGS) == 0:
-                    thetas.append(theta.clone())
+        log_variances, thetas = _run_rounds(subproblem, groups, pilot_rounds, progress_bar)
         seconds = time.perf_counter() - started
-    log_v = torch.stack(history).mean(0)
     return Learned(
-        layers=groups.as_layers(log_v),
-        relevance={name: _relevance(groups, name, log_v) for name in groups.input_variances},
-        noise_varies=predicts_noise(own) and _noise_varies(own, torch.cat(thetas), problem.rows),
-        by_sampling=isinstance(learner, pilot.Pilot),
-        passes=own.rows_seen / problem.rows,
-        seconds=seconds - sum(left_out),
+        layers=groups.as_layers(log_variances),
+        relevance={
+            name: _relevance(groups, name, log_variances) for name in groups.input_variances
+        },
+        noise_varies=predicts_noise(problem) and _noise_varies(subproblem, thetas, problem.rows),
+        by_sampling=pilot_rounds > 0,
+        passes=count.rows / problem.rows,
+        seconds=seconds - sum(uncounted),
     )
 
 
-def _affordable(problem: Problem) -> tuple[Problem, int]:
-    """The rows that pilot chains can afford, and their rounds. With 0 they are too dear."""
-    own, rows = replace(problem, rows_seen=0), problem.rows
-    if problem.is_streamed or problem.size < 2:
-        return own, 0
+def _run_rounds(
+    problem: Problem, groups: Groups, pilot_rounds: int, progress_bar: bool | None
+) -> tuple[Tensor, Tensor]:
+    """The mean log-variances after the burn-in, and some of the weights that went with them."""
+    learner: pilot.Pilot | laplace_em.LaplaceEm
+    if pilot_rounds:
+        learner = pilot.Pilot(problem, groups)
+        rounds, burn_in = pilot_rounds, pilot_rounds // 3
+        positions = learner.rounds(rounds)
+    else:
+        learner = laplace_em.LaplaceEm(problem, groups)
+        rounds, burn_in = laplace_em.ROUNDS, laplace_em.ROUNDS - 1
+        positions = learner.rounds(_affordable_epochs(problem))
+    is_hidden = None if progress_bar is None else not progress_bar
+    bar = tqdm(positions, "prior", rounds, unit="round", disable=is_hidden, delay=2)
+    history, thetas = [], []
+    for since_burn_in, theta in enumerate(bar, -burn_in):
+        if since_burn_in >= 0:
+            history.append(learner.log_variances)
+            if since_burn_in % max(1, rounds // _NOISE_READINGS) == 0:
+                thetas.append(theta.clone())
+    return torch.stack(history).mean(0), torch.cat(thetas)
+
+
+def _affordable_pilot(problem: Problem) -> tuple[int, int]:
+    """How many rows and rounds the pilot chains can afford. With 0 rounds, they do not run."""
+    if problem.is_streamed or problem.size < 2:  # MCLMC needs fixed rows and two dimensions
+        return problem.rows, 0
 
     def rounds_on(rows: int) -> float:
         seconds = pilot.STEPS_IN_A_ROUND * seconds_for_a_step(problem, pilot.CHAINS, rows)
-        return _SECONDS / (seconds + _SECONDS_BESIDE_A_ROUNDS_STEPS)
+        return _SECONDS / (seconds + _ROUND_OVERHEAD_SECONDS)
 
+    rows = problem.rows
     while rounds_on(rows) < _FEWEST_ROUNDS and rows >= 2 * _FEWEST_ROWS:
         rows //= 2
-    if rounds_on(rows) < _FEWEST_ROUNDS / 4:
-        return own, 0
-    if rows < problem.rows:
-        some = np.sort(derive(0, "pilot's rows").permutation(problem.rows)[:rows]).tolist()
-        own = replace(own, inputs=subset_of(problem.inputs, some), targets=problem.targets[some])
-        if isinstance(problem.likelihood, Weighted):
-            own = own.weighted(problem.row_weights[some])
-    return own, int(np.clip(rounds_on(rows), _FEWEST_ROUNDS, effort.current().prior_rounds))
+    if rounds_on(rows) < _FEWEST_ROUNDS / 4:  # they would take over four times as long as planned
+        return problem.rows, 0
+    return rows, int(np.clip(rounds_on(rows), _FEWEST_ROUNDS, effort.current().prior_rounds))
+
+
+def _copy_on_rows(problem: Problem, rows: int) -> Problem:
+    """A copy of the problem for a learner to change, on a fixed random subset of this many rows."""
+    if rows == problem.rows:
+        return replace(problem)
+    chosen = np.sort(derive(0, "pilot's rows").permutation(problem.rows)[:rows]).tolist()
+    subset = replace(
+        problem, inputs=subset_of(problem.inputs, chosen), targets=problem.targets[chosen]
+    )
+    is_weighted = isinstance(problem.likelihood, Weighted)
+    return subset.weighted(problem.row_weights[chosen]) if is_weighted else subset
 
 
 def _affordable_epochs(problem: Problem) -> int:
@@ -160,15 +202,16 @@ def _affordable_epochs(problem: Problem) -> int:
     return int(np.clip(2 * _SECONDS / seconds, 1, _MOST_EPOCHS))
 
 
-def _relevance(groups: Groups, name: str, log_v: Tensor) -> list[float]:
-    """Of a layer that also predicts a noise, only the means count."""
-    variances = torch.atleast_2d(log_v[groups.grids[name]].exp())
+def _relevance(groups: Groups, name: str, log_variances: Tensor) -> list[float]:
+    """Each input's fraction of a layer's variance. Units that predict a noise do not count."""
+    variances = torch.atleast_2d(log_variances[groups.grids[name]].exp())
     parts = variances[: max(1, len(variances) // 2)].sum(0) * groups.input_variances[name]
     return (parts / (parts.sum() or 1)).tolist()
 
 
 @torch.no_grad()
 def _noise_varies(problem: Problem, theta: Tensor, rows: int) -> bool:
+    """Whether predicting the noise gains enough, summed over this many rows."""
     outputs = problem.network.outputs(theta, problem.some_rows(SOME_ROWS)[0])
     log_stds = problem.likelihood.unweighted.distribution(outputs).stddev.log()
     return rows * log_stds.mean(0).var(0, correction=0).max().item() >= _NATS_FOR_A_PREDICTED_NOISE

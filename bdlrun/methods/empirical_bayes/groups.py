@@ -15,41 +15,50 @@ from bdlrun.core.network.slots import Slot
 from bdlrun.priors.density import PriorDensity
 from bdlrun.problem import Problem
 
+# Statistics of the inputs and of the predicted noise are taken over at most this many rows.
 SOME_ROWS = 1000
-_SHARE_OF_A_STEADY_NOISE = 1e-5
+# With their variance multiplied by this, the weights of a predicted noise barely move it.
+_STEADY_NOISE_FACTOR = 1e-5
+# A gradient counts as parallel to a row of inputs if the cosine between them is above this.
+_PARALLEL = 0.9999
 
 
 @dataclass
 class Groups:
-    """One for each tensor, but for each input in the first layer, and each noise in the last."""
+    """The parameters whose variances are learned, in groups that each have one variance.
+
+    A tensor is one group, with two exceptions. A first layer has a group for each input. A last
+    layer that also predicts a noise has a group for each output.
+    """
 
     prior: PriorDensity
     # For each tensor, the numbers of its groups, in a shape that broadcasts to its own.
     grids: dict[str, Tensor]
     # The coordinates of theta that are in a group, and the group of each.
-    places: Tensor
-    index: Tensor
+    coordinates: Tensor
+    group_of_coordinate: Tensor
     # For each group, the log-variance at which its layer's outputs have the size that they need.
     usual: Tensor
-    # The same, but higher for the inputs that plainly go with the targets.
+    # The same log-variances, but higher for the inputs that are clearly correlated with a target.
     first_guess: Tensor
     is_of_input: Tensor
     is_of_noise: Tensor
-    # Those that keep their usual value.
+    # The groups that keep their usual variance, and are not learned.
     is_held: Tensor
     # For each first layer, the variances of its inputs.
     input_variances: dict[str, Tensor]
 
     @classmethod
     def of(cls, problem: Problem, slots: Collection[Slot]) -> "Groups":
-        network, last = problem.network, last_layer_slots(problem)
-        has_own_noises = predicts_noise(problem)
+        network, last_layer = problem.network, last_layer_slots(problem)
         grids, input_variances = {}, {}
         usual: list[float] = []
         first_guess: list[float] = []
         is_of_input, is_of_noise = [], []
         for slot in slots:
-            mean_squares, of_noise, gains = torch.ones(()), torch.tensor(False), torch.ones(())
+            # Each of these is a scalar, unless the slot has a group for each input or output.
+            mean_squares, gains = torch.ones(()), torch.ones(())
+            of_noise = torch.tensor(False)
             if by_input := _takes_the_inputs(problem, slot):
                 rows = problem.some_rows(SOME_ROWS)[0].cpu()
                 input_variances[slot.name] = rows.var(0, correction=0)
@@ -58,9 +67,9 @@ class Groups:
                 mean_squares = rows.square().mean(0)
                 mean_squares = mean_squares.clamp(min=min(1, mean_squares.median().item() or 1))
             variances = _usual_variance(network, slot) / mean_squares
-            if slot in last:
+            if slot in last_layer:
                 variances = variances * _mean_square_of_targets(problem)
-                if has_own_noises and slot.shape[:-1] == (problem.likelihood.outputs,):
+                if predicts_noise(problem) and slot.shape[:-1] == (problem.likelihood.outputs,):
                     of_noise = torch.arange(slot.shape[0])[:, None] >= slot.shape[0] // 2
             variances, of_noise = torch.broadcast_tensors(variances, of_noise)
             grids[slot.name] = len(usual) + torch.arange(variances.numel()).view(variances.shape)
@@ -71,8 +80,12 @@ class Groups:
         return cls(
             prior=problem.prior,
             grids=grids,
-            places=torch.cat([torch.arange(slot.span.start, slot.span.stop) for slot in slots]),
-            index=torch.cat([grids[slot.name].expand(slot.shape).flatten() for slot in slots]),
+            coordinates=torch.cat(
+                [torch.arange(slot.span.start, slot.span.stop) for slot in slots]
+            ),
+            group_of_coordinate=torch.cat(
+                [grids[slot.name].expand(slot.shape).flatten() for slot in slots]
+            ),
             usual=torch.tensor(usual, dtype=torch.float64).log(),
             first_guess=torch.tensor(first_guess, dtype=torch.float64).log(),
             is_of_input=torch.tensor(is_of_input),
@@ -82,37 +95,39 @@ class Groups:
         )
 
     def with_steady_noise(self) -> "Groups":
-        shift = self.is_of_noise * math.log(_SHARE_OF_A_STEADY_NOISE)
+        """Holds the weights of a predicted noise near 0, so that it is all but shared."""
+        shift = self.is_of_noise * math.log(_STEADY_NOISE_FACTOR)
         usual, first_guess = self.usual + shift, self.first_guess + shift
         return replace(self, usual=usual, first_guess=first_guess, is_held=self.is_of_noise)
 
     @property
     def sizes(self) -> Tensor:
-        return self.index.bincount().double()
+        return self.group_of_coordinate.bincount().double()
 
     def sums(self, values: Tensor) -> Tensor:
-        """From `[chains, parameters]` to `[chains, groups]`, on the CPU, where it is repeatable."""
-        own = values.cpu()[:, self.places].double()
-        return own.new_zeros(len(own), len(self.usual)).index_add_(1, self.index, own)
+        """Sums `[chains, parameters]` to `[chains, groups]`, on the CPU, where it is repeatable."""
+        grouped = values.cpu()[:, self.coordinates].double()
+        sums = grouped.new_zeros(len(grouped), len(self.usual))
+        return sums.index_add_(1, self.group_of_coordinate, grouped)
 
-    def spread(self, values: Tensor, others: Tensor) -> Tensor:
+    def by_coordinate(self, values: Tensor, others: Tensor) -> Tensor:
         """Each coordinate's value: that of its group, or if it is in none, that in `others`."""
-        return others.index_put((self.places,), values[self.index].to(others))
+        return others.index_put((self.coordinates,), values[self.group_of_coordinate].to(others))
 
     def prior_at(self, log_variances: Tensor) -> PriorDensity:
-        return self.prior.with_variances(self.spread(log_variances.exp(), self.prior.variances()))
+        variances = self.by_coordinate(log_variances.exp(), self.prior.variances())
+        return self.prior.with_variances(variances)
 
     def as_layers(self, log_variances: Tensor) -> dict[str, Any]:
-        """In the form of `prior.layers`, and to three digits."""
-        rounded = torch.tensor(
-            [float(f"{each:.3g}") for each in log_variances.exp().tolist()], dtype=torch.float64
-        )
+        """The variances in the form of `prior.layers`, rounded to three digits."""
+        variances = [float(f"{variance:.3g}") for variance in log_variances.exp().tolist()]
+        rounded = torch.tensor(variances, dtype=torch.float64)
         return {name: rounded[grid].tolist() for name, grid in self.grids.items()}
 
 
 def predicts_noise(problem: Problem) -> bool:
-    each = problem.likelihood.of_one_target
-    return each.has_noise and each.model_outputs == 2
+    likelihood = problem.likelihood.of_one_target
+    return likelihood.has_noise and likelihood.model_outputs == 2
 
 
 def _clear_correlations(problem: Problem, inputs: Tensor) -> Tensor:
@@ -124,36 +139,41 @@ def _clear_correlations(problem: Problem, inputs: Tensor) -> Tensor:
     if not targets.is_floating_point() and targets.ndim == 1:
         targets = functional.one_hot(targets)
     x, y = (
-        functional.normalize(each - each.mean(0), dim=0)
-        for each in (inputs, targets.float().view(len(inputs), -1))
+        functional.normalize(columns - columns.mean(0), dim=0)
+        for columns in (inputs, targets.float().view(len(inputs), -1))
     )
     squares = (x.T @ y).square()
     return (squares.amax(1) - 2 * math.log(squares.numel()) / len(x)).clamp(min=0)
 
 
 def _usual_variance(network: FlatNetwork, slot: Slot) -> float:
+    """One over the fan-in. An embedding looks up a single row, so its fan-in is 1."""
     is_looked_up = isinstance(network.module.get_submodule(slot.owner), nn.Embedding)
     return 1.0 if is_looked_up else 1 / max(1, math.prod(slot.shape[1:]))
 
 
 def _mean_square_of_targets(problem: Problem) -> float:
-    """Where outputs are on the targets' scale. A run's are standardised, and `sample`'s are not."""
+    """The size that the outputs need. A run standardises its targets, but `sample` does not."""
     if not problem.likelihood.is_unbounded:
         return 1.0
     return problem.likelihood.without_weights(problem.targets).square().mean().item() or 1.0
 
 
 def _takes_the_inputs(problem: Problem, slot: Slot) -> bool:
-    """Whether column j multiplies input j: then one row's gradient is in proportion to it."""
+    """Whether the slot's column j multiplies input j.
+
+    If so, each of its rows has a gradient, for one row of data, that is parallel to that row.
+    """
     network = problem.network
     if network.body is not None or len(slot.shape) != 2 or slot.shape[1:] != network.input_shape:
         return False
     if problem.source.parts or not network.example.is_floating_point():
         return False
-    theta, row = network.trial_draws()[:1].requires_grad_(), network.example.norm(dim=1).argmax()
+    theta = network.trial_draws()[:1].requires_grad_()
+    row = network.example.norm(dim=1).argmax()
     with torch.enable_grad():
         outputs = network.own_outputs(theta, network.example)
         (gradient,) = torch.autograd.grad(outputs[0, row].sum(), theta)
     columns = gradient[0, slot.span].view(slot.shape)
     along = columns @ functional.normalize(network.example[row], dim=0)
-    return bool(along.norm() > 0.9999 * columns.norm())
+    return bool(along.norm() > _PARALLEL * columns.norm())

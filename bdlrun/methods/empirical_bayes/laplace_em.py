@@ -6,7 +6,6 @@ is MacKay's (1992), whose own update goes astray at weights that are short of th
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,42 +13,50 @@ from torch import Tensor
 from bdlrun.core.randomness import derive
 from bdlrun.methods.adaptation import curvature
 from bdlrun.methods.empirical_bayes.groups import Groups
+from bdlrun.methods.training.adam import Adam
 from bdlrun.methods.training.batches import Batching
-from bdlrun.methods.training.keys import Adam
+from bdlrun.methods.training.map_fit import best_learning_rate
 from bdlrun.methods.training.trainer import Trainer
-from bdlrun.methods.training.warm_start import best_learning_rate, with_rate
 from bdlrun.problem import Problem
 
-ROUNDS, BATCH_SIZE = 4, 64
+# The variances are updated this many times. Each update needs at least one epoch of training.
+ROUNDS = 4
+# The training has the batch size that the trained methods have by default.
+BATCH_SIZE = 64
 
 
 class LaplaceEm:
     def __init__(self, problem: Problem, groups: Groups) -> None:
-        self._problem, self._groups, self.log_v = problem, groups, groups.usual
+        self._problem, self._groups = problem, groups
+        self.log_variances = groups.usual
 
-    def rounds(self, epochs_each: int) -> Iterator[Tensor]:
-        """The weights after each round. `log_v` follows."""
-        problem, groups, epochs = self._problem, self._groups, ROUNDS * epochs_each
+    def rounds(self, epochs_per_round: int) -> Iterator[Tensor]:
+        """Yields the weights after each round, when `log_variances` is up to date."""
+        problem, groups = self._problem, self._groups
+        epochs = ROUNDS * epochs_per_round
         theta = problem.initial(0, [0])
         # The first prior must not crush weights that were given.
-        self.log_v = groups.usual.maximum(self._log_means((theta - problem.prior.mean).square()))
+        log_mean_squares = self._log_means((theta - problem.prior.mean).square())
+        self.log_variances = groups.usual.maximum(log_mean_squares)
         training = optimizer = None
-        for done in range(ROUNDS):
-            problem.draw_augmentation(0, done)
-            own = replace(problem, prior=groups.prior_at(self.log_v), rows_seen=0)
-            trainer = Trainer(own, Batching(BATCH_SIZE, None, False), 0, epochs)
-            optimizer = optimizer or with_rate(Adam(), best_learning_rate(trainer, Adam()))
+        for round_number in range(ROUNDS):
+            problem.draw_augmentation(0, round_number)
+            # The trainer reads the prior from the problem, which is this learner's own copy.
+            problem.prior = groups.prior_at(self.log_variances)
+            trainer = Trainer(problem, Batching(BATCH_SIZE, compile=False), 0, epochs)
+            optimizer = optimizer or Adam().with_rate(best_learning_rate(trainer, Adam()))
             training = training or trainer.start([0], 0, theta)
-            for _ in range(epochs_each):
+            for _ in range(epochs_per_round):
                 trainer.run_epoch(training, optimizer, epochs)
             theta = training.theta
-            found = curvature.measure(trainer.gradients, theta, derive(0, "curvature", done))
-            self.log_v = self._log_means((theta - own.prior.mean).square() + found.variances)
-            problem.rows_seen += own.rows_seen
+            rng = derive(0, "curvature", round_number)
+            posterior_variances = curvature.measure(trainer.gradients, theta, rng).variances
+            second_moments = (theta - problem.prior.mean).square() + posterior_variances
+            self.log_variances = self._log_means(second_moments)
             yield theta
 
     def _log_means(self, values: Tensor) -> Tensor:
+        """The logarithm of each group's mean. A group that is held keeps its usual value."""
         groups = self._groups
-        return torch.where(
-            groups.is_held, groups.usual, (groups.sums(values)[0] / groups.sizes).log()
-        )
+        means = groups.sums(values)[0] / groups.sizes
+        return torch.where(groups.is_held, groups.usual, means.log())

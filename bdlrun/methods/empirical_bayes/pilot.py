@@ -13,132 +13,202 @@ so it lets a useless input's variance fall quickly. Each group mixes the two by 
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from bdlrun.backends.gradients import PosteriorGradients
-from bdlrun.core.devices import precise, sharing_cores
+from bdlrun.core.devices import precise
 from bdlrun.core.randomness import derive_on
 from bdlrun.errors import NonFiniteError
-from bdlrun.methods.adaptation.arrival import Climb, Climber, mode_is_near_the_bulk
 from bdlrun.methods.adaptation.mclmc_tuning import MclmcTuning, scale_for
 from bdlrun.methods.empirical_bayes.groups import Groups
-from bdlrun.methods.empirical_bayes.hyperprior import Hyperprior
-from bdlrun.methods.mcmc import mclmc
-from bdlrun.methods.mcmc.whole_steps import Chains
+from bdlrun.methods.mcmc.mclmc import Chains, Dynamics, noise_std
+from bdlrun.methods.warm_start import WarmStart, mode_is_typical
 from bdlrun.problem import Problem
 
-CHAINS, STEPS_IN_A_ROUND = 2, 10
-# In these first rounds only MCLMC's step is tuned.
+# The slopes are averaged over this many chains, one for each of two cores.
+CHAINS = 2
+# In a round, the weights take this many steps, and then the variances take one.
+STEPS_IN_A_ROUND = 10
+# Before the first round, this many rounds tune only MCLMC's step size.
 _TUNING_ROUNDS = 20
-# How far each round moves the running means, and the Langevin step in units of the slope's noise.
-_FORGETTING, _LANGEVIN_STEP = 0.1, 1.0
-_ROUNDS_TO_HALVE_FORGETTING = 30
+# MCLMC's step size is tuned to this variance of the energy error, for each parameter.
 _ENERGY_VARIANCE = 5e-4
-# Once the median row's class is this sure, the variances rise no further.
-_LEAST_DOUBT, _WATCHED_ROWS = 1e-4, 64
+# Each round moves the running means this fraction of the way to its own value.
+_FORGETTING = 0.1
+# For the slopes' noise, that fraction has fallen to half after this many rounds.
+_ROUNDS_TO_HALVE_FORGETTING = 30
+# Once the median row's class has a log-probability this close to 0, the variances rise no further.
+_LEAST_DOUBT = 1e-4
+# That median is taken over this many rows.
+_WATCHED_ROWS = 64
+
+# Under the hyperprior, a layer's log-variance has this deviation around its usual value.
+_LAYER_STD = 2.0
+# The common centre of the inputs' log-variances has this deviation.
+_CENTRE_STD = 3.0
+# Around that centre, they are Student's t with these few degrees of freedom, for heavy tails.
+_INPUTS_DF = 2.0
+# The scale of that Student's t is fitted, up to this limit.
+_WIDEST_SCALE = 2.0
+
+
+@dataclass
+class Hyperprior:
+    """The prior of the groups' offsets, which are their log-variances less the usual values.
+
+    A layer's offset is Gaussian. Those of the inputs are Student's t around a common centre, which
+    is fitted with their scale. So a few inputs may stand far out, as in a sparse problem, and all
+    may draw together, as in a dense one.
+    """
+
+    is_of_input: Tensor
+    centre: float = 0.0
+    scale: float = 1.0
+
+    def slope(self, offsets: Tensor) -> Tensor:
+        """The gradient of its log-density."""
+        for_inputs = self._weights(offsets) * (self.centre - offsets)
+        return torch.where(self.is_of_input, for_inputs, -offsets / _LAYER_STD**2)
+
+    def information(self) -> Tensor:
+        """Its Fisher information, which is the mean square of that slope."""
+        for_inputs = (_INPUTS_DF + 1) / (_INPUTS_DF + 3) / self.scale**2
+        return torch.where(self.is_of_input, for_inputs, 1 / _LAYER_STD**2)
+
+    def refit(self, offsets: Tensor) -> None:
+        """Takes a step of EM. Two made-up inputs at the scale 1 keep few real ones from merging."""
+        of_inputs = offsets[self.is_of_input]
+        weights = self._weights(of_inputs)
+        self.centre = float(weights @ of_inputs / (weights.sum() + 1 / _CENTRE_STD**2))
+        squares = self.scale**2 * float(weights @ (of_inputs - self.centre).square())
+        self.scale = min(_WIDEST_SCALE, ((squares + 2) / (len(of_inputs) + 2)) ** 0.5)
+
+    def _weights(self, offsets: Tensor) -> Tensor:
+        """Each offset's expected precision, if Student's t is seen as a mixture of Gaussians."""
+        return (_INPUTS_DF + 1) / (_INPUTS_DF * self.scale**2 + (offsets - self.centre).square())
 
 
 class Pilot:
-    """Its seed is fixed, so that all runs of a problem get one prior."""
+    """The two chains. Their seed is fixed, so that all runs of a problem get the same prior."""
 
     def __init__(self, problem: Problem, groups: Groups) -> None:
         self._problem, self._groups, self._sizes = problem, groups, groups.sizes
-        self._hyperprior, self._noise = Hyperprior(groups.is_of_input), groups.sizes / 2
+        self._hyperprior = Hyperprior(groups.is_of_input)
+        # The running mean square of each group's non-centred slope.
+        self._slope_noise = groups.sizes / 2
         self._route = problem.full_gradients(CHAINS).route
         self._generator = derive_on(torch.device("cpu"), 0, "pilot")
-        self._watched = problem.some_rows(_WATCHED_ROWS)
+        self._watched_rows = problem.some_rows(_WATCHED_ROWS)
         self._ceiling: Tensor | None = None
-        self._set(groups.first_guess)
+        self._set_variances(groups.first_guess)
 
-    def _set(self, log_v: Tensor) -> None:
-        self.log_v, prior = log_v, self._groups.prior_at(log_v)
+    def _set_variances(self, log_variances: Tensor) -> None:
+        self.log_variances = log_variances
+        prior = self._groups.prior_at(log_variances)
         self._gradients = PosteriorGradients(self._problem, prior, self._route, self._problem.rows)
 
     def rounds(self, count: int) -> Iterator[Tensor]:
-        """The chains' positions after each round. `log_v` follows."""
+        """Yields the chains' positions after each round, when `log_variances` is up to date."""
         problem, d = self._problem, self._problem.size
-        theta = problem.initial_within(self._gradients.prior, 0, range(CHAINS))
-        if not problem.is_started:
-            gains = ((self.log_v - self._groups.usual) / 2).exp()
-            theta = theta * self._groups.spread(gains, torch.ones_like(theta[0]))
-        if mode_is_near_the_bulk(problem):
-            climber, climb = Climber(problem, "within", count * STEPS_IN_A_ROUND // 2), Climb()
-            while climber.is_due(climb):
-                climber.advance(climb, theta, self._gradients)
+        theta = self._start(passes=count * STEPS_IN_A_ROUND // 2)
         generator = derive_on(problem.device, 0, "pilot's velocity")
-        u = normalize(torch.empty_like(theta).normal_(generator=generator))
-        fit, g = self._gradients.with_likelihood(theta)
-        if not (fit + g.sum(1)).isfinite().all():
+        velocity = normalize(torch.empty_like(theta).normal_(generator=generator))
+        log_likelihood, gradient = self._gradients.with_likelihood(theta)
+        if not (log_likelihood + gradient.sum(1)).isfinite().all():
             raise NonFiniteError(
                 "The log-posterior is not finite at the start. Standardise the data."
             )
-        tuning = MclmcTuning.at(self._gradients.prior.variances(), g)
-        error_std, stiffness = math.sqrt(_ENERGY_VARIANCE * d), torch.ones_like(theta)
-        for done in range(-_TUNING_ROUNDS, count):
-            steps, variances = STEPS_IN_A_ROUND, self._gradients.prior.variances()
-            z = theta.new_empty(CHAINS, steps, d).normal_(generator=generator)
-            nu = mclmc.noise_std(tuning.step_size, tuning.decoherence_length(variances), d)
-            chains = Chains(theta, u, precise(fit[:, None]), g, torch.zeros_like(g))
-            # The prior changes each round, which would take a new CUDA graph.
-            take_steps = mclmc.repeated_steps(self._gradients, error_std, replay=False)
-            with sharing_cores(self._route.has_own_threads):
-                chains, _, readings = take_steps(
-                    chains, z.mul_(nu[..., None]), tuning.scale, tuning.step_size
-                )
-                theta, u = chains.theta, chains.velocity
-                tuning.update_step_size(readings[..., 0] / error_std, 0, 1)
-                stiffness = stiffness.lerp(chains.squares * variances / steps, _FORGETTING)
-                if done >= 0:
-                    theta = self._step_variances(theta, chains.gradient, done)
-                fit, g = self._gradients.with_likelihood(theta)
+        variances = self._gradients.prior.variances()
+        tuning = MclmcTuning.at(variances, gradient)
+        error_std = math.sqrt(_ENERGY_VARIANCE * d)
+        # The running mean square of each coordinate's gradient, in units of its prior's precision.
+        stiffness = torch.ones_like(theta)
+
+        for round_number in range(-_TUNING_ROUNDS, count):
+            nu = noise_std(tuning.step_size, tuning.decoherence_length(variances), d)
+            noise = theta.new_empty(CHAINS, STEPS_IN_A_ROUND, d).normal_(generator=generator)
+            noise.mul_(nu[..., None])
+            squares = torch.zeros_like(gradient)
+            chains = Chains(theta, velocity, precise(log_likelihood[:, None]), gradient, squares)
+            # The prior changes in each round, so a compiled step or a CUDA graph would go stale.
+            dynamics = Dynamics(self._gradients, error_std, traceable=False)
+            with self._gradients.sharing_cores():
+                chains, record = dynamics(chains, noise, tuning.scale, tuning.step_size)
+                theta, velocity = chains.theta, chains.velocity
+                tuning.update_step_size(record.energy_error / error_std, 0, 1)
+                measured = chains.squares * variances / STEPS_IN_A_ROUND
+                stiffness = stiffness.lerp(measured, _FORGETTING)
+                if round_number >= 0:
+                    theta = self._step_variances(theta, chains.gradient, round_number)
+                log_likelihood, gradient = self._gradients.with_likelihood(theta)
                 variances = self._gradients.prior.variances()
                 tuning.scale = scale_for(stiffness / variances, variances, problem)
-            if done >= 0:
+            if round_number >= 0:
                 yield theta
 
-    def _step_variances(self, theta: Tensor, g: Tensor, done: int) -> Tensor:
-        """Returns the weights, which follow their variance as far as they are non-centred."""
-        groups, prior, n = self._groups, self._gradients.prior, self._sizes
-        w, of_prior = theta - prior.mean, torch.zeros_like(g)
-        prior.add_gradient(of_prior, theta, 1.0, None)
-        centred = -(n + groups.sums(w * of_prior)) / 2
-        non_centred = groups.sums(w * (g - of_prior)) / 2
-        # The step adapts ever more slowly, as one that followed the state would favour large v.
-        forgetting = _FORGETTING / (1 + done / _ROUNDS_TO_HALVE_FORGETTING)
-        self._noise = self._noise.lerp(non_centred.square().mean(0), forgetting)
-        centring = self._noise / (self._noise + n / 2)  # n / 2 is the centred slope's noise
+    def _start(self, passes: int) -> Tensor:
+        """The chains' first positions, after a warm start of at most this many passes."""
+        problem, groups = self._problem, self._groups
+        theta = problem.initial_within(self._gradients.prior, 0, range(CHAINS))
+        if not problem.is_started:
+            gains = ((self.log_variances - groups.usual) / 2).exp()
+            theta = theta * groups.by_coordinate(gains, torch.ones_like(theta[0]))
+        if mode_is_typical(problem):
+            WarmStart(problem, "within", passes).run(theta, self._gradients)
+        return theta
 
-        offsets = self.log_v - groups.usual
+    def _step_variances(self, theta: Tensor, gradient: Tensor, round_number: int) -> Tensor:
+        """Takes the Langevin step, and returns the weights.
+
+        Those are stretched with their variance, as far as their group is non-centred.
+        """
+        groups, prior, n = self._groups, self._gradients.prior, self._sizes
+        w = theta - prior.mean
+        prior_gradient = torch.zeros_like(gradient)
+        prior.add_gradient(prior_gradient, theta, 1.0, None)
+        centred = -(n + groups.sums(w * prior_gradient)) / 2
+        non_centred = groups.sums(w * (gradient - prior_gradient)) / 2
+        # The step adapts ever more slowly, as one that followed the state would favour large v.
+        forgetting = _FORGETTING / (1 + round_number / _ROUNDS_TO_HALVE_FORGETTING)
+        self._slope_noise = self._slope_noise.lerp(non_centred.square().mean(0), forgetting)
+        centring = self._slope_noise / (self._slope_noise + n / 2)  # the centred noise is n / 2
+
+        offsets = self.log_variances - groups.usual
         self._hyperprior.refit(offsets)
         slope = non_centred.mean(0).lerp(centred.mean(0), centring)
         slope += self._hyperprior.slope(offsets)
-        h = _LANGEVIN_STEP / (centring * n / 2 + self._hyperprior.information())
-        xi = torch.randn(len(h), generator=self._generator, device="cpu")
-        change = (h / 2 * slope + h.sqrt() * xi).clamp(-1, 1) * ~groups.is_held
+        # Each group's step size is the inverse of its slope's noise.
+        step_size = 1 / (centring * n / 2 + self._hyperprior.information())
+        noise = torch.randn(len(step_size), generator=self._generator, device="cpu")
+        change = (step_size / 2 * slope + step_size.sqrt() * noise).clamp(-1, 1) * ~groups.is_held
         if self._ceiling is None and self._is_too_sure(theta):
-            self._ceiling = self._highest_so_far(w)
+            self._ceiling = self._ceiling_at(w)
         if self._ceiling is not None:
-            change = change.minimum(self._ceiling - self.log_v)
-        self._set(self.log_v + change)
+            change = change.minimum(self._ceiling - self.log_variances)
+        self._set_variances(self.log_variances + change)
         stretch = ((1 - centring) * change / 2).expm1()
-        return theta + w * groups.spread(stretch, torch.zeros_like(prior.mean))
+        return theta + w * groups.by_coordinate(stretch, torch.zeros_like(prior.mean))
 
-    def _highest_so_far(self, w: Tensor) -> Tensor:
-        """With room for weights that were given. All inputs get that of the highest."""
+    def _ceiling_at(self, w: Tensor) -> Tensor:
+        """The log-variances as they are now, raised to leave room for weights that were given."""
         groups = self._groups
         mean_squares = groups.sums(w.square()).mean(0) / self._sizes
-        log_v = self.log_v.maximum(groups.usual).maximum(mean_squares.log())
-        return log_v.where(groups.is_of_input, -math.inf).max().where(groups.is_of_input, log_v)
+        ceiling = self.log_variances.maximum(groups.usual).maximum(mean_squares.log())
+        # Any input may still rise as high as the highest one.
+        highest_input = ceiling.where(groups.is_of_input, -math.inf).max()
+        return torch.where(groups.is_of_input, highest_input, ceiling)
 
     @torch.no_grad()
     def _is_too_sure(self, theta: Tensor) -> bool:
-        """Classes that can be separated set the variances no limit, and they would drift up."""
-        (inputs, targets), likelihood = self._watched, self._problem.likelihood
+        """Classes that can be separated set the variances no limit, so those would drift up."""
+        likelihood = self._problem.likelihood
         if likelihood.task != "classification":
             return False
+        inputs, targets = self._watched_rows
         outputs = self._problem.network.outputs(theta, inputs)
         log_probs = likelihood.unweighted.log_prob(outputs, likelihood.without_weights(targets))
         return log_probs.median().item() > -_LEAST_DOUBT
