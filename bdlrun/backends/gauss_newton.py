@@ -83,7 +83,7 @@ def root_rows(
                     slopes = jacobian(chosen, inputs[0], roots[0])
                 else:
                     slopes = _by_backward_passes(network, theta, slots, inputs[0], roots[0])
-        problem.rows_seen += len(inputs) * directions
+        problem.count_rows(len(inputs) * directions)
         yield slopes
 
 
@@ -93,7 +93,7 @@ def _by_backward_passes(
 ) -> list[Tensor]:
     """What `jacrev` would give for one row, in a module that torch.func cannot transform."""
     values = root @ network.with_weights(theta)(row[None])[0]
-    by_slot = zip(*(linearised.slopes(value, network.parameters) for value in values), strict=True)
+    by_slot = zip(*(linearised.slopes(value, network.inferred) for value in values), strict=True)
     found = {slot.name: slopes for slot, slopes in zip(network.slots, by_slot, strict=True)}
     return [torch.stack(found[slot.name]) for slot in slots]
 

@@ -13,8 +13,9 @@ from torch.nn import functional
 from bdlrun.core import kernel_layout as layout
 from bdlrun.core.kernel_layout import Convolution, ConvolutionalNet, Mlp
 from bdlrun.core.network.adoption import is_altered
-from bdlrun.core.network.flat import FlatNetwork, Stage
+from bdlrun.core.network.flat import FlatNetwork
 from bdlrun.core.network.shared_noise import SharedNoise
+from bdlrun.core.network.stages import Stage
 from bdlrun.likelihoods import Likelihood
 
 # A note calls the route this when it says why the route was not taken.

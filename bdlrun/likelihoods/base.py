@@ -222,7 +222,6 @@ class Several(Likelihood):
 
     def __init__(self, single: Likelihood, count: int) -> None:
         self._single, self.count = single, count
-        self.each = single
         self.outputs = count * single.outputs
         self.shared_noises = count * single.shared_noises
         self.is_unbounded = single.is_unbounded

@@ -106,7 +106,7 @@ class Reversed:
 
 def mixture(posterior, inputs):
     """Each draw's outputs for these rows."""
-    rows = posterior.network.features(inputs, posterior.input_scaling.apply)
+    rows = posterior.network.features(inputs, posterior.preprocessor.input_scaling.apply)
     return (
         posterior.network.outputs(torch.cat([d.theta for d in posterior.draws()]), rows)
         .double()
@@ -132,7 +132,7 @@ def mixture(posterior, inputs):
 def test_scores_and_intervals_are_those_of_the_true_mixture(case, of_outputs):
     result, test = api.run(*on(case), *HMC), np.load(f"{case.split()[0]}.npz")
     posterior, targets = api.load(result, trust_code=True), test["y_test"]
-    each = of_outputs(mixture(posterior, test["x_test"]), posterior.target_scaling)
+    each = of_outputs(mixture(posterior, test["x_test"]), posterior.preprocessor.target_scaling)
     is_count, frame = hasattr(each.dist, "pmf"), posterior.predict_frame(test["x_test"])
     log_probs = (each.logpmf if is_count else each.logpdf)(targets)
     assert result.metrics["nll"] == pytest.approx(
@@ -157,7 +157,7 @@ def test_scores_and_intervals_are_those_of_the_true_mixture(case, of_outputs):
 def test_several_targets_are_scored_each_and_together():
     result, test = api.run(*on("pair likelihood.noise_std=null"), *HMC), np.load("pair.npz")
     posterior, targets = api.load(result), test["y_test"]
-    outputs, scaling = mixture(posterior, test["x_test"]), posterior.target_scaling
+    outputs, scaling = mixture(posterior, test["x_test"]), posterior.preprocessor.target_scaling
     each = stats.norm(
         scaling.undo(outputs[..., :2]), scaling.std * np.logaddexp(0, outputs[..., 2:])
     )

@@ -8,8 +8,8 @@ import torch
 from bdlrun.backends.kernels.gpu.layout import WIDEST_TILE
 from bdlrun.backends.recognition import recognise
 from bdlrun.methods.mcmc.gibbs.blocks import make_blocks
-from bdlrun.methods.mcmc.gibbs.engine import SweepRule
-from bdlrun.methods.mcmc.gibbs.triton_check import Trial, disagreement
+from bdlrun.methods.mcmc.gibbs.choice import Trial, disagreement
+from bdlrun.methods.mcmc.gibbs.sweep import SweepRule
 from bdlrun.settings import MlpSettings
 from bdlrun.settings.model import ACTIVATIONS
 from tests.problems import CPU, make_problem, random_dataset

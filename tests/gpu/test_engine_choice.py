@@ -8,8 +8,8 @@ import torch
 
 from bdlrun.errors import UsageError
 from bdlrun.methods.mcmc.gibbs import choice
-from bdlrun.methods.mcmc.gibbs.torch_engine import TorchEngine
-from bdlrun.methods.mcmc.gibbs.triton_check import disagreement
+from bdlrun.methods.mcmc.gibbs.choice import disagreement
+from bdlrun.methods.mcmc.gibbs.sweep import TorchEngine
 from tests.gpu.sweeps import Case, mlp_of
 
 

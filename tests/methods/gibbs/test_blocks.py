@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from bdlrun.methods.mcmc.gibbs.blocks import make_blocks
-from bdlrun.methods.mcmc.gibbs.minibatches import SweepBatches
 from bdlrun.settings import MlpSettings
 from tests.problems import make_problem, random_dataset, small_problem
 
@@ -38,20 +37,3 @@ def test_a_node_is_a_filter_a_channel_a_word_or_a_gate_unit(kind, layer, nodes, 
     blocks = make_blocks(small_problem(kind).network, "nodes", 10)
     sizes = np.diff(blocks.bounds)[blocks.layer == blocks.layer_names.index(layer)]
     assert sizes.tolist() == [size] * nodes
-
-
-def test_batches_are_stratified_and_never_repeat_a_row_within_an_epoch():
-    classes = np.repeat([0, 1, 2], [700, 250, 53])
-    batches = SweepBatches(1003, 100, classes, seed=0)
-    epoch = np.stack([batches.rows(0, sweep) for sweep in range(10)])
-    counts = np.stack([np.bincount(classes[rows]) for rows in epoch])
-    assert len(np.unique(epoch)) == 1000
-    assert np.abs(counts - 100 * np.bincount(classes) / 1003).max() < 2
-    assert not np.array_equal(batches.rows(0, 10), epoch[0])
-    assert not np.array_equal(batches.rows(1, 0), epoch[0])
-
-
-def test_rows_of_a_rare_class_are_used_as_often_as_others():
-    batches = SweepBatches(30, 20, np.repeat([0, 1], [29, 1]), seed=0)
-    uses = np.bincount(np.concatenate([batches.rows(0, sweep) for sweep in range(1500)]))
-    np.testing.assert_allclose(uses / 1500, 2 / 3, atol=0.045)

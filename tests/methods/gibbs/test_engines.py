@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from bdlrun.methods import Gibbs
 from bdlrun.methods.mcmc.gibbs.blocks import make_blocks
-from bdlrun.methods.mcmc.gibbs.choice import choose_engine
-from bdlrun.methods.mcmc.gibbs.engine import SweepRule
-from bdlrun.methods.mcmc.gibbs.triton_check import Trial, disagreement
+from bdlrun.methods.mcmc.gibbs.choice import Trial, choose_engine, disagreement
+from bdlrun.methods.mcmc.gibbs.sweep import SweepRule
 from bdlrun.settings import MlpSettings
 from bdlrun.settings.model import ACTIVATIONS
 from tests.problems import make_problem, random_dataset, small_problem

@@ -1,1 +1,5 @@
-"""Blocked Metropolis-within-Gibbs: the sampler, its blocks and tuning, and its engines."""
+"""Blocked Metropolis-within-Gibbs.
+
+`sampler.py` is the method, and `sweep.py` states its sweep in plain torch. The two other engines
+make the same decisions faster for an MLP, and `choice.py` picks among the three.
+"""

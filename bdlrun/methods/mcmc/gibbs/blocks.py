@@ -6,7 +6,8 @@ from itertools import groupby
 
 import numpy as np
 
-from bdlrun.core.network.flat import FlatNetwork, Slot
+from bdlrun.core.network.flat import FlatNetwork
+from bdlrun.core.network.slots import Slot
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Blocks:
 
     order: np.ndarray
     bounds: np.ndarray
+    # The number of each block's layer.
     layer: np.ndarray
     layer_names: tuple[str, ...]
 
@@ -27,7 +29,13 @@ class Blocks:
 
     @cached_property
     def per_layer(self) -> np.ndarray:
+        """How many blocks each layer has."""
         return np.bincount(self.layer)
+
+    @cached_property
+    def first_of_layer(self) -> np.ndarray:
+        """The number of each layer's first block, and at the end the number of blocks."""
+        return np.r_[0, self.per_layer.cumsum()]
 
     @cached_property
     def block_of_parameter(self) -> np.ndarray:
@@ -37,10 +45,9 @@ class Blocks:
 
 
 def make_blocks(network: FlatNetwork, blocking: str, block_size: int) -> Blocks:
-    """A layer is a module with parameters of its own."""
-    layers = {
-        name: _nodes(list(slots)) for name, slots in groupby(network.slots, lambda s: s.owner)
-    }
+    """Cuts the network as `method.blocking` says. A layer is a module with its own parameters."""
+    slots_by_layer = groupby(network.slots, lambda slot: slot.owner)
+    layers = {name: _nodes(list(slots)) for name, slots in slots_by_layer}
     order = np.concatenate([nodes.ravel() for layer in layers.values() for nodes in layer])
     if blocking == "all":
         return Blocks(order, np.array([0, len(order)]), np.array([0]), ("all",))
@@ -53,11 +60,12 @@ def make_blocks(network: FlatNetwork, blocking: str, block_size: int) -> Blocks:
     )
 
 
-def _nodes(slots: list["Slot"]) -> list[np.ndarray]:
-    """Parameter numbers as `[node, position]` tables.
+def _nodes(slots: list[Slot]) -> list[np.ndarray]:
+    """The numbers of a layer's parameters, as `[node, position]` tables.
 
     A node is one index of the first dimension, across all of the layer's tensors: a unit, a
-    filter, a word's embedding, one unit of a gate, or a channel's scale and shift.
+    filter, a word's embedding, one unit of a gate, or a channel's scale and shift. Tensors whose
+    first dimensions differ each keep a table of their own.
     """
     tables = [
         np.arange(slot.span.start, slot.span.stop).reshape(slot.shape[0] if slot.shape else 1, -1)
@@ -73,6 +81,6 @@ def _block_sizes(layer: list[np.ndarray], blocking: str, block_size: int) -> np.
     for nodes in layer:
         count, width = nodes.shape
         pieces = max(1, width // block_size) if blocking == "finer_nodes" else 1
-        size, longer = divmod(width, pieces)
-        sizes.append(np.tile(size + (np.arange(pieces) < longer), count))
+        size, remainder = divmod(width, pieces)
+        sizes.append(np.tile(size + (np.arange(pieces) < remainder), count))
     return np.concatenate(sizes)

@@ -1,29 +1,37 @@
-"""Choosing an engine, and saying in advance when a sweep will be slow."""
+"""Choosing the fastest engine that is right for a problem, and warning if that one is slow."""
 
 import time
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from bdlrun.backends.kernels.gpu.layout import WIDEST_TILE, Shape
 from bdlrun.backends.recognition import recognise
-from bdlrun.core.devices import wait_for
+from bdlrun.core.devices import exact_arithmetic, wait_for
 from bdlrun.core.kernel_layout import BERNOULLI, POISSON, Mlp
+from bdlrun.core.randomness import derive
 from bdlrun.core.wording import duration
 from bdlrun.errors import UsageError
-from bdlrun.methods.mcmc.gibbs.engine import Engine, SweepRule
-from bdlrun.methods.mcmc.gibbs.torch_engine import TorchEngine
-from bdlrun.methods.mcmc.gibbs.triton_check import Trial, disagreement
+from bdlrun.methods.mcmc.gibbs.sweep import Engine, SweepRule, TorchEngine
 
+# A sweep that will take longer than this is announced before the run starts.
 _SLOW_SWEEP_SECONDS = 10.0
+# On a CPU, time grows in proportion to the rows, so timing this many is enough.
 _ROWS_TO_TIME = 256
+# Float32 rounding may change a row's log-likelihood by this fraction.
+_ROW_TOLERANCE = 1e-5
+# It may change a log-ratio, or the log-likelihood of a whole batch, by this fraction.
+_RATIO_TOLERANCE = 1e-4
 # Blocks of whole layers are a few matrix products. Torch spreads large ones over the whole GPU,
 # where the kernel has one multiprocessor for a chain.
 _MULTIPLICATIONS_FOR_WHOLE_GPU = 100_000_000
 
 
 def choose_engine(rule: SweepRule, name: str, chains: int) -> Engine:
+    """`name` is the setting `method.engine`."""
     problem = rule.problem
     if problem.is_streamed and rule.batch_size == problem.rows:
         problem.require_fixed_rows()
@@ -31,9 +39,7 @@ def choose_engine(rule: SweepRule, name: str, chains: int) -> Engine:
             "A sweep of Gibbs holds its rows in memory, and these are too many. Set "
             "method.batch_size, or use method=mclmc."
         )
-    has_kernel = not (name == "torch" or problem.is_streamed or problem.likelihood.shared_noises)
-    mlp = recognise(problem.network, problem.likelihood) if has_kernel else None
-    mlp = mlp if mlp and mlp.targets == 1 else None
+    mlp = None if name == "torch" else _mlp_for_kernels(rule)
     if mlp is not None and problem.device.type == "cpu":
         from bdlrun.methods.mcmc.gibbs.compiled_engine import CompiledEngine
 
@@ -49,9 +55,18 @@ def choose_engine(rule: SweepRule, name: str, chains: int) -> Engine:
     return TorchEngine(rule)
 
 
+def _mlp_for_kernels(rule: SweepRule) -> Mlp | None:
+    problem = rule.problem
+    if problem.is_streamed or problem.likelihood.shared_noises:
+        return None
+    mlp = recognise(problem.network, problem.likelihood)
+    return mlp if mlp and mlp.targets == 1 else None
+
+
 def choose_on_cuda(rule: SweepRule, mlp: Mlp, name: str, chains: int) -> Engine:
     """The Triton engine if it suits the problem and has just passed its check, else torch's."""
-    shape, obstacle = Shape.of(mlp, len(rule.blocks), rule.batch_size, rule.keep_rejected), None
+    shape = Shape.of(mlp, len(rule.blocks), rule.batch_size, rule.keep_rejected)
+    obstacle = None
     if not shape.fits:
         obstacle = f"layers of at most {WIDEST_TILE} units after the first hidden one"
     elif mlp.df or mlp.likelihood in (BERNOULLI, POISSON):
@@ -75,7 +90,8 @@ def _checked_triton_engine(rule: SweepRule, mlp: Mlp, chains: int) -> Engine:
         from bdlrun.methods.mcmc.gibbs.triton_engine import TritonEngine
 
         engine = TritonEngine(rule, mlp, chains)
-        difference = disagreement(engine, rule, Trial.draw(rule))
+        with rule.problem.counting_apart():
+            difference = disagreement(engine, rule, Trial.draw(rule))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton, its assembler and the C compiler share no error class
@@ -96,8 +112,60 @@ def _fall_back(rule: SweepRule, reason: str) -> TorchEngine:
     return TorchEngine(rule, (warning,))
 
 
+class Trial(NamedTuple):
+    """The arguments of a sweep on which an engine is checked. The run's chains play no part."""
+
+    theta: Tensor
+    proposal: Tensor
+    log_uniforms: Tensor
+    rows: Tensor | None
+
+    @classmethod
+    def draw(cls, rule: SweepRule, chains: int = 2, step_std: float = 0.05) -> "Trial":
+        """Starts near an initialisation, where no unit is saturated and every weight matters."""
+        problem, rng = rule.problem, derive(0, "engine check")
+        steps = step_std * rng.standard_normal((2, chains, problem.size), np.float32)
+        offset, step = torch.from_numpy(steps).to(problem.device)
+        starts = torch.stack([problem.network.initial(rng) for _ in range(chains)])
+        theta = starts.to(problem.device) + offset
+        log_uniforms = torch.from_numpy(-rng.standard_exponential((chains, len(rule.blocks))))
+        rows = None
+        if rule.batch_size < problem.rows:
+            chosen = [rng.permutation(problem.rows)[: rule.batch_size] for _ in range(chains)]
+            rows = torch.from_numpy(np.stack(chosen)).to(problem.device)
+        return cls(theta, theta + step, log_uniforms.to(problem.device), rows)
+
+
+@exact_arithmetic()
+def disagreement(engine: Engine, rule: SweepRule, trial: Trial) -> str | None:
+    """How the engine's sweep differs from the torch engine's by more than rounding, if it does."""
+    expected = TorchEngine(rule).sweep(*trial)
+    ratios, finite = expected.log_ratios, expected.log_ratios.isfinite()
+    magnitude = expected.log_likelihood.abs().nan_to_num(0, posinf=0) + rule.batch_size
+    # The rows' errors are independent, so their sum grows as the root of their number.
+    rounding = _ROW_TOLERANCE * magnitude[:, None] / rule.batch_size**0.5
+    tolerance = rule.likelihood_scale * rounding + _RATIO_TOLERANCE * ratios.abs()
+    # Rounding could turn a near-tie, and all decisions after it, so such thresholds are moved away.
+    margin = torch.where(expected.accepted, -2 * tolerance, 2 * tolerance)
+    is_close = finite & ((trial.log_uniforms - ratios).abs() < margin.abs())
+    thresholds = torch.where(is_close, ratios + margin, trial.log_uniforms)
+    actual = engine.sweep(*trial._replace(log_uniforms=thresholds))
+
+    is_near = (actual.log_ratios - ratios).abs() <= tolerance
+    wrong = torch.where(finite, ~is_near, actual.log_ratios.isfinite())
+    wrong |= actual.accepted != expected.accepted
+    if wrong.any():
+        return f"{int(wrong.sum())} of {wrong.numel()} proposals were scored or decided otherwise"
+    if not torch.equal(actual.theta, expected.theta):
+        return "the parameters after the sweep differ"
+    error = (actual.log_likelihood - expected.log_likelihood).abs()
+    if (expected.log_likelihood.isfinite() & ~(error <= _RATIO_TOLERANCE * magnitude)).any():
+        return "the log-likelihood after the sweep differs"
+    return None
+
+
 def cost_warnings(engine: Engine, rule: SweepRule, chains: int, sweeps: int) -> tuple[str, ...]:
-    """The progress bar cannot tell until a sweep has ended, and one sweep may take days."""
+    """Warns of a slow sweep, which may take days, while the progress bar would show nothing."""
     if not isinstance(engine, TorchEngine):
         return ()
     seconds = _estimate_sweep_seconds(engine, rule, chains)
@@ -113,7 +181,7 @@ def cost_warnings(engine: Engine, rule: SweepRule, chains: int, sweeps: int) -> 
 
 
 def _estimate_sweep_seconds(engine: TorchEngine, rule: SweepRule, chains: int) -> float:
-    """Time each stage once. A block pays for its own stage and for all that follow."""
+    """Times each stage once. A block pays for its own stage and for all that follow."""
     problem, network = rule.problem, rule.problem.network
     rows = min(rule.batch_size, _ROWS_TO_TIME) if problem.device.type == "cpu" else rule.batch_size
     together = chains if network.batches_well else 1

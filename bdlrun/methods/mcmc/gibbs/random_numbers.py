@@ -1,84 +1,114 @@
-"""A sweep's noise, thresholds and batch: from NumPy on the host, or from counters on a GPU."""
+"""The random numbers of a sweep: the proposal's noise, the thresholds and the batch.
+
+They come from counters, so all chains get theirs in a few tensor operations, on any device and with
+no work on the host. Value i of a chain's stream is SplitMix64's mix (Steele, Lea and Flood 2014) of
+the chain's key plus i steps. So a chain's numbers depend only on the seed and the sweep.
+"""
+
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.core.devices import precise, sent_to
+from bdlrun.core.devices import precise
 from bdlrun.core.randomness import derive
-from bdlrun.methods.mcmc.gibbs.counters import Streams
-from bdlrun.methods.mcmc.gibbs.engine import SweepRule
-from bdlrun.methods.mcmc.gibbs.minibatches import SweepBatches
+from bdlrun.methods.mcmc.gibbs.sweep import SweepRule
 
-# The rows are None for all of them.
-Numbers = tuple[Tensor, Tensor, Tensor | None]
-# The kinds of device that make their own.
-OWN_NUMBERS = ("cuda",)
-
-
-class HostNumbers:
-    description = ""
-
-    def __init__(self, rule: SweepRule, chains: int, classes: np.ndarray | None, seed: int) -> None:
-        self._rule, self._chains, self._seed = rule, range(chains), seed
-        self._batches = SweepBatches(rule.problem.rows, rule.batch_size, classes, seed)
-
-    def of(self, sweep: int) -> Numbers:
-        problem, blocks, device = (
-            self._rule.problem,
-            len(self._rule.blocks),
-            self._rule.problem.device,
-        )
-        generators = [derive(self._seed, "sweep", chain, sweep) for chain in self._chains]
-        noise = np.stack([rng.standard_normal(problem.size, np.float32) for rng in generators])
-        log_uniforms = -np.stack([rng.standard_exponential(blocks) for rng in generators])
-        thresholds = torch.from_numpy(log_uniforms).to(precise(problem.prior.mean[:0]).dtype)
-        rows = None
-        if self._rule.batch_size < problem.rows:
-            chosen = np.stack([self._batches.rows(chain, sweep) for chain in self._chains])
-            rows = sent_to(device, torch.from_numpy(chosen))
-        return sent_to(device, torch.from_numpy(noise)), sent_to(device, thresholds), rows
+# SplitMix64's three unsigned constants, each as the int64 with the same bits.
+_STEP = 0x9E3779B97F4A7C15 - 2**64
+_FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
+# A shuffle sorts the rows by their class, and then by this many random bits.
+_SHUFFLING_BITS = 40
 
 
-class DeviceNumbers:
-    """The same distributions, and batches as `SweepBatches` has them, with no work on the host."""
+class Streams:
+    """A stream of random bits for each chain."""
 
-    description = ", random numbers from the device"
+    def __init__(self, keys: Tensor) -> None:
+        self._keys = keys[:, None]
 
-    def __init__(self, rule: SweepRule, chains: int, classes: np.ndarray | None, seed: int) -> None:
-        self._rule, device = rule, rule.problem.device
-        self._sweeps, self._epochs = (
-            Streams(seed, name, chains, device) for name in ("sweep", "batches")
-        )
-        labels = np.zeros(rule.problem.rows) if classes is None else classes
-        _, strata, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-        ranks = np.concatenate([np.arange(size) for size in sizes])
-        tables = strata, np.sort(strata), ranks, np.repeat(sizes, sizes)
-        self._tables, self._strata = (
-            [torch.from_numpy(each).to(device) for each in tables],
-            len(sizes),
-        )
-        self._order: tuple[int, Tensor] | None = None
+    @classmethod
+    def of(cls, seed: int, purpose: str, chains: int, device: torch.device) -> "Streams":
+        keys = [int(derive(seed, purpose, chain).integers(2**63)) for chain in range(chains)]
+        return cls(torch.tensor(keys, device=device))
 
-    def of(self, sweep: int) -> Numbers:
-        problem, size = self._rule.problem, self._rule.batch_size
-        uniforms = self._sweeps.uniform(sweep, problem.size + len(self._rule.blocks))
-        noise, thresholds = uniforms.tensor_split([problem.size], 1)
-        rows = None
-        if size < problem.rows:
-            epoch, batch = divmod(sweep, problem.rows // size)
-            if self._order is None or self._order[0] != epoch:
-                self._order = epoch, self._shuffle(epoch)
-            rows = self._order[1][:, batch * size : (batch + 1) * size]
-        return torch.special.ndtri(noise).float(), thresholds.log(), rows
+    def bits(self, position: int, count: int) -> Tensor:
+        """Stretch number `position` of `count` values each, as `[chains, count]` in int64."""
+        indices = torch.arange(position * count, (position + 1) * count, device=self._keys.device)
+        bits = self._keys + indices * _STEP
+        bits = (bits ^ _leading(bits, 64 - 30)) * _FIRST_MULTIPLIER
+        bits = (bits ^ _leading(bits, 64 - 27)) * _SECOND_MULTIPLIER
+        return bits ^ _leading(bits, 64 - 31)
+
+
+def _leading(bits: Tensor, count: int) -> Tensor:
+    """The leading `count` bits as an unsigned number. Torch's own shift would keep the sign."""
+    return (bits >> (64 - count)) & ((1 << count) - 1)
+
+
+def _standard_normal(bits: Tensor) -> Tensor:
+    """The inverse CDF on a grid of 2^24 points, which is symmetric, as a proposal must be."""
+    between_minus_one_and_one = ((bits >> 40).float() + 0.5) * 2.0**-23
+    return between_minus_one_and_one.erfinv() * math.sqrt(2)
+
+
+def _uniform(bits: Tensor) -> Tensor:
+    return (precise(_leading(bits, 52)) + 0.5) * 2.0**-52
+
+
+class Batches:
+    """Each chain's batches of exactly `size` rows, without replacement within an epoch.
+
+    Rows that are left over at the end of an epoch wait for a later one. Every batch holds each of
+    the `classes` in its proportion of the data, to within two rows.
+    """
+
+    def __init__(
+        self, classes: np.ndarray, size: int, chains: int, seed: int, device: torch.device
+    ) -> None:
+        _, class_of_row, class_sizes = np.unique(classes, return_inverse=True, return_counts=True)
+        rng = derive(seed, "classes")
+        places = np.concatenate([(np.arange(rows) + rng.random()) / rows for rows in class_sizes])
+        # Taking rows that are sorted by class in this order spaces each class evenly.
+        self._interleaving = torch.from_numpy(np.argsort(places, kind="stable")).to(device)
+        self._class_of_row = torch.from_numpy(class_of_row).to(device)
+        self._streams = Streams.of(seed, "batches", chains, device)
+        self._size, self._rows = size, len(classes)
+        self._shuffled: tuple[int, Tensor] | None = None
+
+    def of(self, sweep: int) -> Tensor:
+        """The rows of this sweep, as `[chains, size]`."""
+        epoch, batch = divmod(sweep, self._rows // self._size)
+        if self._shuffled is None or self._shuffled[0] != epoch:
+            self._shuffled = epoch, self._shuffle(epoch)
+        return self._shuffled[1][:, batch * self._size : (batch + 1) * self._size]
 
     def _shuffle(self, epoch: int) -> Tensor:
-        rows, (strata, in_order, ranks, sizes) = self._rule.problem.rows, self._tables
-        uniforms = self._epochs.uniform(epoch, rows + self._strata + 1)
-        keys, offsets, turn = uniforms.split([rows, self._strata, 1], 1)
-        shuffled = (strata + keys).argsort(dim=1, stable=True)
-        places = (ranks + offsets[:, in_order]) / sizes
-        order = shuffled.gather(1, places.argsort(dim=1, stable=True))
-        return order.gather(
-            1, (torch.arange(rows, device=order.device) + (turn * rows).long()) % rows
-        )
+        rows = self._rows
+        bits, turn = self._streams.bits(epoch, rows + 1).split([rows, 1], 1)
+        keys = (self._class_of_row << _SHUFFLING_BITS) + _leading(bits, _SHUFFLING_BITS)
+        by_class = keys.argsort(dim=1, stable=True)
+        # The order is rotated at random, or a rare class would never be among the rows left over.
+        rotated = (torch.arange(rows, device=keys.device) + turn % rows) % rows
+        return by_class.gather(1, self._interleaving[rotated])
+
+
+class SweepNumbers:
+    def __init__(self, rule: SweepRule, chains: int, stratify: bool, seed: int) -> None:
+        problem = rule.problem
+        self._sizes = [problem.size, len(rule.blocks)]
+        self._streams = Streams.of(seed, "sweep", chains, problem.device)
+        self._batches = None
+        if rule.batch_size < problem.rows:
+            # A likelihood of several labels has no task, so its rows are not stratified.
+            stratify &= problem.likelihood.task == "classification"
+            classes = problem.source.targets if stratify else np.zeros(problem.rows)
+            self._batches = Batches(classes, rule.batch_size, chains, seed, problem.device)
+
+    def of(self, sweep: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Noise for each parameter, a log-uniform for each block, and the rows or None for all."""
+        for_noise, for_blocks = self._streams.bits(sweep, sum(self._sizes)).split(self._sizes, 1)
+        rows = self._batches.of(sweep) if self._batches else None
+        return _standard_normal(for_noise), _uniform(for_blocks).log(), rows

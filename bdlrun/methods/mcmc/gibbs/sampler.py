@@ -15,27 +15,27 @@ from torch import Tensor
 
 from bdlrun import checks
 from bdlrun.checks import Count, at_least, one_of, positive, proper_share, setting
-from bdlrun.core.devices import precise, sharing_cores
+from bdlrun.core.devices import precise
 from bdlrun.core.remarks import Remark
 from bdlrun.core.wording import NOT_VALID
 from bdlrun.errors import NonFiniteError, UsageError
-from bdlrun.methods.adaptation.arrival import ArrivingMethod, Climb, Climber, share_of_warmup
-from bdlrun.methods.base import Draws, Plan, Report, Step
-from bdlrun.methods.mcmc.gibbs import random_numbers
-from bdlrun.methods.mcmc.gibbs.acceptance import acceptance_tables, acceptance_warnings
+from bdlrun.methods.base import Draws, Phase, Plan, Report, Step
 from bdlrun.methods.mcmc.gibbs.blocks import make_blocks
 from bdlrun.methods.mcmc.gibbs.choice import choose_engine, cost_warnings
-from bdlrun.methods.mcmc.gibbs.engine import Sweep, SweepRule
+from bdlrun.methods.mcmc.gibbs.random_numbers import SweepNumbers
+from bdlrun.methods.mcmc.gibbs.sweep import Sweep, SweepRule
 from bdlrun.methods.mcmc.gibbs.tuning import (
     Tuner,
+    acceptance_tables,
+    acceptance_warnings,
     check_variances,
     initial_variances,
     read_variances,
 )
-from bdlrun.methods.tempering import TemperedMethod
+from bdlrun.methods.training.adam import Adam
 from bdlrun.methods.training.batches import Batching
-from bdlrun.methods.training.keys import Adam
 from bdlrun.methods.training.trainer import Trainer, Training
+from bdlrun.methods.warm_start import WarmStartedMethod, WarmStartState, part_of_warmup
 
 _INVALID_SAMPLER = Remark(
     "invalid_sampler",
@@ -46,26 +46,32 @@ _INVALID_SAMPLER = Remark(
 
 @dataclass
 class GibbsState:
+    # How many sweeps are done, with any passes that the warm start took from the burn-in.
     sweep: int
     theta: Tensor
-    variances: Tensor  # [blocks]
-    accepted: Tensor  # [chains, blocks], counted after burn-in
+    # The proposal variance of each block.
+    variances: Tensor
+    # How often each chain has accepted each block since the burn-in.
+    accepted: Tensor
+    # How many proposals had no finite Metropolis ratio.
     non_finite: Tensor
-    map_fit: Training | None  # while the chains' start is being trained
-    climb: Climb
+    # Under `start=map`, this is the training until it has ended.
+    map_fit: Training | None
+    warm_start: WarmStartState
 
 
 @dataclass(kw_only=True)
-class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
-    """Blocked Metropolis-within-Gibbs, which needs no gradient. `torch_engine.py` has the sweep.
+class Gibbs(WarmStartedMethod[GibbsState]):
+    """Blocked Metropolis-within-Gibbs, which needs no gradient.
 
     Args:
-        sweeps: Of each chain, burn-in included. None is 4,000.
+        temperature: The chains aim at the posterior to the power 1 / temperature.
+        sweeps: The length of each chain, burn-in included. None is 4,000.
         burn_in: The sweeps that tune the chain, and give no draw. None is a quarter.
-        thin: Sweeps from one draw to the next.
+        thin: The number of sweeps from one draw to the next.
         chains: How many chains run side by side.
         batch_size: The rows that a sweep is scored on. None is all of them.
-        stratify: Whether each batch has the data's class shares.
+        stratify: Whether each batch has the classes in the data's proportions.
         scale_likelihood: Whether a batch's log-likelihood is multiplied by N / n.
         blocking: `nodes`, `layers`, `all`, or `finer_nodes`, which cuts each node into pieces.
         block_size: The least size of such a piece.
@@ -73,14 +79,15 @@ class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
             acceptance table. None is the paper's.
         adapt: Whether to tune those variances in the burn-in.
         adapt_per: Whether they are tuned by `layer` or by `block`.
-        target_acceptance: The share of accepted proposals that tuning aims at.
+        target_acceptance: The fraction of accepted proposals that tuning aims at.
         start: A draw from the `prior`, an initialisation (`init`), or one that is trained (`map`).
             Weights that are kept take the place of the first two.
-        map_epochs: Of that training.
+        map_epochs: The length of that training.
         keep_rejected: Repeats the fault of the authors' library, to reproduce their tables.
         engine: `compiled` is for plain MLPs, `torch` for any model, and `auto` chooses.
     """
 
+    temperature: float = setting(1.0, positive)
     sweeps: Count = setting(None, positive)
     burn_in: Count = setting(None, at_least, 0)
     thin: int = setting(1, positive)
@@ -101,7 +108,7 @@ class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
 
     kind = "gibbs"
     title = "Metropolis-within-Gibbs"
-    version = 2
+    version = 3
     length_key = "sweeps"
     needs_float32 = True
     takes_bounded_priors = True
@@ -120,30 +127,30 @@ class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
             "method.sweeps", self.sweeps, "method.burn_in", self.burn_in, self.thin
         )
 
-    def resolved(self) -> "Gibbs":
-        return replace(self, proposal_variance=read_variances(self.proposal_variance))
-
-    @classmethod
-    def keys_for_budget(cls, given: Mapping[str, Any], passes: int) -> dict[str, Any]:
-        sweeps = passes // given["chains"] - (given["map_epochs"] if given["start"] == "map" else 0)
-        return {"sweeps": max(1, sweeps), "burn_in": None, "batch_size": None}
-
-    def snapshot(self, state: GibbsState) -> Draws:
-        return Draws.one_per_chain((state.map_fit or state).theta, 0)
+    def advance(self, state: GibbsState) -> Sweep:
+        """Takes one sweep of all chains. `sweep.py` has the visit to each block."""
+        noise, log_uniforms, rows = self.numbers.of(state.sweep)
+        proposal = state.theta + noise * state.variances.sqrt().float()[self._block_of_parameter]
+        sweep = self.sweeper.sweep(state.theta, proposal, log_uniforms, rows)
+        state.theta = sweep.theta
+        state.non_finite += (~sweep.log_ratios.isfinite()).sum()
+        if state.sweep >= self.burn_in:
+            state.accepted += sweep.accepted
+        elif self.adapt:
+            tunings = state.sweep - self.warm_start.charged(state.warm_start)
+            state.variances = self._tuner.tuned(state.variances, sweep.log_ratios, tunings)
+        state.sweep += 1
+        return sweep
 
     def prepare(self) -> Plan:
         problem, seed = self.problem, self.seed
         if problem.prior.family.is_bounded and (self.start != "prior" or problem.is_started):
-            remedy = (
-                "method.start=prior and model.start=fresh"
-                if problem.is_started
-                else "method.start=prior"
-            )
+            remedy = "method.start=prior" + (" and model.start=fresh" if problem.is_started else "")
             raise UsageError(f"A chain may start outside the bounds of your prior. Use {remedy}.")
         self.blocks = make_blocks(problem.network, self.blocking, self.block_size)
         self._variances = initial_variances(read_variances(self.proposal_variance), self.blocks)
-        self._block_of_parameter = torch.from_numpy(self.blocks.block_of_parameter).to(
-            problem.device
+        self._block_of_parameter = torch.tensor(
+            self.blocks.block_of_parameter, device=problem.device
         )
         self._tuner = Tuner(self.blocks, self.adapt_per, self.target_acceptance, problem.device)
 
@@ -151,16 +158,10 @@ class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
         scale = problem.rows / batch_size if self.scale_likelihood else 1.0
         self.rule = SweepRule(problem, self.blocks, batch_size, scale, self.keep_rejected)
         self.sweeper = choose_engine(self.rule, self.engine, self.chains)
-        has_classes = problem.likelihood.task == "classification"  # and not several labels
-        classes = problem.source.targets if self.stratify and has_classes else None
-        has_own = problem.device.type in random_numbers.OWN_NUMBERS
-        source = random_numbers.DeviceNumbers if has_own else random_numbers.HostNumbers
-        self.numbers = source(self.rule, self.chains, classes, seed)
+        self.numbers = SweepNumbers(self.rule, self.chains, self.stratify, seed)
 
-        # A gradient does not show the bounds of a prior.
-        mode = "none" if problem.prior.family.is_bounded else self.arrival
-        self.climber = Climber(problem, mode, share_of_warmup(self.burn_in))
-        self._gradients = problem.full_gradients(self.chains) if self.climber.limit else None
+        self.warm_start = self.plan_warm_start(part_of_warmup(self.burn_in))
+        self._gradients = problem.full_gradients(self.chains) if self.warm_start.limit else None
         self._trainer = None
         if self.start == "map":
             self._trainer = Trainer(problem, Batching(compile=False), seed, self.map_epochs)
@@ -171,8 +172,7 @@ class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
             unit="sweep",
             is_mcmc=True,
             thin=self.thin,
-            execution=f"{self.sweeper.name} engine, {len(self.blocks):,} blocks"
-            + self.numbers.description,
+            execution=f"{self.sweeper.name} engine, {len(self.blocks):,} blocks",
             shorten_with="method.sweeps, method.batch_size, method.chains, method.blocking",
             warnings=cost_warnings(self.sweeper, self.rule, self.chains, self.sweeps),
         )
@@ -191,29 +191,42 @@ class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
             accepted=counts,
             non_finite=counts.sum(),
             map_fit=self._trainer.start(chains, 0, theta) if self._trainer else None,
-            climb=Climb(),
+            warm_start=WarmStartState(),
         )
 
-    def step(self, state: GibbsState) -> tuple[GibbsState, Step]:
-        if state.map_fit is not None:
-            return state, self._train_start(state, state.map_fit)
-        if self._gradients and self.climber.is_due(state.climb):
-            self.climber.advance(state.climb, state.theta, self._gradients)
-            state.sweep = self.climber.charged(state.climb) if state.climb.is_over else 0
-            return state, Step(work=state.sweep)
+    def phases(self) -> list[Phase[GibbsState]]:
+        return [
+            Phase("MAP fit", self._train_start, is_done=lambda state: state.map_fit is None),
+            self.warm_start.phase(self._gradients, finish=self._charge_warm_start),
+            Phase("sweeps", self._take_sweeps, backend=self.sweeper),
+        ]
+
+    def work_done(self, state: GibbsState) -> int:
+        return state.sweep
+
+    def _train_start(self, state: GibbsState) -> Step:
+        assert self._trainer is not None
+        assert state.map_fit is not None
+        log_likelihood = self._trainer.run_epoch(state.map_fit, Adam(), self.map_epochs)
+        if state.map_fit.epoch == self.map_epochs:
+            state.theta, state.map_fit = state.map_fit.theta, None
+        return Step(status={"train_nll": -log_likelihood})
+
+    def _charge_warm_start(self, state: GibbsState) -> None:
+        state.sweep = self.warm_start.charged(state.warm_start)
+
+    def _take_sweeps(self, state: GibbsState) -> Step:
+        """Takes a few sweeps, and hands over those after the burn-in that thinning keeps."""
         chains = list(range(self.chains))
-        sweeps = min(self.sweeper.sweeps_per_step, self.sweeps - state.sweep)
         kept, indices = [], []
-        with sharing_cores(self.sweeper.has_own_threads):
-            for _ in range(sweeps):
-                sweep = self.advance(state)
-                count, skipped = divmod(state.sweep - self.burn_in, self.thin)
-                if count > 0 and not skipped:
-                    kept.append(state.theta)
-                    indices += [count - 1] * len(chains)
+        for _ in range(min(self.sweeper.sweeps_per_step, self.sweeps - state.sweep)):
+            sweep = self.advance(state)
+            draws, since_draw = divmod(state.sweep - self.burn_in, self.thin)
+            if draws > 0 and since_draw == 0:
+                kept.append(state.theta)
+                indices += [draws - 1] * len(chains)
         self._require_finite(state, sweep)
-        return state, Step(
-            work=sweeps,
+        return Step(
             draws=Draws(torch.cat(kept), chains * len(kept), indices) if kept else None,
             status={
                 "accept": sweep.accepted.float().mean().item(),
@@ -221,25 +234,22 @@ class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
             },
         )
 
-    def advance(self, state: GibbsState) -> Sweep:
-        """One sweep of all chains."""
-        noise, log_uniforms, rows = self.numbers.of(state.sweep)
-        proposal = state.theta + noise * state.variances.sqrt().float()[self._block_of_parameter]
-        sweep = self.sweeper.sweep(state.theta, proposal, log_uniforms, rows)
-        self.problem.rows_seen += len(proposal) * self.rule.batch_size
-        state.theta = sweep.theta
-        state.non_finite += (~sweep.log_ratios.isfinite()).sum()
-        if state.sweep >= self.burn_in:
-            state.accepted += sweep.accepted
-        elif self.adapt:
-            tunings = state.sweep - self.climber.charged(state.climb)
-            state.variances = self._tuner.tuned(state.variances, sweep.log_ratios, tunings)
-        state.sweep += 1
-        return sweep
+    def _require_finite(self, state: GibbsState, sweep: Sweep) -> None:
+        is_finite = sweep.log_likelihood.isfinite()
+        if not self.keep_rejected and not is_finite.all():
+            raise NonFiniteError(
+                f"The log-likelihood of chain {int(is_finite.int().argmin())} is not finite at "
+                f"sweep {state.sweep}. Use method.start=init or a lower prior.variance, or "
+                "standardise the data."
+            )
+
+    def snapshot(self, state: GibbsState) -> Draws:
+        return Draws.one_per_chain((state.map_fit or state).theta, 0)
 
     def report(self, state: GibbsState) -> Report:
         sweeps = state.sweep - self.burn_in
-        rates, non_finite = state.accepted.cpu().numpy() / sweeps, int(state.non_finite)
+        rates = state.accepted.cpu().numpy() / sweeps
+        non_finite = int(state.non_finite)
         metrics = {"acceptance_rate": float(rates.mean()), "non_finite_proposals": non_finite}
         warnings = acceptance_warnings(self.blocks, rates, sweeps, self.adapt)
         if non_finite:
@@ -254,11 +264,11 @@ class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
         if self.keep_rejected:
             metrics["valid_sampler"] = 0
             warnings.insert(0, _INVALID_SAMPLER)
-            for row in (row for table in tables.values() for row in table):
+            for row in (*tables["acceptance"], *tables["blocks"]):
                 row["note"] = NOT_VALID
         notes = [Remark("target", self._describe_target())]
         report = Report(metrics=metrics, tables=tables, notes=notes, warnings=warnings)
-        return self.climber.reported(state.climb, report, "method.sweeps")
+        return self.warm_start.reported(state.warm_start, report, "method.sweeps")
 
     def _describe_target(self) -> str:
         if self.rule.batch_size == self.problem.rows:
@@ -268,18 +278,10 @@ class Gibbs(ArrivingMethod[GibbsState], TemperedMethod[GibbsState]):
             return f"{batch}, their likelihood scaled by N/n: an approximation to the posterior."
         return f"{batch}, their likelihood unscaled: the target is flatter than the posterior."
 
-    def _train_start(self, state: GibbsState, training: Training) -> Step:
-        assert self._trainer is not None
-        log_likelihood = self._trainer.run_epoch(training, Adam(), self.map_epochs)
-        if training.epoch == self.map_epochs:
-            state.theta, state.map_fit = training.theta, None
-        return Step(work=0, status={"train_nll": -log_likelihood})
+    def resolved(self) -> "Gibbs":
+        return replace(self, proposal_variance=read_variances(self.proposal_variance))
 
-    def _require_finite(self, state: GibbsState, sweep: Sweep) -> None:
-        sound = sweep.log_likelihood.isfinite()
-        if not self.keep_rejected and not sound.all():
-            raise NonFiniteError(
-                f"The log-likelihood of chain {int(sound.int().argmin())} is not finite at sweep "
-                f"{state.sweep}. Use method.start=init or a lower prior.variance, or standardise "
-                "the data."
-            )
+    @classmethod
+    def keys_for_budget(cls, given: Mapping[str, Any], passes: int) -> dict[str, Any]:
+        sweeps = passes // given["chains"] - (given["map_epochs"] if given["start"] == "map" else 0)
+        return {"sweeps": max(1, sweeps), "burn_in": None, "batch_size": None}

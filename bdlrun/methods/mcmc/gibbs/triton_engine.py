@@ -1,27 +1,26 @@
 """The sweep for an MLP on a CUDA device: the torch engine's decisions, in one launch."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from bdlrun.backends.kernels.gpu.layout import Chain, Shape, Tables
 from bdlrun.backends.kernels.gpu.sweep import LAUNCH_OPTIONS, as_constants, sweep_chains
 from bdlrun.core.kernel_layout import Mlp
-from bdlrun.methods.mcmc.gibbs.engine import Sweep, SweepRule
+from bdlrun.methods.mcmc.gibbs.sweep import Engine, Sweep, SweepRule, kernel_sweeps_per_step
 
-_WORK_PER_STEP = 100_000_000  # rows times blocks
+# The draws of one step hold at most this many values, since a GPU may run very many chains.
 _DRAWN_VALUES_PER_STEP = 64_000_000
 
 
-class TritonEngine:
+class TritonEngine(Engine):
     name = "triton"
-    has_own_threads = False
 
     def __init__(self, rule: SweepRule, mlp: Mlp, chains: int) -> None:
+        super().__init__(rule)
         problem, blocks = rule.problem, rule.blocks
-        by_time = _WORK_PER_STEP // (rule.batch_size * len(blocks))
+        by_time = kernel_sweeps_per_step(rule.batch_size * len(blocks))  # chains run side by side
         by_memory = _DRAWN_VALUES_PER_STEP // (chains * problem.size)
-        self.sweeps_per_step = int(np.clip(min(by_time, by_memory), 1, 20))
+        self.sweeps_per_step = max(1, min(by_time, by_memory))
 
         def on_device(values: object, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=problem.device)
@@ -35,14 +34,14 @@ class TritonEngine:
             widths=on_device(mlp.widths),
             first_parameter=on_device(mlp.first_parameter),
             first_unit=on_device(mlp.first_unit),
-            first_block=on_device(np.r_[0, blocks.per_layer.cumsum()]),
+            first_block=on_device(blocks.first_of_layer),
             order=on_device(blocks.order),
             bounds=on_device(blocks.bounds),
             likelihood_scale=on_device([rule.likelihood_scale], torch.float64),
         )
         self._block_of_parameter = on_device(blocks.block_of_parameter)
 
-    def sweep(
+    def _sweep(
         self, theta: Tensor, proposal: Tensor, log_uniforms: Tensor, rows: Tensor | None
     ) -> Sweep:
         chains = self.chain_arrays(theta, proposal, log_uniforms, rows)
@@ -55,7 +54,7 @@ class TritonEngine:
     def chain_arrays(
         self, theta: Tensor, proposal: Tensor, log_uniforms: Tensor, rows: Tensor | None
     ) -> Chain:
-        """The scratch starts empty, so nothing carries over from one sweep to the next."""
+        """The kernel's arrays for one sweep. Nothing in them carries over from the last one."""
         shape, chains = self.shape, len(theta)
         if rows is None:
             rows = torch.arange(shape.rows, device=theta.device).expand(chains, -1)
