@@ -16,6 +16,7 @@ from bdlrun.data.own.loaders import reader_of_objects
 from bdlrun.errors import UsageError
 from bdlrun.experiment import resumption
 from bdlrun.experiment.assembly import assemble
+from bdlrun.experiment.identification import preparation_to_reuse
 from bdlrun.methods import Method
 from bdlrun.posterior import Posterior, open_posterior
 from bdlrun.runs.posterior import RunPosterior
@@ -95,7 +96,8 @@ def fit(
         )
     with experiment.computing(config):
         read = reader_of_objects(inputs, targets, test, vocabulary_size, row_weights)
-        setup = assemble(config, read, module)
+        stored = preparation_to_reuse(config.continue_from, config)
+        setup = assemble(config, read, module, stored=stored)
         result = experiment.run(config, setup)
     given = {"module": module, "likelihood": likelihood, "dataset": setup.dataset}
     return replace(result, given=given | {"trust_code": True})
