@@ -13,7 +13,6 @@ from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
 from bdlrun.data.dataset import Dataset, Split
 from bdlrun.data.references.reference import Reference
-from bdlrun.metrics.diagnostics import chain_diagnostics
 from bdlrun.metrics.predictions import ClassPredictions, Predictions, compared
 from bdlrun.metrics.resolution import DISTANCES
 from bdlrun.metrics.scorer import Metrics, Scorer
@@ -102,7 +101,7 @@ class Assessment:
         if state.traces:
             if self.dataset.has_test_rows:
                 metrics |= noise_floor(self.scorer, state.predictives["test"])
-            metrics |= diagnose(self.scorer, state)
+            metrics |= state.diagnostics(self.scorer.likelihood)
         return metrics | self.about_reference(test)
 
     def by_chain_length(self, state: Evaluation, starts: dict[int, int]) -> list[dict[str, Any]]:
@@ -233,14 +232,6 @@ class Assessment:
 def rng_for_test_rows(seed: int) -> np.random.Generator:
     """Returns the generator of a run without a reference, so that the same rows score alike."""
     return derive(seed, "samples of test", 0)
-
-
-def diagnose(scorer: Scorer, state: Evaluation) -> Metrics:
-    """Returns R-hat and the effective sample size of the traces that the chains left."""
-    probes = state.traces["probes"].side_by_side()  # [chains, draws, rows, outputs]
-    chosen = probes[:, :, np.arange(probes.shape[2]), scorer.diagnosed(probes)]
-    log_likelihood = state.traces["log_likelihood"].side_by_side()
-    return chain_diagnostics(log_likelihood, chosen.transpose(2, 0, 1))
 
 
 def labels_ruled_out(predictions: Predictions, labels: np.ndarray | None) -> int:

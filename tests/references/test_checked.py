@@ -16,7 +16,6 @@ from tests.commands import QUICK, SHORT_HMC
 from tests.references.known_answers import badly_scaled, linear, two_modes
 
 SMALL = "reference_checked.budget=10000"
-BUDGET = 26_000
 
 
 def test_an_easy_problem_is_trusted_and_as_close_as_it_says(tmp_path):
@@ -40,16 +39,16 @@ def test_a_larger_budget_goes_on_from_the_rounds_that_exist(tmp_path):
     def runs():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/metrics.json")}
 
-    def made(budget):
+    def made(budget=9000):
         keys = [f"reference_checked.budget={budget}", "reference_checked.runs=1"]
-        keys += ["reference_hmc.leapfrog_steps=2", "reference_hmc.warmup=40"]
+        keys += ["reference_hmc.leapfrog_steps=20", "reference_hmc.warmup=4"]
         return badly_scaled(0).checked(tmp_path, *keys)[0]
 
-    first, before = made(BUDGET), runs()
-    np.testing.assert_array_equal(made(BUDGET).values, first.values)
+    first, before = made(), runs()
+    np.testing.assert_array_equal(made().values, first.values)
     assert runs() == before
-    assert 0.8 * BUDGET < first.quality["reference_passes"] < 1.02 * BUDGET
-    longer = made(int(1.3 * BUDGET))
+    assert 0.8 * 9000 < first.quality["reference_passes"] < 1.02 * 9000
+    longer = made(12_000)
     assert before.items() < runs().items()
     assert len(runs()) <= len(before) + 4
     assert longer.identity != first.identity

@@ -89,8 +89,10 @@ def test_a_distance_is_resolved_if_it_is_over_twice_its_error(metrics, expected)
 
 
 def test_a_distance_that_is_not_resolved_is_a_bound_everywhere_and_is_not_ranked(bdlrun):
-    keys = ("dataset.train_size=60", *SHORT_HMC, "reference_hmc.chains=2")
-    compared = bdlrun("compare", *keys, "--methods", "hmc,map", "--seeds", "2", "--out", "c")
+    keys = ("dataset.train_size=60", "prior.variance=1", *SHORT_HMC, "reference_hmc.chains=2")
+    compared = bdlrun(
+        "compare", *keys, "--methods", "hmc,map", "--seeds", "2", "--budget", "200", "--out", "c"
+    )
     assert "closer than the reference resolves" in compared.out
     rows = {row["method"]: row for row in read_csv(Path("c/table.csv"))}
     assert float(rows["hmc"]["resolved"]) == 0

@@ -66,7 +66,9 @@ def test_a_finished_run_is_shown_as_it_is(bdlrun, released, name):
     ],
 )
 def test_a_run_can_be_continued(bdlrun, released, name, longer, more_draws):
-    metrics = bdlrun(f"continue_from={released[name]['folder']}", *longer).metrics
+    metrics = bdlrun(
+        f"continue_from={released[name]['folder']}", *longer, "report.enabled=false"
+    ).metrics
     assert metrics["draws"] == released[name]["metrics"]["draws"] + more_draws
 
 

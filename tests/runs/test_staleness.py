@@ -10,7 +10,7 @@ from bdlrun.runs.result import Result
 from tests.commands import SHORT_HMC
 from tests.runs.tiny import GIBBS, PROBLEM
 
-SCORED = [*PROBLEM, *GIBBS, "reference=hmc", *SHORT_HMC]
+SCORED = [*PROBLEM, "method=map", "method.epochs=2", "reference=hmc", *SHORT_HMC]
 
 
 def test_a_restart_keeps_the_old_run_if_the_new_one_cannot_step(bdlrun):

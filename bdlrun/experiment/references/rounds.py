@@ -24,7 +24,6 @@ from bdlrun.metrics.resolution import DISTANCES
 from bdlrun.metrics.scorer import Metrics
 from bdlrun.metrics.scorers.values import PREDICTIVE_SAMPLES
 from bdlrun.metrics.verdict import convergence_faults
-from bdlrun.runs.assessment import diagnose
 from bdlrun.runs.chain_errors import between, between_halves, chain_values, noise_floor
 from bdlrun.runs.evaluator import Evaluation
 from bdlrun.runs.identity import digest
@@ -73,7 +72,7 @@ class Round:
         """R-hat and the effective sample size of all the chains. A single run has them already."""
         if len(self.runs) == 1:
             return as_reference(self.runs[0].metrics)
-        return as_reference(diagnose(self.setup.scorer, self.evaluation))
+        return as_reference(self.evaluation.diagnostics(self.setup.scorer.likelihood))
 
     @property
     def has_mixed(self) -> bool:
