@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.backends.verification import REORDERED, Tensors, Verified, clones, verify
+from bdlrun.backends.verification import REORDERED, Tensors, Verdicts, Verified, clones, verify
 from bdlrun.core import effort
 
 NAME = "Torch's compiler"
@@ -71,7 +71,7 @@ class Compiled:
         self, problem: LogLikelihood, function: Callable[..., Tensors], carried: int = 0
     ) -> None:
         self._problem, self._function, self._carried = problem, function, carried
-        self._by_shapes: dict[tuple[Any, ...], Verified | None] = {}
+        self._by_shapes: Verdicts = {}
 
     def __call__(self, *tensors: Tensor) -> Tensors:
         if (calls := _inner_calls.get()) is not None:

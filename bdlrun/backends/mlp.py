@@ -16,7 +16,7 @@ from bdlrun.backends.kernels.cpu.gradients import CHUNK, CHUNK_STRIDE, Workspace
 from bdlrun.backends.kernels.cpu.priors import KernelPrior
 from bdlrun.backends.kernels.simd.buffers import aligned_zeros, share_out
 from bdlrun.backends.log_likelihood import LogLikelihood
-from bdlrun.backends.verification import Verified
+from bdlrun.backends.verification import Verdicts
 from bdlrun.core.kernel_layout import PRIORS, Mlp
 from bdlrun.priors.density import PriorDensity
 
@@ -40,7 +40,7 @@ class DenseGradients(Route):
             Workspace.for_rows(mlp, CHUNK_STRIDE) for _ in range(torch.get_num_threads())
         ]
         # The verdicts on its step kernels, by name and shapes. They outlast a change of the prior.
-        self.verified_steps: dict[tuple[Any, ...], Verified | None] = {}
+        self.verified_steps: Verdicts = {}
 
     def kernel_targets(self, targets: Tensor) -> Tensor:
         """The targets as the kernels take them: `[..., targets]`, without the rows' weights."""

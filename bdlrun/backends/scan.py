@@ -10,7 +10,7 @@ used, so an edit to a step takes effect even where a kernel would have replaced 
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,15 @@ from torch import Tensor
 
 from bdlrun.backends import replay
 from bdlrun.backends.gradients import PosteriorGradients
-from bdlrun.backends.verification import REORDERED, REPLAYED, Tensors, Verified, clones, verify
+from bdlrun.backends.verification import (
+    REORDERED,
+    REPLAYED,
+    Tensors,
+    Verdicts,
+    Verified,
+    clones,
+    verify,
+)
 
 # With two steps, the check also sees whether the state is carried from one step to the next.
 _VERIFIED_STEPS = 2
@@ -50,157 +58,128 @@ class Scan:
         self._gradients, self._problem = gradients, gradients.problem
         self._step, self._kernel, self._record, self._options = step, kernel, record, options
         self._traceable = traceable
-        self._graphs: dict[tuple[Any, ...], Verified | None] = {}
-        self._layout: _Layout | None = None
+        self._graphs: Verdicts = {}
 
     def __call__(
         self, state: Any, inputs: Any, constants: Any, steps: int | None = None
     ) -> tuple[Any, Any]:
         """Returns the last state, and the records with a step in front.
 
-        The `inputs` have a step in front too. Without any, `steps` gives the number. The state and
-        the inputs may be overwritten. Only the last of the constants may be None.
+        The `inputs` have a step in front too. Where they are None, `steps` gives the number. The
+        state and the inputs may be overwritten. Only the last of the constants may be None.
         """
         steps = len(inputs[0]) if steps is None else steps
         if not steps:
             return state, None
-        if self._layout is None:
-            self._layout = _Layout(state, inputs, constants)
-            self._one_step: Callable[..., Tensors] = self._plain_step
-            if self._traceable:
-                self._one_step = self._gradients.compiled_with(self._plain_step, len(state))
+        # The compiler and a graph take a flat list of tensors. These say how to name them again.
+        self._types = type(state), type(inputs), type(constants)
+        self._carried, self._varying = len(state), len(inputs or ())
         tensors = [*state, *(inputs or ()), *(value for value in constants if value is not None)]
-        results = self._run(self._layout, tensors, steps, getattr(constants, "axes", None) is None)
+
+        kernels, verified = self._gradients.kernels, None
+        # The kernels work in the parameters' own coordinates, and not along measured axes.
+        if kernels and self._kernel and getattr(constants, "axes", None) is None:
+            name, verdicts = f"The kernel for {self._kernel} steps", kernels.route.verified_steps
+            verified = self._verified(name, verdicts, lambda _: self._in_kernel, tensors)
+            # The verdict may be from a scan under another prior, whose loop must not be used.
+            verified = verified and verified._replace(function=self._in_kernel)
+        elif self._traceable and replay.is_possible(self._problem):
+            verified = self._verified(replay.NAME, self._graphs, self._recorded_loop, tensors)
+        if verified:
+            self._problem.count_rows(steps * verified.rows // _VERIFIED_STEPS)
+            results = verified.function(*tensors, steps=steps)
+        else:
+            results = self._loop(self._one_step, *tensors, steps=steps)
         records = self._record._make(results[len(state) :]) if self._record else None
         return state._make(results[: len(state)]), records
 
-    def _run(self, layout: "_Layout", tensors: Tensors, steps: int, lacks_axes: bool) -> Tensors:
-        kernels, route = self._gradients.kernels, None
-        # The kernels work in the parameters' own coordinates, and not along measured axes.
-        if kernels and self._kernel and lacks_axes:
-            verdicts, name = kernels.route.verified_steps, f"The kernel for {self._kernel} steps"
-            loop = partial(self._in_kernel, layout)
-            verdict = self._verdict(verdicts, name, lambda _: loop, layout, tensors)
-            # The verdict may be from another prior's kernels, so only its count is used.
-            route = verdict and verdict._replace(function=loop)
-        elif self._traceable and replay.is_possible(self._problem):
-            record = partial(self._recorded_loop, layout)
-            route = self._verdict(self._graphs, replay.NAME, record, layout, tensors)
-        if route is None:
-            return self._in_python(layout, *tensors, steps=steps)
-        self._problem.count_rows(steps * route.rows // _VERIFIED_STEPS)
-        return route.function(*tensors, steps=steps)
-
-    def _verdict(
+    def _verified(
         self,
-        verdicts: dict[tuple[Any, ...], Verified | None],
         name: str,
+        verdicts: Verdicts,
         build: Callable[[Tensors], Callable[..., Tensors]],
-        layout: "_Layout",
         tensors: Tensors,
     ) -> Verified | None:
-        """Verifies a faster loop at its first use with these shapes."""
-        state, inputs, constants = layout.split(tensors)
+        """At its first use with these shapes, builds a faster loop from one step's arguments."""
+        state, inputs, constants = self._split(tensors)
         first_inputs = [by_step[0] for by_step in inputs]
-        key = name, *(tensor.shape for tensor in (*state, *first_inputs, *constants))
+        arguments = [*state, *first_inputs, *constants]
+        key = name, *(tensor.shape for tensor in arguments)
         if key not in verdicts:
             repeated = [torch.stack([value] * _VERIFIED_STEPS) for value in first_inputs]
             verdicts[key] = verify(
                 self._problem,
                 name,
-                partial(self._in_python, layout),
-                lambda: build([*state, *first_inputs, *constants]),
-                [*state, *repeated, *constants],
-                len(state),
-                REPLAYED if name == replay.NAME else REORDERED["float32"],
+                plain=partial(self._loop, self._one_step),
+                build=partial(build, arguments),
+                example=[*state, *repeated, *constants],
+                carried=len(state),
+                tolerance=REPLAYED if name == replay.NAME else REORDERED["float32"],
             )
         return verdicts[key]
 
-    def _plain_step(self, *tensors: Tensor) -> Tensors:
-        """One step as a function of plain tensors, which is what the compiler and a graph take."""
-        assert self._layout is not None
-        state, record = self._step(self._gradients, *self._layout.named(tensors), **self._options)
-        return *state, *(record or ())
+    @cached_property
+    def _one_step(self) -> Callable[..., Tensors]:
+        """The step as a function of a flat list of tensors, compiled if the gradients are."""
 
-    def _in_python(
-        self, layout: "_Layout", *tensors: Tensor, steps: int = _VERIFIED_STEPS
-    ) -> Tensors:
-        state, inputs, constants = layout.split(tensors)
-        records = _Records(steps)
-        for number, step_inputs in enumerate(_by_step(inputs, steps)):
-            results = self._one_step(*state, *step_inputs, *constants)
-            state = results[: len(state)]
-            records.put(number, results[len(state) :])
-        return [*state, *records.fields]
+        def step(*tensors: Tensor) -> Tensors:
+            state, record = self._step(self._gradients, *self._named(tensors), **self._options)
+            return *state, *(record or ())
 
-    def _in_kernel(
-        self, layout: "_Layout", *tensors: Tensor, steps: int = _VERIFIED_STEPS
+        return self._gradients.compiled_with(step, self._carried) if self._traceable else step
+
+    def _loop(
+        self, step: Callable[..., Tensors], *tensors: Tensor, steps: int = _VERIFIED_STEPS
     ) -> Tensors:
-        state, inputs, constants = layout.named(tensors)
+        state, inputs, constants = self._split(tensors)
+        by_step = zip(*inputs, strict=True) if inputs else [()] * steps
+        records: list[Tensor] = []
+        for number, step_inputs in enumerate(by_step):
+            results = step(*state, *step_inputs, *constants)
+            state, record = results[: self._carried], results[self._carried :]
+            records = records or [value.new_empty(steps, *value.shape) for value in record]
+            for values, value in zip(records, record, strict=True):
+                values[number] = value
+        return [*state, *records]
+
+    def _in_kernel(self, *tensors: Tensor, steps: int = _VERIFIED_STEPS) -> Tensors:
         kernel = getattr(self._gradients.kernels, str(self._kernel))
-        return [*state, *kernel(state, inputs, constants, steps, **self._options)]
+        return [*tensors[: self._carried], *kernel(*self._named(tensors), steps, **self._options)]
 
-    def _recorded_loop(self, layout: "_Layout", example: Tensors) -> Callable[..., Tensors]:
+    def _recorded_loop(self, arguments: Tensors) -> Callable[..., Tensors]:
         """A graph always works on the same memory, so values are copied in and out of buffers."""
-        buffers = clones(example)
-        state_buffers, input_buffers, constant_buffers = layout.split(buffers)
-        record_buffers = clones(self._one_step(*clones(example))[len(state_buffers) :])
+        buffers = clones(arguments)
+        state_buffers, input_buffers, constant_buffers = self._split(buffers)
+        results = [*state_buffers, *clones(self._one_step(*clones(arguments))[self._carried :])]
+        replay_step = replay.record(
+            lambda: _copy(results, self._one_step(*buffers)), self._problem.device
+        )
 
-        def step_in_place() -> None:
-            _copy([*state_buffers, *record_buffers], self._one_step(*buffers))
-
-        replay_step = replay.record(step_in_place, self._problem.device)
+        def step(*tensors: Tensor) -> Tensors:
+            _copy(input_buffers, self._split(tensors)[1])
+            replay_step()
+            return results
 
         def loop(*tensors: Tensor, steps: int = _VERIFIED_STEPS) -> Tensors:
-            state, inputs, constants = layout.split(tensors)
+            state, _, constants = self._split(tensors)
             _copy([*state_buffers, *constant_buffers], [*state, *constants])
-            records = _Records(steps)
-            for number, step_inputs in enumerate(_by_step(inputs, steps)):
-                _copy(input_buffers, step_inputs)
-                replay_step()
-                records.put(number, record_buffers)
-            return [*clones(state_buffers), *records.fields]
+            end = self._loop(step, *tensors, steps=steps)
+            return [*clones(end[: self._carried]), *end[self._carried :]]
 
         return loop
 
-
-class _Layout:
-    """Where the state, the inputs and the constants stand in a step's flat list of tensors."""
-
-    def __init__(self, state: Any, inputs: Any, constants: Any) -> None:
-        self._state, self._inputs, self._constants = type(state), type(inputs), type(constants)
-        self._first_input = len(state)
-        self._first_constant = len(state) + len(inputs or ())
-
-    def split(self, tensors: Tensors) -> tuple[Tensors, Tensors, Tensors]:
+    def _split(self, tensors: Tensors) -> tuple[Tensors, Tensors, Tensors]:
+        """The state, the inputs and the constants."""
+        end_of_inputs = self._carried + self._varying
         return (
-            tensors[: self._first_input],
-            tensors[self._first_input : self._first_constant],
-            tensors[self._first_constant :],
+            tensors[: self._carried],
+            tensors[self._carried : end_of_inputs],
+            tensors[end_of_inputs:],
         )
 
-    def named(self, tensors: Tensors) -> tuple[Any, Any, Any]:
-        state, inputs, constants = self.split(tensors)
-        # Where there are no inputs, their type is that of None, and calling it gives None.
-        return self._state(*state), self._inputs(*inputs), self._constants(*constants)
-
-
-class _Records:
-    """Collects the record of each step, in tensors that have a step in front."""
-
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-        self.fields: list[Tensor] = []
-
-    def put(self, number: int, record: Tensors) -> None:
-        if number == 0:
-            self.fields = [value.new_empty(self._steps, *value.shape) for value in record]
-        for field, value in zip(self.fields, record, strict=True):
-            field[number] = value
-
-
-def _by_step(inputs: Tensors, steps: int) -> list[Tensors]:
-    return list(zip(*inputs, strict=True)) if inputs else [()] * steps
+    def _named(self, tensors: Tensors) -> list[Any]:
+        # Where the inputs are None, calling their type gives None again.
+        return [named(*part) for named, part in zip(self._types, self._split(tensors), strict=True)]
 
 
 def _copy(buffers: Tensors, values: Tensors) -> None:

@@ -6,7 +6,7 @@ plain function's own gradient has already been checked against the user's module
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -43,6 +43,10 @@ class Verified(NamedTuple):
     function: Callable[..., Tensors]
     # The rows that the plain function sent through the network, which the faster form cannot count.
     rows: int
+
+
+# For each key, such as the shapes of the arguments, the faster form or None.
+Verdicts = dict[tuple[Any, ...], Verified | None]
 
 
 @uncounted()

@@ -1,17 +1,3 @@
-"""Old names, until Gibbs declares its own temperature."""
+"""An old name, until the last import of it has changed."""
 
-from dataclasses import dataclass
-
-from bdlrun.checks import positive, setting
-from bdlrun.methods.base import Method, State, tempering_notes  # noqa: F401
-
-
-@dataclass(kw_only=True)
-class TemperedMethod(Method[State]):
-    """A method that is handed the tempered posterior in place of the plain one.
-
-    Args:
-        temperature: It aims at the posterior to the power 1 / temperature.
-    """
-
-    temperature: float = setting(1.0, positive)
+from bdlrun.methods.base import tempering_notes  # noqa: F401

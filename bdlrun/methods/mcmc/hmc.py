@@ -27,7 +27,7 @@ from bdlrun.methods.adaptation.hmc_tuning import HmcTuning, mass_windows
 from bdlrun.methods.adaptation.trajectory_length import PROBE_ROWS, TrajectoryLength, row_fits
 from bdlrun.methods.base import Draws, Phase, Plan, Report, Step
 from bdlrun.methods.mcmc import hmc_starts
-from bdlrun.methods.mcmc.hmc_transition import Transition, leapfrog  # noqa: F401
+from bdlrun.methods.mcmc.hmc_transition import Transition
 from bdlrun.methods.mcmc.particles import Populations
 from bdlrun.methods.warm_start import WarmStartedMethod, WarmStartState, part_of_warmup
 

@@ -10,7 +10,7 @@ L is the prior's width, where the paper tunes it by the ESS. A step that diverge
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -153,14 +153,6 @@ class Dynamics:
         refreshments = Refreshment(noise.transpose(0, 1))
         chains, records = self._scan(chains, refreshments, Integrator(scale, epsilon))
         return chains, StepRecord(*(by_step.transpose(0, 1) for by_step in records))
-
-
-def repeated_steps(gradients: PosteriorGradients, error_std: float, replay: bool) -> Any:
-    def take_steps(*tensors: Any) -> Any:
-        chains, record = Dynamics(gradients, error_std, replay)(*tensors)
-        return chains, record.theta, record.energy_error[..., None]
-
-    return take_steps
 
 
 @dataclass
