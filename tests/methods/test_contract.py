@@ -1,6 +1,6 @@
 """What every method promises the driver."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -8,6 +8,8 @@ import torch
 
 from bdlrun.errors import UsageError
 from bdlrun.methods import AE, HMC, MAP, SAE, SGHMC, DeepEnsemble, Gibbs
+from bdlrun.methods.base import Method, Phase, Plan, Step
+from bdlrun.methods.loop import Tally, run_steps
 from bdlrun.priors import Prior
 from bdlrun.priors.density import density_on
 from bdlrun.runs import serialise
@@ -28,7 +30,7 @@ SHORT = [
     method_class("smc")(chains=2, particles=6, ess_share=0.5, leapfrog_steps=2),
     SGHMC(budget=20, map_epochs=1, burn_in=2, batch_size=16, lr=1e-3),
     SGHMC(budget=38, map_epochs=1, burn_in=5, batch_size=16),
-    # These climb, on top of their length or within it.
+    # These have a warm start, on top of their length or within it.
     AE(budget=7, epochs=2, batch_size=16, group_size=2, arrival="extra"),
     SAE(budget=8, epochs=2, chains=2, batch_size=16, group_size=1, arrival="extra"),
     MAP(epochs=52, batch_size=None),
@@ -42,18 +44,22 @@ SHORT = [
         for kind in ("vi", "ivon", "swag")
     ),
 ]
+# Every method meets both tasks in its brief form. The longer runs are there for their phases.
+CASES = [(settings, "classification") for settings in SHORT]
+CASES += [(settings, "regression") for settings in SHORT[: len(BRIEF)]]
 
 
-@pytest.fixture(params=SHORT, ids=lambda settings: settings.kind)
-def settings(request):
-    return request.param
+def on_each(cases):
+    ids = [f"{settings.kind}-{task}" for settings, task in cases]
+    return pytest.mark.parametrize(("settings", "problem"), cases, indirect=["problem"], ids=ids)
 
 
-@pytest.fixture(params=[3, 0], ids=["classification", "regression"])
+@pytest.fixture
 def problem(request):
-    return make_problem(random_dataset(classes=request.param))
+    return make_problem(random_dataset(classes=3 if request.param == "classification" else 0))
 
 
+@on_each(CASES)
 def test_the_planned_draws_are_made_within_the_budget_and_from_the_seed_alone(problem, settings):
     global_state = torch.get_rng_state()
     first = all_draws(method := settings.bind(problem, 0))[0]
@@ -67,6 +73,7 @@ def test_the_planned_draws_are_made_within_the_budget_and_from_the_seed_alone(pr
     assert torch.equal(global_state, torch.get_rng_state())
 
 
+@on_each(CASES)
 def test_the_state_holds_all_that_the_future_depends_on(problem, settings):
     unbroken, _ = all_draws(method := settings.bind(problem, 0))
     saved, work, draws = serialise.to_bytes(method.init()), 0, np.zeros_like(unbroken)
@@ -81,9 +88,7 @@ def test_the_state_holds_all_that_the_future_depends_on(problem, settings):
     assert np.array_equal(draws, unbroken)
 
 
-@pytest.mark.parametrize(
-    "settings", [s for s in SHORT if hasattr(s, "group_size")], ids=lambda s: s.kind
-)
+@on_each([case for case in CASES if hasattr(case[0], "group_size")])
 def test_grouping_does_not_change_the_draws(problem, settings):
     alone, together = (
         all_draws(replace(settings, group_size=size).bind(problem, 0))[0] for size in (1, 8)
@@ -91,6 +96,7 @@ def test_grouping_does_not_change_the_draws(problem, settings):
     np.testing.assert_allclose(alone, together, atol=1e-5)
 
 
+@on_each(CASES[: len(SHORT)])
 def test_a_prior_that_is_not_gaussian_is_not_taken_for_one(problem, settings):
     problem.prior = density_on(problem.network, Wrapped())
     if settings.kind == "laplace":
@@ -100,6 +106,50 @@ def test_a_prior_that_is_not_gaussian_is_not_taken_for_one(problem, settings):
     general = all_draws(settings.bind(problem, 0))[0]
     problem.prior = density_on(problem.network, Tilted())
     assert not np.array_equal(all_draws(settings.bind(problem, 0))[0], general)
+
+
+@dataclass(kw_only=True)
+class Counter(Method):
+    """Its phases write their names into the state."""
+
+    def prepare(self):
+        return Plan(chains=1, draws_per_chain=1, work=5, unit="step")
+
+    def init(self):
+        return []
+
+    def work_done(self, state):
+        return state.count("warm-up") + 3 * state.count("sampling")
+
+    def phases(self):
+        def phase(name, steps, result):
+            def step(state):
+                state.append(name)
+                return result
+
+            return Phase(name, step, lambda s: s.count(name) == steps, lambda s: s.append("end"))
+
+        return [
+            phase("skipped", 0, Step()),
+            phase("start", 1, None),
+            phase("warm-up", 2, Step()),
+            phase("sampling", 1, Step()),
+        ]
+
+
+def test_phases_run_in_order_finish_once_and_report_their_work():
+    method, works = Counter().bind(make_problem(random_dataset()), 0), []
+    state = run_steps(method, method.init(), Tally(), lambda _, step: works.append(step.work))
+    assert state == ["start", "end", "warm-up", "warm-up", "end", "sampling", "end"]
+    assert works == [1, 1, 3]
+
+
+def test_a_method_with_neither_steps_nor_phases_is_told_what_it_needs():
+    class Idle(Method):
+        prepare, init = Counter.prepare, Counter.init
+
+    with pytest.raises(UsageError, match="Idle needs a `step`"):
+        Idle().bind(make_problem(random_dataset()), 0).step([])
 
 
 class Wrapped(Prior):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bdlrun.settings.conf_folder import method_class
 from tests.problems import BRIEF, RawRegression, all_draws
 
 # Rows, the noise, and where the inputs lie, in units of about their spread.

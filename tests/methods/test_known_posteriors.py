@@ -14,7 +14,7 @@ from tests.problems import LinearRegression, all_draws
 # The worst of 14 moments, in Monte Carlo standard errors.
 SOUND, BROKEN = 4.0, 6.0
 
-GIBBS = Gibbs(sweeps=1400, burn_in=100, chains=32, block_size=1)
+GIBBS = Gibbs(sweeps=400, burn_in=100, chains=140, block_size=1)
 HMC = HMC(iterations=700, warmup=200, chains=16, leapfrog_steps=3)
 SGHMC = SGHMC(
     budget=32 * 900, chains=32, map_epochs=5, burn_in=95, batch_size=6, lr=0.05, friction=0.1
