@@ -1,4 +1,4 @@
-"""`bdlrun compare`."""
+"""`bdlrun compare`: several methods at one budget, ranked."""
 
 import argparse
 from pathlib import Path
@@ -16,11 +16,12 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def names(text: str) -> list[str]:
+def comma_separated(text: str) -> list[str]:
     return text.split(",")
 
 
 def parser_for(command: str, description: str) -> argparse.ArgumentParser:
+    """Makes a parser with the arguments that `compare` and `suite` share."""
     parser = argparse.ArgumentParser(prog=f"bdlrun {command}", description=description)
     add = parser.add_argument
     add(
@@ -31,7 +32,7 @@ def parser_for(command: str, description: str) -> argparse.ArgumentParser:
     )
     add(
         "--methods",
-        type=names,
+        type=comma_separated,
         metavar="A,B",
         help="names, and your own as FILE.py or FILE.py:CLASS (default: all built-in ones)",
     )

@@ -1,9 +1,9 @@
-"""From a comparison's arguments to the overrides of its runs."""
+"""Turning a comparison's arguments into runs. `compare`, `suite` and `bdlrun.compare` share it."""
 
 import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from bdlrun.cli.hydra_store import register_own_method
 from bdlrun.cli.launch import hand_over
 from bdlrun.cli.overrides import check_overrides, is_own_method
 from bdlrun.cli.resume import values_of
-from bdlrun.errors import StoppedError, UsageError
+from bdlrun.errors import StoppedError, UsageError, described
 from bdlrun.runs.jobs import sweep_jobs
 from bdlrun.runs.result import Result
 from bdlrun.runs.search import failures_by_method
@@ -21,14 +21,24 @@ from bdlrun.settings.conf_folder import choices, method_class, packaged_keys
 if TYPE_CHECKING:
     from bdlrun.experiment.comparison import Compared
 
-BUDGET, SEEDS = 1000, 3
+# The default number of passes over the training rows, which is the SAE paper's smaller budget.
+BUDGET = 1000
+# The default number of seeds. With two, the t-test would hardly ever find a lead.
+SEEDS = 3
+
 _OPTIONS = "method.options."
-_SET_OTHERWISE = {
+# The comparison sets these keys itself. Each has the remedy for a user who gives it.
+_RESERVED_KEYS = {
     "method": "Use --methods.",
     "seed": "Use --seeds.",
     "run_dir": "Each run has a folder of its own. Use output_dir.",
     "continue_from": "Leave it out.",
 }
+# A process that a signal stops exits with this status plus the signal's number.
+_SIGNAL_STATUS = 128
+
+# The finished runs, the first error of each method that failed, and a folder for the tables.
+_Made = tuple[list[Result], dict[str, str], Path]
 
 
 def compare(
@@ -40,101 +50,136 @@ def compare(
     run_here: Callable[..., Result] | None = None,
     is_suite: bool = False,
 ) -> "Compared":
-    """As a Hydra sweep, or with `run_here` one run after another in this process.
+    """Makes the runs as a Hydra sweep, or with `run_here` one after another, and ranks them.
 
-    `methods` are names, files, or with `run_here` objects.
+    `methods` are names and files. With `run_here`, they may also be objects.
     """
-    # Methods that cannot fit the budget ask for another by this key.
-    for each in (given := [each for each in overrides if each.startswith("method.budget=")]):
-        value = each.partition("=")[2]
-        checks.require(value.isdecimal(), "method.budget", value, "one whole number")
-        budget = int(value)
-    overrides = [each for each in overrides if each not in given]
+    overrides, budget = _without_budget(overrides, budget)
     checks.positive("--budget", budget)
     checks.positive("--seeds", seeds)
     check_overrides(overrides)
-    names, common = _names_and_keys(overrides, methods)
-    common = ["report.enabled=false", *common, f"+every_method.budget={budget}"]
-    if "dataset.labels=teacher" in overrides:  # each seed has its own, unless one is named
-        common.insert(0, "dataset.seed=${seed}")
-    if out is not None and Path(out).expanduser().is_file():
+    names, shared = _choices_and_overrides(overrides, methods)
+    shared = ["report.enabled=false", *shared, f"+every_method.budget={budget}"]
+    if "dataset.labels=teacher" in overrides:  # each seed has its own teacher, unless one is named
+        shared.insert(0, "dataset.seed=${seed}")
+    out_folder = Path(out).expanduser() if out else None
+    if out_folder and out_folder.is_file():
         raise UsageError(f"--out {out} is a file. Name a folder.")
 
-    from bdlrun.experiment.comparison import conclude, one_by_one  # after the quick checks
+    from bdlrun.experiment.comparison import conclude  # slow, so the checks come first
 
     if run_here is None:
-        results, failures, folder = _sweep(names, seeds, common)
+        results, failures, folder = _as_a_sweep(names, seeds, shared)
     else:
-
-        def run_object(method: Any, *keys: str) -> Result:
-            return run_here(*keys, method=method.with_budget(budget))
-
-        runs = [(name, partial(run_here, f"method={name}")) for name in names]
-        for method in (each for each in methods or () if not isinstance(each, str)):
-            name = type(method).__name__ if method.kind == "custom" else method.kind
-            runs.append((name, partial(run_object, method)))
-        results, failures = one_by_one(
-            (name, partial(run, *common, f"seed={seed}"))
-            for name, run in runs
-            for seed in range(seeds)
+        objects = [method for method in methods or () if not isinstance(method, str)]
+        results, failures, folder = _in_this_process(
+            run_here, names, objects, budget, seeds, shared
         )
-        base = results[0].folder.parent if results else Path()
-        folder = base / "sweeps" / f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
-    return conclude(results, failures, budget, Path(out).expanduser() if out else folder, is_suite)
+    return conclude(results, failures, budget, out_folder or folder, is_suite)
 
 
-def _names_and_keys(
+def _without_budget(overrides: Sequence[str], budget: int) -> tuple[list[str], int]:
+    """Takes `method.budget=N` for --budget, since a method that needs more asks by that key."""
+    others = []
+    for override in overrides:
+        key, _, value = override.partition("=")
+        if key == "method.budget":
+            checks.require(value.isdecimal(), key, value, "one whole number")
+            budget = int(value)
+        else:
+            others.append(override)
+    return others, budget
+
+
+def _choices_and_overrides(
     overrides: Sequence[str], methods: Sequence[Any] | None
 ) -> tuple[list[str], list[str]]:
-    """Hydra's choices for the methods that are named, and the overrides for all of them."""
-    keys = {each.lstrip("+~").partition("=")[0] for each in overrides}
-    for key in keys & _SET_OTHERWISE.keys():
-        raise UsageError(f"compare sets {key} itself. {_SET_OTHERWISE[key]}")
+    """Gives Hydra's choice for each method that is named, and the overrides that they all share."""
+    keys = {override.lstrip("+~").partition("=")[0] for override in overrides}
+    for key in keys & _RESERVED_KEYS.keys():
+        raise UsageError(f"compare sets {key} itself. {_RESERVED_KEYS[key]}")
     if methods is None:
         left_out = ("auto",) if "method.module" in keys else ("auto", "custom")
         methods = [kind for kind in choices("method") if kind not in left_out]
-    named = list(dict.fromkeys(each.strip() for each in methods if isinstance(each, str)))
-    own = [name for name in named if is_own_method(name)]
-    if own and "method.module" in keys:
+    names = list(dict.fromkeys(method.strip() for method in methods if isinstance(method, str)))
+    modules = [name for name in names if is_own_method(name)]
+    if modules and "method.module" in keys:
         raise UsageError("Name your own methods in --methods, and leave method.module out.")
-    known = {
-        key for name in named for key in packaged_keys("method", "custom" if name in own else name)
-    }
-    options = [each for each in overrides if own and each.lstrip("+").startswith(_OPTIONS)]
-    common = []
-    for each in (each for each in overrides if each not in options):
-        group, _, rest = each.lstrip("+").partition(".")
-        if group == "method" and (name := rest.partition("=")[0].partition(".")[0]) not in known:
-            raise UsageError(f"None of these methods has the key method.{name}. Leave it out.")
-        common.append(f"+every_method.{rest}" if group == "method" else each)
-        if re.fullmatch(r"method\.temperature=[\d.]*[1-9][\d.]*", each):
-            common.insert(0, f"reference_temperature={rest.partition('=')[2]}")  # for `map` too
-    shares = _shared_out(own, values_of(options))
-    return [register_own_method(n, shares.get(n)) if n in own else n for n in named], common
+    kinds = ["custom" if name in modules else name for name in names]
+    method_keys = {key for kind in kinds for key in packaged_keys("method", kind)}
+
+    options, shared = [], []
+    for override in overrides:
+        group, _, rest = override.lstrip("+").partition(".")
+        key, _, value = rest.partition("=")
+        if modules and override.lstrip("+").startswith(_OPTIONS):
+            options.append(override)
+        elif group != "method":
+            shared.append(override)
+        elif (field := key.partition(".")[0]) not in method_keys:
+            raise UsageError(f"None of these methods has the key method.{field}. Leave it out.")
+        else:
+            shared.append(f"+every_method.{rest}")
+        # All methods get the tempered reference, even one like `map` that has no temperature.
+        if re.fullmatch(r"method\.temperature=[\d.]*[1-9][\d.]*", override):
+            shared.insert(0, f"reference_temperature={value}")
+    options_of = _options_by_module(modules, values_of(options))
+    return [
+        register_own_method(name, options_of[name]) if name in modules else name for name in names
+    ], shared
 
 
-def _shared_out(modules: list[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each of the user's methods gets those of the options that it has."""
-    shares: dict[str, dict[str, Any]] = {module: {} for module in modules}
+def _options_by_module(modules: list[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Gives each of the user's methods those of the options that it takes."""
+    options_of: dict[str, dict[str, Any]] = {module: {} for module in modules}
     for key, value in options.items():
         name = key.removeprefix(_OPTIONS)
         for module in modules:
-            names = method_class("custom")(module=module).option_names()
-            if names is None or name in names:
-                shares[module][name] = value
-        if not any(name in share for share in shares.values()):
+            accepted = method_class("custom")(module=module).option_names()
+            if accepted is None or name in accepted:
+                options_of[module][name] = value
+        if not any(name in given for given in options_of.values()):
             raise UsageError(f"None of your methods has the option {name}. Leave it out.")
-    return shares
+    return options_of
 
 
-def _sweep(
-    kinds: list[str], seeds: int, common: list[str]
-) -> tuple[list[Result], dict[str, str], Path]:
-    swept = [f"method={','.join(kinds)}", f"seed={','.join(map(str, range(seeds)))}"]
-    outcome = hand_over(["-m", *common, *swept], with_table=False)
-    if outcome.exit_status >= 128:
-        raise StoppedError("Stopped. The same command resumes.", outcome.exit_status - 128)
-    assert outcome.folder is not None
-    jobs = sweep_jobs(outcome.folder)
-    runs = dict.fromkeys(job.run for job in jobs if job.run)
-    return [Result.load(run) for run in runs], failures_by_method(jobs), outcome.folder
+def _as_a_sweep(names: list[str], seeds: int, shared: list[str]) -> _Made:
+    swept = [f"method={','.join(names)}", f"seed={','.join(map(str, range(seeds)))}"]
+    sweep = hand_over(["-m", *shared, *swept], with_table=False)
+    if sweep.exit_status >= _SIGNAL_STATUS:
+        raise StoppedError("Stopped. The same command resumes.", sweep.exit_status - _SIGNAL_STATUS)
+    assert sweep.folder is not None
+    jobs = sweep_jobs(sweep.folder)
+    folders = dict.fromkeys(job.run for job in jobs if job.run)
+    return [Result.load(folder) for folder in folders], failures_by_method(jobs), sweep.folder
+
+
+def _in_this_process(
+    run: Callable[..., Result],
+    names: list[str],
+    objects: list[Any],
+    budget: int,
+    seeds: int,
+    shared: list[str],
+) -> _Made:
+    results = []
+    failures: dict[str, str] = {}
+    for method, seed in product([*names, *objects], range(seeds)):
+        overrides = [*shared, f"seed={seed}"]
+        try:
+            if isinstance(method, str):
+                results.append(run(f"method={method}", *overrides))
+            else:
+                results.append(run(*overrides, method=method.with_budget(budget)))
+        except StoppedError:
+            raise
+        except Exception as error:  # as in a sweep, the other runs go on
+            failures.setdefault(_name_of(method), described(error))
+    outputs = results[0].folder.parent if results else Path()
+    return results, failures, outputs / "sweeps" / f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
+
+
+def _name_of(method: Any) -> str:
+    if isinstance(method, str):
+        return method
+    return type(method).__name__ if method.kind == "custom" else method.kind

@@ -1,12 +1,14 @@
-"""`bdlrun paper`."""
+"""`bdlrun paper`: the runs behind a table or figure of the papers, and that table or figure."""
 
 import argparse
 import logging
 import shlex
 from collections.abc import Collection
+from itertools import chain
 from pathlib import Path
 
 from bdlrun import checks
+from bdlrun.cli.compare import comma_separated
 from bdlrun.cli.composition import compose_config
 from bdlrun.core.wording import counted, duration
 from bdlrun.errors import NonFiniteError, UsageError
@@ -38,7 +40,7 @@ def main(arguments: list[str]) -> int:
         compose_config(runs[0])  # so that a mistake in any shows before the first long run
 
     if options.commands:
-        for command in (command for runs in commands.values() for command in runs):
+        for command in chain(*commands.values()):
             if not _gather([command], make=False).finished:
                 print(shlex.join(["bdlrun", *command]))
         return 0
@@ -47,9 +49,9 @@ def main(arguments: list[str]) -> int:
     folder = options.out or Path("outputs", "paper-smoke" if smoke else "paper")
     gathered: dict[Job, JobRuns] = {}
     for name, exhibit in exhibits.items():
-        gathered |= {
-            j: _gather(commands[j], not options.collect) for j in exhibit.jobs if j not in gathered
-        }
+        for job in exhibit.jobs:
+            if job not in gathered:  # some exhibits share their runs
+                gathered[job] = _gather(commands[job], make=not options.collect)
         sheet = Sheet(exhibit, gathered, smoke, options.overrides)
         print_tables(sheet.table())
         print(f"Written: {', '.join(map(str, sheet.write(folder, name)))}\n")
@@ -57,6 +59,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _gather(commands: list[list[str]], make: bool) -> JobRuns:
+    """Finds the runs of these commands, and with `make` makes the missing ones."""
     from bdlrun import experiment
     from bdlrun.data import MissingDataError
 
@@ -67,11 +70,13 @@ def _gather(commands: list[list[str]], make: bool) -> JobRuns:
         except (MissingDataError, NonFiniteError) as error:
             log.warning("Passing over %s: %s", " ".join(command), error)
             result, reason = None, str(error).splitlines()[0]
-        finished += [result] if result else []
+        if result:
+            finished.append(result)
     return JobRuns(finished, len(commands), reason)
 
 
 def _cost(jobs: Collection[list[list[str]]], costs: Costs) -> str:
+    """Estimates the time of some jobs, each given as the overrides of its runs."""
     seconds = sum(len(runs) * costs.seconds(compose_config(runs[0])) for runs in jobs)
     return f"{counted(sum(map(len, jobs)), 'run')}, {duration(seconds)}"
 
@@ -93,21 +98,22 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         description="Regenerate a table or figure of the papers. Finished runs are reused.",
         epilog="Example: bdlrun paper sae_fidelity --rows dermamnist --columns ae_1000,sae_1000",
     )
-    names = {"type": lambda text: text.split(","), "default": [], "metavar": "A,B"}
     parser.add_argument(
         "name", nargs="?", metavar="NAME", help="an exhibit, or all; none lists them"
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="given to every run")
     parser.add_argument("--scale", choices=("smoke", "full"), default="full")
-    parser.add_argument("--rows", help="only these rows", **names)  # type: ignore[arg-type]
-    parser.add_argument("--columns", help="only these columns", **names)  # type: ignore[arg-type]
+    for part in ("rows", "columns"):
+        parser.add_argument(
+            f"--{part}", type=comma_separated, default=[], metavar="A,B", help=f"only these {part}"
+        )
     parser.add_argument("--seeds", type=int, metavar="N", help="runs for each cell")
     parser.add_argument("--out", type=Path, metavar="DIR", help="by default outputs/paper")
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--commands", action="store_true", help="print the missing runs, one a line")
     only.add_argument("--collect", action="store_true", help="use the finished runs, and make none")
     options = parser.parse_intermixed_args(arguments)
-    if "=" in (options.name or ""):
+    if "=" in (options.name or ""):  # no exhibit is named, so this is the first override
         options.name, options.overrides = None, [options.name, *options.overrides]
     if options.name is None and options.scale == "smoke":
         options.name = "all"

@@ -1,12 +1,12 @@
-"""`bdlrun suite`."""
+"""`bdlrun suite`: a comparison on the small problems whose references come with bdlrun."""
 
 from bdlrun import checks
-from bdlrun.cli.compare import names, parser_for
+from bdlrun.cli.compare import comma_separated, parser_for
 from bdlrun.cli.comparison import compare
 from bdlrun.errors import UsageError
 from bdlrun.settings.dataset import SUITE_PROBLEMS
 
-# Any change to these would make another problem than the one that a reference is for.
+# A key that starts with one of these would make a problem for which no reference was shipped.
 _FIXED = ("dataset", "model", "prior", "likelihood", "reference")
 
 
@@ -16,8 +16,14 @@ def main(arguments: list[str]) -> int:
         "Rank methods at one budget on small problems whose posteriors come with bdlrun. It needs "
         "no download. Runs that exist are reused, and stopped ones resume.",
     )
-    about = f"of {', '.join(SUITE_PROBLEMS)} (default: all)"
-    parser.add_argument("--problems", type=names, default=SUITE_PROBLEMS, metavar="P,Q", help=about)
+    problems_help = f"of {', '.join(SUITE_PROBLEMS)} (default: all)"
+    parser.add_argument(
+        "--problems",
+        type=comma_separated,
+        default=SUITE_PROBLEMS,
+        metavar="P,Q",
+        help=problems_help,
+    )
     options = parser.parse_intermixed_args(arguments)
     problems = dict.fromkeys(name.strip() for name in options.problems)
     for name in problems:

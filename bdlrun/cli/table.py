@@ -30,9 +30,10 @@ def main(arguments: list[str]) -> int:
         raise UsageError(f"--out {out_folder} is a file. Name a folder.")
     found = find_runs(folder.expanduser() for folder in options.folders)
     if not found.results:
-        raise UsageError(
+        message = (
             f"There is no finished run in {', '.join(map(str, options.folders))}. Name a folder "
-            "that holds runs, such as outputs." + "".join(f"\n  {line}" for line in found.left_out)
+            "that holds runs, such as outputs."
         )
+        raise UsageError("\n  ".join([message, *found.left_out]))
     show_comparison(found.results, out_folder, found.left_out, found.failed_methods)
     return 0

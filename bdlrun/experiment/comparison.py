@@ -1,11 +1,11 @@
-"""Making a comparison's runs in this process, and drawing a conclusion from them."""
+"""The end of a comparison: its tables, its verdict and its page."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bdlrun.errors import StoppedError, UsageError, described
+from bdlrun.errors import UsageError
 from bdlrun.reporting.report.comparison_page import write_comparison
 from bdlrun.reporting.tables.showing import show_comparison
 from bdlrun.reporting.tables.summary import Summary, entries_of
@@ -38,25 +38,6 @@ class Compared:
     results: list[Result]
     failures: dict[str, str]
     folder: Path
-
-
-def one_by_one(
-    jobs: Iterable[tuple[str, Callable[[], Result]]],
-) -> tuple[list[Result], dict[str, str]]:
-    """Makes each job's run, and returns the runs and the first error of each method that failed.
-
-    A job is a method's name and a function that makes one of its runs.
-    """
-    results = []
-    failures: dict[str, str] = {}
-    for name, run in jobs:
-        try:
-            results.append(run())
-        except StoppedError:
-            raise
-        except Exception as error:  # as in a sweep, the other jobs go on
-            failures.setdefault(name, described(error))
-    return results, failures
 
 
 def conclude(

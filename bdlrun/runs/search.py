@@ -11,9 +11,11 @@ from bdlrun.runs.files import read_json, read_record, write_json
 from bdlrun.runs.jobs import Job, sweep_jobs
 from bdlrun.runs.result import Result
 
+# A folder with two of these is a run, even if it has lost its run.json.
 _PARTS_OF_A_RUN = {"checkpoint", "posterior", "metrics.json", "predictions.npz", "run.log"}
+# A table cannot place a run whose identity lacks one of these.
 _NEEDED_IDENTITY = ("dataset.kind", "model.kind", "method.kind", "seed", "data")
-# In the folder of a comparison, whose runs lie elsewhere.
+# This file in a comparison's folder lists its runs, which lie elsewhere.
 _LISTING = "comparison.json"
 
 
@@ -26,8 +28,9 @@ class Findings:
 
 
 def find_runs(folders: Iterable[Path]) -> Findings:
-    """The folder of a sweep or of a comparison stands for its runs."""
-    found, seen = Findings(), set[Path]()
+    """Loads each run once. The folder of a sweep or of a comparison stands for its runs."""
+    found = Findings()
+    seen: set[Path] = set()
     for folder in folders:
         if not folder.is_dir():
             raise UsageError(f"{folder} is not a folder. Name runs, or folders that hold runs.")
@@ -42,22 +45,23 @@ def find_runs(folders: Iterable[Path]) -> Findings:
 
 
 def list_runs_in(folder: Path, results: Sequence[Result], failures: Mapping[str, str]) -> None:
-    """By relative paths, so that a project can be moved as a whole."""
+    """Records a comparison's runs by relative paths, so that a project can be moved as a whole."""
     runs = [os.path.relpath(run.folder.resolve(), folder.resolve()) for run in results]
     write_json(folder / _LISTING, {"runs": runs, "failures": failures})
 
 
 def failures_by_method(jobs: Iterable[Job]) -> dict[str, str]:
-    """The first error of each method that a sweep names."""
+    """Gives the first error of each method that a sweep names."""
     failures: dict[str, str] = {}
     for job in jobs:
-        for key, _, kind in (each.partition("=") for each in job.overrides):
+        for key, _, kind in (override.partition("=") for override in job.overrides):
             if key == "method" and job.run is None and job.has_ended:
                 failures.setdefault(kind, job.error)
     return failures
 
 
 def _listed_runs(folder: Path, found: Findings) -> list[Path]:
+    """Gives the runs that a sweep or a comparison lists, and adds its failures to `found`."""
     if (folder / "multirun.yaml").exists():
         jobs = sweep_jobs(folder)
         for error in dict.fromkeys(job.error for job in jobs if job.run is None):
@@ -80,6 +84,7 @@ def _listed_runs(folder: Path, found: Findings) -> list[Path]:
 
 
 def _method_if_failed(folder: Path) -> list[str]:
+    """Names the method of a run that failed. For any other folder, the list is empty."""
     with suppress(UsageError, KeyError):
         if (record := read_record(folder))["status"] == "failed":
             return [record["identity"].get("method.name") or record["identity"]["method.kind"]]
@@ -87,6 +92,8 @@ def _method_if_failed(folder: Path) -> list[str]:
 
 
 def _run_folders(root: Path, seen: set[Path], faults: list[str]) -> Iterator[Path]:
+    """Walks below `root`. It follows links, and `seen` keeps it from going round in circles."""
+
     def note(error: OSError) -> None:
         faults.append(f"Cannot look into {error.filename}: {error.strerror}.")
 

@@ -2,20 +2,27 @@
 
 from bdlrun.experiment.papers.exhibit import Cell, Exhibit, Job, metric
 
+# Each entry had a budget of its own. Ours all get this many passes.
 _BUDGET = 1000
-# Our counterpart of each entry, and its settings at the smoke scale. SGHMC was no entry.
-_FITTED = ("method.budget=4", "method.chains=1", "method.draws=2", "method.search_lr=false")
+_SMOKE_OF_A_GAUSSIAN = (
+    "method.budget=4",
+    "method.chains=1",
+    "method.draws=2",
+    "method.search_lr=false",
+)
+# Our counterpart of each entry, with its overrides at the full scale and those that the smoke scale
+# adds. SGHMC was no entry.
 _METHODS = {
-    "ivon": ((), _FITTED),
-    "swag": ((), _FITTED),
+    "ivon": ((), _SMOKE_OF_A_GAUSSIAN),
+    "swag": ((), _SMOKE_OF_A_GAUSSIAN),
     "sae": ((), ("method.budget=2", "method.epochs=2", "method.chains=1")),
     "sghmc": (
-        # Chosen on DermaMNIST's first 1,000 rows. A longer fit starts the chains overfitted.
+        # These were chosen on DermaMNIST's first 1,000 rows. A longer warm start overfits.
         ("method.chains=4", "method.map_epochs=50"),
         ("method.budget=9", "method.chains=1", "method.map_epochs=0", "method.burn_in=1"),
     ),
 }
-# For each dataset and score, the values in the order of `_METHODS`.
+# The published values for each dataset and score, in the order of `_METHODS`.
 _ENTRIES = {
     "cifar10_c": {
         "agreement": (0.787, 0.778, 0.773, None),
@@ -30,8 +37,8 @@ _ENTRIES = {
 
 
 def _job(dataset: str, method: str) -> Job:
-    own, smoke = _METHODS[method]
-    overrides = (f"method={method}", f"dataset={dataset}", f"method.budget={_BUDGET}", *own)
+    full, smoke = _METHODS[method]
+    overrides = (f"method={method}", f"dataset={dataset}", f"method.budget={_BUDGET}", *full)
     return Job((*overrides, "reference=published"), (*smoke, "dataset.train_size=200"))
 
 

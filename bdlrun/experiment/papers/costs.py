@@ -19,14 +19,23 @@ from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem import Problem
 from bdlrun.settings import Config
 
-_TIMED_SECONDS, _BATCHES, _MOST_MEMBERS = 0.1, 3, 10
+# Each method is timed for this long, which is enough for a rough estimate.
+_TIMED_SECONDS = 0.1
+# An epoch of this many batches costs about as much for each row as a whole one.
+_BATCHES = 3
+# A GPU trains members together, and at most this many are timed.
+_MOST_MEMBERS = 10
+# This many epochs outlast any timing.
+_ENDLESS = 10**6
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a dataset, which are all that its cost depends on."""
+
     rows: int
     inputs: tuple[int, ...]
-    # 0 in regression.
+    # A regression has 0 classes.
     classes: int
     vocabulary_size: int | None = None
 
@@ -59,10 +68,10 @@ SHAPES = {
 
 
 class Costs:
-    """Seconds of inference. Scoring, compiling and any reference of our own come on top."""
+    """Estimates the seconds of inference. Scoring, compiling and any reference come on top."""
 
     def __init__(self) -> None:
-        self._seconds_a_row: dict[tuple[str, int], float] = {}
+        self._seconds_per_row: dict[tuple[str, int], float] = {}
 
     def seconds(self, config: Config) -> float:
         settings: Any = config.method
@@ -72,18 +81,23 @@ class Costs:
         with experiment.computing(config):
             if settings.kind == "gibbs":
                 return settings.sweeps * _pace(_stand_in(config, batch), settings)
-            # Training is most of the work in every other method. A GPU takes members together.
-            members = getattr(settings, "chains", None) or settings.budget // settings.epochs
-            members = (
-                min(members, _MOST_MEMBERS) if resolve_device(config.device).type != "cpu" else 1
-            )
-            if (name, members) not in self._seconds_a_row:
+            # Training is most of the work in every other method, so an ensemble stands in for it.
+            members = 1
+            if resolve_device(config.device).type != "cpu":
+                members = getattr(settings, "chains", None) or settings.budget // settings.epochs
+                members = min(members, _MOST_MEMBERS)
+            if (name, members) not in self._seconds_per_row:
                 problem = _stand_in(config, min(rows, _BATCHES * batch))
                 problem.precision = config.precision
-                keys = {"epochs": 10**6, "batch_size": batch, "holdout": 0, "compile": False}
-                ensemble = AE(budget=members * 10**6, **keys)  # type: ignore[arg-type]
-                self._seconds_a_row[name, members] = _pace(problem, ensemble) / problem.rows
-        return settings.budget * rows * self._seconds_a_row[name, members]
+                ensemble = AE(
+                    budget=members * _ENDLESS,
+                    epochs=_ENDLESS,
+                    batch_size=batch,
+                    holdout=0,
+                    compile=False,
+                )
+                self._seconds_per_row[name, members] = _pace(problem, ensemble) / problem.rows
+        return settings.budget * rows * self._seconds_per_row[name, members]
 
 
 def _stand_in(config: Config, rows: int) -> Problem:
@@ -92,7 +106,7 @@ def _stand_in(config: Config, rows: int) -> Problem:
 
 
 def _pace(problem: Problem, settings: Method[Any]) -> float:
-    """Seconds for each unit of the method's work. Its first step may compile."""
+    """Measures the seconds for each unit of work. The first step may compile, and is not timed."""
     method = settings.bind(problem, 0)
     state = method.step(method.init())[0]
     wait_for(problem.device)

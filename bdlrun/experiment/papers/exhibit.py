@@ -12,21 +12,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Job:
+    """The settings of some runs that differ only in their seed."""
+
     overrides: tuple[str, ...]
-    # Added at the smoke scale.
+    # These overrides are added at the smoke scale, which only shows that the runs work.
     smoke: tuple[str, ...]
     seeds: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
-    """One number: read from each run of a job, or computed where it needs no run."""
+    """One number. It is read from each run of a job, or computed if it needs no run."""
 
     row: str
     column: str
     published: float | None = None
     job: Job | None = None
-    # Gives None if the run has no such number.
+    # This gives None if the run has no such number.
     read: Callable[[Result], float | None] | None = None
     compute: Callable[[], float] | None = None
     decimals: int = 2
@@ -34,10 +36,12 @@ class Cell:
 
 @dataclass(frozen=True, kw_only=True)
 class Exhibit:
+    """A table of a paper, with any figures that belong to it."""
+
     title: str
     cells: list[Cell]
     notes: tuple[str, ...] = ()
-    # The figures of one row, by name, from its first run if it has any.
+    # This draws a row's figures, by name. It gets the row's name, and its first run if it has one.
     draw: Callable[[str, Result | None], dict[str, "Figure"]] | None = None
 
     @property
@@ -46,4 +50,5 @@ class Exhibit:
 
 
 def metric(name: str, factor: float = 1) -> Callable[[Result], float | None]:
+    """Makes a cell's `read` for one metric, in the paper's unit."""
     return lambda run: factor * run.metrics[name] if name in run.metrics else None

@@ -6,30 +6,39 @@ from bdlrun.experiment.papers import pictures
 from bdlrun.experiment.papers.exhibit import Cell, Exhibit, Job, metric
 from bdlrun.runs.result import Result
 
+# Every chain of the paper takes this many sweeps.
+_SWEEPS = 110_000
+# The paper's accuracies (%) when only the last sweeps are used, for each of these chain lengths.
 _LENGTHS = (1000, 10_000, 20_000, 30_000)
 _ACCURACY = {"mnist": (88.31, 90.75, 91.12, 91.20), "fmnist": (78.93, 80.89, 81.36, 81.53)}
+# The paper's proposal variances of the four layers, for each batch size.
 _VARIANCES = {
     600: "[5e-2,5e-4,5e-4,5e-5]",
     1800: "[2e-2,2e-4,2e-4,2e-5]",
     3000: "[1e-2,1e-4,1e-4,1e-5]",
     4200: "[1e-2,1e-4,1e-4,1e-5]",
 }
+# The published acceptance rates (%) of the four layers, for each batch size that has them.
 _ACCEPTANCE = {1800: (41.41, 30.68, 31.92, 35.66), 3000: (54.95, 45.73, 44.98, 51.54)}
-_SMOKE = ("method.sweeps=400", "method.burn_in=100", "evaluation.chain_lengths=[10,100,200,300]")
+_SMOKE = ("method.sweeps=400", "method.burn_in=100")
+_SMOKE_LENGTHS = "evaluation.chain_lengths=[10,100,200,300]"
 # Acceptance is counted in every sweep, so these runs need not score every draw.
 _UNSCORED = ("method.thin=100", "evaluation.chain_lengths=[]")
 
 
 def _chain(dataset: str, *changes: str) -> Job:
-    return Job(("experiment=gibbs_paper", f"dataset={dataset}", *changes), _SMOKE)
+    return Job(
+        ("experiment=gibbs_paper", f"dataset={dataset}", *changes), (*_SMOKE, _SMOKE_LENGTHS)
+    )
 
 
 def _scored_chain(dataset: str) -> Job:
     # Nothing adapts, so the burn-in leaves the chain as it is. It saves scoring unused draws.
-    return _chain(dataset, f"method.burn_in={110_000 - max(_LENGTHS)}")
+    return _chain(dataset, f"method.burn_in={_SWEEPS - max(_LENGTHS)}")
 
 
 def _accuracy_of_last(position: int, run: Result) -> float | None:
+    """Reads a chain length by its position, since the smoke scale has shorter ones."""
     lengths = run.record["identity"]["evaluation.chain_lengths"][position : position + 1]
     rows = (row for row in run.table("chain_length") if int(row["chain_length"]) in lengths)
     return next((100 * float(row["accuracy"]) for row in rows), None)
@@ -37,7 +46,7 @@ def _accuracy_of_last(position: int, run: Result) -> float | None:
 
 def _acceptance_of(layer: int, run: Result) -> float | None:
     rows = run.table("acceptance")
-    # One block for everything moves, or does not move, all layers at once.
+    # With one block for all the weights, the run has one rate, which holds for every layer.
     layer = 0 if len(rows) == 1 else layer
     return 100 * float(rows[layer]["acceptance_rate"]) if layer < len(rows) else None
 
@@ -62,22 +71,24 @@ def _batch_job(batch: int, keep_rejected: bool) -> Job:
 
 
 def _xor_job(depth: int, exact: bool) -> Job:
-    sweep = (
-        ("method.proposal_variance=0.001",)
-        if exact
-        else ("method.proposal_variance=0.04", "method.batch_size=100")
-    )
-    overrides = (
-        *(
-            "method=gibbs",
-            "method.arrival=none",
-            "dataset=noisy_xor",
-            f"model.hidden=[{','.join('2' * depth)}]",
-        ),
-        *("method.sweeps=110000", "method.burn_in=10000", "method.chains=1", "method.thin=10"),
-        *("method.blocking=nodes", "method.adapt=false", "reference=none", *sweep),
-    )
-    return Job(overrides, _SMOKE[:2], seeds=10)
+    overrides = [
+        "method=gibbs",
+        "method.arrival=none",
+        "dataset=noisy_xor",
+        f"model.hidden=[{','.join(['2'] * depth)}]",
+        f"method.sweeps={_SWEEPS}",
+        "method.burn_in=10000",
+        "method.chains=1",
+        "method.thin=10",
+        "method.blocking=nodes",
+        "method.adapt=false",
+        "reference=none",
+    ]
+    if exact:
+        overrides += ["method.proposal_variance=0.001"]
+    else:
+        overrides += ["method.proposal_variance=0.04", "method.batch_size=100"]
+    return Job(tuple(overrides), _SMOKE, seeds=10)
 
 
 EXHIBITS = {

@@ -1,4 +1,4 @@
-"""The papers' figures. Heavy imports wait, so that a mistake in the command shows at once."""
+"""The papers' figures. Slow imports wait, so that a mistake in the command shows at once."""
 
 from typing import TYPE_CHECKING
 
@@ -11,11 +11,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch import Tensor
 
-WALK_ANCHORS, WALK_PRIOR_VARIANCE = 117, 0.2
-_WALKS_SIMULATED, _WALKS_SHOWN, _IMAGES_SHOWN = 10_000, 4, 8
+# A chain of SAE has this many members on CIFAR-10 at 1,000 epochs.
+WALK_ANCHORS = 117
+# The prior of CIFAR-10's network has this variance.
+WALK_PRIOR_VARIANCE = 0.2
+# A mean over this many coordinates gives the span to the two decimals that are printed.
+_WALKS_SIMULATED = 10_000
+# More lines than this could not be told apart.
+_WALKS_SHOWN = 4
+# The images fill four rows of two.
+_IMAGES_SHOWN = 8
 
 
 def sure_and_unsure(_: str, run: Result | None) -> dict[str, "Figure"]:
+    """Shows the test images with the highest and the lowest top probability."""
     from bdlrun.data import load_dataset
     from bdlrun.reporting.figures.images import image_cards
 
@@ -33,6 +42,7 @@ def sure_and_unsure(_: str, run: Result | None) -> dict[str, "Figure"]:
 
 
 def walk(step_std: str, _: Result | None) -> dict[str, "Figure"]:
+    """Draws a few coordinates of SAE's guided walk. The row's name is the walk's step."""
     from bdlrun.reporting.figures.anchors import anchor_walks
 
     chain = _simulate(float(step_std))[0]
@@ -44,6 +54,7 @@ def walk_span(step_std: float) -> float:
 
 
 def _simulate(step_std: float) -> tuple["Tensor", float]:
+    """Gives a walk's anchors, and the fraction of the prior's variance that they span."""
     import torch
 
     from bdlrun.core.randomness import derive

@@ -6,9 +6,11 @@ from bdlrun.experiment.papers import pictures
 from bdlrun.experiment.papers.exhibit import Cell, Exhibit, Job, metric
 from bdlrun.methods.ensembles.sae import SAE
 
+# The method and the budget of each column of the paper's table.
 _COLUMNS = (("ae", 1000), ("sae", 1000), ("ae", 10_000), ("sae", 10_000))
-_W2 = (-0.148, -0.178, -0.137, -0.185)
-# For each dataset and score, the values in the order of `_COLUMNS`.
+# The paper's "W2", which is the negated W1.
+_MINUS_W1 = (-0.148, -0.178, -0.137, -0.185)
+# The published values for each dataset and score, in the order of `_COLUMNS`.
 _FIDELITY = {
     "cifar10": {
         "agreement": (0.849, 0.856, 0.862, 0.903),
@@ -26,10 +28,11 @@ _FIDELITY = {
         "agreement": (0.877, 0.880, 0.897, 0.893),
         "total_variation": (0.104, 0.098, 0.089, 0.086),
     },
-    "uci_gap": {"minus_w1": _W2},
-    "uci": {"minus_w1": _W2},
+    "uci_gap": {"minus_w1": _MINUS_W1},
+    "uci": {"minus_w1": _MINUS_W1},
 }
-# Budget: AE's members, SAE's chains, and its members a chain in general and on UCI.
+# The published sizes of the ensembles for each budget, in the order of `_SIZES`.
+_SIZES = ("ae_members", "sae_chains", "sae_per_chain", "sae_per_chain_uci")
 _MEMBERS = {
     200: (2, 1, 50, 21),
     500: (5, 2, 75, 31),
@@ -56,14 +59,15 @@ def _ensemble(dataset: str, method: str, budget: int) -> Job:
     return Job(tuple(overrides), tuple(smoke), seeds)
 
 
-def _ensemble_size(budget: int, position: int) -> int:
+def _ensemble_size(budget: int, column: str) -> int:
     usual, uci = SAE(budget=budget), SAE(budget=budget, short_epochs=5)
-    return (
-        budget // usual.epochs,
-        usual.chains or 1,
-        usual.members_per_chain,
-        uci.members_per_chain,
-    )[position]
+    sizes = {
+        "ae_members": budget // usual.epochs,
+        "sae_chains": usual.chains or 1,
+        "sae_per_chain": usual.members_per_chain,
+        "sae_per_chain_uci": uci.members_per_chain,
+    }
+    return sizes[column]
 
 
 EXHIBITS = {
@@ -89,7 +93,7 @@ EXHIBITS = {
         ),
     ),
     "sae_anchors": Exhibit(
-        title="The share of the prior's variance that a guided walk spans, for four steps",
+        title="The fraction of the prior's variance that a guided walk spans, for four steps",
         cells=[
             Cell(row=step, column="span", compute=partial(pictures.walk_span, float(step)))
             for step in ("0.01", "0.02", "0.03", "0.05")
@@ -106,14 +110,12 @@ EXHIBITS = {
             Cell(
                 row=str(budget),
                 column=column,
-                published=published[position],
-                compute=partial(_ensemble_size, budget, position),
+                published=size,
+                compute=partial(_ensemble_size, budget, column),
                 decimals=0,
             )
             for budget, published in _MEMBERS.items()
-            for position, column in enumerate(
-                ("ae_members", "sae_chains", "sae_per_chain", "sae_per_chain_uci")
-            )
+            for column, size in zip(_SIZES, published, strict=True)
         ],
         notes=("bdlrun trains every member that the budget allows. The authors rounded down.",),
     ),

@@ -9,16 +9,21 @@ from bdlrun.metrics.classification import accuracy_lower_bound, reliability
 from bdlrun.metrics.regression import coverage_by_cdf, random_ranks
 from bdlrun.reporting.figures import canvas
 
+# Two one-sided bounds at this level make a 95% interval.
 _ONE_SIDED_LEVEL = 0.975
 
 
 @canvas.styled()
 def reliability_diagram(probs: np.ndarray, labels: np.ndarray, bins: int) -> Figure:
-    """With each bin's 95% Clopper-Pearson interval, since a bin of three rows says little."""
+    """Draws accuracy against confidence, above the number of rows in each bin.
+
+    Each bin has its 95% Clopper-Pearson interval, since a bin of three rows says little.
+    """
     rows, confidence, accuracy = reliability(probs, labels, bins)
     hits = np.rint(accuracy * rows).astype(int)
     bound = np.vectorize(accuracy_lower_bound)
-    low, high = bound(hits, rows, _ONE_SIDED_LEVEL), 1 - bound(rows - hits, rows, _ONE_SIDED_LEVEL)
+    low = bound(hits, rows, _ONE_SIDED_LEVEL)
+    high = 1 - bound(rows - hits, rows, _ONE_SIDED_LEVEL)
 
     figure = canvas.blank()
     axes, counts = figure.subplots(2, sharex=True, height_ratios=(4, 1))
@@ -26,6 +31,7 @@ def reliability_diagram(probs: np.ndarray, labels: np.ndarray, bins: int) -> Fig
     axes.vlines(confidence, low, high, color=canvas.BLUE, alpha=0.35, linewidth=2)
     axes.plot(confidence, accuracy, "o", color=canvas.BLUE, markersize=5, label="this run")
     axes.set_ylabel("accuracy")
+    # Empty bins are left out, so each bin's edge is found from its mean confidence.
     starts = np.maximum(np.ceil(confidence * bins - 1e-9) - 1, 0) / bins
     counts.bar(starts + 0.5 / bins, rows, 0.9 / bins, color=canvas.GREY)
     counts.set(xlabel="probability of the top class", ylabel="rows")
@@ -37,11 +43,11 @@ def reliability_diagram(probs: np.ndarray, labels: np.ndarray, bins: int) -> Fig
 
 @canvas.styled()
 def coverage_diagram(samples: np.ndarray, targets: np.ndarray) -> Figure:
-    """The reliability diagram of a regression, from samples `[rows, samples]`."""
+    """Draws the reliability diagram of a regression, from samples `[rows, samples]`."""
     cdf, intervals = random_ranks(samples, targets), np.arange(1, 20) / 20
     covered = [coverage_by_cdf(cdf, interval) for interval in intervals]
     figure, axes = canvas.with_axes(
-        "probability of the central interval", "share of targets inside"
+        "probability of the central interval", "fraction of targets inside"
     )
     _diagonal(axes)
     axes.plot(intervals, covered, "o-", color=canvas.BLUE, markersize=4, label="this run")

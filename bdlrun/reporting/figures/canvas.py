@@ -12,9 +12,15 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 # Okabe and Ito's palette, which stays distinct with any common colour blindness.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-BLUE, RED = PALETTE[:2]
-INK, GREY, PALE = "#1f2933", "#66727f", "#e6e9ed"
-WIDTH, HEIGHT = 5.2, 3.6
+BLUE = PALETTE[0]
+RED = PALETTE[1]
+# Text is drawn in ink, axes in grey, and the grid pale.
+INK = "#1f2933"
+GREY = "#66727f"
+PALE = "#e6e9ed"
+# A figure's size in inches, at which two stand side by side in the report.
+WIDTH = 5.2
+HEIGHT = 3.6
 
 _STYLE = {
     "font.size": 10,
@@ -45,7 +51,7 @@ _STYLE = {
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Our look, whatever the user's matplotlibrc says. Their settings are back afterwards."""
+    """Applies our style in place of the user's matplotlibrc, and restores theirs afterwards."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield
@@ -61,11 +67,12 @@ def with_axes(x_label: str, y_label: str, height: float = HEIGHT) -> tuple[Figur
 
 
 def legend_below(figure: Figure, columns: int = 2) -> None:
-    """Outside the axes, where it can hide no data."""
+    """Puts the legend outside the axes, where it can hide no data."""
     figure.legend(loc="outside lower center", ncols=columns)
 
 
 def logarithmic_x(axes: Axes) -> None:
+    """Makes the x axis logarithmic, with plain numbers. A short range has ticks at 2 and 5 too."""
     axes.set_xscale("log")
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
@@ -75,7 +82,7 @@ def logarithmic_x(axes: Axes) -> None:
 
 @styled()
 def to_svg(figure: Figure, warning: str | None = None) -> bytes:
-    """`warning` is written into the picture, so that it stays with a copy."""
+    """Renders a figure. A `warning` is written into the picture, to stay with any copy."""
     if warning:
         figure.suptitle(warning, color=RED, fontweight="bold", fontsize=10)
     content = io.BytesIO()

@@ -14,7 +14,10 @@ from bdlrun.reporting.figures.names import fitted
 def acceptance_by_layer(
     names: Sequence[str], rates: np.ndarray, block_ranges: np.ndarray | None = None
 ) -> Figure:
-    """`block_ranges` is `[layers, 2]`: the rates of each layer's lowest and highest block."""
+    """Draws a bar for each layer's acceptance rate.
+
+    `block_ranges` is `[layers, 2]`, and holds the rates of each layer's lowest and highest block.
+    """
     height = max(canvas.HEIGHT, 1.2 + 0.19 * len(names))
     figure, axes = canvas.with_axes("proposals accepted", "", height)
     places = np.arange(len(names))
@@ -32,21 +35,21 @@ def acceptance_by_layer(
 
 @canvas.styled()
 def traces(chains: Mapping[int, tuple[np.ndarray, np.ndarray]], value_label: str) -> Figure:
-    """Each chain's draw numbers and values."""
+    """Draws a line for each chain. `chains` gives its draw numbers and its values."""
     figure, axes = canvas.with_axes("draw", value_label)
-    few = len(chains) <= len(canvas.PALETTE)
+    are_few = len(chains) <= len(canvas.PALETTE)
     for position, (chain, (draws, values)) in enumerate(chains.items()):
         axes.plot(
             draws,
             values,
             marker="o" if len(draws) == 1 else "",
             color=canvas.PALETTE[position % len(canvas.PALETTE)],
-            linewidth=0.9 if few else 0.5,
-            alpha=0.8 if few else 0.4,
+            linewidth=0.9 if are_few else 0.5,
+            alpha=0.8 if are_few else 0.4,
             label=f"chain {chain}",
-            rasterized=not few,
+            rasterized=not are_few,
         )
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=(1, 2, 5, 10), min_n_ticks=1))
-    if few and len(chains) > 1:
+    if are_few and len(chains) > 1:
         canvas.legend_below(figure, columns=4)
     return figure

@@ -1,10 +1,11 @@
-"""A score against what was spent on it."""
+"""A run's score against what was spent on it."""
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from bdlrun.reporting.figures import canvas
 
+# Costs get a logarithmic axis if the largest is over this many times the least.
 _RANGE_FOR_LOGARITHMS = 30
 
 
@@ -18,8 +19,9 @@ def score_curve(
     from_zero: bool = False,
     least_range: float = 0.0,
 ) -> Figure:
-    """`level` names a score to compare with, which is drawn as a dashed line.
+    """Draws a score against its cost.
 
+    `level` is the name and the value of a score to compare with, and is drawn as a dashed line.
     The score's axis covers `least_range` or more, so that it cannot make a trend of noise.
     """
     figure, axes = canvas.with_axes(cost_label, score_label)

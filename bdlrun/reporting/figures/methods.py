@@ -1,4 +1,4 @@
-"""A line for each method."""
+"""Figures that compare methods, with a line for each."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,10 @@ from bdlrun.core.escaping import for_figure
 from bdlrun.reporting.figures import canvas
 
 Lines = Mapping[str, tuple[np.ndarray, np.ndarray]]
-_MARKERS, _DASHES, _HEIGHT = "os^", ("-", "--", ":"), 4.4
+# Each time that the palette is used up, the lines take the next marker and dashes.
+_STYLES = (("o", "-"), ("s", "--"), ("^", ":"))
+# These figures are taller than others, to make room for a long legend.
+_HEIGHT = 4.4
 
 
 @canvas.styled()
@@ -23,9 +26,10 @@ def cost_curves(
     band: tuple[str, float] | None,
     spreads: Mapping[str, np.ndarray] | None = None,
 ) -> Figure:
-    """A marker ends each line. `band` names a distance that is shaded from below.
+    """Draws each method's score against its cost, with a marker at the end of the line.
 
-    `spreads` are shaded around the lines: the least and the most at each of their points.
+    `band` is the name and the value of a distance below which the figure is shaded. `spreads` are
+    shaded around the lines, and hold the least and the largest score at each of their points.
     """
     figure, axes = canvas.with_axes(cost, score, _HEIGHT)
     _draw(axes, lines, [-1])
@@ -52,6 +56,7 @@ def cost_curves(
 
 @canvas.styled()
 def calibration_curves(lines: Lines, claimed: str, found: str) -> Figure:
+    """Draws what each method claims against what is found, beside the diagonal."""
     figure, axes = canvas.with_axes(claimed, found, _HEIGHT)
     _draw(axes, lines, None)
     axes.axline((1, 1), slope=1, color=canvas.GREY, linewidth=1, zorder=1)
@@ -62,12 +67,13 @@ def calibration_curves(lines: Lines, claimed: str, found: str) -> Figure:
 def _draw(axes: Axes, lines: Lines, marked: list[int] | None) -> None:
     for position, (name, points) in enumerate(lines.items()):
         turn, colour = divmod(position, len(canvas.PALETTE))
+        marker, dashes = _STYLES[turn % len(_STYLES)]
         axes.plot(
             *points,
             color=canvas.PALETTE[colour],
-            linestyle=_DASHES[turn % 3],
+            linestyle=dashes,
             linewidth=1.3,
-            marker=_MARKERS[turn % 3],
+            marker=marker,
             markersize=4,
             markevery=marked,
             label=for_figure(name),

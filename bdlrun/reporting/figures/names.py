@@ -11,12 +11,14 @@ from matplotlib.textpath import text_to_path
 
 from bdlrun.core.escaping import for_figure
 
+# An SVG file cannot hold these characters.
 _NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
+# Letters are measured at a large size, so that hinting hardly changes their width.
 _FONT_SIZE = 100
 
 
 def fitted(name: str, ems: float) -> str:
-    """A name that is wider than `ems` loses its middle: names often differ at the end."""
+    """Escapes a name, and cuts it to `ems`. It loses its middle: names often differ at the end."""
     name = _NOT_IN_XML.sub("\ufffd", " ".join(name.split()))
     if _letters_within(name, ems) < len(name):
         room = ems - _width("…")
@@ -31,7 +33,7 @@ def _letters_within(letters: Iterable[str], ems: float) -> int:
 
 @cache
 def _width(letter: str) -> float:
-    """In ems. Measured between two bars, so that its side bearings count."""
+    """Measures a letter in ems. It is set between two bars, so that its side bearings count."""
     if unicodedata.east_asian_width(letter) in "WF":
         return 1.0
     font = FontProperties(family="DejaVu Sans", size=_FONT_SIZE)

@@ -1,4 +1,4 @@
-"""What networks from the prior predict, beside those from the posterior, and its inputs."""
+"""Figures of the prior: what its networks predict, and which inputs it finds relevant."""
 
 from collections.abc import Sequence
 
@@ -15,16 +15,21 @@ _BINS = 40
 def prior_beside_posterior(
     values: dict[str, np.ndarray], label: str, limits: tuple[float, float]
 ) -> Figure:
-    """A histogram for each name. What lies beyond the limits is counted in the outermost bins."""
-    figure, axes = canvas.with_axes(label, "share")
+    """Draws a histogram for each name. Values beyond the limits count in the outermost bins."""
+    figure, axes = canvas.with_axes(label, "fraction")
     edges = np.linspace(*limits, _BINS + 1)
-    for (name, own), colour in zip(
+    for (name, sample), colour in zip(
         values.items(), (canvas.RED, canvas.BLUE, canvas.INK), strict=False
     ):
-        shares = np.histogram(own.clip(*limits), edges)[0] / own.size
+        fractions = np.histogram(sample.clip(*limits), edges)[0] / sample.size
         is_filled = colour != canvas.INK
         axes.stairs(
-            shares, edges, label=name, color=colour, fill=is_filled, alpha=0.5 if is_filled else 1
+            fractions,
+            edges,
+            label=name,
+            color=colour,
+            fill=is_filled,
+            alpha=0.5 if is_filled else 1,
         )
     canvas.legend_below(figure, len(values))
     return figure
@@ -32,6 +37,7 @@ def prior_beside_posterior(
 
 @canvas.styled()
 def relevance_of_inputs(names: Sequence[str], shares: Sequence[float]) -> Figure:
+    """Draws a bar for each input's fraction of the first layer's prior variance."""
     figure, axes = canvas.with_axes("relevance", "", 1.0 + 0.24 * len(names))
     axes.bar_label(
         axes.barh(range(len(names)), shares, color=canvas.BLUE), fmt="%.3f", fontsize=8, padding=2

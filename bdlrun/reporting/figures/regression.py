@@ -26,11 +26,17 @@ def regression_bands(
     test: Points | None = None,
     held_row: tuple[float, float] | None = None,
 ) -> Figure:
-    """`predictive` holds a new target, and `of_mean` the draws' means, with that probability."""
+    """Draws the mean along one input, within two bands.
+
+    With the given `probability`, `predictive` holds a new target and `of_mean` holds a draw's mean.
+    """
     figure, axes = canvas.with_axes(fitted(input_name, 24), fitted(target_name, 17))
-    share = f"{100 * probability:g}%"
+    percentage = f"{100 * probability:g}%"
     axes.plot(grid, mean, color=canvas.BLUE, label="mean", zorder=3)
-    bands = ((predictive, f"{share}, with noise", 0.18), (of_mean, f"{share}, no noise", 0.35))
+    bands = (
+        (predictive, f"{percentage}, with noise", 0.18),
+        (of_mean, f"{percentage}, no noise", 0.35),
+    )
     for band, name, alpha in bands:
         if band is not None:
             axes.fill_between(grid, *band, color=canvas.BLUE, alpha=alpha, lw=0, label=name)
@@ -62,6 +68,7 @@ def regression_bands(
 def predictions_against_targets(
     targets: np.ndarray, mean: np.ndarray, interval: Interval, target_name: str
 ) -> Figure:
+    """Draws each row's mean and interval against its target, in red if the interval misses it."""
     name = fitted(target_name, 13)
     figure, axes = canvas.with_axes(f"true {name}", f"predicted {name}")
     low, high = interval

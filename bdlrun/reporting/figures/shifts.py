@@ -1,4 +1,4 @@
-"""Scores across test sets."""
+"""A run's scores on its own test set and on shifted ones."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ from bdlrun.reporting.figures import canvas
 
 @canvas.styled()
 def across_sets(sets: Sequence[str], scores: Mapping[str, Sequence[float]]) -> Figure:
-    """A column of bars for each score. The first set is the run's own."""
+    """Draws a column of bars for each score. The first set is the run's own test set."""
     figure = canvas.blank(1.2 + 0.4 * len(sets))
     panes = figure.subplots(1, len(scores), sharey=True, squeeze=False)[0]
     colours = [canvas.GREY, *[canvas.BLUE] * (len(sets) - 1)]
