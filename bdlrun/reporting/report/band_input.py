@@ -1,20 +1,27 @@
 """Which input the regression bands are drawn along."""
 
+import math
+
 import numpy as np
 
 from bdlrun.core.wording import listed
 from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
 
+# This many training rows suffice to choose an input, or a typical row.
 _ROWS_TO_CHOOSE_BY = 2000
-_VALUES_OF_A_QUANTITY = 5
+# An input with fewer distinct values than this is taken for a category.
+_FEWEST_CONTINUOUS_VALUES = 5
+# An error message lists this many of the inputs' names.
 _NAMES_LISTED = 12
 
 
 def has_bands(dataset: Dataset) -> bool:
     is_vector = len(dataset.input_shape) == 1 and dataset.preprocessor.are_inputs_scalable
-    are_held = all(isinstance(each.inputs, np.ndarray) for each in (dataset.train, dataset.test))
-    return dataset.task == "regression" and is_vector and are_held
+    is_in_memory = all(
+        isinstance(rows.inputs, np.ndarray) for rows in (dataset.train, dataset.test)
+    )
+    return dataset.task == "regression" and is_vector and is_in_memory
 
 
 def input_name(dataset: Dataset, index: int) -> str:
@@ -22,15 +29,19 @@ def input_name(dataset: Dataset, index: int) -> str:
 
 
 def band_input(along: str | None, dataset: Dataset) -> int:
-    """The index of the input with this name or number, or of a sensible one."""
+    """Gives the index of the input with this name or number.
+
+    By default, it is the input that has a gap, or else the one most correlated with the target.
+    """
     if along is not None:
         return _index_of(str(along), dataset)
     return dataset.gap[0] if dataset.gap else _most_correlated(dataset)
 
 
 def some_training_rows(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """Inputs and targets of enough rows to make a choice by."""
-    rows = dataset.train.take(slice(None, None, -(-len(dataset.train) // _ROWS_TO_CHOOSE_BY)))
+    """Gives the inputs and targets of enough rows to make a choice by."""
+    stride = math.ceil(len(dataset.train) / _ROWS_TO_CHOOSE_BY)
+    rows = dataset.train.take(slice(None, None, stride))
     assert rows.targets is not None
     return rows.inputs[:].astype(float), rows.targets
 
@@ -49,10 +60,10 @@ def _index_of(along: str, dataset: Dataset) -> int:
         return alike[0]
     if along.isdecimal() and int(along) < count:
         return int(along)
+    by_name = f", or one of the names {listed(map(repr, names), _NAMES_LISTED)}" if names else ""
     raise UsageError(
         f"report.along={along} is not an input of {dataset.name}. Give a number from 0 to "
-        f"{count - 1}"
-        + (f", or one of the names {listed(map(repr, names), _NAMES_LISTED)}." if names else ".")
+        f"{count - 1}{by_name}."
     )
 
 
@@ -66,4 +77,4 @@ def _most_correlated(dataset: Dataset) -> int:
     distinct = 1 + np.count_nonzero(np.diff(np.sort(inputs, axis=0), axis=0), axis=0)
     covariance = (targets - targets.mean()) @ (inputs - inputs.mean(0))
     strength = np.abs(covariance) / np.where(distinct > 1, inputs.std(0), 1)
-    return int(np.lexsort((strength, np.minimum(distinct, _VALUES_OF_A_QUANTITY)))[-1])
+    return int(np.lexsort((strength, np.minimum(distinct, _FEWEST_CONTINUOUS_VALUES)))[-1])

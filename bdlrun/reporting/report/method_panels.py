@@ -17,12 +17,16 @@ from bdlrun.runs.result import Result
 
 Rows = list[dict[str, str]]
 
+# An axis of scores spans at least this much, so that noise does not look like a trend.
 _LEAST_ACCURACY_RANGE = 0.02
+# More walks of anchors than this could not be told apart.
 _COORDINATES_SHOWN = 3
+# Replaying more values of anchors than this would slow the report, so a walk is then simulated.
 _MOST_VALUES_REPLAYED = 10_000_000
 
 
 def cost_panels(result: Result) -> Iterator[Panel]:
+    """Draws the distance to the reference, or else the test NLL, against the run's seconds."""
     curve = result.table("curve")
     name = _first_column(curve[-1:], "w1", "total_variation", "nll")
     if name is None or "seconds" not in curve[0]:
@@ -50,6 +54,7 @@ def cost_panels(result: Result) -> Iterator[Panel]:
 
 
 def method_panels(result: Result, prior: PriorDensity | None) -> Iterator[Panel]:
+    """Draws what the method wrote about its chains. SAE's anchors need the `prior`."""
     if trace := result.table("trace"):
         yield _traces(trace, result.record["task"])
     if layers := result.table("acceptance"):
@@ -67,7 +72,8 @@ def _traces(rows: Rows, task: str) -> Panel:
     for row in rows:
         by_chain[int(row["chain"])].append(row)
     lines = {
-        c: (_column(own, "draw"), _column(own, "log_likelihood")) for c, own in by_chain.items()
+        chain: (_column(trace, "draw"), _column(trace, "log_likelihood"))
+        for chain, trace in by_chain.items()
     }
     units = ", in the unit that the network sees" if task == "regression" else ""
     which = "the chain" if len(lines) == 1 else f"each of the {len(lines)} chains"
@@ -75,7 +81,7 @@ def _traces(rows: Rows, task: str) -> Panel:
         "traces",
         "Log-likelihood traces",
         f"The fit of {which} to fixed training rows{units}, after burn-in or warm-up. A chain that "
-        "drifts, or keeps apart from the others, has not settled.",
+        "drifts, or keeps apart from the others, has not converged.",
         chains.traces(lines, "log-likelihood per row"),
     )
 
@@ -85,7 +91,7 @@ def _acceptance(layers: Rows, blocks: Rows) -> Panel:
     if blocks:
         layer_of, rates = _column(blocks, "layer"), _column(blocks, "acceptance_rate")
         ranges = np.array(
-            [np.quantile(rates[layer_of == n], (0, 1)) for n in _column(layers, "layer")]
+            [np.quantile(rates[layer_of == layer], (0, 1)) for layer in _column(layers, "layer")]
         )
     names = [f"{row['layer']}: {row['name']}" for row in layers]
     return Panel(
@@ -131,9 +137,9 @@ def _anchors(result: Result, prior: PriorDensity, members: int) -> Panel:
     caption += " Each should cross the prior. On the right is their histogram."
     if (span := result.metrics.get("anchor_span")) is not None:
         caption += f" With this step, a coordinate's variance averages {span:.2f} of the prior's."
-    # Each is drawn about its own mean, and widened or narrowed to the prior's usual deviation.
-    some, first = prior.of_some(count), prior.of_some(1)
-    walks = (walks - some.mean.numpy()) / np.asarray(some.relative_std)
+    # Each walk is drawn about its own mean, and widened or narrowed to the prior's usual deviation.
+    shown, first = prior.of_some(count), prior.of_some(1)
+    walks = (walks - shown.mean.numpy()) / np.asarray(shown.relative_std)
     width = float(first.relative_std)
 
     def density_of(values: np.ndarray) -> np.ndarray:
@@ -145,6 +151,7 @@ def _anchors(result: Result, prior: PriorDensity, members: int) -> Panel:
 
 
 def _first_column(rows: Rows, *names: str) -> str | None:
+    """Gives the first of the names that the rows have as a column."""
     return next((name for name in names if rows and name in rows[0]), None)
 
 

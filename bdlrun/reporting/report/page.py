@@ -1,4 +1,4 @@
-"""A finished run's figures, and one page that needs no other file."""
+"""Writing a finished run's figures, and its report: one page that needs no other file."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def check_report_settings(settings: ReportSettings, dataset: Dataset) -> None:
-    """Cheap, so that a mistake can be reported before any long work."""
+    """Refuses a wrong `report.along`. It is cheap, so that a mistake shows before any long work."""
     if settings.enabled and settings.along is not None:
         band_input(settings.along, dataset)
 
@@ -33,33 +33,26 @@ def write_report(
     posterior: "RunPosterior | None" = None,
     problem: "Problem | None" = None,
 ) -> Path:
-    """Write `figures/*.svg`, then `report.html`, into the run's folder.
+    """Writes `figures/*.svg`, then `report.html`, into the run's folder.
 
-    Regression bands need `posterior`, and the figures of the prior `problem`. A pool has neither,
+    Regression bands need `posterior`, and the prior's figures need `problem`. A pool has neither,
     since its model may be a stranger's code.
     """
     # matplotlib is slow to import, and checking the settings does not need it.
     from bdlrun.reporting.report.method_panels import cost_panels, method_panels
-    from bdlrun.reporting.report.prediction_panels import prediction_panels
-    from bdlrun.reporting.report.prior_panel import prior_panel
-    from bdlrun.reporting.report.relevance_panel import relevance_panels
-    from bdlrun.reporting.report.shift_panel import shift_panels
+    from bdlrun.reporting.report.prediction_panels import prediction_panels, shift_panels
+    from bdlrun.reporting.report.prior_panels import prior_panel, relevance_panels
 
     flaw = flaw_of(result.metrics)
     if result.config.evaluation.hide_test_scores:
         dataset = replace(dataset, test=replace(dataset.test, targets=None))
-    panels = [
-        *cost_panels(result),
-        *(
-            prediction_panels(result, dataset, settings.along, posterior)
-            if dataset.has_test_rows
-            else []
-        ),
-        *shift_panels(result),
-        *relevance_panels(result, dataset),
-        *([prior_panel(problem, dataset, posterior)] if problem else []),
-        *method_panels(result, problem.prior if problem else None),
-    ]
+    panels = list(cost_panels(result))
+    if dataset.has_test_rows:
+        panels += prediction_panels(result, dataset, settings.along, posterior)
+    panels += [*shift_panels(result), *relevance_panels(result, dataset)]
+    if problem:
+        panels.append(prior_panel(problem, dataset, posterior))
+    panels += method_panels(result, problem.prior if problem else None)
     pictures = [(panel, panel.save(result.folder, flaw)) for panel in panels]
     path = result.folder / "report.html"
     write_atomically(path, _page(result, pictures=pictures, flaw=flaw))
@@ -67,6 +60,7 @@ def write_report(
 
 
 def rendered(template: str, **parts: Any) -> str:
+    """Fills in a template. Every value is escaped, so that a user's text stays text."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     templates = Environment(

@@ -1,5 +1,6 @@
 """The figures of a run's predictions, each with a caption that says what it draws."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,8 @@ from bdlrun.core.wording import listed
 from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
 from bdlrun.reporting.figures import calibration, images, regression
+from bdlrun.reporting.figures.shifts import across_sets
+from bdlrun.reporting.known_metrics import title_of
 from bdlrun.reporting.report.band_input import band_input, has_bands, input_name
 from bdlrun.reporting.report.panel import Panel
 from bdlrun.reporting.report.predictive_slice import predictive_slice, typical_row
@@ -17,10 +20,25 @@ from bdlrun.reporting.report.tables import percent
 from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.result import Result
 
+# The images fill four rows of two.
 _IMAGES_SHOWN = 8
+# More points than this would hide each other, and make the page large.
 _MOST_POINTS = 500
+# A caption lists the values of this many inputs that are held fixed.
 _INPUTS_LISTED = 12
+# Each target adds up to three figures, so only the first few are drawn.
 _TARGETS_SHOWN = 4
+# The figure of shifted sets shows error, calibration and uncertainty, for either kind of task.
+_SHIFT_SCORES = (
+    "accuracy",
+    "rmse",
+    "ece",
+    "coverage",
+    "entropy",
+    "variance",
+    "mutual_information",
+    "model_variance",
+)
 
 
 def prediction_panels(
@@ -30,9 +48,29 @@ def prediction_panels(
     if not dataset.target_names:
         yield from _of_one_target(result, predictions, dataset, along, posterior)
     for index, name in enumerate(dataset.target_names[:_TARGETS_SHOWN]):
-        own = {key: array[:, index] for key, array in predictions.items()}
-        for panel in _of_one_target(result, own, dataset.of_target(index), along, posterior):
+        of_target = {key: array[:, index] for key, array in predictions.items()}
+        for panel in _of_one_target(result, of_target, dataset.of_target(index), along, posterior):
             yield replace(panel, name=f"{panel.name}_{index + 1}", title=f"{panel.title}: {name}")
+
+
+def shift_panels(result: Result) -> Iterator[Panel]:
+    """Draws how the run fares on the shifted test sets, if it has any."""
+    metrics, sets = result.metrics, result.shifts
+    if not sets:
+        return
+    prefixes = ["", *(f"{name}_" for name in sets)]
+    scores = {
+        title_of(name).replace(" ", "\n"): [metrics[prefix + name] for prefix in prefixes]
+        for name in _SHIFT_SCORES
+        if all(prefix + name in metrics for prefix in prefixes)
+    }
+    yield Panel(
+        "shifts",
+        "Under shift",
+        "Error, calibration and uncertainty on the run's own test rows and on each shifted set. "
+        "Where the error grows, a good posterior's uncertainty grows with it.",
+        across_sets(["test", *sets], scores),
+    )
 
 
 def _of_one_target(
@@ -75,7 +113,8 @@ def _reliability(predictions: dict[str, np.ndarray], bins: int) -> Panel:
 
 def _images(predictions: dict[str, np.ndarray], dataset: Dataset) -> Iterator[Panel]:
     probs, targets = predictions["probs"], predictions.get("targets")
-    order, count = np.argsort(-probs.max(1), kind="stable"), min(_IMAGES_SHOWN, -(-len(probs) // 2))
+    order = np.argsort(-probs.max(1), kind="stable")
+    count = min(_IMAGES_SHOWN, math.ceil(len(probs) / 2))  # no image is shown at both ends
     ends = (
         ("surest", "Surest", "highest", order[:count]),
         ("least_sure", "Least sure", "lowest", order[count:][::-1][:count]),
@@ -94,18 +133,20 @@ def _images(predictions: dict[str, np.ndarray], dataset: Dataset) -> Iterator[Pa
             )
 
 
-def _against_targets(predictions: dict[str, np.ndarray], dataset: Dataset, share: float) -> Panel:
+def _against_targets(
+    predictions: dict[str, np.ndarray], dataset: Dataset, interval: float
+) -> Panel:
     targets = predictions["targets"]
-    rows = _some(len(targets))
+    rows = _random_rows(len(targets))
     low, high = np.quantile(
-        predictions["samples"][rows], [(1 - share) / 2, (1 + share) / 2], axis=1
+        predictions["samples"][rows], [(1 - interval) / 2, (1 + interval) / 2], axis=1
     )
     which = "Each test row" if len(rows) == len(targets) else f"{len(rows)} test rows, at random,"
     return Panel(
         "predictions",
         "Predicted against true",
-        f"{which} with the predictive mean and central {percent(share)} interval, noise included. "
-        "On the dashed line the mean is exact.",
+        f"{which} with the predictive mean and central {percent(interval)} interval, noise "
+        "included. On the dashed line the mean is exact.",
         regression.predictions_against_targets(
             targets[rows],
             predictions["mean"][rows],
@@ -116,14 +157,14 @@ def _against_targets(predictions: dict[str, np.ndarray], dataset: Dataset, share
 
 
 def _bands(result: Result, dataset: Dataset, along: int, posterior: RunPosterior | None) -> Panel:
-    name, share = input_name(dataset, along), result.config.evaluation.interval
+    name, interval = input_name(dataset, along), result.config.evaluation.interval
     title = f"Predictions along {name}"
     try:
         if posterior is None:
             raise UsageError("Pooling does not build the model. Use bdlrun predict on the pool.")
         if not len(posterior):
             raise UsageError("The run stored no draws. Raise posterior.max_bytes.")
-        cut = predictive_slice(posterior, dataset, along, share)
+        cut = predictive_slice(posterior, dataset, along, interval)
     except UsageError as error:
         return Panel("bands", title, str(error), None)
 
@@ -136,7 +177,7 @@ def _bands(result: Result, dataset: Dataset, along: int, posterior: RunPosterior
         cut.mean,
         cut.predictive,
         cut.of_mean,
-        probability=share,
+        probability=interval,
         input_name=name,
         target_name=dataset.preprocessor.target_name or "target",
         gap=gap,
@@ -145,7 +186,7 @@ def _bands(result: Result, dataset: Dataset, along: int, posterior: RunPosterior
     draws = int(result.metrics["draws"])
     used = "the run's draws" if cut.draws == draws else f"{cut.draws:,} of the {draws:,} draws"
     sentences = [
-        f"The mean and central {percent(share)} intervals, from {used}.",
+        f"The mean and central {percent(interval)} intervals, from {used}.",
         "Without noise, the band shows how far the draws' means differ." if cut.of_mean else "",
         "The test rows were taken out of the shaded gap." if gap else "",
         about_marks,
@@ -154,20 +195,24 @@ def _bands(result: Result, dataset: Dataset, along: int, posterior: RunPosterior
 
 
 def _rows_on_the_line(dataset: Dataset) -> tuple[dict[str, Any], str]:
-    """What to mark where there is one input, and what to say of it."""
+    """With a single input, marks the rows themselves. Returns the marks and their caption."""
     marks = {}
     for name, split in (("train", dataset.train), ("test", dataset.test)):
         if split.targets is not None:
-            rows = _some(len(split))
+            rows = _random_rows(len(split))
             marks[name] = split.inputs[rows, 0], split.targets[rows]
     is_thinned = max(len(dataset.train), len(dataset.test)) > _MOST_POINTS
     return marks, f"At most {_MOST_POINTS} rows of each kind are drawn." if is_thinned else ""
 
 
 def _held_row(dataset: Dataset, along: int) -> tuple[dict[str, Any], str]:
-    """Where there are several. Other rows lie off the slice, so they need not fit its bands."""
+    """With several inputs, marks only the held row. Others lie off the slice and its bands."""
     inputs, target = typical_row(dataset)
-    held = [f"{input_name(dataset, i)}={v:.6g}" for i, v in enumerate(inputs) if i != along]
+    held = [
+        f"{input_name(dataset, index)}={value:.6g}"
+        for index, value in enumerate(inputs)
+        if index != along
+    ]
     marks = {"rug": _rug(dataset.train.inputs[:, along]), "held_row": (inputs[along], target)}
     return marks, (
         f"The other inputs are held at those of one typical training row "
@@ -177,10 +222,10 @@ def _held_row(dataset: Dataset, along: int) -> tuple[dict[str, Any], str]:
 
 
 def _rug(values: np.ndarray) -> np.ndarray:
-    """One value from each occupied stretch of the axis, so that no stretch looks falsely empty."""
+    """Keeps a value from each occupied stretch of the axis, so that none looks falsely empty."""
     stretches = ((values - values.min()) / (np.ptp(values) or 1) * _MOST_POINTS).astype(int)
     return values[np.unique(stretches, return_index=True)[1]]
 
 
-def _some(rows: int) -> np.ndarray:
+def _random_rows(rows: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_POINTS])
