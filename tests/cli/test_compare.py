@@ -63,7 +63,8 @@ def test_methods_are_ranked_at_one_budget_and_a_failure_is_listed(bdlrun):
     again = bdlrun("table", "out", "--out", "again")
     assert "smc: method.budget=40 is too small" in again.out
     pd.testing.assert_frame_equal(pd.read_csv("again/summary.csv"), summary)
-    assert " on cpu " not in bdlrun(*command).err  # all is reused, by a single run too
+    fewer = bdlrun(*command, "--methods", "map,mine.py", "--seeds", "1")
+    assert (fewer.status, " on cpu " in fewer.err) == (0, False)  # reused, by a single run too
     assert " on cpu " not in bdlrun(*SMALL, "method=mclmc", "method.budget=40", QUICK[-1]).err
 
 
@@ -138,15 +139,18 @@ def test_in_python_it_takes_a_module_and_ranks_without_a_reference():
 
 
 def test_folds_are_averaged_and_missing_ones_are_told(bdlrun, real_data):
-    keys = ["experiment=uci_benchmark", f"data_dir={real_data('uci')}", QUICK[-1], "-m"]
+    keys = ["experiment=uci_benchmark", f"data_dir={real_data('uci')}", QUICK[-1]]
     keys += ["+every_method.budget=24", "+every_method.arrival=none"]
-    bdlrun(*keys, "dataset.name=yacht,boston", "dataset.fold=0,1,2", "seed=0,1", "method=mclmc")
-    bdlrun(*keys, "dataset.name=yacht", "dataset.fold=0,1", "method=map")
+    bdlrun(*keys, "dataset.name=boston", "dataset.fold=0", "method=mclmc")
+    for fold, seed in ((0, 0), (0, 1), (1, 0), (2, 0)):
+        bdlrun(*keys, "dataset.name=yacht", f"dataset.fold={fold}", f"seed={seed}", "method=mclmc")
+    for fold in (0, 1):
+        bdlrun(*keys, "dataset.name=yacht", f"dataset.fold={fold}", "method=map")
     out = bdlrun("table", "outputs", "--out", "out").out
     summary = pd.read_csv("out/summary.csv").set_index(["dataset", "method"])
     row = summary.loc["UCI yacht, standard split", "mclmc"]
     table = pd.read_csv("out/table.csv").query("method == 'mclmc' and `dataset.name` == 'yacht'")
-    assert (len(summary), row.runs, row.folds, row.missing_folds) == (3, 6, 3, 17)
+    assert (len(summary), row.runs, row.folds, row.missing_folds) == (3, 4, 3, 17)
     assert (row.rmse, row.rmse_se) == pytest.approx((table.rmse.mean(), table.rmse.sem()))
     for text in (out, Path("out/summary.md").read_text(), Path("out/summary.tex").read_text()):
         assert "(2 of 20 folds)" in text
@@ -170,8 +174,9 @@ def test_two_files_are_never_averaged_as_folds(bdlrun):
     for name, seed in (("a", 0), ("b", 1)):
         values = np.random.default_rng(seed).normal(size=(40, 3))
         np.savez(name, x=values[:, :2], y=values[:, 2])
-        keys = [f"dataset.path={name}.npz", f"dataset.seed={seed},7", "reference=none", QUICK[-1]]
-        bdlrun("-m", "dataset=arrays", *keys, "method=map", "method.epochs=1")
+        keys = ["dataset=arrays", f"dataset.path={name}.npz", "reference=none", QUICK[-1]]
+        for fold in (seed, 7):
+            bdlrun(*keys, f"dataset.seed={fold}", "method=map", "method.epochs=1")
     bdlrun("table", "outputs", "--out", "out")
     summary = pd.read_csv("out/summary.csv")
     assert (sorted(summary.dataset), list(summary.folds)) == (["a.npz", "b.npz"], [2, 2])

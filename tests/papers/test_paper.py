@@ -10,11 +10,14 @@ import pytest
 from bdlrun.cli.composition import compose_config
 from bdlrun.data import load_dataset
 from bdlrun.experiment.papers import costs
-from bdlrun.experiment.papers.catalogue import EXHIBITS, commands_of
+from bdlrun.experiment.papers.catalogue import EXHIBITS, commands_of, part_of
+from bdlrun.experiment.papers.sheet import JobRuns, Sheet
 from bdlrun.runs.result import Result
+from tests.runs.records import write_run
 
 XOR = ("paper", "gibbs_batches", "--scale", "smoke", "--rows", "one_hidden_layer", "--out", "out")
 XOR_JOB, UCI_JOB = EXHIBITS["gibbs_batches"].jobs[1], EXHIBITS["sae_fidelity"].jobs[-1]
+SHORT_REFERENCE = ("reference_checked.budget=8000", "report.enabled=false")
 BRIEF = ("method.sweeps=30", "method.burn_in=0", "report.enabled=false")
 
 
@@ -22,8 +25,13 @@ def written(name):
     return list(csv.DictReader(Path(f"out/{name}.csv").read_text().splitlines()))
 
 
-def test_the_list_names_every_exhibit_with_its_cost(bdlrun):
-    listing = bdlrun("paper").out
+def tick_the_clock(monkeypatch, seconds):
+    monkeypatch.setattr(costs, "time", Mock(perf_counter=itertools.count(0, seconds).__next__))
+
+
+def test_the_list_names_every_exhibit_with_its_cost(bdlrun, monkeypatch):
+    tick_the_clock(monkeypatch, 0.06)
+    listing = bdlrun("paper", "dataset.train_size=4").out
     assert len(EXHIBITS) == 9
     assert all(name in listing for name in EXHIBITS)
     assert re.search(r"gibbs_accuracy +2 runs, [\d.]+ (minutes|hours)", listing)
@@ -32,7 +40,7 @@ def test_the_list_names_every_exhibit_with_its_cost(bdlrun):
 @pytest.mark.parametrize(("job", "length"), [(XOR_JOB, "sweeps"), (UCI_JOB, "budget")])
 def test_a_cost_is_the_measured_pace_times_the_length(monkeypatch, job, length):
     def seconds(tick, count):
-        monkeypatch.setattr(costs, "time", Mock(perf_counter=itertools.count(0, tick).__next__))
+        tick_the_clock(monkeypatch, tick)
         overrides = [f"method.{length}={count}", "method.chains=1"]
         return costs.Costs().seconds(compose_config(commands_of(job, False, 1, overrides)[0]))
 
@@ -96,14 +104,8 @@ def test_a_longer_step_spans_more_and_each_gets_a_figure(bdlrun):
 
 
 def test_gibbs_cells_are_read_from_their_runs(bdlrun, real_data):
-    real = (
-        f"data_dir={real_data('MNIST')}",
-        "--scale",
-        "smoke",
-        "--out",
-        "out",
-        "report.enabled=false",
-    )
+    real = (f"data_dir={real_data('MNIST')}", "--scale", "smoke", "--out", "out", *BRIEF)
+    real += ("evaluation.chain_lengths=[5,10,20,30]",)
     bdlrun("paper", "gibbs_accuracy", "--rows", "mnist", *real)
     cells = written("gibbs_accuracy")
     expected = [
@@ -125,7 +127,7 @@ def test_other_data_our_own_hmc_and_missing_data_are_marked(bdlrun, real_data):
     for name in ("uci", "dermamnist", "hmc"):
         Path("data").mkdir(exist_ok=True)
         Path("data", name).symlink_to(real_data(name) / name)
-    bdlrun(*smoke, "--rows", "dermamnist,uci", "--seeds", "1", "report.enabled=false")
+    bdlrun(*smoke, "--rows", "dermamnist,uci", "--seeds", "1", *SHORT_REFERENCE)
     agreement, _, distance = written("sae_fidelity")
     upstream = Result.load(agreement["runs"]).record["data_files"][0]["upstream"]
     assert ("not upstream's" in agreement["note"]) != upstream
@@ -134,13 +136,37 @@ def test_other_data_our_own_hmc_and_missing_data_are_marked(bdlrun, real_data):
     assert float(distance["ours"]) == -Result.load(distance["runs"]).metrics["w1_by_samples"]
 
 
-def test_the_runs_warnings_stand_under_the_table_once_and_name_their_cells(bdlrun, real_data):
-    command = "paper sae_fidelity --scale smoke --rows uci --columns ae_1000,sae_1000 --out out"
-    outcome = bdlrun(*command.split(), f"data_dir={real_data('uci')}", "report.enabled=false")
-    for text in (outcome.out, Path("out/sae_fidelity.md").read_text()):
+def uci_sheet(folder, metrics_of):
+    """Two seeds of each ensemble, of which SAE's have a warning."""
+    exhibit = part_of(EXHIBITS["sae_fidelity"], ["uci"], ["ae_1000", "sae_1000"])
+    runs = {}
+    for job, method in zip(exhibit.jobs, ("ae", "sae"), strict=True):
+        made = []
+        for seed in (0, 1):
+            warnings = [f"A chain's anchors span 0.{seed}."] if method == "sae" else []
+            metrics = metrics_of[method] | {"reference_error": 0.02}
+            place = folder / f"{method}{seed}"
+            made.append(write_run(place, metrics, method, seed, warnings=warnings, data_files=[]))
+        runs[job] = JobRuns(made, 2)
+    return Sheet(exhibit, runs, smoke=False, overrides=[])
+
+
+def test_the_runs_warnings_stand_under_the_table_once_and_name_their_cells(tmp_path):
+    sheet = uci_sheet(tmp_path, {"ae": {"w1": 0.3}, "sae": {"w1": 0.2}})
+    for path in sheet.write(tmp_path, "table")[1:]:
+        text = path.read_text()
         assert text.count("A chain's anchors span") == 1
-        assert re.search(r"Warning: uci \(sae\\?_1000\): A chain's anchors span", text)
+        assert re.search(r"\n(- )?Warning: uci \(sae\\?_1000\): A chain's anchors span", text)
         assert text.count("uci: The reference has") == 1  # both columns share it
+
+
+def test_w1_is_between_samples_and_is_a_bound_where_it_is_not_resolved(tmp_path):
+    metrics = {
+        "ae": {"w1": 0.01, "w1_by_samples": 0.05},
+        "sae": {"w1": 0.01, "w1_by_samples": 0.03},
+    }
+    ours = uci_sheet(tmp_path, metrics).table().rows[0]
+    assert [cell.text for cell in ours[2:]] == ["-0.050 ± 0.000 [h]", "> -0.050 [h]"]
 
 
 @pytest.mark.parametrize(

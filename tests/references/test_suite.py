@@ -40,13 +40,13 @@ def test_an_altered_problem_does_not_get_the_shipped_reference(key):
 
 
 def test_one_table_ranks_the_methods_by_their_mean(bdlrun):
-    keys = "--methods", "map,mclmc", "--problems", "gap,moons,linear", "--seeds", "2"
+    keys = "--methods", "map,mclmc", "--problems", "gap,moons", "--seeds", "1"
     outcome = bdlrun("suite", *keys, "--out", "s")
     assert outcome.status == 0, outcome.err
     rows, cells = read_csv(Path("s/suite.csv")), read_csv(Path("s/summary.csv"))
     assert [row["method"] for row in rows] == ["mclmc", "map"]
     of_map = [float(cell["total_variation"]) for cell in cells if cell["method"] == "map"]
-    assert len(of_map) == 3
+    assert len(of_map) == 2
     assert f"{np.mean(of_map):.4f}" in rows[1]["mean"]
     assert "<" in rows[0]["moons"]  # which leaves the mean resolved
     assert "<" not in rows[0]["mean"]

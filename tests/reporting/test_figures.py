@@ -26,7 +26,7 @@ def texts(figure):
 
 
 def line(axes, label):
-    return next(each for each in axes.lines if each.get_label() == label)
+    return next(drawn for drawn in axes.lines if drawn.get_label() == label)
 
 
 def cards(names, probs, labels=None):
