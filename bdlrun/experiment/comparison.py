@@ -10,13 +10,12 @@ from bdlrun.reporting.report.comparison_page import write_comparison
 from bdlrun.reporting.tables.showing import show_comparison
 from bdlrun.reporting.tables.summary import Summary, entries_of
 from bdlrun.reporting.tables.summary_table import (
-    SUITE_SCORE,
     mean_over_problems,
     suite_table,
     summary_records,
 )
 from bdlrun.reporting.tables.table import print_tables, write_tables
-from bdlrun.reporting.tables.verdict import verdict, verdict_by
+from bdlrun.reporting.tables.verdict import verdict
 from bdlrun.runs.result import Result
 from bdlrun.runs.search import list_runs_in
 
@@ -57,11 +56,11 @@ def conclude(
     list_runs_in(folder, results, failures)
     if is_suite:
         means = mean_over_problems(summary)
-        table, outcome = suite_table(summary, means), verdict_by(SUITE_SCORE, [means])
+        table, outcome = suite_table(summary, means), f"on {means.title}, {verdict([means])}"
         write_tables(folder, "suite", [table])
         print_tables(table)
     else:
-        table, outcome = None, verdict(comparisons, summary)
+        table, outcome = None, verdict(summary)
     sentence = f"At a budget of {budget:,} passes, {outcome}."
     placed = list(_placed_failures(failures, summary))
     write_comparison(comparisons, summary, sentence, placed, folder, table)

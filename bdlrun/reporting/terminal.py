@@ -1,11 +1,13 @@
-"""A run's results in the terminal."""
+"""A run's results in the terminal, and those of its tables that the report shows too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from bdlrun.core.wording import flaw_of, labelled
 from bdlrun.metrics.resolution import bounds
-from bdlrun.reporting.known_metrics import METRICS, Kind, Prominence, label, score_in
+from bdlrun.reporting.known_metrics import MAIN_SCORES, METRICS, Kind, Prominence, label, score_in
 from bdlrun.reporting.tables.settings import all_keys, data_title
 from bdlrun.reporting.tables.table import Cell, Note, Table, console, print_notes, print_tables
 from bdlrun.runs.result import Result
@@ -14,6 +16,12 @@ from bdlrun.runs.result import Result
 _MOST_NOTES = 4
 _MOST_ROWS = 6
 
+# The titles of those of a run's CSV files that are shown as tables.
+_DETAILS = {
+    "acceptance": "Acceptance after burn-in",
+    "chains": "Chains",
+    "chain_length": "By chain length",
+}
 _MAIN = [name for name, metric in METRICS.items() if metric.prominence >= Prominence.MAIN]
 
 
@@ -37,9 +45,9 @@ def _suits_four_decimals(value: float) -> bool:
     return 0.001 <= abs(value) < 10
 
 
-def print_records(title: str, records: Sequence[Mapping[str, Any]]) -> None:
-    """Prints a table with a row for each record, and a column for each key."""
-    header = all_keys(records)
+def table_of(title: str, records: Sequence[Mapping[str, Any]]) -> Table:
+    """Makes a table with a row for each record, and a column for each key that has any value."""
+    header = [key for key in all_keys(records) if any(row.get(key, "") != "" for row in records)]
     rows = [[Cell(number(record.get(key, ""))) for key in header] for record in records]
 
     def side(column: int) -> str:
@@ -47,7 +55,11 @@ def print_records(title: str, records: Sequence[Mapping[str, Any]]) -> None:
         starts = "".join(row[column].text.removeprefix("< ")[:2] for row in rows)
         return "r" if column > 0 and any(map(str.isdigit, starts)) else "l"
 
-    print_tables(Table(title, header, rows, "".join(map(side, range(len(header))))))
+    return Table(title, header, rows, "".join(map(side, range(len(header)))))
+
+
+def print_records(title: str, records: Sequence[Mapping[str, Any]]) -> None:
+    print_tables(table_of(title, records))
 
 
 def _print_remarks(notes: Sequence[str] = (), warnings: Sequence[str] = ()) -> None:
@@ -60,34 +72,35 @@ def print_scores(
     reference: str | None = None,
     notes: Sequence[str] = (),
     warnings: Sequence[str] = (),
+    names: Sequence[str] = (),
 ) -> None:
-    """Prints each score beside its error, the reference's own value and its noise floor."""
-    names = [name for name in metrics if not name.startswith(("reference_", "floor_"))]
-    scores = [name for name in METRICS if name in names and METRICS[name].is_score]
-    scores += [name for name in names if name not in METRICS and score_in(name)]
-    _print_scores(title, metrics, reference, scores)
+    """Prints scores beside their errors, the reference's own values and its noise floors.
+
+    Without `names`, it prints all the scores among the metrics.
+    """
+    if not names:
+        names = [name for name in {**METRICS, **metrics} if name in metrics and score_in(name)]
+    records = [
+        {
+            "metric": label(name),
+            "value": shown(metrics, name),
+            "±": _error_text(metrics, name),
+            reference or "reference": metrics.get(f"reference_{name}", ""),
+            "its noise floor": metrics.get(f"reference_floor_{name}", ""),
+        }
+        for name in names
+        if not name.startswith(("reference_", "floor_"))
+    ]
+    print_records(labelled(title, flaw_of(metrics)), records)
     _print_remarks(notes, warnings)
 
 
-def _print_scores(
-    title: str, metrics: Mapping[str, float], reference: str | None, names: Sequence[str]
-) -> None:
-    def error(name: str) -> str:
-        if f"{name}_mcse" not in metrics or name in bounds(metrics):
-            return ""
-        value = metrics[f"{name}_mcse"]
-        return f"{value:.4f}" if _suits_four_decimals(metrics[name]) else number(value)
-
-    columns: dict[str, list[Any]] = {
-        "metric": [label(name) for name in names],
-        "value": [shown(metrics, name) for name in names],
-        "±": [error(name) for name in names],
-        reference or "reference": [metrics.get(f"reference_{name}", "") for name in names],
-        "its noise floor": [metrics.get(f"reference_floor_{name}", "") for name in names],
-    }
-    filled = {key: cells for key, cells in columns.items() if any(cell != "" for cell in cells)}
-    records = [dict(zip(filled, row, strict=True)) for row in zip(*filled.values(), strict=True)]
-    print_records(labelled(title, flaw_of(metrics)), records)
+def _error_text(metrics: Mapping[str, float], name: str) -> str:
+    """Rounds a score's Monte Carlo error like the score itself. A bound is shown without one."""
+    error = metrics.get(f"{name}_mcse")
+    if error is None or name in bounds(metrics):
+        return ""
+    return f"{error:.4f}" if _suits_four_decimals(metrics[name]) else number(error)
 
 
 def split_warnings(result: Result) -> tuple[list[str], list[str]]:
@@ -105,10 +118,10 @@ def print_result(result: Result) -> None:
     urgent, warnings = split_warnings(result)
     _print_remarks(warnings=urgent)
     _print_remarks(_first_notes(result), warnings)
-    for title, rows in _details(result).items():
-        if rows:
-            cut = f", {_MOST_ROWS} of {len(rows)}" if len(rows) > _MOST_ROWS else ""
-            print_records(labelled(title + cut, flaw_of(metrics)), rows[:_MOST_ROWS])
+    for table in detail_tables(result, ("acceptance", "chain_length")):
+        cut = f", {_MOST_ROWS} of {len(table.rows)}" if len(table.rows) > _MOST_ROWS else ""
+        title = labelled(table.title + cut, flaw_of(metrics))
+        print_tables(replace(table, title=title, rows=table.rows[:_MOST_ROWS]))
     main = [name for name in _MAIN if name in metrics]
     for title, kind in (("Diagnostics", Kind.DIAGNOSTIC), ("Cost", Kind.COST)):
         if names := [name for name in main if METRICS[name].kind == kind]:
@@ -118,10 +131,7 @@ def print_result(result: Result) -> None:
     title = f"{identity['method.kind']} on {data_title(record)}, {identity['model.kind']}"
     title += f" with {record['parameters']:,} parameters"
     title += f", against {reference}" if reference else ""
-    if scores := [name for name in main if METRICS[name].is_score]:
-        _print_scores(title, metrics, reference, scores)
-    else:
-        print_scores(title, metrics, reference)
+    print_scores(title, metrics, reference, names=[name for name in main if name in MAIN_SCORES])
     print(f"Run folder: {result.folder}")
 
 
@@ -136,35 +146,41 @@ def _first_notes(result: Result) -> list[str]:
     return texts
 
 
-def _details(result: Result) -> dict[str, list[dict[str, Any]]]:
-    """Gives the rows of the smaller tables that a run may have, by title."""
-
-    def main_scores(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-        names = [n for n in _MAIN if METRICS[n].is_score and values.get(prefix + n, "") != ""]
-        metrics = result.metrics | {prefix + name: float(values[prefix + name]) for name in names}
-        return {label(name): shown(metrics, prefix + name) for name in names}
-
-    parts = (*result.shifts, *result.record.get("target_names", ()), "first_half", "second_half")
-    return {
-        "Acceptance after burn-in": [
-            {
-                "layer": f"{row['layer']} {row['name']}",
-                "blocks": int(row["blocks"]),
-                "proposal variance": f"{float(row['proposal_variance']):.3g}",
-                "acceptance rate": float(row["acceptance_rate"]),
-            }
-            for row in result.table("acceptance")
-        ],
-        "By chain length": [
-            {"last": int(row["chain_length"])} | main_scores(row)
-            for row in result.table("chain_length")
-        ],
-        "By target or set of rows": [
-            {"name": name} | scores
-            for name in parts
-            if (scores := main_scores(result.metrics, f"{name}_"))
-        ],
+def detail_tables(result: Result, files: Iterable[str] = _DETAILS) -> list[Table]:
+    """Makes tables of the run's CSV `files`, and one of its targets and further sets of rows."""
+    records_of = {
+        _DETAILS[file]: [_detail_record(row, result.metrics) for row in result.table(file)]
+        for file in files
     }
+    by_part = records_of["By target or set of rows"] = []
+    for part in (
+        *result.shifts,
+        *result.record.get("target_names", ()),
+        "first_half",
+        "second_half",
+    ):
+        if names := [name for name in MAIN_SCORES if f"{part}_{name}" in result.metrics]:
+            scores = {label(name): shown(result.metrics, f"{part}_{name}") for name in names}
+            by_part.append({"name": part} | scores)
+    return [table_of(title, records) for title, records in records_of.items() if records]
+
+
+def _detail_record(row: Mapping[str, str], metrics: Mapping[str, float]) -> dict[str, Any]:
+    """Rounds a row of a CSV file. Only its main scores are kept, since all would not fit."""
+    record = {}
+    for column, text in row.items():
+        if column in MAIN_SCORES and text:
+            record[label(column)] = shown({**metrics, column: float(text)}, column)
+        elif column != "note" and not score_in(column):
+            record[label(column)] = text if column == "name" else _as_number(text)
+    return record
+
+
+def _as_number(text: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def make_table(title: str, rows: Sequence[Mapping[str, Any]]) -> str:

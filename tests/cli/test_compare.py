@@ -95,12 +95,13 @@ def test_each_dataset_is_ranked_by_its_own_distance(bdlrun):
     np.savez("values", x=inputs, y=inputs @ [1.0, -2.0])
     np.savez("classes", x=inputs, y=inputs[:, 0] > 0)
     keys = ["dataset=arrays", "dataset.path=values.npz,classes.npz", *SMALL[1:], "--seeds", "1"]
-    verdict = bdlrun(
+    printed = bdlrun(
         "compare", *keys, "--methods", "map,mclmc", "--budget", "30", "method.arrival=none"
     ).out
-    assert "by total variation, " in verdict
-    assert "by w1, " in verdict
-    assert verdict.count("it takes more than one seed to show a lead on ") == 2
+    assert "Ranked by total variation" in printed
+    assert "Ranked by w1" in printed
+    for name in ("values", "classes"):
+        assert f"on {name}.npz, it takes more than one seed to show a lead" in printed
 
 
 @pytest.mark.parametrize(

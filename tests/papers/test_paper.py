@@ -114,7 +114,8 @@ def test_gibbs_cells_are_read_from_their_runs(bdlrun, real_data):
     assert [float(cell["ours"]) for cell in cells] == expected
     assert bdlrun("paper", "gibbs_uncertainty", "--rows", "mnist", *real).err == ""  # the same run
     assert "not the paper" in Path("out/gibbs_uncertainty-mnist-unsure.svg").read_text()
-    outcome = bdlrun("paper", "gibbs_acceptance", "--rows", "600_keep_rejected", *real)
+    unscored = ("method.thin=10", "evaluation.chain_lengths=[]")
+    outcome = bdlrun("paper", "gibbs_acceptance", "--rows", "600_keep_rejected", *real, *unscored)
     assert "[x] not a valid sampler" in outcome.out
     assert "likelihood unscaled" in outcome.out
     assert "No reference" not in outcome.out

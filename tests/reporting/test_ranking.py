@@ -14,7 +14,12 @@ from bdlrun.reporting.tables.comparison import compare
 from bdlrun.reporting.tables.comparison_table import comparison_table
 from bdlrun.reporting.tables.plot import distance_against_cost
 from bdlrun.reporting.tables.summary import method_names, summarise
-from bdlrun.reporting.tables.summary_table import summary_records, summary_tables
+from bdlrun.reporting.tables.summary_table import (
+    mean_over_problems,
+    suite_table,
+    summary_records,
+    summary_tables,
+)
 from bdlrun.reporting.tables.table import as_latex, as_markdown
 from bdlrun.reporting.tables.verdict import verdict
 from bdlrun.runs.files import read_csv, write_csv
@@ -45,8 +50,7 @@ def fold(number):
 
 
 def said(runs, **options):
-    tables = compare(runs, at_one_budget=True, **options)
-    return verdict(tables, summarise(tables))
+    return verdict(summarise(compare(runs, at_one_budget=True, **options)))
 
 
 def summary_of(runs, *columns):
@@ -94,7 +98,9 @@ def test_folds_are_compared_in_pairs_and_only_if_all_methods_have_them(seeds):
         runs += seeds("sae", [level], fold(number))
         runs += seeds("ae", [level + 0.1 + number / 100], fold(number))
     assert summary_of(runs, "method", "folds", "best") == [("sae", 4, "w1"), ("ae", 4, "")]
-    assert "sae leads on digits" in said(runs)
+    assert said(runs).startswith(
+        "sae has the least w1 to the reference (5.0000 ± 1.6833), ahead of ae"
+    )
     assert summary_of(runs[:-1], "best", "tied") == [("", "")] * 2
     assert "different folds" in said(runs[:-1])
 
@@ -151,6 +157,10 @@ def test_one_fold_that_did_not_arrive_unranks_a_method_on_that_dataset_alone(see
         runs += seeds("sae", [2], own) + seeds("ae", [3], own)
     winners = [row[0] for row in summary_of(runs, "method", "best") if row[1]]
     assert winners == ["vi", "sae"]
+    assert [clause.partition(" has ")[0] for clause in said(runs).split("; ")[:2]] == [
+        "on digits, dataset=digits, vi",
+        "on digits, dataset=mnist, sae",
+    ]
 
 
 def test_a_method_is_not_ranked_on_the_seeds_that_survived(seeds, tmp_path):
@@ -283,14 +293,31 @@ def test_a_note_reaches_print_by_what_it_is_and_not_by_its_wording(tmp_path):
     assert f"% {text}" in as_latex(comparison_table(table))
 
 
-def test_the_suite_reports_a_failure_with_its_problem(seeds, tmp_path):
-    def on(problem, method, distance):
-        settings = {"dataset.kind": "suite", "dataset.name": problem, "data": problem}
-        runs = seeds(method, [1], settings, total_variation=distance)
-        for run in runs:
-            write_npz(run.folder / "predictions.npz", {})
-        return [replace(run, record=run.record | {"dataset": problem}) for run in runs]
+@pytest.fixture
+def on(seeds):
+    """One run on a problem of the suite."""
 
+    def made(problem, method, distance, **metrics):
+        settings = {"dataset.kind": "suite", "dataset.name": problem, "data": problem}
+        (run,) = seeds(method, [1], settings, total_variation=distance, **metrics)
+        write_npz(run.folder / "predictions.npz", {})
+        return [replace(run, record=run.record | {"dataset": problem})]
+
+    return made
+
+
+def test_the_suites_mean_is_tested_by_ratios_and_resolved_by_the_mean_error(on):
+    runs = []
+    for problem, distance in {"easy": 0.002, "middling": 0.03, "hard": 0.3}.items():
+        for method, factor in (("sae", 1), ("ae", 2 + distance)):
+            runs += on(problem, method, factor * distance, reference_error_total_variation=0.0015)
+    summary = summarise(compare(runs))
+    table = suite_table(summary, mean_over_problems(summary))
+    cells = dict(zip(table.header, map(str, table.rows[0]), strict=True))
+    assert (cells["method"], cells["mean"][:7], cells["easy"]) == ("sae", "*0.1107", "< 0.004")
+
+
+def test_the_suite_reports_a_failure_with_its_problem(on, tmp_path):
     runs = on("gap", "sae", 0.2) + on("moons", "sae", 0.4) + on("moons", "vi", 0.1)
     conclude(runs, {"vi": "It diverged.", "smc": "Too short."}, 100, tmp_path, is_suite=True)
     page = (tmp_path / "report.html").read_text()

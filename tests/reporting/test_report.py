@@ -184,7 +184,7 @@ def test_every_metric_is_in_one_table(value_run):
     others = {"w1": 1.0, "floor_w1": 2.0, "clean_w1": 3.0, "val_rmse": 4.0, "my_own": 5.0}
     result = replace(value_run[0], metrics=value_run[0].metrics | others)
     tables = report_tables.metric_tables(result)
-    where = {row.title: key for key, table in tables.items() for row in table.rows}
+    where = {row[0].text: key for key, table in tables.items() for row in table.rows}
     assert len(where) == sum(len(table.rows) for table in tables.values()) == len(result.metrics)
     assert where["W1"] == where["W1, clean"] == "distances"
     assert where["RMSE, validation"] == "scores"

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from bdlrun.runs.result import Result
 from bdlrun.settings import data_folder
 
@@ -19,26 +17,18 @@ WALK_PRIOR_VARIANCE = 0.2
 _WALKS_SIMULATED = 10_000
 # More lines than this could not be told apart.
 _WALKS_SHOWN = 4
-# The images fill four rows of two.
-_IMAGES_SHOWN = 8
 
 
 def sure_and_unsure(_: str, run: Result | None) -> dict[str, "Figure"]:
     """Shows the test images with the highest and the lowest top probability."""
     from bdlrun.data import load_dataset
-    from bdlrun.reporting.figures.images import image_cards
+    from bdlrun.reporting.report.prediction_panels import image_panels
 
     if run is None:
         return {}
-    config, probs = run.config, run.predictions()["probs"]
-    dataset = load_dataset(config.dataset, data_folder(config.data_dir))
-    order, figures = np.argsort(-probs.max(1), kind="stable"), {}
-    for name, rows in (("sure", order[:_IMAGES_SHOWN]), ("unsure", order[::-1][:_IMAGES_SHOWN])):
-        shown = dataset.test.take(rows)
-        figures[name] = image_cards(
-            shown.inputs[:], probs[rows], shown.targets, dataset.class_names
-        )
-    return figures
+    dataset = load_dataset(run.config.dataset, data_folder(run.config.data_dir))
+    panels = zip(("sure", "unsure"), image_panels(run.predictions(), dataset), strict=False)
+    return {name: panel.figure for name, panel in panels if panel.figure}
 
 
 def walk(step_std: str, _: Result | None) -> dict[str, "Figure"]:

@@ -10,7 +10,7 @@ from bdlrun.data.dataset import Dataset
 from bdlrun.reporting.report import tables as report_tables
 from bdlrun.reporting.report.band_input import band_input
 from bdlrun.reporting.tables.settings import data_title
-from bdlrun.reporting.terminal import split_warnings
+from bdlrun.reporting.terminal import detail_tables, split_warnings
 from bdlrun.runs.result import Result
 from bdlrun.settings import ReportSettings
 from bdlrun.settings.conf_folder import method_class
@@ -86,7 +86,7 @@ def _page(result: Result, **parts: Any) -> str:
         title=f"{title} on {data_title(result.record)}",
         headline=report_tables.headline(result),
         tables=report_tables.metric_tables(result),
-        details=report_tables.detail_tables(result),
+        details=detail_tables(result),
         settings=report_tables.setting_groups(result),
         **parts,
     )

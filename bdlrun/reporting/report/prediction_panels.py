@@ -86,7 +86,7 @@ def _of_one_target(
         if has_targets:
             yield _reliability(predictions, settings.ece_bins)
         if dataset.preprocessor.are_images:
-            yield from _images(predictions, dataset)
+            yield from image_panels(predictions, dataset)
         return
     if has_bands(dataset):
         yield _bands(result, dataset, band_input(along, dataset), posterior)
@@ -111,7 +111,8 @@ def _reliability(predictions: dict[str, np.ndarray], bins: int) -> Panel:
     )
 
 
-def _images(predictions: dict[str, np.ndarray], dataset: Dataset) -> Iterator[Panel]:
+def image_panels(predictions: dict[str, np.ndarray], dataset: Dataset) -> Iterator[Panel]:
+    """Draws the test images with the highest top probability, and then those with the lowest."""
     probs, targets = predictions["probs"], predictions.get("targets")
     order = np.argsort(-probs.max(1), kind="stable")
     count = min(_IMAGES_SHOWN, math.ceil(len(probs) / 2))  # no image is shown at both ends

@@ -1,8 +1,6 @@
-"""The tables of a run's report, with every cell already text."""
+"""The tables of a run's report: its metrics with their meanings, and its settings."""
 
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from bdlrun.checks import flatten
@@ -19,51 +17,25 @@ from bdlrun.reporting.known_metrics import (
     score_in,
     title_of,
 )
-from bdlrun.reporting.terminal import number, shown
+from bdlrun.reporting.tables.table import Table
+from bdlrun.reporting.terminal import number, shown, table_of
 from bdlrun.runs.identity import settings_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings import EvaluationSettings
 
 # A metric with one of these prefixes stands beside the run's own, in the column named here.
 _BESIDE = {"reference_": "reference", "reference_floor_": "noise floor"}
-# The run's CSV files that the report shows, with their titles.
-_DETAILS = {
-    "acceptance": "Acceptance by layer",
-    "chains": "Chains",
-    "chain_length": "Scores by chain length",
-}
-# Those files have a column for every score, which would not fit on the page.
-_DETAIL_COLUMNS_LEFT_OUT = {"note", *SCORES} - set(HEADLINE_SCORES)
-
-
-@dataclass(frozen=True)
-class MetricRow:
-    title: str
-    meaning: str
-    value: str
-    # The reference's own value and its noise floor, by column.
-    beside: dict[str, str]
-
-
-@dataclass(frozen=True)
-class MetricTable:
-    title: str
-    rows: list[MetricRow]
-
-    @property
-    def columns(self) -> list[str]:
-        return [name for name in _BESIDE.values() if any(name in row.beside for row in self.rows)]
 
 
 def percent(fraction: float) -> str:
     return f"{100 * fraction:g}%"
 
 
-def headline(result: Result) -> list[MetricRow]:
-    return _rows(result, (name for name in HEADLINE_SCORES if name in result.metrics))
+def headline(result: Result) -> list[dict[str, str]]:
+    return _records(result, (name for name in HEADLINE_SCORES if name in result.metrics))
 
 
-def metric_tables(result: Result) -> dict[str, MetricTable]:
+def metric_tables(result: Result) -> dict[str, Table]:
     """Puts every metric of the run into one of `distances`, `scores` and `diagnostics`."""
     metrics = result.metrics
     # These show in another form: in a column beside a score, as a "<", or as the page's label.
@@ -77,15 +49,15 @@ def metric_tables(result: Result) -> dict[str, MetricTable]:
         "diagnostics": "Diagnostics and cost",
     }
     parts = [*result.record.get("target_names", ()), *result.shifts]
-    table_of = {name: _table_of(name, parts) for name in ordered if name not in hidden}
+    key_of = {name: _key_of_table(name, parts) for name in ordered if name not in hidden}
     return {
-        key: MetricTable(title, _rows(result, (name for name in table_of if table_of[name] == key)))
+        key: table_of(title, _records(result, (name for name in key_of if key_of[name] == key)))
         for key, title in titles.items()
-        if key in table_of.values()
+        if key in key_of.values()
     }
 
 
-def _table_of(name: str, parts: list[str]) -> str:
+def _key_of_table(name: str, parts: list[str]) -> str:
     """`parts` names the run's targets and shifted sets, which have scores of their own."""
     score = score_in(name.removesuffix("_mcse"))
     if score and METRICS[score].kind == Kind.REFERENCE:
@@ -95,17 +67,18 @@ def _table_of(name: str, parts: list[str]) -> str:
     return "scores" if is_score else "diagnostics"
 
 
-def _rows(result: Result, names: Iterable[str]) -> list[MetricRow]:
+def _records(result: Result, names: Iterable[str]) -> list[dict[str, str]]:
     metrics, settings = result.metrics, result.config.evaluation
-    rows = []
+    records = []
     for name in names:
+        title, meaning = _title_and_meaning(name, settings)
         beside = {
-            column: number(metrics[prefix + name])
-            for prefix, column in _BESIDE.items()
-            if prefix + name in metrics
+            column: number(metrics.get(prefix + name, "")) for prefix, column in _BESIDE.items()
         }
-        rows.append(MetricRow(*_title_and_meaning(name, settings), shown(metrics, name), beside))
-    return rows
+        records.append(
+            {"metric": title, "this run": shown(metrics, name), **beside, "meaning": meaning}
+        )
+    return records
 
 
 def _title_and_meaning(name: str, settings: EvaluationSettings) -> tuple[str, str]:
@@ -136,29 +109,6 @@ def _title_and_meaning(name: str, settings: EvaluationSettings) -> tuple[str, st
         group = label(name.removesuffix(f"_{distance}"))
         return f"{title_of(distance)}, {group}", f"The same distance for {group} alone."
     return title_of(name), ""
-
-
-def detail_tables(result: Result) -> dict[str, list[dict[str, str]]]:
-    """Gives the numbers behind the method's figures, by title."""
-    return {
-        title: [
-            {
-                inline_title(column): text if column == "name" else _rounded(text)
-                for column, text in row.items()
-                if column not in _DETAIL_COLUMNS_LEFT_OUT
-            }
-            for row in rows
-        ]
-        for name, title in _DETAILS.items()
-        if (rows := result.table(name))
-    }
-
-
-def _rounded(text: str) -> str:
-    for kind in (int, float):
-        with suppress(ValueError):
-            return number(kind(text))
-    return text
 
 
 def setting_groups(result: Result) -> dict[str, dict[str, str]]:

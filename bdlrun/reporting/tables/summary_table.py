@@ -16,7 +16,7 @@ from bdlrun.reporting.tables.table import Cell, Note, Table
 from bdlrun.settings.dataset import OWN_KINDS
 
 # It has no unit, so it can be averaged over problems of classification and regression.
-SUITE_SCORE = "total_variation"
+_SUITE_SCORE = "total_variation"
 
 _MEANS = "Mean ± standard error over folds, whose seeds are averaged first, or else over seeds."
 _SUITE_CELLS = (
@@ -113,15 +113,17 @@ def mean_over_problems(summary: Summary) -> Ranking:
     ]
     add_scores(means)
     for method in means:
-        score = method.scores[SUITE_SCORE]
+        score = method.scores[_SUITE_SCORE]
         # The mean is resolved by the mean error, though one problem's distance may not be.
         error = 0.0 if score.bound is None else score.bound - score.mean
-        bound = bounds({SUITE_SCORE: score.mean, "reference_error": error}).get(SUITE_SCORE)
+        bound = bounds({_SUITE_SCORE: score.mean, "reference_error": error}).get(_SUITE_SCORE)
         # The test takes logarithms, or the hardest problems would drown out the others.
         logarithms = {unit: math.log(value) for unit, value in score.by_unit.items()}
-        method.scores[SUITE_SCORE] = score._replace(by_unit=logarithms, bound=bound, shared_error=0)
-    means.sort(key=lambda method: method.scores[SUITE_SCORE].mean)
-    return Ranking(f"the mean of {counted(len(summary), 'problem')}", means, [SUITE_SCORE])
+        method.scores[_SUITE_SCORE] = score._replace(
+            by_unit=logarithms, bound=bound, shared_error=0
+        )
+    means.sort(key=lambda method: method.scores[_SUITE_SCORE].mean)
+    return Ranking(f"the mean of {counted(len(summary), 'problem')}", means, [_SUITE_SCORE])
 
 
 def suite_table(summary: Summary, means: Ranking) -> Table:
@@ -131,16 +133,16 @@ def suite_table(summary: Summary, means: Ranking) -> Table:
         return f"({text})" if entry.flaw else text
 
     def brief(entry: Contender) -> Cell:
-        score = entry.scores[SUITE_SCORE]
+        score = entry.scores[_SUITE_SCORE]
         text = f"{score.mean:.3f}" if score.bound is None else f"< {score.bound:.3f}"
         return Cell(bracketed(entry, text))
 
     columns = [{entry.name: brief(entry) for entry in problem.contenders} for problem in summary]
     rows = []
     for method in means.contenders:
-        mean = bracketed(method, score_text(SUITE_SCORE, method.scores[SUITE_SCORE]))
+        mean = bracketed(method, score_text(_SUITE_SCORE, method.scores[_SUITE_SCORE]))
         cells = [column.get(method.name, Cell("failed")) for column in columns]
-        rows.append([Cell(method.name), means.cell(method, SUITE_SCORE, mean), *cells])
+        rows.append([Cell(method.name), means.cell(method, _SUITE_SCORE, mean), *cells])
     header = ["method", "mean", *(problem.title for problem in summary)]
     notes = [
         Note(f"{_SUITE_CELLS} The cells' errors are in summary.csv.", in_print=_SUITE_CELLS),
