@@ -1,4 +1,4 @@
-"""Fitting a table's column of text to a Hugging Face model."""
+"""Pairs a table's column of text with a Hugging Face model, by way of its tokenizer."""
 
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from bdlrun.settings import ProblemSettings, TransformersSettings
 
 
 def is_about_text(config: ProblemSettings) -> bool:
+    """Whether the inputs are texts. Refuses a model and data that disagree about that."""
     has_text = getattr(config.dataset, "text", None) is not None
     is_transformer = isinstance(config.model, TransformersSettings)
     if has_text and not is_transformer:
@@ -27,7 +28,8 @@ def is_about_text(config: ProblemSettings) -> bool:
 
 def pair_with_text(config: ProblemSettings, load: Load) -> ModelAndData:
     assert isinstance(config.model, TransformersSettings)
-    texts, tokenizer = load(settings := as_built_in(config.dataset)), Tokenizer(config.model)
+    settings = as_built_in(config.dataset)
+    texts, tokenizer = load(settings), Tokenizer(config.model)
 
     def tokenized(split: Split) -> Split:
         return replace(split, inputs=tokenizer(split.inputs[:]))
@@ -35,6 +37,7 @@ def pair_with_text(config: ProblemSettings, load: Load) -> ModelAndData:
     dataset = texts.with_splits(tokenized).with_preprocessor(
         input_parts=tokenizer.parts, tokenizer_digest=tokenizer.digest, tokenizer=lambda: tokenizer
     )
+    # The inputs have a shape only now that they are tokens.
     fitted = dataset.preprocessor.fit(dataset.train.inputs, None, standardize=False)
     dataset = replace(dataset, preprocessor=fitted)
     paired = pair(replace(config, dataset=settings), lambda _: dataset, None)
@@ -42,10 +45,9 @@ def pair_with_text(config: ProblemSettings, load: Load) -> ModelAndData:
     if cut := int(tokenizer.fill_their_length(dataset.train.inputs[:]).sum()):
         text = f"{cut:,} of the training texts reach {tokenizer.length} tokens, and are cut there."
         notes.append(Remark("cut_texts", text))
-    layers = {name.rpartition(".")[0] for name in inferred(paired.model.module)}
-    if frozen := [
-        name for name in getattr(paired.model.module, "new_layers", ()) if name not in layers
-    ]:
+    module = paired.model.module
+    sampled = {name.rpartition(".")[0] for name in inferred(module)}
+    if frozen := [layer for layer in getattr(module, "new_layers", ()) if layer not in sampled]:
         text = (
             f"These layers come without weights, and keep random ones: {listed(frozen)}. "
             "model.infer can name them."

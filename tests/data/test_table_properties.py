@@ -1,17 +1,17 @@
-"""Whatever a file holds, reading ends in finite rows or in a message."""
-
-from contextlib import suppress
+"""A sound file is read, and any other ends in a message or in rows with the file's own values."""
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bdlrun.errors import UsageError
-from tests.data.tables import HEADER, ROWS, as_csv, load, save, save_workbook
+from tests.data.tables import HEADER, ROWS, as_csv, load, save, save_workbook, whole
 
-repeatable = settings(derandomize=True, deadline=None, database=None, max_examples=120)
+repeatable = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 CLEAN = [HEADER, *ROWS]
+# Two rows to train on, and one to test on.
+SMALLEST = [[1, 0.5], [2, 1.5], [4, 2.5]]
 cells = st.one_of(
     st.text("0123456789.,-+ e%$()'\";\t\n", max_size=7),
     st.text(st.characters(exclude_categories=["Cs", "Cc", "Cn"]), max_size=5),
@@ -23,6 +23,8 @@ edits = st.lists(st.tuples(st.integers(0, 24), st.integers(0, 5), cells), max_si
 splices = st.lists(
     st.tuples(st.floats(0, 1), st.integers(0, 40), st.binary(max_size=6)), max_size=3
 )
+# Changes to the column `id`, but for its name and its last cell, where `Total` is refused.
+unused_edits = st.lists(st.tuples(st.integers(1, 23), st.just(0), cells), min_size=1, max_size=4)
 options = st.sampled_from(
     [
         {},
@@ -39,15 +41,43 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("tables")
 
 
-def check_outcome(path, **keys):
-    with suppress(UsageError):
+@pytest.fixture(scope="module")
+def clean_rows(folder):
+    return whole(load(save(folder / "clean.csv", CLEAN)))
+
+
+@pytest.fixture(scope="module")
+def workbook(folder):
+    return save_workbook(folder / "clean.xlsx", data=CLEAN).read_bytes()
+
+
+def read(path, may_be_refused, **keys):
+    """Returns the dataset, whose values must be finite, or None for a refusal that is allowed."""
+    try:
         dataset = load(path, **keys)
-        for split in (dataset.train, dataset.test):
-            assert split.inputs.shape == (len(split.targets), len(dataset.feature_names))
-            assert len(split) > 0
-            assert np.isfinite(split.inputs).all()
-            assert np.isfinite(split.targets).all()
-        assert np.isfinite(dataset.preprocessor.scale_inputs(dataset.train.inputs)).all()
+    except UsageError:
+        if may_be_refused:
+            return None
+        raise
+    for split in (dataset.train, dataset.test):
+        assert split.inputs.shape == (len(split.targets), len(dataset.feature_names))
+        assert len(split) > 0
+        assert np.isfinite(split.inputs).all()
+        assert np.isfinite(split.targets).all()
+    assert np.isfinite(dataset.preprocessor.scale_inputs(dataset.train.inputs)).all()
+    return dataset
+
+
+def check_edited_file(path, changes, keys):
+    """Each row that was not edited is still there, with its own price."""
+    dataset = read(path, may_be_refused=bool(changes) or "decimal" in keys, **keys)
+    edited_rows = {row for row, _, _ in changes}
+    if dataset is None or 0 in edited_rows or dataset.class_names:
+        return
+    splits = dataset.splits.values()
+    prices = {row: y for s in splits for row, y in zip(s.places, s.targets, strict=True)}
+    untouched = [row[-1] for number, row in enumerate(CLEAN) if number not in {0, *edited_rows}]
+    assert [price for _, price in sorted(prices.items()) if price in untouched] == untouched
 
 
 def edited(changes):
@@ -66,30 +96,40 @@ def spliced(content, changes):
 
 @repeatable
 @given(edits, st.sampled_from(",;\t"), options)
+@example([], ";", {})
 def test_any_cells_in_text(folder, changes, separator, keys):
-    check_outcome(save(folder / "t.csv", as_csv(edited(changes), separator)), **keys)
+    check_edited_file(save(folder / "t.csv", as_csv(edited(changes), separator)), changes, keys)
 
 
-@settings(repeatable, max_examples=30)
+@settings(repeatable, max_examples=12)
 @given(edits, options)
+@example([], {})
 def test_any_cells_in_a_workbook(folder, changes, keys):
-    check_outcome(save_workbook(folder / "t.xlsx", data=edited(changes)), **keys)
+    check_edited_file(save_workbook(folder / "t.xlsx", data=edited(changes)), changes, keys)
+
+
+@settings(repeatable, max_examples=20)
+@given(unused_edits, st.sampled_from(",;\t"))
+def test_no_cell_of_an_ignored_column_changes_the_rows(folder, clean_rows, changes, separator):
+    path = save(folder / "t.csv", as_csv(edited(changes), separator))
+    assert whole(load(path, ignore="id", split="random")) == clean_rows
 
 
 @repeatable
 @given(st.lists(st.lists(cells, min_size=2, max_size=2), max_size=8), st.sampled_from(["x", "y"]))
+@example(SMALLEST, "y")
 def test_any_small_table(folder, rows, target):
-    check_outcome(save(folder / "t.csv", [["x", "y"], *rows]), target=target)
+    read(save(folder / "t.csv", [["x", "y"], *rows]), rows != SMALLEST, target=target)
 
 
 @repeatable
 @given(splices, st.sampled_from(["utf-8", "utf-16", "cp1252", "xlsx"]))
-def test_damaged_files(folder, changes, form):
-    if form == "xlsx":
-        content = save_workbook(folder / "t.xlsx", data=CLEAN).read_bytes()
-    else:
-        content = as_csv(CLEAN).encode(form)
-    check_outcome(save(folder / "damaged", spliced(content, changes)))
+@example([], "utf-16")
+@example([], "xlsx")
+def test_damaged_files(folder, workbook, changes, form):
+    content = workbook if form == "xlsx" else as_csv(CLEAN).encode(form)
+    damaged = spliced(content, changes)
+    read(save(folder / "damaged", damaged), may_be_refused=damaged != content)
 
 
 @repeatable

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 QUICK = ["method=mclmc", "method.budget=60", "method.chains=2", "model=mlp", "model.hidden=[4]"]
-QUICK += ["reference=none", "report.enabled=false"]
+QUICK += ["prior.variance=1", "method.arrival=none", "reference=none", "report.enabled=false"]
 SCORES = {"accuracy", "nll", "ece", "brier", "entropy", "rmse", "crps", "coverage", "variance"}
 
 
@@ -76,6 +76,16 @@ def test_the_three_ways_agree(bdlrun, write, target):
     assert later == pytest.approx({name: own[name] for name in later}, rel=1e-4)
     assert {name: run.metrics[f"far_{name}"] for name in later} == pytest.approx(later, rel=1e-4)
     assert run.metrics["nll"] != pytest.approx(later["nll"])
+
+
+def test_a_tables_unseen_class_is_refused_with_its_row(bdlrun):
+    path, keys = table("train", 0, "odd")
+    frame = pd.read_csv(path)
+    frame.loc[4, "odd"] = 3
+    frame.to_csv("far.csv", index=False)
+    outcome = bdlrun(*keys, *QUICK, f"dataset.path={path}", "+shifts.far=far.csv")
+    assert outcome.status == 2
+    assert "'3' in row 6, a class that the training file lacks" in outcome.err
 
 
 def test_a_shift_is_in_the_identity_the_report_and_a_pool_but_not_in_the_reference(bdlrun):

@@ -22,7 +22,6 @@ from bdlrun.data.own.targets import one_per_row
 from bdlrun.data.reading import existing_file
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
-from bdlrun.preprocessing.columns import CategoryInput
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings.dataset import OWN_KINDS
 
@@ -54,7 +53,9 @@ def labelled_rows(
     elif existing_file(path).suffix.lower() == ".npz":
         rows = _from_arrays(path, preprocessor)
     elif preprocessor.encoding:
-        rows = _from_table(path, preprocessor, options or ReadOptions())
+        from bdlrun.data.new_rows import tables  # Other data does without pandas.
+
+        rows = tables.labelled_rows(path, preprocessor, options or ReadOptions())
     else:
         forms = "an .npz with x and y"
         if preprocessor.are_images:
@@ -98,32 +99,12 @@ def _from_arrays(path: Path, preprocessor: Preprocessor) -> Split:
         classes = tuple(map(str, range(len(classes))))
     columns = targets.reshape(len(inputs), -1).T.tolist()
     pairs = zip(columns, preprocessor.target_classes or [classes] * len(columns), strict=True)
-    return Split(inputs, _side_by_side([_class_indices(*pair, path) for pair in pairs]))
-
-
-def _from_table(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Split:
-    from bdlrun.data.new_rows import tables  # Other data does without pandas.
-
-    encoding = preprocessor.encoding
-    assert encoding is not None
-    inputs, columns = tables.labelled_rows(path, preprocessor, options)
-    targets = []
-    for kind, column, classes in zip(
-        encoding.targets, columns, encoding.target_classes, strict=True
-    ):
-        labels = column.tolist()
-        if isinstance(kind, CategoryInput):
-            labels, classes = list(map(kind.fold, labels)), tuple(map(kind.fold, classes))
-        targets.append(_class_indices(labels, classes, path) if classes else np.array(labels))
-    return Split(inputs, _side_by_side(targets))
+    indices = [_class_indices(labels, names, path) for labels, names in pairs]
+    return Split(inputs, np.stack(indices, 1).reshape(shape))
 
 
 def _joined(batches: Iterable[Batch]) -> np.ndarray:
     return np.concatenate([batch.inputs for batch in batches])
-
-
-def _side_by_side(columns: list[np.ndarray]) -> np.ndarray:
-    return np.stack(columns, 1) if len(columns) > 1 else columns[0]
 
 
 def _class_indices(labels: Sequence[Any], classes: Sequence[str], source: Path) -> np.ndarray:

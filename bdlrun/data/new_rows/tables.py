@@ -7,6 +7,8 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import pandas as pd
 
 from bdlrun.checks import one_of
 from bdlrun.core.wording import counted, listed
+from bdlrun.data.dataset import Split
 from bdlrun.data.new_rows.arrays import memory_batches
 from bdlrun.data.new_rows.batch import Batch, ReadOptions, batch_rows
 from bdlrun.data.own.table import checks, source
@@ -69,26 +72,25 @@ def batches(
     assert encoding is not None
     table = open_rows(given, [kind.name for kind in encoding.inputs], encoding.layouts, options)
     kept = kept_positions(table, options)
-    parse = Parser(
-        table, lambda: table.blocks(size), encoding.inputs, encoding.missing, options.decimal
-    )
+    # The parser goes through the table first. One that fits in a single block is read only once.
+    head = list(islice(table.blocks(size), 2))
+    blocks = partial(iter, head) if len(head) < 2 else partial(table.blocks, size)
+    parse = Parser(table, blocks, encoding.inputs, encoding.missing, options.decimal)
     for note in table.notes:
         log.info("%s", note)
     used = {*parse.positions.values(), *kept}
     if unused := [quoted(name) for i, name in enumerate(table.names) if name and i not in used]:
         log.info("Not used: %s.", listed(unused, 30))
     stand_ins = _StandIns(encoding)
-    for cells in table.blocks(size):
+    for cells in blocks():
         values = parse(cells)
         labels = row_labels(cells, kept) | {"note": stand_ins.row_notes(values)}
         yield Batch(encoding.transform(values), labels)
     stand_ins.warn()
 
 
-def labelled_rows(
-    path: Path, preprocessor: Preprocessor, options: ReadOptions
-) -> tuple[np.ndarray, list[pd.Series]]:
-    """Returns the raw inputs of the rows that have targets, and each target's parsed values."""
+def labelled_rows(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Split:
+    """Reads the rows that have targets, as those of dataset.test_path are read."""
     encoding = preprocessor.encoding
     assert encoding is not None
     checks.check_file_size(path)
@@ -99,13 +101,17 @@ def labelled_rows(
     values = source.labelled_values(file, encoding, options.decimal)
     if skipped := len(file.cells) - len(values):
         log.warning("Skipped %s of %s without a target.", counted(skipped, "row"), path.name)
-    targets = [values[kind.name] for kind in encoding.targets]
+    columns = [
+        source.class_codes(values[kind.name], kind, classes) if classes else values[kind.name]
+        for kind, classes in zip(encoding.targets, encoding.target_classes, strict=True)
+    ]
+    targets = np.stack(columns, 1) if len(columns) > 1 else np.array(columns[0])
     if preprocessor.tokenizer:
-        return preprocessor.tokenizer()(source.texts(file, encoding, values)), targets
+        return Split(preprocessor.tokenizer()(source.texts(file, encoding, values)), targets)
     if filled := [k.name for k in encoding.inputs if k.needs_stand_in(values[k.name]).any()]:
         message = "%s has missing or unseen values in %s, which were filled in."
         log.warning(message, path.name, listed(filled))
-    return encoding.transform(values), targets
+    return Split(encoding.transform(values), targets)
 
 
 def unnamed_batches(

@@ -44,8 +44,8 @@ def _read_several(path: Path, dataset: Dataset) -> np.ndarray:
             f"With several targets, {path} must be an .npz file like a run's predictions.npz, "
             f"whose `probs` or `samples` begins with the dimensions {list(shape)}."
         )
-    targets = (checked_predictions(one, dataset, shape[:1], path) for one in values.swapaxes(0, 1))
-    return np.stack(list(targets), 1)
+    targets = [checked_predictions(values[:, t], dataset, shape[:1], path) for t in range(shape[1])]
+    return np.stack(targets, 1)
 
 
 def _read(path: Path, dataset: Dataset, row_counts: Sequence[int]) -> np.ndarray:

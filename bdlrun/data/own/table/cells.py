@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from bdlrun.preprocessing.columns import as_text, label_key
 
@@ -42,6 +44,7 @@ def as_cell(value: Any) -> Cell:
     """Keeps a number, and turns any other value of a workbook or a data frame into text."""
     if isinstance(value, np.generic):
         value = value.item()
+    # A database's exact numbers come in Parquet as decimals.
     if isinstance(value, Decimal):
         value = int(value) if value.is_finite() and value == int(value) else float(value)
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -76,10 +79,7 @@ def blocks_of_frame(frame: pd.DataFrame, first_row: int, size: int) -> Iterator[
 
 
 def _frame(columns: Iterable[Any], row_numbers: np.ndarray) -> pd.DataFrame:
-    index = pd.Index(row_numbers)
-    # Without the dtype, pandas would look for a better one.
-    series = (pd.Series(cells, index, cells.dtype, copy=False) for cells in columns)
-    return pd.DataFrame(dict(enumerate(series)), index, copy=False)
+    return pd.DataFrame(dict(enumerate(columns)), row_numbers, copy=False)
 
 
 def _as_cells(column: pd.Series) -> Any:
@@ -87,7 +87,7 @@ def _as_cells(column: pd.Series) -> Any:
         numbers = column.to_numpy(float, na_value=np.nan)
         if column.dtype.kind == "f" or not (np.abs(numbers) >= _LARGEST_EXACT_INTEGER).any():
             return numbers
-    values = column.astype(object).to_numpy(object, na_value=None)
+    values = column.array.to_numpy(object, na_value=None)
     return _narrowed(np.fromiter(map(as_cell, values), object))
 
 
@@ -105,17 +105,22 @@ def columns_of(cells: pd.DataFrame) -> list[pd.Series]:
     return [column for _, column in cells.items()]
 
 
-def text_cells(column: pd.Series) -> pd.Series:
-    """Returns the cells that are text and not real numbers."""
+def arrow_texts(column: pd.Series) -> Any:
+    """Returns the cells as an Arrow array, in which a real number is null.
+
+    Arrow's own functions are called on it, since `Series.str` costs more than the work itself in a
+    table of many short columns.
+    """
     if column.dtype == TEXT:
-        return column
-    return column[is_text(column)].astype(TEXT)
+        return pa.array(column.array)
+    if column.dtype == float:
+        return pa.nulls(len(column), pa.string())
+    return pa.array([cell if isinstance(cell, str) else None for cell in column], pa.string())
 
 
-def is_text(column: pd.Series) -> np.ndarray:
-    if column.dtype == object:
-        return np.array([isinstance(cell, str) for cell in column.tolist()], bool)
-    return np.full(len(column), column.dtype == TEXT)
+def contains(column: pd.Series, pattern: str) -> np.ndarray:
+    """Whether each cell is text with a match of the pattern, which has the syntax of RE2."""
+    return np.asarray(pc.match_substring_regex(arrow_texts(column), pattern).fill_null(False))
 
 
 def factorized(column: pd.Series) -> tuple[np.ndarray, list[Cell]]:

@@ -14,6 +14,7 @@ from bdlrun.core.wording import counted, listed
 from bdlrun.data.own.table.cells import (
     Cell,
     columns_of,
+    contains,
     counts_up,
     factorized,
     first_cell,
@@ -21,7 +22,6 @@ from bdlrun.data.own.table.cells import (
     map_cells,
     named,
     quoted,
-    text_cells,
 )
 from bdlrun.data.own.table.decisions import UndecidedError, override
 from bdlrun.data.own.table.formats import unpacked_bytes
@@ -41,7 +41,7 @@ _SHRINK = "Keep fewer rows or columns, or encode it yourself and use dataset=arr
 
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
 # Spreadsheets label a subtotal with its group, as in "North Total".
-_IN_A_SUBTOTAL = r"\b(?:(?:sub)?totals?|sum|(?:zwischen)?summe|gesamt|ergebnis)\b"
+_IN_A_SUBTOTAL = r"(?i)\b(?:(?:sub)?totals?|sum|(?:zwischen)?summe|gesamt|ergebnis)\b"
 # A total may have been rounded by this fraction.
 _SUM_TOLERANCE = 1e-4
 # With fewer values above it, a value is their sum by chance too often.
@@ -115,12 +115,11 @@ def checked_cells(table: Table) -> pd.DataFrame:
 
 def _refuse_subtotals(labels: pd.Series, columns: list[pd.Series]) -> None:
     """Refuses rows with a label like a total's, if most add up the rows above or below them."""
-    texts = text_cells(labels)
-    totals = texts[texts.str.contains(_IN_A_SUBTOTAL, case=False)]
+    positions = np.flatnonzero(contains(labels, _IN_A_SUBTOTAL)).tolist()
     # Each total needs two rows to add up.
-    if not 0 < 3 * len(totals) <= len(labels):
+    if not 0 < 3 * len(positions) <= len(labels):
         return
-    positions = labels.index.get_indexer(totals.index).tolist()
+    totals = labels.iloc[positions]
     if any(_add_up(map_cells(_summand, column, float), positions) for column in columns):
         raise UsageError(
             f"Column {named(labels)} has {first_cell(totals)}, which holds the sums of other "
@@ -137,7 +136,7 @@ def _summand(cell: Cell) -> float:
 def _add_up(values: np.ndarray, positions: list[int]) -> bool:
     def is_sum(total: float, summands: np.ndarray) -> bool:
         is_close = math.isclose(total, summands.sum(), rel_tol=_SUM_TOLERANCE)
-        return is_close and total != 0 and np.count_nonzero(summands) > 1
+        return is_close and total != 0 and int(np.count_nonzero(summands)) > 1
 
     between = [values[start + 1 : end] for start, end in pairwise([-1, *positions, len(values)])]
     above, below = between[:-1], between[1:]

@@ -12,12 +12,12 @@ from bdlrun.data.own.table.cells import (
     Cell,
     cell_counts,
     columns_of,
+    contains,
     first_cell,
     is_among,
     missing_keys,
     named,
     quoted,
-    text_cells,
 )
 from bdlrun.data.own.table.checks import ask_about_row_numbers, check_label_count
 from bdlrun.data.own.table.dates import (
@@ -185,8 +185,7 @@ def _input_kind(column: pd.Series, settings: TableSettings) -> Kind | str:
 
 
 def _ask_about_leading_zeros(column: pd.Series, could_be_categories: bool) -> None:
-    texts = text_cells(column)
-    if len(padded := texts[texts.str.fullmatch(r"0\d+")]):
+    if len(padded := column[contains(column, r"^0\d+$")]):
         raise UndecidedError(
             f"Column {named(column)} has {first_cell(padded)}, whose leading zero suggests a code. "
             "Add the column to dataset.numbers, dataset.categories or dataset.ignore.",
@@ -269,6 +268,8 @@ def date_kind(column: pd.Series, settings: TableSettings) -> DateInput | None:
     """Returns None unless most of the column's cells are dates."""
     takes_numbers = not _DATE_WORDS.isdisjoint(name_words(column.name))
     sample = column.iloc[:: max(1, len(column) // _CELLS_TO_JUDGE_DATES)]
+    if not takes_numbers and all(map(is_plain_number, sample.to_numpy(object))):
+        return None
     # In a column that is nearly empty, the sample may have missed all values.
     counts = _present_cells(sample, settings, True) or _present_cells(column, settings, True)
     candidates = [cell for cell in counts if takes_numbers or not is_plain_number(cell)]
@@ -289,9 +290,10 @@ def name_words(name: str) -> list[str]:
 
 def _holds_plain_numbers(column: pd.Series, settings: TableSettings) -> bool:
     """Whether some cells are plain numbers and the rest are missing. It is the common case."""
-    others = column[np.isnan(plain_numbers(column))]
+    if (is_plain := ~np.isnan(plain_numbers(column))).all():
+        return True
     missing = missing_keys(column.name, settings.missing, among_numbers=True)
-    return others.empty or (len(others) < len(column) and bool(is_among(others, missing).all()))
+    return bool(is_plain.any() and is_among(column[~is_plain], missing).all())
 
 
 def _present_cells(

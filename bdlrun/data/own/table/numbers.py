@@ -4,21 +4,22 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
 from bdlrun.data.own.table.cells import (
-    TEXT,
     Cell,
+    arrow_texts,
+    contains,
     first_cell,
     is_among,
-    is_text,
     map_cells,
     named,
     quoted,
-    text_cells,
 )
 from bdlrun.data.own.table.decisions import UndecidedError
 from bdlrun.preprocessing.columns import label_key
@@ -100,17 +101,14 @@ def _value(sign: str, digits: str, unit: str) -> float | None:
 
 def plain_numbers(column: pd.Series, mark: str = "point") -> np.ndarray:
     """Returns the values of real and plainly written numbers, and NaN for all other cells."""
-    if column.dtype != TEXT:
-        are_texts = is_text(column)
-        values = np.where(are_texts, np.nan, column.to_numpy()).astype(float)
-        if are_texts.any():
-            values[are_texts] = plain_numbers(text_cells(column), mark)
-        return values
-    if mark == "comma":
-        # A point then groups thousands, which is not plain.
-        column = column.str.replace(".", "?", regex=False).str.replace(",", ".", regex=False)
-    plain = column.where(column.str.fullmatch(_PLAIN.pattern))
-    return plain.astype("float64[pyarrow]").to_numpy(float, copy=True, na_value=np.nan)
+    texts = arrow_texts(column)
+    if mark == "comma":  # A point then groups thousands, which is not plain.
+        texts = pc.replace_substring(pc.replace_substring(texts, ".", "?"), ",", ".")
+    is_plain = pc.match_substring_regex(texts, f"^{_PLAIN.pattern}$")
+    values = np.array(pc.if_else(is_plain, texts, None).cast("float64"))
+    if (is_real := np.asarray(texts.is_null())).any():
+        values[is_real] = column.to_numpy()[is_real]
+    return values
 
 
 def read_numbers(column: pd.Series, mark: str, unit: str, missing: Collection[str]) -> np.ndarray:
@@ -158,12 +156,10 @@ def add_mark_clues(
     Under "point" and "comma" goes the first cell that needs that mark. Under "." and "," goes the
     first that both marks fit, as they do 1.234 and 1,234.
     """
-    texts = text_cells(column)
     for mark, signs in _SIGNS_OF_MARK.items():
-        if mark in clues or texts.empty:
+        if mark in clues or not (has_sign := contains(column, signs)).any():
             continue
-        with_sign = texts[texts.str.contains(signs)]
-        for position, cell in enumerate(with_sign.to_numpy(object)):
+        for position, cell in compress(enumerate(column.to_numpy(object)), has_sign):
             found = readings(cell)
             if found is None or found.point == found.comma:
                 continue
@@ -172,6 +168,6 @@ def add_mark_clues(
             else:
                 clue = "," if "," in cell else "."
             if clue not in clues and label_key(cell) not in missing:
-                clues[clue] = with_sign.take([position])
+                clues[clue] = column.take([position])
             if mark in clues:
                 break

@@ -157,11 +157,10 @@ def _find_times(
 ) -> tuple[Times | None, str]:
     """Returns each row's time, and the reason for taking that column or for having none."""
     if settings.time:
-        column = table.column(cells, settings.time, "dataset.time names")
+        column = cells.iloc[:, table.position(settings.time, "dataset.time names")]
         kind = date_kind(column, settings) or number_kind(column)
-        times = Times(
-            kind, parse(table, cells, [kind], settings.missing, settings.decimal)[kind.name]
-        )
+        values = parse(table, cells, [kind], settings.missing, settings.decimal)
+        times = Times(kind, values[kind.name])
         complete = _filled if _is_ordered(times.values.to_numpy()) else _required
         return complete(times), f"dataset.time is {quoted(kind.name)}"
     if settings.split == "group" or (settings.group and settings.split == "auto"):

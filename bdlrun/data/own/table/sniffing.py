@@ -128,7 +128,7 @@ def find_separator(path: Path, lines: Iterable[str], wanted: Collection[str]) ->
 
 
 def _merit(rows: list[Row], separator: str, wanted: Collection[str]) -> tuple[float, ...]:
-    fits = _fits(rows, _words(wanted))
+    fits = _fits(rows, [len(names) for names in _names_in(rows, _words(wanted))])
     body = [cells for _, cells in rows[fits.index(max(fits)) :]]
     width, least_width = len(body[0]), filled_width(body[0])
     agreeing = sum(least_width <= len(cells) and filled_width(cells) <= width for cells in body)
@@ -198,8 +198,9 @@ def find_header(rows: list[Row], wanted: Collection[str], setting: str) -> Heade
     It is the first row of full width, or another that has more of the wanted names. A row that
     looks like the rows below it is never one.
     """
-    fits = _fits(rows, set(map(label_key, wanted)))
-    wanted_words = [fit.wanted_names for fit in _fits(rows, _words(wanted))]
+    found, words = _names_in(rows, set(map(label_key, wanted))), _words(wanted)
+    fits = _fits(rows, [len(names) for names in found])
+    wanted_words = [len(names & words) for names in found]
     first = [fit.has_full_width for fit in fits].index(True)
     cells = [row for _, row in rows]
     traits = [[_trait(cell) for cell in row[:_COLUMNS_JUDGED]] for row in cells]
@@ -247,16 +248,16 @@ def _words(names: Collection[str]) -> set[str]:
     return {label_key(name) for name in names if not readings(name)}
 
 
-def _fits(rows: list[Row], wanted_keys: set[str]) -> list[_Fit]:
+def _names_in(rows: list[Row], keys: set[str]) -> list[set[str]]:
+    """Returns which of the keys each row has."""
+    return [keys and keys.intersection(map(label_key, cells)) for _, cells in rows]
+
+
+def _fits(rows: list[Row], name_counts: list[int]) -> list[_Fit]:
     least = usual_width(filled_width(cells) for _, cells in rows)
     most = max(least, usual_width(len(cells) for _, cells in rows))
-    return [
-        _Fit(
-            len(wanted_keys.intersection(map(label_key, cells))) if wanted_keys else 0,
-            least <= filled_width(cells) <= most,
-        )
-        for _, cells in rows
-    ]
+    are_full = (least <= filled_width(cells) <= most for _, cells in rows)
+    return list(map(_Fit, name_counts, are_full))
 
 
 def _trait(cell: Cell) -> _Trait:

@@ -1,5 +1,6 @@
 """Reads `dataset=table`: from a user's files to rows of parsed values with their targets."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -36,7 +37,7 @@ class File(NamedTuple):
     cells: pd.DataFrame
 
     def column(self, name: str, purpose: str = "the run needs") -> pd.Series:
-        return self.table.column(self.cells, name, purpose)
+        return self.cells.iloc[:, self.table.position(name, purpose)]
 
 
 def read(settings: TableSettings, data_dir: Path) -> RawDataset:
@@ -82,7 +83,7 @@ def _raw_dataset(files: list[File], settings: TableSettings) -> RawDataset:
     all_values = pd.concat(parts)
     checks.ask_about_codes(all_values, [*target_kinds, *input_kinds], settings)
 
-    by_name = {kind.name: _encoded_target(kind, files, parts, settings) for kind in target_kinds}
+    by_name = {kind.name: _encoded_target(kind, parts, settings) for kind in target_kinds}
     targets = side_by_side(by_name)
     classes = tuple(target.class_names for target in by_name.values())
     splits = []
@@ -157,6 +158,19 @@ def labelled_values(file: File, encoding: TableEncoding, decimal: str) -> pd.Dat
     return values[~is_skipped]
 
 
+def class_codes(column: pd.Series, kind: Kind, classes: Sequence[str]) -> np.ndarray:
+    """Returns the index of each row's class, and refuses a class that is not among them."""
+    is_exact = isinstance(kind, CategoryInput) and kind.is_exact
+    codes = CategoryInput(kind.name, list(classes), is_exact=is_exact).codes(column)
+    if len(unseen := column[codes < 0]):
+        raise UsageError(
+            f"Column {named(column)} has {first_cell(unseen)}, a class that the training file "
+            f"lacks. Its classes are {listed(map(quoted, classes), 20)}. Correct the cell, remove "
+            "the row, or train with some rows of that class."
+        )
+    return codes
+
+
 def texts(file: File, encoding: TableEncoding, values: pd.DataFrame) -> np.ndarray:
     """Returns the texts for a tokenizer, of the rows that are in `values`."""
     column = file.column(encoding.inputs[0].name, "should hold the texts")
@@ -172,22 +186,15 @@ def _layouts(table: Table, targets: list[Kind], inputs: list[Kind]) -> tuple[tup
     return tuple(table.names), unlabelled, tuple(kind.name for kind in inputs)
 
 
-def _encoded_target(
-    kind: Kind, files: list[File], parts: list[pd.DataFrame], settings: TableSettings
-) -> Targets:
+def _encoded_target(kind: Kind, parts: list[pd.DataFrame], settings: TableSettings) -> Targets:
     columns = [values[kind.name] for values in parts]
     arrays, task = [column.to_numpy() for column in columns], settings.task
-    labels, about_spellings = (), ""
+    labels: tuple[str, ...] = ()
+    about_spellings = ""
     if isinstance(kind, CategoryInput):
-        fitted, task = kind.fit(columns[0]), "classification"
-        labels, about_spellings = tuple(fitted.categories), notes.on_spellings(kind, columns[0])
-        arrays = [fitted.codes(column) for column in columns]
-        if len(unseen := columns[-1].index[arrays[-1] < 0]):
-            cells = files[-1].column(kind.name).loc[unseen]
-            raise UsageError(
-                f"Column {named(cells)} has {first_cell(cells)}, a class that the training file "
-                "lacks. Correct it, or move some of its rows to the training file."
-            )
+        labels, task = tuple(kind.fit(columns[0]).categories), "classification"
+        about_spellings = notes.on_spellings(kind, columns[0])
+        arrays = [class_codes(column, kind, labels) for column in columns]
         remedy = "If it holds quantities, set dataset.task=regression; or merge classes"
         checks.check_label_count(columns[0], set(labels), settings.max_categories, remedy)
     names = [f"column {named(column)}" for column in columns]

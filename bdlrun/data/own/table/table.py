@@ -57,9 +57,6 @@ class Table:
             cells.index.name = self.source
             yield cells
 
-    def column(self, cells: pd.DataFrame, name: str, purpose: str) -> pd.Series:
-        return cells.iloc[:, self.position(name, purpose)]
-
     def position(self, name: str, purpose: str) -> int:
         first, *others = self.positions(name, purpose)
         if others:
