@@ -166,12 +166,12 @@ def detail_tables(result: Result, files: Iterable[str] = _DETAILS) -> list[Table
 
 
 def _detail_record(row: Mapping[str, str], metrics: Mapping[str, float]) -> dict[str, Any]:
-    """Rounds a row of a CSV file. Only its main scores are kept, since all would not fit."""
+    """Rounds a row of a CSV file. A chain length keeps only its main scores, to fit the screen."""
     record = {}
     for column, text in row.items():
         if column in MAIN_SCORES and text:
             record[label(column)] = shown({**metrics, column: float(text)}, column)
-        elif column != "note" and not score_in(column):
+        elif column != "note" and not ("chain_length" in row and score_in(column)):
             record[label(column)] = text if column == "name" else _as_number(text)
     return record
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import bdlrun as api
 from bdlrun.cli.composition import compose_config
-from tests.commands import QUICK
+from tests.commands import QUICK, SHORT_HMC
 from tests.problems import BRIEF
 
 # The reference is long enough to resolve these methods' distances.
@@ -94,7 +94,8 @@ def test_each_dataset_is_ranked_by_its_own_distance(bdlrun):
     inputs = np.random.default_rng(0).normal(size=(40, 2))
     np.savez("values", x=inputs, y=inputs @ [1.0, -2.0])
     np.savez("classes", x=inputs, y=inputs[:, 0] > 0)
-    keys = ["dataset=arrays", "dataset.path=values.npz,classes.npz", *SMALL[1:], "--seeds", "1"]
+    keys = ["dataset=arrays", "dataset.path=values.npz,classes.npz", *SMALL[1:]]
+    keys += ["evaluation.mixture_size=32", "--seeds", "1"]
     printed = bdlrun(
         "compare", *keys, "--methods", "map,mclmc", "--budget", "30", "method.arrival=none"
     ).out
@@ -208,7 +209,7 @@ def test_folds_of_pictures_are_averaged(bdlrun):
 
 
 def test_hidden_test_scores_are_nowhere(bdlrun):
-    keys = [*SMALL, "method=mclmc", "method.budget=40", "dataset.validation=0.2"]
+    keys = [*SMALL, *SHORT_HMC, "method=mclmc", "method.budget=40", "dataset.validation=0.2"]
     hidden, shown = bdlrun(*keys, "evaluation.hide_test_scores=true"), bdlrun(*keys, QUICK[-1])
     gone = shown.metrics.keys() - hidden.metrics.keys()
     assert {"accuracy", "nll", "ece", "reference_accuracy", "reference_nll"} <= gone

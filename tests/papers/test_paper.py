@@ -17,7 +17,11 @@ from tests.runs.records import write_run
 
 XOR = ("paper", "gibbs_batches", "--scale", "smoke", "--rows", "one_hidden_layer", "--out", "out")
 XOR_JOB, UCI_JOB = EXHIBITS["gibbs_batches"].jobs[1], EXHIBITS["sae_fidelity"].jobs[-1]
-SHORT_REFERENCE = ("reference_checked.budget=8000", "report.enabled=false")
+SHORT_REFERENCE = (
+    "reference_checked.budget=8000",
+    "evaluation.mixture_size=16",
+    "report.enabled=false",
+)
 BRIEF = ("method.sweeps=30", "method.burn_in=0", "report.enabled=false")
 
 

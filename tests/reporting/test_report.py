@@ -132,9 +132,11 @@ def test_an_invalid_sampler_is_labelled_everywhere_and_metrics_stand_by_the_refe
     tables = {
         "curve": [{"seconds": 1, "nll": 2, "total_variation": 0.25}],
         "trace": [{"chain": 0, "draw": 0, "log_likelihood": -1}],
-        "acceptance": [{"layer": 1, "name": "007", "acceptance_rate": 0.3}],
+        "acceptance": [
+            {"layer": 1, "name": "007", "proposal_variance": 0.5, "acceptance_rate": 0.3}
+        ],
         "blocks": [{"layer": 1, "acceptance_rate": rate} for rate in (0.2, 0.4)],
-        "chain_length": [{"chain_length": 10, "accuracy": 0.5}],
+        "chain_length": [{"chain_length": 10, "brier": 1, "accuracy": 0.5, "total_variation": 0.1}],
     }
     for name, rows in tables.items():
         write_csv(result.folder / f"{name}.csv", rows)
@@ -148,7 +150,8 @@ def test_an_invalid_sampler_is_labelled_everywhere_and_metrics_stand_by_the_refe
     assert page.index("Beware.") < page.index("0.2500")
     assert rows["Total variation"][:2] == ["0.2500", "0.0625"]
     assert rows["Accuracy"][:2] == ["0.5000", "0.7500"]
-    assert rows["1"] == ["007", "0.3000"]
+    assert rows["1"] == ["007", "0.5000", "0.3000"]
+    assert rows["10"] == ["0.5000", "< 0.1625"]
 
 
 def test_a_run_that_did_not_arrive_leads_with_that(value_run, tmp_path, capsys):

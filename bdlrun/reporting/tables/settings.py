@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,7 +54,7 @@ def method_name(settings: Settings) -> str:
 
 def data_title(record: dict[str, Any], with_fold: bool = True) -> str:
     """Says what a run's data is called in a heading."""
-    identity, files = record["identity"], record.get("data_files")
+    identity, files = record["identity"], record.get("data_files", [])
     if record["dataset"] == "uci":
         name, split, fold = (identity[f"dataset.{key}"] for key in ("name", "split", "fold"))
         title = f"UCI {name}, {split} split"
@@ -93,7 +93,7 @@ def assignments(settings: Settings, keys: Iterable[str]) -> list[str]:
     ]
 
 
-def all_keys(group: Iterable[Settings]) -> list[str]:
+def all_keys(group: Iterable[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(key for settings in group for key in settings))
 
 
