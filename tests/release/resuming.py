@@ -16,7 +16,9 @@ from tests.steps import after_each_step
 ROUNDING = {"rel": 2e-3, "abs": 2e-4}
 # With other random numbers, these short runs end within this much of each probability.
 NEARBY_PROBABILITY = 0.15
-# In a regression, they end within this many predictive deviations.
+# Gibbs mixes slowly: twenty seeds of its archived command ended up to 0.25 from a long run.
+NEARBY_PROBABILITY_OF_GIBBS = 0.3
+# In a regression, the runs end within this many predictive deviations.
 NEARBY_DEVIATIONS = 0.3
 
 
@@ -55,7 +57,12 @@ def checked_resumption(folder, resume, expected):
 
 def assert_nearby(result, expected):
     predictions, gaps = result.predictions(), np.abs(means_of(result) - expected["means"])
-    limits = NEARBY_DEVIATIONS * predictions["std"] if "std" in predictions else NEARBY_PROBABILITY
+    if "std" in predictions:
+        limits = NEARBY_DEVIATIONS * predictions["std"]
+    elif result.config.method.kind == "gibbs":
+        limits = NEARBY_PROBABILITY_OF_GIBBS
+    else:
+        limits = NEARBY_PROBABILITY
     assert (gaps < limits).all(), f"The predictions are {np.max(gaps / limits):.2f} limits away."
 
 
