@@ -6,9 +6,8 @@ from pathlib import Path
 from bdlrun.cli.composition import compose_config
 from bdlrun.cli.inheritance import inherited_values
 from bdlrun.cli.predict import add_posterior_options
-from bdlrun.core.wording import flaw_of, labelled
 from bdlrun.errors import UsageError
-from bdlrun.reporting.terminal import console, make_table, print_remarks, score_rows
+from bdlrun.reporting.terminal import print_scores
 from bdlrun.runs.files import write_json
 
 
@@ -59,11 +58,10 @@ def _on_test_rows(path: Path, overrides: list[str]) -> dict[str, float]:
     # This imports torch, which a mistake in the command need not wait for.
     from bdlrun.experiment.scoring import score
 
-    scores, out = score(path, config), console()
+    scores = score(path, config)
     against = f", against {scores.reference}" if scores.reference else ""
-    title = labelled(f"{path} on {config.dataset.kind}{against}", flaw_of(scores.metrics))
-    out.print(make_table(title, score_rows(scores.metrics, scores.reference)))
-    print_remarks(out, scores.notes, scores.warnings)
+    title = f"{path} on {config.dataset.kind}{against}"
+    print_scores(title, scores.metrics, scores.reference, scores.notes, scores.warnings)
     return scores.metrics
 
 
@@ -77,7 +75,6 @@ def _on_other_rows(run: Path, options: argparse.Namespace) -> dict[str, float]:
         run, options.device, trust_code=options.trust_code, weights=options.weights
     )
     reading = {name: getattr(options, name) for name in ("sheet", "decimal", "header", "encoding")}
-    metrics, out = posterior.score(options.on, **reading), console()
-    out.print(make_table(f"{run} on {options.on}", score_rows(metrics, None)))
-    print_remarks(out, [], posterior.caveats)
+    metrics = posterior.score(options.on, **reading)
+    print_scores(f"{run} on {options.on}", metrics, warnings=posterior.caveats)
     return metrics

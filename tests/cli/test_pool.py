@@ -72,8 +72,8 @@ def test_runs_that_were_thinned_differently_keep_their_weights(
     pool = pooled([runs[0], thinned], tmp_path / "pool", f"--max-bytes={room * draw_bytes}")
     stored = stored_draws(pool)
     indices = [sorted(index for chain, index in stored if chain == c) for c in (0, 1)]
-    assert [len(each) for each in indices] == expected
-    assert all(len(set(np.diff(each))) <= 1 for each in indices)
+    assert [len(in_chain) for in_chain in indices] == expected
+    assert all(len(set(np.diff(in_chain))) <= 1 for in_chain in indices)
     originals = [stored_draws(run) for run in runs[:2]]
     assert all(theta == originals[c][0, index] for (c, index), theta in stored.items())
 

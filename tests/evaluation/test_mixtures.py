@@ -42,12 +42,14 @@ def summed(first, second, points):
 def test_they_are_the_integrals(ours, theirs, noise, df):
     if df:
         likelihood = likelihoods.StudentT(noise_std=noise, df=df)
-        each = stats.t(df, scale=noise * (1 - 2 / df) ** 0.5)
+        noise_law = stats.t(df, scale=noise * (1 - 2 / df) ** 0.5)
     else:
-        likelihood, each = likelihoods.Gaussian(noise_std=noise), stats.norm(scale=noise)
+        likelihood, noise_law = likelihoods.Gaussian(noise_std=noise), stats.norm(scale=noise)
     (scorer, first), (_, second) = table(likelihood, ours), table(likelihood, theirs)
-    around = each.cdf(LINE)
-    cdfs = (np.mean([np.interp(LINE - m, LINE, around) for m in own], 0) for own in (ours, theirs))
+    around = noise_law.cdf(LINE)
+    cdfs = (
+        np.mean([np.interp(LINE - m, LINE, around) for m in draws], 0) for draws in (ours, theirs)
+    )
     found = scorer.distances(first, second)
     for name, value in summed(*cdfs, LINE).items():
         assert found[name] == pytest.approx(value, rel=0.03, abs=1e-3)
@@ -56,9 +58,9 @@ def test_they_are_the_integrals(ours, theirs, noise, df):
 @pytest.mark.parametrize("rate", [0.1, 4, 5000])
 def test_those_of_counts_are_the_sums(rate):
     ours, theirs = np.log(rate) + RNG.normal(size=(2, 20)) / (1 + rate) ** 0.5
-    (scorer, first), (_, second) = (table(likelihoods.Poisson(), own) for own in (ours, theirs))
+    (scorer, first), (_, second) = (table(likelihoods.Poisson(), draws) for draws in (ours, theirs))
     counts = np.arange(10_000)
-    cdfs = (stats.poisson.cdf(counts, np.exp(own)[:, None]).mean(0) for own in (ours, theirs))
+    cdfs = (stats.poisson.cdf(counts, np.exp(draws)[:, None]).mean(0) for draws in (ours, theirs))
     found = scorer.distances(first, second)
     for name, value in summed(*cdfs, counts).items():
         assert found[name] == pytest.approx(value, rel=0.02)
@@ -73,7 +75,7 @@ def test_w2_of_two_gaussians():
 def test_pooled_tables_are_the_table_of_all_their_draws():
     means, likelihood = RNG.normal(size=(4, 30)), likelihoods.Gaussian(noise_std=0.3)
     scorer, whole = table(likelihood, means.ravel())
-    pooled = scorer.pooled([table(likelihood, own)[1] for own in means])
+    pooled = scorer.pooled([table(likelihood, draws)[1] for draws in means])
     found = scorer.distances(whole, pooled)
     assert found["w1"] < 0.001
     assert max(found.values()) < 0.01

@@ -30,9 +30,9 @@ class Known:
     log_evidence: float
 
     def assembled(self, *overrides):
-        own = ["dataset=arrays", "dataset.path=memory", "model=custom", "prior.variance=1"]
-        own += ["report.enabled=false", "device=cpu", *self.keys]
-        config = compose_config([*own, *overrides])
+        fixed = ["dataset=arrays", "dataset.path=memory", "model=custom", "prior.variance=1"]
+        fixed += ["report.enabled=false", "device=cpu", *self.keys]
+        config = compose_config([*fixed, *overrides])
         return config, assemble(config, self.dataset, self.module)
 
     def error_of(self, values, scorer):
@@ -56,9 +56,9 @@ class Known:
 
 def linear(seed, scales=(1, 1, 1, 1), correlation=0.5):
     rng = np.random.default_rng(seed)
-    own, shared = rng.standard_normal((60, len(scales))), rng.standard_normal((60, 1))
-    inputs = np.sqrt(1 - correlation) * own + np.sqrt(correlation) * shared
-    inputs[30:] = own[30:]  # the test rows probe what the training rows leave open
+    independent, shared = rng.standard_normal((60, len(scales))), rng.standard_normal((60, 1))
+    inputs = np.sqrt(1 - correlation) * independent + np.sqrt(correlation) * shared
+    inputs[30:] = independent[30:]  # the test rows probe what the training rows leave open
     inputs = (inputs * scales).astype(np.float32)
     design = np.c_[inputs, np.ones(60)]
     targets = design @ (rng.standard_normal(len(scales) + 1) / np.r_[np.maximum(scales, 1), 1])
@@ -103,7 +103,7 @@ def two_modes(seed):
     inputs = np.r_[rng.normal(0, [2, 0.25], (80, 2)), rng.normal(0, [0.3, 1.5], (30, 2))]
     labels = (rng.random(110) < special.expit(inputs @ [1.69, 1.3])).astype(np.int64)
     line = np.linspace(-5, 5, 401)
-    weight, bias = (each.reshape(-1, 1) for each in np.meshgrid(line, line))
+    weight, bias = (grid.reshape(-1, 1) for grid in np.meshgrid(line, line))
     logits = weight**2 * inputs[:, 0] + weight * inputs[:, 1] + bias
     log_joint = special.log_expit((2 * labels - 1) * logits)[:, :80].sum(1)
     log_joint += stats.norm.logpdf(np.c_[weight, bias]).sum(1)

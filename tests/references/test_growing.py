@@ -47,13 +47,13 @@ def test_an_exact_method_is_at_no_distance_but_for_samples(tmp_path):
 
 def test_a_reference_of_one_round_says_what_its_run_would_as_a_reference(bdlrun):
     keys = (*QUICK, "model.hidden=[]", *SHORT_HMC)
-    own = bdlrun(*keys).metrics
+    single = bdlrun(*keys).metrics
     (cached,) = Path("data/references").iterdir()
     given = bdlrun(*keys, f"reference={cached}").metrics
-    assert "reference_error" not in own
-    assert own["reference_floor_total_variation"] > 0
-    assert own == pytest.approx(
-        given | {name: own[name] for name in ("seconds", "reference_passes")}
+    assert "reference_error" not in single
+    assert single["reference_floor_total_variation"] > 0
+    assert single == pytest.approx(
+        given | {name: single[name] for name in ("seconds", "reference_passes")}
     )
     one_chain = bdlrun(*keys, "reference_hmc.chains=1")
     assert "not fully known" in one_chain.out

@@ -16,8 +16,8 @@ SCORED = [*PROBLEM, "method=map", "method.epochs=2", "reference=hmc", *SHORT_HMC
 def test_a_restart_keeps_the_old_run_if_the_new_one_cannot_step(bdlrun):
     before = bdlrun(*PROBLEM, *GIBBS, "run_dir=run").metrics
     Path("own.py").write_text("def init(problem, chains): ...\ndef step(problem, state): 1 / 0\n")
-    own = ["method=custom", "method.module=own.py"]
-    assert bdlrun(*PROBLEM, *own, "run_dir=run", "restart=true").status == 2
+    failing = ["method=custom", "method.module=own.py"]
+    assert bdlrun(*PROBLEM, *failing, "run_dir=run", "restart=true").status == 2
     assert Result.load("run").metrics == before
 
 

@@ -37,11 +37,11 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
     3: [
         ("", "", {"reference_temperature": 1, "learned": {}}),
         ("dataset", "", {"labels": "given"}),
-        ("evaluation", "", {"distances": "samples", "mixture_size": 1024}),
+        ("evaluation", "", {"mixture_size": 1024}),
         ("dataset", "arrays table", {"target_scale": "deviation"}),
         ("dataset", "table", {"dates": "ignore", "measured": ["all"], "group": None, "time": None}),
         ("dataset", "images", {"eight_bits": True}),
-        ("dataset", "table", {"verbatim": True, "weight": None, "text": None}),
+        ("dataset", "table", {"weight": None, "text": None}),
         ("model", "custom torchvision", {"unscaled_columns": [], "refresh_state": False}),
         ("method", "map deep_ensemble ae sae hmc mclmc gibbs", {"arrival": "none"}),
         ("method", "sgld sghmc laplace swag ivon vi", {"arrival": "none"}),
@@ -55,7 +55,7 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
     ],
 }
 
-# Earlier formats stored these settings, which no longer exist.
+# These settings no longer exist. An old run's preparation and posterior still read two of them.
 _DELETED_SETTINGS = (
     "dataset.eight_bits",
     "dataset.verbatim",
