@@ -57,7 +57,7 @@ def require_finite(array: np.ndarray, name: str, first_row: int = 0) -> None:
         return
     # Networks compute in float32, where a larger number would be infinite.
     fits = np.abs(array) <= np.finfo(np.float32).max
-    bad_rows = np.flatnonzero(~fits.reshape(len(array), -1).all(axis=1))
+    bad_rows = np.flatnonzero(~fits.all(axis=tuple(range(1, fits.ndim))))
     if bad_rows.size:
         value = array[~fits].flat[0]
         raise UsageError(

@@ -22,7 +22,7 @@ def distances(result: Result, rng: np.random.Generator) -> Iterator[tuple[float,
     posterior, test = bdlrun.load(result), assemble(result.config).dataset.test
     scorer, rows = posterior.scorer, posterior.network_rows(test.inputs)
     reference = scorer.standardised(result.reference().values)
-    outputs = torch.cat([some for _, some in posterior.draws_and_outputs(rows)])
+    outputs = torch.cat([some for _, some in posterior.finite_outputs(rows)])
     members = posterior.likelihood.distribution(outputs)
     means, deviations = (each.numpy()[:, None] for each in (members.mean, members.stddev))
     shape = len(outputs), math.ceil(PREDICTIVE_SAMPLES / len(outputs)), len(rows)

@@ -207,9 +207,11 @@ def test_laplace_predicts_through_the_linearised_network(tmp_path):
     )
     posterior = bdlrun.load(result, module=module)
     draws = next(posterior.draws())
-    rows = posterior.network.features(inputs, posterior.input_scaling.apply)
+    rows = posterior.network.features(inputs, posterior.preprocessor.input_scaling.apply)
     at_map, through_network = (
-        posterior.target_scaling.undo(posterior.network.outputs(theta, rows).mean(0)[:, 0].numpy())
+        posterior.preprocessor.target_scaling.undo(
+            posterior.network.outputs(theta, rows).mean(0)[:, 0].numpy()
+        )
         for theta in (draws.centres[:1], draws.theta)
     )
     np.testing.assert_allclose(result.predictions()["mean"], at_map, atol=0.02)

@@ -70,5 +70,5 @@ def own_probabilities(result, module, inputs=X):
     (draws,) = posterior.draws()
     names = [each["name"] for each in posterior.description["parameters"]]
     nn.utils.vector_to_parameters(draws.theta[0].clone(), map(module.get_parameter, names))
-    rows = torch.from_numpy(posterior.input_scaling.apply(inputs.numpy()))
+    rows = torch.from_numpy(posterior.preprocessor.input_scaling.apply(inputs.numpy()))
     return module.eval()(rows).softmax(1).detach().numpy()

@@ -103,7 +103,9 @@ def test_each_group_gets_its_own_effect_in_the_run_and_in_predict():
     keys = ("likelihood.noise_std=0.05",)
     posterior = api.load(fit(Effects(), ROWS, targets, *keys), module=Effects())
     predicted = posterior.predict_frame(ROWS[:6])["prediction"]
-    effects = posterior.target_scaling.undo(next(posterior.draws()).theta[0, 1:].numpy())
+    effects = posterior.preprocessor.target_scaling.undo(
+        next(posterior.draws()).theta[0, 1:].numpy()
+    )
     np.testing.assert_allclose(predicted, effects, atol=1e-5)
     assert len(set(effects)) == 6
     with pytest.raises(UsageError, match="index 12 is out of bounds"):

@@ -57,7 +57,10 @@ def test_kept_weights_keep_the_targets_scale_and_a_fresh_head_does_not():
         fit(module, RAW, targets, "model.infer=last_layer", "model.start=fresh", *own),
         module=module,
     )
-    assert (head.input_scaling.std, head.target_scaling.mean) == (1, pytest.approx(targets.mean()))
+    assert (head.preprocessor.input_scaling.std, head.preprocessor.target_scaling.mean) == (
+        1,
+        pytest.approx(targets.mean()),
+    )
     asked = fit(module, RAW, targets, "model.start=weights", "dataset.standardize=true", *own)
     assert api.load(asked, module=module).preprocessor.input_scaling.mean.shape == (4,)
 
