@@ -87,7 +87,7 @@ def test_a_teacher_of_nearly_one_class_is_named(bdlrun):
 
 def test_compare_gives_each_seed_a_teacher_and_ranks_by_it(bdlrun):
     keys = "dataset=suite/gap", TEACHER, "--methods", "mclmc,map", "--budget", "400"
-    assert "by teacher kl" in bdlrun("compare", *keys, "--out", "c").out
+    assert "the least KL from the teacher" in bdlrun("compare", *keys, "--out", "c").out
     rows = read_csv(Path("c/summary.csv"))
     assert [(row["folds"], row["runs"]) for row in rows] == [("3", "3")] * 2
 
