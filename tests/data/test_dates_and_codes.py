@@ -53,11 +53,22 @@ def test_dates_give_the_same_data_however_they_are_written(table, form):
         ("2020-07", "2020-07-01"),
         ("Jul-20", "2020-07-01"),
         ("2020Q3", "2020-07-01"),
+        ("Q3 2020", "2020-07-01"),
+        ("7/2020", "2020-07-01"),
+        ("July 4th, 1976", "1976-07-04"),
+        ("2020-Jul-4", "2020-07-04"),
+        ("31 Dec 39", "2039-12-31"),
+        ("29 Feb 40", "1940-02-29"),
     ],
 )
 def test_times_zones_months_and_quarters(text, moment):
     days = pd.Timestamp(moment).timestamp() / 86400
     assert date_readings([text])[0] == pytest.approx([days] * 3, abs=1e-8)
+
+
+@pytest.mark.parametrize("text", ["2023-02-29", "20241301", "2020.05", "2020", "today", "May", ""])
+def test_what_is_not_a_date(text):
+    assert np.isnan(date_readings([text])).all()
 
 
 def test_day_and_month_are_never_guessed(table):

@@ -5,12 +5,13 @@ import logging
 from dataclasses import asdict
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from bdlrun.cli.composition import compose_config
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import assemble
-from bdlrun.preprocessing.columns import TableEncoding
+from bdlrun.preprocessing.columns import CategoryInput, NumberInput, TableEncoding
 from bdlrun.settings import Config, TableSettings
 from tests.data.tables import HEADER, ROWS, changed, load, save, with_cell
 
@@ -145,6 +146,20 @@ def test_the_encoding_survives_json_and_counts_in_the_fingerprint(tmp_path, hous
     assert TableEncoding.from_dict(stored) == dataset.preprocessor.encoding
     renamed = load(save(tmp_path / "t.csv", with_cell(1, "area", "size")))
     assert renamed.fingerprint != dataset.fingerprint
+
+
+def test_a_table_has_the_fingerprint_by_which_stored_runs_know_it(houses):
+    assert load(houses).fingerprint.startswith("2ba784a91ba0a329")
+
+
+def test_an_encoding_takes_a_frames_columns_by_name():
+    frame = pd.DataFrame({"x": [1, None, 5], "town": ["Bern", None, "BERN"], "empty": np.nan})
+    kinds = NumberInput("x"), CategoryInput("town"), NumberInput("empty")
+    encoding = TableEncoding(kinds).fit(frame)
+    assert encoding.feature_names == ("x", "town=(missing)", "town=BERN")
+    assert encoding.transform(frame.iloc[:, ::-1]).tolist() == [[1, 0, 1], [3, 1, 0], [5, 0, 1]]
+    with pytest.raises(UsageError, match=r"lacks .*'town'"):
+        encoding.transform(frame[["x"]])
 
 
 @pytest.mark.parametrize(("given", "names"), [("Y2", ["Y2"]), ("[a,2020]", ["a", "2020"])])

@@ -59,6 +59,15 @@ def test_pandas_numbering_shifts_no_column(numbered):
         read(frame[[1, 2]], numbered)
 
 
+@pytest.mark.parametrize("dtype", ["Int64", "int64[pyarrow]", "category", object])
+def test_a_frames_long_identifiers_are_kept_exactly_beside_a_missing_one(dtype):
+    identifiers = pd.Series([2**60 + 1, None], dtype=object).astype(dtype)
+    frame = pd.DataFrame({"x": [1.5, 2], "id": identifiers})
+    named = expecting(TableEncoding((NumberInput("x"),)))
+    (batch,) = value_batches(frame, named, ReadOptions(keep=["id"]))
+    assert (batch.labels["id"], batch.labels["row"]) == ([str(2**60 + 1), ""], [0, 1])
+
+
 def test_a_run_with_names_takes_no_row_of_values_for_them(tmp_path):
     named = expecting(TableEncoding((NumberInput("2"), NumberInput("1"))))
     assert read(save(tmp_path / "new", "2,1\n5,6\n"), named) == [[5, 6]]

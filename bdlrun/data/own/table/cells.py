@@ -87,7 +87,7 @@ def _as_cells(column: pd.Series) -> Any:
         numbers = column.to_numpy(float, na_value=np.nan)
         if column.dtype.kind == "f" or not (np.abs(numbers) >= _LARGEST_EXACT_INTEGER).any():
             return numbers
-    values = column.array.to_numpy(object, na_value=None)
+    values = np.where(column.array.isna(), None, column.array.astype(object))
     return _narrowed(np.fromiter(map(as_cell, values), object))
 
 
