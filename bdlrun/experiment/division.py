@@ -14,6 +14,7 @@ from bdlrun.core.devices import exact_arithmetic, repeatable, thread_limit
 from bdlrun.errors import UsageError
 from bdlrun.experiment.assembly import assemble
 from bdlrun.problem import Problem
+from bdlrun.runs.preparation import RunPreparation
 from bdlrun.runs.signals import STOPPING, handling
 from bdlrun.settings import Config
 from bdlrun.settings.schemas import config_from
@@ -29,11 +30,12 @@ class _Run:
     """Tells the other processes which problem to build, and how to check that it is the same."""
 
     settings: dict[str, Any]
+    preparation: RunPreparation | None
     device_type: str
     witness: Tensor
 
 
-def divide(config: Config, problem: Problem) -> None:
+def divide(config: Config, problem: Problem, preparation: RunPreparation | None = None) -> None:
     """Divides the problem's gradients among the job's processes from now on."""
     count = processes.count()
     if count == 1:
@@ -49,7 +51,7 @@ def divide(config: Config, problem: Problem) -> None:
     if problem.rows < count * _FEWEST_ROWS:
         raise UsageError(f"{problem.rows} rows are too few for {count} processes. {remedy}.")
     problem.processes = count
-    processes.send(_Run(asdict(config), problem.device.type, _witness(problem)))
+    processes.send(_Run(asdict(config), preparation, problem.device.type, _witness(problem)))
 
 
 def help_the_first() -> None:
@@ -76,7 +78,8 @@ def help_the_first() -> None:
 
 def _assembled(run: _Run) -> Problem:
     device = processes.own_gpu() if run.device_type == "cuda" else run.device_type
-    problem = assemble(replace(config_from(run.settings), device=device)).problem
+    config = replace(config_from(run.settings), device=device)
+    problem = assemble(config, stored=run.preparation).problem
     witness = _witness(problem)
     if witness.shape != run.witness.shape or not witness.allclose(run.witness, 1e-3, 1e-3):
         raise UsageError(

@@ -19,7 +19,7 @@ from bdlrun.methods.mcmc.gibbs.sweep import SweepRule
 _STEP = 0x9E3779B97F4A7C15 - 2**64
 _FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
 _SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
-# A shuffle sorts the rows by their class, and then by this many random bits.
+# A shuffle sorts the rows by their chain and class, and then by this many random bits.
 _SHUFFLING_BITS = 40
 
 
@@ -73,7 +73,8 @@ class Batches:
         places = np.concatenate([(np.arange(rows) + rng.random()) / rows for rows in class_sizes])
         # Taking rows that are sorted by class in this order spaces each class evenly.
         self._interleaving = torch.from_numpy(np.argsort(places, kind="stable")).to(device)
-        self._class_of_row = torch.from_numpy(class_of_row).to(device)
+        groups = len(class_sizes) * np.arange(chains)[:, None] + class_of_row
+        self._group_keys = torch.from_numpy(groups << _SHUFFLING_BITS).to(device)
         self._streams = Streams.of(seed, "batches", chains, device)
         self._size, self._rows = size, len(classes)
         self._shuffled: tuple[int, Tensor] | None = None
@@ -88,8 +89,9 @@ class Batches:
     def _shuffle(self, epoch: int) -> Tensor:
         rows = self._rows
         bits, turn = self._streams.bits(epoch, rows + 1).split([rows, 1], 1)
-        keys = (self._class_of_row << _SHUFFLING_BITS) + _leading(bits, _SHUFFLING_BITS)
-        by_class = keys.argsort(dim=1, stable=True)
+        keys = self._group_keys + _leading(bits, _SHUFFLING_BITS)
+        # All chains are sorted as one vector, for which torch has a far faster sort on the CPU.
+        by_class = keys.flatten().argsort(stable=True).view_as(keys) % rows
         # The order is rotated at random, or a rare class would never be among the rows left over.
         rotated = (torch.arange(rows, device=keys.device) + turn % rows) % rows
         return by_class.gather(1, self._interleaving[rotated])
