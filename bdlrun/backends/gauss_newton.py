@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.func import functional_call, grad, jacrev, vmap
 
+from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.core.network import linearised, shared_noise
 from bdlrun.core.network.flat import FlatNetwork
 from bdlrun.core.network.slots import Slot
 from bdlrun.core.network.weights import last_layer
 from bdlrun.likelihoods import Categorical, Likelihood
 from bdlrun.likelihoods.weighted import Weighted
-from bdlrun.problem import Problem
 
 # The Jacobians of one chunk of rows hold about this many values, which bounds their memory.
 _VALUES_AT_ONCE = 8_000_000
@@ -31,7 +31,7 @@ def obstacle_to_linearising(network: FlatNetwork) -> str | None:
     return None
 
 
-def last_layer_slots(problem: Problem) -> list[Slot]:
+def last_layer_slots(problem: LogLikelihood) -> list[Slot]:
     """The parameter tensors of the last layer, with a shared noise if there is one."""
     network = problem.network
     names = {
@@ -43,7 +43,7 @@ def last_layer_slots(problem: Problem) -> list[Slot]:
 
 
 def root_rows(
-    problem: Problem,
+    problem: LogLikelihood,
     theta: Tensor,
     slots: list[Slot],
     directions: int,
