@@ -17,24 +17,26 @@ from bdlrun.methods.mcmc.gibbs.sampler import Gibbs
 from bdlrun.problem import Problem
 
 PAPER = ("method=gibbs", "dataset=mnist", "method.chains=1", "method.batch_size=3000")
-SETTLING_SWEEPS, TIMED_SWEEPS = 200, 100
+# The variances are tuned for this many sweeps, since the acceptance rate affects the time.
+BURN_IN = 200
+TIMED_SWEEPS = 100
 
 
 def our_sweeps(problem: Problem, settings: Gibbs, count: int) -> Callable[[], None]:
-    """Whole sweeps of a settled chain: random numbers, batch, decisions and counts."""
-    method = replace(settings, burn_in=SETTLING_SWEEPS).bind(problem, 0)
+    """Whole sweeps after the burn-in, with their random numbers, batches, decisions and counts."""
+    method = replace(settings, burn_in=BURN_IN).bind(problem, 0)
     state = method.init()
 
     def sweeps(count: int = count) -> None:
         for _ in range(count):
             method.advance(state)
 
-    sweeps(SETTLING_SWEEPS)
+    sweeps(BURN_IN)
     return sweeps
 
 
 def their_sweep(problem: Problem, dtype: torch.dtype) -> Callable[[], None]:
-    """Its time does not depend on the variances. It gets its batch by plain indexing."""
+    """A sweep of eeyore, whose time does not depend on the variances."""
     inputs, labels = problem.inputs.flatten(1).to(dtype), problem.targets
     layers = mlp.Hyperparameters([784, 10, 10, 10, 10], [True] * 4, [torch.sigmoid] * 3 + [None])
     zeros = torch.zeros(problem.size, dtype=dtype)

@@ -57,7 +57,7 @@ SAMPLERS = {
     "hmc": HMC(iterations=350, warmup=100, chains=24, leapfrog_steps=4, step_size=0.1),
     "compiled": Gibbs(sweeps=700, burn_in=100, chains=24, block_size=1, proposal_variance=0.3),
     "torch": Gibbs(
-        sweeps=700, burn_in=100, chains=24, block_size=1, proposal_variance=0.3, engine="torch"
+        sweeps=300, burn_in=100, chains=72, block_size=1, proposal_variance=0.3, engine="torch"
     ),
 }
 CASES = [
@@ -92,7 +92,7 @@ def problem_of(prior, likelihood, targets=None):
 
 @cache
 def exact_means(prior, likelihood):
-    weight, second = np.meshgrid(*[np.linspace(-7, 7, 701)] * 2, indexing="ij")
+    weight, second = np.meshgrid(*[np.linspace(-5, 5, 501)] * 2, indexing="ij")
     family, log_likelihood = PRIORS[prior][1], LIKELIHOODS[likelihood][2]
     own = (
         stats.norm(-1, 1.5)

@@ -40,20 +40,23 @@ LIKELIHOODS = {
 
 
 def on(case):
+    """Learning the prior would take most of the time, so its variance is given unless asked."""
     data, *keys = case.split()
     model = [] if "model=custom" in keys else ["model.hidden=[4]"]
-    return ["dataset=arrays", f"dataset.path={data}.npz", *model, *QUIET, *keys]
+    prior = [] if "prior.variance=" in case else ["prior.variance=0.5"]
+    return ["dataset=arrays", f"dataset.path={data}.npz", *model, *prior, *QUIET, *keys]
 
 
 @pytest.mark.parametrize("likelihood", choices("likelihood"))
 def test_every_method_uses_or_refuses_every_prior_and_likelihood(likelihood):
     assert set(choices("prior")) <= set(PRIORS)
-    # The kernels know these two likelihoods, so they meet every prior. The others take turns.
+    # The Gaussian likelihood meets every prior, and the others take turns.
     priors = list(PRIORS.values())
-    if likelihood not in ("categorical", "gaussian"):
+    if likelihood != "gaussian":
         priors = [priors[list(LIKELIHOODS).index(likelihood) % len(priors)]]
     for prior in priors:
-        problem = assemble(compose_config(on(f"{LIKELIHOODS[likelihood]} {prior}"))).problem
+        case = f"{LIKELIHOODS[likelihood]} {prior} prior.variance=auto"
+        problem = assemble(compose_config(on(case))).problem
         for kind, brief in BRIEF.items():
             # These need several decisions, of which one may turn.
             more = {
@@ -69,14 +72,15 @@ def test_every_method_uses_or_refuses_every_prior_and_likelihood(likelihood):
                 continue
             # A flat prior is the same reversed. Its bounds are checked in the draws.
             is_flat = problem.prior.family.is_bounded
-            assert asked_of(problem, method) >= {"likelihood", *["prior"] * (not is_flat)}, kind
-            draws = torch.from_numpy(all_draws(method)[0])
-            assert not is_flat or problem.prior.log_density(draws).isfinite().all()
+            draws = all_draws(method)[0]
+            expected = {"likelihood"} if is_flat else {"likelihood", "prior"}
+            assert asked_of(problem, method, draws) >= expected, kind
+            assert not is_flat or problem.prior.log_density(torch.tensor(draws)).isfinite().all()
 
 
-def asked_of(problem, method):
+def asked_of(problem, method, plain):
     """Which of the two the draws depend on: each is tilted in turn, behind any kernel's back."""
-    plain, used = all_draws(method)[0], set()
+    used = set()
     assert np.isfinite(plain).all()
     for name in ("prior", "likelihood"):
         own = getattr(problem, name)

@@ -105,7 +105,7 @@ def test_a_likelihood_that_reads_a_file_through_a_neighbour_makes_a_new_run(bdlr
     )
     np.savez("rows", x=np.arange(20.0)[:, None], y=np.arange(20.0) / 3)
     keys = ["dataset=arrays", "dataset.path=rows.npz", "method=map", "method.epochs=2"]
-    keys += ["likelihood=custom", "likelihood.function=code/own.py:gumbel"]
+    keys += ["likelihood=custom", "likelihood.function=code/own.py:gumbel", "prior.variance=1"]
     folders = []
     for level in ("0.3", "0.3", "3"):
         (tmp_path / "noise").write_text(level)

@@ -12,18 +12,20 @@ from bdlrun.experiment.assembly import assemble
 
 X = np.random.default_rng(0).normal(size=(400, 2))
 WITH_OUTLIERS = np.where(np.arange(400) % 20, 5 + 2 * X[:, 0], 1e6)
+NOTHING_LEARNED = "prior.variance=1", "likelihood.noise_std=null"
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     quick = "reference=none", "report.enabled=false", "method=map", "method.epochs=30"
-    return lambda *keys: bdlrun.run(*quick, *keys)
+    return lambda *keys: bdlrun.run(*quick, *NOTHING_LEARNED, *keys)
 
 
 def target_scaling(tmp_path, targets, *keys, own=None):
     np.savez(tmp_path / "d.npz", x=X, y=targets)
-    config = compose_config(["dataset=arrays", f"dataset.path={tmp_path / 'd.npz'}", *keys])
+    data = "dataset=arrays", f"dataset.path={tmp_path / 'd.npz'}"
+    config = compose_config([*data, *NOTHING_LEARNED, *keys])
     config.likelihood.given = own
     scaling = assemble(config).dataset.preprocessor.target_scaling
     return np.array([scaling.mean, scaling.std])

@@ -30,7 +30,8 @@ def step(problem, state):
 
 def started(*arguments):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    environment["PYTHONPATH"] = str(Path(__file__).parents[2])
+    paths = str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     command = [*TORCHRUN, "-m", "bdlrun", *arguments]
     return subprocess.Popen(command, env=environment, text=True, stderr=subprocess.PIPE)
 
@@ -58,18 +59,19 @@ def test_two_processes_give_the_gradients_of_one(bdlrun):
 
 
 def test_a_job_that_loses_a_process_resumes_to_the_same_bits(bdlrun):
-    keys = [*SMALL, "method=sghmc", "method.budget=400", "checkpoint_seconds=0"]
-    job = started(*keys, "run_dir=killed")
-    while not any(Path("killed").glob("checkpoint/*")):
+    """One job makes the unbroken run first, and is then killed in the second run of its sweep."""
+    keys = [*SMALL, "method=sghmc", "method.budget=80", "method.chains=1"]
+    job = started("-m", *keys, "checkpoint_seconds=600,0", "run_dir=every_${checkpoint_seconds}")
+    whole, killed = Path("every_600.0"), Path("every_0.0")
+    while not any(killed.glob("checkpoint/*")):
         assert job.poll() is None, job.stderr.read()
         time.sleep(0.01)
     children = psutil.Process(job.pid).children()
-    next(each for each in children if each.environ().get("RANK") == "1").kill()
+    next(child for child in children if child.environ().get("RANK") == "1").kill()
     assert "Another process of this job has stopped" in job.communicate(timeout=300)[1]
-    assert not Path("killed/metrics.json").exists()
-    finished(*keys[:-1], "run_dir=killed")
-    finished(*keys[:-1], "run_dir=whole")
-    np.testing.assert_array_equal(draws_in("killed"), draws_in("whole"))
+    assert not (killed / "metrics.json").exists()
+    finished(*keys, f"run_dir={killed}")
+    np.testing.assert_array_equal(draws_in(killed), draws_in(whole))
 
 
 def test_gibbs_says_that_it_does_not_divide(bdlrun, monkeypatch):

@@ -14,7 +14,7 @@ from bdlrun.methods import empirical_bayes
 from bdlrun.sklearn import BayesianRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
-BRIEFLY = ("method.budget=5000", "report.enabled=false", "model.hidden=[8]")
+SMALL = ("report.enabled=false", "model.hidden=[8]")
 
 
 def table(folder, rows=300, noise=lambda x: 0.3, targets=lambda y: y):
@@ -29,28 +29,27 @@ def table(folder, rows=300, noise=lambda x: 0.3, targets=lambda y: y):
 
 @pytest.fixture
 def run(tmp_path):
+    """Most tests look only at what was learned, so the method gets a tiny budget."""
     folders = f"output_dir={tmp_path / 'runs'}", f"data_dir={tmp_path / 'data'}"
-    return lambda *keys: bdlrun.run(*folders, *BRIEFLY, *keys)
+    return lambda *keys, budget=100: bdlrun.run(*folders, *SMALL, f"method.budget={budget}", *keys)
 
 
 @pytest.mark.parametrize("spread", [0.05, 3.0])
 @pytest.mark.effort(prior_rounds=400)
 def test_a_groups_variance_is_that_of_the_weights_that_made_the_targets(spread):
-    class Hidden(nn.Linear):  # its columns are not the inputs', so they are one group
-        def forward(self, x):
-            return super().forward(x.flip(1))
-
+    # Rows that are not vectors get no variance for each input, so the weights are one group.
     x, weights = torch.randn(400, 40), spread * torch.randn(40)
-    data = x, x @ weights + 0.1 * torch.randn(400)
+    data = x.view(400, 4, 10), x @ weights + 0.1 * torch.randn(400)
+    module = nn.Sequential(nn.Flatten(), nn.Linear(40, 1))
     likelihood, method = likelihoods.Gaussian(noise_std=0.1), methods.MCLMC(budget=50)
-    posterior = bdlrun.sample(Hidden(40, 1), data, method, None, likelihood, start="fresh")
-    learned = posterior.origin.prior.layers["weight"]
+    posterior = bdlrun.sample(module, data, method, None, likelihood, start="fresh")
+    learned = posterior.origin.prior.layers["1.weight"]
     assert 0.6 < learned / weights.square().mean() < 1.6
 
 
 @pytest.mark.effort(prior_rounds=400)
 def test_the_inputs_that_matter_rank_first_in_the_table_and_the_report(run, tmp_path):
-    result = run(*table(tmp_path), "report.enabled=true")
+    result = run(*table(tmp_path), "report.enabled=true", budget=5000)
     shares = pd.read_csv(result.folder / "prior.csv").dropna(subset="relevance")
     assert set(shares.nlargest(2, "relevance").input) == {"b", "e"}
     assert shares.nsmallest(4, "relevance").relevance.sum() < 0.05
@@ -70,7 +69,7 @@ def test_the_inputs_that_matter_rank_first_in_the_table_and_the_report(run, tmp_
 )
 @pytest.mark.effort(prior_rounds=400)
 def test_the_noise_is_predicted_only_where_it_varies(run, tmp_path, keys, expected):
-    result = run(*table(tmp_path, **keys))
+    result = run(*table(tmp_path, **keys), budget=5000)
     assert result.config.learned["noise"] == expected
     noises = result.predictions()["data_uncertainty"]
     assert (noises.max() > 2 * noises.min()) == (expected == "varying")
@@ -141,9 +140,13 @@ def test_the_estimator_predicts_a_noise_that_varies():
     assert high > 3 * low
 
 
+@pytest.mark.parametrize("has_ceiling", [True, False])
 @pytest.mark.effort(prior_rounds=400)
-def test_classes_that_can_be_separated_do_not_carry_the_variances_off():
-    module, x = nn.Sequential(nn.Linear(2, 32), nn.GELU(), nn.Linear(32, 2)), torch.randn(100, 2)
+def test_classes_that_can_be_separated_do_not_carry_the_variances_off(has_ceiling, monkeypatch):
+    if not has_ceiling:  # the broken control
+        monkeypatch.setattr(empirical_bayes.pilot.Pilot, "_is_too_sure", lambda *_: False)
+    module = nn.Sequential(nn.Linear(2, 32), nn.GELU(approximate="tanh"), nn.Linear(32, 2))
+    x = torch.randn(100, 2)
     posterior = bdlrun.sample(module, (x, (x[:, 0] > 0).long()), methods.MCLMC(budget=2000))
     log_odds = posterior(x).diff().abs().median()
-    assert 3 < log_odds < 25
+    assert (3 < log_odds < 25) == has_ceiling

@@ -58,6 +58,7 @@ def test_a_function_imports_its_neighbour_whenever_it_is_called(group):
     Path("code/own.py").write_text(OWN)
     method = () if group == "method" else MAP
     keys = ("dataset=arrays", "dataset.path=rows.npz", *QUIET, *method, *KEYS[group].split())
+    keys += ("prior.variance=1",)
     results = []
     for value in (0.1, 0.9):
         Path("code/constants.py").write_text(f"VALUE = {value}")
