@@ -39,8 +39,9 @@ class Metric(NamedTuple):
         return self.kind < Kind.DIAGNOSTIC
 
 
+# These short names keep the list below readable.
 VALIDATION, TEACHER, REFERENCE, TEST, DIAGNOSTIC, COST = Kind
-_, MAIN, HEADLINE = Prominence
+DETAIL, MAIN, HEADLINE = Prominence
 
 # The terminal shows a run's metrics in this order.
 METRICS = {
@@ -327,6 +328,7 @@ METRICS = {
     ),
 }
 
+# Tables and the report show metrics in this order.
 BY_KIND = sorted(METRICS, key=lambda name: METRICS[name].kind)
 SCORES = [name for name in BY_KIND if METRICS[name].is_score]
 MAIN_SCORES = [name for name in SCORES if METRICS[name].prominence >= MAIN]

@@ -93,7 +93,9 @@ def test_coverage_shows_intervals_that_are_too_narrow(spread, covered):
 def test_targets_outside_their_interval_are_set_apart():
     targets, mean = np.array([0.0, 5, -4]), np.array([0.5, 1, 2])
     figure = regression.predictions_against_targets(targets, mean, (mean - 1, mean + 1), "$x_1$")
-    points = {each.get_label(): each.get_offsets().tolist() for each in figure.axes[0].collections}
+    points = {
+        marks.get_label(): marks.get_offsets().tolist() for marks in figure.axes[0].collections
+    }
     assert points["target inside interval"] == [[0, 0.5]]
     assert points["target outside interval"] == [[5, 1], [-4, 2]]
     assert "true $x_1$" in texts(figure)

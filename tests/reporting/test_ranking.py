@@ -152,8 +152,8 @@ def test_a_verdict_needs_two_methods_that_arrived(seeds):
 def test_one_fold_that_did_not_arrive_unranks_a_method_on_that_dataset_alone(seeds):
     runs = []
     for kind, number in itertools.product(("digits", "mnist"), range(3)):
-        own = fold(number) | {"dataset.kind": kind}
-        runs += seeds("vi", [1], own, arrived=int((kind, number) != ("mnist", 2)))
+        settings = fold(number) | {"dataset.kind": kind}
+        runs += seeds("vi", [1], settings, arrived=int((kind, number) != ("mnist", 2)))
         runs += seeds("sae", [2], own) + seeds("ae", [3], own)
     winners = [row[0] for row in summary_of(runs, "method", "best") if row[1]]
     assert winners == ["vi", "sae"]
@@ -190,9 +190,9 @@ def test_a_seed_counts_once_however_often_it_was_scored(seeds):
 
 def test_a_shifted_set_is_one_over_the_folds_if_its_file_is(seeds):
     def runs(*paths):
-        own = (fold(n) | {"shifts.s": f"{n:x}" * 64} for n in range(len(paths)))
+        settings = (fold(n) | {"shifts.s": f"{n:x}" * 64} for n in range(len(paths)))
         stored = ({"shifts": {"s": path}} for path in paths)
-        return [seeds("sae", [1], *each, s_nll=2)[0] for each in zip(own, stored, strict=True)]
+        return [seeds("sae", [1], *pair, s_nll=2)[0] for pair in zip(settings, stored, strict=True)]
 
     assert summary_of(runs("a.csv", "a.csv"), "method", "folds") == [("sae", 2)]
     assert summary_of(runs("a.csv", "b.csv"), "method", "folds") == [
@@ -257,9 +257,9 @@ def test_a_problem_is_named_by_no_more_settings_than_it_takes(seeds):
 
 
 def test_an_edit_that_leaves_the_network_as_it_was_does_not_part_its_seeds(tmp_path):
-    own = {"model_digest": "a" * 64}
+    settings = {"model_digest": "a" * 64}
     runs = [
-        write_run(tmp_path / code, {"w1": 1}, "sae", seed, own, model_code=code)
+        write_run(tmp_path / code, {"w1": 1}, "sae", seed, settings, model_code=code)
         for seed, code in enumerate("ab")
     ]
     assert summary_of(runs, "runs") == [(2,)]

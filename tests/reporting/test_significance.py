@@ -11,7 +11,7 @@ TABLES = 1000
 
 def ahead(scores, **known):
     return leaders(
-        {key: Losses(dict(enumerate(map(float, own))), **known) for key, own in enumerate(scores)}
+        {key: Losses(dict(enumerate(map(float, row))), **known) for key, row in enumerate(scores)}
     )
 
 
@@ -39,8 +39,8 @@ def test_one_of_two_equal_methods_wins_one_table_in_twenty(seeds, worse):
 def test_the_luckiest_of_many_equals_wins_no_more_often_and_each_stays_in_the_tie(methods, seeds):
     tables = np.random.default_rng(0).normal(size=(TABLES // 2, methods, seeds))
     found = [ahead(scores) for scores in tables]
-    assert np.mean([len(each) == 1 for each in found]) < 0.05
-    assert np.mean([0 not in each for each in found]) < 0.05
+    assert np.mean([len(keys) == 1 for keys in found]) < 0.05
+    assert np.mean([0 not in keys for keys in found]) < 0.05
 
 
 def test_a_small_lead_on_every_fold_wins_however_much_the_folds_differ():
@@ -74,7 +74,7 @@ def test_other_seeds_are_compared_as_separate_samples():
             }
             for a, b, *c in tables.tolist()
         )
-        return np.mean([len(leaders(each)) == 1 for each in losses])
+        return np.mean([len(leaders(pair)) == 1 for pair in losses])
 
     assert share(0) < 0.06
     assert share(200) > 0.99

@@ -14,19 +14,22 @@ from bdlrun.metrics.scorers.values import ValueScorer
 from bdlrun.reporting.report.band_input import some_training_rows
 from bdlrun.runs.posterior import RunPosterior
 
+# This many points make the bands look smooth.
 _GRID_POINTS = 100
+# More draws than this would slow the report, and hardly move the bands.
 _MOST_DRAWS = 500
+# The grid reaches beyond the data by this fraction of its range, on each side.
 _MARGIN = 0.05
 
 
 @dataclass(frozen=True)
 class PredictiveSlice:
-    """In raw units. The intervals are central ones."""
+    """The mean and central intervals at each point of a grid, all in the data's own units."""
 
     grid: np.ndarray
     mean: np.ndarray
     predictive: tuple[np.ndarray, np.ndarray]
-    # Of the draws' own means. One draw has none.
+    # The interval of the draws' own means, which leaves out the noise. A single draw has none.
     of_mean: tuple[np.ndarray, np.ndarray] | None
     draws: int
 
@@ -34,6 +37,7 @@ class PredictiveSlice:
 def predictive_slice(
     posterior: RunPosterior, dataset: Dataset, along: int, probability: float
 ) -> PredictiveSlice:
+    """Varies the input `along` over its range, and holds the others at a typical row's."""
     values = np.r_[dataset.train.inputs[:, along], dataset.test.inputs[:, along]].astype(float)
     # A module that reads a column's own values, as indices perhaps, may refuse any others.
     if along in posterior.description["model"].get("unscaled_columns", ()):
@@ -43,12 +47,8 @@ def predictive_slice(
         grid = np.linspace(values.min() - margin, values.max() + margin, _GRID_POINTS)
     rows = np.tile(typical_row(dataset)[0], (len(grid), 1))
     rows[:, along] = grid
-    scorer, outputs = (
-        posterior.scorer,
-        some_outputs(
-            posterior, posterior.network.features(rows, dataset.preprocessor.scale_inputs)
-        ),
-    )
+    scorer = posterior.scorer
+    outputs = some_outputs(posterior, posterior.features(rows))
     if isinstance(scorer, SeveralScorer):
         name = str(dataset.preprocessor.target_name)
         outputs = scorer.outputs_of_target(outputs, list(scorer.by_target).index(name))
@@ -69,7 +69,7 @@ def predictive_slice(
 
 
 def typical_row(dataset: Dataset) -> tuple[np.ndarray, float]:
-    """Inputs and target of a training row near the medians, which may be no possible row."""
+    """Gives the training row nearest to the medians, since they may be no possible row."""
     inputs, targets = some_training_rows(dataset)
     spread = inputs.std(0)
     distances = np.abs(inputs - np.median(inputs, axis=0)) / np.where(spread > 0, spread, 1)
@@ -79,12 +79,13 @@ def typical_row(dataset: Dataset) -> tuple[np.ndarray, float]:
 
 @exact_arithmetic()
 def some_outputs(posterior: RunPosterior, rows: Inputs, most: int = _MOST_DRAWS) -> torch.Tensor:
-    """Of some draws, at random. A regular choice of draws could skip whole chains."""
-    chosen = torch.from_numpy(derive(0, "bands").permutation(len(posterior)) < most)
+    """Gives the outputs of draws chosen at random. A regular choice could skip whole chains."""
+    is_chosen = derive(0, "bands").permutation(len(posterior)) < most
     outputs, seen = [], 0
     for draws in posterior.draws():
-        some = draws.take(chosen[seen : seen + len(draws.theta)].nonzero()[:, 0].tolist())
-        seen, some = seen + len(draws.theta), some.to(posterior.device)
-        if some.chains:
-            outputs.append(posterior.network.outputs(some.theta, rows, some.centres).cpu())
+        positions = np.flatnonzero(is_chosen[seen : seen + len(draws.theta)]).tolist()
+        seen += len(draws.theta)
+        if positions:
+            chosen = draws.take(positions).to(posterior.device)
+            outputs.append(posterior.network.outputs(chosen.theta, rows, chosen.centres).cpu())
     return torch.cat(outputs).double()
