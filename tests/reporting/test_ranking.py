@@ -154,7 +154,7 @@ def test_one_fold_that_did_not_arrive_unranks_a_method_on_that_dataset_alone(see
     for kind, number in itertools.product(("digits", "mnist"), range(3)):
         settings = fold(number) | {"dataset.kind": kind}
         runs += seeds("vi", [1], settings, arrived=int((kind, number) != ("mnist", 2)))
-        runs += seeds("sae", [2], own) + seeds("ae", [3], own)
+        runs += seeds("sae", [2], settings) + seeds("ae", [3], settings)
     winners = [row[0] for row in summary_of(runs, "method", "best") if row[1]]
     assert winners == ["vi", "sae"]
     assert [clause.partition(" has ")[0] for clause in said(runs).split("; ")[:2]] == [
