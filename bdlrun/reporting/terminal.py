@@ -181,16 +181,3 @@ def _as_number(text: str) -> Any:
         with suppress(ValueError):
             return kind(text)
     return text
-
-
-def make_table(title: str, rows: Sequence[Mapping[str, Any]]) -> str:
-    print_records(title, rows)
-    return ""
-
-
-def print_remarks(_: object, notes: Sequence[str], warnings: Sequence[str]) -> None:
-    _print_remarks(notes, warnings)
-
-
-def score_rows(metrics: Mapping[str, float], _: str | None) -> list[dict[str, Any]]:
-    return [{"metric": label(name), "value": shown(metrics, name)} for name in metrics]

@@ -90,21 +90,6 @@ def test_the_seconds_include_those_of_a_methods_start(bdlrun):
     assert bdlrun(*SMALL, *keys, QUICK[-1]).metrics["seconds"] >= 0.3
 
 
-def test_each_dataset_is_ranked_by_its_own_distance(bdlrun):
-    inputs = np.random.default_rng(0).normal(size=(40, 2))
-    np.savez("values", x=inputs, y=inputs @ [1.0, -2.0])
-    np.savez("classes", x=inputs, y=inputs[:, 0] > 0)
-    keys = ["dataset=arrays", "dataset.path=values.npz,classes.npz", *SMALL[1:]]
-    keys += ["evaluation.mixture_size=32", "--seeds", "1"]
-    printed = bdlrun(
-        "compare", *keys, "--methods", "map,mclmc", "--budget", "30", "method.arrival=none"
-    ).out
-    assert "Ranked by total variation" in printed
-    assert "Ranked by w1" in printed
-    for name in ("values", "classes"):
-        assert f"on {name}.npz, it takes more than one seed to show a lead" in printed
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

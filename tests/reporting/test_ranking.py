@@ -329,3 +329,23 @@ def test_the_suite_reports_a_failure_with_its_problem(on, tmp_path):
         {"method": "sae", "mean": "0.3000 ± 0.1000", "gap": "0.200", "moons": "0.400"},
     ]
     assert "summary.csv" not in (tmp_path / "suite.tex").read_text()
+
+
+def test_each_dataset_is_ranked_by_its_own_distance(tmp_path):
+    distances = {
+        ("values", "sae"): {"w1": 0.1, "total_variation": 0.4},
+        ("values", "ae"): {"w1": 0.2, "total_variation": 0.3},
+        ("<classes>", "sae"): {"total_variation": 0.2},
+        ("<classes>", "ae"): {"total_variation": 0.1},
+    }
+    runs = []
+    for (name, method), seed in itertools.product(distances, (0, 1)):
+        folder, metrics = tmp_path / str(len(runs)), distances[name, method]
+        runs.append(write_run(folder, metrics, method, seed, {"dataset.kind": name}, dataset=name))
+        write_npz(folder / "predictions.npz", {})
+    sentence = conclude(runs, {}, 100, tmp_path).verdict
+    assert "on values, sae has the least w1 to the reference" in sentence
+    assert "on <classes>, ae has the least total variation to the reference" in sentence
+    page = (tmp_path / "report.html").read_text()
+    assert '<td data-name="&lt;classes&gt;" class="best">*0.1000' in page
+    assert "<classes>" not in page
