@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> int:
         raise UsageError(f"--out {out} is no netCDF file. Give a name that ends in .nc.")
     given = {name: getattr(options, name) for name in ("device", "trust_code", "weights")}
     tree = Result.load(options.run).to_arviz(**given)
-    # In memory first, because HDF5 crashes the process when a write of its own fails.
+    # The file is made in memory first, because HDF5 crashes the process when its write fails.
     write_atomically(out, tree.to_netcdf(engine="h5netcdf"))
     print(f"Written to {out}")
     return 0

@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def add_posterior_options(add: Callable[..., object]) -> None:
-    """Those for reading a table, and for building a stored run's network."""
+    """Adds the options for reading a table, and for building a stored run's network."""
     add("--sheet", metavar="NAME", help="the sheet of a workbook")
     add("--decimal", choices=DECIMAL_MARKS, default="auto", help="the decimal mark of a table")
     add("--header", choices=HEADER_CHOICES, default="auto", help="whether it has column names")

@@ -14,7 +14,9 @@ from bdlrun.core.escaping import for_csv
 from bdlrun.errors import UsageError
 from bdlrun.runs.files import read_json
 
+# A file of predictions starts so, and may therefore be replaced inside a run's folder.
 _OUTPUT_START = b"prediction"
+# A name with one of these endings promises something else than CSV text.
 _OTHER_FORMATS = (
     *(".xlsx", ".xls", ".npy", ".npz", ".parquet", ".dta"),
     *(".gz", ".bz2", ".xz", ".zip"),
@@ -22,7 +24,7 @@ _OTHER_FORMATS = (
 
 
 def write_rows(batches: Iterable[Mapping[str, Sequence[Any] | np.ndarray]], stream: TextIO) -> int:
-    """Returns the number of rows."""
+    """Writes the header and the rows, and returns the number of rows."""
     writer, count = csv.writer(stream, lineterminator="\n"), 0
     for columns in batches:
         if not count:
@@ -35,7 +37,7 @@ def write_rows(batches: Iterable[Mapping[str, Sequence[Any] | np.ndarray]], stre
 
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    """A stream that takes the file's place only if the block succeeds."""
+    """Yields a stream that takes the file's place only if the block succeeds."""
     with atomic_file(path.resolve()) as file:
         stream = io.TextIOWrapper(file, "utf-8", errors="backslashreplace", newline="")
         yield stream
@@ -51,9 +53,8 @@ def check_destination(out: Path, source: Path, run: Path) -> None:
     if not out.is_file():
         raise UsageError(f"--out {out} is not a plain file. Give a name such as predictions.csv.")
     is_inside = any(out.resolve().is_relative_to(folder.resolve()) for folder in (source, run))
-    if any(path.exists() and out.samefile(path) for path in (source, *_training_files(run))) or (
-        is_inside and not _holds_predictions(out)
-    ):
+    is_data = any(path.exists() and out.samefile(path) for path in (source, *_training_files(run)))
+    if is_data or (is_inside and not _holds_predictions(out)):
         raise UsageError(
             f"--out {out} would replace the input or a file of the run. Choose another name."
         )

@@ -9,12 +9,22 @@ from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
 from bdlrun.metrics.shapes import arrays
 
-# What Vehtari et al. 2021 ask of a converged sample, as a reference must be.
-CONVERGED_RHAT, CONVERGED_ESS = 1.01, 400
-# Any other run is warned at these.
-RHAT_LIMIT, _FEW_EFFECTIVE_DRAWS = 1.05, 50
+# Vehtari et al. 2021 ask for an R-hat under this of a converged sample, as a reference must be.
+CONVERGED_RHAT = 1.01
+# They also ask for at least this many effective draws.
+CONVERGED_ESS = 400
+# Any other run gets a warning if its R-hat is above this.
+RHAT_LIMIT = 1.05
+# It also gets one if it has fewer effective draws than this.
+_FEW_EFFECTIVE_DRAWS = 50
+# Chains that stand still in different places have an infinite R-hat, which JSON holds as this.
 _RHAT_OF_STILL_CHAINS = 1e6
-_FEWEST_DRAWS, _MANY_CHAINS, _SUPERCHAINS = 8, 8, 4
+# A single chain is split in two, and ArviZ needs four draws in each half.
+_FEWEST_DRAWS = 8
+# The nested R-hat compares this many groups of chains.
+_SUPERCHAINS = 4
+# It is taken only where each group has at least two chains.
+_FEWEST_CHAINS_TO_NEST = 2 * _SUPERCHAINS
 # Both must pass. The nested one is blind to spread, and to chains that differ within a group.
 _RHATS_OF_PREDICTIONS = ("rhat_predictions", "rhat_nested")
 
@@ -31,13 +41,13 @@ def ess(values: Any) -> float:
 
 def _of_one_quantity(values: Any) -> dict[str, float]:
     (trace,) = arrays("chains draws", values=values)
-    if not (found := chain_diagnostics(trace, trace[None][:0])):
+    if not (metrics := chain_diagnostics(trace, trace[None][:0])):
         raise UsageError(f"R-hat and ESS need chains of {_FEWEST_DRAWS} draws or more, which vary.")
-    return found
+    return metrics
 
 
 def chain_diagnostics(log_likelihood: np.ndarray, predictions: np.ndarray) -> dict[str, float]:
-    """Rank-normalised split R-hat and bulk ESS (Vehtari et al. 2021), the worst over rows.
+    """Gives the rank-normalised split R-hat and bulk ESS (Vehtari et al. 2021) of the worst row.
 
     The traces are `[chains, draws]` and `[rows, chains, draws]`. Many chains also get the nested
     R-hat (Margossian et al. 2024) of four groups of them, which compares their kinds of start.
@@ -57,7 +67,7 @@ def chain_diagnostics(log_likelihood: np.ndarray, predictions: np.ndarray) -> di
             sizes = array_stats.ess(traces, method="bulk")
         metrics[f"rhat_{name}"] = _worst(rhats)
         metrics[f"ess_{name}"] = float(np.min(np.nan_to_num(sizes, nan=0)))
-        if name == "predictions" and (chains := traces.shape[1]) >= _MANY_CHAINS:
+        if name == "predictions" and (chains := traces.shape[1]) >= _FEWEST_CHAINS_TO_NEST:
             groups = np.arange(_SUPERCHAINS).repeat(chains // _SUPERCHAINS)
             with np.errstate(all="ignore"):
                 nested = array_stats.rhat_nested(traces[:, : len(groups)], groups, "z_scale")
@@ -66,7 +76,7 @@ def chain_diagnostics(log_likelihood: np.ndarray, predictions: np.ndarray) -> di
 
 
 def as_reference(metrics: dict[str, float]) -> dict[str, float]:
-    """Those diagnostics of a run that a reference is judged by."""
+    """Gives those diagnostics of a run that a reference is judged by."""
     names = {"ess_predictions": "reference_ess", "arrived": "reference_arrived"}
     quality = {new: metrics[old] for old, new in names.items() if old in metrics}
     if rhats := [metrics[name] for name in _RHATS_OF_PREDICTIONS if name in metrics]:
@@ -75,7 +85,6 @@ def as_reference(metrics: dict[str, float]) -> dict[str, float]:
 
 
 def _worst(rhats: np.ndarray) -> float:
-    """JSON has no infinity, which is the R-hat of chains that stand still in different places."""
     return float(np.minimum(np.nan_to_num(rhats, nan=np.inf), _RHAT_OF_STILL_CHAINS).max())
 
 

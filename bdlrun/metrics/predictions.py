@@ -17,31 +17,35 @@ class Components(NamedTuple):
     """The distributions of some draws, to take samples from."""
 
     number: int
-    # For some rows: `[draws, numbers of the distribution, rows]`.
+    # This gives the distributions of some rows, as `[draws, parameters of one, rows]`.
     of_rows: Callable[[slice], np.ndarray]
+    # Samples that are too many for memory go to a file in this folder.
     folder: Path | None
-    # If not, samples are taken only where the coverage needs them.
+    # If this is False, samples are taken only where the coverage needs them.
     are_wanted: bool = True
 
 
-class _Parts:
+class _SplitUncertainty:
     uncertainty: Any
     data_uncertainty: np.ndarray | None
 
     @property
     def model_uncertainty(self) -> np.ndarray | None:
-        """What comes from the draws' disagreement: for classes, the mutual information."""
+        """The part that comes from the draws' disagreement: for classes, the mutual information."""
         if self.data_uncertainty is None:
             return None
         return np.maximum(self.uncertainty - self.data_uncertainty, 0)
 
 
 @dataclass(frozen=True)
-class ClassPredictions(_Parts):
+class ClassPredictions(_SplitUncertainty):
+    """Class probabilities, `[rows, classes]`."""
+
     probs: np.ndarray
-    # The mean, over draws, of each draw's own entropy.
+    # This is the mean, over the draws, of each draw's own entropy.
     data_uncertainty: np.ndarray | None = None
-    samples_suffice, cdfs = True, None
+    samples_suffice = True
+    cdfs = None
     unit = "probability; uncertainties are in nats"
 
     @property
@@ -55,8 +59,8 @@ class ClassPredictions(_Parts):
 
 
 @dataclass(frozen=True)
-class ValuePredictions(_Parts):
-    """In the `unit` that the network sees, `(target - scaling.mean) / scaling.std`.
+class ValuePredictions(_SplitUncertainty):
+    """Predictions of a quantity, in the `unit` that the network sees: `scaling.apply(target)`.
 
     Uncertainties are variances, in the square of that unit.
     """
@@ -65,15 +69,15 @@ class ValuePredictions(_Parts):
     uncertainty: np.ndarray
     samples: np.ndarray
     data_uncertainty: np.ndarray | None = None
-    # The log-density and the distribution function at each row's target. For a count, that is
-    # the value nearest to a half within its step.
+    # These are the log-density and the distribution function at each row's target. The function of
+    # a count has a step there, and its value is then the one in that step nearest to a half.
     log_density: np.ndarray | None = None
     cdf: np.ndarray | None = None
-    # False for a short stretch of a long run, of which thinning kept too few draws to sample from.
+    # This is False for a short stretch of a long run, of which too few draws were kept to sample.
     samples_suffice: bool = True
     scaling: Scaling = field(default_factory=Scaling, repr=False)
     unit: str = "standardised"
-    # Makes the `cdfs`, if the mixture's components and their distribution function are known.
+    # This makes the `cdfs`, if the mixture's components and their distribution function are known.
     tabulate: Callable[[], np.ndarray] | None = field(default=None, repr=False)
 
     @cached_property
@@ -83,17 +87,14 @@ class ValuePredictions(_Parts):
 
     def in_target_units(self) -> "ValuePredictions":
         scaling, square = self.scaling, self.scaling.std**2
+        noise, log_density = self.data_uncertainty, self.log_density
         return replace(
             self,
             mean=scaling.undo(self.mean),
             uncertainty=self.uncertainty * square,
             samples=scaling.undo(self.samples),
-            data_uncertainty=None
-            if self.data_uncertainty is None
-            else self.data_uncertainty * square,
-            log_density=None
-            if self.log_density is None
-            else self.log_density - np.log(scaling.std),
+            data_uncertainty=None if noise is None else noise * square,
+            log_density=None if log_density is None else log_density - np.log(scaling.std),
             scaling=Scaling(),
             unit="the target's unit",
             tabulate=None,
@@ -110,25 +111,25 @@ class ValuePredictions(_Parts):
 
 @dataclass(frozen=True)
 class SeveralPredictions:
-    """For several targets, by name. As arrays they have a second dimension of targets."""
+    """The predictions of several targets, by name. Their arrays have a dimension of targets."""
 
     by_target: dict[str, Any]
-    # Of all of a row's targets together.
+    # This is the joint density of all of a row's targets.
     log_density: np.ndarray | None = None
 
     def __getattr__(self, name: str) -> Any:
-        """`mean`, `samples` or `probs`."""
+        """Stacks the targets' `mean`, `samples` or `probs`."""
         if name not in ("mean", "samples", "probs"):
             raise AttributeError(name)
-        return stacked([getattr(each, name) for each in self.by_target.values()])
+        return stacked([getattr(target, name) for target in self.by_target.values()])
 
     @cached_property
     def values(self) -> np.ndarray:
-        return stacked([each.values for each in self.by_target.values()])
+        return stacked([target.values for target in self.by_target.values()])
 
     @cached_property
     def cdfs(self) -> np.ndarray | None:
-        tables = [each.cdfs for each in self.by_target.values()]
+        tables = [target.cdfs for target in self.by_target.values()]
         return None if tables[0] is None else stacked(tables)
 
     @property
@@ -136,23 +137,26 @@ class SeveralPredictions:
         return next(iter(self.by_target.values())).unit
 
     def in_target_units(self) -> "SeveralPredictions":
-        return SeveralPredictions({n: each.in_target_units() for n, each in self.by_target.items()})
+        return SeveralPredictions(
+            {name: target.in_target_units() for name, target in self.by_target.items()}
+        )
 
     @property
     def samples_suffice(self) -> bool:
-        return all(each.samples_suffice for each in self.by_target.values())
+        return all(target.samples_suffice for target in self.by_target.values())
 
     @property
     def uncertainty(self) -> np.ndarray:
         """This and the model's part are sums over the targets."""
-        return np.sum([each.uncertainty for each in self.by_target.values()], 0)
+        return np.sum([target.uncertainty for target in self.by_target.values()], 0)
 
     @property
     def model_uncertainty(self) -> np.ndarray:
-        return np.sum([each.model_uncertainty for each in self.by_target.values()], 0)
+        return np.sum([target.model_uncertainty for target in self.by_target.values()], 0)
 
 
 def stacked(arrays: list[Any]) -> Any:
+    """Stacks arrays along a second dimension, on disk if that is where they are."""
     folder = arrays[0].path.parent if isinstance(arrays[0], OnDisk) else None
     return by_rows(len(arrays[0]), lambda rows: np.stack([a[rows] for a in arrays], 1), folder)
 
@@ -161,5 +165,5 @@ Predictions = ClassPredictions | ValuePredictions | SeveralPredictions
 
 
 def compared(predictions: Predictions) -> np.ndarray:
-    """What distances are best taken between."""
+    """Gives what distances are best taken between: the `cdfs` if they are known, or the values."""
     return predictions.values if predictions.cdfs is None else predictions.cdfs

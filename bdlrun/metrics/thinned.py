@@ -16,9 +16,11 @@ from bdlrun.core.large_arrays import OnDisk
 
 @dataclass
 class Thinned:
-    """`values[chain, slot]` is from draw number `slot * stride`. Strides are powers of two.
+    """Keeps a value of every `stride`-th draw. Its fields are stored in checkpoints.
 
-    A large record is kept in a file. Each slot is written once, and `filled` says which count.
+    `values[chain, slot]` is from draw number `slot * stride`, and a large record is kept in a file.
+    Strides are powers of two, so that a longer run can take over a shorter one's record. Each slot
+    is written once, and `filled` counts each chain's written slots.
     """
 
     stride: int
@@ -35,7 +37,7 @@ class Thinned:
         return cls(stride, _room((chains, -(-draws // stride), *shape), file), [0] * chains)
 
     def wanted(self, indices: list[int]) -> list[int]:
-        """The positions, among these draws, of those that are kept."""
+        """Gives the positions, among these draws, of those that are kept."""
         return [position for position, index in enumerate(indices) if index % self.stride == 0]
 
     def put(self, chain: int, index: int, value: Any) -> None:
@@ -43,16 +45,17 @@ class Thinned:
         self.filled[chain] = index // self.stride + 1
 
     def copy_chains(self, source: "Thinned", first_chain: int = 0) -> None:
-        """Take over a record whose stride is at most this one's."""
+        """Takes over a record whose stride is at most this one's."""
         for chain, filled in enumerate(source.filled):
             for slot in range(0, filled, self.stride // source.stride):
                 self.put(first_chain + chain, slot * source.stride, source.values[chain, slot])
 
     def count(self, chains: Sequence[int], start: int) -> int:
+        """Counts the values that `pooled` gives."""
         return sum(max(0, self.filled[chain] - start // self.stride) for chain in chains)
 
     def pooled(self, chains: Sequence[int], start: int, rows: slice) -> np.ndarray:
-        """The chains' values in one row, from the slot that holds draw number `start`.
+        """Joins the chains' values, from the slot that holds draw number `start`.
 
         `rows` cuts their last dimension.
         """
@@ -61,20 +64,21 @@ class Thinned:
         return np.concatenate([torch.as_tensor(part).cpu().numpy() for part in parts])
 
     def side_by_side(self) -> np.ndarray:
-        """All chains, cut to the length of the shortest."""
+        """Gives all chains, cut to the length of the shortest."""
         return np.asarray(self.values[:, : min(self.filled)])
 
     @classmethod
     def joined(cls, parts: list["Thinned"], file: Path | None = None) -> "Thinned":
+        """Puts the chains of several records side by side, at the longest of their strides."""
         stride = max(part.stride for part in parts)
         slots = max(-(-part.values.shape[1] * part.stride // stride) for part in parts)
         chains = sum(len(part.filled) for part in parts)
-        whole = cls(stride, _room((chains, slots, *parts[0].values.shape[2:]), file), [0] * chains)
+        joined = cls(stride, _room((chains, slots, *parts[0].values.shape[2:]), file), [0] * chains)
         first = 0
         for part in parts:
-            whole.copy_chains(part, first)
+            joined.copy_chains(part, first)
             first += len(part.filled)
-        return whole
+        return joined
 
 
 def _room(shape: tuple[int, ...], file: Path | None) -> Tensor | OnDisk:

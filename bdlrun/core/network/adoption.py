@@ -1,6 +1,7 @@
-"""Taking in a network that was given, and what it must do to define a likelihood.
+"""Adopting a user's module, and checking that it can define a likelihood.
 
-All is judged by what the module computes in eval mode, and nothing by the classes of its layers.
+The checks look at what the module computes in eval mode, and not at the classes of its layers. The
+names of the hooks that are added here are part of stored digests, and so must stay as they are.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,8 +29,9 @@ from bdlrun.core.network.weights import (
 from bdlrun.core.randomness import derive
 from bdlrun.errors import UsageError
 
+# Trial weights of these sizes drive the outputs to the ends of their range.
 _TRIAL_SCALES = (1.0, 4.0, 16.0)
-# What may have been added to a probability, to keep its logarithm finite.
+# A module may add up to this much to a probability, to keep its logarithm finite.
 _EPSILON = 0.01
 _TOKENS_HINT = " If the inputs are token ids, give fit their vocabulary_size=."
 
@@ -40,6 +42,7 @@ class ShapeError(UsageError):
 
 @contextmanager
 def as_shape_error(action: str) -> Iterator[None]:
+    """Reports a failure of the user's code during this action as a `ShapeError`."""
     try:
         with user_code.blamed_on(action):
             yield
@@ -50,6 +53,7 @@ def as_shape_error(action: str) -> Iterator[None]:
 
 @contextmanager
 def hinting_at_layout(could_be_pictures: bool) -> Iterator[None]:
+    """Adds the remedy for pictures to a `ShapeError`, if the rows could be pictures."""
     try:
         yield
     except ShapeError as error:
@@ -61,22 +65,23 @@ def hinting_at_layout(could_be_pictures: bool) -> Iterator[None]:
 
 @torch.no_grad()
 def takes_pictures(module: nn.Module, inputs: np.ndarray) -> bool:
-    """Whether it hands these rows straight to a 2-D convolution, or flattens grey bytes."""
-    own, rows, seen = copied(module), torch.from_numpy(inputs).float(), []
-    for layer in own.modules():
+    """Tells whether the module hands these rows to a 2-D convolution, or flattens grey bytes."""
+    module, rows, calls = copied(module), torch.from_numpy(inputs).float(), []
+    for layer in module.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
-            layer.register_forward_pre_hook(lambda *call: seen.append(call), prepend=True)
+            layer.register_forward_pre_hook(lambda *call: calls.append(call), prepend=True)
     with suppress(Exception), torch.random.fork_rng(devices=[]):
-        own(rows)
-    if not seen or not seen[0][1] or rows.ndim > 4:
+        module(rows)
+    if not calls or not calls[0][1] or rows.ndim > 4:
         return False
-    layer, (first, *_) = seen[0]
+    layer, (first, *_) = calls[0]
     if isinstance(layer, nn.Conv2d):
         return first.shape == rows.shape
     return inputs.dtype == np.uint8 and rows.ndim == 3 and first.shape == rows.flatten(1).shape
 
 
 def own_copy(module: Any) -> nn.Module:
+    """Gives a copy that bdlrun may change, and refuses a model that cannot be inferred."""
     if not isinstance(module, nn.Module):
         raise UsageError(f"The model must be an nn.Module, not a {type(module).__name__}.")
     module = getattr(module, "_orig_mod", module)  # what torch.compile has wrapped
@@ -131,15 +136,15 @@ def count_outputs(
     allowed: tuple[int, ...] | None = None,
     remedy: Callable[[int], str] | None = None,
 ) -> int:
-    """From here on, the module returns `[rows, outputs]`, where it gave `[rows]` too."""
+    """Counts the outputs of a row. Hooks make the module return a tensor `[rows, outputs]`."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # lazy layers initialise in their first call
         let_differentiate(module, rows)
-        found = _forward(module, rows.clone())
-    if (logits := _logits(module, rows, found)) is not None:
+        returned = _forward(module, rows.clone())
+    if (logits := _logits(module, rows, returned)) is not None:
         module.register_forward_hook(_logits)
-        found = logits
-    shape = list(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
+        returned = logits
+    shape = list(returned.shape) if isinstance(returned, Tensor) else f"a {type(returned).__name__}"
     if allowed is None:
         allowed = (shape[-1] if isinstance(shape, list) and len(shape) == 2 else 1,)
     if shape == [len(rows)] and 1 in allowed:
@@ -149,8 +154,13 @@ def count_outputs(
         if shape == [len(rows), outputs]:
             return outputs
     advice = "Wrap it in a module whose forward returns a tensor of that shape."
-    if remedy and isinstance(found, Tensor) and found.ndim in (1, 2) and len(found) == len(rows):
-        advice = remedy(found[0].numel())
+    if (
+        remedy
+        and isinstance(returned, Tensor)
+        and returned.ndim in (1, 2)
+        and len(returned) == len(rows)
+    ):
+        advice = remedy(returned[0].numel())
     raise ShapeError(
         f"For {len(rows)} rows the model must return shape {[len(rows), allowed[0]]}, not "
         f"{shape}. {advice}"
@@ -158,7 +168,7 @@ def count_outputs(
 
 
 def _logits(module: nn.Module, inputs: Any, outputs: Any) -> Tensor | None:
-    """Of an output such as those of Hugging Face's classifiers."""
+    """Takes the logits out of an output such as those of Hugging Face's classifiers."""
     if isinstance(outputs, Mapping):
         return outputs.get("logits")
     return getattr(outputs, "logits", None)
@@ -169,7 +179,7 @@ def _as_column(module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
 
 
 def trial_outputs(module: nn.Module, rows: Tensor) -> Tensor:
-    """At several draws of the weights, `[draws, rows, outputs]`, once it is seen to be sound."""
+    """Checks the module, and gives its outputs for trial weights, `[draws, rows, outputs]`."""
     parameters = list(inferred(module).values())
     if not parameters:
         raise UsageError(
@@ -183,47 +193,48 @@ def trial_outputs(module: nn.Module, rows: Tensor) -> Tensor:
         )
     given, rng = nn.utils.parameters_to_vector(parameters).detach(), derive(0, "trial")
     draws = [trial_weights([p.shape for p in parameters], s, rng) for s in _TRIAL_SCALES]
-    found: list[Tensor] = []
+    trials: list[Tensor] = []
     try:
         with torch.random.fork_rng(devices=[]):
             for tensor in parameters:
                 tensor.requires_grad_(False)
             _checked(module, rows)
-            for theta in (*draws, *(-each for each in draws)):
+            for theta in (*draws, *(-draw for draw in draws)):
                 assign(parameters, theta)
-                with suppress(ShapeError):  # it may not take any weights whatever
-                    found.append(
-                        _forward(module, rows.clone()) if found else _checked(module, rows)
-                    )
+                # The checks are repeated once, since given weights of zero can hide a fault.
+                compute = _forward if trials else _checked
+                with suppress(ShapeError):  # a module need not accept all weights
+                    trials.append(compute(module, rows.clone()))
     finally:
         assign([tensor.requires_grad_() for tensor in parameters], given)
-    return torch.stack(found) if found else torch.full((1, 1, 1), torch.nan)
+    return torch.stack(trials) if trials else torch.full((1, 1, 1), torch.nan)
 
 
 def check_range(module: nn.Module, trials: Tensor, targets: np.ndarray, are_classes: bool) -> None:
-    """Whether the `trial_outputs` can mean what the likelihood takes them for."""
-    if are_classes and are_probabilities(trials):
+    """Refuses `trial_outputs` that cannot mean what the likelihood takes them for."""
+    if are_classes and _are_probabilities(trials):
         raise UsageError(
             "The model's outputs are already probabilities, and bdlrun would take them for logits. "
             "Remove the softmax or sigmoid at its end, and return the logits."
         )
-    if are_classes and is_a_log_probability(trials):
+    if are_classes and _is_a_log_probability(trials):
         read_as_log_probability(module)
-    if are_probabilities(trials) and (targets.min() < -0.5 or targets.max() > 1.5):
+    if _are_probabilities(trials) and (targets.min() < -0.5 or targets.max() > 1.5):
         raise UsageError(
             "The model's outputs are probabilities, between 0 and 1, so they cannot reach the "
             f"targets, which it sees from {targets.min():.3g} to {targets.max():.3g}. Remove the "
-            "sigmoid or softmax at its end. If the targets are shares, use "
+            "sigmoid or softmax at its end. If the targets are fractions, use "
             "dataset.standardize=inputs."
         )
 
 
-def is_a_log_probability(trials: Tensor) -> bool:
+def _is_a_log_probability(trials: Tensor) -> bool:
     """Several log-probabilities need no care, since a softmax leaves them as they are."""
     return trials.shape[-1] == 1 and bool(trials.max().abs() < _EPSILON and trials.min() < -1)
 
 
 def read_as_log_probability(module: nn.Module) -> None:
+    """Makes the module return the logit that matches its one log-probability."""
     module.register_forward_hook(_as_logit)
     module.is_log_probability = True  # type: ignore[assignment]
 
@@ -232,7 +243,7 @@ def _as_logit(module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
     return outputs - (-outputs.clamp(max=-1e-7).expm1()).log()
 
 
-def are_probabilities(trials: Tensor) -> bool:
+def _are_probabilities(trials: Tensor) -> bool:
     """Only a softmax or a sigmoid at the end keeps outputs within 0 and 1 for any weights."""
     trials = trials[trials.isfinite()]
     return bool(len(trials) and -_EPSILON < trials.min() < trials.max() - _EPSILON < 1)
@@ -250,36 +261,42 @@ def require_running(module: nn.Module, rows: Tensor, what: str) -> None:
 
 
 def _checked(module: nn.Module, rows: Tensor) -> Tensor:
-    def are_close(some: Tensor, others: Tensor) -> bool:
-        allowed = 1e-4 * (1 + float(others.nan_to_num(0, 0, 0).abs().max()))
-        return some.shape == others.shape and torch.allclose(some, others, 1e-3, allowed, True)
+    """Gives the outputs, once it is seen that each row's depend only on it and the weights."""
+
+    def are_close(actual: Tensor, expected: Tensor) -> bool:
+        allowed = 1e-4 * (1 + float(expected.nan_to_num(0, 0, 0).abs().max()))
+        return actual.shape == expected.shape and torch.allclose(
+            actual, expected, rtol=1e-3, atol=allowed, equal_nan=True
+        )
 
     given = rows.clone()
-    found = _forward(module, given)
+    outputs = _forward(module, given)
     if not torch.equal(given, rows):
         raise UsageError("The model changes its input in place. Work on a copy, as in x = x + 1.")
-    if found.requires_grad:
+    if outputs.requires_grad:
         raise UsageError(
             "The model computes with trainable weights that are not among its parameters. Keep "
             "layers in attributes or an nn.ModuleList, and reach them through self."
         )
-    if not torch.allclose(_forward(module, rows.clone()), found, 1e-6, 0, True):
+    if not torch.allclose(
+        _forward(module, rows.clone()), outputs, rtol=1e-6, atol=0, equal_nan=True
+    ):
         raise UsageError(
             "Even in eval mode, the model gives the same rows other outputs each time, so it has "
             "no likelihood. Use nn.Dropout, or pass training=self.training to functional dropout, "
             "and keep no state between calls."
         )
-    for some in (slice(1, None), slice(1)):
-        if not are_close(_forward(module, rows[some].clone()), found[some]):
+    for subset in (slice(1, None), slice(1)):
+        if not are_close(_forward(module, rows[subset].clone()), outputs[subset]):
             raise UsageError(
                 "The model gives a row another output alone than in a batch. Remove what mixes "
                 "rows (batch normalisation without running statistics, an RNN or attention "
                 "without batch_first=True), or a bare squeeze()."
             )
-    return found
+    return outputs
 
 
 def is_altered(layer: nn.Module) -> bool:
-    """What a hook or a patch does may show on too few rows for any check to see."""
+    """Tells whether a layer has a hook or a patch, whose effect may be too rare for a check."""
     hooks = (value for name, value in vars(layer).items() if "ward_" in name and "hooks" in name)
     return any(hooks) or any(callable(getattr(type(layer), name, None)) for name in vars(layer))

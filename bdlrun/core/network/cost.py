@@ -11,11 +11,13 @@ from torch import Tensor, nn
 @dataclass(frozen=True)
 class RowCost:
     multiplications: int
+    # This counts the row's inputs, and the outputs of every layer.
     values: int
 
 
 @torch.no_grad()
 def row_cost(module: nn.Module, example: Tensor, parameters: int) -> RowCost:
+    """Estimates it from one pass. A weight is multiplied once at each position of its layer."""
     multiplications, values = 0, math.prod(example.shape[1:])
 
     def count(layer: nn.Module, _: Any, output: Any) -> None:

@@ -2,6 +2,7 @@
 
 It is taken from the objects in memory, so it does not matter which files they came from. The code
 of libraries counts by its name, and the user's by its instructions and the values that they name.
+Stored runs are found by this digest, so the way in which it is taken must not change.
 """
 
 import dis
@@ -23,17 +24,17 @@ from bdlrun.core.network.weights import inferred
 from bdlrun.core.user_code import is_users, users_file
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
-# These differ with where a class stands.
+# These attributes depend on where a class is written, and not on what it computes.
 _IGNORED_IN_A_CLASS = {"__doc__", "__module__", "__firstlineno__", "_abc_impl"}
 
 
 def definition_digest(module: nn.Module) -> str:
-    """Inferred weights count by their shapes alone."""
+    """Digests a module. Its inferred weights count by their shapes alone."""
     return _Walk(module).digest(module).hex()
 
 
 def object_digest(value: Any, is_copied: bool = False) -> str:
-    """The same for a function or any other object.
+    """Digests a function or any other object.
 
     Copying or digesting an object leaves a cache in its class. That counts only for what bdlrun
     always copies first, since stored digests of those include it.
@@ -42,10 +43,12 @@ def object_digest(value: Any, is_copied: bool = False) -> str:
 
 
 class _Walk:
+    """Digests each object from the digests of its parts, and visits it only once."""
+
     def __init__(self, module: nn.Module, ignored: tuple[str, ...] = ()) -> None:
         self._ignored = {*_IGNORED_IN_A_CLASS, *ignored}
         self._inferred = {id(tensor): name for name, tensor in inferred(module).items()}
-        self._layers = {type(each) for each in module.modules()}
+        self._layers = {type(layer) for layer in module.modules()}
         # The objects are kept, or a later one might take the address of an earlier.
         self._seen: dict[int, tuple[bytes, Any]] = {}
 
@@ -103,13 +106,14 @@ class _Walk:
 
     def _class(self, kind: type) -> Iterator[Any]:
         file = getattr(sys.modules.get(kind.__module__), "__file__", None) or "<notebook>"
-        is_own = kind.__module__ not in sys.builtin_module_names and is_users(file)
-        yield kind.__name__ if is_own else f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+        is_user_class = kind.__module__ not in sys.builtin_module_names and is_users(file)
+        package = kind.__module__.partition(".")[0]
+        yield kind.__name__ if is_user_class else f"{package}.{kind.__name__}"
         for name, value in sorted(vars(kind).items()):
             is_patch = isinstance(value, FunctionType) and is_users(value.__code__.co_filename)
             # What a layer's constructor did shows in its attributes.
-            is_done = name == "__init__" and any(kind in each.__mro__ for each in self._layers)
-            if (is_own or is_patch) and not is_done and name not in self._ignored:
+            has_run = name == "__init__" and any(kind in cls.__mro__ for cls in self._layers)
+            if (is_user_class or is_patch) and not has_run and name not in self._ignored:
                 yield from (name, value)
         yield from kind.__bases__
 
@@ -123,7 +127,7 @@ class _Walk:
         steps = list(_instructions(code))
         values = [function.__globals__.get(s.argval) for s in steps if s.opname == "LOAD_GLOBAL"]
         values += [sys.modules.get(s.argval) for s in steps if s.opname == "IMPORT_NAME"]
-        # Of a user's Python module, what these instructions could take from it counts too.
+        # What these instructions could take from one of the user's Python modules counts too.
         names = dict.fromkeys(step.argval for step in steps if step.opcode in dis.hasname)
         opened = set()
         for value in values:
@@ -134,7 +138,7 @@ class _Walk:
 
 
 def _state(value: Any) -> Iterator[Any]:
-    """What pickling would keep. Of an object that cannot be pickled, only its class counts."""
+    """Yields what pickling would keep. An object that cannot be pickled yields nothing."""
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:  # each class refuses in its own way

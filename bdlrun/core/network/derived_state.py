@@ -1,6 +1,7 @@
 """State that a layer derives from its weights as it trains, such as spectral norm's vectors.
 
 Eval mode freezes it, so every draw would be normalised as if it were the weights that were given.
+The names of the classes here, and of their attributes, are part of stored digests.
 """
 
 from collections.abc import Iterator
@@ -17,18 +18,21 @@ from bdlrun.core.network.copying import copied
 from bdlrun.core.network.weights import assign, trial_weights
 from bdlrun.core.randomness import derive
 
-_MOST_UPDATES, _TOLERANCE = 500, 1e-6
+# A power iteration converges within this many updates, unless its two largest values nearly tie.
+_MOST_UPDATES = 500
+# The state has converged once an update changes it by less than this, which is about rounding.
+_TOLERANCE = 1e-6
 
 
 def refresh_state(module: nn.Module, rows: Tensor) -> None:
-    """From here on, the module computes such state for whichever weights it holds."""
+    """Makes the module compute such state for whichever weights it holds."""
     for layer in module.modules():
         if type(layer) is _SpectralNorm:
             layer.__class__ = ExactSpectralNorm
         for hook in layer._forward_pre_hooks.values():
             if type(hook) is SpectralNorm:
                 hook.__class__ = ExactSpectralNormHook
-    # They are no longer read, and their random values must not tell two modules apart.
+    # The vectors are no longer read, and their random values must not tell two modules apart.
     for _, *vectors in _spectral_norms(module):
         for vector in vectors:
             vector.zero_()
@@ -40,7 +44,7 @@ def refresh_state(module: nn.Module, rows: Tensor) -> None:
 
 @torch.no_grad()
 def fill_singular_vectors(module: nn.Module) -> nn.Module:
-    """Ours are never read, but the spectral norms of a module that loads its state need them."""
+    """Computes the vectors of spectral norm, for a user's module that loads this one's state."""
     for matrix, left, right in _spectral_norms(module):
         lefts, _, rights = torch.linalg.svd(matrix, full_matrices=False)
         left.copy_(lefts[:, 0])
@@ -50,7 +54,7 @@ def fill_singular_vectors(module: nn.Module) -> nn.Module:
 
 @torch.no_grad()
 def state_dict_with_state(module: nn.Module, rows: Tensor) -> dict[str, Tensor]:
-    """With which the module as its author wrote it computes the same. `module` is used up."""
+    """Gives the state with which the user's own module computes the same. It spoils `module`."""
     fill_singular_vectors(module)
     for layer in module.modules():
         for key, hook in list(layer._forward_hooks.items()):
@@ -74,6 +78,7 @@ class ExactSpectralNormHook(SpectralNorm):
 
 
 def _largest_singular_value(matrix: Tensor, least: float) -> Tensor:
+    # Dividing by the largest entry keeps the Gram matrix from overflowing.
     size = matrix.detach().abs().amax().clamp(min=least)
     # A sampler may try weights that are not finite, and must get a rejection there, not an error.
     unit = (matrix / size).nan_to_num()
@@ -82,7 +87,7 @@ def _largest_singular_value(matrix: Tensor, least: float) -> Tensor:
 
 
 def _spectral_norms(module: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each, its matrix and the buffers for that one's first singular vectors."""
+    """Yields each spectral norm's matrix, and the buffers for its first singular vectors."""
     for layer in module.modules():
         for hook in layer._forward_pre_hooks.values():
             if isinstance(hook, ExactSpectralNormHook):
@@ -101,7 +106,7 @@ def _spectral_norms_in_turn(steps: Any) -> Iterator[tuple[Tensor, Tensor, Tensor
 
 
 class _Settling:
-    """For any other such layer: training mode updates its state until that stands still."""
+    """Hooks for any other such layer, which run it in training mode until its state converges."""
 
     def __init__(self) -> None:
         self._given: dict[str, Tensor] = {}
@@ -110,7 +115,7 @@ class _Settling:
     def before(self, layer: nn.Module, arguments: Any, named: Any) -> None:
         if self._is_updating:
             return
-        self._given = _own_buffers(layer)
+        self._given = _float_buffers(layer)
         layer._buffers.update({name: tensor.clone() for name, tensor in self._given.items()})
         self._is_updating = layer.training = True
         try:
@@ -124,43 +129,43 @@ class _Settling:
             self._is_updating = layer.training = False
 
     def after(self, layer: nn.Module, *_: Any) -> None:
-        """So that no pass depends on the one before it."""
+        """Restores the given state, so that no pass depends on the one before it."""
         if not self._is_updating:
             layer._buffers.update(self._given)
             self._given = {}
 
 
-def _own_buffers(layer: nn.Module) -> dict[str, Tensor]:
+def _float_buffers(layer: nn.Module) -> dict[str, Tensor]:
     named = layer.named_buffers(recurse=False)
     return {name: tensor for name, tensor in named if tensor.is_floating_point()}
 
 
 def _state_of(layer: nn.Module) -> Tensor:
-    return torch.cat([tensor.flatten() for tensor in _own_buffers(layer).values()])
+    return torch.cat([tensor.flatten() for tensor in _float_buffers(layer).values()])
 
 
 @torch.no_grad()
 def _layers_with_derived_state(module: nn.Module, rows: Tensor) -> list[str]:
-    """Their buffers move in training with the weights, and not with the rows as statistics do."""
+    """Names the layers whose buffers follow the weights in training, and not the rows."""
 
-    def trained_once(some: Tensor, other_weights: bool = False) -> dict[str, Tensor]:
-        own = copied(module)
+    def trained_once(batch: Tensor, other_weights: bool = False) -> dict[str, Tensor]:
+        trial = copied(module)
         if other_weights:
-            tensors = [tensor for tensor in own.parameters() if tensor.is_floating_point()]
+            tensors = [tensor for tensor in trial.parameters() if tensor.is_floating_point()]
             assign(tensors, trial_weights([t.shape for t in tensors], 1.0, derive(0, "trial")))
         for name in names:
-            own.get_submodule(name).training = True
+            trial.get_submodule(name).training = True
         with torch.random.fork_rng(devices=[]):
-            own(some.clone())
-        return {name: _state_of(own.get_submodule(name)) for name in names}
+            trial(batch.clone())
+        return {name: _state_of(trial.get_submodule(name)) for name in names}
 
     names = [
         name
         for name, layer in module.named_modules()
         if not isinstance(layer, _NormBase)
-        and any(tensor.any() for tensor in _own_buffers(layer).values())
+        and any(tensor.any() for tensor in _float_buffers(layer).values())
     ]
-    with suppress(Exception):  # it need not run in training mode, nor with any weights
+    with suppress(Exception):  # a module need not run in training mode, or with all weights
         if names:
             usual, reweighted = trained_once(rows), trained_once(rows, other_weights=True)
             names = [name for name in names if not torch.equal(usual[name], reweighted[name])]

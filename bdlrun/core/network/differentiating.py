@@ -13,7 +13,7 @@ from bdlrun.errors import UsageError
 
 
 def let_differentiate(module: nn.Module, rows: Tensor) -> None:
-    """If it does, it may do so from here on even where its caller wants no gradient."""
+    """Lets a module that differentiates do so even where its caller wants no gradient."""
     with suppress(Exception), torch.enable_grad(), KeepingGraphs() as mode:
         module(rows.clone().requires_grad_(rows.is_floating_point()))
     if mode.has_called_backward:
@@ -30,16 +30,18 @@ def differentiates(module: nn.Module) -> bool:
 
 
 def backward_graph(output: Tensor) -> dict[Any, list[Any]]:
-    """For each node of autograd's from `output` back, the nodes before it."""
+    """Maps each node of autograd's graph behind `output` to the nodes before it."""
     graph, waiting = {}, [output.grad_fn] if output.grad_fn else []
     while waiting:
         if (node := waiting.pop()) not in graph:
-            graph[node] = [each for each, _ in node.next_functions if each is not None]
+            graph[node] = [earlier for earlier, _ in node.next_functions if earlier is not None]
             waiting += graph[node]
     return graph
 
 
 class _WithGradients:
+    """Replaces a module's `forward`. Its name and its attributes are part of stored digests."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module, self.forward = module, module.forward
 
@@ -50,7 +52,7 @@ class _WithGradients:
             return rows.detach().requires_grad_(rows.is_floating_point())
 
         is_wanted, given = torch.is_grad_enabled(), (arguments, keywords)
-        have_gradient = any(getattr(each, "requires_grad", False) for each in tree_leaves(given))
+        have_gradient = any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(given))
         with torch.enable_grad(), KeepingGraphs():
             arguments, keywords = tree_map_only(Tensor, with_gradient, given)
             outputs = self.forward(*arguments, **keywords)
@@ -61,7 +63,7 @@ class _WithGradients:
         return outputs.detach()
 
     def _is_trainable(self, outputs: Tensor) -> bool:
-        """They have a graph in any case, since the rows require a gradient."""
+        """Tells whether the outputs' graph reaches a weight, and not only the rows."""
         if any(tensor.requires_grad for tensor in self.module.parameters()):
             return True
         leaves = (getattr(node, "variable", None) for node in backward_graph(outputs))
@@ -69,7 +71,10 @@ class _WithGradients:
 
 
 class KeepingGraphs(TorchFunctionMode):
-    """With the usual `create_graph=self.training`, no gradient would reach the weights."""
+    """Makes each derivative inside `forward` keep its graph, and notes what was differentiated.
+
+    With the usual `create_graph=self.training`, no gradient would reach the weights in eval mode.
+    """
 
     def __init__(self) -> None:
         self.differentiated: list[Tensor] = []

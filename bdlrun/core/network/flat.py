@@ -4,7 +4,6 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -303,7 +302,10 @@ class FlatNetwork(nn.Module):
         """Gives the features of a tensor of rows, or of several inputs. It is differentiable."""
         if (body := self.body) is None:
             return rows
-        with self._isolated(), isolation.restoring_attributes(body.modules()):
+        with (
+            isolation.isolated(self._has_attention),
+            isolation.restoring_attributes(body.modules()),
+        ):
             if torch.compiler.is_exporting():
                 return body(rows)
             return torch.cat([body(part) for part in named_inputs.split(rows, self._rows_in_body)])
@@ -373,7 +375,7 @@ class FlatNetwork(nn.Module):
 
     def _piece(self, theta: Tensor, rows: Any, centres: Tensor | None) -> Tensor:
         """Gives the outputs of one batch of members for one chunk of rows."""
-        with self._isolated():
+        with isolation.isolated(self._has_attention):
             if centres is not None and not self.takes_transforms:
                 at_centre = self.copy_with(centres[0])
                 offsets = theta - centres
@@ -395,12 +397,6 @@ class FlatNetwork(nn.Module):
             and named_inputs.require_grad(inputs)
             and not named_inputs.are_transformed(inputs)
         )
-
-    @contextmanager
-    def _isolated(self) -> Iterator[None]:
-        attention = isolation.PlainAttention() if self._has_attention else nullcontext()
-        with isolation.ONE_PASS_AT_A_TIME, attention:
-            yield
 
     # Handing weights and copies over.
 

@@ -1,8 +1,9 @@
 """Keeping each pass through a module independent of other passes, threads and gradient modes."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -48,6 +49,16 @@ def restoring_attributes(layers: Iterable[nn.Module]) -> Iterator[None]:
             if len(table) > len(content):
                 for name in table.keys() - content.keys():
                     del table[name]
+
+
+@contextmanager
+def isolated(has_attention: bool) -> Iterator[None]:
+    """Keeps other threads, and attention's fast path, out of a pass."""
+    attention = PlainAttention() if has_attention else nullcontext()
+    with ONE_PASS_AT_A_TIME, attention, warnings.catch_warnings():
+        # vmap then loops over that one operation, which is still no slower than looping over all.
+        warnings.filterwarnings("ignore", "There is a performance drop because")
+        yield
 
 
 class PlainAttention(TorchFunctionMode):

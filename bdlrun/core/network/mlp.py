@@ -24,7 +24,7 @@ ACTIVATION_LAYERS: dict[str, Callable[[], nn.Module]] = {
 def dense_stages(
     features: int, hidden: Sequence[int], activation: str, outputs: int
 ) -> OrderedDict[str, nn.Module]:
-    """A whole MLP, or the head of a convolutional network."""
+    """Gives the layers of a whole MLP, or of the head of a convolutional network."""
     stages: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     for number, width in enumerate(hidden, start=1):
         stages[f"hidden{number}"] = nn.Linear(features, width)

@@ -16,9 +16,9 @@ from torch.func import debug_unwrap
 from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
 
-# Up to here, float32 holds every whole number.
+# Up to this size, float32 holds every whole number.
 _LARGEST_WHOLE = 2**24
-# Where a dict of inputs holds the target.
+# A dict of inputs may hold the target under one of these keys.
 TARGET_KEYS = ("labels", "label")
 
 
@@ -34,13 +34,13 @@ Parts = tuple[Part, ...]
 
 
 def are_several(inputs: Any) -> bool:
-    """A list of numbers, or of such lists, is one array."""
+    """Tells several inputs from one. A list of numbers, or of such lists, is one array."""
     is_listed = isinstance(inputs, list) and inputs and isinstance(inputs[0], Tensor)
     return isinstance(inputs, Mapping | tuple) or bool(is_listed)
 
 
 def by_name(inputs: Any) -> dict[str | int, Tensor]:
-    """Each as a tensor, with its rows first. A single input has the position 0."""
+    """Gives each input as a tensor, with its rows first. A single input has the position 0."""
     given = inputs if are_several(inputs) else [inputs]
     tensors: dict[str | int, Tensor] = {}
     for name, values in given.items() if isinstance(given, Mapping) else enumerate(given):
@@ -51,19 +51,18 @@ def by_name(inputs: Any) -> dict[str | int, Tensor]:
                 f"The input {name!r} is not a tensor or an array of numbers. Encode it as one, or "
                 "leave it out."
             ) from error
-    lengths = {name: len(each) if each.ndim else None for name, each in tensors.items()}
+    lengths = {name: len(tensor) if tensor.ndim else None for name, tensor in tensors.items()}
     if len(set(lengths.values())) != 1 or None in lengths.values():
-        found = listed(f"{name!r} has {count or 'none'}" for name, count in lengths.items())
+        counts = listed(f"{name!r} has {count or 'none'}" for name, count in lengths.items())
         raise UsageError(
-            f"Every input needs the same number of rows, but {found or 'none is given'}."
+            f"Every input needs the same number of rows, but {counts or 'none is given'}."
         )
     return tensors
 
 
 def parts_of(inputs: Mapping[Any, Tensor]) -> Parts:
     return tuple(
-        Part(name, tuple(each.shape[1:]), "float" if each.is_floating_point() else _dtype(each))
-        for name, each in inputs.items()
+        Part(name, tuple(tensor.shape[1:]), _dtype(tensor)) for name, tensor in inputs.items()
     )
 
 
@@ -72,7 +71,7 @@ def stored_parts(stored: Iterable[Any] | None) -> Parts:
 
 
 def _dtype(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return "float" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
 
 
 def described(parts: Parts) -> str:
@@ -80,14 +79,14 @@ def described(parts: Parts) -> str:
 
 
 def shapes_of(parts: Parts) -> Any:
-    """In the form of the inputs themselves."""
+    """Gives the shapes in the form of the inputs themselves: a dict, a tuple, or a single one."""
     if isinstance(parts[0].name, str):
         return {part.name: part.shape for part in parts}
     return parts[0].shape if len(parts) == 1 else tuple(part.shape for part in parts)
 
 
 def whole_columns(parts: Parts) -> list[int]:
-    """Those of the matrix that hold whole numbers."""
+    """Gives the columns of the matrix that hold whole numbers."""
     are_whole = [part.dtype != "float" for part in parts]
     return np.flatnonzero(np.repeat(are_whole, _widths(parts))).tolist() if parts else []
 
@@ -106,13 +105,12 @@ def packed(inputs: Mapping[Any, Tensor], parts: Parts) -> np.ndarray:
 
 
 def like_parts(given: Any, parts: Parts, like: Tensor) -> dict[str | int, Tensor]:
-    """New rows, which may have other lengths, on the device and in the precision of `like`."""
+    """Brings new rows, which may have other lengths, to the device and precision of `like`."""
     if isinstance(given, Mapping):  # such as a whole batch, with its labels
-        given = {name: each for name, each in given.items() if name not in TARGET_KEYS}
+        given = {name: values for name, values in given.items() if name not in TARGET_KEYS}
     inputs = by_name(given)
-    if {name: each.ndim - 1 for name, each in inputs.items()} != {
-        p.name: len(p.shape) for p in parts
-    }:
+    dimensions = {name: tensor.ndim - 1 for name, tensor in inputs.items()}
+    if dimensions != {part.name: len(part.shape) for part in parts}:
         raise UsageError(
             f"The posterior was fitted to the inputs {described(parts)}, and is given "
             f"{described(parts_of(inputs))}. Give the same ones, each with its rows first."
@@ -128,11 +126,12 @@ def _widths(parts: Parts) -> list[int]:
 
 
 def row_count(inputs: Any) -> int:
-    """Here and below, `inputs` is a tensor, a stream that stands for one, or a dict of tensors."""
+    """Counts the rows of a tensor, of a stream that stands for one, or of a dict of tensors."""
     return len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
 
 
 def split(inputs: Any, rows: int) -> Iterable[Any]:
+    """Divides any of those into chunks of so many rows."""
     if not isinstance(inputs, dict):
         return inputs.split(rows)
     chunks = zip(*(tensor.split(rows) for tensor in inputs.values()), strict=True)
@@ -154,11 +153,11 @@ def _tensors(inputs: Any) -> list[Tensor]:
 
 
 def take_apart_for(module: nn.Module, parts: Parts) -> None:
-    """From here on, the module takes the matrix too, or all its inputs as one tuple or dict."""
+    """Makes the module take the matrix too, or all its inputs as one tuple or dict."""
     if not parts:
         return
-    own = module.module if isinstance(module, nn.DataParallel) else module
-    signature, names = inspect.signature(own.forward), [part.name for part in parts]
+    inner = module.module if isinstance(module, nn.DataParallel) else module
+    signature, names = inspect.signature(inner.forward), [part.name for part in parts]
     arguments, keywords = _as_arguments(dict.fromkeys(names))
     try:
         signature.bind_partial(*arguments, **keywords)
@@ -176,6 +175,8 @@ def _as_arguments(inputs: Mapping[Any, Any]) -> tuple[tuple[Any, ...], dict[str,
 
 
 class _TakeApart:
+    """The hook that does so. Its name and its attribute are part of stored digests."""
+
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
 

@@ -22,24 +22,36 @@ from bdlrun.core.network.named_inputs import Parts, whole_columns
 from bdlrun.core.network.weights import assign, inferred, trial_weights
 from bdlrun.core.randomness import derive
 
-# Large weights reach the clamps and branches that ordinary ones seldom do.
+# Trial weights have these sizes. Large ones reach clamps and branches that ordinary ones seldom do.
 _SCALES = (1.0, 4.0, 16.0)
+# Outputs may differ from the stored ones by this fraction of the largest.
 _TOLERANCE = 1e-4
-_MOST_STORED_VALUES, _MOST_ROWS, _MOST_OUTPUTS = 16_384, 64, 256
-# Each token of a text is a pass through a language model.
+# A probe is stored as JSON, so its rows have at most this many values in all.
+_MOST_STORED_VALUES = 16_384
+# This many rows are enough to take each branch that real rows often take.
+_MOST_ROWS = 64
+# At most this many outputs are stored for each size of the weights.
+_MOST_OUTPUTS = 256
+# Each token of a text is a pass through a language model, so a probe has at most this many.
 _MOST_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class Probe:
-    # Some rows; or, for rows too large to store, their shape and the range of their values.
+    """A module's fingerprint. Its fields, and how they are computed, are a stored format.
+
+    Attributes:
+        rows: Some rows, or for rows too large to store, their shape and the range of their values.
+        outputs: The outputs for each size of the weights. A value that is not finite is None.
+        constants: A weighted sum of each tensor that is not inferred, and its norm.
+        definition: The `definition_digest`.
+        is_log_probability: Whether its one output is read as the logarithm of a probability.
+    """
+
     rows: dict[str, Any]
-    # For each of the scales. What is not finite is None.
     outputs: list[list[float | None]]
-    # A weighted sum of each tensor that is not inferred, and its norm.
     constants: dict[str, list[float]]
     definition: str
-    # Whether its one output is read as the logarithm of a probability.
     is_log_probability: bool
 
     @classmethod
@@ -47,13 +59,13 @@ class Probe:
         rows = probe_rows(described)
         double = rows.double() if rows.is_floating_point() else rows
         outputs = _outputs(copied(module, torch.float64), double)
-        if not outputs[0]:  # it has a float32 of its own
+        if not outputs[0]:  # the module casts to float32 itself
             outputs = _outputs(copied(module), rows)
         is_log = hasattr(module, "is_log_probability")
         return cls(described, outputs, _constants(module), _definition(module, rows), is_log)
 
     def digest(self, start: Tensor) -> str:
-        """Of the network, with the weights that it starts from."""
+        """Digests the network, with the weights that it starts from."""
         fractions, exponents = np.frexp(np.array([*chain(*self.outputs)], float))
         rounded = np.nan_to_num(fractions).astype(np.float16).tobytes() + exponents.tobytes()
         return hashlib.sha256(
@@ -61,6 +73,7 @@ class Probe:
         ).hexdigest()
 
     def difference(self, other: "Probe") -> str | None:
+        """Says how the other probe's module differs from this one's, if it does."""
         for name in self.constants.keys() & other.constants.keys():
             (ours, size), (theirs, _) = self.constants[name], other.constants[name]
             if abs(ours - theirs) > 1e-5 * size:
@@ -68,7 +81,7 @@ class Probe:
         for stored, found in zip(self.outputs, other.outputs, strict=True):
             found = found if len(found) == len(stored) else [None] * len(stored)
             known = [position for position, value in enumerate(stored) if value is not None]
-            expected, actual = (np.array(each, float)[known] for each in (stored, found))
+            expected, actual = (np.array(values, float)[known] for values in (stored, found))
             if not np.allclose(actual, expected, 0, _TOLERANCE * np.abs(expected).max(initial=0)):
                 return "it gives other outputs for the same weights and rows"
         return None
@@ -77,7 +90,7 @@ class Probe:
 def describe_rows(
     inputs: np.ndarray, unscaled_columns: Sequence[int] = (), parts: Parts = ()
 ) -> dict[str, Any]:
-    """From some rows as the network takes them. Flags, codes and padding keep their own values."""
+    """Makes a probe's rows from real ones. Flags, codes and padding keep their own values."""
     shape, count = inputs.shape[1:], min(_MOST_ROWS, _MOST_STORED_VALUES // inputs[0].size)
     if parts:
         unscaled_columns = whole_columns(parts)
@@ -101,6 +114,7 @@ def describe_rows(
 
 
 def probe_rows(described: dict[str, Any]) -> Tensor:
+    """Gives the rows that `describe_rows` has described."""
     if dtype := described.get("dtype"):
         return torch.from_numpy(probe_rows(described | {"dtype": None}).numpy().astype(dtype))
     if "values" in described:
@@ -122,15 +136,15 @@ def _outputs(module: nn.Module, rows: Tensor) -> list[list[float | None]]:
         theta = trial_weights([p.shape for p in parameters], scale, rng).double()
         assign(parameters, theta)
         found.append([])
-        with suppress(Exception):  # a module need not take such weights
+        with suppress(Exception):  # a module need not accept such weights
             outputs = module(rows.clone()).flatten()
             if scale > 1 and rows.numel() <= _MOST_STORED_VALUES:
                 # A recurrent network turns chaotic, and then its outputs tell only of the rounding.
                 assign(parameters, theta * (1 + 1e-6))
                 if not torch.allclose(module(rows.clone()).flatten(), outputs, 1e-3, 1e-4, True):
                     continue
-            some = outputs[:: -(-len(outputs) // _MOST_OUTPUTS)].tolist()
-            found[-1] = [value if math.isfinite(value) else None for value in some]
+            thinned = outputs[:: -(-len(outputs) // _MOST_OUTPUTS)].tolist()
+            found[-1] = [value if math.isfinite(value) else None for value in thinned]
     return found
 
 

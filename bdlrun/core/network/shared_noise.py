@@ -5,8 +5,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 NAME = "shared_noise.log_std"
-# Of the logarithm of its deviation: 95% of this prior lies between 0.02 and 7.
-PRIOR_MEAN, PRIOR_VARIANCE = -1.0, 1.5**2
+# The logarithm of the noise's deviation has a Gaussian prior, whose median deviation is 0.37.
+PRIOR_MEAN = -1.0
+# With this variance, 95% of the prior's deviations lie between 0.02 and 7.
+PRIOR_VARIANCE = 1.5**2
 
 
 class SharedNoise(nn.Module):
@@ -15,6 +17,6 @@ class SharedNoise(nn.Module):
         self.log_std = nn.Parameter(torch.full((targets,), PRIOR_MEAN))
 
     def forward(self, means: Tensor) -> Tensor:
-        # As a sum, since `torch.export` would fix the number of rows of a `cat` under `vmap`.
+        # This is a sum, since a `cat` under `vmap` would fix an exported number of rows.
         targets = len(self.log_std)
         return pad(means, (0, targets)) + pad(self.log_std, (targets, 0))

@@ -13,7 +13,7 @@ from bdlrun.core.streams import ROWS_IN_A_READ, Draw, Stream
 
 
 class StreamedInputs:
-    """It stands in for a tensor, and indexing it gives one."""
+    """Stands in for a tensor that is too large for memory. Indexing it reads and converts rows."""
 
     def __init__(
         self, stream: Stream, convert: Callable[[np.ndarray], Tensor], device: torch.device
@@ -25,7 +25,9 @@ class StreamedInputs:
         return len(self.stream)
 
     def set_draw(self, draw: Draw) -> None:
+        """Fixes the random augmentation of all rows, until the next call."""
         self._draw = draw
+        # The last batch is kept with its row numbers, since several chains may ask for the same.
         self._last: tuple[np.ndarray, Tensor] | None = None
         self.read_ahead([])
 
@@ -35,15 +37,12 @@ class StreamedInputs:
         self._reading = self.stream.reader.read_ahead(list(self._coming), self._draw)
 
     def __getitem__(self, rows: Any) -> Tensor:
-        rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
-        numbers = self.stream.numbers[rows]
+        """Takes the rows of one batch, or `[members, rows]` for a batch of each member's own."""
+        numbers = self.stream.numbers[_on_the_host(rows)]
         if numbers.ndim == 1:
             return self._read(numbers)
-        return (
-            self._read(numbers[0])[None]
-            if len(numbers) == 1
-            else torch.stack([*map(self._read, numbers)])
-        )
+        batches = [self._read(batch) for batch in numbers]
+        return batches[0][None] if len(batches) == 1 else torch.stack(batches)
 
     def _read(self, numbers: np.ndarray) -> Tensor:
         if self._coming and np.array_equal(numbers, self._coming[0]):
@@ -59,17 +58,20 @@ class StreamedInputs:
         return map(self._convert, self.stream.batches(size, self._draw))
 
     def subset(self, rows: Any) -> "Tensor | StreamedInputs":
-        """Rows that are scored again and again, under one draw. A few are kept in memory."""
-        rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
-        some = StreamedInputs(self.stream.subset(rows), self._convert, self.device)
-        if len(some) and 4 * some.stream.size <= streams.MOST_HELD_BYTES // 2:
-            return torch.cat([*some.split(ROWS_IN_A_READ)])
-        return some
+        """Gives rows that are scored again and again, with one augmentation. Few are held."""
+        subset = StreamedInputs(self.stream.subset(_on_the_host(rows)), self._convert, self.device)
+        if len(subset) and 4 * subset.stream.size <= streams.MOST_HELD_BYTES // 2:
+            return torch.cat([*subset.split(ROWS_IN_A_READ)])
+        return subset
 
 
 Inputs = Tensor | StreamedInputs
 
 
 def subset_of(inputs: Inputs, rows: Any) -> Inputs:
-    """`inputs[rows]`, but still a stream if they would not fit in memory."""
+    """Gives `inputs[rows]`, but still as a stream if they would not fit in memory."""
     return inputs[rows] if isinstance(inputs, Tensor) else inputs.subset(rows)
+
+
+def _on_the_host(rows: Any) -> Any:
+    return rows.cpu().numpy() if isinstance(rows, Tensor) else rows

@@ -22,7 +22,7 @@ def inferred(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def infer_only(module: nn.Module, names: Collection[str]) -> None:
-    """Weights that are tied may be named by any of their names."""
+    """Freezes all other parameters. Weights that are tied may be named by any of their names."""
     module.requires_grad_(False)
     for name, tensor in module.named_parameters(remove_duplicate=False):
         if name in names:
@@ -30,21 +30,21 @@ def infer_only(module: nn.Module, names: Collection[str]) -> None:
 
 
 def matching(module: nn.Module, patterns: Iterable[str]) -> list[str]:
-    """A pattern matches a parameter's name, or that of a layer above it."""
+    """Names the parameters that the patterns match, by their own name or by a layer's."""
     names, found = [name for name, _ in module.named_parameters(remove_duplicate=False)], []
     for pattern in patterns:
-        own = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
-        if not own:
+        matches = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+        if not matches:
             raise UsageError(
                 f"model.infer names {pattern!r}, which matches no parameter. From the last, they "
                 f"are {listed(reversed(names))}. Name some of those, or use model.infer=last_layer."
             )
-        found += own
+        found += matches
     return found
 
 
 def last_layer(module: nn.Module, rows: Tensor) -> list[str]:
-    """On each path back from the output, the parameters up to the first matrix, and its bias.
+    """Names the parameters on each path back from the output, up to the first matrix and its bias.
 
     Where the module differentiates a value, such as an energy, the paths start from that.
     """
@@ -64,20 +64,20 @@ def last_layer(module: nn.Module, rows: Tensor) -> list[str]:
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
-            own = {name for each in graph[node] for name in weights_behind[each] or ()}
-            found |= own
-            if all(tensors[name].dim() < 2 for name in own):
-                waiting += [each for each in graph[node] if weights_behind[each] is None]
+            names = {name for earlier in graph[node] for name in weights_behind[earlier] or ()}
+            found |= names
+            if all(tensors[name].dim() < 2 for name in names):
+                waiting += [earlier for earlier in graph[node] if weights_behind[earlier] is None]
     return [name for name in tensors if name in found]
 
 
 def _weights_alone_behind(
     graph: dict[Any, list[Any]], names: dict[int, str]
 ) -> dict[Any, set[str] | None]:
-    """For each node of a backward graph, its parameters, or None if it also depends on the rows."""
+    """Maps each node of a backward graph to its parameters, or to None if the rows reach it."""
     behind: dict[Any, set[str] | None] = {}
     for node in TopologicalSorter(graph).static_order():
-        parts = [behind[each] for each in graph[node]]
+        parts = [behind[earlier] for earlier in graph[node]]
         if hasattr(node, "variable"):
             parts = [{names[id(node.variable)]} if id(node.variable) in names else None]
         # Token ids, and what comes from under no_grad, leave no trace in the graph.
@@ -90,18 +90,18 @@ def _weights_alone_behind(
 
 
 def cut_off_by_no_grad(module: nn.Module, rows: Tensor) -> list[str]:
-    """The parameters that shape the output and get no gradient, as under `torch.no_grad`."""
+    """Names the parameters that shape the output and get no gradient, as under `no_grad`."""
     tensors, outputs = inferred(module), module(rows.clone())
     if not (tensors and outputs.requires_grad):
         return []
     with blamed_on("The model's backward pass"):
         gradients = torch.autograd.grad(outputs.sum(), list(tensors.values()), allow_unused=True)
-    names = [name for name, each in zip(tensors, gradients, strict=True) if each is None]
+    names = [name for name, gradient in zip(tensors, gradients, strict=True) if gradient is None]
     if not names:
         return []
     idle = [tensors[name] for name in names]
     given = nn.utils.parameters_to_vector(idle).detach()
-    assign(idle, trial_weights([each.shape for each in idle], 1.0, np.random.default_rng(0)))
+    assign(idle, trial_weights([p.shape for p in idle], 1.0, np.random.default_rng(0)))
     are_unused = torch.equal(module(rows.clone()), outputs)
     assign(idle, given)
     return [] if are_unused else names
@@ -142,7 +142,7 @@ def _truncated_normal(size: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def trial_weights(shapes: Iterable[torch.Size], scale: float, rng: np.random.Generator) -> Tensor:
-    """A flat vector that owes nothing to the module's own values. At scale 1 little saturates."""
+    """Draws a flat vector that ignores the module's own values. At scale 1, few units saturate."""
     pieces = [
         rng.standard_normal(shape.numel(), np.float32)
         * (scale / math.sqrt(max(1, shape[1:].numel())) if len(shape) > 1 else scale / 2)
