@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +10,20 @@ from torch import distributions as td
 from torch import nn
 
 import bdlrun
-from bdlrun import likelihoods, methods
+from bdlrun import likelihoods, methods, priors
 from bdlrun.core.network import flat
 from bdlrun.errors import UsageError
-from bdlrun.runs import stored_draws
+from bdlrun.runs import store, stored_draws
 from tests.library.test_sample import LABELS, QUICK, VALUES, X, network
 from tests.networks.given import Applying
 
 pytestmark = pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
 LAPLACE = methods.Laplace(budget=24, chains=2, draws=3, search_lr=False)
 ENSEMBLE = methods.AE(budget=6, epochs=1)
-SAVED = Path(__file__).parents[1] / "fixtures/posterior-1.safetensors"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+# Learning a prior would take most of the time here.
+PRIOR = priors.Gaussian(variance=1.0)
+sample = partial(bdlrun.sample, prior=PRIOR)
 
 
 class Force(nn.Module):
@@ -56,7 +60,7 @@ MODULES = {"mlp": network, "frozen body": frozen_body, "force": Force, "aliased"
 @pytest.mark.parametrize("method", [ENSEMBLE, LAPLACE], ids=lambda method: method.kind)
 @pytest.mark.parametrize("name", MODULES)
 def test_each_draw_is_a_module_and_all_are_differentiable_in_the_inputs(name, method):
-    posterior = bdlrun.sample(MODULES[name](), (X, VALUES), method)
+    posterior = sample(MODULES[name](), (X, VALUES), method)
     outputs = posterior(X)
     assert (outputs.shape, outputs.requires_grad) == ((6, 30, 1), False)
     for index in (0, -1):
@@ -66,11 +70,11 @@ def test_each_draw_is_a_module_and_all_are_differentiable_in_the_inputs(name, me
 
 
 def test_a_draw_loads_into_the_users_module_and_laplaces_is_linearised():
-    module, plain = network(), bdlrun.sample(network(), (X, VALUES), ENSEMBLE)
+    module, plain = network(), sample(network(), (X, VALUES), ENSEMBLE)
     module.load_state_dict(plain.draw(2).state_dict())
     torch.testing.assert_close(module(X), plain(X)[2])
 
-    posterior = bdlrun.sample(network(), (X, VALUES), LAPLACE)
+    posterior = sample(network(), (X, VALUES), LAPLACE)
     theta, centre = posterior.theta[0, :-1], posterior.centres[0, :-1]
 
     def outputs_at(weights):
@@ -87,7 +91,7 @@ def test_a_draw_loads_into_the_users_module_and_laplaces_is_linearised():
 
 @pytest.mark.parametrize("method", [ENSEMBLE, LAPLACE], ids=lambda method: method.kind)
 def test_few_draws_at_a_time_give_the_same_and_keep_no_activations(method, monkeypatch):
-    posterior, x = bdlrun.sample(network(), (X, VALUES), method), X.clone().requires_grad_()
+    posterior, x = sample(network(), (X, VALUES), method), X.clone().requires_grad_()
 
     def outputs_gradient_and_saved():
         saved = []
@@ -111,7 +115,7 @@ def test_few_draws_at_a_time_give_the_same_and_keep_no_activations(method, monke
 @pytest.mark.parametrize("method", [ENSEMBLE, LAPLACE], ids=lambda method: method.kind)
 @pytest.mark.parametrize("name", ["mlp", "frozen body"])
 def test_it_is_exported(name, method, tmp_path):
-    posterior = bdlrun.sample(MODULES[name](), (X, VALUES), method)
+    posterior = sample(MODULES[name](), (X, VALUES), method)
     program = torch.export.export(posterior, (X,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
     torch.export.save(program, tmp_path / "program.pt2")
     again = torch.export.load(tmp_path / "program.pt2").module()
@@ -122,13 +126,13 @@ def test_it_is_exported(name, method, tmp_path):
 def test_frames_bytes_and_numpys_numbers_are_taken_and_saved(tmp_path):
     frame = pd.DataFrame(X.numpy()).astype({0: bool})
     noise = likelihoods.Gaussian(noise_std=VALUES.numpy().std())
-    posterior = bdlrun.sample(network().double(), (frame, VALUES), QUICK, likelihood=noise)
+    posterior = sample(network().double(), (frame, VALUES), QUICK, likelihood=noise)
     rows = torch.tensor(frame.to_numpy(float))
     torch.testing.assert_close(posterior(frame)[1], posterior.draw(1)(rows))
 
     module = nn.Sequential(Applying(lambda x: x / 255 if x.dtype == torch.uint8 else x), network())
     pixels = (100 * X + 100).byte()
-    posterior = bdlrun.sample(module, (pixels, VALUES), QUICK, likelihood=noise)
+    posterior = sample(module, (pixels, VALUES), QUICK, likelihood=noise)
     noise.noise_std = 5.0
     posterior.save(tmp_path / "saved")
     again = bdlrun.load(tmp_path / "saved", module=module)
@@ -137,7 +141,7 @@ def test_frames_bytes_and_numpys_numbers_are_taken_and_saved(tmp_path):
 
 def test_a_draws_state_gives_the_users_spectral_norm_its_vectors():
     module = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), network())
-    posterior = bdlrun.sample(module, (X, VALUES), QUICK)
+    posterior = sample(module, (X, VALUES), QUICK)
     module.eval().load_state_dict(posterior.draw(0).state_dict())
     torch.testing.assert_close(module(X), posterior(X)[0])
 
@@ -146,7 +150,9 @@ def test_a_runs_posterior_takes_pictures_as_fit_did_and_no_other_shape(tmp_path)
     module = nn.Sequential(nn.Conv2d(3, 2, 4), nn.Flatten())
     pictures = np.random.default_rng(0).integers(256, size=(30, 4, 4, 3), dtype=np.uint8)
     keys = "reference=none", "report.enabled=false", f"run_dir={tmp_path}"
-    result = bdlrun.fit(module, pictures, LABELS, *keys, test=(pictures, LABELS), method=QUICK)
+    result = bdlrun.fit(
+        module, pictures, LABELS, *keys, test=(pictures, LABELS), method=QUICK, prior=PRIOR
+    )
     posterior = bdlrun.load(result, module=module)
     np.testing.assert_allclose(
         posterior.predictive(pictures).probs, result.predictions()["probs"], 1e-4
@@ -156,12 +162,12 @@ def test_a_runs_posterior_takes_pictures_as_fit_did_and_no_other_shape(tmp_path)
 
 
 def test_dropout_stays_off_when_a_parent_is_set_to_train():
-    posterior = bdlrun.sample(nn.Sequential(nn.Dropout(), network()), (X, VALUES), QUICK)
+    posterior = sample(nn.Sequential(nn.Dropout(), network()), (X, VALUES), QUICK)
     assert torch.equal(posterior(X), nn.Sequential(posterior).train()(X))
 
 
 def test_the_predictive_is_the_mixture_over_the_draws():
-    posterior = bdlrun.sample(network(2), (X, VALUES), ENSEMBLE)
+    posterior = sample(network(2), (X, VALUES), ENSEMBLE)
     means, noises = posterior(X).double().unbind(-1)
     each, predictive = stats.norm(means, nn.functional.softplus(noises)), posterior.predictive(X)
     expected = special.logsumexp(each.logpdf(VALUES), 0) - np.log(6)
@@ -176,7 +182,7 @@ def test_the_predictive_is_the_mixture_over_the_draws():
     torch.testing.assert_close(samples.mean(0), predictive.mean, atol=0.03, rtol=0)
     torch.testing.assert_close(samples.var(0), predictive.variance, atol=0, rtol=0.06)
 
-    classes = bdlrun.sample(network(2), (X, LABELS), ENSEMBLE)
+    classes = sample(network(2), (X, LABELS), ENSEMBLE)
     torch.testing.assert_close(classes.predictive(X).probs, classes(X).softmax(-1).mean(0))
 
 
@@ -205,7 +211,7 @@ def test_an_own_likelihood_is_asked_for_and_checked(tmp_path):
     def noise(scale):
         return lambda outputs: td.Laplace(outputs[..., 0], scale)
 
-    posterior = bdlrun.sample(network(), (X, VALUES), QUICK, likelihood=noise(0.5))
+    posterior = sample(network(), (X, VALUES), QUICK, likelihood=noise(0.5))
     posterior.save(path := tmp_path / "saved")
     again = bdlrun.load(path, module=network(), likelihood=noise(0.5))
     assert torch.equal(again.predictive(X).variance, posterior.predictive(X).variance)
@@ -215,10 +221,34 @@ def test_an_own_likelihood_is_asked_for_and_checked(tmp_path):
 
 
 def test_a_file_of_the_first_version_opens():
-    posterior = bdlrun.load(SAVED, module=network())
+    posterior = bdlrun.load(FIXTURES / "posterior-1.safetensors", module=network())
     assert posterior.predictive(X).log_prob(VALUES).mean().item() == pytest.approx(
         -4.98982, abs=1e-4
     )
+
+
+def test_a_file_of_the_second_version_opens_with_its_centres_and_column_names():
+    posterior = bdlrun.load(FIXTURES / "posterior-2.safetensors", module=network())
+    frame = pd.DataFrame(X.numpy(), columns=["area", "age", "floor"])
+    log_probs = posterior.predictive(frame.iloc[:, ::-1]).log_prob(VALUES)
+    assert log_probs.mean().item() == pytest.approx(-1.96292, abs=1e-4)
+    assert posterior.chains == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_large_run_predicts_from_its_shards_in_the_order_of_its_draws(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_SHARD_BYTES", 1)
+    keys = "reference=none", "report.enabled=false", f"run_dir={tmp_path}"
+    method = methods.MCLMC(budget=100, chains=2)
+    result = bdlrun.fit(network(), X, VALUES, *keys, test=(X, VALUES), method=method, prior=PRIOR)
+    in_memory = bdlrun.load(result, module=network())
+    monkeypatch.setattr(stored_draws, "_BYTES_IN_MEMORY", 0)
+    with monkeypatch.context() as patch:
+        patch.delattr(stored_draws.StoredDraws, "in_one_tensor")
+        on_disk = bdlrun.load(result, module=network())
+        torch.testing.assert_close(on_disk(X), in_memory(X))
+    shard_order = [chain for shard in on_disk.draws() for chain in shard.chains]
+    assert shard_order != sorted(shard_order) == on_disk.chains
+    assert torch.equal(on_disk.theta, in_memory.theta)
 
 
 @pytest.mark.parametrize("noise", [None, "shared", 0.3])
@@ -226,7 +256,11 @@ def test_a_runs_posterior_takes_and_gives_the_datas_own_units(noise, tmp_path, m
     monkeypatch.setattr(stored_draws, "_BYTES_IN_MEMORY", 0)
     module, x, y = network(1 if noise else 2), 1000 + 5 * X.double(), 300 + 40 * VALUES
     keys = "reference=none", "report.enabled=false", f"run_dir={tmp_path / 'run'}"
-    chosen = {"method": LAPLACE, "likelihood": likelihoods.Gaussian(noise_std=noise)}
+    chosen = {
+        "method": LAPLACE,
+        "prior": PRIOR,
+        "likelihood": likelihoods.Gaussian(noise_std=noise),
+    }
     result = bdlrun.fit(module, x, y, *keys, test=(x, y), **chosen)
     bdlrun.load(result, module=module).save(tmp_path / "copy")
     posterior = bdlrun.load(tmp_path / "copy", module=module)

@@ -10,6 +10,7 @@ from torch.nn.utils import prune
 
 import bdlrun as api
 from bdlrun.errors import UsageError
+from tests.networks import given
 from tests.networks.given import (
     LABELS,
     MAP,
@@ -17,12 +18,21 @@ from tests.networks.given import (
     VALUES,
     Applying,
     X,
-    fit,
     mlp,
     own_probabilities,
     seeded,
-    set_up,
 )
+
+# Learning a prior would take most of the time here.
+PRIOR = "prior.variance=0.2"
+
+
+def fit(module, inputs=X, targets=LABELS, *keys):
+    return given.fit(module, inputs, targets, PRIOR, *keys)
+
+
+def set_up(module, inputs=X, targets=LABELS, *keys):
+    return given.set_up(module, inputs, targets, PRIOR, *keys)
 
 
 def normalised():
@@ -118,8 +128,7 @@ def test_a_flat_output_is_a_mean_and_the_remedy_for_its_noise_works():
     module = mlp(1).append(nn.Flatten(0))
     with pytest.raises(UsageError, match=r"likelihood\.noise_std=0\.1"):
         fit(module, X, VALUES, "likelihood.noise_std=null")
-    keys = "likelihood.noise_std=0.1", "prior.variance=0.2"
-    flat, column = (fit(m, X, VALUES, *keys) for m in (module, mlp(1)))
+    flat, column = (fit(m, X, VALUES, "likelihood.noise_std=0.1") for m in (module, mlp(1)))
     assert flat.metrics["rmse"] == pytest.approx(column.metrics["rmse"], rel=1e-4)
 
 
@@ -183,14 +192,15 @@ def in_float64():
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.effort(prior_rounds=2)
 @pytest.mark.parametrize(
     "caller", [in_float64, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
 def test_the_callers_modes_change_nothing_and_are_left_alone(caller):
     def results(folder):
         module = mlp(2, lambda: nn.LayerNorm(8))
-        own = fit(module, X, VALUES, f"output_dir={folder}")
-        built_in = api.run(*MAP, *QUIET, "dataset.train_size=40", f"output_dir={folder}")
+        own = given.fit(module, X, VALUES, f"output_dir={folder}")  # with a learned prior
+        built_in = api.run(*MAP, *QUIET, PRIOR, "dataset.train_size=40", f"output_dir={folder}")
         frames = (
             api.load(own, module=module).predict_frame(X),
             api.load(built_in).predict_frame(np.ones((1, 8, 8))),

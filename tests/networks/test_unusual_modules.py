@@ -9,8 +9,11 @@ from torch.nn.utils import parametrizations, parametrize
 import bdlrun as api
 from bdlrun.backends.gauss_newton import root_rows
 from bdlrun.errors import UsageError
-from tests.networks.given import VALUES, X, fit, mlp, seeded, set_up
+from tests.networks.given import LABELS, VALUES, X, fit, mlp, seeded, set_up
 from tests.problems import BRIEF
+
+# Learning a prior would take most of the time here.
+PRIOR = "prior.variance=0.2"
 
 
 class PowerIteration(nn.Module):
@@ -39,7 +42,7 @@ def normalised(form, seed=0):
 
 @pytest.mark.parametrize("form", NORMS)
 def test_each_draw_is_divided_by_its_own_spectral_norm(form):
-    problem = set_up(normalised(form)).problem
+    problem = set_up(normalised(form), X, LABELS, PRIOR).problem
     theta = problem.initial(0, range(3)).requires_grad_()
     weights = theta.view(3, 3, 4)
     expected = problem.inputs @ (weights / torch.linalg.matrix_norm(weights, 2, keepdim=True)).mT
@@ -52,7 +55,8 @@ def test_each_draw_is_divided_by_its_own_spectral_norm(form):
 
 @pytest.mark.parametrize("form", NORMS)
 def test_a_draw_is_loaded_into_the_users_module_with_its_state(form):
-    result, module = fit(normalised(form)), normalised(form, seed=0 if form == "own" else 1).eval()
+    result = fit(normalised(form), X, LABELS, PRIOR)
+    module = normalised(form, seed=0 if form == "own" else 1).eval()
     posterior = api.load(result, module=module)
     module.load_state_dict(posterior.state_dict_of(next(posterior.draws()).theta[0]))
     probs = module(torch.from_numpy(posterior.preprocessor.input_scaling.apply(X.numpy()))).softmax(
@@ -74,7 +78,7 @@ class Centring(nn.Module):
 
 
 def test_statistics_of_the_rows_stay_as_they_were_given():
-    problem = set_up(mlp().append(Centring())).problem
+    problem = set_up(mlp().append(Centring()), X, LABELS, PRIOR).problem
     outputs = problem.network.outputs(torch.zeros(1, problem.size), problem.inputs)
     assert (outputs == -1).all()
 
@@ -88,13 +92,13 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.effort(prior_rounds=2)
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_a_wrapper_changes_nothing(name):
     keys = ("method=laplace", *(f"method.{key}={value}" for key, value in BRIEF["laplace"].items()))
     wrapped = WRAPPERS[name](mlp(1))
     plain, result = (
-        fit(m, X, VALUES, *keys, "likelihood.noise_std=0.3", "prior.variance=0.2")
-        for m in (mlp(1), wrapped)
+        fit(m, X, VALUES, *keys, "likelihood.noise_std=0.3", PRIOR) for m in (mlp(1), wrapped)
     )
     predicted = api.load(result, module=wrapped).predict_frame(X)["prediction"]
     np.testing.assert_allclose(predicted, plain.predictions()["mean"], atol=2e-3)

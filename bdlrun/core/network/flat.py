@@ -41,6 +41,8 @@ _VALUES_AT_ONCE_ON_A_GPU = 256_000_000
 _MEMBERS_AT_ONCE = 64
 # With more parameters than this, one member keeps a CPU busy, and batching only adds copies.
 _CPU_BATCHING_LIMIT = 100_000
+# A pass with fewer activations than this runs the whole module in one `vmap`, which is faster.
+_FEWEST_VALUES_FOR_STAGES = 1_000_000
 # `outputs_in_groups` hands over about this many outputs at a time.
 _OUTPUTS_AT_ONCE = 2_000_000
 # Above this many activations, a backward pass computes them again, and none are kept for it.
@@ -385,9 +387,16 @@ class FlatNetwork(nn.Module):
                     return self.own_outputs(theta, rows)
                 # The weights must stay in place until the gradient in the rows has been taken.
                 return self.copy_with(theta[0]).requires_grad_(False).head(rows)[None]
-            stages = self.stages if len(theta) > 1 and self.batches_well else [self.whole]
+            stages = self.stages if self._gains_from_stages(theta, rows) else [self.whole]
             outputs = partial(in_turn, stages, rows=rows)
             return outputs(theta) if centres is None else first_order(outputs, centres, theta)
+
+    def _gains_from_stages(self, theta: Tensor, rows: Any) -> bool:
+        """In turn, the first layer is one wide product, but each later one costs a `vmap`."""
+        if torch.compiler.is_exporting() or len(theta) == 1 or not self.batches_well:
+            return False
+        values = len(theta) * named_inputs.row_count(rows) * self.row_cost.values
+        return values >= _FEWEST_VALUES_FOR_STAGES
 
     def _can_recompute(self, inputs: Any, centres: Tensor | None) -> bool:
         """Tells whether a gradient in the inputs is wanted, by a route that can be repeated."""
