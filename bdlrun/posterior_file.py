@@ -187,9 +187,3 @@ def another_network(source: Path, evidence: str) -> UsageError:
         f"The model is not the one that {source} was made with: {evidence}. Restore its code and "
         "frozen weights as they were, or fit it anew."
     )
-
-
-def open_posterior(*arguments: Any) -> Any:
-    from bdlrun.posterior import open_posterior
-
-    return open_posterior(*arguments)

@@ -85,23 +85,12 @@ class Scorer(ABC):
         """Gives a reference's own score, and whether that is better than a constant's."""
 
     @abstractmethod
-    def arrays(self, predictions: Any) -> Arrays:
-        """Gives the predictions' own arrays in `predictions.npz`."""
-
-    @abstractmethod
     def columns(self, rows: Any, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
         """Gives the columns that `bdlrun predict` writes."""
 
     @abstractmethod
     def unit_of(self, column: str) -> str | None:
         """Names the unit of one of the `columns`."""
-
-    def diagnosed(self, traces: np.ndarray) -> np.ndarray:
-        if hasattr(self, "by_target"):
-            return np.arange(traces.shape[2]) % traces.shape[3]
-        if self.class_names:
-            return np.exp(traces).mean((0, 1)).argmax(1)
-        return np.zeros(traces.shape[2], int)
 
     def blank_targets(self, rows: int) -> Tensor:
         return torch.zeros(rows, dtype=torch.int64 if self.class_names else torch.float64)
@@ -110,10 +99,10 @@ class Scorer(ABC):
         return values
 
     def stored(self, predictions: Any) -> Arrays:
-        """Gives the `arrays`, with the two parts of the uncertainty."""
+        """Gives the arrays of `predictions.npz`. Each task adds its own to these uncertainties."""
         _, *parts = self._uncertainties_by_row(predictions)
         named = zip(UNCERTAINTY_COLUMNS[1:], parts, strict=True)
-        return self.arrays(predictions) | {name: part for name, part in named if part is not None}
+        return {name: part for name, part in named if part is not None}
 
     def uncertainties(self, predictions: Any) -> Metrics:
         """Gives the means over rows of the whole uncertainty, the data's part and the model's."""

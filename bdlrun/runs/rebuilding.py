@@ -133,7 +133,7 @@ def _check_by_test_predictions(
         return
     rows = network.features(dataset.test.inputs[:_ROWS_TO_CHECK], dataset.preprocessor.scale_inputs)
     outputs = (network.outputs(draws.theta.to(network.device), rows) for draws in stored.draws())
-    found = scorer.arrays(predict(scorer, outputs, len(rows), len(stored)))
+    found = scorer.stored(predict(scorer, outputs, len(rows), len(stored)))
     for name, expected in result.predictions().items():
         if name in ("probs", "mean", "std"):
             rounding = 1e-4 * np.abs(expected).max()

@@ -166,7 +166,7 @@ def test_several_threads_get_what_one_gets(method, is_frozen):
         torch.testing.assert_close([*pool.map(work, range(12))], expected)
 
 
-def test_threads_may_be_the_first_to_use_a_run_and_leave_torchs_settings_alone(tmp_path):
+def test_threads_share_a_runs_posterior_and_leave_torchs_settings_alone(tmp_path):
     module, keys = mlp(1, Yielding), (*QUIET, f"run_dir={tmp_path}")
     chosen = {"method": ENSEMBLE, "prior": PRIOR, "likelihood": NOISE}
     result = bdlrun.fit(module, X, VALUES, *keys, test=(X, VALUES), **chosen)

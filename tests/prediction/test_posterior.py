@@ -73,8 +73,10 @@ def test_a_data_frame_keeps_its_index_and_rows_without_values(houses):
     assert found.note["blank"] == "missing area; missing rooms; missing town"
     one = RunPosterior(run).predict_frame(given.iloc[1])
     assert one.prediction.tolist() == [pytest.approx(expected.prediction[1], rel=1e-5)]
-    by_name = RunPosterior(run).predict(given[:5]).in_target_units()
-    np.testing.assert_allclose(by_name.mean, expected.prediction, rtol=1e-5)
+    posterior, as_text = RunPosterior(run), pd.read_csv(test, dtype=str).iloc[:, ::-1]
+    for rows in (given[:5], as_text):
+        for predictions in (posterior.predict(rows).in_target_units(), posterior.predictive(rows)):
+            np.testing.assert_allclose(predictions.mean, expected.prediction, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,6 @@ def by_two_backward_passes(
 
 def slopes(value: Tensor, parameters: Iterable[Tensor], keeps_graph: bool = False) -> list[Tensor]:
     """Gives the value's gradient in each parameter, as a dense tensor even where it is zero."""
-    if callable(parameters) and not isinstance(parameters, nn.Module):
-        parameters = [tensor for tensor in parameters() if tensor.requires_grad]
     gradients = torch.autograd.grad(
         value, [*parameters], retain_graph=True, create_graph=keeps_graph, materialize_grads=True
     )

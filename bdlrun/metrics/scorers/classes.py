@@ -79,8 +79,8 @@ class ClassScorer(Scorer):
         of_the_largest_class = np.bincount(targets).max() / len(targets)
         return {"reference_accuracy": accuracy}, accuracy > of_the_largest_class
 
-    def arrays(self, predictions: ClassPredictions) -> Arrays:
-        return {"probs": predictions.probs}
+    def stored(self, predictions: ClassPredictions) -> Arrays:
+        return {"probs": predictions.probs} | super().stored(predictions)
 
     def columns(self, rows: Any, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
         predictions = predict(self, outputs_of(rows), len(rows), draws)

@@ -122,14 +122,11 @@ class SeveralScorer(Scorer):
         pairs = [scorer.quality(values[:, i], targets[:, i]) for i, _, scorer in self._targets()]
         return _means([scores for scores, _ in pairs]), any(is_useful for _, is_useful in pairs)
 
-    def arrays(self, predictions: SeveralPredictions) -> Arrays:
+    def stored(self, predictions: SeveralPredictions) -> Arrays:
         by_target = [
             scorer.stored(predictions.by_target[name]) for name, scorer in self.by_target.items()
         ]
         return {key: stacked([arrays[key] for arrays in by_target]) for key in by_target[0]}
-
-    def stored(self, predictions: SeveralPredictions) -> Arrays:
-        return self.arrays(predictions)
 
     def columns(self, rows: Any, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
         def of_target(index: int) -> OutputsOf:

@@ -141,7 +141,7 @@ class ValueScorer(Scorer):
         rmse = float(np.sqrt(np.mean(np.square(values.mean(1) - targets))))
         return {"reference_rmse": rmse}, rmse < targets.std()
 
-    def arrays(self, predictions: ValuePredictions) -> Arrays:
+    def stored(self, predictions: ValuePredictions) -> Arrays:
         samples = predictions.samples
         folder = samples.path.parent if isinstance(samples, OnDisk) else None
         return {
@@ -150,6 +150,7 @@ class ValueScorer(Scorer):
             "samples": by_rows(
                 len(samples), lambda rows: self.scaling.undo(samples[rows].astype(float)), folder
             ),
+            **super().stored(predictions),
         }
 
     def columns(self, rows: Any, outputs_of: OutputsOf, draws: int, interval: float) -> Arrays:
