@@ -14,15 +14,13 @@ import numpy as np
 import pandas as pd
 
 from bdlrun.data.own.table.cells import Cell, cell_counts, factorized, first_cell, is_among, named
-from bdlrun.data.own.table.decisions import Choice, UndecidedError
+from bdlrun.data.own.table.decisions import UndecidedError, missing_or_ignored
 from bdlrun.preprocessing.columns import label_key, tidy
 
 _ORDERS = ("day_first", "month_first", "year_first")
 _SECONDS_IN_A_DAY = 86400
 # A year of two digits lies in the hundred years before this one.
 _END_OF_SHORT_YEARS = 2040
-# Up to this many odd words in a column may be spellings of a missing value.
-FEW_WORDS = 3
 
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _FULL_MONTHS = "january|february|march|april|june|july|august|september|october|november|december"
@@ -180,13 +178,9 @@ def read_dates(column: pd.Series, order: str, missing: Collection[str]) -> np.nd
     is_missing = is_among(column, missing)
     days = np.where(is_missing, np.nan, lenient_dates(column, order))
     if len(faulty := column[np.isnan(days) & ~is_missing]):
-        words = sorted(set(map(tidy, cell_counts(faulty))))
-        choice: Choice = (
-            ("missing", words) if len(words) <= FEW_WORDS else ("ignore", [column.name])
-        )
         raise UndecidedError(
             f"Column {named(column)} has {first_cell(faulty)}, where a date belongs. Write it as "
             "2024-01-31, or empty the cell if the date is missing.",
-            choice,
+            missing_or_ignored(column.name, sorted(set(map(tidy, cell_counts(faulty))))),
         )
     return days

@@ -12,6 +12,8 @@ from bdlrun.settings import TableSettings
 Result = TypeVar("Result")
 # A key of the dataset's settings, with its value or with what to add to its list.
 Choice = tuple[str, str | int | list[str]]
+# Up to this many odd words in a column may be spellings of a missing value.
+FEW_WORDS = 3
 
 
 class UndecidedError(UsageError):
@@ -20,6 +22,11 @@ class UndecidedError(UsageError):
     def __init__(self, message: str, *choices: Choice) -> None:
         super().__init__(message)
         self.choices = choices
+
+
+def missing_or_ignored(name: str, words: list[str]) -> Choice:
+    """Returns the likeliest way past some words that do not belong in the named column."""
+    return ("missing", words) if len(words) <= FEW_WORDS else ("ignore", [name])
 
 
 def map_columns(function: Callable[..., Result], *arguments: Iterable[Any]) -> list[Result]:

@@ -21,12 +21,17 @@ from bdlrun.data.own.table.cells import (
 )
 from bdlrun.data.own.table.checks import ask_about_row_numbers, check_label_count
 from bdlrun.data.own.table.dates import (
-    FEW_WORDS,
     date_order,
     date_readings,
     looks_like_date_or_time,
 )
-from bdlrun.data.own.table.decisions import Choice, UndecidedError, map_columns
+from bdlrun.data.own.table.decisions import (
+    FEW_WORDS,
+    Choice,
+    UndecidedError,
+    map_columns,
+    missing_or_ignored,
+)
 from bdlrun.data.own.table.numbers import is_plain_number, plain_numbers, readings
 from bdlrun.data.own.table.table import Table
 from bdlrun.errors import UsageError
@@ -220,20 +225,16 @@ def _number_or_label_kind(
     if has_codes and not is_target and not any(map(_has_fraction, counts)):
         return "it holds codes, with and without letters"
 
-    choice: Choice = ("task", "classification") if is_target else ("categories", [column.name])
-    if are_many:
-        are_few = len(odd) <= FEW_WORDS
-        choice = ("missing", list(map(str, odd))) if are_few else ("ignore", [column.name])
+    choice: Choice = ("categories", [column.name])
+    last_remedy = "the column to dataset.categories or dataset.ignore"
     if is_target:
-        last_remedy = "set dataset.task=classification"
-    else:
-        last_remedy = "the column to dataset.categories or dataset.ignore"
+        choice, last_remedy = ("task", "classification"), "set dataset.task=classification"
     raise UndecidedError(
         f"Column {named(column)} seems to hold numbers, but has "
         f"{first_cell(column[column == odd[0]])} (cells like it: {odd_rows:,}). Write plain "
         "numbers in one unit, without rows of units or totals; or add the text to "
         f"dataset.missing; or {last_remedy}.",
-        choice,
+        missing_or_ignored(column.name, list(map(str, odd))) if are_many else choice,
     )
 
 

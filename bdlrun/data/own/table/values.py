@@ -103,11 +103,10 @@ def texts_of(column: pd.Series) -> list[str]:
 def _decimal_marks(table: Table, names: list[str], clues: list[_Clues], setting: str) -> list[str]:
     """Settles each column's mark by the setting, or by its own cells, or by the other columns."""
     marks_in_file = [mark for mark in MARKS if any(mark in found for found in clues)]
-
-    def settle(found: _Clues) -> str:
-        return setting if setting != "auto" else _decimal_mark(found, marks_in_file, table)
-
-    marks = map_columns(settle, clues)
+    if setting == "auto":
+        marks = map_columns(lambda found: _decimal_mark(found, marks_in_file, table), clues)
+    else:
+        marks = [setting] * len(clues)
     unusual = defaultdict(list)
     for name, found, mark in zip(names, clues, marks, strict=True):
         if mark == "comma":
