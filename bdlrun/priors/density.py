@@ -44,7 +44,7 @@ class PriorDensity(ABC):
         """Adds `weight` times the log-density's gradient. `anchors` take the place of the mean."""
 
     @abstractmethod
-    def of_some(self, count: int) -> "PriorDensity":
+    def marginal(self, count: int) -> "PriorDensity":
         """The prior of `count` evenly spread coordinates, on the CPU."""
 
     @abstractmethod
@@ -121,7 +121,7 @@ class Weights(PriorDensity):
         z = (theta - (self.mean if anchors is None else anchors)) / self._stds
         total.addcdiv_(self.family.standard_slope(z), self._stds, value=weight)
 
-    def of_some(self, count: int) -> Self:
+    def marginal(self, count: int) -> Self:
         chosen = np.linspace(0, len(self.mean) - 1, count).astype(int)
         spread = None if self.spread is None else self.spread.cpu()[chosen]
         return replace(self, mean=self.mean.cpu()[chosen], spread=spread)
@@ -197,11 +197,11 @@ class WithNoise(PriorDensity):
         """The noise's prior is Gaussian, and a kernel computes one family."""
         return self.family.kernel_form if isinstance(self.family, Gaussian) else None
 
-    def of_some(self, count: int) -> PriorDensity:
+    def marginal(self, count: int) -> PriorDensity:
         if count < len(self.mean):
-            return self.weights.of_some(count)
-        weights = self.weights.of_some(count - len(self.noise.mean))
-        return WithNoise.of(weights, self.noise.of_some(len(self.noise.mean)))
+            return self.weights.marginal(count)
+        weights = self.weights.marginal(count - len(self.noise.mean))
+        return WithNoise.of(weights, self.noise.marginal(len(self.noise.mean)))
 
     def with_variances(self, variances: Tensor) -> PriorDensity:
         return WithNoise.of(self.weights.with_variances(self._parts(variances)[0]), self.noise)

@@ -145,7 +145,7 @@ def test_they_fail_with_the_gaussian_in_its_place(case, sampler):
 @pytest.mark.parametrize("prior", PRIORS)
 def test_a_prior_has_its_true_variance_and_its_own_draws(prior):
     built, family = problem_of(prior, "gaussian").prior, PRIORS[prior][1]
-    draws = built.of_some(40_000).sample(np.random.default_rng(0)).numpy()
+    draws = built.marginal(40_000).sample(np.random.default_rng(0)).numpy()
     assert stats.kstest(draws[:-1], family(np.sqrt(0.3)).cdf).pvalue > 0.001
     expected = [family(np.sqrt(variance)).logpdf(0.7) for variance in (0.3, 0.1)]
     np.testing.assert_allclose(built.log_prob(torch.full((2,), 0.7)), expected, rtol=1e-5)

@@ -48,7 +48,7 @@ def test_only_the_joint_kl_tells_doubt_about_the_model_from_noise():
 
 @pytest.mark.parametrize("problem", ["gap", "outliers", "uneven_noise", "moons"])
 def test_the_labels_are_the_priors_and_no_reference_is_made(bdlrun, problem):
-    keys = f"dataset=suite/{problem}", "method=mclmc", "method.budget=400", "report.enabled=false"
+    keys = f"dataset=suite/{problem}", "method=mclmc", "report.enabled=false"
     given, first, again, other = (
         Result.load(bdlrun(*keys, *more).folder)
         for more in ([], [TEACHER], [TEACHER, "seed=1"], [TEACHER, "dataset.seed=1"])

@@ -125,7 +125,7 @@ def test_a_tempered_prior_is_the_plain_one_to_a_power(prior, temperature):
 def test_a_tempered_prior_is_drawn_from_exactly_or_refused():
     network = make_problem(random_dataset()).network
     tempered = density_on(network, priors.Laplace(variance=2.0)).tempered(0.5)
-    draws = tempered.of_some(20_000).sample(np.random.default_rng(0))
+    draws = tempered.marginal(20_000).sample(np.random.default_rng(0))
     assert stats.kstest(draws, stats.laplace(0, 0.5).cdf).pvalue > 0.001
     with pytest.raises(UsageError, match="cannot be drawn from"):
         sampled((X, Y), methods.SMC(temperature=0.5), prior=torch.distributions.Cauchy(0.0, 1.0))

@@ -16,7 +16,9 @@ true_walk = sae.guided_walk_step
 
 
 def simulate(step_std=STEP_STD, anchors=ANCHORS):
-    return sae.simulated_anchors(PRIOR.of_some(20_000), step_std, anchors, np.random.default_rng(0))
+    return sae.simulated_anchors(
+        PRIOR.marginal(20_000), step_std, anchors, np.random.default_rng(0)
+    )
 
 
 def keeps_the_prior(chain):

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 
-from bdlrun.backends.pace import seconds_for_a_step
 from bdlrun.core import effort
 from bdlrun.core.randomness import derive
 from bdlrun.core.wording import duration
@@ -25,6 +24,7 @@ from bdlrun.experiment.inference import Judge
 from bdlrun.experiment.references.cached_run import CachedRun
 from bdlrun.experiment.references.rounds import STARTS, Round
 from bdlrun.methods import HMC
+from bdlrun.methods.pace import seconds_for_a_step
 from bdlrun.metrics.resolution import bounds
 from bdlrun.runs.identity import digest
 from bdlrun.settings import Config

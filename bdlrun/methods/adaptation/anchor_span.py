@@ -27,7 +27,7 @@ _BISECTIONS = 6
 
 def span(prior: PriorDensity, chain: Tensor) -> float:
     """Each coordinate's variance along the chain over the prior's, averaged over coordinates."""
-    relative_std = prior.of_some(chain.shape[1]).relative_std
+    relative_std = prior.marginal(chain.shape[1]).relative_std
     return (chain.var(0, correction=0) / relative_std**2).mean().item() / prior.variance
 
 
@@ -37,7 +37,7 @@ def simulation_bytes(anchors: int) -> int:
 
 def expected_span(walk: Walk, prior: PriorDensity, step_std: float, anchors: int) -> float:
     """Simulates a chain with fixed random numbers, so that all seeds choose the same step."""
-    return span(prior, walk(prior.of_some(_COORDINATES), step_std, anchors, derive(0, "span")))
+    return span(prior, walk(prior.marginal(_COORDINATES), step_std, anchors, derive(0, "span")))
 
 
 def spanning_step_std(walk: Walk, prior: PriorDensity, anchors: int) -> float:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.backends.pace import seconds_for_a_step, seconds_for_an_epoch
 from bdlrun.core import effort
 from bdlrun.methods.approximate.laplace import Laplace
 from bdlrun.methods.base import Method
 from bdlrun.methods.mcmc.gibbs.sampler import Gibbs
 from bdlrun.methods.mcmc.hmc import HMC
 from bdlrun.methods.mcmc.mclmc import MCLMC
+from bdlrun.methods.pace import seconds_for_a_step, seconds_for_an_epoch
 from bdlrun.methods.sgmcmc.sghmc import SGHMC
 from bdlrun.methods.warm_start import mode_is_typical
 from bdlrun.priors import Gaussian

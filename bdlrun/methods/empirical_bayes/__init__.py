@@ -14,7 +14,6 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from bdlrun.backends.kernels.timing import compiling_uncounted
-from bdlrun.backends.pace import seconds_for_a_step, seconds_for_an_epoch
 from bdlrun.core import effort
 from bdlrun.core.devices import collecting_uncounted, repeatable
 from bdlrun.core.network.streamed_inputs import subset_of
@@ -23,6 +22,7 @@ from bdlrun.core.remarks import Remark
 from bdlrun.likelihoods.weighted import Weighted
 from bdlrun.methods.empirical_bayes import laplace_em, pilot
 from bdlrun.methods.empirical_bayes.groups import SOME_ROWS, Groups, predicts_noise
+from bdlrun.methods.pace import seconds_for_a_step, seconds_for_an_epoch
 from bdlrun.priors import Prior
 from bdlrun.priors.density import open_slots
 from bdlrun.problem import Problem

@@ -73,7 +73,7 @@ def simulated_anchors(
 
 def replayed_anchors(prior: PriorDensity, sigma: float, count: int, seed: int) -> Iterator[Tensor]:
     """The anchors of a run's first chain, made again, since the run does not store them."""
-    prior = prior.of_some(len(prior.mean))  # on the CPU
+    prior = prior.marginal(len(prior.mean))  # on the CPU
     a = prior.sample(derive(seed, "anchor", 0))
     d = first_directions(len(a), derive(seed, "direction", 0))
     return walk(prior, a, d, sigma, (derive(seed, "walk", 0, index) for index in range(1, count)))

@@ -132,13 +132,13 @@ def _anchors(result: Result, prior: PriorDensity, members: int) -> Panel:
         caption = f"The first chain's anchors for {count} of the {size:,} parameters."
     else:
         rng = derive(config.seed, "anchor figure")
-        walks = simulated_anchors(prior.of_some(count), step_std, members, rng).numpy()
+        walks = simulated_anchors(prior.marginal(count), step_std, members, rng).numpy()
         caption = f"{count} simulated coordinates with this run's step, not the run's own anchors."
     caption += " Each should cross the prior. On the right is their histogram."
     if (span := result.metrics.get("anchor_span")) is not None:
         caption += f" With this step, a coordinate's variance averages {span:.2f} of the prior's."
     # Each walk is drawn about its own mean, and widened or narrowed to the prior's usual deviation.
-    shown, first = prior.of_some(count), prior.of_some(1)
+    shown, first = prior.marginal(count), prior.of_some(1)
     walks = (walks - shown.mean.numpy()) / np.asarray(shown.relative_std)
     width = float(first.relative_std)
 
