@@ -19,9 +19,8 @@ from bdlrun.experiment.assembly import Setup
 from bdlrun.experiment.division import divide
 from bdlrun.experiment.learning import prior_table
 from bdlrun.experiment.resources import require_room_for_method
-from bdlrun.methods.base import Report
+from bdlrun.methods.base import Report, tempering_notes
 from bdlrun.methods.loop import showing_progress
-from bdlrun.methods.tempering import tempering_notes
 from bdlrun.runs.assessment import Assessment
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.continuation import continued_state, final_state
@@ -183,7 +182,7 @@ def _driver(config: Config, setup: Setup, folder: Path) -> Driver:
     problem, evaluation = setup.problem, config.evaluation
     require_room_for_method(config.method, problem, len(setup.dataset.test))
     problem.precision = config.precision
-    divide(config, problem)
+    divide(config, problem, setup.preparation)
     method = config.method.bind(problem, config.seed)
     evaluator = Evaluator(
         problem,

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,10 +67,7 @@ def read_record(run_folder: Path) -> dict[str, Any]:
     is_finished = record.get("status") == "finished"
     _require_fields(record, _RECORD_FIELDS | (_FINISHED_FIELDS if is_finished else {}), path)
     if record["format_version"] < FORMAT_VERSION:
-        settings = None
-        with suppress(DamagedError):
-            settings = read_settings(run_folder)
-        record = upgraded_record(record, settings)
+        record = upgraded_record(record, partial(read_settings, run_folder))
     _require_fields(record, {"remarks": list} if is_finished else {}, path)
     return record
 

@@ -15,7 +15,7 @@ from bdlrun.runs import chain_errors
 from tests.commands import QUICK, SHORT_HMC
 from tests.references.known_answers import badly_scaled, linear, two_modes
 
-SMALL = "reference_checked.budget=10000"
+ONE_RUN = "reference_checked.runs=1"
 
 
 def test_an_easy_problem_is_trusted_and_as_close_as_it_says(tmp_path):
@@ -28,7 +28,8 @@ def test_an_easy_problem_is_trusted_and_as_close_as_it_says(tmp_path):
 
 @pytest.mark.parametrize("make", [badly_scaled, two_modes])
 def test_a_poor_one_owns_up(make, tmp_path):
-    reference, error = make(0).checked(tmp_path, SMALL, "reference_hmc.leapfrog_steps=8")
+    keys = "reference_checked.budget=10000", "reference_hmc.leapfrog_steps=8"
+    reference, error = make(0).checked(tmp_path, *keys)
     assert reference.quality["reference_trusted"] == 0
     assert (
         reference.quality["reference_tolerance"] < error < 2 * reference.quality["reference_error"]
@@ -40,7 +41,7 @@ def test_a_larger_budget_goes_on_from_the_rounds_that_exist(tmp_path):
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/metrics.json")}
 
     def made(budget=9000):
-        keys = [f"reference_checked.budget={budget}", "reference_checked.runs=1"]
+        keys = [f"reference_checked.budget={budget}", ONE_RUN]
         keys += ["reference_hmc.leapfrog_steps=20", "reference_hmc.warmup=4"]
         return badly_scaled(0).checked(tmp_path, *keys)[0]
 
@@ -73,16 +74,15 @@ def test_a_job_takes_other_runs_while_one_is_busy(tmp_path, monkeypatch):
 
 
 def test_too_small_a_budget_names_one_that_works(tmp_path):
-    one_run = "reference_checked.runs=1"
     with pytest.raises(UsageError, match="two rounds") as refusal:
-        linear(0).checked(tmp_path, one_run, "reference_checked.budget=10")
+        linear(0).checked(tmp_path, ONE_RUN, "reference_checked.budget=10")
     remedy = str(refusal.value).split()[-3]
-    assert linear(0).checked(tmp_path, one_run, remedy)[0].quality["reference_trusted"] == 0
+    assert linear(0).checked(tmp_path, ONE_RUN, remedy)[0].quality["reference_trusted"] == 0
 
 
 def test_a_run_says_what_is_known_of_its_reference_and_a_pool_keeps_it(bdlrun):
     keys = (*QUICK, "model.hidden=[]", "reference=checked", "reference_hmc.leapfrog_steps=3")
-    keys += ("reference_checked.runs=1", "reference_checked.budget=2300")
+    keys += (ONE_RUN, "reference_checked.budget=2300")
     first, second = (bdlrun(*keys, f"seed={seed}") for seed in (0, 1))
     names = ("total_variation_mcse", "agreement_mcse", "reference_nll", "reference_ece")
     assert all(first.metrics[name] > 0 for name in (*names, "reference_error"))

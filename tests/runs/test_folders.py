@@ -50,7 +50,7 @@ def test_a_new_version_of_a_method_gets_new_runs_and_references(tmp_path, gibbs,
     config = changed(gibbs, reference="hmc", reference_hmc=hmc, **places)
     counts = []
     for kind in ("sae", "gibbs", "hmc"):
-        monkeypatch.setattr(method_class(kind), "version", 3)
+        monkeypatch.setattr(method_class(kind), "version", method_class(kind).version + 1)
         run(config)
         counts.append([len(list((tmp_path / name).iterdir())) for name in ("runs", "references")])
     assert counts == [[1, 1], [2, 1], [3, 2]]

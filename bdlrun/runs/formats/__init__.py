@@ -117,8 +117,13 @@ def deleted_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in stored if key in _DELETED_SETTINGS}
 
 
-def upgraded_record(record: dict[str, Any], settings: dict[str, Any] | None) -> dict[str, Any]:
-    """Upgrades the content of a `run.json`, given the run's upgraded settings. Its id stays."""
+def upgraded_record(
+    record: dict[str, Any], read_settings: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
+    """Upgrades the content of a `run.json`. Its id stays.
+
+    The run's settings are slow to parse, so they are read only for the formats that need them.
+    """
     identity = record["identity"]
     for key in _DELETED_SETTINGS:
         identity.pop(key, None)
@@ -126,10 +131,10 @@ def upgraded_record(record: dict[str, Any], settings: dict[str, Any] | None) -> 
         identity["model_digest"] = f"{_HASH_OF_FACTORY}{identity.pop('model_code')}"
     record.setdefault("network", record.pop("model_code", None))
     record.setdefault("reference_temperature", 1)
-    if settings and identity and record["format_version"] < 3:
+    if identity and record["format_version"] < 3:
         # An earlier identity left out the settings that came later, while they had their defaults.
         with suppress(UsageError):  # A table needs no more than the record and the metrics.
-            record["identity"] = settings_identity(config_from(settings)) | identity
+            record["identity"] = settings_identity(config_from(read_settings())) | identity
             record["problem_id"] = digest(problem_part(record["identity"]))
     if "unusual_keys" not in record:
         record["unusual_keys"] = []
