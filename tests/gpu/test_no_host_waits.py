@@ -5,6 +5,7 @@ Reading a value back fails there, and so does mixing in a tensor that was left o
 
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -106,8 +107,14 @@ def sweep(kind, **options):
 LOOPS = (train, sample_sghmc, microcanonical, leapfrog, sweep)
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("kind", [*MODELS, "regression"])
+# A model meets a gradient on batches, one on all rows, and a sweep. The other loops add none.
+@pytest.mark.parametrize(
+    ("kind", "loop"),
+    [
+        *product([*MODELS, "regression"], (train, leapfrog, sweep)),
+        *product(["mlp", "regression"], (sample_sghmc, microcanonical)),
+    ],
+)
 def test_the_loop_stays_on_the_device(kind, loop):
     theta = loop(kind)
     assert (theta.device, theta.shape) == (META, (2, problem_of(kind).size))

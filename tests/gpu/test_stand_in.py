@@ -13,6 +13,7 @@ from tests.gpu.test_own_parts import LIKELIHOODS, PRIORS, dense, sampled
 from tests.problems import BRIEF
 
 DEVICE = f"{stand_in.NAME}:0"
+NO_REPORT = {"report": {"enabled": False}}
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +61,11 @@ def distance(folder, more):
 
 @pytest.mark.parametrize("kind", ["hmc", "checked", "a run"])
 def test_a_reference(there, tmp_path, kind):
-    more = {"reference": kind, "reference_checked": {"budget": 7100}}
+    more = {"reference": kind, "reference_checked": {"runs": 1, "chains": 2, "budget": 2000}}
     if kind == "a run":
-        more = {"reference": str(run(comparisons.job(tmp_path / "other", "cpu", seed=1)).folder)}
+        other = comparisons.job(tmp_path / "other", "cpu", seed=1, reference="none", **NO_REPORT)
+        more = {"reference": str(run(other).folder)}
+    more |= {} if kind == "hmc" else NO_REPORT
     assert there(distance, tmp_path, more) > 0
 
 

@@ -51,6 +51,7 @@ def test_outputs_far_from_the_start_are_reached_past_an_overflow(kind, tmp_path)
     x = rng.normal(size=(120, 1))
     counts = rng.poisson(np.exp(9 - 0.5 * x[:, 0]))
     keys = f"method={kind} likelihood=poisson reference=none report.enabled=false"
+    keys += " method.usual_budget=1000" * (kind == "sgld")  # a sixth of the preset's length
     result = bdlrun.fit(nn.Linear(1, 1), x, counts, *keys.split(), f"run_dir={tmp_path}")
     assert result.metrics["rmse"] < 1.5 * np.sqrt(counts.mean())
     assert 0 < result.metrics["arrival_passes"] < result.metrics["passes"]

@@ -38,13 +38,13 @@ def test_a_lower_tolerance_makes_it_go_on_until_the_time_is_up():
     assert "method.seconds" in notes_of(strict)["not_stable"]
 
 
-def test_where_full_gradients_are_too_dear_one_layer_gets_laplace():
+def test_where_full_gradients_are_too_expensive_one_layer_gets_laplace():
     posterior = linear.sampled(DATA, Auto(seconds=1e-4))
     assert "Laplace" in notes_of(posterior)["chosen_method"]
     linear.assert_exact(posterior)
 
 
-def test_where_full_gradients_are_too_dear_a_network_gets_minibatches():
+def test_where_full_gradients_are_too_expensive_a_network_gets_minibatches():
     prior = priors.Gaussian(variance=1.0)
     posterior = linear.sampled(DATA, Auto(seconds=1e-4), network(), prior=prior)
     assert "SGHMC" in notes_of(posterior)["chosen_method"]
@@ -83,7 +83,7 @@ def test_a_shared_noise_that_starts_far_off_is_not_frozen_there():
     assert posterior.theta[-1, -1].exp().item() == pytest.approx(0.002, rel=0.2)
 
 
-def test_the_climb_does_not_collapse_a_shared_noise_when_parameters_outnumber_rows():
+def test_the_warm_start_does_not_collapse_a_shared_noise_when_parameters_outnumber_rows():
     wide = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 1))
     x = torch.randn(60, 8)
     data, prior = (x, x[:, 0] + 0.4 * torch.randn(60)), priors.Gaussian(variance=1.0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bdlrun.settings.conf_folder import method_class
+from bdlrun.cli.composition import compose_config
 from tests.problems import BRIEF, RawRegression, all_draws
 
 # Rows, the noise, and where the inputs lie, in units of about their spread.
@@ -13,8 +13,10 @@ TRAINED = ("map", "deep_ensemble", "ae", "sae")
 EXACT = ("hmc", "smc", "mclmc", "sgld", "sghmc", "laplace")
 
 
-def at_defaults(problem, kind, **keys):
-    method = method_class(kind)(**keys).bind(problem, seed=0)
+def at_defaults(problem, kind, *keys):
+    """With the presets that a user's own data gets."""
+    config = compose_config(["dataset=arrays", "dataset.path=x.npz", f"method={kind}", *keys])
+    method = config.method.bind(problem, seed=0)
     draws, state = all_draws(method)
     return method, draws, method.report(state)
 
@@ -37,7 +39,7 @@ def test_the_predictive_mean_is_within_half_a_deviation(kind, shape):
 @pytest.mark.parametrize("kind", ["map", "laplace", "ivon", "swag"])
 def test_the_same_check_fails_without_the_warm_start(kind):
     linear = RawRegression.make(20, 0.02, 5)
-    assert linear.errors(at_defaults(linear.problem, kind, arrival="none")[1])[0] > 2
+    assert linear.errors(at_defaults(linear.problem, kind, "method.arrival=none")[1])[0] > 2
 
 
 def test_swag_takes_an_outlier_among_its_resampled_rows_for_no_divergence():
@@ -49,6 +51,6 @@ def test_swag_takes_an_outlier_among_its_resampled_rows_for_no_divergence():
 def test_swag_has_a_spread_however_few_the_rows():
     linear = RawRegression.make(20, 1.0, 0)
     assert 0.5 < linear.errors(at_defaults(linear.problem, "swag")[1])[1] < 2
-    _, draws, report = at_defaults(linear.problem, "swag", resample=False)
+    _, draws, report = at_defaults(linear.problem, "swag", "method.resample=false")
     assert linear.errors(draws)[1] < 0.01
     assert [code for code, _ in report.warnings] == ["no_noise"]

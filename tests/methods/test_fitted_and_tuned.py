@@ -48,7 +48,7 @@ def test_sgld_matches_the_posterior(linear, keys):
 
 
 def test_sgld_fails_and_warns_with_too_long_a_step(linear):
-    draws, report = run(linear.problem, "sgld", **SGLD, lr=0.08)
+    draws, report = run(linear.problem, "sgld", **SGLD | {"budget": 32 * 300}, lr=0.08)
     assert linear.worst_error(draws) > BROKEN
     assert [code for code, _ in report.warnings] == ["off_temperature"]
 
@@ -60,7 +60,7 @@ def test_tuned_sghmc_matches_the_posterior(linear):
 
 
 def test_a_tuned_cycle_is_slow_enough_to_keep_the_temperature(linear, monkeypatch):
-    keys = SGLD | {"lr": "auto", "batch_size": None, "cycle_epochs": 10}
+    keys = SGLD | {"budget": 8 * 1000, "chains": 8, "batch_size": None, "cycle_epochs": 10}
     metrics = run(linear.problem, "sghmc", **keys)[1].metrics
     assert (metrics["kinetic_temperature"], metrics["blow_ups"]) == (pytest.approx(1, abs=0.15), 0)
     monkeypatch.setattr(minibatch_sampler, "_SHORTEST_CYCLE", 0)

@@ -11,7 +11,8 @@ from bdlrun.methods.mcmc import hmc_transition
 from bdlrun.priors.density import CentredGaussian
 from tests.problems import LinearRegression, all_draws
 
-# The worst of 14 moments, in Monte Carlo standard errors.
+# The worst of 14 moments, in Monte Carlo standard errors. Some broken samplers get a shorter run,
+# in which a fault is only harder to see.
 SOUND, BROKEN = 4.0, 6.0
 
 GIBBS = Gibbs(sweeps=400, burn_in=100, chains=140, block_size=1)
@@ -87,7 +88,8 @@ def test_sghmc_matches_the_posterior_with_a_small_step(linear):
 
 
 def test_sghmc_fails_with_the_wrong_amount_of_noise(linear):
-    assert linear.worst_error(sample(linear.problem, replace(SGHMC, temperature=0.5))) > BROKEN
+    cold = replace(SGHMC, temperature=0.5, budget=SGHMC.budget // 3)
+    assert linear.worst_error(sample(linear.problem, cold)) > BROKEN
 
 
 def test_ae_has_the_posterior_mean_and_too_small_a_covariance(linear):
@@ -105,7 +107,8 @@ def test_ae_with_perturbed_targets_matches_the_posterior(linear):
 @pytest.mark.parametrize("perturb_targets", [False, True])
 def test_ae_fails_without_its_anchors(linear, perturb_targets, monkeypatch):
     monkeypatch.setattr(type(AE), "anchors", lambda _, members: torch.zeros(len(members), 4))
-    members = sample(linear.problem, replace(AE, perturb_targets=perturb_targets))
+    fewer = replace(AE, perturb_targets=perturb_targets, budget=AE.budget // 4)
+    members = sample(linear.problem, fewer)
     covariance = None if perturb_targets else anchored_covariance(linear)
     assert linear.worst_error(members, covariance) > BROKEN
 
@@ -125,4 +128,5 @@ def test_sae_fails_with_a_broken_walk(linear, fault, monkeypatch):
         monkeypatch.setattr(sae, "guided_walk_step", lambda *given: (walk(*given)[0], given[2]))
     else:
         monkeypatch.setattr(CentredGaussian, "log_ratio", lambda _, new, old: 0 * new)
-    assert linear.worst_error(sample(linear.problem, SAE), anchored_covariance(linear)) > BROKEN
+    fewer = replace(SAE, chains=SAE.chains // 3, budget=SAE.budget // 3)
+    assert linear.worst_error(sample(linear.problem, fewer), anchored_covariance(linear)) > BROKEN
