@@ -104,6 +104,7 @@ class Backend(Protocol):
 class Phase(Generic[State]):
     """A stretch of a run in which all steps are of one kind."""
 
+    # The name is for whoever reads or debugs a method's list of phases.
     name: str
     # Takes one step, and changes the state in place. A phase that only sets something up returns
     # None, and the next phase then follows within the same step.
@@ -233,8 +234,8 @@ class Method(Keys, ABC, Generic[State]):
     is_linearised: ClassVar[bool] = False
     # Whether its result rests on exact draws from the prior.
     draws_from_prior: ClassVar[bool] = False
-    # Whether its update applies `temperature`. Otherwise it is handed the tempered problem.
-    applies_temperature: ClassVar[bool] = False
+    # Whether `bind` hands it the problem at its `temperature`, so that it need do nothing for that.
+    tempers_problem: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -248,7 +249,7 @@ class Method(Keys, ABC, Generic[State]):
                 f"method={self.kind} follows gradients, and would leave the bounds of your prior. "
                 "Use method=gibbs."
             )
-        if not self.applies_temperature:
+        if self.tempers_problem:
             problem = problem.tempered(self.aimed_temperature)
         if self.draws_from_prior and isinstance(problem.prior.family, Powered):
             raise UsageError(

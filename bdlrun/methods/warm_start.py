@@ -53,6 +53,8 @@ class WarmStartedMethod(Method[State]):
 
     arrival: str = setting("auto", one_of, ("auto", "extra", "within", "none"))
 
+    tempers_problem = True
+
     def settle_length(self, **usual: int) -> None:
         """Gives these values to the keys that were left out, and resolves `arrival=auto`."""
         left_out = [key for key in usual if getattr(self, key) is None]

@@ -144,6 +144,16 @@ def test_phases_run_in_order_finish_once_and_report_their_work():
     assert works == [1, 1, 3]
 
 
+def test_a_field_named_temperature_in_ones_own_method_leaves_the_problem_alone():
+    @dataclass(kw_only=True)
+    class Annealed(Counter):
+        temperature: float = 2.0
+        kind = "annealed"
+
+    problem = make_problem(random_dataset())
+    assert Annealed().bind(problem, 0).problem is problem
+
+
 def test_a_method_with_neither_steps_nor_phases_is_told_what_it_needs():
     class Idle(Method):
         prepare, init = Counter.prepare, Counter.init

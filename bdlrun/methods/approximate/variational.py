@@ -35,7 +35,7 @@ class Variational(Fitted):
 
     temperature: Any = setting("auto", auto_or_positive)
 
-    applies_temperature = True
+    tempers_problem = False  # the update weighs the entropy instead
 
     def prepare(self) -> Plan:
         rows = float(self.problem.row_weights.cpu().double().sum())

@@ -64,6 +64,7 @@ class Auto(Method[AutoState]):
 
     kind = "auto"
     title = "Automatic method"
+    tempers_problem = True
     takes_bounded_priors = True
     amount_keys = ("seconds", "tolerance", "budget")
 

@@ -70,6 +70,7 @@ class SMC(Method[SmcState]):
     kind = "smc"
     title = "Sequential Monte Carlo"
     version = 2
+    tempers_problem = True
     draws_from_prior = True
     needs_float32 = True
     amount_keys = ("budget", "chains", "compile")

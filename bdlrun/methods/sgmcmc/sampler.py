@@ -136,7 +136,7 @@ class MinibatchSampler(MapStartedMethod[SamplerState]):
     lr: Any = setting("auto", auto_or_positive)
     temperature: float = setting(1.0, at_least, 0)
 
-    applies_temperature = True
+    tempers_problem = False  # the update scales its noise instead
     length_key = "budget"
     amount_keys = ("budget", "map_epochs", "burn_in", "chains", "group_size", "compile")
     inherited_keys = ("arrival", "map_epochs", "burn_in")
