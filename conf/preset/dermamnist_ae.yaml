@@ -3,6 +3,6 @@ defaults:
   - dermamnist_map
   - _self_
 
-# The SAE paper has no climb after a training.
+# The SAE paper runs no L-BFGS after a training.
 method:
   arrival: none

@@ -3,7 +3,7 @@ defaults:
   - uci_map
   - _self_
 
-# The SAE paper's short training and step, with no climb after a training.
+# The SAE paper's short training and step, with no L-BFGS after a training.
 method:
   arrival: none
   short_epochs: 5
