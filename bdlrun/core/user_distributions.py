@@ -13,6 +13,7 @@ from torch.distributions import Distribution, constraints
 from torch.overrides import TorchFunctionMode
 
 from bdlrun.core import user_code
+from bdlrun.core.network.isolation import ONE_PASS_AT_A_TIME
 from bdlrun.errors import UsageError
 
 
@@ -51,13 +52,15 @@ def require_complete(distribution: Distribution, whose: str) -> None:
 def without_validation() -> Iterator[None]:
     """Stops the distributions that are built inside the block from checking their arguments.
 
-    A sampler may try values that overflow, and must get a rejection there, not an error.
+    A sampler may try values that overflow, and must get a rejection there, not an error. The switch
+    belongs to the whole process, so threads take turns.
     """
-    validates, Distribution._validate_args = Distribution._validate_args, False
-    try:
-        yield
-    finally:
-        Distribution._validate_args = validates
+    with ONE_PASS_AT_A_TIME:
+        validates, Distribution._validate_args = Distribution._validate_args, False
+        try:
+            yield
+        finally:
+            Distribution._validate_args = validates
 
 
 def unvalidated(distribution: Distribution) -> Distribution:
@@ -109,6 +112,6 @@ def is_unbounded(distribution: Distribution) -> bool:
 
 def sample_with(distribution: Distribution, rng: np.random.Generator, *shape: int) -> Tensor:
     """A distribution draws only from torch's global generator, so this seeds and restores that."""
-    with torch.random.fork_rng(devices=[]):
+    with ONE_PASS_AT_A_TIME, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(rng.integers(2**63)))
         return distribution.sample(torch.Size(shape))

@@ -30,12 +30,12 @@ class _Run:
     """Tells the other processes which problem to build, and how to check that it is the same."""
 
     settings: dict[str, Any]
-    preparation: RunPreparation | None
+    preparation: RunPreparation
     device_type: str
     witness: Tensor
 
 
-def divide(config: Config, problem: Problem, preparation: RunPreparation | None = None) -> None:
+def divide(config: Config, problem: Problem, preparation: RunPreparation) -> None:
     """Divides the problem's gradients among the job's processes from now on."""
     count = processes.count()
     if count == 1:

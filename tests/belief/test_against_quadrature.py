@@ -62,7 +62,7 @@ SAMPLERS = {
 }
 CASES = [
     *((p, "gaussian") for p in PRIORS),
-    *(("laplace", each) for each in LIKELIHOODS if each != "gaussian"),
+    *(("laplace", name) for name in LIKELIHOODS if name != "gaussian"),
 ]
 
 
@@ -94,7 +94,7 @@ def problem_of(prior, likelihood, targets=None):
 def exact_means(prior, likelihood):
     weight, second = np.meshgrid(*[np.linspace(-5, 5, 501)] * 2, indexing="ij")
     family, log_likelihood = PRIORS[prior][1], LIKELIHOODS[likelihood][2]
-    own = (
+    second_prior = (
         stats.norm(-1, 1.5)
         if "shared" in likelihood
         else family(np.sqrt(0.1 if has_bias(likelihood) else 0.3))
@@ -103,7 +103,9 @@ def exact_means(prior, likelihood):
         rows = special.log_expit((2 * LABELS - 1) * (second - weight)[..., None] * X)
     else:
         rows = log_likelihood(second[..., None], weight[..., None] * X)
-    mass = special.softmax(family(np.sqrt(0.3)).logpdf(weight) + own.logpdf(second) + rows.sum(-1))
+    mass = special.softmax(
+        family(np.sqrt(0.3)).logpdf(weight) + second_prior.logpdf(second) + rows.sum(-1)
+    )
     return (statistics(np.stack([weight, second], -1)) * mass).sum((1, 2))
 
 

@@ -83,9 +83,9 @@ def asked_of(problem, method, plain):
     used = set()
     assert np.isfinite(plain).all()
     for name in ("prior", "likelihood"):
-        own = getattr(problem, name)
+        real = getattr(problem, name)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(problem, name, Reversed(own))
+            patch.setattr(problem, name, Reversed(real))
             if not np.allclose(all_draws(method.bind(problem, 0))[0], plain, atol=1e-7):
                 used.add(name)
     return used
@@ -136,17 +136,19 @@ def mixture(posterior, inputs):
 def test_scores_and_intervals_are_those_of_the_true_mixture(case, of_outputs):
     result, test = api.run(*on(case), *HMC), np.load(f"{case.split()[0]}.npz")
     posterior, targets = api.load(result, trust_code=True), test["y_test"]
-    each = of_outputs(mixture(posterior, test["x_test"]), posterior.preprocessor.target_scaling)
-    is_count, frame = hasattr(each.dist, "pmf"), posterior.predict_frame(test["x_test"])
-    log_probs = (each.logpmf if is_count else each.logpdf)(targets)
+    components = of_outputs(
+        mixture(posterior, test["x_test"]), posterior.preprocessor.target_scaling
+    )
+    is_count, frame = hasattr(components.dist, "pmf"), posterior.predict_frame(test["x_test"])
+    log_probs = (components.logpmf if is_count else components.logpdf)(targets)
     assert result.metrics["nll"] == pytest.approx(
         -special.logsumexp(log_probs, 0, 1 / len(log_probs)).mean(), 1e-4
     )
-    np.testing.assert_allclose(frame["prediction"], each.mean().mean(0), 1e-4)
-    np.testing.assert_allclose(frame["data_uncertainty"], each.var().mean(0), 1e-3)
-    np.testing.assert_allclose(frame["model_uncertainty"], each.mean().var(0), 1e-3)
+    np.testing.assert_allclose(frame["prediction"], components.mean().mean(0), 1e-4)
+    np.testing.assert_allclose(frame["data_uncertainty"], components.var().mean(0), 1e-3)
+    np.testing.assert_allclose(frame["model_uncertainty"], components.mean().var(0), 1e-3)
     for end, level in (("lower", 0.05), ("upper", 0.95)):
-        at, below = (each.cdf(frame[end].to_numpy() - step).mean(0) for step in (0, 1))
+        at, below = (components.cdf(frame[end].to_numpy() - step).mean(0) for step in (0, 1))
         if is_count:
             assert (frame[end] % 1 == 0).all()
             assert ((below < level) & (level <= at)).all()
@@ -154,7 +156,7 @@ def test_scores_and_intervals_are_those_of_the_true_mixture(case, of_outputs):
             np.testing.assert_allclose(at, level, atol=0.006 if "gamma" in case else 1e-4)
     inside = (frame["lower"] <= targets) & (targets <= frame["upper"])
     assert result.metrics["coverage"] == pytest.approx(inside.mean(), abs=0.051 * ("gamma" in case))
-    ranks = each.cdf(result.predictions()["samples"].T[:, None]).mean(1)
+    ranks = components.cdf(result.predictions()["samples"].T[:, None]).mean(1)
     assert is_count or stats.kstest(ranks.ravel(), "uniform").statistic < 0.02
 
 
@@ -162,17 +164,17 @@ def test_several_targets_are_scored_each_and_together():
     result, test = api.run(*on("pair likelihood.noise_std=null"), *HMC), np.load("pair.npz")
     posterior, targets = api.load(result), test["y_test"]
     outputs, scaling = mixture(posterior, test["x_test"]), posterior.preprocessor.target_scaling
-    each = stats.norm(
+    components = stats.norm(
         scaling.undo(outputs[..., :2]), scaling.std * np.logaddexp(0, outputs[..., 2:])
     )
-    log_probs, share = each.logpdf(targets), 1 / len(outputs)
+    log_probs, share = components.logpdf(targets), 1 / len(outputs)
     assert result.metrics["nll"] == pytest.approx(
         -special.logsumexp(log_probs.sum(-1), 0, share).mean(), 1e-4
     )
     assert result.metrics["y2_nll"] == pytest.approx(
         -special.logsumexp(log_probs[..., 1], 0, share).mean(), 1e-4
     )
-    errors = np.sqrt(np.square(each.mean().mean(0) - targets).mean(0))
+    errors = np.sqrt(np.square(components.mean().mean(0) - targets).mean(0))
     assert [result.metrics[f"{n}rmse"] for n in ("y1_", "y2_", "")] == pytest.approx(
         [*errors, errors.mean()], 1e-4
     )
@@ -199,7 +201,7 @@ def test_references_reports_pools_and_scores_follow(bdlrun, likelihood):
     assert bdlrun("pool", first.folder, second.folder, "--out", "refused").status == 2 * len(trust)
     pool = Result.load(bdlrun("pool", first.folder, second.folder, "--out", "pool", *trust).folder)
     key = "probs" if likelihood == "bernoulli" else "mean"
-    expected = np.mean([Result.load(each.folder).predictions()[key] for each in (first, second)], 0)
+    expected = np.mean([Result.load(run.folder).predictions()[key] for run in (first, second)], 0)
     np.testing.assert_allclose(pool.predictions()[key], expected)
     code = ["likelihood.function=own.py:gamma"] * len(trust)
     assert bdlrun("score", first.folder, *code).status == 0
@@ -256,7 +258,7 @@ def test_objects_from_python_are_the_files_own_and_count_in_the_identity():
         for width, scale in ((0.3, 0.5), (0.4, 0.5), (0.3, 0.6))
     )
     assert files.metrics["nll"] == same.metrics["nll"]
-    assert len({each.metrics["nll"] for each in (same, other_prior, other_noise)}) == 3
+    assert len({run.metrics["nll"] for run in (same, other_prior, other_noise)}) == 3
     assert len(api.load(same, likelihood=laplace(0.5)).predict_frame(np.ones((2, 3)))) == 2
     with pytest.raises(UsageError, match="likelihood is not the one"):
         api.load(same, likelihood=laplace(0.6)).predict_frame(np.ones((2, 3)))
@@ -323,14 +325,14 @@ def test_every_remedy_works_when_it_is_pasted(case):
     with pytest.raises(UsageError) as refused:
         check(on(case))
     advice = re.split(r"\b[Uu]se |as in ", str(refused.value), maxsplit=1)[1]
-    remedies = [re.findall(r"\+?[\w.]+=[\w.]*\w", each) for each in advice.split(" or ")]
+    remedies = [re.findall(r"\+?[\w.]+=[\w.]*\w", option) for option in advice.split(" or ")]
     for remedy in remedies:
         assert remedy
         group = remedy[0].partition("=")[0].rpartition(".")[0] if remedy[0][0] == "+" else None
         swapped = tuple(
-            f"{each.partition('=')[0]}." for each in remedy if "." not in each.partition("=")[0]
+            f"{key.partition('=')[0]}." for key in remedy if "." not in key.partition("=")[0]
         )
-        kept = [each for each in on(case) if not each.startswith((*swapped, group or "none"))]
+        kept = [key for key in on(case) if not key.startswith((*swapped, group or "none"))]
         check([*kept, *remedy])
 
 

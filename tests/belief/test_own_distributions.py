@@ -1,6 +1,8 @@
 """A user's distributions that are built from others, and what tells two of them apart."""
 
 import json
+import threading
+import time
 from dataclasses import asdict
 
 import numpy as np
@@ -141,3 +143,29 @@ def test_a_posterior_is_saved_under_a_prior_with_an_array_of_variances(tmp_path)
     posterior = sample(module, (inputs, inputs.sum(1)), methods.MAP(epochs=2), given)
     posterior.save(tmp_path / "posterior.safetensors")
     assert load(tmp_path / "posterior.safetensors", module=module).origin.prior == given
+
+
+def test_threads_that_share_a_likelihood_leave_torchs_validation_as_it_was():
+    """The first thread leaves the user's function while the second would still be inside it."""
+    first_is_inside, first_has_left = threading.Event(), threading.Event()
+
+    def family(mean):
+        if threading.current_thread() is first:
+            first_is_inside.set()
+            time.sleep(0.05)
+        elif first_is_inside.is_set():
+            first_has_left.wait(1)
+        return td.Normal(mean, 1.0)
+
+    def compute_first():
+        shared.distribution(torch.zeros(3, 1))
+        first_has_left.set()
+
+    first = threading.Thread(target=compute_first)
+    shared = likelihood(family)
+    first.start()
+    first_is_inside.wait()
+    shared.distribution(torch.full((3, 1), torch.nan))  # validation would refuse this mean
+    first.join()
+    with pytest.raises(ValueError, match="scale"):
+        td.Normal(0.0, -1.0)

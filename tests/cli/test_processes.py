@@ -45,7 +45,7 @@ def finished(*arguments):
 def draws_in(folder):
     from bdlrun.runs.stored_draws import StoredDraws
 
-    return np.concatenate([each.theta for each in StoredDraws(Path(folder)).draws()])
+    return np.concatenate([draws.theta for draws in StoredDraws(Path(folder)).draws()])
 
 
 def test_two_processes_give_the_gradients_of_one(bdlrun):

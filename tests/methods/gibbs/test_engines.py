@@ -201,8 +201,8 @@ def test_curves_stand_in_for_the_upper_layers_only_where_they_are_exact(
     problem = make_problem(dataset, model, noise_std=None if classes else 3.0)
     rule = SweepRule(problem, make_blocks(problem.network, "finer_nodes", 1), 100)
     trial, engine = Trial.draw(rule), choose_engine(rule, "compiled", 2)
-    for each in (trial.theta, trial.proposal):
-        each[:, 3 * 46 :] *= upper_std / 0.3
+    for theta in (trial.theta, trial.proposal):
+        theta[:, 3 * 46 :] *= upper_std / 0.3
     assert disagreement(engine, rule, trial) is None
     values, coefficients = engine._batches[0].cache.curves[..., :100]
     assert values[0].any()
