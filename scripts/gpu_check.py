@@ -156,7 +156,7 @@ class Speeds:
             yield f"HMC, chains={chains}", partial(self.hmc, chains)
         for model in self.models:
             yield f"AE, {model}, eager", partial(self.ensemble, model, False)
-        # Last, because compiling is what may use up the time.
+        # These come last, because compiling is what may use up the time.
         for model in self.models if self.compiled else []:
             yield f"AE, {model}, compiled", partial(self.ensemble, model, True)
 
@@ -203,7 +203,7 @@ class Speeds:
         return text
 
     def _seconds(self, work: Callable[[], object]) -> float:
-        """Of one call, once compiling and the recording of CUDA graphs are over."""
+        """The seconds of one call, once compiling and the recording of CUDA graphs are over."""
         work()
         wait_for(self.device)
         started, calls = time.perf_counter(), 0
@@ -215,7 +215,7 @@ class Speeds:
 
 
 @dataclass
-class Outcome:
+class Results:
     device: torch.device
     unfinished: list[str]
     passed: int = 0
@@ -247,8 +247,8 @@ class Outcome:
             f"{platform.platform()}, CUDA {torch.version.cuda}",
             ", ".join(f"{name} {version}" for name, version in about["versions"].items()),
             f"{self.passed} passed, {len(self.failures)} failed, in {seconds:.0f} s",
-            *(f"FAILED {each}" for each in self.failures),
-            *(f"OUT OF TIME (raise --seconds) {each}" for each in self.unfinished),
+            *(f"FAILED {failure}" for failure in self.failures),
+            *(f"OUT OF TIME (raise --seconds) {name}" for name in self.unfinished),
             *self.speeds,
         ]
         print("\nFor a bug report, paste this block:\n\n```", *lines, "```", sep="\n", flush=True)
@@ -290,16 +290,16 @@ def main() -> int:
         "Against the CPU": [] if arguments.only == "speeds" else list(Checks(*options).lines()),
         "Speed": [] if arguments.only == "checks" else list(Speeds(*options, compiled).lines()),
     }
-    outcome = Outcome(device, [name for lines in sections.values() for name, _ in lines])
-    timer = threading.Timer(arguments.seconds, outcome.give_up)
+    results = Results(device, [name for lines in sections.values() for name, _ in lines])
+    timer = threading.Timer(arguments.seconds, results.give_up)
     timer.daemon = True
     timer.start()
     with exact_arithmetic(), repeatable(device):
         for title, lines in sections.items():
-            outcome.show(title, lines)
+            results.show(title, lines)
     timer.cancel()
-    outcome.summarise()
-    return 1 if outcome.failures else 0
+    results.summarise()
+    return 1 if results.failures else 0
 
 
 if __name__ == "__main__":

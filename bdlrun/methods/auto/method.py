@@ -64,6 +64,8 @@ class Auto(Method[AutoState]):
 
     kind = "auto"
     title = "Automatic method"
+    # Raise this with the version of any method that it may choose.
+    version = 2
     tempers_problem = True
     takes_bounded_priors = True
     amount_keys = ("seconds", "tolerance", "budget")
