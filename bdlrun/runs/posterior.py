@@ -57,6 +57,10 @@ class RunPosterior(Posterior):
 
     It is a `Posterior`, which takes rows as the run's data had them. The methods below also read
     files and data frames.
+
+    Attributes:
+        input_scaling: The `mean` and `std` by which the inputs are standardised for the network.
+        target_scaling: The same for the targets.
     """
 
     def __init__(
