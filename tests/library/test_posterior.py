@@ -238,7 +238,7 @@ def test_a_file_of_the_second_version_opens_with_its_centres_and_column_names():
 def test_a_large_run_predicts_from_its_shards_in_the_order_of_its_draws(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_SHARD_BYTES", 1)
     keys = "reference=none", "report.enabled=false", f"run_dir={tmp_path}"
-    method = methods.SGLD(budget=16, chains=2, map_epochs=1, burn_in=1, search_lr=False)
+    method = methods.SGLD(budget=36, chains=2, map_epochs=1, burn_in=1, search_lr=False)
     result = bdlrun.fit(network(), X, VALUES, *keys, test=(X, VALUES), method=method, prior=PRIOR)
     in_memory = bdlrun.load(result, module=network())
     monkeypatch.setattr(stored_draws, "_BYTES_IN_MEMORY", 0)
