@@ -67,12 +67,6 @@ class Draws:
             statistics={name: values[rows] for name, values in self.statistics.items()},
         )
 
-    def split(self, size: int) -> list["Draws"]:
-        places = range(len(self.chains))
-        if size >= len(places):
-            return [self]
-        return [self.take(places[first : first + size]) for first in places[::size]]
-
     def to(self, device: Any) -> "Draws":
         centres = None if self.centres is None else self.centres.to(device)
         return replace(self, theta=self.theta.to(device), centres=centres)

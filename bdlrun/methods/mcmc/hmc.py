@@ -40,7 +40,7 @@ _STUCK_ACCEPTANCE = 0.2
 # A small budget gives up chains and leapfrog steps before it gives up these iterations.
 _FEWEST_ITERATIONS = 100
 # This stands in for a tuned number of leapfrog steps, where a cost must be known beforehand.
-USUAL_STEPS = 60
+_USUAL_STEPS = 60
 
 
 def _auto_or_count(key: str, value: Any) -> None:
@@ -135,7 +135,7 @@ class HMC(WarmStartedMethod[HmcState]):
 
     @property
     def expected_steps(self) -> int:
-        return min(USUAL_STEPS, self.max_leapfrog_steps) if self.is_tuned else self.leapfrog_steps
+        return min(_USUAL_STEPS, self.max_leapfrog_steps) if self.is_tuned else self.leapfrog_steps
 
     @property
     def passes(self) -> int:
@@ -163,7 +163,7 @@ class HMC(WarmStartedMethod[HmcState]):
 
         Their length is not tuned, since the cost could then not be kept.
         """
-        wanted = USUAL_STEPS if given["leapfrog_steps"] == "auto" else given["leapfrog_steps"]
+        wanted = _USUAL_STEPS if given["leapfrog_steps"] == "auto" else given["leapfrog_steps"]
         steps = max(1, min(wanted, passes // _FEWEST_ITERATIONS))
         chains = max(1, min(given["chains"], passes // (steps * _FEWEST_ITERATIONS)))
         keys: dict[str, Any] = {"warmup": None, "chains": chains, "leapfrog_steps": steps}
