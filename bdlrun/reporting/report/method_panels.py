@@ -138,7 +138,7 @@ def _anchors(result: Result, prior: PriorDensity, members: int) -> Panel:
     if (span := result.metrics.get("anchor_span")) is not None:
         caption += f" With this step, a coordinate's variance averages {span:.2f} of the prior's."
     # Each walk is drawn about its own mean, and widened or narrowed to the prior's usual deviation.
-    shown, first = prior.marginal(count), prior.of_some(1)
+    shown, first = prior.marginal(count), prior.marginal(1)
     walks = (walks - shown.mean.numpy()) / np.asarray(shown.relative_std)
     width = float(first.relative_std)
 
