@@ -105,11 +105,11 @@ def at_least(key: str, value: float | None, lowest: float) -> None:
         require(math.isfinite(value) and value >= lowest, key, value, f"at least {lowest}")
 
 
-def share(key: str, value: float) -> None:
+def fraction(key: str, value: float) -> None:
     require(0 <= value < 1, key, value, "at least 0 and below 1")
 
 
-def proper_share(key: str, value: float) -> None:
+def proper_fraction(key: str, value: float) -> None:
     require(0 < value < 1, key, value, "above 0 and below 1")
 
 

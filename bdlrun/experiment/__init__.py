@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from bdlrun.core.devices import exact_arithmetic, explained_memory_errors, thread_limit
 from bdlrun.errors import StoppedError
-from bdlrun.experiment.assembly import Setup, assemble
+from bdlrun.experiment.assembly import ConfiguredProblem, assemble
 from bdlrun.experiment.identification import identity_as_stored, locate, preparation_to_reuse
 from bdlrun.experiment.inference import attempt_at
 from bdlrun.experiment.references.choice import (
@@ -24,7 +24,7 @@ from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 
 
-def run(config: Config, subject: Setup | None = None) -> Result:
+def run(config: Config, subject: ConfiguredProblem | None = None) -> Result:
     """Makes the run, resumes it, or finds it finished.
 
     Args:
@@ -49,7 +49,9 @@ def computing(config: Config) -> Iterator[None]:
         yield
 
 
-def complete(config: Config, setup: Setup, choice: ReferenceChoice, folder: RunFolder) -> Result:
+def complete(
+    config: Config, setup: ConfiguredProblem, choice: ReferenceChoice, folder: RunFolder
+) -> Result:
     """Does whatever is still missing in the folder, up to the report."""
     check_report_settings(config.report, setup.dataset)
     try:
@@ -68,7 +70,7 @@ def complete(config: Config, setup: Setup, choice: ReferenceChoice, folder: RunF
 
 
 def _sample_and_judge(
-    config: Config, setup: Setup, choice: ReferenceChoice, folder: RunFolder
+    config: Config, setup: ConfiguredProblem, choice: ReferenceChoice, folder: RunFolder
 ) -> None:
     """Our own reference is made after the draws, since it grows until it can judge them."""
     if config.restart and folder.holds_a_run():
@@ -82,8 +84,8 @@ def _sample_and_judge(
 
 
 def _prepare(
-    config: Config, setup: Setup | None
-) -> tuple[Config, Setup, ReferenceChoice, RunFolder]:
+    config: Config, setup: ConfiguredProblem | None
+) -> tuple[Config, ConfiguredProblem, ReferenceChoice, RunFolder]:
     """Settles everything that decides which run the settings mean."""
     config = replace(config, method=config.method.resolved())
     setup = setup or assemble(config, stored=preparation_to_reuse(config.continue_from, config))
@@ -96,8 +98,8 @@ def _prepare(
 
 
 def _prepare_continuation(
-    config: Config, setup: Setup, earlier: Result
-) -> tuple[Config, Setup, ReferenceChoice, RunFolder]:
+    config: Config, setup: ConfiguredProblem, earlier: Result
+) -> tuple[Config, ConfiguredProblem, ReferenceChoice, RunFolder]:
     config = replace(config, method=continued_settings(earlier, config.method))
     stored = earlier.record["identity"]
     keeps_reference = asks_for_same_reference(earlier, config)

@@ -56,7 +56,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Setup:
+class ConfiguredProblem:
     """What a run is about, whatever its method."""
 
     problem: Problem
@@ -72,7 +72,7 @@ class Setup:
     probe: Probe | None
     network: str | None
     # Assembles the same data and module with other settings.
-    again: Callable[[Config], "Setup"]
+    again: Callable[[Config], "ConfiguredProblem"]
     # The prior's variances, if they were learned.
     learned_prior: Learned | None = None
     teacher: Teacher | None = None
@@ -84,7 +84,7 @@ def assemble(
     data: Dataset | Read | None = None,
     module: nn.Module | None = None,
     stored: RunPreparation | None = None,
-) -> Setup:
+) -> ConfiguredProblem:
     """Reads the data, builds the model, and hands both to the problem builder.
 
     Args:
@@ -133,7 +133,7 @@ def assemble(
         problem, dataset, teacher = taught(problem, dataset, config.dataset.seed)
     data_dir = data_folder(config.data_dir)
     notes = [*paired.notes, *choices.notes, *_notes_on_problem(problem)]
-    return Setup(
+    return ConfiguredProblem(
         problem=problem,
         dataset=dataset,
         preparation=preparation,

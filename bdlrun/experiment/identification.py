@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from bdlrun.errors import NonFiniteError, UsageError
-from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.assembly import ConfiguredProblem
 from bdlrun.runs.checkpoints import Checkpoints
 from bdlrun.runs.evaluator import Evaluator
 from bdlrun.runs.folder import RunFolder
@@ -28,7 +28,7 @@ from bdlrun.runs.stored_draws import read_shards
 from bdlrun.settings import Config
 
 
-def run_identity(config: Config, setup: Setup) -> Identity:
+def run_identity(config: Config, setup: ConfiguredProblem) -> Identity:
     """Returns a run's identity, without its reference and the run that it continues."""
     method = config.method
     identity = setup.identity | settings_identity(config) | method.code_digests()
@@ -38,7 +38,9 @@ def run_identity(config: Config, setup: Setup) -> Identity:
     return identity | {f"shifts.{name}": rows_digest(rows) for name, rows in shifts.items()}
 
 
-def locate(config: Config, setup: Setup, reference_identity: str | None = None) -> RunFolder:
+def locate(
+    config: Config, setup: ConfiguredProblem, reference_identity: str | None = None
+) -> RunFolder:
     """Returns the folder that the run belongs in, which need not exist yet."""
     earlier_id = Result.load(config.continue_from).record["id"] if config.continue_from else None
     identity = run_identity(config, setup)
@@ -66,18 +68,20 @@ def preparation_to_reuse(folder: str | Path | None, config: Config) -> RunPrepar
     return read_preparation(run.folder) if theirs == ours else None
 
 
-def identity_as_stored(ours: Identity, stored: Identity, folder: Path, setup: Setup) -> Identity:
+def identity_as_stored(
+    ours: Identity, stored: Identity, folder: Path, setup: ConfiguredProblem
+) -> Identity:
     """Returns `ours` in a form that can be compared with the identity `stored` in `folder`."""
     return with_digests_as_stored(ours, stored, partial(reproduces_checkpoint, folder, setup))
 
 
-def problem_differences(run: Result, setup: Setup) -> list[str]:
+def problem_differences(run: Result, setup: ConfiguredProblem) -> list[str]:
     """Returns a line for each way in which the run's problem differs from this one."""
     stored = problem_part(run.record["identity"])
     return differences(stored, identity_as_stored(setup.identity, stored, run.folder, setup))
 
 
-def reproduces_checkpoint(folder: Path, setup: Setup) -> bool | None:
+def reproduces_checkpoint(folder: Path, setup: ConfiguredProblem) -> bool | None:
     """Whether this problem computes what the run's last checkpoint holds.
 
     The answer is None if the checkpoint holds nothing that can be computed again.
@@ -95,7 +99,7 @@ def reproduces_checkpoint(folder: Path, setup: Setup) -> bool | None:
     return all(verdicts) if verdicts else None
 
 
-def _gives_log_density(saved: dict[str, Any], setup: Setup) -> bool | None:
+def _gives_log_density(saved: dict[str, Any], setup: ConfiguredProblem) -> bool | None:
     """HMC's state holds the log-density of its position, even where no draws are stored."""
     point = (saved["method"] or {}).get("point")
     if not point:
@@ -104,7 +108,9 @@ def _gives_log_density(saved: dict[str, Any], setup: Setup) -> bool | None:
     return torch.allclose(log_density, point["log_density"], rtol=1e-5, atol=1e-3)
 
 
-def _gives_predictions(saved: dict[str, Any], folder: Path, setup: Setup) -> bool | None:
+def _gives_predictions(
+    saved: dict[str, Any], folder: Path, setup: ConfiguredProblem
+) -> bool | None:
     """The running sums over the test rows can be recomputed if every draw was stored."""
     shards, draw_count = saved["store"]["shards"], saved["progress"]["draws"]
     if not draw_count or sum(shard["draws"] for shard in shards) < draw_count:

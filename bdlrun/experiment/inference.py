@@ -15,7 +15,7 @@ from bdlrun.core.remarks import Remark, filed
 from bdlrun.core.wording import is_valid_sampler
 from bdlrun.data import Reference
 from bdlrun.errors import UsageError
-from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.assembly import ConfiguredProblem
 from bdlrun.experiment.division import divide
 from bdlrun.experiment.learning import prior_table
 from bdlrun.experiment.resources import require_room_for_method
@@ -49,7 +49,7 @@ class Attempt:
     """The work on a run whose folder is claimed. Call `sample`, and then `write_outputs`."""
 
     config: Config
-    setup: Setup
+    setup: ConfiguredProblem
     folder: RunFolder
     driver: Driver
     # The name of the run in messages.
@@ -137,7 +137,11 @@ class Attempt:
 
 @contextmanager
 def attempt_at(
-    config: Config, setup: Setup, folder: RunFolder, label: str | None = None, wait: bool = False
+    config: Config,
+    setup: ConfiguredProblem,
+    folder: RunFolder,
+    label: str | None = None,
+    wait: bool = False,
 ) -> Iterator[Attempt | None]:
     """Claims the folder and records what happens in it. Yields None if the run has finished.
 
@@ -178,7 +182,7 @@ def attempt_at(
                 yield Attempt(config, setup, folder, driver, label, earlier, outdated, unrepeatable)
 
 
-def _driver(config: Config, setup: Setup, folder: Path) -> Driver:
+def _driver(config: Config, setup: ConfiguredProblem, folder: Path) -> Driver:
     problem, evaluation = setup.problem, config.evaluation
     require_room_for_method(config.method, problem, len(setup.dataset.test))
     problem.precision = config.precision

@@ -8,7 +8,7 @@ from typing import Any
 
 from bdlrun.errors import UsageError
 from bdlrun.experiment import complete, computing, run
-from bdlrun.experiment.assembly import Setup, assemble
+from bdlrun.experiment.assembly import ConfiguredProblem, assemble
 from bdlrun.experiment.identification import (
     identity_as_stored,
     reproduces_checkpoint,
@@ -100,7 +100,7 @@ def _find_data(key: str, path: str, record: dict[str, Any]) -> str:
 
 
 def resume(
-    folder: Path, config: Config, same_code: bool = False, setup: Setup | None = None
+    folder: Path, config: Config, same_code: bool = False, setup: ConfiguredProblem | None = None
 ) -> Result:
     """Finishes the run. It keeps its id, so that it still belongs with the runs made beside it.
 
@@ -130,14 +130,14 @@ def resume(
         return complete(config, setup, choice, RunFolder.stored(folder, record, changes))
 
 
-def _is_read_otherwise_now(record: dict[str, Any], setup: Setup) -> bool:
+def _is_read_otherwise_now(record: dict[str, Any], setup: ConfiguredProblem) -> bool:
     """Whether an earlier release read the very files that now give other rows."""
     theirs = [file["sha256"] for file in record["data_files"]]
     ours = [file.sha256 for file in setup.dataset.files]
     return bool(theirs) and theirs == ours and record["format_version"] < FORMAT_VERSION
 
 
-def _begin_again(folder: Path, config: Config, setup: Setup) -> Result:
+def _begin_again(folder: Path, config: Config, setup: ConfiguredProblem) -> Result:
     """The stored state is for another problem, so the run is made anew in a folder beside it."""
     new_folder = Path(f"{folder.resolve()}-again")
     log.warning(
@@ -162,7 +162,7 @@ def _require_same_data_and_settings(folder: Path, stored: Identity, ours: Identi
 
 
 def _require_same_code(
-    folder: Path, record: dict[str, Any], ours: Identity, setup: Setup, same_code: bool
+    folder: Path, record: dict[str, Any], ours: Identity, setup: ConfiguredProblem, same_code: bool
 ) -> None:
     """Changed code needs the user's word, and must not contradict the checkpoint."""
     stored = record["identity"]

@@ -9,7 +9,7 @@ from bdlrun.data.references.prediction_checks import few_samples_note
 from bdlrun.data.references.predictions import read_predictions
 from bdlrun.errors import UsageError
 from bdlrun.experiment import computing
-from bdlrun.experiment.assembly import Setup, assemble
+from bdlrun.experiment.assembly import ConfiguredProblem, assemble
 from bdlrun.experiment.identification import preparation_to_reuse, problem_differences
 from bdlrun.experiment.references.choice import (
     ReferenceChoice,
@@ -75,7 +75,7 @@ def score(path: Path, config: Config) -> Scores:
     return scores
 
 
-def _require_same_problem(run: Result, config: Config, setup: Setup) -> None:
+def _require_same_problem(run: Result, config: Config, setup: ConfiguredProblem) -> None:
     file = run.folder / "predictions.npz"
     if run.config.evaluation != config.evaluation:
         raise UsageError(
@@ -89,7 +89,7 @@ def _require_same_problem(run: Result, config: Config, setup: Setup) -> None:
         )
 
 
-def _mixtures_of(run: Result, setup: Setup) -> Predictions | None:
+def _mixtures_of(run: Result, setup: ConfiguredProblem) -> Predictions | None:
     """Returns a regression run's predictive mixtures, whose distances have no sample noise."""
     if setup.scorer.values_name != "samples" or (predictive := predictive_of(run)) is None:
         return None

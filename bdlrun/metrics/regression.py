@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bdlrun.checks import proper_share, require
+from bdlrun.checks import proper_fraction, require
 from bdlrun.core.large_arrays import by_rows
 from bdlrun.metrics.shapes import arrays
 
@@ -49,7 +49,7 @@ def random_ranks(samples: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 def coverage(samples: Any, targets: Any, interval: float = 0.9) -> float:
     """Returns the fraction of targets in their samples' central interval of this probability."""
-    proper_share("interval", interval)
+    proper_fraction("interval", interval)
     samples, targets = arrays("rows samples, rows", samples=samples, targets=targets)
     # A target that ties with samples takes the rank among them that is nearest to the centre.
     return coverage_by_cdf(np.clip(0.5, *ranks(samples, targets).T), interval)

@@ -262,7 +262,7 @@ class RunPosterior(Posterior):
         """Yields the columns of `predict_frame`, for a bounded number of rows at a time."""
         if interval is None:
             interval = self.description.get("interval", EvaluationSettings.interval)
-        checks.proper_share("interval", interval)
+        checks.proper_fraction("interval", interval)
         checks.one_of("decimal", options.decimal, DECIMAL_MARKS)
         self.make_module()  # so that an untrusted model is refused before a long read
         for caveat in self.caveats:

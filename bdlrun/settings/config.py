@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bdlrun import checks
-from bdlrun.checks import Checked, at_least, positive, proper_share, setting
+from bdlrun.checks import Checked, at_least, positive, proper_fraction, setting
 from bdlrun.errors import UsageError
 from bdlrun.settings.conf_folder import default_choice, named_class
 from bdlrun.settings.dataset import DatasetSettings
@@ -77,11 +77,11 @@ class EvaluationSettings(Checked):
     # The number of bins of the expected calibration error.
     ece_bins: int = setting(15, positive)
     # `confident_accuracy` is on this fraction of the rows, the most confident ones.
-    confident_share: float = setting(0.8, proper_share)
+    confident_share: float = setting(0.8, proper_fraction)
     # The level of `accuracy_lower_bound`.
-    confidence_level: float = setting(0.95, proper_share)
+    confidence_level: float = setting(0.95, proper_fraction)
     # The probability of the central interval whose `coverage` is scored.
-    interval: float = setting(0.9, proper_share)
+    interval: float = setting(0.9, proper_fraction)
     # For each of these lengths, the end of the chains is also scored alone.
     chain_lengths: list[int] = field(default_factory=list)
     # Leaves out all that is computed from the test labels, for while settings are being chosen.

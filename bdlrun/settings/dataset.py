@@ -7,11 +7,11 @@ from bdlrun import checks
 from bdlrun.checks import (
     Checked,
     at_least,
+    fraction,
     given,
     one_of,
     positive,
     setting,
-    share,
 )
 from bdlrun.settings.conf_folder import default_choice
 
@@ -64,7 +64,7 @@ class DatasetSettings(Checked):
     # Only so many training rows are kept. None keeps all.
     train_size: int | None = setting(None, at_least, 2)
     # The fraction of the training rows that is held out for the `val_*` metrics.
-    validation: float = setting(0.0, share)
+    validation: float = setting(0.0, fraction)
     augment: str = setting("none", one_of, ("none", "rotation", "blur", "inversion"))
     # With `teacher`, the labels come from a network that is drawn from the prior.
     labels: str = setting("given", one_of, ("given", "teacher"))
@@ -97,7 +97,7 @@ class OwnDataSettings(DatasetSettings):
     path: str | None = setting(None, given, "the path of your data")
     test_path: str | None = None
     # The fraction of the rows that is held out if there is no `test_path`. With 0, none is scored.
-    test_share: float = setting(0.25, share)
+    test_share: float = setting(0.25, fraction)
     # True, False, `inputs` or `targets`. `auto` standardises both, unless the network keeps trained
     # weights that expect their own scale.
     standardize: Any = "auto"

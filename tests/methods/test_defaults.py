@@ -6,7 +6,7 @@ from bdlrun.cli.composition import compose_config
 from tests.problems import BRIEF, RawRegression, all_draws
 
 # Rows, the noise, and where the inputs lie, in units of about their spread.
-PROBLEMS = [(20, 1.0, 3), (20, 0.02, 5), (300, 0.1, 20), (1500, 0.01, 5)]
+PROBLEMS = [(20, 1.0, 3), (20, 0.02, 5), (300, 0.1, 20), (5000, 0.02, 5)]
 # These hold a tenth of the rows out, so their theory is that of the others.
 TRAINED = ("map", "deep_ensemble", "ae", "sae")
 # Their spread is the posterior's too, and not only their mean.

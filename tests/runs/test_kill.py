@@ -47,8 +47,8 @@ def run_until_killed(config, place, count):
 
 
 def kill_repeatedly(config, rng):
-    moments = [("step", rng.randint(2, 3)) for _ in range(2)]
-    moments += [("write", rng.randint(4, 7)) for _ in range(2)]
+    moments = [("step", rng.randint(2, 3)) for _ in range(3)]
+    moments += [("write", rng.randint(3, 6)) for _ in range(3)]
     rng.shuffle(moments)
     for place, count in [*moments, ("results", rng.randint(1, 4))]:
         child = multiprocessing.get_context("fork").Process(
@@ -74,7 +74,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(case, tmp_path, after_step):
     assert steps == []
     assert_same_result(resumed, unbroken)
     assert resumed.table("chain_length") == unbroken.table("chain_length")
-    assert len(resumed.record["attempts"]) == 6
+    assert len(resumed.record["attempts"]) == 8
     log = (resumed.folder / "run.log").read_text().splitlines()
-    assert len({line.partition("Resuming")[2] for line in log if "Resuming" in line}) >= 3
+    assert len({line.partition("Resuming")[2] for line in log if "Resuming" in line}) >= 4
     assert not list(resumed.folder.rglob("*.partial"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from bdlrun.errors import DamagedError
-from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.assembly import ConfiguredProblem
 from bdlrun.experiment.caches import cache_folder
 from bdlrun.experiment.identification import locate
 from bdlrun.experiment.inference import attempt_at
@@ -27,11 +27,11 @@ class CachedRun:
     """An ordinary run of HMC whose folder is in the cache. It need not have been made yet."""
 
     config: Config
-    setup: Setup
+    setup: ConfiguredProblem
 
     @classmethod
     def of(
-        cls, config: Config, setup: Setup, hmc: HMC, seed: int, **evaluation: Any
+        cls, config: Config, setup: ConfiguredProblem, hmc: HMC, seed: int, **evaluation: Any
     ) -> "CachedRun":
         """Keeps only the problem of `config`, so that every method on it finds the same run."""
         hmc_config = replace(
@@ -84,7 +84,7 @@ class CachedRun:
                     attempt.write_outputs()
         return Result.load(folder.path)
 
-    def _setup_for_hmc(self) -> Setup:
+    def _setup_for_hmc(self) -> ConfiguredProblem:
         """Under `device=auto`, HMC may be faster on the CPU than on the judged run's GPU."""
         if self.config.device != "auto" or self.setup.problem.device.type == "cpu":
             return self.setup

@@ -15,7 +15,7 @@ from bdlrun.data.references.predictions import read_predictions
 from bdlrun.data.references.reference import UNKNOWN_ERROR
 from bdlrun.data.references.shipped import shipped_reference
 from bdlrun.errors import UsageError
-from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.assembly import ConfiguredProblem
 from bdlrun.experiment.inference import Judge
 from bdlrun.experiment.references.from_run import from_run, not_comparable
 from bdlrun.experiment.references.own import OwnReference, expected_seconds
@@ -60,7 +60,9 @@ class ReferenceChoice:
         return self.own.grown(judge) if self.own else self.given
 
 
-def choose_reference(config: Config, setup: Setup, is_wanted: bool = False) -> ReferenceChoice:
+def choose_reference(
+    config: Config, setup: ConfiguredProblem, is_wanted: bool = False
+) -> ReferenceChoice:
     """With `is_wanted`, `reference=auto` makes one even for a teacher or for `method=auto`."""
     dataset = setup.dataset
     if config.reference == "none":
@@ -89,7 +91,9 @@ def asks_for_same_reference(run: Result, config: Config) -> bool:
     return config.reference in _MAY_BE_OWN and theirs == ours
 
 
-def reference_to_go_on_with(stored: str | None, config: Config, setup: Setup) -> ReferenceChoice:
+def reference_to_go_on_with(
+    stored: str | None, config: Config, setup: ConfiguredProblem
+) -> ReferenceChoice:
     """Returns the reference of a run that is resumed or continued.
 
     `stored` is the identity of the reference that the run began with. The run keeps that kind of
@@ -120,7 +124,7 @@ def reference_to_go_on_with(stored: str | None, config: Config, setup: Setup) ->
     return replace(choice, notes=(Remark("new_reference", text),))
 
 
-def _obstacle(config: Config, setup: Setup) -> str | None:
+def _obstacle(config: Config, setup: ConfiguredProblem) -> str | None:
     """Returns why the reference that is asked for cannot be had, with a remedy."""
     if not setup.dataset.has_test_rows:
         return "A distance is taken on test rows, and there are none. Raise dataset.test_share"
@@ -133,7 +137,7 @@ def _obstacle(config: Config, setup: Setup) -> str | None:
     return None
 
 
-def _automatic_choice(config: Config, setup: Setup, is_wanted: bool) -> ReferenceChoice:
+def _automatic_choice(config: Config, setup: ConfiguredProblem, is_wanted: bool) -> ReferenceChoice:
     """Takes an existing reference for exactly this problem, or else our own if that is cheap."""
     dataset, published = setup.dataset, published_reference(config)
     may_be_shipped = (
@@ -180,7 +184,7 @@ def _is_cheap(problem: Problem, passes: int) -> bool:
     return not problem.is_streamed and work <= limit
 
 
-def _reference_at(path: Path, config: Config, setup: Setup) -> Reference:
+def _reference_at(path: Path, config: Config, setup: ConfiguredProblem) -> Reference:
     """Reads a finished run, or a file of predictions."""
     if not path.exists():
         raise UsageError(

@@ -8,7 +8,7 @@ import numpy as np
 from bdlrun.core.randomness import derive
 from bdlrun.data import Dataset, Reference
 from bdlrun.errors import UsageError
-from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.assembly import ConfiguredProblem
 from bdlrun.experiment.identification import problem_differences
 from bdlrun.metrics.diagnostics import as_reference
 from bdlrun.metrics.predictive import RunningPredictive
@@ -28,7 +28,7 @@ _OWN_SCORES = ("accuracy", "rmse", "nll")
 _REDUNDANT_WARNINGS = ("no_rhat", "high_rhat", "low_ess", "low_coverage")
 
 
-def from_run(run: Result, setup: Setup, label: str) -> Reference:
+def from_run(run: Result, setup: ConfiguredProblem, label: str) -> Reference:
     """Returns the run's test predictions, with all that is known of their error."""
     scorer = setup.scorer
     values = _test_predictions(run, setup.dataset, scorer.values_name)

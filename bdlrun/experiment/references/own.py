@@ -18,7 +18,7 @@ from bdlrun.core.randomness import derive
 from bdlrun.core.wording import duration
 from bdlrun.data import Reference
 from bdlrun.errors import UsageError
-from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.assembly import ConfiguredProblem
 from bdlrun.experiment.identification import run_identity
 from bdlrun.experiment.inference import Judge
 from bdlrun.experiment.references.cached_run import CachedRun
@@ -59,7 +59,7 @@ class OwnReference:
     budget: int | None = None
 
     @classmethod
-    def of(cls, config: Config, setup: Setup) -> "OwnReference":
+    def of(cls, config: Config, setup: ConfiguredProblem) -> "OwnReference":
         is_checked, settings = config.reference == "checked", config.reference_checked
         if not is_checked and config.reference_hmc.iterations is not None:
             run = CachedRun.of(config, setup, config.reference_hmc, _SEED)
@@ -127,7 +127,7 @@ class OwnReference:
         return replace(reference, quality=quality, notes=notes)
 
 
-def _first_runs(config: Config, setup: Setup, runs_per_start: int) -> list[CachedRun]:
+def _first_runs(config: Config, setup: ConfiguredProblem, runs_per_start: int) -> list[CachedRun]:
     """Returns the first round of a growing reference, in the order of `STARTS`."""
     hmc = _affordable_hmc(config, setup, runs_per_start)
     first_length = hmc.warmup + math.ceil(hmc.warmup / 2)
@@ -140,7 +140,7 @@ def _first_runs(config: Config, setup: Setup, runs_per_start: int) -> list[Cache
     return runs
 
 
-def _affordable_hmc(config: Config, setup: Setup, runs_per_start: int) -> HMC:
+def _affordable_hmc(config: Config, setup: ConfiguredProblem, runs_per_start: int) -> HMC:
     """Returns HMC with the longest warm-up and trajectories at which the budget has two rounds.
 
     The cost is counted and not timed, so that all jobs of a sweep plan the same reference.
@@ -168,14 +168,14 @@ def _affordable_hmc(config: Config, setup: Setup, runs_per_start: int) -> HMC:
     return replace(hmc, max_leapfrog_steps=hmc.max_leapfrog_steps >> halvings)
 
 
-def _default_budget(setup: Setup, chains: int, leapfrog_steps: float) -> int:
+def _default_budget(setup: ConfiguredProblem, chains: int, leapfrog_steps: float) -> int:
     """Returns the passes that fit into the time that a reference may take by default."""
     seconds = seconds_for_a_step(setup.problem, chains) + _SECONDS_PER_ITERATION / leapfrog_steps
     limits = effort.current()
     return max(limits.reference_passes, int(chains * limits.reference_seconds / seconds))
 
 
-def expected_seconds(setup: Setup, hmc: HMC) -> float:
+def expected_seconds(setup: ConfiguredProblem, hmc: HMC) -> float:
     """Returns roughly how long one run of HMC takes on two cores."""
     return seconds_for_a_step(setup.problem, hmc.chains) * hmc.passes / hmc.chains
 

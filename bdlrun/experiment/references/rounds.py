@@ -11,7 +11,7 @@ from bdlrun.core.randomness import derive
 from bdlrun.data import Reference
 from bdlrun.data.references.reference import ChainValues
 from bdlrun.errors import BusyError
-from bdlrun.experiment.assembly import Setup
+from bdlrun.experiment.assembly import ConfiguredProblem
 from bdlrun.experiment.references.cached_run import CachedRun
 from bdlrun.experiment.references.from_run import (
     PARTLY_KNOWN_ERROR,
@@ -37,7 +37,7 @@ STARTS = ("smc", "optimised")
 class Round:
     """Finished runs of HMC. They, and the chains in them, are in the order of `STARTS`."""
 
-    setup: Setup
+    setup: ConfiguredProblem
     runs: list[Result]
     evaluation: Evaluation
     chains: ChainValues

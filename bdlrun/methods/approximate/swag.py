@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bdlrun.checks import at_least, auto_or_positive, positive, setting, share
+from bdlrun.checks import at_least, auto_or_positive, fraction, positive, setting
 from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
 from bdlrun.methods.adaptation.step_tuning import TunedStep
@@ -56,7 +56,7 @@ class SWAG(Fitted):
 
     lr: Any = setting("auto", auto_or_positive)
     rank: int = setting(20, at_least, 2)
-    holdout: float = setting(0.1, share)
+    holdout: float = setting(0.1, fraction)
     resample: bool = True
     temperature: float = setting(1.0, positive)
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from bdlrun.checks import Count, positive, setting, share
+from bdlrun.checks import Count, fraction, positive, setting
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Draws, Phase, Plan, Report, Step
 from bdlrun.methods.training.adam import Adam
@@ -47,7 +47,7 @@ class Ensemble(MinibatchMethod[Any]):
 
     epochs: Count = setting(None, positive)
     usual_epochs: int = setting(100, positive)
-    holdout: float = setting(0.1, share)
+    holdout: float = setting(0.1, fraction)
 
     amount_keys: ClassVar[tuple[str, ...]] = ("budget", "group_size", "compile")
     inherited_keys = ("arrival",)

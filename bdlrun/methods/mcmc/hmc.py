@@ -18,7 +18,7 @@ from torch import Tensor
 
 from bdlrun import checks
 from bdlrun.backends.gradients import Point
-from bdlrun.checks import Count, at_least, one_of, positive, proper_share, setting, share
+from bdlrun.checks import Count, at_least, fraction, one_of, positive, proper_fraction, setting
 from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import NonFiniteError
@@ -102,9 +102,9 @@ class HMC(WarmStartedMethod[HmcState]):
     chains: int = setting(4, positive)
     leapfrog_steps: Any = setting("auto", _auto_or_count)
     max_leapfrog_steps: int = setting(1024, positive)
-    jitter: float = setting(0.5, share)
+    jitter: float = setting(0.5, fraction)
     step_size: float = setting(1e-3, positive)
-    target_acceptance: float = setting(0.8, proper_share)
+    target_acceptance: float = setting(0.8, proper_fraction)
     adapt_mass: bool = True
     start: str = setting("init", one_of, ("init", "optimised", "smc"))
     temperature: float = setting(1.0, positive)

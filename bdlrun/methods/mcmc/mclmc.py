@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.backends.scan import Scan
-from bdlrun.checks import Count, enough_budget, positive, proper_share, setting
+from bdlrun.checks import Count, enough_budget, positive, proper_fraction, setting
 from bdlrun.core.devices import precise
 from bdlrun.core.randomness import derive, derive_on
 from bdlrun.core.remarks import Remark
@@ -191,7 +191,7 @@ class MCLMC(WarmStartedMethod[MclmcState]):
     budget: Count = setting(None, positive)
     usual_budget: int = setting(4000, positive)
     chains: Count = setting(None, positive)
-    warmup: float = setting(0.2, proper_share)
+    warmup: float = setting(0.2, proper_fraction)
     energy_variance: float = setting(5e-4, positive)
     temperature: float = setting(1.0, positive)
     compile: bool | None = None

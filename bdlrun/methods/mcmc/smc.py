@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import logsumexp
 
-from bdlrun.checks import at_least, positive, proper_share, setting
+from bdlrun.checks import at_least, positive, proper_fraction, setting
 from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
@@ -60,7 +60,7 @@ class SMC(Method[SmcState]):
     budget: int = setting(2_000_000, positive)
     chains: int = setting(4, positive)
     particles: int = setting(128, at_least, 2)
-    ess_share: float = setting(0.9, proper_share)
+    ess_share: float = setting(0.9, proper_fraction)
     moves: int = setting(2, positive)
     leapfrog_steps: int = setting(8, positive)
     jumps: int = setting(4, at_least, 0)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bdlrun.checks import at_least, positive, proper_share, setting
+from bdlrun.checks import at_least, positive, proper_fraction, setting
 from bdlrun.methods.sgmcmc.sampler import MinibatchSampler, SamplerState
 
 # The preconditioner averages the squared gradients of about this many steps.
@@ -43,7 +43,7 @@ class SGHMC(MinibatchSampler):
     """
 
     cycle_epochs: int = setting(5, at_least, 0)
-    friction: float = setting(0.05, proper_share)
+    friction: float = setting(0.05, proper_fraction)
     damping: float = setting(10.0, positive)
 
     kind = "sghmc"

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from bdlrun.backends.gradients import PosteriorGradients
-from bdlrun.checks import at_least, positive, setting, share
+from bdlrun.checks import at_least, fraction, positive, setting
 
 # The paper's epsilon, which keeps the step finite where all gradients were 0.
 _EPSILON = 1e-8
@@ -91,8 +91,8 @@ class Adam:
 
     lr: float = setting(1e-2, positive)
     final_lr: float = setting(1e-5, at_least, 0)
-    beta1: float = setting(0.9, share)
-    beta2: float = setting(0.999, share)
+    beta1: float = setting(0.9, fraction)
+    beta2: float = setting(0.999, fraction)
 
     def rates(self, steps: range, total: int) -> Tensor:
         """The learning rates of these among a training's `total` steps."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from bdlrun import checks
-from bdlrun.checks import Count, at_least, one_of, positive, proper_share, setting
+from bdlrun.checks import Count, at_least, one_of, positive, proper_fraction, setting
 from bdlrun.core.devices import precise
 from bdlrun.core.remarks import Remark
 from bdlrun.core.wording import NOT_VALID
@@ -100,7 +100,7 @@ class Gibbs(WarmStartedMethod[GibbsState]):
     proposal_variance: Any = setting(None, check_variances)
     adapt: bool = True
     adapt_per: str = setting("layer", one_of, ("layer", "block"))
-    target_acceptance: float = setting(0.3, proper_share)
+    target_acceptance: float = setting(0.3, proper_fraction)
     start: str = setting("prior", one_of, ("prior", "init", "map"))
     map_epochs: int = setting(20, positive)
     keep_rejected: bool = False
