@@ -19,9 +19,10 @@ from bdlrun.experiment.assembly import assemble
 from bdlrun.experiment.identification import preparation_to_reuse
 from bdlrun.methods import Method
 from bdlrun.posterior import Posterior, open_posterior
+from bdlrun.runs.finished import has_finished
 from bdlrun.runs.posterior import RunPosterior
 from bdlrun.runs.preparation import read_preparation
-from bdlrun.runs.result import Result, has_finished
+from bdlrun.runs.result import Result
 from bdlrun.settings import Config
 from bdlrun.settings.config import IN_MEMORY
 

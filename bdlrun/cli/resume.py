@@ -7,7 +7,8 @@ from typing import Any
 
 from bdlrun.cli.overrides import for_hydra, parse
 from bdlrun.errors import UsageError
-from bdlrun.runs.result import Result, has_finished
+from bdlrun.runs.finished import has_finished
+from bdlrun.runs.result import Result
 
 # These keys are checked here. All others that a resumed run takes are text, such as paths.
 _TYPES: dict[str, Any] = {

@@ -17,8 +17,8 @@ from bdlrun.data import Dataset, load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.metrics import traces
 from bdlrun.posterior import Label
+from bdlrun.runs.finished import FinishedRun
 from bdlrun.runs.posterior import RunPosterior
-from bdlrun.runs.result import Result
 from bdlrun.settings import data_folder
 from bdlrun.version import __version__
 
@@ -33,7 +33,7 @@ class _NoTrainingRowsError(Exception):
 
 
 @exclusive_arithmetic()
-def to_arviz(run: Result, dataset: Dataset | None = None, **options: Any) -> Any:
+def to_arviz(run: FinishedRun, dataset: Dataset | None = None, **options: Any) -> Any:
     """Gives the `DataTree`. What must be known of the draws is logged, and kept in its `notes`."""
     try:
         from arviz_base import from_dict
@@ -92,7 +92,7 @@ def _by_chain(labels: list[Label]) -> np.ndarray:
     return np.array([positions[-length:] for positions in by_chain.values()])
 
 
-def _training_data(run: Result, dataset: Dataset | None, draws: int) -> Dataset:
+def _training_data(run: FinishedRun, dataset: Dataset | None, draws: int) -> Dataset:
     if draws * run.record["train_rows"] > _MOST_POINTWISE_VALUES:
         raise _NoTrainingRowsError(
             "it would take over 1 GB. A lower posterior.max_bytes stores fewer draws"
@@ -147,7 +147,7 @@ def _add_fit(
 
 
 def _notes_on_the_draws(
-    run: Result, posterior: RunPosterior, grid: np.ndarray, is_linearised: bool
+    run: FinishedRun, posterior: RunPosterior, grid: np.ndarray, is_linearised: bool
 ) -> list[str]:
     notes = []
     if not run.table("trace"):

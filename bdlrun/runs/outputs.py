@@ -18,8 +18,8 @@ from bdlrun.runs.assessment import Assessment
 from bdlrun.runs.driver import Progress, RunState
 from bdlrun.runs.evaluator import Evaluation
 from bdlrun.runs.files import write_csv, write_json
+from bdlrun.runs.finished import is_by_samples
 from bdlrun.runs.folder import RunFolder
-from bdlrun.runs.result import is_by_samples
 
 
 def write_outputs(

@@ -39,8 +39,8 @@ from bdlrun.posterior import DrawsInMemory, Label, Posterior
 from bdlrun.posterior_file import example_rows
 from bdlrun.runs.assessment import rng_for_test_rows
 from bdlrun.runs.files import read_json
+from bdlrun.runs.finished import FinishedRun
 from bdlrun.runs.rebuilding import stored_network, stored_scorer
-from bdlrun.runs.result import Result
 from bdlrun.runs.store import stored_preprocessor
 from bdlrun.runs.stored_draws import StoredDraws
 from bdlrun.settings import EvaluationSettings
@@ -148,8 +148,8 @@ class RunPosterior(Posterior):
         return self.scorer.likelihood
 
     @cached_property
-    def _run(self) -> Result:
-        return Result.load(self.folder)
+    def _run(self) -> FinishedRun:
+        return FinishedRun.load(self.folder)
 
     @property
     def diagnostics(self) -> dict[str, float]:  # type: ignore[override]

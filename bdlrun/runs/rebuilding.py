@@ -22,7 +22,7 @@ from bdlrun.models import build_model
 from bdlrun.models.torchvision import is_file
 from bdlrun.posterior_file import Description, another_network, check_likelihood, restored_network
 from bdlrun.preprocessing.preprocessor import Preprocessor
-from bdlrun.runs.result import Result
+from bdlrun.runs.finished import FinishedRun
 from bdlrun.runs.stored_draws import StoredDraws
 from bdlrun.settings import CustomModelSettings, GivenModelSettings, data_folder
 from bdlrun.settings.schemas import group_from
@@ -120,7 +120,7 @@ def _check_by_test_predictions(
     """Format 1 stored no probe. The run's own predictions serve, if its data is at hand."""
     dataset = None
     with suppress(UsageError):
-        result = Result.load(run)
+        result = FinishedRun.load(run)
         if len(stored) == stored.description["draws_made"]:
             dataset = load_dataset(result.config.dataset, data_folder(result.config.data_dir))
     if dataset is None or dataset.fingerprint != result.record["identity"]["data"]:
