@@ -90,7 +90,7 @@ def test_the_torch_engine_does_not_recompute_earlier_layers():
     assert len(calls) == 1 + 4 + 1  # the batch's first score, its own blocks, its final output
 
 
-@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(
     features=st.integers(1, 23),
     hidden=st.lists(st.integers(1, 7), max_size=3),
