@@ -50,9 +50,9 @@ def on(case):
 @pytest.mark.parametrize("likelihood", choices("likelihood"))
 def test_every_method_uses_or_refuses_every_prior_and_likelihood(likelihood):
     assert set(choices("prior")) <= set(PRIORS)
-    # The Gaussian likelihood meets every prior, and the others take turns.
+    # The kernels know these two likelihoods, so they meet every prior. The others take turns.
     priors = list(PRIORS.values())
-    if likelihood != "gaussian":
+    if likelihood not in ("categorical", "gaussian"):
         priors = [priors[list(LIKELIHOODS).index(likelihood) % len(priors)]]
     for prior in priors:
         case = f"{LIKELIHOODS[likelihood]} {prior} prior.variance=auto"
