@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +11,6 @@ from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.core.devices import ROUNDING, precise
 from bdlrun.core.network.own_pass import with_gradient
 from bdlrun.priors.density import PriorDensity
-
-if TYPE_CHECKING:  # importing it loads numba
-    from bdlrun.backends.mlp import StepKernels
 
 
 class Route(ABC):
@@ -39,8 +36,8 @@ class Route(ABC):
         """This route through torch's compiler, or the route itself if that cannot speed it up."""
         return self
 
-    def steps_under(self, prior: PriorDensity, population: int) -> "StepKernels | None":
-        """The kernels for whole steps under this prior, if the route has any."""
+    def steps_under(self, prior: PriorDensity, population: int) -> Any:
+        """Gives the `mlp.StepKernels` for whole steps under this prior, or None if it has none."""
         return None
 
 

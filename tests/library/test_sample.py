@@ -218,7 +218,7 @@ def test_the_fast_gradient_of_an_own_method_is_that_of_the_log_posterior():
     theta = problem.from_prior(0, "test", range(3)).requires_grad_()
     expected = problem.log_posterior(theta)
     value, gradient = problem.value_and_gradient(theta)
-    assert "kernel" in problem._own_gradients.route.description
+    assert "kernel" in problem._gradient_function.route.description
     torch.testing.assert_close(value, expected.detach(), rtol=1e-5, atol=0)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), theta)[0])
     halves = [problem.value_and_gradient(theta, rows) for rows in torch.arange(12).split(6)]
