@@ -232,7 +232,7 @@ def test_utf8_full_of_signs_is_not_taken_for_another_encoding(tmp_path):
     assert text_encoding(path, FileOptions()) == "utf-8"
 
 
-@pytest.mark.parametrize("word", ["ÆØÅ", "£3,50", "½", "12°C", "Größe"])
+@pytest.mark.parametrize("word", ["Å", "£3,50", "½", "12°C", "Größe", "ação"])
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16-le", "utf-16-be", "utf-32"])
 def test_short_files_full_of_signs_are_decoded(word, encoding, tmp_path):
     content = f"x;{word}\n" + f"{word};{word}\n" * 5
@@ -319,3 +319,28 @@ def test_no_keys_are_offered_where_only_the_file_can_be_mended(tmp_path):
     with pytest.raises(UsageError, match="'inf' in row 32") as refusal:
         load(save(tmp_path / "t.csv", [["a", "b", "y"], *FRACTIONS, [1, 2, "inf"]]), "y")
     assert "dataset.ignore" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "labels"),
+    [
+        ("cp1251", ["дождь", "солнечно"]),
+        ("koi8-r", ["дождь", "солнечно"]),
+        ("cp866", ["Казань", "Москва"]),
+        ("gb18030", ["下雨", "晴天"]),
+        ("gb18030", ["女", "男"]),
+        ("big5hkscs", ["台中市", "高雄市"]),
+    ],
+)
+def test_a_russian_or_chinese_code_page_is_asked_for(encoding, labels, tmp_path):
+    rows = [[i + 0.5, labels[i % 2], ("north", "south")[i % 3 == 0]] for i in range(60)]
+    path = save(tmp_path / "t.csv", as_csv([["wind", "y", "side"], *rows]).encode(encoding))
+    with pytest.raises(UsageError, match=rf"'{labels[0]}' in {encoding}.*dataset\.encoding="):
+        load(path, "y")
+    assert load(path, "y", encoding=encoding).class_names == tuple(labels)
+
+
+@pytest.mark.parametrize("name", ["Temperature (°C)", "µg/m³", "Größe", "Preço (€)", "população"])
+def test_one_western_name_above_many_numbers_is_no_question(name, tmp_path):
+    path = save(tmp_path / "t.csv", as_csv([[name, "b", "y"], *FRACTIONS * 20]).encode("cp1252"))
+    assert load(path, "y").feature_names == (name, "b")

@@ -191,8 +191,7 @@ def test_the_user_chooses_between_sheets(tmp_path):
     [
         ("MOST_BYTES", 500, "the limit for a table"),
         ("MOST_CELLS", 143, "more than 143 cells"),
-        ("MOST_FEATURES", 5, "6 inputs"),
-        ("MOST_ENCODED_VALUES", 143, "24 rows of 6"),
+        ("MOST_COLUMNS", 5, "6 columns"),
     ],
 )
 def test_limits(limit, value, message, monkeypatch, tmp_path):
@@ -200,3 +199,17 @@ def test_limits(limit, value, message, monkeypatch, tmp_path):
     for path in (save(tmp_path / "t.csv", CLEAN), save_workbook(tmp_path / "t.xlsx", data=CLEAN)):
         with pytest.raises(UsageError, match=message):
             load(path)
+
+
+def test_too_many_cells_are_refused_before_the_rows_are_read(tmp_path):
+    """Reading would stop at row 2, which is too short."""
+    header = ",".join(["price", *(f"g{index}" for index in range(9_999))])
+    path = save(tmp_path / "t.csv", f"{header}\n1,2\n" + "\n" * 60_000)
+    with pytest.raises(UsageError, match="more than 600,000,000 cells"):
+        load(path, header=True)
+
+
+def test_too_many_labels_are_refused_before_they_are_encoded(tmp_path):
+    path = save(tmp_path / "t.csv", [["x", "price"], *([f"a{i}", i / 4] for i in range(25_000))])
+    with pytest.raises(UsageError, match=r"Encoded.* more than 600,000,000 cells"):
+        load(path, categories="x", max_categories=25_000, split="random")

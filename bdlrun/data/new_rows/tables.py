@@ -35,6 +35,9 @@ log = logging.getLogger(__name__)
 
 # A warning names at most this many of a column's unseen labels.
 _MOST_EXAMPLES = 8
+# A batch of a wider table has so few rows that the fixed cost of parsing a column would outweigh
+# its cells. So one more batch is parsed at a time for each so many columns.
+_COLUMNS_TO_A_BATCH = 1000
 # A file whose columns count by position is held in memory as a whole.
 _MOST_BYTES_WITHOUT_NAMES = 50_000_000
 # A kept column with one of these names would collide with a column of the predictions.
@@ -73,8 +76,9 @@ def batches(
     table = open_rows(given, [kind.name for kind in encoding.inputs], encoding.layouts, options)
     kept = kept_positions(table, options)
     # The parser goes through the table first. One that fits in a single block is read only once.
-    head = list(islice(table.blocks(size), 2))
-    blocks = partial(iter, head) if len(head) < 2 else partial(table.blocks, size)
+    block_rows = size * math.ceil(len(encoding.inputs) / _COLUMNS_TO_A_BATCH)
+    head = list(islice(table.blocks(block_rows), 2))
+    blocks = partial(iter, head) if len(head) < 2 else partial(table.blocks, block_rows)
     parse = Parser(table, blocks, encoding.inputs, encoding.missing, options.decimal)
     for note in table.notes:
         log.info("%s", note)
@@ -85,7 +89,10 @@ def batches(
     for cells in blocks():
         values = parse(cells)
         labels = row_labels(cells, kept) | {"note": stand_ins.row_notes(values)}
-        yield Batch(encoding.transform(values), labels)
+        inputs = encoding.transform(values)
+        for start in range(0, len(inputs), size):
+            rows = slice(start, start + size)
+            yield Batch(inputs[rows], {name: column[rows] for name, column in labels.items()})
     stand_ins.warn()
 
 

@@ -17,7 +17,7 @@ _NOT_SAMPLE_NAMES = {
     *("y", "y_true", "target", "targets", "label", "truth"),
 }
 # A first column with one of these names says which row is which.
-_ROW_NUMBER_NAMES = {"", "id", "index", "row", "unnamed: 0"}
+_ROW_NUMBER_NAMES = {"", "id", "index", "row", "rownames", "unnamed: 0"}
 # On thousands of rows, reordering cannot raise the accuracy this much by chance.
 _REORDERING_GAIN = 0.1
 

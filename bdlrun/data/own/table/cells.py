@@ -5,9 +5,12 @@ name of that index is the file. A text file gives columns of text. Workbooks and
 have real numbers, so their columns may be float64, or objects where the two are mixed.
 """
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from decimal import Decimal
-from itertools import islice
+from functools import lru_cache
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -31,6 +34,8 @@ _MISSING_NUMBER = _MISSING | {"none", "nil", "missing", "-", "--", ".", "..", "\
 _INVISIBLE = dict.fromkeys(map(ord, "\0\x1a\u200b\u200e\u200f\ufeff"))
 # A larger whole number is kept as text, because a float would lose its last digits.
 _LARGEST_EXACT_INTEGER = 2**53
+# As a Python object a cell takes ten times its size in the file, so only this many are at a time.
+_CELLS_IN_A_PIECE = 500_000
 # A message cuts a longer cell short.
 _LONGEST_QUOTATION = 60
 
@@ -65,9 +70,34 @@ def filled_width(cells: list[Cell]) -> int:
 def blocks_of_rows(rows: Iterable[Row], size: int) -> Iterator[pd.DataFrame]:
     """Gathers rows of one length into frames of cells, `size` rows at a time."""
     remaining = iter(rows)
-    while block := dict(islice(remaining, size)):
-        columns = np.array(list(block.values()), object).T
-        yield _frame(map(_narrowed, columns), np.fromiter(block, np.int64))
+    for first in remaining:
+        width = len(first[1])
+        block = chain([first], islice(remaining, size - 1))
+        numbers: list[int] = []
+        pieces = []
+        while piece := dict(islice(block, max(1, _CELLS_IN_A_PIECE // width))):
+            numbers += piece
+            pieces.append(_stored_compactly(list(chain.from_iterable(piece.values())), width))
+        yield _frame((_joined_column(pieces, width, i) for i in range(width)), np.array(numbers))
+
+
+def _stored_compactly(cells: list[Cell], width: int) -> Any:
+    """Takes cells row by row, and returns them column by column. Text alone is put in Arrow."""
+    order = np.arange(len(cells)).reshape(-1, width).T.ravel()
+    try:
+        return pa.array(cells, pa.large_string()).take(order)
+    except pa.ArrowTypeError:  # A workbook has real numbers too.
+        return np.array(cells, object)[order]
+
+
+def _joined_column(pieces: list[Any], width: int, position: int) -> Any:
+    parts = []
+    for piece in pieces:
+        rows = len(piece) // width
+        parts.append(piece[position * rows : (position + 1) * rows])
+    if all(isinstance(part, pa.Array) for part in parts):
+        return TEXT.__from_arrow__(pa.concat_arrays(parts))
+    return _narrowed(np.concatenate([np.asarray(part, object) for part in parts]))
 
 
 def blocks_of_frame(frame: pd.DataFrame, first_row: int, size: int) -> Iterator[pd.DataFrame]:
@@ -145,12 +175,22 @@ def missing_keys(name: str, spellings: Collection[str], among_numbers: bool) -> 
 
     `spellings` are the user's own. One such as `age:99` holds only for the column `age`.
     """
-    keys = {label_key(spelling) for spelling in spellings}
+    for_all, by_column = _sorted_spellings(tuple(spellings))
+    usual = _MISSING_NUMBER if among_numbers else _MISSING
+    return usual.union(for_all, by_column.get(label_key(name), ()))
+
+
+@lru_cache(maxsize=1)
+def _sorted_spellings(spellings: tuple[str, ...]) -> tuple[set[str], dict[str, set[str]]]:
+    """Returns the keys that hold for all columns, and the others by their column's key."""
+    for_all, by_column = set(), defaultdict(set)
     for spelling in spellings:
-        column_name, _, text = spelling.rpartition(":")
-        if column_name and label_key(column_name) == label_key(name):
-            keys.add(label_key(text))
-    return (_MISSING_NUMBER if among_numbers else _MISSING) | keys
+        # Either the name or the cell may have a colon of its own, as a time of day does.
+        for colon in re.finditer(":", spelling):
+            name, text = spelling[: colon.start()], spelling[colon.end() :]
+            by_column[label_key(name)].add(label_key(text))
+        for_all.add(label_key(spelling))
+    return for_all, by_column
 
 
 def is_among(column: pd.Series, keys: Collection[str]) -> np.ndarray:

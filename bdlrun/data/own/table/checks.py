@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -24,19 +23,20 @@ from bdlrun.data.own.table.cells import (
     quoted,
 )
 from bdlrun.data.own.table.decisions import UndecidedError, override
-from bdlrun.data.own.table.formats import unpacked_bytes
+from bdlrun.data.own.table.formats import is_larger_than
 from bdlrun.data.own.table.numbers import readings
 from bdlrun.data.own.table.table import Table
 from bdlrun.errors import UsageError
-from bdlrun.preprocessing.columns import Kind, NumberInput, as_text, label_key
+from bdlrun.preprocessing.columns import CategoryInput, Kind, NumberInput, as_text, label_key
 from bdlrun.settings import TableSettings
 
-# A table to train on is held in memory, unlike one to predict for. These limits bound that memory
-# before the file is read, once it is cells, and once it is encoded.
-MOST_BYTES = 100_000_000
-MOST_CELLS = 10_000_000
-MOST_FEATURES = 5_000
-MOST_ENCODED_VALUES = 100_000_000
+# A table to train on is held in memory, unlike one to predict for. These limits bound that memory.
+# The last two hold for the table as it is read, and again for its encoded inputs.
+MOST_BYTES = 5_000_000_000
+# A gigabyte of text has nearly this many cells if each is a single digit, as genotypes are.
+MOST_CELLS = 600_000_000
+# The genes of a human, with those that code for no protein, are about 60,000.
+MOST_COLUMNS = 100_000
 _SHRINK = "Keep fewer rows or columns, or encode it yourself and use dataset=arrays."
 
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?")
@@ -62,26 +62,37 @@ _LEAST_LARGE_CODE = 9
 _RANGES_TO_ANY_NUMBER = 10
 # With fewer other values than this, their range says too little.
 _FEWEST_OTHER_VALUES = 10
+# A key that names more columns is too long to paste, so a code that no other column has goes bare.
+_MOST_COLUMNS_IN_A_KEY = 30
 # With fewer rows to each of its values, a sorted target is likelier a quantity than a class.
 _FEWEST_ROWS_OF_A_SORTED_CLASS = 5
 
 
 def check_file_size(path: Path, most_bytes: int | None = None, remedy: str = _SHRINK) -> None:
-    size, most_bytes = unpacked_bytes(path), most_bytes or MOST_BYTES
-    if size > most_bytes:
-        is_packed = size != path.stat().st_size
+    most_bytes = most_bytes or MOST_BYTES
+    if is_larger_than(path, most_bytes):
+        unpacked = "" if path.stat().st_size > most_bytes else " once unpacked"
         raise UsageError(
-            f"{path} takes {size / 1e6:,.0f} MB{' unpacked' if is_packed else ''}, and the limit "
-            f"for a table is {most_bytes / 1e6:,.0f} MB. {remedy}"
+            f"{path} takes more than {most_bytes / 1e6:,.0f} MB{unpacked}, the limit for a table. "
+            f"{remedy}"
         )
 
 
-def check_encoded_size(rows: int, features: int) -> None:
-    if features > MOST_FEATURES or rows * features > MOST_ENCODED_VALUES:
+def check_encoded_size(values: pd.DataFrame, inputs: Sequence[Kind]) -> None:
+    """Counts an input for each label, before the memory for those is taken."""
+    features = sum(
+        values[kind.name].nunique() if isinstance(kind, CategoryInput) else 1 for kind in inputs
+    )
+    _check_shape("Encoded, the table", len(values), features)
+
+
+def _check_shape(subject: str, rows: int, columns: int) -> None:
+    if columns > MOST_COLUMNS:
         raise UsageError(
-            f"Encoded, the table has {rows:,} rows of {features:,} inputs. The limits are "
-            f"{MOST_FEATURES:,} inputs and {MOST_ENCODED_VALUES:,} values. {_SHRINK}"
+            f"{subject} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}. {_SHRINK}"
         )
+    if rows * columns > MOST_CELLS:
+        raise UsageError(f"{subject} has more than {MOST_CELLS:,} cells, the limit. {_SHRINK}")
 
 
 def check_label_count(column: pd.Series, labels: set[str], most: int, remedy: str) -> None:
@@ -99,10 +110,10 @@ def checked_cells(table: Table) -> pd.DataFrame:
 
     It refuses rows that are labelled as totals, which would swamp the true examples.
     """
-    most_rows = MOST_CELLS // len(table.names)
-    cells = next(table.blocks(most_rows + 1))
-    if len(cells) > most_rows:
-        raise UsageError(f"{table.source} has more than {MOST_CELLS:,} cells, the limit. {_SHRINK}")
+    width = len(table.names)
+    _check_shape(table.source, table.count_rows() if table.count_rows else 0, width)
+    cells = next(table.blocks(MOST_CELLS // width + 1))
+    _check_shape(table.source, len(cells), width)
     columns = columns_of(cells)
     for column in columns:
         last = label_key(column.iloc[-1])
@@ -185,23 +196,28 @@ def ask_about_codes(values: pd.DataFrame, kinds: Sequence[Kind], settings: Table
         return
     measured = set(map(label_key, settings.measured))
     numbers = values[[kind.name for kind in kinds if type(kind) is NumberInput]]
-    names_by_code = defaultdict(list)
-    for name, column in numbers.items():
-        for code in _repeated_outliers(column.to_numpy()):
-            if label_key(code) not in measured:
-                names_by_code[code].append(name)
-    if not names_by_code:
+    found = (code for _, column in numbers.items() for code in _outliers(column.to_numpy()))
+    if not (codes := [code for code in dict.fromkeys(found) if label_key(code) not in measured]):
         return
     causes, missing = [], []
-    for code, names in names_by_code.items():
+    for code in codes:
         rows = (numbers == code).sum()
+        holders = rows.index[rows > 0]
+        names = [name for name in holders if code in _outliers(numbers[name].to_numpy(), code)]
         places = (f"{quoted(name)} ({counted(rows[name], 'row')})" for name in names)
         causes.append(f"{as_text(code)} repeats far from all other values in {listed(places)}.")
-        is_ordinary_elsewhere = rows.drop(names).any()
-        prefixes = [f"{name}:" for name in names] if is_ordinary_elsewhere else [""]
-        missing += [prefix + as_text(code) for prefix in prefixes]
+        labels = (values[kind.name] for kind in kinds if isinstance(kind, CategoryInput))
+        is_only_a_code = len(names) == len(holders) and set(settings.targets).isdisjoint(names)
+        if (
+            len(names) > _MOST_COLUMNS_IN_A_KEY
+            and is_only_a_code
+            and not any(is_among(column.dropna(), [label_key(code)]).any() for column in labels)
+        ):
+            missing.append(as_text(code))
+        else:
+            missing += [f"{name}:{as_text(code)}" for name in names]
     as_missing = override("missing", [*settings.missing, *missing])
-    as_measured = override("measured", [*settings.measured, *map(as_text, names_by_code)])
+    as_measured = override("measured", [*settings.measured, *map(as_text, codes)])
     raise UndecidedError(
         f"{' '.join(causes)} Is that a code for a missing value? If so, add {as_missing}. If it is "
         f"a real value, add {as_measured}.",
@@ -209,15 +225,18 @@ def ask_about_codes(values: pd.DataFrame, kinds: Sequence[Kind], settings: Table
     )
 
 
-def _repeated_outliers(values: np.ndarray) -> Iterator[float]:
-    """Zero is never one, since many quantities are often exactly nothing."""
+def _outliers(values: np.ndarray, known_code: float | None = None) -> Iterator[float]:
+    """Gives the values that repeat far from all others. A `known_code` need not repeat.
+
+    Zero is never one, since many quantities are often exactly nothing.
+    """
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     indices = range(len(distinct))
     ends = sorted({*indices[:_MOST_CODES_AT_AN_END], *indices[-_MOST_CODES_AT_AN_END:]})
     like_codes = [i for i in ends if _LIKE_A_CODE.fullmatch(as_text(float(distinct[i])))]
     for index in ends:
         value = float(distinct[index])
-        if value == 0 or counts[index] < 2:
+        if value == 0 or (counts[index] < 2 and value != known_code):
             continue
         if len(others := np.delete(distinct, [*like_codes, index])) < 2:
             continue

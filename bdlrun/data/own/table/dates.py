@@ -182,5 +182,6 @@ def read_dates(column: pd.Series, order: str, missing: Collection[str]) -> np.nd
             f"Column {named(column)} has {first_cell(faulty)}, where a date belongs. Write it as "
             "2024-01-31, or empty the cell if the date is missing.",
             missing_or_ignored(column.name, sorted(set(map(tidy, cell_counts(faulty))))),
+            odd_cells=faulty,
         )
     return days

@@ -1,12 +1,17 @@
 """Gathers all that the user must decide about a table into one refusal."""
 
 import json
+import re
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import pandas as pd
+
+from bdlrun.data.own.table.cells import Cell
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.columns import label_key
 from bdlrun.settings import TableSettings
 
 Result = TypeVar("Result")
@@ -14,19 +19,35 @@ Result = TypeVar("Result")
 Choice = tuple[str, str | int | list[str]]
 # Up to this many odd words in a column may be spellings of a missing value.
 FEW_WORDS = 3
+# A value beyond a limit: <0.01, >LOQ, 100+, or a laboratory's word for too little to measure.
+_BOUND = re.compile(
+    r"[<>≤≥].+|\d[\d.,]* ?\+|(?:below|above|under|over|less than|more than) .+"
+    r"|n\.?d\.?|not detected|non-?detect|bdl|b[lq]{2}|l?lo[dq]|traces?"
+)
 
 
 class UndecidedError(UsageError):
-    """A refusal, with the likeliest settings that would get past it."""
+    """A refusal, with the likeliest settings that would get past it, if any does no harm.
 
-    def __init__(self, message: str, *choices: Choice) -> None:
+    `odd_cells` are the cells that do not belong in their column, if those are the cause.
+    """
+
+    def __init__(self, message: str, *choices: Choice, odd_cells: pd.Series | None = None) -> None:
         super().__init__(message)
         self.choices = choices
+        self.odd_cells = odd_cells
+
+
+def is_bound(cell: Cell) -> bool:
+    """Whether a cell says that its value is beyond a limit, which a missing value does not say."""
+    return _BOUND.fullmatch(label_key(cell)) is not None
 
 
 def missing_or_ignored(name: str, words: list[str]) -> Choice:
     """Returns the likeliest way past some words that do not belong in the named column."""
-    return ("missing", words) if len(words) <= FEW_WORDS else ("ignore", [name])
+    if len(words) > FEW_WORDS:
+        return "ignore", [name]
+    return "missing", [f"{name}:{word}" for word in words]
 
 
 def map_columns(function: Callable[..., Result], *arguments: Iterable[Any]) -> list[Result]:
@@ -57,7 +78,7 @@ def ask_once(read: Callable[[TableSettings], Result], settings: TableSettings) -
             result = read(tried)
             break
         except UndecidedError as error:
-            causes = list(dict.fromkeys([*causes, str(error)]))
+            causes = list(dict.fromkeys([*causes, *str(error).splitlines()]))
             for key, value in error.choices:
                 if isinstance(value, list):
                     value = list(dict.fromkeys(chosen.get(key, getattr(settings, key)) + value))

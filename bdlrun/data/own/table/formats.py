@@ -1,15 +1,14 @@
-"""Unpacks a file, tells its format, and reads it as lines of text or as a data frame."""
+"""Unpacks a file, tells its format, and reads it as lines of text."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
-import os
 import re
 import tarfile
-import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +17,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import numpy as np
-import pandas as pd
 
 from bdlrun.core.wording import listed
-from bdlrun.data.own.table.cells import Blocks, blocks_of_frame
 from bdlrun.data.reading import decoding, expect
 from bdlrun.errors import UsageError
 
@@ -43,12 +40,23 @@ _SIGNATURES = {
     "xlsx": rb"PK\x03\x04",
     "xls": rb"\xd0\xcf\x11\xe0",
     "Parquet": rb"PAR1[\x00-\x08\x15\x19]",
+    "Feather": rb"ARROW1\x00\x00|FEA1\x00",
+    "SAS": rb"\x00{12}\xc2\xea\x81\x60",
+    "SAS transport": rb"HEADER RECORD\*{7}LIB",
+    "JSON": rb'[\xef\xbb\xbf\xff\xfe\x00\s]*[\[{][\x00\s]*[\[\]{}"]',
     "Stata": rb"<stata_dta>|[f-s][\x01\x02]\x01",
     "ARFF": rb"(?:\xef\xbb\xbf)?(?:\s*%.*\n)*\s*(?i:@relation)\s",
     "LIBSVM": rb"(?:#.*\n|[-+.\d]+ *\r?\n)*[-+.\d]+ +(?:qid|\d+):[-+.\deE]+(?: +\d+:| *\r?\n)",
 }
-# A table has too few words to tell further code pages apart.
+# A file is read in one of these encodings without a question.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# A table has too few words to tell these Russian and Chinese code pages apart, so the user must.
+_CODE_PAGES = ("cp1251", "koi8-r", "cp866", "gb18030", "big5hkscs")
+# Their words have several bytes beyond ASCII. A lone one is an accent, or a sign such as °.
+_WORD_IN_A_CODE_PAGE = re.compile(rb"[\x80-\xff][@-~]?[\x80-\xff][@-z\x80-\xff]{0,21}")
+# A table's numbers would drown its few words, so the middle of each stretch of ASCII is not judged.
+# An even number of bytes is cut, which keeps UTF-16 in step.
+_MIDDLE_OF_ASCII = re.compile(rb"(?<=[\t-~])(?:[\t-~]{2})+(?=[\t-~])")
 # Files are looked at in blocks of this size, since one to predict for may exceed the memory.
 BLOCK_BYTES = 1 << 16
 # The encoding is judged by this many blocks, which is a megabyte.
@@ -123,19 +131,25 @@ def file_format(path: Path) -> str:
     return next((name for name, pattern in _SIGNATURES.items() if re.match(pattern, start)), "text")
 
 
-def unpacked_bytes(path: Path) -> int:
-    """Returns the size of a file's content, without holding that in memory."""
+def is_larger_than(path: Path, most_bytes: int) -> bool:
+    """Judges a file's content, without holding it in memory or unpacking more than the limit."""
     form = file_format(path)
     with unpacked(path) as stream:
         if form in ("xlsx", "ods"):
             with zipfile.ZipFile(stream) as archive:
-                return sum(member.file_size for member in archive.infolist())
+                return sum(member.file_size for member in archive.infolist()) > most_bytes
         if form == "Parquet":
             from pyarrow.parquet import read_metadata
 
             metadata = read_metadata(stream)
-            return metadata.num_rows * metadata.num_columns * np.dtype(float).itemsize
-        return stream.seek(0, os.SEEK_END)
+            return metadata.num_rows * metadata.num_columns * np.dtype(float).itemsize > most_bytes
+        stream.seek(most_bytes)
+        return bool(stream.read(1))
+
+
+def count_lines(path: Path) -> int:
+    with unpacked(path) as stream:
+        return sum(block.count(b"\n") for block in iter(partial(stream.read, BLOCK_BYTES), b""))
 
 
 def text_encoding(path: Path, options: FileOptions) -> str:
@@ -147,15 +161,30 @@ def text_encoding(path: Path, options: FileOptions) -> str:
     with unpacked(path) as stream:
         blocks = iter(partial(stream.read, BLOCK_BYTES), b"")
         first = next(blocks, b"")
-        sample = b"".join([first, *islice(filterfalse(bytes.isascii, blocks), _BLOCKS_JUDGED)])
-    most_bytes = _BLOCKS_JUDGED * BLOCK_BYTES
-    found = chardet.detect(sample, max_bytes=most_bytes, include_encodings=_ENCODINGS)
-    if found["encoding"] is None:
+        chosen = [first, *islice(filterfalse(bytes.isascii, blocks), _BLOCKS_JUDGED)]
+    parts = [_MIDDLE_OF_ASCII.sub(b"", block) for block in chosen]
+    word = _WORD_IN_A_CODE_PAGE.search(sample := b"".join(parts))
+    encoding = chardet.detect(
+        sample,
+        # The block beyond this limit tells chardet that a character may be cut at the limit.
+        max_bytes=sum(map(len, parts[:_BLOCKS_JUDGED])) or 1,
+        include_encodings=_ENCODINGS + (_CODE_PAGES if word else ()),
+    )["encoding"]
+    if encoding is None:
         raise UsageError(
             f"{path} is not text, nor in another format that bdlrun reads: Excel, OpenDocument, "
-            "Parquet or Stata, plain or packed with zip, gzip, bzip2 or xz. Save it as CSV."
+            "Parquet, Feather, Stata or SAS, plain or packed with zip, gzip, bzip2 or xz. Save it "
+            "as CSV."
         )
-    return found["encoding"]
+    if word and codecs.lookup(encoding).name.startswith(("big5", *_CODE_PAGES)):
+        readings = (
+            f"{word[0].decode(name, 'replace')!r} in {name}" for name in (*_CODE_PAGES, "cp1252")
+        )
+        raise UsageError(
+            f"{path} seems to be in a Russian or Chinese encoding. One of its words reads "
+            f"{', '.join(readings)}. Which is right? {options.remedy('encoding', 'NAME')}"
+        )
+    return encoding
 
 
 def text_lines(path: Path, encoding: str, options: FileOptions) -> Iterator[str]:
@@ -169,69 +198,3 @@ def text_lines(path: Path, encoding: str, options: FileOptions) -> Iterator[str]
                 f"{path} is not text in {encoding} ({error}). It may have another encoding, such "
                 f"as cp1250, cp1251 or shift_jis. {options.remedy('encoding', 'NAME')}"
             ) from error
-
-
-def read_frame(path: Path, form: str, options: FileOptions) -> pd.DataFrame:
-    """Reads Parquet, Stata or ARFF, which name their columns and know their types."""
-    if form == "Parquet":
-        frame = _read_parquet(path)
-    else:
-        frame = _read_stata(path) if form == "Stata" else _read_arff(path, options)
-    if frame.empty:
-        raise UsageError(f"{path} has no rows. Give a table with some.")
-    # By way of its digits, a float32 becomes the number that was typed: -99.9, not -99.90000153.
-    for name in frame.select_dtypes(["float16", "float32", "Float32"]):
-        frame[name] = frame[name].to_numpy(np.float32, na_value=np.nan).astype(str).astype(float)
-    return frame
-
-
-def _read_parquet(path: Path) -> pd.DataFrame:
-    with unpacked(path) as stream:
-        frame = pd.read_parquet(stream)
-    # An index with a name was once a column. One without a name only numbers the rows.
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return frame.reset_index(levels) if levels else frame
-
-
-def _read_stata(path: Path) -> pd.DataFrame:
-    remedy = f"Stata converts it: export delimited {path.stem}.csv"
-    with unpacked(path, remedy) as stream, warnings.catch_warnings(action="ignore"):
-        return pd.read_stata(stream)
-
-
-def _read_arff(path: Path, options: FileOptions) -> pd.DataFrame:
-    from scipy.io.arff import loadarff
-
-    remedy = (
-        "ARFF is read unless it is sparse, or has strings or labels beyond ASCII. Weka converts "
-        f"it: java weka.core.converters.CSVSaver -i {path.name} -o {path.stem}.csv"
-    )
-    lines = text_lines(path, text_encoding(path, options), options)
-    with decoding(path, remedy):
-        records, _ = loadarff(io.StringIO("".join(lines), newline=None))
-        return pd.DataFrame(records.tolist(), columns=records.dtype.names)
-
-
-def read_libsvm(path: Path, wanted: Collection[str]) -> tuple[list[str], Blocks]:
-    """Returns the names and the cells: the column `label`, and `x7` for the index 7.
-
-    What a row omits is 0, so a wanted column is there even if no row of this file has it.
-    """
-    from scipy.sparse import csr_array
-    from sklearn.datasets import load_svmlight_file
-
-    remedy = "Each row of LIBSVM needs one label, then rising indices: 1 2:0.5."
-    with unpacked(path, remedy) as stream:
-        values, labels = load_svmlight_file(stream, zero_based=True)
-    wanted_indices = [int(name[1:]) for name in wanted if re.fullmatch(r"x\d{1,9}", name)]
-    indices = np.union1d(values.indices, wanted_indices).astype(int)
-    positions = np.searchsorted(indices, values.indices)
-    inputs = csr_array((values.data, positions, values.indptr), (len(labels), len(indices)))
-
-    def blocks(size: int) -> Iterator[pd.DataFrame]:
-        for start in range(0, len(labels), size):
-            rows = slice(start, start + size)
-            dense = pd.DataFrame(np.column_stack([labels[rows], inputs[rows].toarray()]))
-            yield from blocks_of_frame(dense, start + 1, size)
-
-    return ["label", *(f"x{index}" for index in indices)], blocks

@@ -29,9 +29,12 @@ from bdlrun.data.own.table.decisions import (
     FEW_WORDS,
     Choice,
     UndecidedError,
+    is_bound,
     map_columns,
     missing_or_ignored,
+    override,
 )
+from bdlrun.data.own.table.misplaced import blaming_shifts
 from bdlrun.data.own.table.numbers import is_plain_number, plain_numbers, readings
 from bdlrun.data.own.table.table import Table
 from bdlrun.errors import UsageError
@@ -47,10 +50,14 @@ from bdlrun.settings import TableSettings
 
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(?:.*[ _.-])?(?:id|uid|key|idx|no\.?|nr\.?)|index|row|row.?(?:number|num)|#|unnamed: \d+)"
-    r"|.*[a-z](?:Id|ID)"
+    r"|.*[a-z](?:Id|ID)|\.\.\.1"
 )
+# R's row names are written under such a name. They can look like numbers of any kind, or dates.
+_ROW_NAMES = re.compile(r"(?i)_?row.?names?_?")
 # Under a name with one of these words, a number such as 20240131 is a date.
 _DATE_WORDS = frozenset(("date", "day", "datetime", "dt"))
+# Databases write these for "not yet" and "always". They are no real dates, but stand among dates.
+_DATES_FOR_NEVER = ("9999-", "0001-", "0000-")
 # A number that is written badly, such as <5, 12sqm or EUR 30.
 _NEARLY_A_NUMBER = re.compile(r"[<>~≈]? ?\W?-?\d[\d.,]* ?\D{0,12}|[A-Z]{3} -?\d[\d.,]*")
 # A label such as "1. Male", which would otherwise be a number with a unit.
@@ -86,7 +93,9 @@ def select_columns(
     def judge(position: int) -> Kind | str:
         if group is not None and table.names[position] == group.name and position not in roles:
             return _GROUPS
-        return _kind_for_role(columns[position], roles.get(position), position in exact, settings)
+        with blaming_shifts(columns, position):
+            role = roles.get(position)
+            return _kind_for_role(columns[position], role, position in exact, settings)
 
     targets = [position for position, role in roles.items() if role == "target"]
     positions = targets + [i for i, name in enumerate(table.names) if name and i not in targets]
@@ -159,6 +168,8 @@ def _kind_for_role(
 
 def _input_kind(column: pd.Series, settings: TableSettings) -> Kind | str:
     """Judges an input of which the user has said nothing."""
+    if _ROW_NAMES.fullmatch(column.name) and column.is_unique:
+        return "it holds the names of the rows"
     if settings.dates != "ignore" and (dates := date_kind(column, settings)):
         return dates
     is_named_like_id = _IDENTIFIER_NAME.fullmatch(column.name)
@@ -217,7 +228,7 @@ def _number_or_label_kind(
 
     rows, are_many = sum(counts.values()), len(counts) > _FEW_LABELS
     odd_rows = sum(counts[cell] for cell in odd)
-    words = [cell for cell in odd if not _NEARLY_A_NUMBER.fullmatch(str(cell))]
+    words = [cell for cell in odd if not (_NEARLY_A_NUMBER.fullmatch(str(cell)) or is_bound(cell))]
     are_mostly_nearly_numbers = are_many and 2 * sum(counts[word] for word in words) < rows
     if 2 * odd_rows > rows and not are_mostly_nearly_numbers:
         return _label_kind(column)
@@ -225,17 +236,30 @@ def _number_or_label_kind(
     if has_codes and not is_target and not any(map(_has_fraction, counts)):
         return "it holds codes, with and without letters"
 
+    odd_cells = column[column.isin(odd)]
+    cause = f"Column {named(column)} seems to hold numbers, but has {first_cell(odd_cells)}"
+    cause += f" (cells like it: {odd_rows:,})."
     choice: Choice = ("categories", [column.name])
-    last_remedy = "the column to dataset.categories or dataset.ignore"
+    last_remedy = "add the column to dataset.categories or dataset.ignore"
     if is_target:
         choice, last_remedy = ("task", "classification"), "set dataset.task=classification"
-    raise UndecidedError(
-        f"Column {named(column)} seems to hold numbers, but has "
-        f"{first_cell(column[column == odd[0]])} (cells like it: {odd_rows:,}). Write plain "
-        "numbers in one unit, without rows of units or totals; or add the text to "
-        f"dataset.missing; or {last_remedy}.",
-        missing_or_ignored(column.name, list(map(str, odd))) if are_many else choice,
-    )
+    if bounds := [cell for cell in odd if is_bound(cell)]:
+        remedy = (
+            f"A cell such as {quoted(bounds[0])} is not missing: it says that the value is beyond "
+            "a limit. Write a number beyond that limit in its place, such as half of a lower one"
+        )
+    else:
+        as_missing = override("missing", [*settings.missing, f"{column.name}:{odd[0]}"])
+        remedy = (
+            "Write plain numbers in one unit, without rows of units or totals; or, if it stands "
+            f"for a missing value, add {as_missing}"
+        )
+    choices = [choice]
+    if are_many:
+        # A key would erase what such cells say, where a corrected file keeps it.
+        would_erase = bounds or len(words) < len(odd) <= FEW_WORDS
+        choices = [] if would_erase else [missing_or_ignored(column.name, list(map(str, odd)))]
+    raise UndecidedError(f"{cause} {remedy}; or {last_remedy}.", *choices, odd_cells=odd_cells)
 
 
 def number_kind(column: pd.Series) -> NumberInput:
@@ -276,7 +300,9 @@ def date_kind(column: pd.Series, settings: TableSettings) -> DateInput | None:
     candidates = [cell for cell in counts if takes_numbers or not is_plain_number(cell)]
     are_dates = ~np.isnan(date_readings(candidates)).all(axis=1)
     dates = sum(
-        counts[cell] for cell, is_date in zip(candidates, are_dates, strict=True) if is_date
+        counts[cell]
+        for cell, is_date in zip(candidates, are_dates, strict=True)
+        if is_date or str(cell).startswith(_DATES_FOR_NEVER)
     )
     if 2 * dates <= sum(counts.values()):
         return None

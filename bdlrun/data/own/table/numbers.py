@@ -21,7 +21,7 @@ from bdlrun.data.own.table.cells import (
     named,
     quoted,
 )
-from bdlrun.data.own.table.decisions import UndecidedError
+from bdlrun.data.own.table.decisions import Choice, UndecidedError, is_bound
 from bdlrun.preprocessing.columns import label_key
 
 # A network computes in float32, where anything larger is infinite.
@@ -125,10 +125,14 @@ def read_numbers(column: pd.Series, mark: str, unit: str, missing: Collection[st
         if len(faulty := unparsed[~is_among(unparsed, missing)]):
             expected = _expected_instead(faulty.iloc[0], readings(faulty.iloc[0]), mark, unit)
             alternative = "empty it if the value is missing" if missing else "remove its column"
+            choices: list[Choice] = [("ignore", [column.name])]
+            if any(map(is_bound, faulty.unique())):
+                alternative, choices = "write a number beyond the limit that it states", []
             raise UndecidedError(
                 f"Column {named(column)} has {first_cell(faulty)}, where {expected} belongs. "
                 f"Correct the cell, or {alternative}.",
-                ("ignore", [column.name]),
+                *choices,
+                odd_cells=faulty,
             )
     # A code such as -999 stands for a missing value however many decimals it is written with.
     codes = filter(None, map(readings, missing))

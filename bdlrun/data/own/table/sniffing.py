@@ -145,7 +145,7 @@ def _merit(rows: list[Row], separator: str, wanted: Collection[str]) -> tuple[fl
 
 def _holds_two_numbers(cell: Cell) -> bool:
     start = as_text(cell)[:40]
-    return _TWO_NUMBERS.search(start) is not None and isinstance(_trait(start), str)
+    return _TWO_NUMBERS.search(start) is not None and isinstance(trait_of(start), str)
 
 
 def align_header(
@@ -203,7 +203,7 @@ def find_header(rows: list[Row], wanted: Collection[str], setting: str) -> Heade
     wanted_words = [len(names & words) for names in found]
     first = [fit.has_full_width for fit in fits].index(True)
     cells = [row for _, row in rows]
-    traits = [[_trait(cell) for cell in row[:_COLUMNS_JUDGED]] for row in cells]
+    traits = [[trait_of(cell) for cell in row[:_COLUMNS_JUDGED]] for row in cells]
     columns = [Counter(filter(None, column)) for column in zip_longest(*traits[first + 1 :])]
     columns += [Counter()] * _COLUMNS_JUDGED
 
@@ -260,7 +260,8 @@ def _fits(rows: list[Row], name_counts: list[int]) -> list[_Fit]:
     return list(map(_Fit, name_counts, are_full))
 
 
-def _trait(cell: Cell) -> _Trait:
+def trait_of(cell: Cell) -> _Trait:
+    """Returns "" for a missing value."""
     if label_key(cell) in _MISSING:
         return ""
     if readings(cell):

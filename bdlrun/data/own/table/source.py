@@ -60,11 +60,14 @@ def read(settings: TableSettings, data_dir: Path) -> RawDataset:
         for name in settings.targets:
             table.position(name, "dataset.target names")
     files = [File(table, checks.checked_cells(table)) for table in tables]
-    return ask_once(partial(_raw_dataset, files), settings)
+    return ask_once(partial(_raw_dataset, files, settings), settings)
 
 
-def _raw_dataset(files: list[File], settings: TableSettings) -> RawDataset:
-    """`files` are the training file, and the test file if there is one."""
+def _raw_dataset(files: list[File], given: TableSettings, settings: TableSettings) -> RawDataset:
+    """`files` are the training file, and the test file if there is one.
+
+    `given` are the user's own settings, and `settings` also have the keys that are being tried.
+    """
     training, test_cells = files[0], files[1].cells if len(files) == 2 else None
     relations = find_relations(*training, settings)
     target_kinds, input_kinds, left_out = select_columns(*training, settings, relations.group)
@@ -81,9 +84,12 @@ def _raw_dataset(files: list[File], settings: TableSettings) -> RawDataset:
             "the training rows. Name another file or dataset.test_sheet, or leave the key out."
         )
     all_values = pd.concat(parts)
+    if not settings.text:
+        checks.check_encoded_size(all_values, input_kinds)
     checks.ask_about_codes(all_values, [*target_kinds, *input_kinds], settings)
 
     by_name = {kind.name: _encoded_target(kind, parts, settings) for kind in target_kinds}
+    _refuse_to_drop_a_class(by_name, given, settings)
     targets = side_by_side(by_name)
     classes = tuple(target.class_names for target in by_name.values())
     splits = []
@@ -113,7 +119,6 @@ def _raw_dataset(files: list[File], settings: TableSettings) -> RawDataset:
 
     def describe(dataset: Dataset) -> Dataset:
         """`prepare` calls this once it has divided the rows and fitted the encoding."""
-        checks.check_encoded_size(len(all_values), len(dataset.feature_names))
         dataset = replace(dataset, row_parts=_row_parts(dataset, training.cells.index, settings))
         if gap is not None:
             dataset = replace(dataset, gap=_gap_of(dataset, gap.name))
@@ -207,6 +212,17 @@ def _encoded_target(kind: Kind, parts: list[pd.DataFrame], settings: TableSettin
     summary = f"the classes {listed(map(quoted, classes), 12)}" if classes else "a quantity"
     note = f"Target: {quoted(kind.name)}, {summary}.{about_spellings}"
     return Targets(targets.task, targets.values, classes, (note, *targets.notes))
+
+
+def _refuse_to_drop_a_class(
+    targets: dict[str, Targets], given: TableSettings, tried: TableSettings
+) -> None:
+    """Keeps `ask_once` from offering to make a value missing in a target that may hold classes."""
+    added = set(tried.missing) - set(given.missing)
+    for name, target in targets.items():
+        may_hold_classes = target.class_names or tried.task != given.task
+        if may_hold_classes and any(spelling.startswith(f"{name}:") for spelling in added):
+            raise UsageError(f"The likeliest choices would drop a class of {quoted(name)}.")
 
 
 def _with_relations(

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from bdlrun.core.wording import counted, listed
-from bdlrun.data.own.table import formats, sniffing
+from bdlrun.data.own.table import formats, frames, misplaced, sniffing
 from bdlrun.data.own.table.cells import (
     Blocks,
     Row,
@@ -49,12 +49,15 @@ class Table:
     advice: str = "Correct the name."
     # Reads a text file of nothing but plain numbers in one step, given their decimal mark.
     load_numbers: Callable[[str], np.ndarray] | None = None
+    # Tells roughly how many rows there are, much faster than they are read.
+    count_rows: Callable[[], int] | None = None
 
     def blocks(self, size: int) -> Iterator[pd.DataFrame]:
         """Gives frames of cells, without the blank rows."""
         for cells in self.read_blocks(size):
             cells.columns = pd.Index(self.names, object)
             cells.index.name = self.source
+            misplaced.refuse_repeated_header(cells)
             yield cells
 
     def position(self, name: str, purpose: str) -> int:
@@ -118,13 +121,14 @@ def open_table(path: Path, wanted: Collection[str], options: FileOptions) -> Tab
     if form == "text":
         return _open_text(path, wanted, options)
     if form in ("xlsx", "xls", "ods"):
-        return _open_sheet(Workbook(path, is_xlsx=form == "xlsx"), wanted, options)
+        return _open_sheet(Workbook(path, form), wanted, options)
     if form == "LIBSVM":
-        names, blocks = formats.read_libsvm(path, wanted)
+        names, blocks, rows = frames.read_libsvm(path, wanted)
     else:
-        frame = formats.read_frame(path, form, options)
-        names, blocks = _names(frame), partial(blocks_of_frame, frame, 1)
-    return Table(str(path), names, blocks, options, [f"Read {path.name} as {form}."])
+        frame = frames.read_frame(path, form, options)
+        names, blocks, rows = _names(frame), partial(blocks_of_frame, frame, 1), len(frame)
+    notes = [f"Read {path.name} as {form}."]
+    return Table(str(path), names, blocks, options, notes, count_rows=lambda: rows)
 
 
 def open_like(
@@ -163,7 +167,12 @@ def _open_text(path: Path, wanted: Collection[str], options: FileOptions) -> Tab
 
     form = f"{encoding.upper()} text separated by {sniffing.SEPARATORS[separator]}"
     table = _table_of_rows(path, form, rows, header, _row_lengths(header), options)
-    return replace(table, prefers_points=separator in ", ", load_numbers=load_numbers)
+    return replace(
+        table,
+        prefers_points=separator in ", ",
+        load_numbers=load_numbers,
+        count_rows=partial(formats.count_lines, path),
+    )
 
 
 def _row_lengths(header: Header) -> set[int]:
@@ -257,6 +266,8 @@ def _body(
     start, width = header.start, filled_width(header.names)
     nameless = [position for position in range(width) if header.names[position] == ""]
     left_out: set[int] = set()
+    last_cells = (cells[width - 1] for _, cells in header.below if len(cells) >= width)
+    last_column = misplaced.Neighbour(str(path), header.names[width - 1], last_cells)
     has_rows, blank_rows, inner_blank_rows = False, 0, 0
     for number, cells in rows:
         if number < start:
@@ -271,6 +282,9 @@ def _body(
                 "separator, write NA for a missing value, and remove lines that are not part of "
                 "the table. If the first column holds row names, give it a name in the header."
             )
+        # A number in a workbook's margin is likelier a calculation than a shifted cell.
+        if filled == width + 1 and not readings(cells[width]):
+            last_column.refuse_shift(number, cells[width], cells[width - 1])
         if len(cells) != width or nameless:
             cells += [""] * (width - len(cells))
             left_out.update(i + 1 for i in (*nameless, *range(width, filled)) if cells[i] != "")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ from bdlrun.data.own.table.cells import (
 from bdlrun.data.own.table.dates import date_order, read_dates
 from bdlrun.data.own.table.decisions import UndecidedError, map_columns
 from bdlrun.data.own.table.formats import FileOptions
+from bdlrun.data.own.table.misplaced import blaming_shifts
 from bdlrun.data.own.table.numbers import LARGEST, MARKS, add_mark_clues, read_numbers, readings
 from bdlrun.data.own.table.table import Table, open_table
 from bdlrun.preprocessing.columns import DateInput, Kind, NumberInput, as_text, label_key, tidy
@@ -71,8 +73,12 @@ class Parser:
     def __call__(self, cells: pd.DataFrame) -> pd.DataFrame:
         """Returns a column for each kind, with the row numbers of the cells as the index."""
         columns = columns_of(cells)
-        used = [columns[position] for position in self.positions.values()]
-        parsed = map_columns(self._parse, self.kinds, used)
+
+        def parse_column(kind: Kind, position: int) -> Any:
+            with blaming_shifts(columns, position):
+                return self._parse(kind, columns[position])
+
+        parsed = map_columns(parse_column, self.kinds, self.positions.values())
         return pd.DataFrame(dict(zip(self.positions, parsed, strict=True)), cells.index)
 
     def _parse(
@@ -105,6 +111,10 @@ def _decimal_marks(table: Table, names: list[str], clues: list[_Clues], setting:
     marks_in_file = [mark for mark in MARKS if any(mark in found for found in clues)]
     if setting == "auto":
         marks = map_columns(lambda found: _decimal_mark(found, marks_in_file, table), clues)
+    elif len(marks_in_file) > 1:
+        # In a file with both marks, the setting is only for the columns that leave theirs open.
+        needed = ([mark for mark in MARKS if mark in found] for found in clues)
+        marks = [shown[0] if len(shown) == 1 else setting for shown in needed]
     else:
         marks = [setting] * len(clues)
     unusual = defaultdict(list)

@@ -9,15 +9,15 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from datetime import date, datetime, time
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
+from typing import Any, NamedTuple
 
 from bdlrun.data.own.table.cells import Cell, Row, as_cell, filled_width
 from bdlrun.data.own.table.formats import BLOCK_BYTES, SAVE_AGAIN, unpacked
 from bdlrun.data.own.table.sniffing import top_rows
+from bdlrun.data.reading import ContentError
 from bdlrun.errors import UsageError
 
 _MERGE_TAG = re.compile(rb'mergeCell\s+ref=["\']([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})["\']')
@@ -27,20 +27,23 @@ _LONGEST_TAG = 64
 Span = tuple[int, int, int]
 
 
+class _Sheet(NamedTuple):
+    rows: list[list[Any]]
+    spans: set[Span]
+
+
 class Workbook:
     """The sheets of a file. `tops` holds the first rows of each, by the sheet's name."""
 
-    def __init__(self, path: Path, is_xlsx: bool) -> None:
+    def __init__(self, path: Path, form: str) -> None:
         self.path = path
-        self.is_xlsx = is_xlsx
-        if is_xlsx:
+        self.is_xlsx = form == "xlsx"
+        if self.is_xlsx:
             with _xlsx_sheets(path, results=True) as sheets:
                 self.tops = {name: top_rows(_numbered(s.values)) for name, s in sheets.items()}
-            return
-        with unpacked(path, f"If it has a password, remove that. {SAVE_AGAIN}") as stream:
-            frames = pd.read_excel(stream, None, header=None, engine="calamine", na_filter=False)
-        self._cells = {name: frame.to_numpy(object) for name, frame in frames.items()}
-        self.tops = {name: top_rows(_numbered(cells)) for name, cells in self._cells.items()}
+        else:
+            self._sheets = _whole_sheets(path, has_spans=form == "xls")
+            self.tops = {name: top_rows(_numbered(s.rows)) for name, s in self._sheets.items()}
 
     def row_reader(self, sheet: str, start: int) -> Callable[[], Iterator[Row]]:
         """Returns what reads a sheet. From row `start` on, a merged cell fills all its rows."""
@@ -48,8 +51,8 @@ class Workbook:
             read = partial(_xlsx_rows, self.path, sheet)
             spans = _xlsx_spans(self.path, sheet)
         else:
-            read = partial(_numbered, self._cells[sheet])
-            spans = _xls_spans(self.path, sheet)
+            read = partial(_numbered, self._sheets[sheet].rows)
+            spans = self._sheets[sheet].spans
         return lambda: _filled_down(read(), spans, start)
 
 
@@ -76,12 +79,28 @@ def _filled_down(rows: Iterable[Row], spans: set[Span], start: int) -> Iterator[
         yield number, cells
 
 
-def _xls_spans(path: Path, sheet: str) -> set[Span]:
-    from python_calamine import CalamineWorkbook
+def _whole_sheets(path: Path, has_spans: bool) -> dict[str, _Sheet]:
+    """Reads .xls or .ods. Only in the first can calamine find the merged cells."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
-    with unpacked(path) as stream:
-        ranges = CalamineWorkbook.from_filelike(stream).get_sheet_by_name(sheet).merged_cell_ranges
-    return {(column, top + 1, bottom + 1) for (top, column), (bottom, _) in ranges or ()}
+    def as_in_xlsx(value: Any) -> Any:
+        return datetime.combine(value, time()) if type(value) is date else value
+
+    def read(book: CalamineWorkbook, name: str) -> _Sheet:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=has_spans)
+        ranges = sheet.merged_cell_ranges if has_spans else []
+        return _Sheet(
+            [list(map(as_in_xlsx, row)) for row in sheet.to_python(skip_empty_area=False)],
+            {(column, top + 1, bottom + 1) for (top, column), (bottom, _) in ranges},
+        )
+
+    with unpacked(path, f"If it has a password, remove that. {SAVE_AGAIN}") as stream:
+        try:
+            book = CalamineWorkbook.from_filelike(stream)
+            names = [s.name for s in book.sheets_metadata if s.typ == SheetTypeEnum.WorkSheet]
+            return {name: read(book, name) for name in names}
+        except CalamineError as error:
+            raise ContentError(str(error)) from error
 
 
 def _xlsx_spans(path: Path, sheet: str) -> set[Span]:
