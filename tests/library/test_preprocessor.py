@@ -79,7 +79,8 @@ def test_test_targets_in_another_order_are_refused():
 
 def test_the_estimator_and_the_command_sample_one_posterior(tmp_path):
     """Both scale an outlier's target robustly, share the noise, and learn the same prior."""
-    inputs, targets = FRAME.to_numpy(), np.r_[TARGETS[1:], 1e4]
+    # The estimator sorts its rows by their last column.
+    inputs, targets = FRAME.sort_values("c").to_numpy(), np.r_[TARGETS[1:], 1e4]
     np.savez(tmp_path / "rows.npz", x_train=inputs, y_train=targets, x_test=inputs, y_test=targets)
     given = {
         "method": methods.MCLMC(budget=400),
