@@ -14,6 +14,7 @@ from bdlrun.errors import UsageError
 
 if TYPE_CHECKING:  # tables of results read this file, and do without torch
     from bdlrun.core.network.named_inputs import Parts
+    from bdlrun.core.network.padding import PaddedRow
 
 _VALUES_FOR_A_PROBE = 2_000_000
 
@@ -111,6 +112,8 @@ class Rows:
     weights: np.ndarray | None = None
     # If a row has several inputs, they are packed into one vector, and this says how.
     parts: "Parts" = ()
+    # A few training and test rows that a loader has padded, on which the module is to be checked.
+    padded: "tuple[PaddedRow, ...]" = ()
 
     @property
     def target_count(self) -> int:

@@ -1,0 +1,132 @@
+"""Checking that a module gives a row the same output however far the row is padded.
+
+bdlrun pads every row to the longest of all, and the user's loader only to the longest of a batch.
+The two stand for the same likelihood only if the module ignores the padding.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import product
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bdlrun.core.network.weights import inferred, trial_weights
+from bdlrun.core.randomness import derive
+from bdlrun.core.user_code import blamed_on
+from bdlrun.errors import UsageError
+
+if TYPE_CHECKING:
+    from bdlrun.core.rows import Rows
+
+# The weights move by this fraction of a usual initialisation, which saturates few units.
+_STEP_SCALE = 0.3
+# A last layer of zeros lets no gradient reach the others until it has taken a step itself.
+_STEPS = 2
+# Outputs that differ by less than this fraction of their size differ only by rounding.
+_TOLERANCE = 1e-3
+
+Inputs = dict[str | int, Tensor]
+
+
+class PaddedRow(NamedTuple):
+    """One row's inputs as a batch of one: as it is collated alone, and as bdlrun holds it."""
+
+    alone: Inputs
+    padded: Inputs
+
+
+def require_padding_ignored(module: nn.Module, rows: "Rows") -> None:
+    """Refuses an adopted module whose output for one of `rows.padded` depends on the padding."""
+    if not rows.padded:
+        return
+    as_seen = rows.padded if rows.parts else [_scaled(row, rows.scaled) for row in rows.padded]
+    if (row := _first_affected(module, as_seen)) is None:
+        return
+    name = next(name for name in row.alone if row.alone[name].shape != row.padded[name].shape)
+    fault = (
+        f"The model's output for a row changes when the row is padded, from the shape "
+        f"{list(row.alone[name].shape[1:])} to {list(row.padded[name].shape[1:])}, so it would "
+        "depend on the other rows of its batch."
+    )
+    if not rows.parts:
+        dtype = row.padded[0].dtype
+        unscaled = [_scaled(given, np.asarray, dtype) for given in rows.padded]
+        if _first_affected(module, unscaled) is None:
+            raise UsageError(
+                f"{fault} The model no longer recognises the padding once the inputs are "
+                "standardised. Use dataset.standardize=targets."
+            )
+    raise UsageError(
+        f"{fault} Let the collate_fn give a mask or the lengths too, and let forward leave the "
+        "padding out. If the padding is meant to count, pad every row to one fixed shape."
+    )
+
+
+def without_padding(padded: Tensor, alone: Tensor) -> tuple[slice, ...]:
+    """Finds the corner of a padded row that is most like the row itself, whichever side pads."""
+    sides = [
+        [slice(size), slice(full - size, None)] if size < full else [slice(None)]
+        for size, full in zip(alone.shape, padded.shape, strict=True)
+    ]
+    return min(product(*sides), key=lambda at: float((padded[at].double() - alone.double()).norm()))
+
+
+def _scaled(
+    row: PaddedRow, scale: Callable[[np.ndarray], np.ndarray], dtype: torch.dtype | None = None
+) -> PaddedRow:
+    """Scales a single input. Each position may have its own scale, so the padded row leads."""
+    alone, padded = row.alone[0], row.padded[0]
+    scaled = torch.as_tensor(scale(padded.numpy()), dtype=dtype)
+    window = without_padding(padded, alone)
+    if torch.equal(padded[window], alone):
+        return PaddedRow({0: scaled[window].contiguous()}, {0: scaled})
+    return PaddedRow({0: alone.to(scaled)}, {0: padded.to(scaled)})
+
+
+def _first_affected(module: nn.Module, rows: Sequence[PaddedRow]) -> PaddedRow | None:
+    batch = {name: torch.cat([row.padded[name] for row in rows]) for name in rows[0].padded}
+    with _at_other_weights(module, batch), torch.no_grad():
+        for row, padded in zip(rows, _outputs(module, batch), strict=True):
+            # If the module cannot take a row this short, the padded output is its only one.
+            with suppress(UsageError):
+                alone = _outputs(module, row.alone)[0]
+                allowed = _TOLERANCE * float(padded.abs().max())
+                if alone.shape != padded.shape or (alone - padded).abs().max() > allowed:
+                    return row
+    return None
+
+
+@contextmanager
+def _at_other_weights(module: nn.Module, batch: Inputs) -> Iterator[None]:
+    """Moves the weights at random, since given ones such as a bias of zero can hide the padding.
+
+    Only values that have a gradient move, so an embedding's row for padding stays as it is.
+    """
+    parameters, rng = list(inferred(module).values()), derive(0, "padding")
+    given = [tensor.detach().clone() for tensor in parameters]
+    try:
+        for _ in range(_STEPS):
+            with torch.enable_grad():
+                outputs = _outputs(module, batch)
+                direction = torch.from_numpy(rng.standard_normal(outputs.shape)).to(outputs)
+                gradients = torch.autograd.grad(
+                    outputs, parameters, direction, materialize_grads=True
+                )
+            with torch.no_grad():
+                for tensor, gradient in zip(parameters, gradients, strict=True):
+                    step = trial_weights([tensor.shape], _STEP_SCALE, rng).view_as(tensor)
+                    tensor += step * (gradient.to_dense() != 0)
+        yield
+    finally:
+        with torch.no_grad():
+            for tensor, values in zip(parameters, given, strict=True):
+                tensor.copy_(values)
+
+
+def _outputs(module: nn.Module, inputs: Inputs) -> Tensor:
+    """Several inputs go to the module as one dict, which its hook takes apart."""
+    with blamed_on("Running the model on padded rows"):
+        return module(inputs[0] if list(inputs) == [0] else inputs)
