@@ -3,6 +3,7 @@
 import json
 import math
 import tempfile
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -47,13 +48,17 @@ class _ArrayReader(Reader):
 class FileReader(Reader):
     """Rows in a temporary file, which has no name and so cannot outlive the process."""
 
-    def __init__(self, blocks: Iterable[np.ndarray]) -> None:
+    def __init__(self, blocks: Iterable[np.ndarray] = ()) -> None:
         self._file, self.rows = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         for block in blocks:
-            self._file.write(np.ascontiguousarray(block).data)
-            self.row_shape, self.dtype = block.shape[1:], block.dtype
-            self.rows += len(block)
+            self.append(block)
+
+    def append(self, block: np.ndarray) -> None:
+        self._file.write(np.ascontiguousarray(block).data)
         self._file.flush()
+        self.row_shape, self.dtype = block.shape[1:], block.dtype
+        self.rows += len(block)
 
     def read(self, numbers: np.ndarray, draw: Draw) -> np.ndarray:
         # The file is mapped anew each time, since mapped pages count as memory in use.

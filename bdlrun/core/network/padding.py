@@ -26,7 +26,7 @@ _STEP_SCALE = 0.3
 # A last layer of zeros lets no gradient reach the others until it has taken a step itself.
 _STEPS = 2
 # Outputs that differ by less than this fraction of their size differ only by rounding.
-_TOLERANCE = 1e-3
+_TOLERANCE = 1e-4
 
 Inputs = dict[str | int, Tensor]
 
@@ -89,12 +89,13 @@ def _scaled(
 def _first_affected(module: nn.Module, rows: Sequence[PaddedRow]) -> PaddedRow | None:
     batch = {name: torch.cat([row.padded[name] for row in rows]) for name in rows[0].padded}
     with _at_other_weights(module, batch), torch.no_grad():
-        for row, padded in zip(rows, _outputs(module, batch), strict=True):
+        outputs = _outputs(module, batch)
+        allowed = _TOLERANCE * (1 + float(outputs.nan_to_num(0, 0, 0).abs().max()))
+        for row, padded in zip(rows, outputs, strict=True):
             # If the module cannot take a row this short, the padded output is its only one.
             with suppress(UsageError):
                 alone = _outputs(module, row.alone)[0]
-                allowed = _TOLERANCE * float(padded.abs().max())
-                if alone.shape != padded.shape or (alone - padded).abs().max() > allowed:
+                if alone.shape != padded.shape or not torch.allclose(alone, padded, rtol=0, atol=allowed, equal_nan=True):
                     return row
     return None
 
