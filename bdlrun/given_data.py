@@ -32,7 +32,14 @@ def read_rows(data: Any, row_weights: Any = None) -> tuple[Rows, Preprocessor]:
         columns = columns_of_parts(data[0]) if is_pair(data) else {}
         preprocessor = Preprocessor(input_parts=loaded.parts, part_columns=columns)
         targets, weights = as_numbers(loaded.targets, "targets"), loaded.weights_from(row_weights)
-        rows = Rows(loaded.inputs, targets, _in_float32, weights=weights, parts=loaded.parts)
+        rows = Rows(
+            loaded.inputs,
+            targets,
+            _in_float32,
+            weights=weights,
+            parts=loaded.parts,
+            padded=loaded.padded,
+        )
     targets = _finite(rows.targets, "targets")
     if targets.ndim == 2 and targets.shape[1] == 1:
         targets = targets[:, 0]

@@ -116,6 +116,14 @@ def test_test_rows_may_be_longer_than_the_training_rows(bdlrun):
     np.testing.assert_allclose(found.probs, result.predictions()["probs"][:9], atol=1e-5)
 
 
+def test_test_rows_are_read_in_workers_if_the_training_rows_of_their_dataset_are(bdlrun):
+    read_here = []
+    rows = Rows(lambda i: read_here.append(i) or (X[i], Y[i]))
+    train = data.DataLoader(data.Subset(rows, range(70)), num_workers=1)
+    result = library.fit(nn.Linear(2, 1), train, *LINEAR, test=data.Subset(rows, range(70, ROWS)))
+    assert (result.record["test_rows"], read_here) == (ROWS - 70, [])
+
+
 def test_the_command_takes_a_factory(bdlrun):
     Path("mine.py").write_text(FACTORY)
     keys = ["dataset=custom", "dataset.factory=mine.py:pictures", *SGHMC, *QUIET]

@@ -1,5 +1,6 @@
 """Datasets, loaders and several inputs, held in memory and streamed."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -101,18 +102,64 @@ def test_a_frozen_body_sees_each_streamed_row_once(streamed):
     assert reads.count(ROWS - 1) <= 3  # the first pass, the probe, and the features
 
 
+class OwnBatches(data.BatchSampler):
+    pass
+
+
+class DistributedWrapper(data.DistributedSampler):
+    """Shares out the rows of another sampler, as Lightning's wrapper does."""
+
+    def __iter__(self):
+        rows = list(self.dataset)
+        return (rows[place] for place in super().__iter__())
+
+
+class Strided:
+    def __init__(self, rank, world_size):
+        self.rank, self.world_size = rank, world_size
+
+    def __iter__(self):
+        return iter(range(self.rank, ROWS, self.world_size))
+
+
+class FixedShard(Strided):
+    def __iter__(self):
+        return iter(range(48))
+
+
+class HalfByEpoch:
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(range(self.epoch % 2, ROWS, 2))
+
+
 @pytest.mark.parametrize(
     ("keys", "rows"),
     [
         ({"sampler": data.SubsetRandomSampler([5, 1, 1, 9])}, [1, 1, 5, 9]),
         ({"batch_sampler": [[3, 2], [7]]}, [2, 3, 7]),
         ({"sampler": data.DistributedSampler(PAIRS, 2, 0)}, range(ROWS)),
+        ({"sampler": data.DistributedSampler(PAIRS, 5, 3, drop_last=True)}, range(ROWS)),
+        ({"batch_sampler": OwnBatches(data.DistributedSampler(PAIRS, 7, 1), 5, True)}, range(ROWS)),
+        ({"sampler": DistributedWrapper([9, 1, 1, 5, 70], 2, 1)}, [1, 1, 5, 9, 70]),
+        ({"sampler": Strided(rank=2, world_size=3)}, range(ROWS)),
     ],
 )
 def test_a_sampler_of_fixed_rows_is_honoured(keys, rows):
     found = read_rows(data.DataLoader(PAIRS, **keys), row_weights=np.arange(ROWS))[0]
     np.testing.assert_array_equal(found.inputs, X[list(rows)])
     np.testing.assert_array_equal(found.weights, rows)
+
+
+def test_the_users_sampler_and_generator_stay_as_they_are():
+    generator, sampler = torch.Generator(), data.DistributedSampler(PAIRS, 2, 1)
+    before = generator.get_state(), list(sampler)
+    read_rows(data.DataLoader(PAIRS, shuffle=True, generator=generator))
+    read_rows(data.DataLoader(PAIRS, sampler=sampler))
+    assert torch.equal(generator.get_state(), before[0])
+    assert list(sampler) == before[1]
 
 
 def jittered(index):
@@ -215,10 +262,7 @@ class Endless(data.IterableDataset):
         return iter(PAIRS)
 
 
-def by_first_input(rows):
-    return data.default_collate(sorted(rows, key=lambda row: float(row[0][0])))
-
-
+BY_WEIGHT = data.WeightedRandomSampler(Y.abs(), 9)
 OWN_GENERATOR = np.random.default_rng(0)
 
 
@@ -245,9 +289,16 @@ OWN_GENERATOR = np.random.default_rng(0)
         (Rows(lambda i: (X[i], Y[i + 1])), "Reading the dataset failed.*IndexError"),
         (Rows(lambda i: (X[i], Y[i] + torch.rand(()))), "other targets"),
         (Rows(lambda i: (X[i] + OWN_GENERATOR.random(), Y[i])), "generator of its own"),
-        (data.DataLoader(PAIRS, collate_fn=by_first_input), "keep the rows in their order"),
+        (data.Subset(Rows(lambda i: (X[i] + OWN_GENERATOR.random(), Y[i])), [1, 2]), "of its own"),
+        (data.DataLoader(PAIRS, sampler=FixedShard(0, 2)), "48 of 96"),
+        (data.DataLoader(PAIRS, sampler=HalfByEpoch()), "other rows in each epoch"),
+        (data.DataLoader(PAIRS, sampler=itertools.cycle(range(ROWS))), "end of an epoch"),
+        (
+            data.DataLoader(PAIRS, sampler=DistributedWrapper(BY_WEIGHT, 2, 0)),
+            "other rows in each epoch",
+        ),
         (data.DataLoader(PAIRS, batch_size=None), "batch_size=None"),
-        (data.DataLoader(PAIRS, sampler=data.WeightedRandomSampler(Y.abs(), 9)), "WeightedRandomS"),
+        (data.DataLoader(PAIRS, sampler=BY_WEIGHT), "WeightedRandomS"),
         (data.DataLoader(PAIRS, sampler=data.RandomSampler(PAIRS, num_samples=9)), "RandomSampler"),
         (X, "must be a pair"),
     ],

@@ -95,7 +95,9 @@ def _first_affected(module: nn.Module, rows: Sequence[PaddedRow]) -> PaddedRow |
             # If the module cannot take a row this short, the padded output is its only one.
             with suppress(UsageError):
                 alone = _outputs(module, row.alone)[0]
-                if alone.shape != padded.shape or not torch.allclose(alone, padded, rtol=0, atol=allowed, equal_nan=True):
+                if alone.shape != padded.shape or not torch.allclose(
+                    alone, padded, rtol=0, atol=allowed, equal_nan=True
+                ):
                     return row
     return None
 

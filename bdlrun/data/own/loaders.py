@@ -102,6 +102,7 @@ class LoadedData:
             ),
             notes=targets.notes,
             source_digest=digest.hexdigest(),
+            padded_rows=tuple(row for part in self.parts for row in part.padded),
         )
         return RawDataset(dataset, settings.standardize, describe=self._with_notes)
 
