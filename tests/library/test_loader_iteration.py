@@ -154,5 +154,5 @@ def test_only_the_workers_read_a_dataset_that_has_them(monkeypatch, most_bytes):
 
 def test_a_failing_worker_init_fn_is_named():
     loader = data.DataLoader(PAIRS, num_workers=1, worker_init_fn=lambda _: 1 / 0)
-    with pytest.raises(UsageError, match="workers failed.*ZeroDivisionError"):
+    with pytest.raises(UsageError, match=r"workers failed.*ZeroDivisionError"):
         read_rows(loader)

@@ -77,6 +77,15 @@ def test_a_module_that_the_padding_affects_is_refused(module, loader):
         sampled(loader, SHORT, module)
 
 
+def test_a_collate_fn_may_not_cut_rows_to_the_shortest_of_their_batch():
+    def collate(rows):
+        shortest = min(len(steps) for steps, _ in rows)
+        return data.default_collate([(steps[:shortest], target) for steps, target in rows])
+
+    with pytest.raises(UsageError, match=r"unequal shapes|other rows of their batch"):
+        sampled(data.DataLoader(series(varied).dataset, 3, collate_fn=collate), SHORT, Mean())
+
+
 def test_a_random_collate_fn_is_not_taken_for_an_effect_of_padding():
     loader = series(varied, side="left", with_mask=True, noise=0.1)
     assert sampled(loader, SHORT, MaskedMean()).theta.isfinite().all()

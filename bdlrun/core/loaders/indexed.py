@@ -175,9 +175,15 @@ class Loader:
 
 
 def _is_padded(alone: Batch, together: Batch) -> bool:
-    shapes = [{part.name: part.shape for part in batch.parts} for batch in (alone, together)]
-    ranks = [{name: len(shape) for name, shape in by_name.items()} for by_name in shapes]
-    return ranks[0] == ranks[1] and shapes[0] != shapes[1]
+    """Whether the row has grown in some dimension of its inputs, and shrunk in none."""
+    if alone.inputs.keys() != together.inputs.keys():
+        return False
+    growth = []
+    for name, values in alone.inputs.items():
+        if values.ndim != together.inputs[name].ndim:
+            return False
+        growth += np.subtract(together.inputs[name].shape, values.shape).tolist()
+    return min(growth) >= 0 and max(growth) > 0
 
 
 def _in_float32(batch: Batch) -> dict[str | int, torch.Tensor]:

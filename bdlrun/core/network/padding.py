@@ -51,6 +51,8 @@ def require_padding_ignored(module: nn.Module, rows: "Rows") -> None:
         f"{list(row.alone[name].shape[1:])} to {list(row.padded[name].shape[1:])}, so it would "
         "depend on the other rows of its batch."
     )
+    if any(map(_has_other_values, rows.padded)):
+        fault += " The collate_fn also changes the row's own values by its batch, and must not."
     if not rows.parts:
         dtype = row.padded[0].dtype
         unscaled = [_scaled(given, np.asarray, dtype) for given in rows.padded]
@@ -72,6 +74,15 @@ def without_padding(padded: Tensor, alone: Tensor) -> tuple[slice, ...]:
         for size, full in zip(alone.shape, padded.shape, strict=True)
     ]
     return min(product(*sides), key=lambda at: float((padded[at].double() - alone.double()).norm()))
+
+
+def _has_other_values(row: PaddedRow) -> bool:
+    """Only floats count, since positions and offsets rightly move with the padding."""
+    return any(
+        not torch.allclose(row.padded[name][without_padding(row.padded[name], alone)], alone)
+        for name, alone in row.alone.items()
+        if alone.is_floating_point()
+    )
 
 
 def _scaled(
