@@ -148,6 +148,7 @@ def test_only_the_workers_read_a_dataset_that_has_them(monkeypatch, most_bytes):
     others = set(multiprocessing.active_children())
     loader = data.DataLoader(OnlyInWorkers(), 20, num_workers=2, worker_init_fn=connect)
     posterior = sampled(loader, SHORT)
+    read_rows(PAIRS)  # the next run ends any workers that are left
     assert set(multiprocessing.active_children()) <= others
     torch.testing.assert_close(posterior.theta, sampled((X, Y), SHORT).theta)
 

@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
 import bdlrun as library
+from bdlrun.core import streams
 from bdlrun.errors import UsageError
 from tests.library.linear import EXACT_METHODS, ROWS, X, Y, assert_exact, sampled
 from tests.library.test_loaders import SHORT
@@ -62,6 +63,13 @@ def test_a_module_that_ignores_the_padding_gives_the_closed_form(keys):
     assert_exact(sampled(series(varied, **keys), EXACT_METHODS["laplace"], MaskedMean()))
 
 
+def test_every_minibatch_of_a_stream_is_padded_to_one_shape(monkeypatch):
+    loader = series(lambda row: 9 if row in (3, 70) else 1)
+    held = sampled(loader, SHORT, MaskedMean())
+    monkeypatch.setattr(streams, "MOST_HELD_BYTES", 0)
+    torch.testing.assert_close(sampled(loader, SHORT, MaskedMean()).theta, held.theta)
+
+
 @pytest.mark.parametrize(
     ("module", "loader"),
     [
@@ -113,7 +121,8 @@ def test_a_fit_checks_the_padding_that_test_rows_get_or_cause(bdlrun, train, tes
 
 
 def test_standardising_must_not_hide_the_padding_from_the_module(bdlrun):
+    keys = [*KEYS, "model.unscaled_columns=[]"]
     with pytest.raises(UsageError, match=r"Use dataset\.standardize=targets"):
-        library.fit(MaskedMean(), series(varied), *KEYS, "dataset.standardize=true")
-    result = library.fit(MaskedMean(), series(varied), *KEYS, "dataset.standardize=targets")
+        library.fit(MaskedMean(), series(varied), *keys, "dataset.standardize=true")
+    result = library.fit(MaskedMean(), series(varied), *keys, "dataset.standardize=targets")
     assert result.record["train_rows"] + result.record["test_rows"] == ROWS

@@ -17,7 +17,7 @@ from bdlrun.core.loaders.batches import UnequalShapes, as_targets, stacked, unch
 from bdlrun.core.loaders.indexed import Loader, Source, longest_rows
 from bdlrun.core.loaders.reader import LoaderReader
 from bdlrun.core.loaders.samplers import SampledRows, sampled_rows
-from bdlrun.core.loaders.workers import worker_options
+from bdlrun.core.loaders.workers import end_idle_workers, worker_options
 from bdlrun.core.network import named_inputs
 from bdlrun.core.network.named_inputs import Parts
 from bdlrun.core.network.padding import PaddedRow
@@ -81,6 +81,7 @@ def load_rows(*given: Any, packs_whole_numbers: bool = False) -> list[LoadedRows
 
     With `packs_whole_numbers`, a single input is packed too, unless it is plain values or bytes.
     """
+    end_idle_workers()
     opened = [_opened(source, _workers_for(source, given)) for source in given]
     loaders = [source.loader for source in opened]
 

@@ -92,9 +92,8 @@ class Source:
                     twins = [copy.deepcopy(kept[place]), kept[place]]
                 else:
                     twins = self._rows([numbers[place]] * 2)
-                alone, in_batch = self._collated(twins, 2).take([0]), together.take([place])
-                pairs.append((_cut_to(in_batch, alone) if is_collate_random else alone, in_batch))
-        return pairs
+                pairs.append((self._collated(twins, 2).take([0]), together.take([place])))
+            return _cut_from_the_batch(pairs) if is_collate_random else pairs
 
     def _rows(self, numbers: list[int]) -> Any:
         if get_items := getattr(self.dataset, "__getitems__", None):
@@ -107,13 +106,16 @@ class Source:
         return batch.take(slice(count)) if longest else batch
 
 
-def _cut_to(in_batch: Batch, alone: Batch) -> Batch:
-    """Stands in for a row alone where a random `collate_fn` gives it other values each time."""
-    inputs = {
-        name: values[without_padding(values, alone.inputs[name])]
-        for name, values in in_batch.inputs.items()
-    }
-    return in_batch._replace(inputs=inputs)
+def _cut_from_the_batch(pairs: list[tuple[Batch, Batch]]) -> list[tuple[Batch, Batch]]:
+    """A random `collate_fn` gives a row other values alone, so only its shape there counts."""
+    cut = [in_batch._replace(inputs={}) for _, in_batch in pairs]
+    for name in pairs[0][1].inputs:
+        alone, padded = (
+            [batch.inputs[name] for batch in side] for side in zip(*pairs, strict=True)
+        )
+        for row, values, window in zip(cut, padded, without_padding(padded, alone), strict=True):
+            row.inputs[name] = values[window]
+    return [(row, in_batch) for row, (_, in_batch) in zip(cut, pairs, strict=True)]
 
 
 class Loader:
@@ -194,8 +196,11 @@ def _in_float32(batch: Batch) -> dict[str | int, torch.Tensor]:
     }
 
 
-def longest_rows(loaders: Sequence[Loader]) -> list[Any]:
-    """For each dimension of each input, a row that makes it as long as it gets."""
+def longest_rows(loaders: Sequence[Loader], batches: int | None = None) -> list[Any]:
+    """For each dimension of each input, a row that makes it as long as it gets.
+
+    With a number of `batches`, only the first ones of each loader are searched.
+    """
 
     def sizes(batch: Batch) -> dict[Any, int]:
         return {
@@ -204,7 +209,7 @@ def longest_rows(loaders: Sequence[Loader]) -> list[Any]:
 
     widest: dict[Any, tuple[int, Loader, Request]] = {}
     for loader in loaders:
-        requests = loader.requests()
+        requests = loader.requests()[:batches]
         for request, batch in zip(requests, loader.batches(requests), strict=True):
             for key, size in sizes(batch).items():
                 if key not in widest or size > widest[key][0]:

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from bdlrun.core import streams
 from bdlrun.core.loaders.batches import Batch, joined_targets
-from bdlrun.core.loaders.indexed import Loader, Request, request_for
+from bdlrun.core.loaders.indexed import Loader, Request, longest_rows, request_for
 from bdlrun.core.network import named_inputs
 from bdlrun.core.network.named_inputs import Parts
 from bdlrun.core.network.padding import PaddedRow
@@ -71,6 +71,9 @@ class LoaderReader(Reader):
         self.targets, self.limits = joined_targets(targets), (low, high)
         self.digest = hasher.digest() + repr((shape, self.dtype.str, self.is_random)).encode()
         self.padded = loader.padded_rows(requests[np.argmin(smallest_rows)])[:_PADDED_ROWS]
+        if held is None and self.padded and not loader.source.longest:
+            # Each batch so far had a longest row in it, but a method's own batches need not.
+            self._loader = loader.padded_to(longest_rows([loader], batches=1))
         return Stream(self, np.arange(shape[0])) if held is None else held
 
     def _look_for_randomness(self, request: Request, batch: Batch, values: np.ndarray) -> None:

@@ -1,5 +1,7 @@
 """Running tasks on a dataset in the worker processes of a DataLoader."""
 
+import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +31,19 @@ def worker_options(loader: Any) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in _OPTIONS} if loader.num_workers else {}
 
 
+@dataclass
+class _Pool:
+    """A DataLoader whose processes wait for more tasks until it is dropped."""
+
+    loader: Any
+    is_idle: bool = False
+
+
+# The pools of each `Workers`, by its id. They are held here, since torch needs seconds to end the
+# processes of a pool that the garbage collector finds in a cycle.
+_POOLS: dict[int, list[_Pool]] = {}
+
+
 class Workers:
     """Calls methods of a source of rows, which holds the user's `dataset`.
 
@@ -38,27 +53,30 @@ class Workers:
 
     def __init__(self, source: Any, options: dict[str, Any]) -> None:
         self._source, self.options = source, options
-        # Their processes wait for more tasks, and end when this object is dropped.
-        self._idle_pools: list[Any] = []
+        self._pools = _POOLS.setdefault(id(self), [])
+        weakref.finalize(self, _end_pools, id(self), os.getpid())
 
     def map(self, method: Callable[[Any, Any], T], arguments: Sequence[Any]) -> Iterator[T]:
         """Yields `method(source, argument)` for each in turn. Workers start on the later ones."""
         if not self.options or not arguments:
             yield from (method(self._source, argument) for argument in arguments)
             return
-        pool = self._idle_pools.pop() if self._idle_pools else self._new_pool()
-        pool.sampler[:] = [(method, argument) for argument in arguments]
+        pool = next((pool for pool in self._pools if pool.is_idle), None)
+        if pool is None:
+            self._pools.append(pool := _Pool(self._new_loader()))
+        pool.is_idle = False
+        pool.loader.sampler[:] = [(method, argument) for argument in arguments]
         try:
             with blamed_on("Reading the dataset in the loader's workers"):
-                for result in pool:
+                for result in pool.loader:
                     if isinstance(result, UsageError):
                         raise result
                     yield result
         except GeneratorExit:  # the caller needs no more, and the workers are still sound
             pass
-        self._idle_pools.append(pool)
+        pool.is_idle = True
 
-    def _new_pool(self) -> data.DataLoader[Any]:
+    def _new_loader(self) -> data.DataLoader[Any]:
         start = partial(_start_worker, self.options["worker_init_fn"])
         return data.DataLoader(
             _Tasks(self._source),
@@ -69,6 +87,17 @@ class Workers:
             persistent_workers=True,
             **self.options | {"worker_init_fn": start},
         )
+
+
+def end_idle_workers() -> None:
+    """Those of an earlier run would otherwise wait for the garbage collector, and add up."""
+    for pools in list(_POOLS.values()):
+        pools[:] = [pool for pool in pools if not pool.is_idle]
+
+
+def _end_pools(key: int, owner: int) -> None:
+    if os.getpid() == owner:  # a forked process inherits the finalizer, but not the workers
+        _POOLS.pop(key).clear()
 
 
 @dataclass

@@ -67,19 +67,29 @@ def require_padding_ignored(module: nn.Module, rows: "Rows") -> None:
     )
 
 
-def without_padding(padded: Tensor, alone: Tensor) -> tuple[slice, ...]:
-    """Finds the corner of a padded row that is most like the row itself, whichever side pads."""
-    sides = [
-        [slice(size), slice(full - size, None)] if size < full else [slice(None)]
-        for size, full in zip(alone.shape, padded.shape, strict=True)
-    ]
-    return min(product(*sides), key=lambda at: float((padded[at].double() - alone.double()).norm()))
+def without_padding(padded: Sequence[Tensor], alone: Sequence[Tensor]) -> list[tuple[slice, ...]]:
+    """Finds where each row lies in its padded form, on the sides that fit all the rows best."""
+
+    def windows(at_ends: Sequence[bool]) -> list[tuple[slice, ...]]:
+        return [
+            tuple(
+                slice(full - size, None) if at_end else slice(size)
+                for size, full, at_end in zip(short.shape, long.shape, at_ends, strict=True)
+            )
+            for long, short in zip(padded, alone, strict=True)
+        ]
+
+    def misfit(found: list[tuple[slice, ...]]) -> float:
+        rows = zip(padded, alone, found, strict=True)
+        return sum(float((long[at].double() - short.double()).norm()) for long, short, at in rows)
+
+    return min(map(windows, product((False, True), repeat=padded[0].ndim)), key=misfit)
 
 
 def _has_other_values(row: PaddedRow) -> bool:
     """Only floats count, since positions and offsets rightly move with the padding."""
     return any(
-        not torch.allclose(row.padded[name][without_padding(row.padded[name], alone)], alone)
+        not torch.allclose(row.padded[name][without_padding([row.padded[name]], [alone])[0]], alone)
         for name, alone in row.alone.items()
         if alone.is_floating_point()
     )
@@ -91,7 +101,7 @@ def _scaled(
     """Scales a single input. Each position may have its own scale, so the padded row leads."""
     alone, padded = row.alone[0], row.padded[0]
     scaled = torch.as_tensor(scale(padded.numpy()), dtype=dtype)
-    window = without_padding(padded, alone)
+    (window,) = without_padding([padded], [alone])
     if torch.equal(padded[window], alone):
         return PaddedRow({0: scaled[window].contiguous()}, {0: scaled})
     return PaddedRow({0: alone.to(scaled)}, {0: padded.to(scaled)})
