@@ -32,6 +32,7 @@ _UNCOUNTED = {
     *("output_dir", "run_dir", "restart", "spread_gpus"),
     # These count through the digests of the data, the network and the reference.
     *("dataset.layout", "dataset.target_scale", "dataset.dates", "dataset.measured"),
+    *("model.head", "model.padding"),
     *("reference_hmc", "reference_checked", "reference_temperature"),
     # This counts through a digest under its own name.
     "learned",

@@ -7,6 +7,7 @@ from bdlrun import checks
 from bdlrun.errors import UsageError
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "swish", "leaky_relu", "elu", "softplus", "gelu")
+_PADDINGS = ("auto", "right", "left", "fixed_right", "fixed_left", "given")
 
 
 @dataclass(kw_only=True)
@@ -104,10 +105,24 @@ class TransformersSettings(GivenModelSettings):
     infer: Any = "last_layer"
     # Texts are cut after so many tokens. None is the model's limit, and 512 at most.
     max_length: int | None = None
+    # The last layer. `auto` keeps a trained one whose labels match the classes. `new` replaces it,
+    # `given` keeps it as it is, and a list gives its output for each class, in their sorted order.
+    head: Any = "auto"
+    # How each batch is padded. `auto` finds a side on which padding changes no output, and else
+    # pads every text to `max_length`. `given` leaves the rows as they come, and checks nothing.
+    padding: str = "auto"
 
     def __post_init__(self) -> None:
         checks.given("model.name", self.name, "the name or the folder of a Hugging Face model")
         checks.at_least("model.max_length", self.max_length, 4)
+        checks.one_of("model.padding", self.padding, _PADDINGS)
+        if self.head not in ("auto", "new", "given"):
+            order = list(self.head) if isinstance(self.head, list | tuple) else []
+            is_order = all(type(output) is int for output in order)
+            is_order = is_order and bool(order) and sorted(order) == list(range(len(order)))
+            expected = "auto, new, given, or a list that has each output once, such as [1,0]"
+            checks.require(is_order, "model.head", self.head, expected)
+            self.head = order
         if self.start == "auto":
             self.start = "weights"
         super().__post_init__()

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import bdlrun as library
+from bdlrun.cli.composition import compose_config
+from bdlrun.experiment.assembly import assemble
 from bdlrun.runs.result import Result
 
 transformers = pytest.importorskip("transformers")
@@ -129,6 +131,8 @@ def test_sample_takes_a_model_with_its_own_collator(reviews):
     [
         (["model.name=nowhere"], "model.name=nowhere cannot be loaded"),
         (["model.name=null"], "model.name"),
+        (["model.head=[1,1]"], "each output once"),
+        (["model.head=[1,0]"], "no trained last layer"),
         (["dataset.text=null"], "dataset.text=COLUMN"),
         (["dataset.text=reveiw"], "'review'"),
         (["dataset.text=verdict"], "both dataset.target and dataset.text"),
@@ -141,3 +145,216 @@ def test_mistakes_are_explained(bdlrun, reviews, keys, message):
 
 def test_text_needs_a_model_with_a_tokenizer(bdlrun, reviews):
     assert "Add model=transformers" in bdlrun(*KEYS[:4]).err
+
+
+# A trained head.
+
+# Under so narrow a prior, the posterior is the given model itself.
+AS_GIVEN = ["prior.mean=weights", "prior.variance=1e-12", "method=map", "method.epochs=1"]
+AS_GIVEN += ["method.optimizer.lr=1e-9", "report.enabled=false"]
+TEXTS = ["good", "very very bad, film", "very good, film"]
+
+
+def save_classifier(labels, config_class=transformers.BertConfig, **keys):
+    save_tiny(config_class, **({"intermediate_size": 16} | keys))
+    names = {"id2label": dict(enumerate(labels)), "num_labels": len(labels)}
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("tiny", **names)
+    for name, tensor in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(tensor, std=0.3)
+    model.save_pretrained("tiny")
+    return model.eval()
+
+
+@torch.no_grad()
+def unpadded_probabilities(model, texts=TEXTS, max_length=8):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny")
+    rows = tokenizer(texts, truncation=True, max_length=max_length)["input_ids"]
+    return torch.cat([model(input_ids=torch.tensor([ids])).logits.softmax(-1) for ids in rows])
+
+
+def notes_of(outcome):
+    return {note.code: note.text for note in Result.load(outcome.folder).remarks("note")}
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "keys", "order"),
+    [
+        (["Good", "PLAIN", "bad"], ["bad", "good", "plain"], [], [2, 0, 1]),
+        (["bad", "good"], ["bad", "good"], [], [0, 1]),
+        (["positive", "negative"], [0, 1], [], [0, 1]),
+        (["1", "0"], [0, 1], [], [1, 0]),
+        (["LABEL_0", "LABEL_1"], ["bad", "good"], ["model.head=[1,0]"], [1, 0]),
+    ],
+)
+def test_a_trained_head_is_matched_by_its_labels(bdlrun, reviews, labels, classes, keys, order):
+    expected = unpadded_probabilities(save_classifier(labels))[:, order]
+    reviews.assign(verdict=np.resize(classes, 80)).to_csv("reviews.csv", index=False)
+    posterior = library.load(bdlrun(*KEYS, *AS_GIVEN, *keys).folder)
+    np.testing.assert_allclose(posterior.predict(TEXTS).probs, expected, atol=1e-4)
+
+
+def test_a_frozen_head_is_matched_again_when_the_run_is_opened(bdlrun, reviews):
+    expected = unpadded_probabilities(save_classifier(["good", "bad"]))[:, [1, 0]]
+    outcome = bdlrun(*KEYS, *AS_GIVEN, "model.infer=[bert.pooler]")
+    assert "'bad' for 'bad'" in notes_of(outcome)["kept_head"]
+    Path("new.txt").write_text("\n".join(TEXTS))
+    assert bdlrun("predict", outcome.folder, "new.txt", "--out", "new.csv").status == 0
+    np.testing.assert_allclose(pd.read_csv("new.csv").prob_good, expected[:, 1], atol=1e-4)
+    assert bdlrun("score", outcome.folder).status == 0
+
+
+def test_several_labels_are_matched_by_their_columns(bdlrun, reviews):
+    model = save_classifier(["rude", "long"])
+    reviews.assign(long=[0, 1] * 40, rude=[0, 0, 1, 1] * 20).to_csv("reviews.csv", index=False)
+    posterior = library.load(bdlrun(*KEYS, *AS_GIVEN, "dataset.target=[long,rude]").folder)
+    weights = posterior.state_dict_of(posterior.theta[0])["classifier.weight"]
+    torch.testing.assert_close(weights, model.classifier.weight.flip(0), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("keys", [AS_GIVEN, [*AS_GIVEN[1:], "model.infer=[bert.pooler]"]])
+def test_other_labels_stop_a_run_that_depends_on_the_head(bdlrun, reviews, keys):
+    save_classifier(["spam", "ham"])
+    outcome = bdlrun(*KEYS, *keys)
+    assert outcome.status == 2
+    for text in ("0 ('spam'), 1 ('ham')", "'bad', 'good'", "model.head=[0,1]", "model.head=new"):
+        assert text in outcome.err
+    assert bdlrun(*KEYS, *keys, "model.head=[0,1]").status == 0
+
+
+def test_other_labels_get_a_new_head_where_it_is_only_the_start(bdlrun, reviews):
+    save_classifier(["spam", "ham"])
+    outcome = bdlrun(*KEYS, *AS_GIVEN[1:])
+    assert "replaced_head" in notes_of(outcome)
+    assert Result.load(outcome.folder).config.model.head == "new"
+
+
+def prior_mean(*keys):
+    problem = assemble(compose_config([*KEYS, *AS_GIVEN, *keys])).problem
+    return problem.prior.mean
+
+
+@pytest.mark.parametrize(("labels", "keys"), [("abc", []), (["bad", "good"], ["model.head=new"])])
+def test_a_replaced_head_has_its_prior_at_zero(reviews, labels, keys):
+    save_classifier(labels)
+    assert not prior_mean(*keys).any()
+
+
+def test_two_classes_are_not_taken_for_a_mean_and_a_deviation(bdlrun, reviews):
+    save_classifier(["bad", "good"])
+    assert "model.head=new" in bdlrun(*KEYS, *AS_GIVEN, "dataset.target=stars").err
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_adapters_keep_a_head_only_if_they_bring_one(reviews, has_head):
+    peft = pytest.importorskip("peft")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(Path("tiny").absolute())
+    head = torch.cat([base.classifier.weight.flip(0).flatten(), base.classifier.bias]).detach()
+    config = peft.LoraConfig(r=2, task_type="SEQ_CLS" if has_head else None)
+    peft.get_peft_model(base, config).save_pretrained("adapter")
+    found = prior_mean("model.name=adapter", *(["model.head=[1,0]"] if has_head else []))
+    torch.testing.assert_close(found, head * has_head)
+
+
+# Padding, and the limit of positions.
+
+XLNET = {"d_model": 16, "n_head": 2, "d_inner": 16, "pad_token_id": 0}
+
+
+@pytest.mark.parametrize(
+    ("config_class", "keys", "side"),
+    [
+        (transformers.BertConfig, {}, "right"),
+        # Its tokenizer pads with another token than the one that it looks for.
+        (transformers.LlamaConfig, {"pad_token_id": 4}, "right"),
+        # It classifies the last column.
+        (transformers.XLNetConfig, XLNET, "left"),
+    ],
+)
+def test_a_text_is_predicted_as_without_padding(bdlrun, reviews, config_class, keys, side):
+    expected = unpadded_probabilities(save_classifier(["bad", "good"], config_class, **keys))
+    outcome = bdlrun(*KEYS, *AS_GIVEN)
+    assert Result.load(outcome.folder).config.model.padding == side
+    posterior = library.load(outcome.folder)
+    np.testing.assert_allclose(posterior.predict(TEXTS).probs, expected, atol=1e-4)
+    np.testing.assert_allclose(posterior.predict(TEXTS[:1]).probs, expected[:1], atol=1e-4)
+
+
+def test_a_side_that_changes_the_outputs_is_refused(bdlrun, reviews):
+    assert "Use model.padding=auto" in bdlrun(*KEYS, *AS_GIVEN, "model.padding=left").err
+
+
+def test_a_model_that_sees_its_padding_always_gets_the_same(bdlrun, reviews):
+    keys = {"embedding_size": 16, "pad_token_id": 0}
+    model = save_classifier(["bad", "good"], transformers.ConvBertConfig, **keys)
+    outcome = bdlrun(*KEYS, *AS_GIVEN)
+    assert "8 tokens" in notes_of(outcome)["fixed_padding"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny")
+    batch = tokenizer(TEXTS[:1], padding="max_length", max_length=8, return_tensors="pt")
+    expected = model(**batch).logits.softmax(-1).detach()
+    posterior = library.load(outcome.folder)
+    for texts in (TEXTS, TEXTS[:1]):
+        np.testing.assert_allclose(posterior.predict(texts).probs[:1], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config_class", "limit"),
+    [
+        (transformers.BertConfig, 12),
+        (transformers.RobertaConfig, 10),
+        (transformers.GPT2Config, 12),
+    ],
+)
+def test_texts_are_cut_at_the_last_position(bdlrun, reviews, config_class, limit):
+    model = save_classifier(["bad", "good"], config_class, max_position_embeddings=12)
+    texts = ["very good, " * 10]
+    posterior = library.load(bdlrun(*KEYS[:-1], *AS_GIVEN).folder)
+    found = posterior.predict_frame(texts)
+    assert found.note.tolist() == [f"cut at {limit} tokens"]
+    expected = unpadded_probabilities(model, texts, limit)
+    np.testing.assert_allclose(found.prob_good, expected[:, 1], atol=1e-4)
+
+
+OWN_ROWS = """
+import pandas, torch, transformers
+
+def rows(side="left", length=12, names=("input_ids", "attention_mask")):
+    frame = pandas.read_csv("reviews.csv")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny", padding_side=side)
+    found = tokenizer(list(frame.review), padding="max_length", max_length=length)
+    return torch.utils.data.StackDataset(
+        labels=torch.tensor((frame.verdict == "good").tolist()).long(),
+        **{name: torch.tensor(found[name]) for name in names},
+    )
+"""
+CUSTOM = ["dataset=custom", "dataset.factory=own.py:rows", *KEYS[4:-1], *AS_GIVEN]
+
+
+@pytest.mark.parametrize("names", [["input_ids", "attention_mask"], ["input_ids"]])
+def test_rows_that_the_user_padded_are_padded_anew(bdlrun, reviews, names):
+    expected = unpadded_probabilities(save_classifier(["1", "0"]))[:, [1, 0]]
+    Path("own.py").write_text(OWN_ROWS)
+    posterior = library.load(bdlrun(*CUSTOM, f"+dataset.options.names=[{','.join(names)}]").folder)
+    for side in ("left", "right"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained("tiny", padding_side=side)
+        batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+        found = posterior.predict({name: batch[name] for name in names}).probs
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_rows_beyond_the_last_position_are_refused(bdlrun, reviews):
+    save_classifier(["0", "1"], max_position_embeddings=8)
+    Path("own.py").write_text(OWN_ROWS)
+    outcome = bdlrun(*CUSTOM)
+    assert (outcome.status, "truncation=True, max_length=8" in outcome.err) == (2, True)
+
+
+def test_a_run_from_before_the_settings_keeps_its_head_and_padding(bdlrun, reviews):
+    expected = unpadded_probabilities(save_classifier(["good", "bad"]))
+    keys = "model.head=given", "model.padding=given", "model.infer=[bert.pooler]"
+    folder = bdlrun(*KEYS, *AS_GIVEN, *keys).folder
+    path = folder / "posterior" / "posterior.json"
+    stored = json.loads(path.read_text())
+    del stored["model"]["head"], stored["model"]["padding"]
+    path.write_text(json.dumps(stored | {"format_version": 3}))
+    np.testing.assert_allclose(library.load(folder).predict(TEXTS).probs, expected, atol=1e-4)

@@ -53,6 +53,9 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
         ("method", "ivon vi hmc mclmc gibbs smc ae sae laplace swag", {"temperature": 1}),
         ("method", "swag", {"resample": False, "holdout": 0}),
     ],
+    4: [
+        ("model", "transformers", {"head": "given", "padding": "given"}),
+    ],
 }
 
 # These settings no longer exist. An old run's preparation and posterior still read two of them.
