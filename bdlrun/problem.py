@@ -14,6 +14,7 @@ from bdlrun.backends.divided import Divided
 from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.core.network.flat import CHECKED_ROWS, FlatNetwork
+from bdlrun.core.network.held_values import HeldValues
 from bdlrun.core.network.streamed_inputs import StreamedInputs, subset_of
 from bdlrun.core.randomness import derive
 from bdlrun.core.rows import Rows
@@ -44,10 +45,11 @@ class Problem(LogLikelihood):
         likelihood: Likelihood,
         device: torch.device,
         kept: Collection[str] = (),
+        held: HeldValues | None = None,
     ) -> "Problem":
         """The parameters named in `kept` start from the module's own values."""
         example = torch.from_numpy(rows.scaled(rows.inputs[:CHECKED_ROWS])).to(device)
-        network = FlatNetwork(module, example, kept, likelihood.shared_noises)
+        network = FlatNetwork(module, example, kept, likelihood.shared_noises, held)
         targets = torch.tensor(rows.targets, device="cpu")
         problem = cls(
             network=network,

@@ -4,7 +4,7 @@
 and the network come from, and the command also caches what is learned.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,9 +14,14 @@ import torch
 from torch import nn
 
 from bdlrun import given_weights, priors
-from bdlrun.core.network import adoption, weights
+from bdlrun.core.network import adoption, padding, weights
+from bdlrun.core.network.cost import row_cost
+from bdlrun.core.network.gradient_check import GradientCheck
+from bdlrun.core.network.held_values import HeldValues, find_held_values
+from bdlrun.core.network.trial_copy import TrialCopy
 from bdlrun.core.remarks import Remark
 from bdlrun.core.rows import Rows
+from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
 from bdlrun.methods import empirical_bayes
@@ -26,6 +31,14 @@ from bdlrun.problem import Problem
 # Builds a fresh network with the given number of outputs.
 Architecture = Callable[[int], nn.Module]
 
+# The code of the note on parameters that do not reach the outputs.
+UNUSED = "unused_parameters"
+# A module's behaviour is checked on this many rows.
+_CHECKED_ROWS = 3
+# A parameter that those do not reach is tried on at most this many.
+_MOST_ROWS_FOR_UNUSED = 256
+# It is tried on fewer if a pass would take more multiplications than this.
+_MULTIPLICATIONS_FOR_UNUSED = 200_000_000
 # What `likelihood.noise_std=auto` can choose, by the reason that a run stores.
 _NOISE_CHOICES = {
     "few": "one noise for all rows, because they are too few to predict it",
@@ -48,6 +61,12 @@ class Model:
     classes: int
     # The inferred parameters that start from their given values.
     kept: frozenset[str] = frozenset()
+    # The single weights that the module keeps fixed, such as a padding row.
+    held: HeldValues = field(default_factory=HeldValues)
+    # The name of a parameter whose gradient is not the slope of the outputs, if there is one.
+    wrong_gradient: str | None = None
+    # What the checks of a user's module have found.
+    notes: Sequence[Remark] = ()
     # Where the rows may choose between a predicted and a shared noise, this builds the network
     # that has no output for the noise.
     with_shared_noise: Callable[[], "Model"] | None = None
@@ -76,7 +95,7 @@ def model_of_architecture(
 def model_of_module(
     module: nn.Module, outputs: int, chosen: Likelihood, classes: int, rows: Rows, start: str
 ) -> Model:
-    """Checks that a user's module suits the likelihood, and finds the weights that it starts from.
+    """Checks how a user's module behaves, and finds the weights that it starts from.
 
     Args:
         module: A copy that `adoption.adopt` has taken in.
@@ -95,7 +114,18 @@ def model_of_module(
             f"The module has {outputs} outputs, and this likelihood takes "
             f"{likelihood.model_outputs} for these targets. {remedy}"
         )
-    trials = adoption.trial_outputs(module, torch.from_numpy(rows.example(3)))
+    if not weights.inferred(module):
+        raise UsageError(
+            "The model has no parameter to infer. Let at least one require a gradient, or use "
+            "model.infer=last_layer."
+        )
+    few_rows = torch.from_numpy(rows.example(_CHECKED_ROWS))
+    with torch.random.fork_rng(devices=[]):
+        trial = TrialCopy(module, few_rows)
+        held = find_held_values(trial)
+        trials = adoption.trial_outputs(module, few_rows, held)
+        gradients = GradientCheck(trial, held, lambda: _more_rows(trial, rows))
+    padding.require_padding_ignored(module, rows)
     if likelihood.of_one_target.kind != "custom":
         adoption.check_range(module, trials, rows.targets, are_classes=bool(classes))
     if start == "auto":
@@ -110,7 +140,32 @@ def model_of_module(
         likelihood=likelihood,
         classes=classes,
         kept=frozenset(trained if start == "weights" else ()),
+        held=held,
+        wrong_gradient=gradients.wrong,
+        notes=[*held.notes, *_notes_on_unused(gradients.unused)],
     )
+
+
+def _more_rows(trial: TrialCopy, rows: Rows) -> torch.Tensor:
+    weights.assign(trial.parameters.values(), trial.given)
+    cost = row_cost(trial.module, trial.rows.clone(), len(trial.given)).multiplications
+    count = np.clip(_MULTIPLICATIONS_FOR_UNUSED // cost, _CHECKED_ROWS, _MOST_ROWS_FOR_UNUSED)
+    return torch.from_numpy(rows.example(int(count)))
+
+
+def _notes_on_unused(names: Sequence[str]) -> list[Remark]:
+    text = (
+        f"No gradient reaches {listed(names)} from the outputs for the rows that were tried. The "
+        "draws of an unused parameter only follow the prior. If that is meant, freeze it with "
+        "requires_grad_(False)."
+    )
+    return [Remark(UNUSED, text)] if names else []
+
+
+def note_on_inferred(module: nn.Module) -> Remark:
+    """Tells the user which parameters are inferred, for when those are not the trainable ones."""
+    names = listed(weights.inferred(module))
+    return Remark("inferred", f"Only these parameters are inferred: {names}.")
 
 
 def unsupported_targets(targets: np.ndarray, likelihood: Likelihood) -> np.ndarray:
@@ -161,6 +216,18 @@ class ProblemBuilder:
     def has_open_choices(self) -> bool:
         return self._is_prior_open or self.model.with_shared_noise is not None
 
+    def require_gradient_for(self, method_kind: str) -> None:
+        """Refuses a module with a wrong gradient, unless the posterior does not rest on it."""
+        name = self.model.wrong_gradient
+        if name and (method_kind != "gibbs" or self.has_open_choices):
+            raise UsageError(
+                f"The model's gradient in {name} is not the slope of its outputs, so a method that "
+                "follows it would miss the posterior. A detach() on part of a path, a "
+                "straight-through estimator, a backward of your own or a hook on gradients does "
+                "that. Remove it, freeze the parameters before it, or use method=gibbs with a "
+                "number for the prior's variance."
+            )
+
     def learn(self, progress_bar: bool | None = None) -> LearnedChoices:
         """Chooses the kind of noise, and then learns the prior's variances under it."""
         noise, trial = None, None
@@ -198,5 +265,11 @@ class ProblemBuilder:
 
     def _problem_of(self, model: Model) -> Problem:
         return Problem.build(
-            self.rows, model.module, self.prior, model.likelihood, self.device, model.kept
+            self.rows,
+            model.module,
+            self.prior,
+            model.likelihood,
+            self.device,
+            model.kept,
+            model.held,
         )

@@ -1,8 +1,9 @@
 """`sample`: from a module and its data to a posterior."""
 
+import logging
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from bdlrun import checks
 from bdlrun.core import devices
 from bdlrun.core.network.probe import describe_rows
+from bdlrun.core.network.weights import inferred
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import InferenceWarning, UsageError
 from bdlrun.given_data import builder_for, read_rows
@@ -24,7 +26,9 @@ from bdlrun.metrics.traces import TRACE_LENGTH, Tracer, diagnostics_of
 from bdlrun.posterior import ModelSpec, Posterior, dtype_of
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem import Problem
-from bdlrun.problem_builder import ProblemBuilder
+from bdlrun.problem_builder import UNUSED, ProblemBuilder, note_on_inferred
+
+log = logging.getLogger(__name__)
 
 # Work that ends sooner than this shows no progress bar.
 _SECONDS_BEFORE_A_BAR = 2.0
@@ -115,6 +119,13 @@ def sample(
         rows, preprocessor = read_rows(data, row_weights)
         weights = "fresh" if isinstance(start, Posterior) else start or "auto"
         builder = builder_for(module, rows, prior, likelihood, weights, device)
+    model = builder.model
+    if len(inferred(model.module)) < len(inferred(module)):  # as for layers under no_grad
+        builder.model = replace(model, notes=[note_on_inferred(model.module), *model.notes])
+    for note in model.notes:
+        # Other notes wait in the posterior, but this one may tell of a slip in the module.
+        if note.code == UNUSED:
+            log.warning("%s", note.text)
     if earlier is not None:
         builder.draft.starts = _starts_from(earlier, builder.draft)
     return sample_problem(
@@ -139,6 +150,7 @@ def sample_problem(
     checks.require(
         isinstance(seed, int | np.integer) and seed >= 0, "seed", seed, "a whole number from 0"
     )
+    builder.require_gradient_for(method.kind)
     with (
         devices.exact_arithmetic(),
         devices.explained_memory_errors(method),
@@ -157,6 +169,7 @@ def sample_problem(
             diagnostics |= _chain_diagnostics(problem, kept)
             doubts += convergence_warnings(diagnostics, bound.plan.chains)
         notes = [*tempering_notes(method), *report.notes, *slower_routes(problem), *choices.notes]
+        notes += builder.model.notes
         rows = builder.rows
         example = rows.example_for_a_probe()
         origin = ModelSpec(

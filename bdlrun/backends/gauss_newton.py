@@ -56,6 +56,7 @@ def root_rows(
     a predicted noise, only its concave part counts. Each direction costs one pass.
     """
     network, whole, outputs = problem.network, problem.network.whole, problem.likelihood.outputs
+    theta = network.held(theta)
     values = {slot.name: theta[slot.span].view(slot.shape) for slot in network.slots}
 
     def along_root(chosen: list[Tensor], row: Tensor, root: Tensor) -> Tensor:
@@ -84,7 +85,7 @@ def root_rows(
                 else:
                     slopes = _by_backward_passes(network, theta, slots, inputs[0], roots[0])
         problem.count_rows(len(inputs) * directions)
-        yield slopes
+        yield list(map(network.held.zeroed, slopes, slots))
 
 
 @torch.enable_grad()

@@ -111,6 +111,7 @@ def assemble(
         described = describe_rows(rows.example_for_a_probe(), settings.unscaled_columns, rows.parts)
         probe = Probe.of(model.module, described)
     builder = ProblemBuilder(rows, model, config.prior, device)
+    builder.require_gradient_for(config.method.kind)
 
     identity = problem_part(settings_identity(replace(config, **settled)))
     identity |= {"data": preparation.fingerprint} | _digests(builder.draft, dataset)
@@ -260,6 +261,8 @@ def _digests_of_network(problem: Problem, probe: Probe, config: Config) -> tuple
     start = problem.network.initial(derive(0, "identity"))
     if config.prior.mean == "weights":
         start = torch.cat([start, problem.prior.mean.cpu()])
+    if (held := problem.network.held).may_matter:
+        start = torch.cat([start, held.positions.cpu().float(), held.values.cpu()])
     without_data = hashlib.sha256(probe.definition.encode() + start.numpy().tobytes())
     return probe.digest(start), without_data.hexdigest()
 
@@ -278,5 +281,5 @@ def _notes_on_problem(problem: Problem) -> Iterator[Remark]:
             f"network sees, has the prior N({PRIOR_MEAN:g}, {PRIOR_VARIANCE**0.5:g}^2)."
         )
         yield Remark("shared_noise", text)
-    if likelihood.of_one_target.task == "regression" and not likelihood.is_unbounded:
+    if likelihood.of_one_target.task == "regression" and not likelihood.allows_rescaling:
         yield Remark("unscaled_targets", "The likelihood takes the targets as they are, unscaled.")

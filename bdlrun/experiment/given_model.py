@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from bdlrun.core.network import adoption, weights
 from bdlrun.core.remarks import Remark
-from bdlrun.core.wording import listed
 from bdlrun.data import Dataset
 from bdlrun.experiment import for_torchvision, given_scale
 from bdlrun.experiment.given_scale import is_scale_open
@@ -19,7 +18,7 @@ from bdlrun.experiment.targets import likelihood_for, with_scaled_targets
 from bdlrun.likelihoods import Likelihood
 from bdlrun.models import build_model
 from bdlrun.models.input_use import input_use
-from bdlrun.problem_builder import Model, model_of_module
+from bdlrun.problem_builder import Model, model_of_module, note_on_inferred
 from bdlrun.settings import (
     ArraysSettings,
     DatasetSettings,
@@ -123,7 +122,7 @@ def pair(
         dataset=dataset,
         dataset_settings=as_built_in(settings),
         fingerprint=fingerprint,
-        notes=notes,
+        notes=[*notes, *model.notes],
     )
 
 
@@ -187,9 +186,7 @@ def _adopt(
             infer=config.model.infer,
             refreshes_state=refreshes_state,
         )
-    after = list(weights.inferred(module))
-    note = Remark("inferred", f"Only these parameters are inferred: {listed(after)}.")
-    return outputs, [note] if after != before else []
+    return outputs, [note_on_inferred(module)] if list(weights.inferred(module)) != before else []
 
 
 def _allowed_outputs(chosen: Likelihood, dataset: Dataset) -> tuple[int, ...]:

@@ -73,7 +73,7 @@ class ScaleTrials:
     def errors(self) -> dict[Standardised, float]:
         scales = [Standardised(inputs=True, targets=True)]
         if self.is_open:
-            may_be_raw = self.likelihood.is_unbounded and not self.dataset.class_names
+            may_be_raw = self.likelihood.allows_rescaling and not self.dataset.class_names
             for_targets = (True, False) if may_be_raw else (True,)
             scales = list(map(Standardised._make, product((False, True), for_targets)))
         return {

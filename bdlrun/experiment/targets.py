@@ -66,7 +66,7 @@ def with_scaled_targets(
     if fitted is dataset.preprocessor:
         return dataset
     dataset = replace(dataset, preprocessor=fitted)
-    return dataset.with_notes(ROBUST_SCALE) if likelihood.is_unbounded else dataset
+    return dataset.with_notes(ROBUST_SCALE) if likelihood.allows_rescaling else dataset
 
 
 def _require_support(dataset: Dataset, likelihood: Likelihood, kind: str) -> None:

@@ -55,8 +55,10 @@ class Likelihood(Checked):
     outputs = 1
     # This many of the last outputs are a noise that all rows share, and do not come from the model.
     shared_noises = 0
-    # Whether any number may be a target, so that the targets may be standardised.
+    # Whether any number may be a target. If so, the targets are standardised.
     is_unbounded = False
+    # Whether the targets must keep their own origin and unit even then, as angles must.
+    has_own_scale = False
     # Whether its first output is a mean, around which `noise_std` applies.
     has_noise = False
 
@@ -121,6 +123,11 @@ class Likelihood(Checked):
     def model_outputs(self) -> int:
         """How many of the outputs come from the model."""
         return self.outputs - self.shared_noises
+
+    @property
+    def allows_rescaling(self) -> bool:
+        """Whether the targets may be shifted and scaled."""
+        return self.is_unbounded and not self.of_one_target.has_own_scale
 
     # Only the wrappers `Several` and `Weighted` override these three, which see through them.
 

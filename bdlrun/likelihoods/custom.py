@@ -33,6 +33,14 @@ from bdlrun.likelihoods.base import ClassLikelihood, Likelihood, ValueLikelihood
 _SAMPLES_FOR_A_QUANTILE = 20_000
 # The probabilities of the classes must add up to 1 within this much.
 _MASS_TOLERANCE = 1e-3
+# This many deviations from its mean, only a density with a period is still near its peak.
+_FAR_DEVIATIONS = 1e6
+# A log-density is near its peak within this much.
+_NEAR_THE_PEAK = 5.0
+# A change of the outputs must match a shift of the target to within this fraction.
+_SHIFT_TOLERANCE = 1e-3
+# The mean must be able to reach this far on both sides of zero, as standardised targets do.
+_STANDARD_REACH = 3.0
 
 
 @dataclass(kw_only=True)
@@ -158,6 +166,42 @@ class CustomValues(CustomLikelihood, ValueLikelihood):
                 "Your likelihood has no finite mean and variance, from which predictions and their "
                 "uncertainty are made. Use one that has, or for heavy tails likelihood=student_t."
             )
+        # A likelihood that cannot be tried in these ways is taken for a usual one.
+        with suppress(RuntimeError, ValueError):
+            self.has_own_scale = self.is_unbounded and (
+                self._has_a_period() or not self._can_be_shifted()
+            )
+
+    def _has_a_period(self) -> bool:
+        outputs = _probe_outputs(self)
+        distribution = self.distribution(outputs)
+
+        def highest(deviations: Tensor) -> Tensor:
+            targets = distribution.mean + distribution.variance.sqrt() * deviations[:, None]
+            return self.log_prob(outputs, targets).amax(0)
+
+        far = _FAR_DEVIATIONS * torch.linspace(1, 2, 200, dtype=torch.float64).sqrt()
+        return bool((highest(far) > highest(torch.linspace(-2, 2, 21)) - _NEAR_THE_PEAK).all())
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _can_be_shifted(self) -> bool:
+        """Whether the outputs can move the distribution anywhere, and keep its shape."""
+        usual = _probe_outputs(self) / 3
+        means = self.distribution(torch.cat([usual * size for size in (1e2, -1e2, 1e4, -1e4)])).mean
+        if not ((means > _STANDARD_REACH).any() and (means < -_STANDARD_REACH).any()):
+            return False
+        # Then some change of the outputs has the same effect as a shift, at every target.
+        distribution = self.distribution(usual)
+        deviations = torch.linspace(-3, 3, 4 * self.outputs + 8)[:, None]
+        targets = (distribution.mean + distribution.variance.sqrt() * deviations).detach()
+        outputs = usual.repeat(len(targets), 1, 1).requires_grad_()
+        total = self.log_prob(outputs, targets.requires_grad_()).sum()
+        in_outputs, in_targets = torch.autograd.grad(total, [outputs, targets])
+        changes, shifts = in_outputs.transpose(0, 1), in_targets.T[..., None]
+        missed = changes @ torch.linalg.pinv(changes) @ shifts - shifts
+        is_missed = missed.norm(dim=1) > _SHIFT_TOLERANCE * shifts.norm(dim=1)
+        return bool(is_missed.sum() <= len(usual) / 2)
 
     def allows(self, targets: Tensor) -> Tensor:
         outputs = torch.zeros(*targets.shape, self.outputs, dtype=targets.dtype)
@@ -207,7 +251,9 @@ def likelihood_values_digest(likelihood: Likelihood) -> str:
     mean, variance = distribution.mean, distribution.variance
     targets = mean + variance.sqrt() * torch.linspace(-4, 4, 9)[:, None]
     log_probs = custom.log_prob(outputs, targets.round() if custom.is_discrete else targets)
-    return values_digest(torch.vstack([mean, variance, log_probs]))
+    digest = values_digest(torch.vstack([mean, variance, log_probs]))
+    # The data's fingerprint does not show whether its targets were left on their own scale.
+    return f"{digest} unscaled" if custom.has_own_scale else digest
 
 
 def _probe_outputs(likelihood: Likelihood) -> Tensor:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from bdlrun.backends.kernels.timing import compiling_uncounted
 from bdlrun.core import devices
 from bdlrun.core.devices import collecting_uncounted
+from bdlrun.core.network.held_values import HeldValues
 from bdlrun.methods.base import Method, Plan, Step
 
 
@@ -49,8 +50,19 @@ def run_steps(
         tally.work += step.work
         tally.passes += (problem.rows_seen - rows_before) / problem.rows
         tally.draws += 0 if step.draws is None else len(step.draws.theta)
-        callback(state, step)
+        callback(state, _with_held_values(step, problem.network.held))
     return state
+
+
+def _with_held_values(step: Step, held: HeldValues) -> Step:
+    """Makes the draws the weights that the network computed with, also where it holds values."""
+    if step.draws is None or not held.count:
+        return step
+    theta, centres = step.draws.theta, step.draws.centres
+    draws = replace(
+        step.draws, theta=held(theta), centres=None if centres is None else held(centres)
+    )
+    return replace(step, draws=draws)
 
 
 @contextmanager

@@ -130,11 +130,11 @@ class Preprocessor:
     ) -> Self:
         """Returns a copy with the scale of targets that the likelihood needs, or itself.
 
-        Counts and other bounded targets stay as they are, and heavy tails get a robust scale.
+        Counts, other bounded targets and angles stay as they are. Heavy tails get a robust scale.
         """
         if self.class_names:
             return self
-        if not likelihood.is_unbounded:
+        if not likelihood.allows_rescaling:
             return replace(self, target_scaling=Scaling())
         if may_be_robust and _has_heavy_tails(likelihood):
             return replace(self, target_scaling=fit_robust_scaling(targets, weights))

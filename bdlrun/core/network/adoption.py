@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from bdlrun.core import user_code
 from bdlrun.core.network.copying import copied
 from bdlrun.core.network.derived_state import refresh_state
-from bdlrun.core.network.differentiating import let_differentiate
+from bdlrun.core.network.differentiating import graph_leaves, let_differentiate
+from bdlrun.core.network.held_values import HeldValues, record_gradient_masks
 from bdlrun.core.network.named_inputs import Parts, take_apart_for
 from bdlrun.core.network.weights import (
     assign,
@@ -92,7 +93,9 @@ def own_copy(module: Any) -> nn.Module:
     if any(tensor.is_complex() for tensor in module.parameters()):
         raise UsageError("The model has complex parameters. Keep their two parts as real ones.")
     with user_code.blamed_on("Copying the model"):
-        return copied(module)
+        copy = copied(module)
+    record_gradient_masks(module, copy)
+    return copy
 
 
 def adopt(
@@ -178,19 +181,9 @@ def _as_column(module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
     return outputs.reshape(-1, 1)
 
 
-def trial_outputs(module: nn.Module, rows: Tensor) -> Tensor:
+def trial_outputs(module: nn.Module, rows: Tensor, held: HeldValues) -> Tensor:
     """Checks the module, and gives its outputs for trial weights, `[draws, rows, outputs]`."""
     parameters = list(inferred(module).values())
-    if not parameters:
-        raise UsageError(
-            "The model has no parameter to infer. Let at least one require a gradient, or use "
-            "model.infer=last_layer."
-        )
-    if not _forward(module, rows.clone()).requires_grad:
-        raise UsageError(
-            "No gradient reaches the model's weights from its outputs. Remove any detach() or "
-            "no_grad on the way, and give a derivative inside forward create_graph=True."
-        )
     given, rng = nn.utils.parameters_to_vector(parameters).detach(), derive(0, "trial")
     draws = [trial_weights([p.shape for p in parameters], s, rng) for s in _TRIAL_SCALES]
     trials: list[Tensor] = []
@@ -200,11 +193,11 @@ def trial_outputs(module: nn.Module, rows: Tensor) -> Tensor:
                 tensor.requires_grad_(False)
             _checked(module, rows)
             for theta in (*draws, *(-draw for draw in draws)):
-                assign(parameters, theta)
+                assign(parameters, held(theta))
                 # The checks are repeated once, since given weights of zero can hide a fault.
                 compute = _forward if trials else _checked
                 with suppress(ShapeError):  # a module need not accept all weights
-                    trials.append(compute(module, rows.clone()))
+                    trials.append(compute(module, rows.clone()).detach())
     finally:
         assign([tensor.requires_grad_() for tensor in parameters], given)
     return torch.stack(trials) if trials else torch.full((1, 1, 1), torch.nan)
@@ -273,14 +266,15 @@ def _checked(module: nn.Module, rows: Tensor) -> Tensor:
     outputs = _forward(module, given)
     if not torch.equal(given, rows):
         raise UsageError("The model changes its input in place. Work on a copy, as in x = x + 1.")
-    if outputs.requires_grad:
+    again = _forward(module, rows.clone())
+    # A weight is the same tensor in each call, unlike a value that a hook marks for a gradient.
+    if graph_leaves(outputs) & graph_leaves(again):
         raise UsageError(
             "The model computes with trainable weights that are not among its parameters. Keep "
             "layers in attributes or an nn.ModuleList, and reach them through self."
         )
-    if not torch.allclose(
-        _forward(module, rows.clone()), outputs, rtol=1e-6, atol=0, equal_nan=True
-    ):
+    outputs = outputs.detach()
+    if not torch.allclose(again, outputs, rtol=1e-6, atol=0, equal_nan=True):
         raise UsageError(
             "Even in eval mode, the model gives the same rows other outputs each time, so it has "
             "no likelihood. Use nn.Dropout, or pass training=self.training to functional dropout, "

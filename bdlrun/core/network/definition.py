@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from bdlrun.core.network.copying import cell_contents
+from bdlrun.core.network.held_values import GRADIENT_MASKS
 from bdlrun.core.network.weights import inferred
 from bdlrun.core.user_code import is_users, users_file
 
@@ -101,7 +102,9 @@ class _Walk:
             # Hooks are filed under running numbers, and each torch has other empty tables.
             if "_hooks" in name and isinstance(value, dict):
                 value = list(value.values())
-            if not (name.startswith("_") and isinstance(value, dict | list | set) and not value):
+            is_empty = name.startswith("_") and isinstance(value, dict | list | set) and not value
+            # The values that a mask holds are in the draws, and so a stored posterior needs none.
+            if not is_empty and name != GRADIENT_MASKS:
                 yield from (name, list(value.items()) if isinstance(value, dict) else value)
 
     def _class(self, kind: type) -> Iterator[Any]:

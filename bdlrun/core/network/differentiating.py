@@ -39,6 +39,11 @@ def backward_graph(output: Tensor) -> dict[Any, list[Any]]:
     return graph
 
 
+def graph_leaves(output: Tensor) -> set[Tensor]:
+    """Gives the tensors that a backward pass from `output` would give a gradient."""
+    return {node.variable for node in backward_graph(output) if hasattr(node, "variable")}
+
+
 class _WithGradients:
     """Replaces a module's `forward`. Its name and its attributes are part of stored digests."""
 
@@ -66,8 +71,7 @@ class _WithGradients:
         """Tells whether the outputs' graph reaches a weight, and not only the rows."""
         if any(tensor.requires_grad for tensor in self.module.parameters()):
             return True
-        leaves = (getattr(node, "variable", None) for node in backward_graph(outputs))
-        return any(isinstance(leaf, nn.Parameter) for leaf in leaves)
+        return any(isinstance(leaf, nn.Parameter) for leaf in graph_leaves(outputs))
 
 
 class KeepingGraphs(TorchFunctionMode):

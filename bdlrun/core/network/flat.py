@@ -24,11 +24,18 @@ from bdlrun.core.network.frozen_body import (
     cut_between_layers,
     cut_in_the_graph,
 )
+from bdlrun.core.network.held_values import HeldValues
 from bdlrun.core.network.linearised import by_two_backward_passes, first_order
 from bdlrun.core.network.own_pass import Computation, difference, own_pass, with_gradient
 from bdlrun.core.network.shared_noise import NAME, PRIOR_MEAN, SharedNoise
 from bdlrun.core.network.slots import Slot, slots_of
-from bdlrun.core.network.stages import Stage, in_turn, inputs_can_be_kept
+from bdlrun.core.network.stages import (
+    Stage,
+    are_traced,
+    in_turn,
+    inputs_can_be_kept,
+    without_idle_graph,
+)
 from bdlrun.core.network.streamed_inputs import Inputs, StreamedInputs
 from bdlrun.core.network.weights import assign, inferred, initial_weights, trial_weights
 from bdlrun.core.randomness import derive
@@ -66,6 +73,7 @@ class FlatNetwork(nn.Module):
             constants.
         inferred: Those parameters, and then any shared noise, in the order of theta.
         slots: Their places in theta.
+        held: The values that stand in for some of theta's, such as a padding row.
         body: The frozen layers that feed the inferred part, if they could be cut off. `features`
             runs them, and all other methods take those features as their inputs.
         whole: All that follows the body, as one stage.
@@ -77,7 +85,12 @@ class FlatNetwork(nn.Module):
     example: Tensor
 
     def __init__(
-        self, module: nn.Module, example: Tensor, kept: Collection[str] = (), noises: int = 0
+        self,
+        module: nn.Module,
+        example: Tensor,
+        kept: Collection[str] = (),
+        noises: int = 0,
+        held: HeldValues | None = None,
     ) -> None:
         """Takes over the module.
 
@@ -86,6 +99,7 @@ class FlatNetwork(nn.Module):
             example: A batch of inputs, on the device where the network will run.
             kept: The names of the parameters that start from their given values.
             noises: How many shared noise scales are appended to theta and to the outputs.
+            held: The weights that the module keeps fixed inside inferred tensors.
         """
         super().__init__()
         self.given = torch.cat([p.detach().flatten().cpu() for p in inferred(module).values()])
@@ -96,6 +110,7 @@ class FlatNetwork(nn.Module):
         parameters = inferred(module)
         self.inferred = nn.ParameterList(parameters.values())
         self.slots = slots_of(parameters)
+        self.held = (held or HeldValues()).to(example.device)
         self.size = len(self.given)
         self.declined: dict[str, str] = {}
         self.rows_computed = 0
@@ -135,12 +150,12 @@ class FlatNetwork(nn.Module):
         self.input_shape = tuple(example.shape[1:])
         self.row_cost = row_cost(head, example[:2], self.size)
         rows = np.clip(_VALUES_IN_A_CHECK // self.row_cost.values, 3, CHECKED_ROWS)
-        self.register_buffer("example", example[:rows].clone(), persistent=False)
+        self.register_buffer("example", example[:rows].detach().clone(), persistent=False)
 
     def _stage(self, module: nn.Module) -> Stage:
         slots_by_id = dict(zip(map(id, self.inferred), self.slots, strict=True))
         # The model must ask for this layout, because a `view` in another's forward fails on it.
-        return Stage(module, slots_by_id, getattr(self.module, "channels_last", False))
+        return Stage(module, slots_by_id, getattr(self.module, "channels_last", False), self.held)
 
     def _add_noise(self, noise: SharedNoise) -> None:
         start, self.size = self.size, self.size + len(noise.log_std)
@@ -157,11 +172,11 @@ class FlatNetwork(nn.Module):
         def through_cut(propose: Callable[[nn.Module, Tensor], Cut], theta: Tensor) -> Tensor:
             body, head = propose(self.head, self.example)
             with torch.no_grad():
-                found[:] = body, head, body(self.example)
+                found[:] = body, head, body(self.example).detach()
                 # The features of a row may depend neither on the weights nor on the other rows.
                 assign(self.inferred, theta[0])
                 features = torch.cat([body(rows) for rows in self.example.tensor_split([1])])
-            return own_pass(head, self.inferred, theta, features)
+            return own_pass(head, self.inferred, self.held(theta), features)
 
         for propose in (cut_between_layers, cut_in_the_graph):
             if self.agrees(CACHING, partial(through_cut, propose)):
@@ -174,7 +189,7 @@ class FlatNetwork(nn.Module):
 
     def own_outputs(self, theta: Tensor, rows: Any) -> Tensor:
         """Gives `[members, rows, outputs]` by the module's own pass, which is the truth."""
-        return own_pass(self.head, self.inferred, theta, rows)
+        return own_pass(self.head, self.inferred, self.held(theta), rows)
 
     def trial_draws(self) -> Tensor:
         """Gives the weights of three members, from small to large, on which routes are checked."""
@@ -310,7 +325,8 @@ class FlatNetwork(nn.Module):
         ):
             if torch.compiler.is_exporting():
                 return body(rows)
-            return torch.cat([body(part) for part in named_inputs.split(rows, self._rows_in_body)])
+            parts = [body(part) for part in named_inputs.split(rows, self._rows_in_body)]
+            return without_idle_graph(torch.cat(parts), rows)
 
     def outputs(self, theta: Tensor, inputs: Any, centres: Tensor | None = None) -> Tensor:
         """Gives `[members, rows, outputs]`, computed in pieces that fit in memory.
@@ -380,10 +396,10 @@ class FlatNetwork(nn.Module):
         with isolation.isolated(self._has_attention):
             if centres is not None and not self.takes_transforms:
                 at_centre = self.copy_with(centres[0])
-                offsets = theta - centres
+                offsets = self.held(theta) - self.held(centres)
                 return by_two_backward_passes(at_centre.head, at_centre.inferred, offsets, rows)
             if not self.swaps_weights:
-                if theta.requires_grad or not _are_traced(rows):
+                if theta.requires_grad or not are_traced(rows):
                     return self.own_outputs(theta, rows)
                 # The weights must stay in place until the gradient in the rows has been taken.
                 return self.copy_with(theta[0]).requires_grad_(False).head(rows)[None]
@@ -411,14 +427,14 @@ class FlatNetwork(nn.Module):
 
     def with_weights(self, theta: Tensor) -> nn.Module:
         """Gives the head itself, with one member's values in `inferred` until its next use."""
-        assign(self.inferred, theta)
+        assign(self.inferred, self.held(theta))
         return self.head
 
     def copy_with(self, theta: Tensor) -> "FlatNetwork":
         """Gives a copy that holds these weights, in their precision and on their device."""
         with isolation.ONE_PASS_AT_A_TIME:
             network = copied(self, theta.dtype).to(theta.device)
-        assign(network.inferred.requires_grad_(), theta)
+        assign(network.inferred.requires_grad_(), self.held(theta))
         return network
 
     def for_prediction(self, is_linearised: bool, dtype: torch.dtype) -> "FlatNetwork":
@@ -433,15 +449,6 @@ class FlatNetwork(nn.Module):
         network._most_rows = sys.maxsize
         network.example.zero_()  # a pickled posterior must not give training rows away
         return network
-
-
-def _are_traced(rows: Any) -> bool:
-    """Tells whether autograd, `torch.func` or `torch.export` is following these rows."""
-    return (
-        named_inputs.require_grad(rows)
-        or named_inputs.are_transformed(rows)
-        or torch.compiler.is_exporting()
-    )
 
 
 def _slices(length: int, size: int) -> list[slice]:

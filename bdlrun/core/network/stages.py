@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from bdlrun.core.network.adoption import is_altered
+from bdlrun.core.network.held_values import HeldValues
 from bdlrun.core.network.isolation import restoring_attributes
+from bdlrun.core.network.named_inputs import are_transformed, require_grad
 from bdlrun.core.network.slots import Slot
 
 
@@ -22,7 +24,11 @@ class Stage:
     """
 
     def __init__(
-        self, module: nn.Module, slots_by_id: Mapping[int, Slot], channels_last: bool
+        self,
+        module: nn.Module,
+        slots_by_id: Mapping[int, Slot],
+        channels_last: bool,
+        held: HeldValues,
     ) -> None:
         """`slots_by_id` has the whole network's slots in order, by the `id` of their tensors."""
         self.module = module
@@ -34,6 +40,7 @@ class Stage:
         }
         self._layers = list(module.modules())
         self._channels_last = channels_last
+        self._held = held if held.count else None
 
         all_slots = list(slots_by_id.values())
         names = {slot.name for slot in self.slots.values()}
@@ -46,7 +53,8 @@ class Stage:
         weights = self._weights(theta)
         if len(theta) == 1 or not weights:
             of_one_member = {name: tensor.squeeze(0) for name, tensor in weights.items()}
-            return self._call(of_one_member, self._in_fast_layout(rows))[None]
+            outputs = self._call(of_one_member, self._in_fast_layout(rows))
+            return without_idle_graph(outputs[None], theta, rows)
         if self._is_plain_linear():
             # This is one wide product. vmap would make a narrow one for each member, far slower.
             weight, bias = (tensor.flatten(0, 1) for tensor in weights.values())
@@ -70,6 +78,8 @@ class Stage:
         """Gives each of the module's inferred tensors, with the members as its first dimension."""
         if not (spanned := self._spanned):
             return {}
+        if self._held is not None:
+            theta = self._held(theta)
         # One split is one autograd node. A slice for each tensor would allocate a gradient of the
         # size of theta for each.
         values = theta[:, spanned[0].span.start : spanned[-1].span.stop]
@@ -91,6 +101,17 @@ class Stage:
         if self._channels_last and isinstance(rows, Tensor) and rows.is_cpu and rows.ndim == 4:
             return rows.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
         return rows
+
+
+def are_traced(values: Any) -> bool:
+    """Tells whether autograd, `torch.func` or `torch.export` is following these rows or weights."""
+    return require_grad(values) or are_transformed(values) or torch.compiler.is_exporting()
+
+
+def without_idle_graph(outputs: Tensor, *arguments: Any) -> Tensor:
+    """Drops a graph that reaches no argument, as when a hook marks a value for a gradient."""
+    is_idle = outputs.requires_grad and not any(map(are_traced, arguments))
+    return outputs.detach() if is_idle else outputs
 
 
 def in_turn(stages: Sequence[Stage], theta: Tensor, rows: Any) -> Tensor:

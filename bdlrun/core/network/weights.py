@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from graphlib import TopologicalSorter
 from typing import Any
@@ -15,6 +16,11 @@ from bdlrun.core.network.slots import Slot
 from bdlrun.core.user_code import blamed_on
 from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
+
+# So many random routers send a few rows to each of some dozen experts.
+_MOST_ROUTINGS = 64
+# Fewer are tried if more weights than this would have to be drawn for them.
+_WEIGHTS_IN_ALL_ROUTINGS = 10_000_000
 
 
 def inferred(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -92,19 +98,34 @@ def _weights_alone_behind(
 def cut_off_by_no_grad(module: nn.Module, rows: Tensor) -> list[str]:
     """Names the parameters that shape the output and get no gradient, as under `no_grad`."""
     tensors, outputs = inferred(module), module(rows.clone())
-    if not (tensors and outputs.requires_grad):
+    idle = _outside_the_graph(tensors, outputs)
+    if len(idle) in (0, len(tensors)):
         return []
+    given, rng = nn.utils.parameters_to_vector(idle.values()).detach(), np.random.default_rng(0)
+    shapes, cut_off = [tensor.shape for tensor in idle.values()], idle
+    try:
+        assign(idle.values(), trial_weights(shapes, 1.0, rng))
+        if torch.equal(module(rows.clone()), outputs):
+            return []
+        # A router without a gradient is cut off, but not the experts that it has passed over.
+        for _ in range(min(_MOST_ROUTINGS, _WEIGHTS_IN_ALL_ROUTINGS // len(given))):
+            assign(idle.values(), trial_weights(shapes, 1.0, rng))
+            with suppress(Exception):  # a module need not accept all weights
+                cut_off = _outside_the_graph(cut_off, module(rows.clone()))
+    finally:
+        assign(idle.values(), given)
+    return list(cut_off)
+
+
+def _outside_the_graph(
+    tensors: dict[str, nn.Parameter], outputs: Tensor
+) -> dict[str, nn.Parameter]:
+    if not (tensors and outputs.requires_grad):
+        return tensors
     with blamed_on("The model's backward pass"):
         gradients = torch.autograd.grad(outputs.sum(), list(tensors.values()), allow_unused=True)
-    names = [name for name, gradient in zip(tensors, gradients, strict=True) if gradient is None]
-    if not names:
-        return []
-    idle = [tensors[name] for name in names]
-    given = nn.utils.parameters_to_vector(idle).detach()
-    assign(idle, trial_weights([p.shape for p in idle], 1.0, np.random.default_rng(0)))
-    are_unused = torch.equal(module(rows.clone()), outputs)
-    assign(idle, given)
-    return [] if are_unused else names
+    pairs = zip(tensors.items(), gradients, strict=True)
+    return {name: tensor for (name, tensor), gradient in pairs if gradient is None}
 
 
 def initial_weights(
