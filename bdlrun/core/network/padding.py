@@ -61,6 +61,9 @@ def require_padding_ignored(module: nn.Module, rows: "Rows") -> None:
                 f"{fault} The model no longer recognises the padding once the inputs are "
                 "standardised. Use dataset.standardize=targets."
             )
+    (window,) = without_padding([row.padded[name]], [row.alone[name]])
+    if any(axis.start for axis in window):
+        fault += " Padding at the start also moves a row's positions, so pad at its end."
     raise UsageError(
         f"{fault} Let the collate_fn give a mask or the lengths too, and let forward leave the "
         "padding out. If the padding is meant to count, pad every row to one fixed shape."
