@@ -1,5 +1,7 @@
 """A row's output must not depend on how far a loader pads it."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -118,6 +120,18 @@ def test_an_embedding_ignores_the_padding_only_with_a_padding_idx():
 def test_a_fit_checks_the_padding_that_test_rows_get_or_cause(bdlrun, train, test):
     with pytest.raises(UsageError, match=r"changes when the row is padded.*mask"):
         library.fit(Mean(), series(train), *KEYS, test=series(test))
+
+
+def test_the_command_checks_the_padding_of_a_factorys_loader(bdlrun):
+    Path("mine.py").write_text(
+        "from tests.library.test_padding import Mean, series, varied\n"
+        "def rows(): return series(varied)\n"
+        "def model(): return Mean()\n"
+    )
+    keys = ["dataset=custom", "dataset.factory=mine.py:rows", "model=custom"]
+    outcome = bdlrun(*keys, "model.factory=mine.py:model", *KEYS)
+    assert outcome.status == 2
+    assert "changes when the row is padded" in " ".join(outcome.err.split())
 
 
 def test_standardising_must_not_hide_the_padding_from_the_module(bdlrun):

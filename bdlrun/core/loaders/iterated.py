@@ -80,7 +80,7 @@ class StoredRows:
         order[:] = numbers[places].tolist()
         # Whether the loader gives one row for each of the sampler's, in the sampler's order.
         self.follows_sampler = len(self) == len(places)
-        later_hashes = []
+        later_hashes: list[bytes] = []
         with closing(_epoch(loader, seed=1)) as batches:
             for batch in batches:
                 expected = places[len(later_hashes) :][: len(batch.targets)].tolist()

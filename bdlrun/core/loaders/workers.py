@@ -78,6 +78,7 @@ class Workers:
 
     def _new_loader(self) -> data.DataLoader[Any]:
         start = partial(_start_worker, self.options["worker_init_fn"])
+        options: dict[str, Any] = self.options | {"worker_init_fn": start}
         return data.DataLoader(
             _Tasks(self._source),
             batch_size=None,
@@ -85,7 +86,7 @@ class Workers:
             collate_fn=unchanged,
             generator=torch.Generator(),  # otherwise it would draw from the global one
             persistent_workers=True,
-            **self.options | {"worker_init_fn": start},
+            **options,
         )
 
 

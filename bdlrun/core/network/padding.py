@@ -145,7 +145,7 @@ def _at_other_weights(module: nn.Module, batch: Inputs) -> Iterator[None]:
             with torch.no_grad():
                 for tensor, gradient in zip(parameters, gradients, strict=True):
                     step = trial_weights([tensor.shape], _STEP_SCALE, rng).view_as(tensor)
-                    tensor += step * (gradient.to_dense() != 0)
+                    tensor.add_(step * (gradient.to_dense() != 0))
         yield
     finally:
         with torch.no_grad():
