@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import bdlrun
+from bdlrun.data.own.table.clustering import Sample
 from bdlrun.errors import UsageError
 from tests.data.tables import load
 
@@ -12,6 +13,13 @@ DAYS = pd.date_range("2021-03-01", periods=120).strftime("%Y-%m-%d").to_numpy()
 PEOPLE = np.repeat(np.arange(1, 21), 6)
 AGES = np.random.default_rng(0).integers(20, 80, 21)[PEOPLE]
 SHUFFLE = np.random.default_rng(1).permutation(120)
+WORDS = np.array([chr(64 + n) * 3 for n in PEOPLE])
+
+
+def alike(units, seed):
+    """A measurement whose intraclass correlation within the units is 0.9."""
+    rng = np.random.default_rng(seed)
+    return (3 * rng.normal(size=units.max() + 1)[units] + rng.normal(size=len(units))).round(3)
 
 
 @pytest.fixture
@@ -94,6 +102,87 @@ def test_categories_counts_and_unordered_dates_are_split_at_random(split, column
     assert any(note.startswith("Split: random, since") for note in dataset.notes)
 
 
+@pytest.mark.parametrize("correlation", [0, 0.3, 0.8])
+def test_clustering_is_the_intraclass_correlation_of_the_ranks(correlation):
+    rng = np.random.default_rng(0)
+    units = rng.permutation(6000) // 3
+    own, shared = rng.normal(size=(2, 6000))
+    values = correlation**0.5 * shared[units] + (1 - correlation) ** 0.5 * own
+    # The second column is a smooth function of the labels, as it would be of a quantity.
+    sample = Sample([pd.Series(values), pd.Series(units + rng.normal(size=6000))])
+    spearman = 6 / np.pi * np.arcsin(correlation / 2)
+    np.testing.assert_allclose(sample.clustering(units).correlations, [spearman, 0], atol=0.06)
+
+
+@pytest.mark.parametrize("order", [np.arange(120), SHUFFLE], ids=["in blocks", "shuffled"])
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("MouseID", "{unit}_{copy}"),
+        ("file", "scan-{unit}-{copy}.png"),
+        ("well", "M{unit}r{copy}"),
+        ("sample", "rep{copy}_{unit}"),
+        ("id", "{unit}.{copy}"),
+    ],
+)
+def test_replicates_stay_with_the_stem_of_their_name(split, name, pattern, order):
+    names = [pattern.format(unit=7 * n + 300, copy=i % 6 + 1) for i, n in enumerate(PEOPLE)]
+    columns = {name: np.array(names)[order], "protein": alike(PEOPLE, 3)[order]}
+    for keys in ({}, {"group": name}):
+        dataset, table = split(columns, **keys)
+        assert stays_together(table, PEOPLE[order])
+        assert f"the stem of {name!r}" in "\n".join(dataset.notes)
+        assert dataset.feature_names == ("protein", "x")
+
+
+def test_a_stem_is_no_group_if_its_rows_are_unrelated_or_it_is_the_class(split):
+    names = [f"{n}_{i}" for i, n in enumerate(PEOPLE)]
+    assert not stays_together(split({"id": names})[1], PEOPLE)
+    columns = {"id": names, "size": alike(PEOPLE, 3), "y": WORDS}
+    assert not stays_together(split(columns)[1], PEOPLE)
+
+
+def test_the_rows_show_an_identifier_under_any_name_and_in_any_order(split):
+    units = np.random.default_rng(0).permutation(np.r_[0:60, np.arange(240) ** 2 // 960])
+    traits = np.random.default_rng(1).normal(size=(2, 60)).round(3)[:, units]
+    _, table = split({"v1": units + 1, "v2": traits[0], "v3": traits[1]})
+    assert stays_together(table, "v1")
+    assert stays_together(split({"v1": PEOPLE, "v2": alike(PEOPLE, 3)})[1], "v1")
+
+
+def test_a_quantity_or_a_category_that_explains_other_columns_stays_an_input(split):
+    rng = np.random.default_rng(0)
+    steps = np.repeat(np.arange(120), 5)
+    breeds = np.minimum(rng.geometric(0.15, 600), 20)
+    for name, labels, size, y in [
+        ("depth", steps, steps + rng.normal(size=600), np.sin(steps / 20)),
+        ("breed", WORDS[6 * breeds - 1], alike(breeds, 3), alike(breeds, 4)),
+    ]:
+        dataset, _ = split({name: labels, "size": size, "y": y})
+        assert "Split: random" in "\n".join(dataset.notes)
+
+
+def test_where_the_rows_cannot_tell_the_run_asks_and_each_answer_works(split):
+    columns = {"farm": WORDS, "y": alike(PEOPLE, 4)}
+    with pytest.raises(UsageError, match=r"dataset.group=farm.*dataset.split=random"):
+        split(columns)
+    assert stays_together(split(columns, group="farm")[1], "farm")
+    assert stays_together(split(columns, split="group")[1], "farm")
+    for keys in ({"split": "random"}, {"categories": "farm"}):
+        assert not stays_together(split(columns, **keys)[1], "farm")
+    # The answer would change no score if the farms had no bearing, or there were no test rows.
+    assert not stays_together(split({"farm": WORDS})[1], "farm")
+    assert len(split(columns, test_share=0)[0].train) == 120
+
+
+def test_an_identifier_is_found_among_many_columns_of_counts(split):
+    counts = np.random.default_rng(0).poisson(4, (300, 120))
+    genes = [(f"gene{i}", column) for i, column in enumerate(counts)]
+    dataset, _ = split(dict(genes))
+    assert "Split: random" in "\n".join(dataset.notes)
+    assert stays_together(split(dict([*genes[:150], ("donor", PEOPLE), *genes[150:]]))[1], "donor")
+
+
 def test_of_nested_identifiers_the_outer_one_is_kept_together(split):
     _, table = split({"scan_id": np.arange(120) // 2, "lesion_id": PEOPLE})
     assert stays_together(table, "lesion_id")
@@ -152,6 +241,15 @@ def test_a_file_ordered_by_date_is_tested_on_its_latest_rows(split, days):
 )
 def test_other_ways_to_a_split_by_time(split, columns, keys):
     assert is_in_time(split(columns, validation=0.2, **keys)[1], next(iter(columns)))
+
+
+@pytest.mark.parametrize("lengths", [[16, 1, 16, 2, 16, 16, 1, 16], [5] * 20], ids=["few", "all"])
+def test_short_series_do_not_hide_the_order_of_a_panel(split, lengths):
+    countries = np.repeat(WORDS[::6][: len(lengths)], lengths)
+    years = np.concatenate([2015 - np.arange(length) for length in lengths])
+    assert is_in_time(split({"country": countries, "year": years}, validation=0.2)[1], "year")
+    dataset, _ = split({"country": countries, "year": np.random.default_rng(0).permutation(years)})
+    assert "Split: random" in "\n".join(dataset.notes)
 
 
 def test_a_panel_keeps_groups_together_and_tests_on_those_that_began_latest(split):

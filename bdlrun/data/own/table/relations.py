@@ -18,10 +18,10 @@ from bdlrun.data.own.table.cells import (
     quoted,
 )
 from bdlrun.data.own.table.dates import lenient_dates
-from bdlrun.data.own.table.decisions import UndecidedError
-from bdlrun.data.own.table.identifiers import repeated_identifiers
+from bdlrun.data.own.table.decisions import UndecidedError, override
+from bdlrun.data.own.table.identifiers import IdentifierSearch, Labels, is_named_like_identifier
 from bdlrun.data.own.table.kinds import date_kind, name_words, number_kind
-from bdlrun.data.own.table.numbers import plain_numbers
+from bdlrun.data.own.table.numbers import is_plain_number, plain_numbers
 from bdlrun.data.own.table.table import Table
 from bdlrun.data.own.table.values import parse
 from bdlrun.errors import UsageError
@@ -35,6 +35,12 @@ _CORRELATION_OF_AN_ORDER = 0.98
 _FEWEST_ROWS_IN_ORDER = 10
 # A column with fewer distinct times is a category, such as before and after.
 _FEWEST_TIMES = 3
+# A panel is in order if this fraction of its rows are in ordered series. The rest may be too short.
+_FRACTION_IN_ORDERED_SERIES = 0.8
+# Sorting is slow, so this many rows from the top are tried before all of a large table.
+_ROWS_TO_TRY_AN_ORDER = 10_000
+# Of a wider table, only this many columns are searched for groups and times.
+_MOST_SEARCHED_COLUMNS = 200
 # Numbers under a name that ends in one of these words are times.
 _TIME_WORDS = ("date", "datetime", "timestamp", "year")
 # A smaller number under such a name is a count, such as the year of a course.
@@ -48,6 +54,8 @@ class Times(NamedTuple):
 
     kind: Kind
     values: pd.Series
+    # Whether they were found in order only within each of several series.
+    are_stacked: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,22 +64,26 @@ class Relations:
 
     # What the run says of its choice of a split.
     reason: str
-    # The cells that name each row's group.
-    group: pd.Series | None = None
+    labels: Labels | None = None
     times: Times | None = None
+
+    @property
+    def group(self) -> pd.Series | None:
+        """The cells that name each row's group."""
+        return self.labels.cells if self.labels else None
 
     def notes(self, test_cells: pd.DataFrame | None, settings: TableSettings) -> list[str]:
         """`test_cells` are those of dataset.test_path, if it is given."""
         if test_cells is None:
             return [f"Split: {self.reason}"]
-        if self.group is None and self.times is None:
+        if self.labels is None and self.times is None:
             return []
         notes = [f"Split of validation and held-out rows: {self.reason}"]
         for column in columns_of(test_cells):
-            if self.group is not None and label_key(column.name) == label_key(self.group.name):
+            if self.labels and label_key(column.name) == label_key(self.labels.column.name):
                 missing = missing_keys(column.name, settings.missing, among_numbers=True)
-                known = set(map(label_key, cell_counts(self.group))) - missing
-                if rows := int(is_among(column, known).sum()):
+                known = set(map(label_key, cell_counts(self.labels.cells))) - missing
+                if rows := int(is_among(self.labels.of(column), known).sum()):
                     notes.append(
                         f"In {counted(rows, 'row')} of dataset.test_path, {quoted(column.name)} "
                         "is a group of the training file. Those are scored as known groups."
@@ -82,13 +94,17 @@ class Relations:
 def find_relations(table: Table, cells: pd.DataFrame, settings: TableSettings) -> Relations:
     if settings.split in ("random", "gap"):
         return Relations(f"{settings.split}, as dataset.split asks.")
-    columns = columns_of(cells)
-    excluded = {table.position(name, "dataset.target names") for name in settings.targets}
+    targets = [table.position(name, "dataset.target names") for name in settings.targets]
+    excluded = set(targets)
     if settings.weight:
         excluded.add(table.position(settings.weight, "dataset.weight names"))
-    candidates = [column for i, column in enumerate(columns) if column.name and i not in excluded]
-    group, about_group = _find_group(table, columns, candidates, settings)
-    times, about_time = _find_times(table, cells, candidates, settings, group is not None)
+    candidates = _searched_columns(cells, excluded)
+    search = IdentifierSearch([cells.iloc[:, i] for i in targets], candidates, settings.missing)
+    times, about_time = _find_times(table, cells, candidates, settings)
+    group, about_group = _find_group(table, cells, search, candidates, settings, times is not None)
+    if group and times and times.are_stacked:
+        # Series that stand below each other are groups already, and need no order among them.
+        times = None
 
     if group is None and times is None:
         return Relations(
@@ -115,23 +131,44 @@ def find_relations(table: Table, cells: pd.DataFrame, settings: TableSettings) -
     return Relations(reason, group, times)
 
 
+def _searched_columns(cells: pd.DataFrame, excluded: set[int]) -> list[pd.Series]:
+    """Of a wide table, this takes columns with a telling name, then text, then the outermost."""
+    names = cells.columns.tolist()
+    positions = [i for i, name in enumerate(names) if name and i not in excluded]
+    if len(positions) > _MOST_SEARCHED_COLUMNS:
+        first_row = cells.iloc[0].tolist()
+
+        def priority(i: int) -> tuple[bool, bool, int]:
+            is_named_time = not set(name_words(names[i])).isdisjoint(_TIME_WORDS)
+            is_named = is_named_time or is_named_like_identifier(names[i])
+            return not is_named, is_plain_number(first_row[i]), min(i, len(names) - i)
+
+        positions = sorted(sorted(positions, key=priority)[:_MOST_SEARCHED_COLUMNS])
+    return [cells.iloc[:, i] for i in positions]
+
+
 def _find_group(
-    table: Table, columns: list[pd.Series], candidates: list[pd.Series], settings: TableSettings
-) -> tuple[pd.Series | None, str]:
-    """Returns the column that names the groups, and the reason for that or for having none."""
+    table: Table,
+    cells: pd.DataFrame,
+    search: IdentifierSearch,
+    candidates: list[pd.Series],
+    settings: TableSettings,
+    is_in_time: bool,
+) -> tuple[Labels | None, str]:
+    """Returns the labels of the groups, and the reason for those or for having none."""
     if settings.group:
-        column = columns[table.position(settings.group, "dataset.group names")]
-        return column, f"dataset.group is {quoted(column.name)}"
+        column = cells.iloc[:, table.position(settings.group, "dataset.group names")]
+        labels = search.labels_of(column)
+        caveat = "" if labels.repeat else ", although no two rows share a value of it"
+        return labels, f"dataset.group is {labels.description}{caveat}"
     if settings.split == "time" or (settings.time and settings.split == "auto"):
         return None, ""
-    found = repeated_identifiers(candidates, columns, settings.missing)
-    if settings.split == "group" and not found:
+    found, doubtful = search.find(candidates, is_in_time and settings.split == "auto")
+    if settings.split == "group" and not (found := found or doubtful):
         raise UsageError(
             f"No column of {table.source} is plainly a repeated identifier. Add "
             "dataset.group=NAME, the column that says which rows belong together."
         )
-    if not found:
-        return None, "no identifier repeats"
     # What the user calls a category or a quantity is no identifier.
     declared = {
         table.names[position]
@@ -139,21 +176,35 @@ def _find_group(
         for name in getattr(settings, role)
         for position in table.positions(name, f"dataset.{role} names")
     }
-    if not (identifiers := [column for column in found if column.name not in declared]):
-        name = quoted(found[0].name)
+    if identifiers := [labels for labels in found if labels.column.name not in declared]:
+        best = identifiers[0]
+        reason = f"{'' if best.stem else 'the identifier '}{best.description} repeats"
+        names = dict.fromkeys(labels.column.name for labels in identifiers)
+        if others := [quoted(name) for name in names if name != best.column.name]:
+            reason += f" (dataset.group could also name {listed(others)})"
+        return best, reason
+    if named_inputs := [labels for labels in found + doubtful if labels.column.name in declared]:
+        name = quoted(named_inputs[0].column.name)
         return None, f"{name} is named as an input (the scores hold only for its known values)"
-    reason = f"the identifier {quoted(identifiers[0].name)} repeats"
-    if others := [quoted(column.name) for column in identifiers[1:]]:
-        reason += f" (dataset.group could also name {listed(others)})"
-    return identifiers[0], reason
+    # The answer matters only if the test rows would otherwise be drawn at random.
+    if doubtful and not is_in_time and settings.test_share and not settings.test_path:
+        raise _question(doubtful[0], table.source)
+    return None, "no identifier repeats"
+
+
+def _question(labels: Labels, source: str) -> UndecidedError:
+    name = labels.column.name
+    return UndecidedError(
+        f"Rows of {source} that share {'' if labels.stem else 'a value of '}{labels.description} "
+        "are alike, so the scores depend on how they are split. If new rows will have new values "
+        f"there, as new patients do, add {override('group', name)}. If they will have the same "
+        f"{len(labels.sizes):,} values, as with an ordinary category, add dataset.split=random.",
+        ("group", name),
+    )
 
 
 def _find_times(
-    table: Table,
-    cells: pd.DataFrame,
-    candidates: list[pd.Series],
-    settings: TableSettings,
-    has_groups: bool,
+    table: Table, cells: pd.DataFrame, candidates: list[pd.Series], settings: TableSettings
 ) -> tuple[Times | None, str]:
     """Returns each row's time, and the reason for taking that column or for having none."""
     if settings.time:
@@ -169,10 +220,10 @@ def _find_times(
     for times in found:
         if _is_ordered(times.values.to_numpy()):
             return _filled(times), f"the file is ordered by {quoted(times.kind.name)}"
-    for times in [] if has_groups else found:
+    for times in found:
         if series := _stacked_by(times.values.to_numpy(), candidates):
             reason = f"the rows of each {quoted(series)} are ordered by {quoted(times.kind.name)}"
-            return _filled(times), reason
+            return _filled(times)._replace(are_stacked=settings.split == "auto"), reason
     if settings.split != "time":
         return None, "the file is not ordered by a date"
     if len(found) != 1:
@@ -216,27 +267,43 @@ def _possible_times(columns: Sequence[pd.Series], settings: TableSettings) -> It
         yield times(NumberInput(column.name), values)
 
 
-def _is_ordered(times: np.ndarray) -> bool:
-    """Whether the times rise or fall, with few exceptions."""
-    known = times[~np.isnan(times)]
-    if len(known) < max(_FEWEST_ROWS_IN_ORDER, len(times) / 2):
+def _is_ordered(times: np.ndarray, series: np.ndarray | None = None) -> bool:
+    """Whether the times rise or fall with few exceptions, in the whole file or within its series.
+
+    `series` numbers the runs of rows that form one series.
+    """
+    is_known = ~np.isnan(times)
+    if is_known.sum() < max(_FEWEST_ROWS_IN_ORDER, len(times) / 2):
         return False
-    counts = np.unique(known, return_counts=True)[1]
-    if len(counts) < _FEWEST_TIMES or counts.max() > len(known) / 2:
-        return False
-    positions = np.arange(len(known))
-    orders = (np.argsort(sign * known, kind="stable") for sign in (1, -1))
-    return any(np.corrcoef(positions, order)[0, 1] > _CORRELATION_OF_AN_ORDER for order in orders)
+    times = times[is_known]
+    series = np.zeros(len(times), int) if series is None else series[is_known]
+    _, series, lengths = np.unique(series, return_inverse=True, return_counts=True)
+    rising, falling = (np.lexsort((sign * times, series)) for sign in (1, -1))
+    # This is Spearman's correlation, from how far sorting moves each row within its series.
+    squared_moves = np.minimum(
+        *(np.bincount(series, (order - np.arange(len(times))) ** 2) for order in (rising, falling))
+    )
+    is_ordered = 6 * squared_moves < (1 - _CORRELATION_OF_AN_ORDER) * (lengths**3.0 - lengths)
+
+    # Equal times are in order by themselves, so a series must not consist mostly of one.
+    is_new_time = np.r_[True, (np.diff(times[rising]) != 0) | (np.diff(series) != 0)]
+    series_of_time, rows_of_time = series[is_new_time], np.bincount(is_new_time.cumsum() - 1)
+    is_ordered &= np.bincount(series_of_time) >= _FEWEST_TIMES
+    is_ordered[series_of_time[2 * rows_of_time > lengths[series_of_time]]] = False
+    return bool(lengths[is_ordered].sum() >= _FRACTION_IN_ORDERED_SERIES * len(times))
 
 
 def _stacked_by(times: np.ndarray, columns: Sequence[pd.Series]) -> str | None:
     """Returns the name of the column that tells apart ordered series which follow each other."""
-    for column in columns:
-        codes, labels = factorized(column)
-        starts = np.flatnonzero(np.diff(codes)) + 1
-        is_in_blocks = 0 < len(starts) == len(labels) - 1
-        is_long_enough = len(labels) * _FEWEST_ROWS_IN_ORDER <= len(times)
-        if is_in_blocks and is_long_enough and all(map(_is_ordered, np.split(times, starts))):
+
+    def is_stacked(column: pd.Series) -> bool:
+        series = np.r_[0, np.cumsum(np.diff(factorized(column)[0]) != 0)]
+        are_long_enough = (series[-1] + 1) * _FEWEST_TIMES <= len(series)
+        return are_long_enough and _is_ordered(times[: len(series)], series)
+
+    # Short series are in order by chance more often than one long one, so they need more rows.
+    for column in columns if len(times) >= 2 * _FEWEST_ROWS_IN_ORDER else ():
+        if is_stacked(column.iloc[:_ROWS_TO_TRY_AN_ORDER]) and is_stacked(column):
             return column.name
     return None
 
