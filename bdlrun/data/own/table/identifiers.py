@@ -281,14 +281,14 @@ class IdentifierSearch:
             is_telling &= self._sample.is_number | self._is_target
         clusters = is_telling & (correlations >= _CORRELATION_OF_A_CLUSTER)
         # A study may number its patients by their treatment, which makes neighbours alike too.
-        constants = is_constant & (is_telling if is_in_blocks and is_even else clusters)
+        may_be_treatment = is_telling & ~self._sample.is_fractional & (is_in_blocks and is_even)
         return _Evidence(
             hint,
             has_many_labels=count >= _MANY_LABELS,
             is_in_blocks=is_in_blocks,
             is_even=is_even,
             traits=int((is_constant & clusters).sum()),
-            has_constant_column=bool(constants.any()),
+            has_constant_column=bool((is_constant & (clusters | may_be_treatment)).any()),
             inputs_cluster=bool(clusters[~self._is_target].any()),
             target_clusters=bool((correlations[self._is_target] >= _CORRELATION_OF_A_LEAK).any()),
         )
