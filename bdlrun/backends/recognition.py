@@ -133,6 +133,9 @@ def _mlp_from(
     if any(map(is_altered, network.whole.module.modules())):
         network.declined[KERNEL] = "a layer has hooks or a patched method"
         return None
+    if network.held.count:
+        network.declined[KERNEL] = "some weights are held fixed"
+        return None
     # The widths come from the tensors, since torch itself never reads `out_features`.
     widths = np.array([math.prod(shape)] + [len(linear.weight) for linear in linears])
     sizes = (widths[:-1] + 1) * widths[1:]

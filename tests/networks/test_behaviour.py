@@ -105,6 +105,14 @@ def test_a_masked_weight_is_held_and_the_others_have_the_exact_posterior(build):
     assert_exact(posterior.theta[:, MASK == 1], X[:, MASK == 1], VALUES)
 
 
+def test_a_kernel_does_not_compute_past_one_held_weight():
+    module = mlp(1)
+    module[0].bias.register_hook(lambda gradient: gradient * (torch.arange(8) > 0))
+    posterior = sample(module)
+    assert posterior.theta[0, 32] == module[0].bias[0]
+    assert "some weights are held fixed" in notes(posterior, "slower_route")
+
+
 @pytest.mark.parametrize("kind", BRIEF)
 def test_every_method_holds_a_padding_row_at_its_given_value(kind, tmp_path):
     module = Bag()

@@ -205,7 +205,7 @@ def _padding_rows(trial: TrialCopy) -> Iterator[tuple[Slot, int, bool]]:
     for slot, row, is_looked_up in rows:
         moved = theta.clone()
         moved[slot.span].view(slot.shape)[row] *= -_LARGE
-        is_idle = is_looked_up and torch.equal(trial.outputs(moved), trial.outputs(theta))
+        is_idle = is_looked_up and torch.allclose(trial.outputs(moved), trial.outputs(theta))
         yield slot, row, not is_idle
 
 
