@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _DAYS_IN_CYCLE = {"day": 1.0, "week": 7.0, "year": 365.2425}
 _WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,]00?)?")
+_FULL_STOP = re.compile(r"(?<=\w)\.$")
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
@@ -119,6 +121,12 @@ class CategoryInput:
 
     def fold(self, label: str) -> str:
         """Returns the key that all spellings of this label's category share."""
+        if self.is_exact:
+            return tidy(label)
+        # A label may have been typed in full-width letters, or with a full stop after it.
+        return _FULL_STOP.sub("", label_key(label.translate(_FULL_WIDTH)))
+
+    def _key(self, label: str) -> str:
         return tidy(label) if self.is_exact else label_key(label)
 
     def fit(self, column: "Series") -> "CategoryInput":
@@ -131,7 +139,12 @@ class CategoryInput:
         for label, count in sorted(pairs, key=lambda pair: (-pair[1], pair[0])):
             spellings.setdefault(self.fold(label), label)
             counts[self.fold(label)] += count
-        keys = sorted(counts, key=lambda key: (len(key) if key.isdecimal() else np.inf, key))
+
+        def place(folded: str) -> tuple[float, str]:
+            key = self._key(spellings[folded])
+            return len(key) if key.isdecimal() else np.inf, key
+
+        keys = sorted(counts, key=place)
         return replace(
             self,
             categories=[spellings[key] for key in keys],
@@ -139,10 +152,15 @@ class CategoryInput:
         )
 
     def codes(self, column: "Series") -> np.ndarray:
-        """Returns the index of each row's category, or -1 for a label that is unseen."""
-        indices = {self.fold(category): index for index, category in enumerate(self.categories)}
+        """Returns the index of each row's category, or -1 for a label that is unseen.
+
+        A stored run may have categories that fold to one key, so the closer spelling comes first.
+        """
+        closer = {self._key(category): index for index, category in enumerate(self.categories)}
+        folded = {self.fold(category): index for index, category in enumerate(self.categories)}
         codes, labels = _factorized(column)
-        return np.array([indices.get(self.fold(label), -1) for label in labels], np.int64)[codes]
+        indices = [closer.get(self._key(name), folded.get(self.fold(name), -1)) for name in labels]
+        return np.array(indices, np.int64)[codes]
 
     def transform(self, column: "Series") -> np.ndarray:
         return np.vstack([np.eye(len(self.shares)), self.shares])[self.codes(column)]

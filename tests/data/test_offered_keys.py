@@ -144,3 +144,16 @@ def test_a_label_pushed_past_a_workbooks_last_column_is_named(tmp_path):
     rows[40] = [14, 6, 3.5, "fire"]
     with pytest.raises(UsageError, match=r"^Row 42 .* shifted"):
         load(save_workbook(path, data=[["heat", "y", "state"], *rows]), "y")
+
+
+def test_a_word_that_a_neighbour_also_has_is_no_shift(tmp_path):
+    rows = with_cells("drought", "unknown", rows=range(4))
+    rows[1][2] = ""
+    assert refusal(save(tmp_path / "t.csv", rows))[1] == ['dataset.missing=["drought:unknown"]']
+
+
+@pytest.mark.parametrize("cell", ["about 12", "12kg"])
+def test_no_key_erases_a_number_that_is_written_badly(cell, tmp_path):
+    message, offered = refusal(save(tmp_path / "t.csv", with_cells("heat", cell)))
+    assert f"'{cell}' in row 42" in message
+    assert not offered

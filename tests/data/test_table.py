@@ -183,3 +183,15 @@ def test_lists_of_columns_on_the_command_line(given, names):
 def test_settings_that_do_not_fit(keys, named):
     with pytest.raises(UsageError, match=f"^dataset.{named}="):
         TableSettings(**{"path": "t.csv", "target": "y"} | keys)
+
+
+def test_a_full_stop_parts_labels_only_in_a_run_that_has_both():
+    labels = pd.Series([">50K.", ">50k", "<=50K."])
+    assert CategoryInput("y", ["<=50K", ">50K"]).codes(labels).tolist() == [1, 1, 0]
+    assert CategoryInput("y", ["<=50K", ">50K", ">50K."]).codes(labels).tolist() == [2, 1, 0]
+
+
+def test_dates_as_serial_numbers_are_pointed_out(tmp_path):
+    rows = changed(lambda date: date.toordinal() - 693_594, 1)
+    dataset = load(save(tmp_path / "t.csv", [["id", "sale date", *HEADER[2:]], *rows[1:]]))
+    assert "'sale date' may hold dates as a spreadsheet's serial numbers" in str(dataset.notes)

@@ -22,6 +22,8 @@ LAYOUTS = {
     "names": [[f" {name.upper()} " for name in HEADER], *ROWS],
     "label case": with_cell(3, "town", "  BERN "),
     "label spaces": with_cell(4, "town", "New\u00a0 York"),
+    "label with a full stop": with_cell(3, "town", "Bern."),
+    "full-width letters": with_cell(3, "town", "\uff22\uff45\uff52\uff4e"),
     "decomposed accent": with_cell(2, "town", "Zu\u0308rich"),
     "thousands commas": changed(lambda number: f"{number:,}", *NUMBERS),
     "thousands points": changed(lambda number: f"{number:,}".translate(GERMAN), *NUMBERS),

@@ -12,6 +12,7 @@ from bdlrun.data.new_rows import batch
 from bdlrun.data.new_rows.batch import ReadOptions
 from bdlrun.data.new_rows.sources import value_batches
 from bdlrun.errors import UsageError
+from bdlrun.preprocessing.columns import NumberInput, TableEncoding
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.runs.posterior import RunPosterior
 from tests.data.tables import as_csv, save, save_workbook
@@ -217,3 +218,25 @@ def test_reviews_as_lines_files_a_column_or_a_list(tmp_path):
         ids, labels = read(source, IMDB, data_dir=str(tmp_path))
         assert ids[:, -4:].tolist() == [[1, 4, 4, 6], [0, 1, 5, 4], [0, 0, 1, 2]]
         assert labels["note"] == ["", "", "no known word"]
+
+
+def test_a_wide_table_is_parsed_in_blocks_of_several_batches(tmp_path):
+    names, values = [f"g{i}" for i in range(1001)], np.arange(7 * 1001).reshape(7, -1)
+    encoding = TableEncoding(tuple(map(NumberInput, names)))
+    wide = Preprocessor(input_shape=(1001,), encoding=encoding)
+    path = save(tmp_path / "new.csv", [names, *values.tolist()])
+    batches = list(value_batches(path, wide, ReadOptions()))
+    assert [found.labels["row"] for found in batches] == [[2, 3], [4, 5], [6, 7], [8]]
+    np.testing.assert_array_equal(np.vstack([found.inputs for found in batches]), values)
+
+
+def test_new_rows_may_be_json_and_a_code_page_is_asked_for(table, tmp_path):
+    path = save(tmp_path / "new.jsonl", json.dumps({"town": "Bern", "rooms": 1, "area": 50}))
+    assert read(path, table)[0].tolist() == [[50, 1, 1, 0, 0]]
+    path = save(
+        tmp_path / "new.csv",
+        as_csv([["town", "rooms", "area"], ["Казань", 1, 50]]).encode("cp1251"),
+    )
+    with pytest.raises(UsageError, match="--encoding NAME"):
+        read(path, table)
+    assert read(path, table, encoding="cp1251")[1]["note"] == ["unseen town: Казань"]

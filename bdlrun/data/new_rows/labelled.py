@@ -55,7 +55,7 @@ def labelled_rows(
     elif preprocessor.encoding:
         from bdlrun.data.new_rows import tables  # Other data does without pandas.
 
-        rows = tables.labelled_rows(path, preprocessor, options or ReadOptions())
+        rows = tables.labelled_rows(path, preprocessor, options)
     else:
         forms = "an .npz with x and y"
         if preprocessor.are_images:

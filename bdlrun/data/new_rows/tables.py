@@ -96,16 +96,20 @@ def batches(
     stand_ins.warn()
 
 
-def labelled_rows(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Split:
-    """Reads the rows that have targets, as those of dataset.test_path are read."""
+def labelled_rows(path: Path, preprocessor: Preprocessor, options: ReadOptions | None) -> Split:
+    """Reads the rows that have targets, as those of dataset.test_path are read.
+
+    There are no `options` for a file of `shifts`, so a message then asks for a plainer file.
+    """
     encoding = preprocessor.encoding
     assert encoding is not None
     checks.check_file_size(path)
     names = [kind.name for kind in (*encoding.targets, *encoding.inputs)]
     # Only the first layout has the targets.
-    table = open_rows(path, names, encoding.layouts[:1], options)
+    layouts = encoding.layouts[:1]
+    table = open_like(path, names, layouts, file_options(options) if options else FileOptions())
     file = source.File(table, checks.checked_cells(table))
-    values = source.labelled_values(file, encoding, options.decimal)
+    values = source.labelled_values(file, encoding, options.decimal if options else "auto")
     if skipped := len(file.cells) - len(values):
         log.warning("Skipped %s of %s without a target.", counted(skipped, "row"), path.name)
     columns = [

@@ -155,8 +155,8 @@ def contains(column: pd.Series, pattern: str) -> np.ndarray:
 
 def factorized(column: pd.Series) -> tuple[np.ndarray, list[Cell]]:
     """Returns each row's index into the distinct cells, and those in order of appearance."""
-    codes, distinct = pd.factorize(column.array, use_na_sentinel=False)
-    return codes, distinct.to_numpy(object).tolist()
+    codes, distinct = pd.factorize(column.values, use_na_sentinel=False)
+    return codes, np.asarray(distinct, object).tolist()
 
 
 def cell_counts(column: pd.Series) -> dict[Cell, int]:

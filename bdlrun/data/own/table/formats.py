@@ -43,7 +43,7 @@ _SIGNATURES = {
     "Feather": rb"ARROW1\x00\x00|FEA1\x00",
     "SAS": rb"\x00{12}\xc2\xea\x81\x60",
     "SAS transport": rb"HEADER RECORD\*{7}LIB",
-    "JSON": rb'[\xef\xbb\xbf\xff\xfe\x00\s]*[\[{][\x00\s]*[\[\]{}"]',
+    "JSON": rb'[\xef\xbb\xbf\xff\xfe\x00\s]*(?:(?:```|//).*\n)*[\[{][\x00\s]*[\[\]{}"]',
     "Stata": rb"<stata_dta>|[f-s][\x01\x02]\x01",
     "ARFF": rb"(?:\xef\xbb\xbf)?(?:\s*%.*\n)*\s*(?i:@relation)\s",
     "LIBSVM": rb"(?:#.*\n|[-+.\d]+ *\r?\n)*[-+.\d]+ +(?:qid|\d+):[-+.\deE]+(?: +\d+:| *\r?\n)",

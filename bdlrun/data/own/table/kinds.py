@@ -257,7 +257,7 @@ def _number_or_label_kind(
     choices = [choice]
     if are_many:
         # A key would erase what such cells say, where a corrected file keeps it.
-        would_erase = bounds or len(words) < len(odd) <= FEW_WORDS
+        would_erase = bounds or (len(odd) <= FEW_WORDS and any(map(_tells_a_number, odd)))
         choices = [] if would_erase else [missing_or_ignored(column.name, list(map(str, odd)))]
     raise UndecidedError(f"{cause} {remedy}; or {last_remedy}.", *choices, odd_cells=odd_cells)
 
@@ -291,9 +291,9 @@ def _is_case_meant(column: pd.Series) -> bool:
 
 def date_kind(column: pd.Series, settings: TableSettings) -> DateInput | None:
     """Returns None unless most of the column's cells are dates."""
-    takes_numbers = not _DATE_WORDS.isdisjoint(name_words(column.name))
+    takes_numbers = is_named_like_date(column.name)
     sample = column.iloc[:: max(1, len(column) // _CELLS_TO_JUDGE_DATES)]
-    if not takes_numbers and all(map(is_plain_number, sample.to_numpy(object))):
+    if not takes_numbers and not np.isnan(plain_numbers(sample)).any():
         return None
     # In a column that is nearly empty, the sample may have missed all values.
     counts = _present_cells(sample, settings, True) or _present_cells(column, settings, True)
@@ -308,6 +308,10 @@ def date_kind(column: pd.Series, settings: TableSettings) -> DateInput | None:
         return None
     preferred = "" if settings.dates in ("auto", "ignore") else settings.dates
     return DateInput(column.name, order=date_order([column], preferred, "Add {}."))
+
+
+def is_named_like_date(name: str) -> bool:
+    return not _DATE_WORDS.isdisjoint(name_words(name))
 
 
 def name_words(name: str) -> list[str]:
@@ -329,6 +333,11 @@ def _present_cells(
     """Counts the rows of each cell that is not missing."""
     missing = missing_keys(column.name, settings.missing, among_numbers)
     return {cell: n for cell, n in cell_counts(column).items() if label_key(cell) not in missing}
+
+
+def _tells_a_number(cell: Cell) -> bool:
+    """This holds for `about 12`, but not for a spreadsheet's error such as #DIV/0!."""
+    return any(map(str.isdigit, str(cell))) and not str(cell).startswith("#")
 
 
 def _has_fraction(cell: Cell) -> bool:

@@ -21,7 +21,7 @@ from bdlrun.preprocessing.columns import label_key
 
 # About this many evenly spread cells show what is usual in a column.
 _CELLS_JUDGED = 1000
-# A column's first few odd cells are enough to find a shifted row.
+# Shifts are the cause of a column's odd cells if they explain most of the first few.
 _ODD_CELLS_JUDGED = 5
 
 
@@ -58,8 +58,12 @@ def blaming_shifts(columns: Sequence[pd.Series], position: int) -> Iterator[None
         for column in (columns[i] for i in (position + 1, position - 1) if 0 <= i < len(columns)):
             sample = column.iloc[:: max(1, len(column) // _CELLS_JUDGED)]
             neighbour = Neighbour(column.index.name, column.name, sample)
-            for number, cell in error.odd_cells.iloc[:_ODD_CELLS_JUDGED].items():
-                neighbour.refuse_shift(number, cell, column.loc[number])
+            odd = error.odd_cells.iloc[:_ODD_CELLS_JUDGED]
+            shifted = [
+                (n, cell) for n, cell in odd.items() if neighbour.has_lost(cell, column.loc[n])
+            ]
+            if 2 * len(shifted) > len(odd):
+                raise neighbour.shift_error(*shifted[0]) from error
         raise
 
 
@@ -71,11 +75,13 @@ class Neighbour:
         counts = Counter(filter(None, map(trait_of, cells)))
         self._usual = {trait for trait, count in counts.items() if count > 1}
 
-    def refuse_shift(self, number: int, beside: Cell, within: Cell) -> None:
-        """Refuses a row whose cell `beside` this column is usual in it, unlike the one `within`."""
-        if trait_of(beside) in self._usual and trait_of(within) not in self._usual:
-            raise UsageError(
-                f"Row {number} of {self._source} seems to be shifted: its {quoted(beside)} stands "
-                f"beside the column {quoted(self._name)}, in which it belongs. Look for a cell "
-                "that is lost or split in two, and correct or remove the row."
-            )
+    def has_lost(self, beside: Cell, within: Cell) -> bool:
+        """Whether a row's cell `beside` this column is usual in it, unlike the one `within` it."""
+        return trait_of(beside) in self._usual and trait_of(within) not in self._usual
+
+    def shift_error(self, number: int, beside: Cell) -> UsageError:
+        return UsageError(
+            f"Row {number} of {self._source} seems to be shifted: its {quoted(beside)} stands "
+            f"beside the column {quoted(self._name)}, in which it belongs. Look for a cell that is "
+            "lost or split in two, and correct or remove the row."
+        )

@@ -11,12 +11,15 @@ from bdlrun.data.dataset import Dataset
 from bdlrun.data.own.table.cells import quoted
 from bdlrun.data.own.table.dates import date_text
 from bdlrun.data.own.table.decisions import override
-from bdlrun.preprocessing.columns import CategoryInput, DateInput, Kind, NumberInput, label_key
+from bdlrun.data.own.table.kinds import is_named_like_date
+from bdlrun.preprocessing.columns import CategoryInput, DateInput, Kind, NumberInput
 from bdlrun.preprocessing.scaling import is_constant
 from bdlrun.settings import TableSettings
 
 # Fewer values count up by chance too often.
 _FEWEST_ROW_NUMBERS = 10
+# A spreadsheet numbers the days from 1970 to 2049 so.
+_SERIAL_DATES = (25_569, 54_788)
 
 
 def on_columns(dataset: Dataset, kinds: Sequence[Kind], values: pd.DataFrame) -> Iterator[str]:
@@ -50,6 +53,11 @@ def on_columns(dataset: Dataset, kinds: Sequence[Kind], values: pd.DataFrame) ->
             yield f"{quoted(kind.name)} is the same in all training rows."
         elif len(column) >= _FEWEST_ROW_NUMBERS and (np.diff(column.to_numpy()) == 1).all():
             yield f"{quoted(kind.name)} counts up like a row number: see dataset.ignore."
+        elif is_named_like_date(kind.name) and column.dropna().between(*_SERIAL_DATES).all():
+            yield (
+                f"{quoted(kind.name)} may hold dates as a spreadsheet's serial numbers. They count "
+                "as a quantity, with no place in the week or year, unless you save them as dates."
+            )
     trained = np.unique(np.asarray(dataset.train.targets))
     if absent := [quoted(name) for i, name in enumerate(dataset.class_names) if i not in trained]:
         yield f"No training row has the class {listed(absent)}."
@@ -77,9 +85,9 @@ def _on_categories(kind: CategoryInput, labels: pd.Series) -> str:
 
 def on_spellings(kind: CategoryInput, labels: pd.Series) -> str:
     """Says which labels differ only in how they are written, and whether they were merged."""
-    by_key = defaultdict(list)
+    by_key, fold = defaultdict(list), CategoryInput(kind.name).fold
     for label in sorted(labels.dropna().unique().tolist()):
-        by_key[label_key(label)].append(quoted(label))
+        by_key[fold(label)].append(quoted(label))
     if not (alike := [spellings for spellings in by_key.values() if len(spellings) > 1]):
         return ""
     if kind.is_exact:

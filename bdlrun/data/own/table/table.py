@@ -283,8 +283,9 @@ def _body(
                 "the table. If the first column holds row names, give it a name in the header."
             )
         # A number in a workbook's margin is likelier a calculation than a shifted cell.
-        if filled == width + 1 and not readings(cells[width]):
-            last_column.refuse_shift(number, cells[width], cells[width - 1])
+        has_word_beyond = filled == width + 1 and not readings(cells[width])
+        if has_word_beyond and last_column.has_lost(cells[width], cells[width - 1]):
+            raise last_column.shift_error(number, cells[width])
         if len(cells) != width or nameless:
             cells += [""] * (width - len(cells))
             left_out.update(i + 1 for i in (*nameless, *range(width, filled)) if cells[i] != "")
