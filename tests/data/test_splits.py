@@ -14,6 +14,8 @@ PEOPLE = np.repeat(np.arange(1, 21), 6)
 AGES = np.random.default_rng(0).integers(20, 80, 21)[PEOPLE]
 SHUFFLE = np.random.default_rng(1).permutation(120)
 WORDS = np.array([chr(64 + n) * 3 for n in PEOPLE])
+# A quantity that is 0 in half of the rows.
+BONUS = np.r_[np.zeros(60, int), np.arange(60) // 4 + 1]
 
 
 def alike(units, seed):
@@ -93,6 +95,7 @@ def test_a_repeated_identifier_keeps_its_rows_together(split, columns):
         {"day": DAYS[SHUFFLE]},
         {"date_of_birth": DAYS},
         {"time": np.arange(120) / 2},
+        {"bonus": BONUS[SHUFFLE], "a": AGES[6 * BONUS[SHUFFLE]], "b": BONUS[SHUFFLE] % 2},
     ],
     ids=lambda columns: next(iter(columns)),
 )
@@ -135,9 +138,13 @@ def test_replicates_stay_with_the_stem_of_their_name(split, name, pattern, order
         assert dataset.feature_names == ("protein", "x")
 
 
-def test_a_stem_is_no_group_if_its_rows_are_unrelated_or_it_is_the_class(split):
+def test_a_stem_is_no_group_if_its_rows_are_unrelated_or_it_is_a_date_or_the_class(split):
     names = [f"{n}_{i}" for i, n in enumerate(PEOPLE)]
     assert not stays_together(split({"id": names})[1], PEOPLE)
+    days = np.array([f"{n % 12 + 1}/{n + 8}/{1900 + i}" for i, n in enumerate(PEOPLE)])
+    days[:6] = "1/-9/1900"
+    columns = {"began": days[SHUFFLE], "size": alike(PEOPLE, 3)[SHUFFLE]}
+    assert not stays_together(split(columns, ignore="began")[1], PEOPLE[SHUFFLE])
     columns = {"id": names, "size": alike(PEOPLE, 3), "y": WORDS}
     assert not stays_together(split(columns)[1], PEOPLE)
 
@@ -147,6 +154,9 @@ def test_the_rows_show_an_identifier_under_any_name_and_in_any_order(split):
     traits = np.random.default_rng(1).normal(size=(2, 60)).round(3)[:, units]
     _, table = split({"v1": units + 1, "v2": traits[0], "v3": traits[1]})
     assert stays_together(table, "v1")
+    years = np.sort(np.random.default_rng(2).integers(1990, 2020, 300))
+    _, table = split({"v1": units + 1, "v2": traits[0], "v3": traits[1], "year": years})
+    assert table.year[table.part == "train"].max() < table.year[table.part == "test"].min()
     assert stays_together(split({"v1": PEOPLE, "v2": alike(PEOPLE, 3)})[1], "v1")
 
 

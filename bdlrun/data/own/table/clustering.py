@@ -17,6 +17,8 @@ _MOST_PAIRS = 2_000
 _COMPARISONS = 4
 # A correlation must be this many standard errors above 0, since a table offers many to test.
 _STANDARD_ERRORS = 4
+# A column with one value in this fraction of its rows is constant within most labels by chance.
+_FRACTION_OF_A_COMMON_VALUE = 0.9
 # Numbers count up if they fill this fraction of their range.
 _DENSITY_OF_SERIAL_NUMBERS = 0.8
 
@@ -53,6 +55,8 @@ class Sample:
                 self.values[:, position] = pd.Series(numbers).rank(na_option="top")
             else:
                 self.values[:, position] = factorized(cells)[0]
+        commonest = [np.unique(values, return_counts=True)[1].max() for values in self.values.T]
+        self._varies = np.array(commonest) < _FRACTION_OF_A_COMMON_VALUE * len(self.rows)
 
     def clustering(self, codes: np.ndarray) -> Clustering:
         """Compares pairs of rows of one label with pairs from neighbouring labels.
@@ -66,7 +70,9 @@ class Sample:
         codes = codes[self.rows]
         rows = random.permutation(np.flatnonzero(codes >= 0))
         rows = rows[np.argsort(codes[rows], kind="stable")]
-        _, starts, labels, sizes = np.unique(codes[rows], True, True, True)
+        _, starts, labels, sizes = np.unique(
+            codes[rows], return_index=True, return_inverse=True, return_counts=True
+        )
         values = self.values[rows]
         pairs = random.permutation(np.flatnonzero(np.diff(labels) == 0))[:_MOST_PAIRS]
         if len(pairs) < 2 or len(sizes) < 2:
@@ -85,10 +91,11 @@ class Sample:
         to_any = distances(random.integers(len(rows), size=shape))
         # A rare label next to a common one can be further from it than two random rows are.
         gains = np.where(to_neighbours.mean(0) < to_any.mean(0), to_neighbours, to_any) - within
+        is_significant = gains.mean(0) > _STANDARD_ERRORS * gains.std(0) / np.sqrt(len(pairs))
         correlations = np.zeros(values.shape[1])
-        np.divide(gains.mean(0), to_any.mean(0), out=correlations, where=_is_positive(gains))
+        np.divide(gains.mean(0), to_any.mean(0), out=correlations, where=is_significant)
 
-        is_constant = ~within.any(axis=0) & _is_positive(to_any)
+        is_constant = ~within.any(axis=0) & self._varies
         are_distinct = np.diff(np.sort(values[starts], axis=0), axis=0).all(axis=0)
         # Measurements differ for all labels too, but they are not whole numbers.
         return Clustering(
@@ -100,8 +107,3 @@ def are_serial(numbers: np.ndarray) -> bool:
     """Whether distinct, sorted numbers count up with few gaps, from 0, 1 or the like of 101."""
     is_dense = len(numbers) >= _DENSITY_OF_SERIAL_NUMBERS * (numbers[-1] - numbers[0] + 1)
     return bool(is_dense and numbers[0] >= 0 and numbers[0] % 100 <= 1 and not (numbers % 1).any())
-
-
-def _is_positive(values: np.ndarray) -> np.ndarray:
-    """Whether the mean of each column is above 0 by more than chance would explain."""
-    return values.mean(0) > _STANDARD_ERRORS * values.std(0) / np.sqrt(len(values))

@@ -64,6 +64,8 @@ _FEWEST_UNNAMED_LABELS = 10
 _ENOUGH_LABELS = 15
 # Few categories have this many labels.
 _MANY_LABELS = 100
+# A label with a larger fraction of the rows needs a name that suggests an identifier.
+_FRACTION_OF_THE_LARGEST_GROUP = 1 / 3
 # A column clusters within the labels if its intraclass correlation is at least this.
 _CORRELATION_OF_A_CLUSTER = 0.25
 # A smaller one is enough in the target, since it flatters the scores directly.
@@ -121,12 +123,13 @@ class _Evidence:
     target_clusters: bool
 
     def points(self, is_in_time: bool) -> int:
-        points = self.hint + min(self.traits, 2)
         layout = 2 if self.is_even else int(self.is_in_blocks)
         if is_in_time:
             # A split by time is sound as well, so only the plainest signs count against it.
-            return points + self.has_constant_column + layout * self.is_in_blocks
-        return points + layout + self.rows_are_alike + self.has_many_labels
+            constants = min(self.traits, 1) + self.has_constant_column
+            return self.hint + constants + layout * self.is_in_blocks
+        likeness = min(self.traits, 2) + self.rows_are_alike
+        return self.hint + likeness + layout + self.has_many_labels
 
     @property
     def rows_are_alike(self) -> bool:
@@ -263,9 +266,7 @@ class IdentifierSearch:
 
     def _evidence(self, labels: Labels) -> _Evidence | None:
         """Returns None for labels that cannot be an identifier."""
-        count = len(labels.sizes)
-        # Without a telling name, a few repeats are likelier a coincidence or rows entered twice.
-        if not _is_named(labels) and (count < _FEWEST_UNNAMED_LABELS or labels.sizes.mean() < 2):
+        if not (_is_named(labels) or _has_sizes_of_groups(labels.sizes)):
             return None
         hint, (is_in_blocks, is_even) = _hint(labels), _layout(labels)
         if labels.numbers is not None and hint <= _Hint.NONE and not (is_in_blocks or is_even):
@@ -284,7 +285,7 @@ class IdentifierSearch:
         may_be_treatment = is_telling & ~self._sample.is_fractional & (is_in_blocks and is_even)
         return _Evidence(
             hint,
-            has_many_labels=count >= _MANY_LABELS,
+            has_many_labels=len(labels.sizes) >= _MANY_LABELS,
             is_in_blocks=is_in_blocks,
             is_even=is_even,
             traits=int((is_constant & clusters).sum()),
@@ -292,6 +293,13 @@ class IdentifierSearch:
             inputs_cluster=bool(clusters[~self._is_target].any()),
             target_clusters=bool((correlations[self._is_target] >= _CORRELATION_OF_A_LEAK).any()),
         )
+
+
+def _has_sizes_of_groups(sizes: np.ndarray) -> bool:
+    """A few repeats are likelier a coincidence, and one very common value is likelier a zero."""
+    if len(sizes) < _FEWEST_UNNAMED_LABELS:
+        return False
+    return bool(sizes.mean() >= 2 and sizes.max() <= _FRACTION_OF_THE_LARGEST_GROUP * sizes.sum())
 
 
 def _needs_no_question(labels: Labels, evidence: _Evidence) -> bool:
@@ -323,7 +331,7 @@ def _possible_labels(column: pd.Series, missing: Sequence[str]) -> Iterator[Labe
     absent = missing_keys(column.name, missing, among_numbers=True)
     examples = [key for cell in sample.tolist() if (key := label_key(cell)) not in absent]
     has_fractions = any(map(_FRACTION.fullmatch, examples))
-    are_dates = bool(examples) and all(map(looks_like_date_or_time, examples))
+    are_dates = 2 * sum(map(looks_like_date_or_time, examples)) > len(examples)
     if are_dates or (has_fractions and not _is_named(whole)):
         return
     are_whole = whole.numbers is None or not (whole.numbers % 1).any()
@@ -400,8 +408,7 @@ def _layout(labels: Labels) -> tuple[bool, bool]:
     category turn up by chance, and some are far more common than others.
     """
     codes, sizes = labels.codes[labels.codes >= 0], labels.sizes.astype(float)
-    # A column with one value in nearly all rows has long runs of it by chance alone.
-    if len(sizes) < _FEWEST_UNNAMED_LABELS or sizes.max() > len(codes) / 2:
+    if len(sizes) < _FEWEST_UNNAMED_LABELS:
         return False, False
     is_in_blocks = (np.diff(codes) == 0).sum() >= _FRACTION_IN_BLOCKS * (len(codes) - len(sizes))
     if is_in_blocks or len(sizes) >= _MANY_LABELS:
