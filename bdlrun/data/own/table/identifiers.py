@@ -269,7 +269,9 @@ class IdentifierSearch:
         if not (_is_named(labels) or _has_sizes_of_groups(labels.sizes)):
             return None
         hint, (is_in_blocks, is_even) = _hint(labels), _layout(labels)
-        if labels.numbers is not None and hint <= _Hint.NONE and not (is_in_blocks or is_even):
+        # Most numbers are quantities, and they need some sign before they are worth measuring.
+        has_sign = hint > _Hint.NONE or is_in_blocks or (is_even and hint != _Hint.CATEGORY)
+        if labels.numbers is not None and not has_sign:
             return None
 
         correlations, is_constant, is_alias = self._sample.clustering(labels.codes)
