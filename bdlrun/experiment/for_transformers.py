@@ -4,7 +4,7 @@ What is found here is kept in the model's settings, from which a stored posterio
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,14 +25,17 @@ from bdlrun.models.transformers import (
     Tokenizer,
     head_labels,
     head_name,
+    layers_of,
     pretrained,
     random_layers,
     reorder_head,
 )
 from bdlrun.preprocessing.columns import label_key
-from bdlrun.settings import ProblemSettings, TransformersSettings
+from bdlrun.settings import DatasetSettings, ProblemSettings, TransformersSettings
 
-# The model is tried on this many of the training texts.
+# This many training rows are looked at, so that some of them have padding.
+_EXAMPLE_ROWS = 256
+# The model is tried on this many of their texts.
 _TRIAL_TEXTS = 4
 
 
@@ -57,39 +60,53 @@ def pair_with_text(config: ProblemSettings, load: Load) -> ModelAndData:
     dataset = load(data_settings)
     tokenizer = None if config.dataset.kind == "custom" else Tokenizer(config.model)
     with seeded_globally(0):
-        trial = _Trial(config, dataset, tokenizer)
-        settings, unweighted, mismatch = trial.settled(), trial.random_layers, trial.mismatch
-        notes = trial.notes
-        del trial  # two copies of a large model may not fit in memory
-    if mismatch and config.prior.mean == "weights":
-        raise UsageError(f"prior.mean=weights centres the prior on the last layer. {mismatch}")
+        settings, findings = _Trial(config, dataset, tokenizer).settle()
+    if findings.mismatch and config.prior.mean == "weights":
+        raise UsageError(
+            f"prior.mean=weights centres the prior on the last layer. {findings.mismatch}"
+        )
 
-    config = replace(config, model=settings)
+    def load_once(wanted: DatasetSettings) -> Dataset:
+        return dataset if wanted == data_settings else load(wanted)
+
+    # A trained last layer predicts quantities on its own scale, which `pair` then finds.
+    has_own_scale = settings.head != "new" and not dataset.class_names
+    config = replace(
+        config, model=settings, dataset=config.dataset if has_own_scale else data_settings
+    )
     if tokenizer:
         tokenizer.length = min(tokenizer.length, settings.max_length or tokenizer.length)
-        tokens = _tokenized(dataset, tokenizer)
-        paired = pair(replace(config, dataset=data_settings), lambda _: tokens, None)
-        paired = replace(paired, fingerprint=dataset.fingerprint)
-        if cut := int(tokenizer.fill_their_length(tokens.train.inputs[:]).sum()):
-            text = (
-                f"{cut:,} of the training texts reach {tokenizer.length} tokens, and are cut there."
-            )
-            notes.append(Remark("cut_texts", text))
+        paired = _pair_by_tokenizer(config, load_once, tokenizer)
     else:
-        paired = pair(config, load, None)
+        paired = pair(config, load_once, None)
 
     module: Any = paired.model.module
-    sampled = {name.rpartition(".")[0] for name in inferred(module)}
-    if mismatch and not any(f"{layer}.".startswith(f"{module.fresh_layer}.") for layer in sampled):
-        raise UsageError(f"model.infer leaves the last layer as it is. {mismatch}")
-    layers = dict.fromkeys([*unweighted, *module.new_layers])
-    if frozen := [layer for layer in layers if layer not in sampled]:
+    sampled = layers_of(inferred(module))
+    if findings.mismatch and not _has_part_of(sampled, module.fresh_layer):
+        raise UsageError(f"model.infer leaves the last layer as it is. {findings.mismatch}")
+    notes = [*paired.notes, *findings.notes]
+    layers = dict.fromkeys([*findings.random_layers, *module.new_layers])
+    if frozen := [layer for layer in layers if not _has_part_of(sampled, layer)]:
         text = (
             f"These layers come without weights, and keep random ones: {listed(frozen)}. "
             "model.infer can name them."
         )
         notes.append(Remark("random_layers", text))
-    return replace(paired, notes=[*paired.notes, *notes])
+    return replace(paired, notes=notes)
+
+
+def _has_part_of(layers: Sequence[str], whole: str) -> bool:
+    return any(f"{layer}.".startswith(f"{whole}.") for layer in layers)
+
+
+def _pair_by_tokenizer(config: ProblemSettings, load: Load, tokenizer: Tokenizer) -> ModelAndData:
+    paired = pair(config, lambda settings: _tokenized(load(settings), tokenizer), None)
+    notes = list(paired.notes)
+    if cut := int(tokenizer.fill_their_length(paired.dataset.train.inputs[:]).sum()):
+        text = f"{cut:,} of the training texts reach {tokenizer.length} tokens, and are cut there."
+        notes.append(Remark("cut_texts", text))
+    # A run's data is known by its texts, and not by their tokens.
+    return replace(paired, fingerprint=load(paired.dataset_settings).fingerprint, notes=notes)
 
 
 def _tokenized(texts: Dataset, tokenizer: Tokenizer) -> Dataset:
@@ -104,15 +121,20 @@ def _tokenized(texts: Dataset, tokenizer: Tokenizer) -> Dataset:
     return replace(dataset, preprocessor=fitted)
 
 
-class _Trial:
-    """A copy of the model that is tried on a few texts, and is then thrown away.
+@dataclass
+class _Findings:
+    """What a trial shows, besides the settings."""
 
-    Attributes:
-        random_layers: The layers that came without weights.
-        notes: What the user should hear about the settled settings.
-        mismatch: If a trained last layer was replaced only because its labels are not the
-            targets', this says so, with the remedy for a run whose posterior depends on it.
-    """
+    # The layers that came without weights.
+    random_layers: list[str]
+    notes: list[Remark] = field(default_factory=list)
+    # This is set if a trained last layer was replaced only because its labels are not the
+    # targets'. It gives the cause and the remedy, for a run whose posterior depends on that layer.
+    mismatch: str | None = None
+
+
+class _Trial:
+    """A copy of the model that is tried on a few texts, and is then thrown away."""
 
     def __init__(
         self, config: ProblemSettings, dataset: Dataset, tokenizer: Tokenizer | None
@@ -123,22 +145,21 @@ class _Trial:
         self.tokenizer = tokenizer
         self.outputs = likelihood_for(dataset, config.likelihood).model_outputs
         self.model = pretrained(self.wanted, self.outputs)
-        self.random_layers = random_layers(self.model, self.wanted)
+        self.findings = _Findings(random_layers(self.model, self.wanted))
         self.inputs = self._example_inputs()
-        self.texts = text_padding.texts_in(self.inputs)
-        self.notes: list[Remark] = []
-        self.mismatch: str | None = None
+        self.texts = text_padding.texts_in(self.inputs)[:_TRIAL_TEXTS]
 
-    def settled(self) -> TransformersSettings:
+    def settle(self) -> tuple[TransformersSettings, _Findings]:
         padding, max_length = self._padding_and_length()
         text_padding.pad_for(self.model, padding, max_length)
         head = self._head(max_length)
-        return replace(self.wanted, padding=padding, max_length=max_length, head=head)
+        settings = replace(self.wanted, padding=padding, max_length=max_length, head=head)
+        return settings, self.findings
 
     def _example_inputs(self) -> dict[str, Tensor]:
-        """Gives a few training rows, with their `input_ids` and `attention_mask` by name."""
+        """Gives some training rows, with their `input_ids` and `attention_mask` by name."""
         rows, parts = (
-            self.dataset.train.inputs[:_TRIAL_TEXTS],
+            self.dataset.train.inputs[:_EXAMPLE_ROWS],
             self.dataset.preprocessor.input_parts,
         )
         if self.tokenizer:
@@ -186,15 +207,14 @@ class _Trial:
             f"Padding changes this model's outputs, so every text is padded to {length} tokens. "
             "If the texts are shorter, a lower model.max_length is faster."
         )
-        self.notes.append(Remark("fixed_padding", text))
+        self.findings.notes.append(Remark("fixed_padding", text))
         return f"fixed_{side}" if self.wanted.padding == "auto" else self.wanted.padding, length
 
     def _head(self, max_length: int | None) -> str | list[int]:
         wanted = self.wanted.head
         if wanted in ("new", "given"):
             return wanted
-        head = head_name(self.model)
-        is_new = any(f"{layer}.".startswith(f"{head}.") for layer in self.random_layers)
+        is_new = _has_part_of(self.findings.random_layers, head_name(self.model))
         if wanted != "auto" and (is_new or len(wanted) != self.outputs):
             raise UsageError(
                 f"model.head={wanted} does not fit: the targets need {self.outputs} outputs, and "
@@ -230,7 +250,7 @@ class _Trial:
             f"{labels[output]!r} for {name!r}" for name, output in zip(names, order, strict=True)
         )
         text = f"The model's trained last layer is kept, with its output {listed(pairs)}."
-        self.notes.append(Remark("kept_head", text))
+        self.findings.notes.append(Remark("kept_head", text))
         return order
 
     def _explain_mismatch(self, names: Sequence[str], labels: Sequence[str]) -> None:
@@ -246,8 +266,10 @@ class _Trial:
             f"The model's trained last layer has the outputs {outputs}, {cause}. To keep it, "
             f"{remedy}."
         )
-        self.mismatch = f"{explanation} To replace it, add model.head=new."
-        self.notes.append(Remark("replaced_head", f"{explanation} This run has a new one."))
+        self.findings.mismatch = f"{explanation} To replace it, add model.head=new."
+        self.findings.notes.append(
+            Remark("replaced_head", f"{explanation} This run has a new one.")
+        )
 
     @torch.no_grad()
     def _require_reordering(self, order: list[int], max_length: int | None) -> None:

@@ -74,7 +74,7 @@ def pretrained(settings: TransformersSettings, outputs: int) -> Any:
     # Some versions report a weight of another size by its name, and others add the two shapes.
     resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
     new = {*report["missing_keys"], *resized}
-    model.new_layers = _layers_of(name for name, _ in model.named_parameters() if name in new)
+    model.new_layers = layers_of(name for name, _ in model.named_parameters() if name in new)
     return model.float().eval()
 
 
@@ -91,7 +91,7 @@ def transformers_model(settings: TransformersSettings, outputs: int) -> nn.Modul
     return model
 
 
-def _layers_of(parameter_names: Iterable[str]) -> list[str]:
+def layers_of(parameter_names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(name.rpartition(".")[0] for name in parameter_names))
 
 
@@ -107,7 +107,7 @@ def random_layers(model: Any, settings: TransformersSettings) -> list[str]:
     pairs = zip(model.named_parameters(), again.parameters(), strict=True)
     names = (name for (name, first), second in pairs if not torch.equal(first, second))
     # Where the adapters bring their own copy of a layer, the original is not used.
-    return _layers_of(name for name in names if ".original_module." not in name)
+    return layers_of(name for name in names if ".original_module." not in name)
 
 
 def head_name(model: Any) -> str:

@@ -12,6 +12,7 @@ import bdlrun as library
 from bdlrun.cli.composition import compose_config
 from bdlrun.experiment.assembly import assemble
 from bdlrun.runs.result import Result
+from tests.commands import SHORT_HMC
 
 transformers = pytest.importorskip("transformers")
 
@@ -82,6 +83,8 @@ def test_one_command_gives_a_last_layer_posterior_that_predicts_from_text(bdlrun
         np.testing.assert_allclose(found.prob_good, expected[:, 1], atol=1e-4)
         assert found.note.fillna("").tolist() == ["", "cut at 8 tokens", ""]
     assert posterior.score("reviews.csv")["accuracy"] > 0.7
+    Path("blank.txt").write_text("\n \n")
+    assert "blank.txt is empty" in bdlrun("predict", outcome.folder, "blank.txt").err
 
     tokenizer = json.loads(Path("tiny/tokenizer.json").read_text())
     tokenizer["model"]["vocab"] |= {"good": 6, "bad": 5}
@@ -201,7 +204,7 @@ def test_a_frozen_head_is_matched_again_when_the_run_is_opened(bdlrun, reviews):
     Path("new.txt").write_text("\n".join(TEXTS))
     assert bdlrun("predict", outcome.folder, "new.txt", "--out", "new.csv").status == 0
     np.testing.assert_allclose(pd.read_csv("new.csv").prob_good, expected[:, 1], atol=1e-4)
-    assert bdlrun("score", outcome.folder).status == 0
+    assert bdlrun("score", outcome.folder, *SHORT_HMC).status == 0
 
 
 def test_several_labels_are_matched_by_their_columns(bdlrun, reviews):
@@ -238,6 +241,23 @@ def prior_mean(*keys):
 def test_a_replaced_head_has_its_prior_at_zero(reviews, labels, keys):
     save_classifier(labels)
     assert not prior_mean(*keys).any()
+
+
+def test_a_head_that_predicts_a_quantity_keeps_its_scale(bdlrun, reviews):
+    model, tokenizer = (
+        save_classifier(["stars"]),
+        transformers.AutoTokenizer.from_pretrained("tiny"),
+    )
+    with torch.no_grad():
+        model.classifier.bias += 50
+        options = {"padding": True, "truncation": True, "max_length": 8, "return_tensors": "pt"}
+        stars = model(**tokenizer(list(reviews.review), **options)).logits[:, 0].numpy()
+    model.save_pretrained("tiny")
+    reviews.assign(stars=stars).to_csv("reviews.csv", index=False)
+    outcome = bdlrun(*KEYS, *AS_GIVEN, "dataset.target=stars", "likelihood.noise_std=0.1")
+    assert outcome.metrics["rmse"] < 1e-3
+    result = Result.load(outcome.folder)
+    assert assemble(result.config).identity["data"] == result.record["identity"]["data"]
 
 
 def test_two_classes_are_not_taken_for_a_mean_and_a_deviation(bdlrun, reviews):
@@ -358,3 +378,13 @@ def test_a_run_from_before_the_settings_keeps_its_head_and_padding(bdlrun, revie
     del stored["model"]["head"], stored["model"]["padding"]
     path.write_text(json.dumps(stored | {"format_version": 3}))
     np.testing.assert_allclose(library.load(folder).predict(TEXTS).probs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("config_class", [transformers.RobertaConfig, transformers.LlamaConfig])
+def test_a_whole_model_passes_the_checks_of_a_module(bdlrun, reviews, config_class):
+    save_classifier(["good", "bad"], config_class, pad_token_id=0)
+    outcome = bdlrun(*KEYS, *AS_GIVEN, "model.infer=all")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("tiny").eval()
+    expected = unpadded_probabilities(model)[:, [1, 0]]
+    found = library.load(outcome.folder).predict(TEXTS).probs
+    np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -15,6 +15,7 @@ from bdlrun.data.new_rows.tables import file_options, kept_positions, open_rows,
 from bdlrun.data.own.table.cells import stripped
 from bdlrun.data.own.table.formats import text_encoding, text_lines
 from bdlrun.data.own.table.values import texts_of
+from bdlrun.errors import UsageError
 from bdlrun.preprocessing.columns import label_key, tidy
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings import data_folder
@@ -45,9 +46,12 @@ def text_batch(
 def line_batches(path: Path, preprocessor: Preprocessor, options: ReadOptions) -> Iterator[Batch]:
     log.info("Each line of %s that is not blank was taken as one text.", path.name)
     lines = ((number, line) for number, line in enumerate(_lines(path, options), 1) if line.strip())
+    numbers: tuple[int, ...] = ()
     while block := list(islice(lines, batch_rows(preprocessor))):
         numbers, texts = zip(*block, strict=True)
         yield text_batch(texts, {"row": numbers}, preprocessor, options)
+    if not numbers:
+        raise UsageError(f"{path} is empty. Give a file with a text on each line.")
 
 
 def folder_batches(
