@@ -389,7 +389,10 @@ def _columns_by_name(frame: Any, wanted: tuple[str, ...]) -> Any:
 
 
 def _are_texts(rows: Any) -> bool:
-    return not isinstance(rows, Mapping) and all(isinstance(row, str) for row in rows)
+    # Iterating over a dict or a data frame gives its names, which are no texts to predict for.
+    return not (isinstance(rows, Mapping) or is_frame(rows)) and all(
+        isinstance(row, str) for row in rows
+    )
 
 
 def _has_heavy_tails(likelihood: "Likelihood") -> bool:

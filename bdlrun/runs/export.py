@@ -13,13 +13,13 @@ from torch import Tensor
 from bdlrun.core.network.isolation import exclusive_arithmetic
 from bdlrun.core.streams import Stream
 from bdlrun.core.wording import NOT_VALID, is_valid_sampler
-from bdlrun.data import Dataset, load_dataset
+from bdlrun.data import Dataset
 from bdlrun.errors import UsageError
 from bdlrun.metrics import traces
 from bdlrun.posterior import Label
 from bdlrun.runs.finished import FinishedRun
 from bdlrun.runs.posterior import RunPosterior
-from bdlrun.settings import data_folder
+from bdlrun.runs.preparation import dataset_of
 from bdlrun.version import __version__
 
 log = logging.getLogger(__name__)
@@ -106,10 +106,10 @@ def _training_data(run: FinishedRun, dataset: Dataset | None, draws: int) -> Dat
             "the training data comes from code, which a stored run may not choose"
         )
     try:
-        dataset = load_dataset(run.config.dataset, data_folder(run.config.data_dir))
+        dataset = dataset_of(run)
     except UsageError as error:
-        raise _NoTrainingRowsError("the training data is not where the run read it") from error
-    if dataset.fingerprint != run.record["identity"]["data"]:
+        raise _NoTrainingRowsError("the training data is not there as the run read it") from error
+    if dataset is None:
         raise _NoTrainingRowsError("the training data has changed since the run")
     return dataset
 

@@ -23,7 +23,7 @@ from bdlrun.core.network.isolation import exclusive_arithmetic
 from bdlrun.core.network.named_inputs import row_count
 from bdlrun.core.network.streamed_inputs import Inputs
 from bdlrun.core.remarks import Remark
-from bdlrun.core.rows import is_frame
+from bdlrun.core.rows import column_names, is_frame
 from bdlrun.core.user_code import blamed_on
 from bdlrun.core.wording import NOT_VALID, has_arrived, is_valid_sampler
 from bdlrun.data.new_rows.batch import ReadOptions
@@ -323,18 +323,25 @@ class RunPosterior(Posterior):
             return scores | scorer.uncertainties(predictions)
 
     def features(self, x: Any) -> Any:
+        if is_frame(x) and self.preprocessor.tokenizer:
+            # The reader gives the tokens packed, which is not how a user gives several inputs.
+            return self.network.through_body(torch.from_numpy(self._parsed(x)).to(self._like))
         return super().features(self._parsed(x))
 
     def _parsed(self, rows: Any) -> Any:
-        """Reads the cells of a data frame, such as dates, as those of the run's table were read."""
+        """Reads a data frame's cells as those of the run's table were read, as `predict` does."""
         preprocessor = self.preprocessor
-        if not (is_frame(rows) and preprocessor.encoding) or preprocessor.takes_text or rows.empty:
+        if not (is_frame(rows) and (preprocessor.encoding or preprocessor.takes_text)):
             return rows
-        numbers = rows.select_dtypes(["number", "bool"])
-        if tuple(map(str, numbers.columns)) == preprocessor.feature_names:  # already encoded
-            return numbers
-        batches = value_batches(rows, preprocessor, ReadOptions())
-        return np.concatenate([batch.inputs for batch in batches])
+        # Only columns that the encoding itself made, such as `town=Ely`, show an encoded frame.
+        features, names = preprocessor.feature_names, column_names(rows)
+        sources = tuple(column.name for column in getattr(preprocessor.encoding, "inputs", ()))
+        if features and features != sources and set(features) <= set(names):
+            return rows.iloc[:, [names.index(name) for name in features]].to_numpy(float)
+        batches = [batch.inputs for batch in value_batches(rows, preprocessor, ReadOptions())]
+        if not batches:
+            raise UsageError("The data frame is empty. Give one or more rows.")
+        return np.concatenate(batches)
 
     def network_rows(self, inputs: Any) -> Inputs:
         """Gives the `features` of rows whose values it first checks. It is not differentiable."""

@@ -9,10 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from bdlrun.data.dataset import Partition
-from bdlrun.data.preparation import Preparation
+from bdlrun.data.catalogue import reader_for
+from bdlrun.data.dataset import Dataset, Partition
+from bdlrun.data.preparation import Preparation, prepare
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.runs.files import read_deleted_settings, read_json, write_json
+from bdlrun.runs.finished import FinishedRun
+from bdlrun.settings import data_folder
 
 _FILE = "preparation.json"
 # The file has one letter for each row that was read. A row that is not used has a dash.
@@ -60,3 +63,12 @@ def read_preparation(folder: Path) -> RunPreparation:
         preprocessor = Preprocessor.from_dict(data["preprocessor"])
         content["data"] = Preparation(Partition(len(letters), parts), preprocessor)
     return RunPreparation(**content)
+
+
+def dataset_of(run: FinishedRun) -> Dataset | None:
+    """Reads a run's data again, as the run prepared it. Gives None if the data has changed."""
+    settings, stored = run.config.dataset, read_preparation(run.folder)
+    read = reader_for(settings, data_folder(run.config.data_dir), stored.eight_bits)
+    dataset = prepare(read(settings), settings, stored.data)
+    found = stored.fingerprint if dataset.fingerprint == stored.checksum else dataset.fingerprint
+    return dataset if found == run.record["identity"]["data"] else None

@@ -12,7 +12,6 @@ from torch import nn
 from bdlrun.core.network import adoption
 from bdlrun.core.network.flat import FlatNetwork
 from bdlrun.core.network.named_inputs import stored_parts
-from bdlrun.data import load_dataset
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods.custom import Custom
 from bdlrun.metrics.predictive import predict
@@ -23,8 +22,9 @@ from bdlrun.models.torchvision import is_file
 from bdlrun.posterior_file import Description, another_network, check_likelihood, restored_network
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.runs.finished import FinishedRun
+from bdlrun.runs.preparation import dataset_of
 from bdlrun.runs.stored_draws import StoredDraws
-from bdlrun.settings import CustomModelSettings, GivenModelSettings, data_folder
+from bdlrun.settings import CustomModelSettings, GivenModelSettings
 from bdlrun.settings.schemas import group_from
 
 log = logging.getLogger(__name__)
@@ -122,8 +122,8 @@ def _check_by_test_predictions(
     with suppress(UsageError):
         result = FinishedRun.load(run)
         if len(stored) == stored.description["draws_made"]:
-            dataset = load_dataset(result.config.dataset, data_folder(result.config.data_dir))
-    if dataset is None or dataset.fingerprint != result.record["identity"]["data"]:
+            dataset = dataset_of(result)
+    if dataset is None:
         log.warning(
             "%s stored no probe of its network, and its test predictions cannot be made again. "
             "Only the names and shapes of the parameters were checked, so make sure that the "

@@ -75,7 +75,10 @@ def test_one_command_gives_a_last_layer_posterior_that_predicts_from_text(bdlrun
     expected = own_probabilities(posterior, texts)
     np.testing.assert_allclose(posterior.predict(texts).probs, expected, atol=1e-4)
     np.testing.assert_allclose(posterior.predict_frame(texts).prob_good, expected[:, 1], atol=1e-4)
-    pd.DataFrame({"id": range(3), "review": texts}).to_csv("new.csv", index=False)
+    frame = pd.DataFrame({"id": range(3), "review": texts})
+    np.testing.assert_allclose(posterior.predict(frame).probs, expected, atol=1e-4)
+    np.testing.assert_allclose(posterior.predictive(frame).probs, expected, atol=1e-4)
+    frame.to_csv("new.csv", index=False)
     Path("new.txt").write_text("\n".join(texts))
     for name in ("new.csv", "new.txt"):
         assert bdlrun("predict", outcome.folder, name, "--out", f"{name}.csv").status == 0

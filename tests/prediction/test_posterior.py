@@ -10,6 +10,7 @@ import torch
 from scipy.stats import norm
 from torch import nn
 
+import bdlrun
 from bdlrun.core.network import flat
 from bdlrun.data import load_dataset
 from bdlrun.data.new_rows import batch
@@ -143,3 +144,21 @@ def test_stored_code_runs_only_with_leave(tmp_path):
     path.write_text(json.dumps(about | {"model": {"kind": "custom", "factory": None}}))
     with pytest.raises(UsageError, match="module=your_module"):
         RunPosterior(run, trust_code=True).predict(rows)
+
+
+def test_every_way_of_predicting_reads_a_frames_cells_as_training_did(tmp_path):
+    """All its columns are numbers, but one has a code for a missing value and one has dates."""
+    rng, days = np.random.default_rng(0), pd.date_range("2024-01-01", periods=60, freq="5D")
+    table = pd.DataFrame({"a": rng.normal(5, 1, 60), "date": days.strftime("%Y%m%d").astype(int)})
+    table["y"], table.loc[:3, "a"] = 10 * table.a, -999
+    table.to_csv(tmp_path / "t.csv", index=False)
+    keys = "dataset=table dataset.target=y dataset.missing=[-999] model.hidden=[] method=map"
+    keys += " prior.variance=1 likelihood.noise_std=0.1 reference=none report.enabled=false"
+    posterior = bdlrun.load(
+        bdlrun.run(*keys.split(), f"dataset.path={tmp_path}/t.csv", f"output_dir={tmp_path}")
+    )
+    rows = table.loc[[0, 30], ["a", "date"]]
+    expected = posterior.predict_frame(rows).prediction
+    assert expected.tolist() == pytest.approx([50, table.y[30]], abs=5)
+    np.testing.assert_allclose(posterior.predictive(rows).mean, expected, 1e-5)
+    np.testing.assert_allclose(posterior.predict(rows).in_target_units().mean, expected, 1e-5)
