@@ -108,7 +108,9 @@ def assemble(
     settled, rows = _settled_settings(config, paired), dataset.training_rows()
     probe = None
     if isinstance(settings := paired.model_settings, GivenModelSettings):
-        described = describe_rows(rows.example_for_a_probe(), settings.unscaled_columns, rows.parts)
+        given = paired.rows_for_probe
+        example = rows.example_for_a_probe() if given is None else given
+        described = describe_rows(example, settings.unscaled_columns, rows.parts)
         probe = Probe.of(model.module, described)
     builder = ProblemBuilder(rows, model, config.prior, device)
     builder.require_gradient_for(config.method.kind)

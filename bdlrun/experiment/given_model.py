@@ -59,6 +59,8 @@ class ModelAndData:
     # The digest of the data as its settings load it, before it was adapted to the model.
     fingerprint: str
     notes: Sequence[Remark] = ()
+    # The rows whose values a probe mixes, if the model cannot take a mixture of the training rows.
+    rows_for_probe: np.ndarray | None = None
 
 
 def as_built_in(settings: Any) -> Any:
