@@ -391,3 +391,13 @@ def test_a_whole_model_passes_the_checks_of_a_module(bdlrun, reviews, config_cla
     expected = unpadded_probabilities(model)[:, [1, 0]]
     found = library.load(outcome.folder).predict(TEXTS).probs
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_run_on_texts_is_exported_with_its_log_likelihood(bdlrun, reviews):
+    pytest.importorskip("arviz_base")
+    model = save_classifier(["bad", "good"])
+    result = Result.load(bdlrun(*KEYS, *AS_GIVEN, "dataset.test_share=0.5").folder)
+    found = result.to_arviz().log_likelihood["y"].values.ravel()
+    chances = unpadded_probabilities(model, list(reviews.review))[range(80), [1, 0] * 40]
+    assert len(found) == 40
+    assert np.abs(found[:, None] - chances.log().numpy()).min(1).max() < 1e-4
