@@ -3,6 +3,7 @@
 What is found here is kept in the model's settings, from which a stored posterior builds it again.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bdlrun.core.network.named_inputs import Parts
 from bdlrun.core.network.weights import inferred
 from bdlrun.core.randomness import seeded_globally
 from bdlrun.core.remarks import Remark
@@ -37,6 +39,8 @@ from bdlrun.settings import DatasetSettings, ProblemSettings, TransformersSettin
 _EXAMPLE_ROWS = 256
 # The model is tried on this many of their texts.
 _TRIAL_TEXTS = 4
+# The token ids are the input of this name, or else the first by position.
+_NAMES_OF_IDS = ("input_ids", 0)
 
 
 def is_about_text(config: ProblemSettings) -> bool:
@@ -92,7 +96,8 @@ def pair_with_text(config: ProblemSettings, load: Load) -> ModelAndData:
             "model.infer can name them."
         )
         notes.append(Remark("random_layers", text))
-    return replace(paired, notes=notes)
+    rows_for_probe = None if settings.padding == "given" else _of_one_length(module, paired.dataset)
+    return replace(paired, notes=notes, rows_for_probe=rows_for_probe)
 
 
 def _has_part_of(layers: Sequence[str], whole: str) -> bool:
@@ -119,6 +124,43 @@ def _tokenized(texts: Dataset, tokenizer: Tokenizer) -> Dataset:
     # The inputs have a shape only now that they are tokens.
     fitted = dataset.preprocessor.fit(dataset.train.inputs, None, standardize=False)
     return replace(dataset, preprocessor=fitted)
+
+
+def _blocks(rows: np.ndarray, parts: Parts) -> list[np.ndarray]:
+    """Divides packed rows into a matrix for each input."""
+    return np.split(rows, np.cumsum([math.prod(part.shape) for part in parts])[:-1], axis=1)
+
+
+def _named_inputs(model: Any, rows: np.ndarray, parts: Parts) -> dict[str, Tensor]:
+    inputs: Any = {
+        part.name: torch.tensor(block).long()
+        for part, block in zip(parts, _blocks(rows, parts), strict=True)
+    }
+    by_position = [inputs.pop(part.name) for part in parts if isinstance(part.name, int)]
+    return text_padding.Padding.of(model, "right").by_name(by_position, inputs)
+
+
+def _of_one_length(model: Any, dataset: Dataset) -> np.ndarray:
+    """Gives the longer half of some training texts, cut to one length, as packed rows.
+
+    A probe mixes rows column by column. Texts of several lengths would give it rows with none or
+    two of the tokens that close a text, and models such as BART refuse those.
+    """
+    rows, parts = dataset.training_rows().example(_EXAMPLE_ROWS), dataset.preprocessor.input_parts
+    mask = _named_inputs(model, rows, parts)["attention_mask"]
+    first, last = (ends.numpy() for ends in text_padding.ends_of_texts(mask != 0))
+    lengths = (last - first + 1)[:, 0]
+    length, width = int(np.median(lengths)), mask.shape[1]
+    columns = np.hstack([first + np.arange(length - 1), last]).clip(max=width - 1)
+    blocks = []
+    for part, block in zip(parts, _blocks(rows, parts), strict=True):
+        if part.shape == (width,):
+            is_ids = part.name in _NAMES_OF_IDS
+            filler = text_padding.Padding.of(model, "right").token if is_ids else 0
+            text = np.take_along_axis(block, columns, 1)
+            block = np.pad(text, [(0, 0), (0, width - length)], constant_values=filler)
+        blocks.append(block)
+    return np.hstack(blocks)[lengths >= length]
 
 
 @dataclass
@@ -164,19 +206,13 @@ class _Trial:
         )
         if self.tokenizer:
             rows, parts = self.tokenizer(rows), self.tokenizer.parts
-        ids = next((part for part in parts if part.name in ("input_ids", 0)), None)
+        ids = next((part for part in parts if part.name in _NAMES_OF_IDS), None)
         if ids is None or ids.dtype == "float" or len(ids.shape) != 1:
             raise UsageError(
                 "model=transformers takes each row's token ids as whole numbers. Give each row as "
                 "the dict that the tokenizer returns, with input_ids and attention_mask."
             )
-        ends = np.cumsum([np.prod(part.shape, dtype=int) for part in parts])
-        blocks = np.split(np.asarray(rows), ends[:-1], axis=1)
-        inputs: Any = {
-            part.name: torch.tensor(block).long() for part, block in zip(parts, blocks, strict=True)
-        }
-        by_position = [inputs.pop(part.name) for part in parts if isinstance(part.name, int)]
-        return text_padding.Padding.of(self.model, "right").by_name(by_position, inputs)
+        return _named_inputs(self.model, np.asarray(rows), parts)
 
     def _padding_and_length(self) -> tuple[str, int | None]:
         wanted = self.wanted

@@ -281,6 +281,8 @@ def test_adapters_keep_a_head_only_if_they_bring_one(reviews, has_head):
 
 # Padding, and the limit of positions.
 
+BART = {"pad_token_id": 0, "eos_token_id": 3, "decoder_layers": 1, "decoder_attention_heads": 2}
+BART |= {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
 XLNET = {"d_model": 16, "n_head": 2, "d_inner": 16, "pad_token_id": 0}
 
 
@@ -290,6 +292,8 @@ XLNET = {"d_model": 16, "n_head": 2, "d_inner": 16, "pad_token_id": 0}
         (transformers.BertConfig, {}, "right"),
         # Its tokenizer pads with another token than the one that it looks for.
         (transformers.LlamaConfig, {"pad_token_id": 4}, "right"),
+        # It classifies the token that closes a text, and needs one in every row.
+        (transformers.BartConfig, BART, "right"),
         # It classifies the last column.
         (transformers.XLNetConfig, XLNET, "left"),
     ],
