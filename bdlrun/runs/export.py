@@ -126,6 +126,8 @@ def _add_fit(
     scaled_targets = torch.from_numpy(preprocessor.scale_targets(targets))
 
     def of_each_draw(inputs: np.ndarray, function: Callable[[Tensor], Tensor]) -> np.ndarray:
+        if preprocessor.tokenizer:  # a table's dataset holds the texts themselves
+            inputs = preprocessor.tokenizer()(inputs)
         by_label: dict[Label, np.ndarray] = {}
         for group, outputs in posterior.finite_outputs(posterior.network_rows(inputs)):
             by_label |= dict(zip(group, function(outputs.cpu()).float().numpy(), strict=True))
