@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from bdlrun.core.streams import Stream
 from bdlrun.errors import UsageError
 
 if TYPE_CHECKING:  # tables of results read this file, and do without torch
+    from torch import Tensor
+
     from bdlrun.core.network.named_inputs import Parts
-    from bdlrun.core.network.padding import PaddedRow
 
 _VALUES_FOR_A_PROBE = 2_000_000
 
@@ -96,6 +97,13 @@ def as_row_weights(values: Any, rows: int, name: str = "row_weights") -> np.ndar
     return weights
 
 
+class PaddedRow(NamedTuple):
+    """One row's inputs as a batch of one: as it is collated alone, and as bdlrun holds it."""
+
+    alone: "dict[str | int, Tensor]"
+    padded: "dict[str | int, Tensor]"
+
+
 @dataclass(frozen=True)
 class Rows:
     inputs: np.ndarray | Stream
@@ -113,7 +121,7 @@ class Rows:
     # If a row has several inputs, they are packed into one vector, and this says how.
     parts: "Parts" = ()
     # A few training and test rows that a loader has padded, on which the module is to be checked.
-    padded: "tuple[PaddedRow, ...]" = ()
+    padded: tuple[PaddedRow, ...] = ()
 
     @property
     def target_count(self) -> int:

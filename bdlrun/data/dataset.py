@@ -4,16 +4,13 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from bdlrun.core.rows import Rows, is_frame
+from bdlrun.core.rows import PaddedRow, Rows, is_frame
 from bdlrun.core.streams import Stream, for_digest
 from bdlrun.preprocessing.preprocessor import Preprocessor
-
-if TYPE_CHECKING:  # most data is read without torch
-    from bdlrun.core.network.padding import PaddedRow
 
 Task = Literal["classification", "regression"]
 
@@ -98,7 +95,7 @@ class Dataset:
     # Arrays in memory have no file's checksum, so this is a digest of them before any split.
     source_digest: str | None = None
     # A few rows that a loader has padded, on which a given module is checked.
-    padded_rows: "tuple[PaddedRow, ...]" = ()
+    padded_rows: tuple[PaddedRow, ...] = ()
     # Sentences that belong under any table made from this data.
     notes: tuple[str, ...] = ()
 

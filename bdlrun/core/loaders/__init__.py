@@ -20,8 +20,7 @@ from bdlrun.core.loaders.samplers import SampledRows, sampled_rows
 from bdlrun.core.loaders.workers import end_idle_workers, worker_options
 from bdlrun.core.network import named_inputs
 from bdlrun.core.network.named_inputs import Parts
-from bdlrun.core.network.padding import PaddedRow
-from bdlrun.core.rows import as_row_weights
+from bdlrun.core.rows import PaddedRow, as_row_weights
 from bdlrun.core.streams import ROWS_IN_A_READ, Stream
 from bdlrun.errors import UsageError
 

@@ -15,8 +15,9 @@ import torch
 
 from bdlrun.core.loaders.batches import Batch, are_close, size_of, stacked, unchanged
 from bdlrun.core.loaders.workers import Workers
-from bdlrun.core.network.padding import PaddedRow, without_padding
+from bdlrun.core.network.padding import without_padding
 from bdlrun.core.randomness import derive, global_generators, seeded_globally
+from bdlrun.core.rows import PaddedRow
 from bdlrun.core.streams import ROWS_IN_A_READ, Draw
 from bdlrun.core.user_code import blamed_on
 from bdlrun.errors import UsageError

@@ -12,7 +12,7 @@ from bdlrun.core.loaders.batches import Batch, joined_targets
 from bdlrun.core.loaders.indexed import Loader, Request, longest_rows, request_for
 from bdlrun.core.network import named_inputs
 from bdlrun.core.network.named_inputs import Parts
-from bdlrun.core.network.padding import PaddedRow
+from bdlrun.core.rows import PaddedRow
 from bdlrun.core.streams import ROWS_IN_A_READ, Draw, Reader, Stream
 from bdlrun.errors import UsageError
 

@@ -7,7 +7,6 @@ The two stand for the same likelihood only if the module ignores the padding.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +14,9 @@ from torch import Tensor, nn
 
 from bdlrun.core.network.weights import inferred, trial_weights
 from bdlrun.core.randomness import derive
+from bdlrun.core.rows import PaddedRow, Rows
 from bdlrun.core.user_code import blamed_on
 from bdlrun.errors import UsageError
-
-if TYPE_CHECKING:
-    from bdlrun.core.rows import Rows
 
 # The weights move by this fraction of a usual initialisation, which saturates few units.
 _STEP_SCALE = 0.3
@@ -31,14 +28,7 @@ _TOLERANCE = 1e-4
 Inputs = dict[str | int, Tensor]
 
 
-class PaddedRow(NamedTuple):
-    """One row's inputs as a batch of one: as it is collated alone, and as bdlrun holds it."""
-
-    alone: Inputs
-    padded: Inputs
-
-
-def require_padding_ignored(module: nn.Module, rows: "Rows") -> None:
+def require_padding_ignored(module: nn.Module, rows: Rows) -> None:
     """Refuses an adopted module whose output for one of `rows.padded` depends on the padding."""
     if not rows.padded:
         return
