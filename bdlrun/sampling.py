@@ -127,6 +127,10 @@ def sample(
         if note.code == UNUSED:
             log.warning("%s", note.text)
     if earlier is not None:
+        if not (preprocessor.feature_names or preprocessor.part_columns):
+            # Rows without names have the columns that the earlier rows had.
+            names, columns = earlier.preprocessor.feature_names, earlier.preprocessor.part_columns
+            preprocessor = replace(preprocessor, feature_names=names, part_columns=columns)
         builder.draft.starts = _starts_from(earlier, builder.draft)
     return sample_problem(
         builder, preprocessor, method, seed, dtype_of(module), callback, max_bytes, progress_bar

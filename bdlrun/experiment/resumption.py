@@ -115,9 +115,14 @@ def resume(
     with computing(config):
         setup = setup or assemble(config, stored=read_preparation(folder))
         ours = identity_as_stored(run_identity(config, setup), stored, folder, setup)
-        if stored["data"] != ours["data"] and _is_read_otherwise_now(record, setup):
-            return _begin_again(folder, config, setup)
+        is_earlier = record["format_version"] < FORMAT_VERSION
+        if is_earlier and stored["data"] != ours["data"] and _has_same_files(record, setup):
+            return _begin_again(folder, config, setup, "prepares its unchanged files differently")
         _require_same_data_and_settings(folder, stored, ours)
+        if is_earlier and setup.problem.network.held.may_matter:
+            return _begin_again(folder, config, setup, "holds some of its network's weights fixed")
+        if is_earlier and setup.problem.likelihood.of_one_target.has_own_scale:
+            return _begin_again(folder, config, setup, "does not rescale its likelihood's targets")
         _require_same_code(folder, record, ours, setup, same_code)
         choice = ReferenceChoice()
         if config.reference != "none":
@@ -130,23 +135,25 @@ def resume(
         return complete(config, setup, choice, RunFolder.stored(folder, record, changes))
 
 
-def _is_read_otherwise_now(record: dict[str, Any], setup: ConfiguredProblem) -> bool:
-    """Whether an earlier release read the very files that now give other rows."""
+def _has_same_files(record: dict[str, Any], setup: ConfiguredProblem) -> bool:
     theirs = [file["sha256"] for file in record["data_files"]]
     ours = [file.sha256 for file in setup.dataset.files]
-    return bool(theirs) and theirs == ours and record["format_version"] < FORMAT_VERSION
+    return bool(theirs) and theirs == ours
 
 
-def _begin_again(folder: Path, config: Config, setup: ConfiguredProblem) -> Result:
+def _begin_again(folder: Path, config: Config, setup: ConfiguredProblem, change: str) -> Result:
     """The stored state is for another problem, so the run is made anew in a folder beside it."""
     new_folder = Path(f"{folder.resolve()}-again")
     log.warning(
-        "The data files of %s are unchanged, but this release prepares them differently, so its "
-        "checkpoint does not fit them. It is left as it is, and the run is made again in %s.",
+        "The checkpoint of %s is for another problem, because this release %s. The folder is left "
+        "as it is, and the run is made again in %s.",
         folder,
+        change,
         new_folder,
     )
-    return run(replace(config, run_dir=str(new_folder), continue_from=None), setup)
+    # Any prior was learned for that other problem too.
+    config = replace(config, run_dir=str(new_folder), continue_from=None, learned={})
+    return run(config, setup.again(config))
 
 
 def _require_same_data_and_settings(folder: Path, stored: Identity, ours: Identity) -> None:

@@ -207,6 +207,10 @@ class Preprocessor:
                 rows = self.encoding.transform(rows)
             else:
                 rows = _columns_by_name(rows, self.feature_names)
+        elif hasattr(rows, "to_frame") and self.feature_names:  # a pandas Series
+            row = rows.to_frame().T
+            if set(self.feature_names) <= set(column_names(row)):
+                rows = _columns_by_name(row, self.feature_names).iloc[0]
         if not self.input_shape:
             return as_numbers(rows, "inputs")
         return self.checked(self.laid_out(as_array(rows, "the input")), "The input")

@@ -92,3 +92,14 @@ def test_the_estimator_and_the_command_sample_one_posterior(tmp_path):
     assert regressor.preprocessor_.target_scaling.std < 50
     assert {"chosen_noise", "learned_prior"} <= {code for code, _ in regressor.posterior_.notes}
     np.testing.assert_allclose(regressor.predict(inputs), result.predictions()["mean"], 1e-4)
+
+
+def test_names_hold_for_a_single_row_and_after_going_on_with_an_array():
+    table = pd.DataFrame(RNG.normal(size=(40, 2)), columns=["u", "v"])
+    targets, method = table.u - table.v, methods.Laplace(chains=1, draws=20)
+    model = priors.Gaussian(variance=1), likelihoods.Gaussian(noise_std=0.01)
+    first = bdlrun.sample(nn.Linear(2, 1), (table, targets), method, *model)
+    row = pd.Series({"v": 0.0, "u": 1.0})
+    assert first(row).mean() == pytest.approx(1, abs=0.05)
+    later = bdlrun.sample(nn.Linear(2, 1), (table.to_numpy(), targets), method, start=first)
+    np.testing.assert_allclose(later.predictive(table[["v", "u"]]).mean, targets, atol=0.05)
