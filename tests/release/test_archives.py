@@ -110,7 +110,7 @@ def test_a_run_whose_files_are_now_read_otherwise_is_made_again_beside_it(bdlrun
     checkpoint = {path: path.read_bytes() for path in folder.glob("checkpoint/*")}
     with another_preparation():
         outcome = bdlrun("resume", folder)
-        assert "prepares them differently" in outcome.err
+        assert "prepares its unchanged files differently" in outcome.err
         assert (outcome.folder.name, outcome.metrics["draws"]) == ("visits-again", 3)
         assert {path: path.read_bytes() for path in folder.glob("checkpoint/*")} == checkpoint
         Path("visits.csv").write_text(Path("visits.csv").read_text().replace("east", "west", 1))
