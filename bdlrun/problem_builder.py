@@ -125,7 +125,7 @@ def model_of_module(
         held = find_held_values(trial)
         trials = adoption.trial_outputs(module, few_rows, held)
         gradients = GradientCheck(trial, held, lambda: _more_rows(trial, rows))
-    padding.require_padding_ignored(module, rows)
+    padding.require_padding_ignored(module, rows, held)
     if likelihood.of_one_target.kind != "custom":
         adoption.check_range(module, trials, rows.targets, are_classes=bool(classes))
     if start == "auto":
@@ -223,9 +223,10 @@ class ProblemBuilder:
             raise UsageError(
                 f"The model's gradient in {name} is not the slope of its outputs, so a method that "
                 "follows it would miss the posterior. A detach() on part of a path, a "
-                "straight-through estimator, a backward of your own or a hook on gradients does "
-                "that. Remove it, freeze the parameters before it, or use method=gibbs with a "
-                "number for the prior's variance."
+                "step such as round() or sign() with or without a straight-through estimator, a "
+                "backward of your own or a hook on gradients does that. Remove it, freeze the "
+                "parameters before it, or use method=gibbs with a number for the prior's variance "
+                "and, in a run, with reference=none."
             )
 
     def learn(self, progress_bar: bool | None = None) -> LearnedChoices:

@@ -15,6 +15,7 @@ from torch.distributions import Distribution
 from bdlrun.checks import positive, setting
 from bdlrun.core import user_code
 from bdlrun.core.network.definition import object_digest
+from bdlrun.core.randomness import derive
 from bdlrun.core.user_distributions import (
     checked_distribution,
     is_unbounded,
@@ -33,10 +34,10 @@ from bdlrun.likelihoods.base import ClassLikelihood, Likelihood, ValueLikelihood
 _SAMPLES_FOR_A_QUANTILE = 20_000
 # The probabilities of the classes must add up to 1 within this much.
 _MASS_TOLERANCE = 1e-3
-# This many deviations from its mean, only a density with a period is still near its peak.
-_FAR_DEVIATIONS = 1e6
-# A log-density is near its peak within this much.
-_NEAR_THE_PEAK = 5.0
+# A period is looked for up to this many deviations from the mean, in steps of one deviation.
+_FAR_DEVIATIONS = 20_000
+# By Chebyshev's inequality, a density on the line has over 97% of its mass within so many.
+_NEAR_DEVIATIONS = 6
 # A change of the outputs must match a shift of the target to within this fraction.
 _SHIFT_TOLERANCE = 1e-3
 # The mean must be able to reach this far on both sides of zero, as standardised targets do.
@@ -173,25 +174,30 @@ class CustomValues(CustomLikelihood, ValueLikelihood):
             )
 
     def _has_a_period(self) -> bool:
-        outputs = _probe_outputs(self)
+        """Whether the density comes back far from its mean, as none on the whole line can."""
+        outputs = _probe_outputs(self)[:5] / 3
         distribution = self.distribution(outputs)
 
-        def highest(deviations: Tensor) -> Tensor:
+        def log_mass(deviations: Tensor, step: float) -> Tensor:
             targets = distribution.mean + distribution.variance.sqrt() * deviations[:, None]
-            return self.log_prob(outputs, targets).amax(0)
+            return self.log_prob(outputs, targets).logsumexp(0) + math.log(step)
 
-        far = _FAR_DEVIATIONS * torch.linspace(1, 2, 200, dtype=torch.float64).sqrt()
-        return bool((highest(far) > highest(torch.linspace(-2, 2, 21)) - _NEAR_THE_PEAK).all())
+        near = torch.arange(-_NEAR_DEVIATIONS, _NEAR_DEVIATIONS, 0.01, dtype=torch.float64)
+        far = torch.arange(_NEAR_DEVIATIONS + 1, _FAR_DEVIATIONS, dtype=torch.float64)
+        excess = log_mass(torch.cat([-far, far]), 1) - log_mass(near, 0.01)
+        return bool(excess.median() > math.log(0.5))
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def _can_be_shifted(self) -> bool:
         """Whether the outputs can move the distribution anywhere, and keep its shape."""
-        usual = _probe_outputs(self) / 3
-        means = self.distribution(torch.cat([usual * size for size in (1e2, -1e2, 1e4, -1e4)])).mean
+        # The outputs are independent here, so that each component of a mixture gets to lead.
+        trials = torch.from_numpy(derive(0, "reach").standard_normal((256, self.outputs)))
+        means = self.distribution(torch.cat([1e2 * trials, 1e4 * trials])).mean
         if not ((means > _STANDARD_REACH).any() and (means < -_STANDARD_REACH).any()):
             return False
         # Then some change of the outputs has the same effect as a shift, at every target.
+        usual = _probe_outputs(self) / 3
         distribution = self.distribution(usual)
         deviations = torch.linspace(-3, 3, 4 * self.outputs + 8)[:, None]
         targets = (distribution.mean + distribution.variance.sqrt() * deviations).detach()
@@ -199,7 +205,8 @@ class CustomValues(CustomLikelihood, ValueLikelihood):
         total = self.log_prob(outputs, targets.requires_grad_()).sum()
         in_outputs, in_targets = torch.autograd.grad(total, [outputs, targets])
         changes, shifts = in_outputs.transpose(0, 1), in_targets.T[..., None]
-        missed = changes @ torch.linalg.pinv(changes) @ shifts - shifts
+        # A mixture's outputs have nearly equal effects, which a full inverse would turn into noise.
+        missed = changes @ (torch.linalg.pinv(changes, rtol=1e-9) @ shifts) - shifts
         is_missed = missed.norm(dim=1) > _SHIFT_TOLERANCE * shifts.norm(dim=1)
         return bool(is_missed.sum() <= len(usual) / 2)
 

@@ -187,7 +187,12 @@ class Tokenizer:
             raise UsageError(
                 f"model.name={settings.name} has no tokenizer. Save the model's own beside it."
             )
-        self._spare_ids = tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id
+        self._spare_ids = [tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id]
+        if settings.padding != "given":
+            # A decoder reads the last token that is no padding, so one that closes each text is
+            # the last choice.
+            closing = tokenizer("")["input_ids"][-1:]
+            self._spare_ids.sort(key=closing.__contains__)
         self._tokenizer, self._name = tokenizer, settings.name
         self.own_side: str = tokenizer.padding_side
         self.length: int = min(settings.max_length or _MOST_TOKENS, tokenizer.model_max_length)

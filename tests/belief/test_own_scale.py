@@ -19,8 +19,19 @@ def on_a_circle(outputs):
 
 
 def mixture(outputs):
-    parts = td.Normal(outputs[..., :2], softplus(outputs[..., 2:4]))
-    return td.MixtureSameFamily(td.Categorical(logits=outputs[..., 4:]), parts)
+    logits, means, scales = outputs.chunk(3, -1)
+    return td.MixtureSameFamily(td.Categorical(logits=logits), td.Normal(means, softplus(scales)))
+
+
+class WrappedNormal(td.Normal):
+    def log_prob(self, angles):
+        turns = [td.Normal.log_prob(self, angles + 2 * np.pi * turn) for turn in range(-3, 4)]
+        return torch.stack(turns).logsumexp(0)
+
+
+class InDegrees(td.Normal):
+    def log_prob(self, angles):
+        return super().log_prob(self.loc + (angles - self.loc + 180) % 360 - 180)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +42,9 @@ def mixture(outputs):
         (lambda out: td.Laplace(out[..., 0], softplus(out[..., 1])), 2, True),
         (lambda out: td.StudentT(2.1, out[..., 0], 1.0), 1, True),
         (lambda out: td.Gumbel(out[..., 0], 1.0), 1, True),
-        (mixture, 6, True),
+        *((mixture, 3 * components, True) for components in (2, 3, 6, 7, 10, 20)),
+        (lambda out: WrappedNormal(out[..., 0], 0.25), 1, False),
+        (lambda out: InDegrees(out[..., 0], softplus(out[..., 1])), 2, False),
         (on_a_circle, 1, False),
         (lambda out: td.VonMises(out[..., 0], softplus(out[..., 1])), 2, False),
         (lambda out: td.VonMises(torch.atan2(out[..., 0], out[..., 1]), 500.0), 2, False),

@@ -138,6 +138,13 @@ def test_replicates_stay_with_the_stem_of_their_name(split, name, pattern, order
         assert dataset.feature_names == ("protein", "x")
 
 
+def test_replicates_are_found_in_row_names_that_have_no_header(split):
+    names = [f"{7 * n + 300}_{i % 6 + 1}" for i, n in enumerate(PEOPLE)]
+    dataset, table = split({"": names, "protein": alike(PEOPLE, 3)})
+    assert stays_together(table, PEOPLE)
+    assert "the stem of the row names" in "\n".join(dataset.notes)
+
+
 def test_a_stem_is_no_group_if_its_rows_are_unrelated_or_it_is_a_date_or_the_class(split):
     names = [f"{n}_{i}" for i, n in enumerate(PEOPLE)]
     assert not stays_together(split({"id": names})[1], PEOPLE)

@@ -157,3 +157,35 @@ def test_a_failing_worker_init_fn_is_named():
     loader = data.DataLoader(PAIRS, num_workers=1, worker_init_fn=lambda _: 1 / 0)
     with pytest.raises(UsageError, match=r"workers failed.*ZeroDivisionError"):
         read_rows(loader)
+
+
+def changing_inputs(change):
+    def collate(rows):
+        inputs, targets = data.default_collate(rows)
+        return change(inputs), targets
+
+    return collate
+
+
+def test_a_random_collate_fn_must_not_depend_on_the_batch_either():
+    def noisy(inputs):
+        return inputs + 0.01 * torch.randn_like(inputs)
+
+    assert read_rows(data.DataLoader(PAIRS, 4, collate_fn=changing_inputs(noisy)))[0].are_augmented
+    scaled = changing_inputs(lambda inputs: noisy(inputs / inputs.abs().max()))
+    with pytest.raises(UsageError, match="other rows of their batch"):
+        read_rows(data.DataLoader(PAIRS, 4, collate_fn=scaled))
+
+
+def test_a_collate_fn_that_mixes_only_late_rows_is_noticed():
+    inputs = X.clone()
+    inputs[70::3, 0] = torch.nan
+    filled = changing_inputs(lambda batch: batch.where(~batch.isnan(), batch.nanmean()))
+    with pytest.raises(UsageError, match="other rows of their batch"):
+        read_rows(data.DataLoader(data.TensorDataset(inputs, Y), 4, collate_fn=filled))
+
+
+def test_a_subclass_may_reshape_the_targets_of_augmented_rows():
+    augmented = Rows(lambda row: (X[row] + 0.01 * torch.randn(2), Y[row]))
+    loader = subclass(lambda batches: ((x, y[:, None]) for x, y in batches), augmented)
+    np.testing.assert_array_equal(read_rows(loader)[0].targets, Y)

@@ -106,12 +106,19 @@ class SumOfWords(nn.Embedding):
         return super().forward(ids).sum(1)
 
 
+class TiedWords(SumOfWords):
+    def forward(self, ids):
+        return (super().forward(ids) @ self.weight.T).sum(1, keepdim=True)
+
+
 def test_an_embedding_ignores_the_padding_only_with_a_padding_idx():
     def collate(rows):
         return pad_sequence(rows, batch_first=True), Y[[len(ids) for ids in rows]]
 
     loader = data.DataLoader([torch.arange(1, 2 + row % 4) for row in range(8)], collate_fn=collate)
     assert sampled(loader, SHORT, SumOfWords(5, 1, padding_idx=0)).theta.isfinite().all()
+    # Its row for padding has a gradient through the tied output layer, but is held all the same.
+    assert sampled(loader, SHORT, TiedWords(5, 1, padding_idx=0)).theta.isfinite().all()
     with pytest.raises(UsageError, match="changes when the row is padded"):
         sampled(loader, SHORT, SumOfWords(5, 1))
 

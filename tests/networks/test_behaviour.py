@@ -159,6 +159,7 @@ def test_a_held_value_is_part_of_the_identity_only_if_it_matters(build, matters)
     [
         (Masked(lambda weight: weight.data.clamp_(min=0)), X),
         (Masked(lambda weight: weight.data.clamp_(-5, 5)), X),
+        (Masked(lambda weight: weight.data.clamp_(100, 200)), X),
         (Masked(lambda weight: weight.data.mul_(0.99)), X),
         (Masked(lambda weight: weight.data.mul_(weight.abs() > 0.01)), X),
         (Bag(None, max_norm=2.0), IDS),
@@ -291,3 +292,23 @@ def test_a_hook_that_marks_values_for_a_gradient_changes_nothing():
     words.register_forward_hook(lambda layer, inputs, outputs: outputs.requires_grad_())
     module = nn.Sequential(words, nn.Flatten(), nn.Linear(2, 1, bias=False))
     assert_exact(sample(module, IDS[:, :1], SUMS, LAPLACE).theta, design, SUMS)
+
+
+def test_a_step_that_stops_every_gradient_is_no_unused_parameter():
+    with pytest.raises(UsageError, match=r"gradient in 0\.(weight|bias) is not the slope"):
+        sample(mlp(1, lambda: Applying(lambda values: (127 * values).round() / 127)))
+
+
+def test_weights_may_lie_in_memory_with_their_channels_last():
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(16, 1))
+    pictures, method = torch.randn(20, 3, 4, 4), methods.MAP(epochs=3)
+    plain, last = (
+        bdlrun.sample(
+            module.to(memory_format=layout),
+            (pictures, torch.ones(20).cumsum(0)),
+            method,
+            priors.Gaussian(),
+        )(pictures)
+        for layout in (torch.contiguous_format, torch.channels_last)
+    )
+    torch.testing.assert_close(last, plain, rtol=1e-3, atol=1e-3)

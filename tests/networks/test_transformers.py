@@ -307,6 +307,16 @@ def test_a_text_is_predicted_as_without_padding(bdlrun, reviews, config_class, k
     np.testing.assert_allclose(posterior.predict(TEXTS[:1]).probs, expected[:1], atol=1e-4)
 
 
+def test_a_decoder_is_not_padded_with_the_token_that_closes_its_texts(bdlrun, reviews):
+    model = save_classifier(["bad", "good"], transformers.LlamaConfig, pad_token_id=None)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny")
+    tokenizer.pad_token = tokenizer.sep_token
+    tokenizer.save_pretrained("tiny")
+    expected = unpadded_probabilities(model)
+    posterior = library.load(bdlrun(*KEYS, *AS_GIVEN).folder)
+    np.testing.assert_allclose(posterior.predict(TEXTS).probs, expected, atol=1e-4)
+
+
 def test_a_side_that_changes_the_outputs_is_refused(bdlrun, reviews):
     assert "Use model.padding=auto" in bdlrun(*KEYS, *AS_GIVEN, "model.padding=left").err
 

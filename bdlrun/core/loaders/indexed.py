@@ -96,6 +96,21 @@ class Source:
                 pairs.append((self._collated(twins, 2).take([0]), together.take([place])))
             return _cut_from_the_batch(pairs) if is_collate_random else pairs
 
+    def among_others_and_copies(self, request: Request) -> tuple[Batch, Batch]:
+        """Gives the first row from this batch, and from an equally long batch of its own copies.
+
+        Both are collated with the same random numbers, so only the other rows differ.
+        """
+        numbers, seed = request
+
+        def first_row(chosen: list[int]) -> Batch:
+            with seeded_globally(seed), blamed_on("Reading the dataset"):
+                rows = self._rows(chosen)
+                with seeded_globally(seed):
+                    return self._collated(rows, len(chosen)).take([0])
+
+        return first_row(numbers), first_row(numbers[:1] * len(numbers))
+
     def _rows(self, numbers: list[int]) -> Any:
         if get_items := getattr(self.dataset, "__getitems__", None):
             return get_items(numbers)
@@ -148,10 +163,24 @@ class Loader:
         """Whether a row is the same in any batch, apart from padding, and stays in its place."""
         if not self.source.may_mix_rows:
             return True
-        numbers, seed = request = self.first_request
+        # A `collate_fn` may act only on some rows, such as those with a gap, which may come late.
+        places = np.linspace(0, len(self.numbers) - 1, ROWS_IN_A_READ, dtype=int)
+        spread = request_for(self.numbers[np.unique(places)])
+        return all(map(self._keeps_apart, (self.first_request, spread)))
+
+    def _keeps_apart(self, request: Request) -> bool:
+        numbers, seed = request
+        halves = [(half, seed) for half in (numbers[::2], numbers[1::2]) if len(half) > 1]
         try:
             first, again, backwards = self.batches([request, request, (numbers[::-1], seed)])
             pairs = next(self.workers.map(Source.alone_and_together, [request]))
+            if first.used_random_numbers:
+                others = [next(self.workers.map(Source.among_others_and_copies, [request]))]
+            else:
+                others = [
+                    (half, first.take(slice(start, None, 2)))
+                    for start, half in enumerate(self.batches(halves))
+                ]
         except UsageError:
             if self.source.may_pad:  # it may take only the batches that its own loader makes
                 return False
@@ -160,6 +189,9 @@ class Loader:
             return True
         forwards = backwards.take(np.arange(len(numbers) - 1, -1, -1))
         if not are_close(forwards.targets, first.targets):
+            return False
+        # Where the shapes differ the rows are padded, and the pairs below judge that.
+        if any(one.parts == other.parts and not one.is_close_to(other) for one, other in others):
             return False
         return (first.used_random_numbers or forwards.is_close_to(first)) and all(
             are_close(alone.targets, together.targets)

@@ -177,7 +177,7 @@ def _hashes(batch: Batch) -> list[bytes]:
     layout = names, [array.shape[1:] for array in arrays]
     targets = batch.targets.astype(np.float32) if batch.targets.dtype.kind == "f" else batch.targets
     hashes = []
-    for target, *inputs in zip(targets.tolist(), *arrays, strict=True):
+    for target, *inputs in zip(targets.reshape(len(targets), -1).tolist(), *arrays, strict=True):
         described = repr((layout, target)).encode()
         hashes.append(hashlib.sha256(described + b"".join(x.tobytes() for x in inputs)).digest())
     return hashes

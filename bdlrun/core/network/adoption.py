@@ -21,6 +21,7 @@ from bdlrun.core.network.named_inputs import Parts, take_apart_for
 from bdlrun.core.network.weights import (
     assign,
     cut_off_by_no_grad,
+    flattened,
     infer_only,
     inferred,
     last_layer,
@@ -184,7 +185,7 @@ def _as_column(module: nn.Module, inputs: Any, outputs: Tensor) -> Tensor:
 def trial_outputs(module: nn.Module, rows: Tensor, held: HeldValues) -> Tensor:
     """Checks the module, and gives its outputs for trial weights, `[draws, rows, outputs]`."""
     parameters = list(inferred(module).values())
-    given, rng = nn.utils.parameters_to_vector(parameters).detach(), derive(0, "trial")
+    given, rng = flattened(parameters), derive(0, "trial")
     draws = [trial_weights([p.shape for p in parameters], s, rng) for s in _TRIAL_SCALES]
     trials: list[Tensor] = []
     try:

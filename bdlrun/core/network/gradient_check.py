@@ -87,15 +87,19 @@ class GradientCheck:
         if theta is None:  # the module has accepted no trial weights, so nothing is known
             self.unused = []
             return
-        self._refuse_what_eval_folds_in(theta)
+        self._judge_the_unreached(theta)
         if not self._has_a_graph:
             raise UsageError(
                 "No gradient reaches the model's weights from its outputs. Remove any detach() or "
                 "no_grad on the way, and give a derivative inside forward create_graph=True."
             )
 
-    def _refuse_what_eval_folds_in(self, theta: Tensor) -> None:
-        """Refuses tensors that have an effect only at the switch to eval mode, as adapters may."""
+    def _judge_the_unreached(self, theta: Tensor) -> None:
+        """Looks for an effect of the tensors that no gradient has reached.
+
+        One that changes the outputs, as through `round`, has a gradient that is not their slope.
+        One that acts only at the switch to eval mode, as an adapter may, is refused.
+        """
         trial = self._trial
 
         def moved(slots: list[Slot]) -> Tensor:
@@ -115,7 +119,11 @@ class GradientCheck:
             return bool(((after - before).abs() > 1e-4 * before.abs().max()).any())
 
         unused = [slot for slot in trial.slots if slot.name in self.unused]
-        if not differ(trial.outputs, unused) and differ(after_a_switch, unused):
+        if differ(trial.outputs, unused):
+            acting = (slot.name for slot in unused if differ(trial.outputs, [slot]))
+            self.wrong = self.wrong or next(acting, unused[0].name)
+            self.unused = []
+        elif differ(after_a_switch, unused):
             names = (slot.name for slot in unused if differ(after_a_switch, [slot]))
             raise UsageError(
                 f"The model reads {listed(list(islice(names, _MOST_NAMES)) or self.unused)} only "

@@ -24,6 +24,8 @@ from bdlrun.errors import UsageError
 _LARGE = 8.0
 # Weights of this size meet a threshold below which they are pruned.
 _SMALL = 0.001
+# Weights that a call has changed are also tried at this size.
+_HUGE = 1e6
 # Our copy of a module has this attribute if hooks on the user's parameters mask their gradients.
 GRADIENT_MASKS = "_gradient_masks"
 
@@ -121,7 +123,8 @@ def _set_by_a_call(trial: TrialCopy) -> tuple[Tensor, Tensor]:
     noise = trial.noise(0)
     # The usual size of a weight falls with its layer's width, and a clamp's limits do not.
     unit = torch.cat([_of_unit_size(noise[slot.span]) for slot in trial.slots])
-    calls = [call for size in (_LARGE, -_LARGE, _SMALL) if (call := _call_with(trial, size * unit))]
+    sizes = _LARGE, -_LARGE, _SMALL
+    calls = [call for size in sizes if (call := _call_with(trial, size * unit))]
     if len(calls) < 2:
         nearby = (trial.near_given(noise), trial.near_given(-noise))
         calls = [call for theta in nearby if (call := _call_with(trial, theta))]
@@ -131,6 +134,8 @@ def _set_by_a_call(trial: TrialCopy) -> tuple[Tensor, Tensor]:
         return is_changed, trial.given
     for before, after in calls:
         is_changed |= before != after
+    # A clamp whose range lies beyond those sizes would pass for a constant.
+    calls += [call for size in (_HUGE, -_HUGE) if (call := _call_with(trial, size * unit))]
     values = calls[0][1]
     is_constant = torch.stack([after == values for _, after in calls]).all(0)
     if varying := trial.slots_with(is_changed & ~is_constant):

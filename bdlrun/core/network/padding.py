@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bdlrun.core.network.weights import inferred, trial_weights
+from bdlrun.core.network.held_values import HeldValues
+from bdlrun.core.network.weights import assign, flattened, inferred, trial_weights
 from bdlrun.core.randomness import derive
 from bdlrun.core.rows import PaddedRow, Rows
 from bdlrun.core.user_code import blamed_on
@@ -28,12 +29,12 @@ _TOLERANCE = 1e-4
 Inputs = dict[str | int, Tensor]
 
 
-def require_padding_ignored(module: nn.Module, rows: Rows) -> None:
+def require_padding_ignored(module: nn.Module, rows: Rows, held: HeldValues) -> None:
     """Refuses an adopted module whose output for one of `rows.padded` depends on the padding."""
     if not rows.padded:
         return
     as_seen = rows.padded if rows.parts else [_scaled(row, rows.scaled) for row in rows.padded]
-    if (row := _first_affected(module, as_seen)) is None:
+    if (row := _first_affected(module, as_seen, held)) is None:
         return
     name = next(name for name in row.alone if row.alone[name].shape != row.padded[name].shape)
     fault = (
@@ -46,7 +47,7 @@ def require_padding_ignored(module: nn.Module, rows: Rows) -> None:
     if not rows.parts:
         dtype = row.padded[0].dtype
         unscaled = [_scaled(given, np.asarray, dtype) for given in rows.padded]
-        if _first_affected(module, unscaled) is None:
+        if _first_affected(module, unscaled, held) is None:
             raise UsageError(
                 f"{fault} The model no longer recognises the padding once the inputs are "
                 "standardised. Use dataset.standardize=targets."
@@ -100,9 +101,11 @@ def _scaled(
     return PaddedRow({0: alone.to(scaled)}, {0: padded.to(scaled)})
 
 
-def _first_affected(module: nn.Module, rows: Sequence[PaddedRow]) -> PaddedRow | None:
+def _first_affected(
+    module: nn.Module, rows: Sequence[PaddedRow], held: HeldValues
+) -> PaddedRow | None:
     batch = {name: torch.cat([row.padded[name] for row in rows]) for name in rows[0].padded}
-    with _at_other_weights(module, batch), torch.no_grad():
+    with _at_other_weights(module, batch, held), torch.no_grad():
         outputs = _outputs(module, batch)
         allowed = _TOLERANCE * (1 + float(outputs.nan_to_num(0, 0, 0).abs().max()))
         for row, padded in zip(rows, outputs, strict=True):
@@ -117,10 +120,10 @@ def _first_affected(module: nn.Module, rows: Sequence[PaddedRow]) -> PaddedRow |
 
 
 @contextmanager
-def _at_other_weights(module: nn.Module, batch: Inputs) -> Iterator[None]:
+def _at_other_weights(module: nn.Module, batch: Inputs, held: HeldValues) -> Iterator[None]:
     """Moves the weights at random, since given ones such as a bias of zero can hide the padding.
 
-    Only values that have a gradient move, so an embedding's row for padding stays as it is.
+    Only values that have a gradient move, and none that sampling holds, such as a padding row.
     """
     parameters, rng = list(inferred(module).values()), derive(0, "padding")
     given = [tensor.detach().clone() for tensor in parameters]
@@ -136,6 +139,7 @@ def _at_other_weights(module: nn.Module, batch: Inputs) -> Iterator[None]:
                 for tensor, gradient in zip(parameters, gradients, strict=True):
                     step = trial_weights([tensor.shape], _STEP_SCALE, rng).view_as(tensor)
                     tensor.add_(step * (gradient.to_dense() != 0))
+                assign(parameters, held(flattened(parameters)))
         yield
     finally:
         with torch.no_grad():

@@ -101,7 +101,7 @@ def cut_off_by_no_grad(module: nn.Module, rows: Tensor) -> list[str]:
     idle = _outside_the_graph(tensors, outputs)
     if len(idle) in (0, len(tensors)):
         return []
-    given, rng = nn.utils.parameters_to_vector(idle.values()).detach(), np.random.default_rng(0)
+    given, rng = flattened(idle.values()), np.random.default_rng(0)
     shapes, cut_off = [tensor.shape for tensor in idle.values()], idle
     try:
         assign(idle.values(), trial_weights(shapes, 1.0, rng))
@@ -170,6 +170,11 @@ def trial_weights(shapes: Iterable[torch.Size], scale: float, rng: np.random.Gen
         for shape in shapes
     ]
     return torch.from_numpy(np.concatenate(pieces))
+
+
+def flattened(parameters: Iterable[Tensor]) -> Tensor:
+    """Gives their values as one vector. Unlike torch's function, it takes any memory layout."""
+    return torch.cat([tensor.detach().reshape(-1) for tensor in parameters])
 
 
 @torch.no_grad()

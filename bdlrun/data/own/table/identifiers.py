@@ -177,7 +177,8 @@ class Labels:
             return quoted(self.column.name)
         row = int(np.argmax(self.codes >= 0))
         example = f"{quoted(self.cells.iloc[row])} in {quoted(self.column.iloc[row])}"
-        return f"the stem of {quoted(self.column.name)} ({example})"
+        name = quoted(self.column.name) if self.column.name else "the row names"
+        return f"the stem of {name} ({example})"
 
     @property
     def codes(self) -> np.ndarray:

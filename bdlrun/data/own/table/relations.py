@@ -58,6 +58,12 @@ class Times(NamedTuple):
     are_stacked: bool = False
 
 
+_EVERY_ROW_A_GROUP = (
+    ", although no two rows share a value of it. Each row is then a group of its own, as in a "
+    "random split, so add a column that is the same for the rows that belong together"
+)
+
+
 @dataclass(frozen=True)
 class Relations:
     """How a file's rows are related. With no group and no times, they are split at random."""
@@ -159,11 +165,15 @@ def _find_group(
     if settings.group:
         column = cells.iloc[:, table.position(settings.group, "dataset.group names")]
         labels = search.labels_of(column)
-        caveat = "" if labels.repeat else ", although no two rows share a value of it"
+        caveat = "" if labels.repeat else _EVERY_ROW_A_GROUP
         return labels, f"dataset.group is {labels.description}{caveat}"
     if settings.split == "time" or (settings.time and settings.split == "auto"):
         return None, ""
     found, doubtful = search.find(candidates, is_in_time and settings.split == "auto")
+    if not table.names[0]:
+        # Unnamed row names count only by a plain stem, since no key could answer a question.
+        stems = search.find([cells.iloc[:, 0]], is_in_time and settings.split == "auto")[0]
+        found += [labels for labels in stems if labels.stem]
     if settings.split == "group" and not (found := found or doubtful):
         raise UsageError(
             f"No column of {table.source} is plainly a repeated identifier. Add "
