@@ -41,7 +41,7 @@ _NEAR_DEVIATIONS = 6
 # A change of the outputs must match a shift of the target to within this fraction.
 _SHIFT_TOLERANCE = 1e-3
 # The mean must be able to reach this far on both sides of zero, as standardised targets do.
-_STANDARD_REACH = 3.0
+_STANDARD_REACH = 1.0
 
 
 @dataclass(kw_only=True)
@@ -178,14 +178,21 @@ class CustomValues(CustomLikelihood, ValueLikelihood):
         outputs = _probe_outputs(self)[:5] / 3
         distribution = self.distribution(outputs)
 
-        def log_mass(deviations: Tensor, step: float) -> Tensor:
+        def log_density(deviations: Tensor) -> Tensor:
             targets = distribution.mean + distribution.variance.sqrt() * deviations[:, None]
-            return self.log_prob(outputs, targets).logsumexp(0) + math.log(step)
+            return self.log_prob(outputs, targets)
 
-        near = torch.arange(-_NEAR_DEVIATIONS, _NEAR_DEVIATIONS, 0.01, dtype=torch.float64)
-        far = torch.arange(_NEAR_DEVIATIONS + 1, _FAR_DEVIATIONS, dtype=torch.float64)
-        excess = log_mass(torch.cat([-far, far]), 1) - log_mass(near, 0.01)
-        return bool(excess.median() > math.log(0.5))
+        def returning(deviations: Tensor) -> Tensor:
+            """A tail only falls, however long it is, so this keeps what has risen again."""
+            values = log_density(deviations)
+            return values.where(values > values.cummin(0).values + 0.01, -torch.inf)
+
+        step = 0.01
+        near = torch.arange(-_NEAR_DEVIATIONS, _NEAR_DEVIATIONS, step, dtype=torch.float64)
+        far = torch.arange(_NEAR_DEVIATIONS, _FAR_DEVIATIONS, dtype=torch.float64)
+        near_mass = log_density(near).logsumexp(0) + math.log(step)
+        far_mass = torch.cat([returning(far), returning(-far)]).logsumexp(0)
+        return bool((far_mass - near_mass).median() > math.log(0.5))
 
     @torch.inference_mode(False)
     @torch.enable_grad()

@@ -29,6 +29,14 @@ class WrappedNormal(td.Normal):
         return torch.stack(turns).logsumexp(0)
 
 
+class Pinball(td.Laplace):
+    """Its long tail is not in the variance that it inherits."""
+
+    def log_prob(self, targets):
+        errors = (targets - self.loc) / self.scale
+        return -errors * (0.9 - (errors < 0).double())
+
+
 class InDegrees(td.Normal):
     def log_prob(self, angles):
         return super().log_prob(self.loc + (angles - self.loc + 180) % 360 - 180)
@@ -43,6 +51,8 @@ class InDegrees(td.Normal):
         (lambda out: td.StudentT(2.1, out[..., 0], 1.0), 1, True),
         (lambda out: td.Gumbel(out[..., 0], 1.0), 1, True),
         *((mixture, 3 * components, True) for components in (2, 3, 6, 7, 10, 20)),
+        (lambda out: Pinball(out[..., 0], 1.0), 1, True),
+        (lambda out: td.Normal(3 * out[..., 0].tanh(), 0.3), 1, True),
         (lambda out: WrappedNormal(out[..., 0], 0.25), 1, False),
         (lambda out: InDegrees(out[..., 0], softplus(out[..., 1])), 2, False),
         (on_a_circle, 1, False),

@@ -11,6 +11,7 @@ from torch.nn.utils import prune
 import bdlrun
 from bdlrun import likelihoods, methods, priors
 from bdlrun.errors import UsageError
+from bdlrun.given_data import builder_for, read_rows
 from bdlrun.settings.conf_folder import named_class
 from tests.networks.given import QUIET, VALUES, Applying, X, codes, mlp, seeded, set_up
 from tests.problems import BRIEF
@@ -297,6 +298,17 @@ def test_a_hook_that_marks_values_for_a_gradient_changes_nothing():
 def test_a_step_that_stops_every_gradient_is_no_unused_parameter():
     with pytest.raises(UsageError, match=r"gradient in 0\.(weight|bias) is not the slope"):
         sample(mlp(1, lambda: Applying(lambda values: (127 * values).round() / 127)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_units_that_are_dead_at_most_weights_are_no_step(seed):
+    torch.manual_seed(seed)
+    layers = (layer for _ in range(40) for layer in (nn.Linear(4, 4), nn.ReLU()))
+    module, rows = (
+        nn.Sequential(*layers, nn.Linear(4, 1)),
+        read_rows((torch.randn(60, 4), torch.randn(60)))[0],
+    )
+    assert builder_for(module, rows, None, None, "auto", "cpu").model.wrong_gradient is None
 
 
 def test_weights_may_lie_in_memory_with_their_channels_last():

@@ -40,6 +40,8 @@ _DIRECTIONS = 3
 _MOST_GROUPS = 40
 # Each name in a message about `eval()` costs two passes, so it has at most this many.
 _MOST_NAMES = 4
+# The way to a change of the outputs is halved this many times, before that counts as a step.
+_HALVINGS = 24
 
 
 class GradientCheck:
@@ -120,9 +122,10 @@ class GradientCheck:
 
         unused = [slot for slot in trial.slots if slot.name in self.unused]
         if differ(trial.outputs, unused):
-            acting = (slot.name for slot in unused if differ(trial.outputs, [slot]))
-            self.wrong = self.wrong or next(acting, unused[0].name)
-            self.unused = []
+            acting = next((slot for slot in unused if differ(trial.outputs, [slot])), None)
+            if acting and self._changes_in_steps(acting, theta, moved([acting])):
+                self.wrong = self.wrong or acting.name
+                self.unused = []
         elif differ(after_a_switch, unused):
             names = (slot.name for slot in unused if differ(after_a_switch, [slot]))
             raise UsageError(
@@ -131,6 +134,23 @@ class GradientCheck:
                 "outputs. Use them in every call of forward. For an adapter, turn off the merging "
                 "of its weights, as with merge_weights=False."
             )
+
+    def _changes_in_steps(self, slot: Slot, start: Tensor, end: Tensor) -> bool:
+        """Whether the outputs get from one point to the other with no gradient in this tensor.
+
+        A dead or saturated unit also has none at most points, but it does where the outputs change.
+        So this halves the way again and again, each time towards the larger change.
+        """
+        trial = self._trial
+        for _ in range(_HALVINGS):
+            middle = (start + end) / 2
+            first, last = (trial.outputs(theta) for theta in (start, end))
+            between = trial.accepted(middle, trial.rows)
+            if between is None or self._gradient(between)[slot.span].any():
+                return False
+            is_early = (between - first).norm() > (last - between).norm()
+            start, end = (start, middle) if is_early else (middle, end)
+        return True
 
 
 class _Slopes:

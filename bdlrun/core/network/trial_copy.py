@@ -85,9 +85,9 @@ class TrialCopy:
         for number in range(count):
             noise = self.noise(number)
             moved = self.given.add(noise, alpha=_DISTANCES[number % len(_DISTANCES)])
-            if (outputs := self._accepted(moved, rows)) is None:
+            if (outputs := self.accepted(moved, rows)) is None:
                 moved = self.near_given(noise)
-                outputs = self._accepted(moved, rows)
+                outputs = self.accepted(moved, rows)
             if outputs is not None:
                 yield moved, outputs
 
@@ -98,7 +98,8 @@ class TrialCopy:
         """Gives the slots in which any of these flags, one for each weight, is set."""
         return [slot for slot in self.slots if flags[slot.span].any()]
 
-    def _accepted(self, theta: Tensor, rows: Tensor) -> Tensor | None:
+    def accepted(self, theta: Tensor, rows: Tensor) -> Tensor | None:
+        """Gives the outputs with their graph, or None if the module does not take these weights."""
         assign(self.parameters.values(), theta)
         with suppress(Exception):
             outputs = self.module(rows.clone())
