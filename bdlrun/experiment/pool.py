@@ -14,9 +14,7 @@ import torch
 from bdlrun.core.remarks import Remark, filed
 from bdlrun.core.wording import is_valid_sampler
 from bdlrun.data import Dataset
-from bdlrun.data.catalogue import reader_for
 from bdlrun.data.new_rows.labelled import with_shifts
-from bdlrun.data.preparation import prepare
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Draws, Report
 from bdlrun.reporting.report.page import write_report
@@ -35,7 +33,7 @@ from bdlrun.runs.record import describe_attempt, version_warnings
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import PosteriorWriter, StoreState, finish_posterior, stored_preprocessor
 from bdlrun.runs.stored_draws import StoredDraws
-from bdlrun.settings import Config, data_folder
+from bdlrun.settings import Config
 from bdlrun.settings.conf_folder import method_class
 
 # The members may differ in these keys of the identity, for which the pool has its own values.
@@ -76,9 +74,8 @@ def pool(
 
 def _dataset_of(run: Result, config: Config) -> Dataset:
     """Reads the run's data, with its own split and scaling. The model is not needed for that."""
-    stored, settings = read_preparation(run.folder), config.dataset
-    read = reader_for(settings, data_folder(config.data_dir), stored.eight_bits)
-    dataset = prepare(read(settings), settings, stored.data)
+    stored = read_preparation(run.folder)
+    dataset = stored.read_dataset(config)
     if dataset.fingerprint not in (stored.checksum, run.record["identity"]["data"]):
         raise UsageError(
             f"The data is not what {run.folder} was made from. Restore it, or say where it is "

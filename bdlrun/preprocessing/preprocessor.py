@@ -113,6 +113,7 @@ class Preprocessor:
         if standardize != "targets":
             if isinstance(inputs, Stream):
                 count = max(2, _VALUES_TO_SCALE_A_STREAM * len(inputs) // inputs.size)
+                # Another seed would give another scaling, and stored runs would no longer match.
                 rows = np.sort(np.random.default_rng([0, 1]).permutation(len(inputs))[:count])
                 inputs, weights = inputs[rows], None if weights is None else weights[rows]
             scaling = fit_scaling(inputs, feature_axis(inputs) if self.as_given else 1, weights)

@@ -15,7 +15,7 @@ from bdlrun.data.preparation import Preparation, prepare
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.runs.files import read_deleted_settings, read_json, write_json
 from bdlrun.runs.finished import FinishedRun
-from bdlrun.settings import data_folder
+from bdlrun.settings import Config, data_folder
 
 _FILE = "preparation.json"
 # The file has one letter for each row that was read. A row that is not used has a dash.
@@ -33,6 +33,11 @@ class RunPreparation:
     # Before format 3, pictures were cut to 8 bits, and spectral norm kept its given vectors.
     eight_bits: bool = False
     refreshes_state: bool = True
+
+    def read_dataset(self, config: Config) -> Dataset:
+        """Reads the data again, with this split and scaling. It may have changed since the run."""
+        read = reader_for(config.dataset, data_folder(config.data_dir), self.eight_bits)
+        return prepare(read(config.dataset), config.dataset, self.data)
 
 
 def write_preparation(folder: Path, preparation: RunPreparation) -> None:
@@ -67,8 +72,7 @@ def read_preparation(folder: Path) -> RunPreparation:
 
 def dataset_of(run: FinishedRun) -> Dataset | None:
     """Reads a run's data again, as the run prepared it. Gives None if the data has changed."""
-    settings, stored = run.config.dataset, read_preparation(run.folder)
-    read = reader_for(settings, data_folder(run.config.data_dir), stored.eight_bits)
-    dataset = prepare(read(settings), settings, stored.data)
+    stored = read_preparation(run.folder)
+    dataset = stored.read_dataset(run.config)
     found = stored.fingerprint if dataset.fingerprint == stored.checksum else dataset.fingerprint
     return dataset if found == run.record["identity"]["data"] else None

@@ -37,7 +37,7 @@ from bdlrun.core.network.stages import (
     without_idle_graph,
 )
 from bdlrun.core.network.streamed_inputs import Inputs, StreamedInputs
-from bdlrun.core.network.weights import assign, inferred, initial_weights, trial_weights
+from bdlrun.core.network.weights import assign, flattened, inferred, initial_weights, trial_weights
 from bdlrun.core.randomness import derive
 from bdlrun.core.streams import Stream
 
@@ -102,7 +102,7 @@ class FlatNetwork(nn.Module):
             held: The weights that the module keeps fixed inside inferred tensors.
         """
         super().__init__()
-        self.given = torch.cat([p.detach().flatten().cpu() for p in inferred(module).values()])
+        self.given = flattened(tensor.cpu() for tensor in inferred(module).values())
         self.kept = kept
         self.module = module.to(example.device).eval()
         if example.is_cuda:

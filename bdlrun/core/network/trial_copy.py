@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bdlrun.core.network.copying import copied
 from bdlrun.core.network.slots import Slot, slots_of
-from bdlrun.core.network.weights import assign, inferred, trial_weights
+from bdlrun.core.network.weights import assign, flattened, inferred, trial_weights
 from bdlrun.core.randomness import derive
 from bdlrun.core.user_code import blamed_on
 
@@ -49,7 +49,7 @@ class TrialCopy:
 
     def weights(self) -> Tensor:
         """Gives the values that the inferred tensors hold now."""
-        return torch.cat([tensor.detach().flatten() for tensor in self.parameters.values()])
+        return flattened(self.parameters.values())
 
     def noise(self, number: int) -> Tensor:
         """Gives one of many random vectors, each with the size of a layer's usual weights."""

@@ -58,6 +58,7 @@ class Times(NamedTuple):
     are_stacked: bool = False
 
 
+# A split's description gets this clause when the column that the user named groups no rows.
 _EVERY_ROW_A_GROUP = (
     ", although no two rows share a value of it. Each row is then a group of its own, as in a "
     "random split, so add a column that is the same for the rows that belong together"
