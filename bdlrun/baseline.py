@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bdlrun.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
 from bdlrun.likelihoods.noise import MIN_NOISE_STD
-from bdlrun.preprocessing.scaling import Scaling, fit_scaling
+from bdlrun.preprocessing.scaling import Scaling, fit_scaling, is_constant
 
 # The decomposition of the inputs takes rows x features x the lesser of the two. This is a second.
 _MAX_DECOMPOSITION_WORK = 2e9
@@ -46,7 +46,7 @@ _PRIOR_COUNT = 0.5
 
 
 class _Rows(NamedTuple):
-    """Distinct rows, with standardised inputs, and weights that have a mean of 1."""
+    """The linear models take them with standardised inputs, and weights that have a mean of 1."""
 
     inputs: np.ndarray
     targets: np.ndarray
@@ -198,16 +198,22 @@ def _fit_linear(
     if not np.isfinite(inputs).all():
         return None
     inputs, targets, weights = _merge_copies(inputs, targets, weights)
-    scaling = fit_scaling(inputs, weights=weights)
-    inputs = scaling.apply(inputs, np.float64)
-    varies = inputs.min(0) < inputs.max(0)
-    if len(inputs) < _MIN_DISTINCT_ROWS or not varies.any():
+    scaling = _input_scaling(inputs, weights)
+    if len(inputs) < _MIN_DISTINCT_ROWS or np.isinf(scaling.std).all():
         return None
-    # A feature that never varied has no known unit, so its later values must count for nothing.
-    scaling = Scaling(scaling.mean, np.where(varies, scaling.std, np.inf))
-    rows = _Rows(inputs, targets, weights / weights.mean())
+    rows = _Rows(scaling.apply(inputs, np.float64), targets, weights / weights.mean())
     model = _fit_logistic(rows, classes) if classes else _fit_ridge(rows)
     return None if model is None else (scaling, model)
+
+
+def _input_scaling(inputs: np.ndarray, weights: np.ndarray) -> Scaling:
+    scaling = fit_scaling(inputs, weights=weights)
+    low, high = inputs.min(0), inputs.max(0)
+    # Divided by its deviation, a rare category's indicator would all but escape the penalty.
+    is_indicator = ((inputs == low) | (inputs == high)).all(0)
+    stds = np.where(is_indicator, (high - low) / 2, scaling.std)
+    # A feature that never varied has no known unit, so its later values must count for nothing.
+    return Scaling(scaling.mean, np.where([*map(is_constant, inputs.T)], np.inf, stds))
 
 
 def _merge_copies(inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> _Rows:

@@ -1,5 +1,6 @@
 """The one list of metrics: what each is called, what it means, and where it is shown."""
 
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -173,6 +174,12 @@ METRICS = {
     "model_variance": Metric(
         TEST, "Model variance", "The variance that comes from draws disagreeing."
     ),
+    "baseline_linear": Metric(
+        DIAGNOSTIC,
+        "Baseline is linear",
+        "The baseline is the better of a constant (0) and a linear model (1), as judged on the "
+        "training rows. It is scored on the same test rows as the run.",
+    ),
     "arrived": Metric(
         DIAGNOSTIC,
         "Arrived",
@@ -333,6 +340,16 @@ BY_KIND = sorted(METRICS, key=lambda name: METRICS[name].kind)
 SCORES = [name for name in BY_KIND if METRICS[name].is_score]
 MAIN_SCORES = [name for name in SCORES if METRICS[name].prominence >= MAIN]
 HEADLINE_SCORES = [name for name in SCORES if METRICS[name].prominence == HEADLINE]
+# A run on the user's own data has these scores of its baseline, which are shown beside its own.
+BASELINE_SCORES = ("baseline_nll", "baseline_rmse", "baseline_accuracy")
+
+
+def baseline_of(metrics: Mapping[str, float]) -> tuple[str, dict[str, float]]:
+    """Gives the title of the baseline's column, and its scores, which are none without one."""
+    if "baseline_linear" not in metrics:
+        return "baseline", {}
+    title = "linear baseline" if metrics["baseline_linear"] else "constant baseline"
+    return title, {name: metrics[name] for name in BASELINE_SCORES if name in metrics}
 
 
 def score_in(name: str) -> str | None:

@@ -7,7 +7,15 @@ from typing import Any
 
 from bdlrun.core.wording import flaw_of, labelled
 from bdlrun.metrics.resolution import bounds
-from bdlrun.reporting.known_metrics import MAIN_SCORES, METRICS, Kind, Prominence, label, score_in
+from bdlrun.reporting.known_metrics import (
+    MAIN_SCORES,
+    METRICS,
+    Kind,
+    Prominence,
+    baseline_of,
+    label,
+    score_in,
+)
 from bdlrun.reporting.tables.settings import all_keys, data_title
 from bdlrun.reporting.tables.table import Cell, Note, Table, console, print_notes, print_tables
 from bdlrun.runs.result import Result
@@ -74,22 +82,24 @@ def print_scores(
     warnings: Sequence[str] = (),
     names: Sequence[str] = (),
 ) -> None:
-    """Prints scores beside their errors, the reference's own values and its noise floors.
+    """Prints scores beside their errors, the baseline's, the reference's and its noise floors.
 
     Without `names`, it prints all the scores among the metrics.
     """
     if not names:
         names = [name for name in {**METRICS, **metrics} if name in metrics and score_in(name)]
+    baseline_title, baseline = baseline_of(metrics)
     records = [
         {
             "metric": label(name),
             "value": shown(metrics, name),
             "±": _error_text(metrics, name),
+            baseline_title: baseline.get(f"baseline_{name}", ""),
             reference or "reference": metrics.get(f"reference_{name}", ""),
             "its noise floor": metrics.get(f"reference_floor_{name}", ""),
         }
         for name in names
-        if not name.startswith(("reference_", "floor_"))
+        if not name.startswith(("reference_", "floor_")) and name not in baseline
     ]
     print_records(labelled(title, flaw_of(metrics)), records)
     _print_remarks(notes, warnings)

@@ -16,6 +16,7 @@ from bdlrun.data.references.reference import Reference
 from bdlrun.metrics.predictions import ClassPredictions, Predictions, compared
 from bdlrun.metrics.resolution import DISTANCES
 from bdlrun.metrics.scorer import Metrics, Scorer
+from bdlrun.runs.baseline_scores import baseline_scores
 from bdlrun.runs.chain_errors import monte_carlo_errors, noise_floor, sketch, stride_for
 from bdlrun.runs.evaluator import Evaluation
 from bdlrun.runs.teacher import teacher_scores
@@ -98,6 +99,8 @@ class Assessment:
             )
             scores = self._test_scores(shifted, rows) | self.scorer.uncertainties(shifted)
             metrics |= _prefixed(f"{name}_", scores)
+        if not self.settings.hide_test_scores:
+            metrics |= baseline_scores(self.dataset)
         if state.traces:
             if self.dataset.has_test_rows:
                 metrics |= noise_floor(self.scorer, state.predictives["test"])

@@ -142,3 +142,10 @@ def test_the_subset_of_many_rows_is_random_and_repeats():
     assert torch.equal(first.outputs(new_x), second.outputs(new_x))
     means = first.likelihood.distribution(first.outputs(new_x)).mean.numpy()
     assert abs(np.mean(means - new_y)) < 0.06
+
+
+def test_rare_categories_do_not_outweigh_a_common_one():
+    rng = np.random.default_rng(0)
+    rare, common = np.eye(200)[rng.integers(200, size=2300)], rng.integers(2, size=2300)
+    x, y = np.c_[common, rare], 3 * common + rng.normal(size=2300)
+    assert nll(Baseline.fit(x[:300], y[:300], 0), x[300:], y[300:]) < stats.norm.entropy() + 0.1

@@ -12,6 +12,7 @@ from bdlrun.reporting.known_metrics import (
     METRICS,
     SCORES,
     Kind,
+    baseline_of,
     inline_title,
     label,
     score_in,
@@ -40,7 +41,7 @@ def metric_tables(result: Result) -> dict[str, Table]:
     metrics = result.metrics
     # These show in another form: in a column beside a score, as a "<", or as the page's label.
     hidden = {prefix + name for prefix in _BESIDE for name in metrics}
-    hidden |= {f"{name}_bound" for name in metrics} | {"valid_sampler"}
+    hidden |= {f"{name}_bound" for name in metrics} | {"valid_sampler", *baseline_of(metrics)[1]}
     ordered = list(dict.fromkeys([*(name for name in BY_KIND if name in metrics), *metrics]))
     ordered.sort(key=lambda name: name in METRICS and METRICS[name].kind == Kind.COST)
     titles = {
@@ -69,10 +70,11 @@ def _key_of_table(name: str, parts: list[str]) -> str:
 
 def _records(result: Result, names: Iterable[str]) -> list[dict[str, str]]:
     metrics, settings = result.metrics, result.config.evaluation
+    baseline_title, baseline = baseline_of(metrics)
     records = []
     for name in names:
         title, meaning = _title_and_meaning(name, settings)
-        beside = {
+        beside = {baseline_title: number(baseline.get(f"baseline_{name}", ""))} | {
             column: number(metrics.get(prefix + name, "")) for prefix, column in _BESIDE.items()
         }
         records.append(

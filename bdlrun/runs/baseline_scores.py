@@ -1,0 +1,46 @@
+"""The test scores of a constant or a linear model, which show what a run's own scores are worth."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bdlrun.baseline import Baseline
+from bdlrun.data.dataset import Dataset
+from bdlrun.likelihoods import Likelihood
+from bdlrun.metrics.scorer import Metrics
+from bdlrun.preprocessing.scaling import Scaling, fit_scaling
+from bdlrun.settings.dataset import OWN_KINDS
+
+
+def baseline_scores(dataset: Dataset) -> Metrics:
+    """Scores a baseline as a run is scored. The built-in sets have published figures instead."""
+    train, test = dataset.train, dataset.test
+    is_wanted = dataset.preprocessor.dataset_kind in OWN_KINDS and dataset.has_test_rows
+    # The scores of a target or a shifted set of this name would be overwritten.
+    is_name_taken = "baseline" in (*dataset.target_names, *dataset.shifts)
+    if not is_wanted or is_name_taken or train.targets is None or test.targets is None:
+        return {}
+    classes = len(dataset.class_names)
+    scaling = Scaling() if classes else fit_scaling(train.targets, weights=train.weights)
+    dtype = np.int64 if classes else np.float64
+    baseline = Baseline.fit(
+        train.inputs, scaling.apply(train.targets, np.float64).astype(dtype), classes, train.weights
+    )
+    outputs = baseline.outputs(test.inputs)
+    targets = torch.from_numpy(scaling.apply(test.targets, np.float64).astype(dtype))
+    scores = {
+        "baseline_linear": int(baseline.name == "linear"),
+        "baseline_nll": float(_nll_of_rows(baseline.likelihood, outputs, targets, scaling).mean()),
+    }
+    likeliest = baseline.likelihood.distribution(outputs).mode
+    if classes:
+        return scores | {"baseline_accuracy": float((likeliest == targets).double().mean())}
+    rmse_by_target = scaling.std * (likeliest - targets).square().mean(0).sqrt().numpy()
+    return scores | {"baseline_rmse": float(rmse_by_target.mean())}
+
+
+def _nll_of_rows(
+    likelihood: Likelihood, outputs: Tensor, targets: Tensor, scaling: Scaling
+) -> Tensor:
+    """Each row's NLL in the targets' own units, from outputs and targets that are standardised."""
+    return float(np.log(scaling.std).sum()) - likelihood.log_prob(outputs, targets)
