@@ -1,11 +1,16 @@
-"""The bare command on a table, beside scikit-learn's usual models on the same splits."""
+"""The bare command on 29 tables, beside the usual probabilistic models on the same splits.
+
+With --keep, each result is stored as it comes, and the same command goes on where it was stopped.
+The folder then has every score of every run in scores.csv. Seconds are those of the CPU.
+"""
 
 import argparse
 import logging
+import sys
 import tempfile
 import time
+import traceback
 import warnings
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -13,127 +18,207 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from harness import show, show_hardware
-from scipy import stats
-from sklearn import datasets, ensemble, gaussian_process, linear_model, metrics
-from sklearn.base import clone
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
-from sklearn.model_selection import KFold, cross_val_predict
-from sklearn.preprocessing import StandardScaler
+import torch
+from harness import show_hardware
+from tables_data import NAMES, TableSplit, split_of, write_split
+from tables_peers import peers_for, predictive_of
+from tables_scores import Arrays, class_scores, recording, value_scores
+from tables_summary import OURS, print_summary
+from threadpoolctl import threadpool_limits
 
 import bdlrun
-from bdlrun.settings import data_folder
-
-UCI = ("boston", "concrete", "energy", "wine", "yacht")
-NAMES = ("diabetes", "friedman", *UCI, "iris", "wine_kinds", "breast_cancer", "digits")
-Scores = dict[str, Any]
+from bdlrun.core.atomic_files import atomic_file
 
 
-def rows_of(name: str) -> tuple[np.ndarray, np.ndarray]:
-    if name in UCI:
-        folder = data_folder() / "uci" / "standard" / name / "data"
-        table = np.loadtxt(folder / "data.txt")
-        return table[:, :-1], table[:, -1]
-    if name == "friedman":  # five of its inputs matter
-        return datasets.make_friedman1(1200, 50, noise=1.0, random_state=100)
-    x, y = getattr(datasets, f"load_{name.removesuffix('_kinds')}")(return_X_y=True)
-    return x, y if name == "diabetes" else np.char.add("class ", y.astype(str))
+class OurPredictive:
+    """Gives the predictive of a posterior the interface that the peers have."""
+
+    def __init__(self, distribution: Any) -> None:
+        self._distribution = distribution
+
+    def cdf(self, values: np.ndarray) -> np.ndarray:
+        return self._distribution.cdf(torch.tensor(values)).numpy()
+
+    def log_prob(self, values: np.ndarray) -> np.ndarray:
+        return self._distribution.log_prob(torch.tensor(values)).numpy()
+
+    def sample(self, count: int) -> np.ndarray:
+        torch.manual_seed(0)
+        return self._distribution.sample((count,)).numpy().T
 
 
-def regressors(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> Iterator[tuple[str, Any]]:
-    """Their Gaussian predictives. Trees get the deviation of their held-out errors."""
-    yield "linear", stats.norm(*linear_model.BayesianRidge().fit(x, y).predict(new, True))
-    lengths = np.full(x.shape[1], x.shape[1] ** 0.5)
-    kernel = ConstantKernel() * RBF(lengths) + WhiteKernel(0.1)
-    process = gaussian_process.GaussianProcessRegressor(kernel, normalize_y=True)
-    yield "Gaussian process", stats.norm(*process.fit(x, y).predict(new, return_std=True))
-    forest = ensemble.RandomForestRegressor(200, oob_score=True, random_state=0).fit(x, y)
-    yield "forest", stats.norm(forest.predict(new), np.std(y - forest.oob_prediction_))
-    trees = ensemble.GradientBoostingRegressor(n_estimators=300, random_state=0)
-    held_out = cross_val_predict(clone(trees), x, y, cv=KFold(5, shuffle=True, random_state=0))
-    yield "boosting", stats.norm(trees.fit(x, y).predict(new), np.std(y - held_out))
+class Trial:
+    """One split of one table, and the folder of its results.
+
+    `MODEL.scores.npz` has each test row's scores, and `MODEL.predictive.npz` a peer's prediction.
+    """
+
+    def __init__(self, name: str, split: int, keep: Path) -> None:
+        self.name, self.split, self.folder = name, split, keep / name / str(split)
+        self.rows: TableSplit = split_of(name, split)
+        self.x, self.y = self.rows.inputs_and_targets(self.rows.train)
+        self.new_x, self.new_y = self.rows.inputs_and_targets(self.rows.test)
+        self.recorded = None if self.rows.classes else recording(self.y)
+        self.peers = peers_for(self.x, self.y, bool(self.rows.classes))
+
+    def scores(self, model: str) -> Arrays | None:
+        """The model's kept scores, unless they are for another recording of the targets."""
+        kept = self._read(f"{model}.scores")
+        is_current = kept and np.array_equal(kept["recording"], self.recorded or ())
+        return kept if is_current else None
+
+    def forget(self, model: str) -> None:
+        for path in self.folder.glob(f"{model}.*.npz"):
+            path.unlink()
+
+    def score_peer(self, model: str) -> None:
+        if not (kept := self._read(f"{model}.predictive")):
+            started = time.process_time()
+            kept = self.peers[model](self.x, self.y, self.new_x)
+            kept["seconds"] = np.array(time.process_time() - started)
+            self._write(f"{model}.predictive", kept)
+        prediction = kept["probs"] if self.rows.classes else predictive_of(kept)
+        self._write_scores(model, prediction, {"seconds": kept["seconds"]})
+
+    def run_bdlrun(self) -> None:
+        # With a data folder of its own, a run finds nothing cached and pays its whole cost.
+        with tempfile.TemporaryDirectory() as folder:
+            keys = write_split(self.name, self.split, Path(folder))
+            started = time.process_time()
+            result = bdlrun.run(
+                *keys, "threads=1", f"output_dir='{folder}'", f"data_dir='{folder}'"
+            )
+            about = {
+                "seconds": time.process_time() - started,
+                "reported nll": result.metrics["nll"],
+                "warned": int(bool(result.record["warnings"])),
+                "warnings": " ".join(code for code, _ in result.remarks("warning")),
+            }
+            if self.name == "friedman":
+                first = pd.read_csv(result.folder / "prior.csv").nlargest(5, "relevance").input
+                about["true inputs first"] = int(set(first) == {f"x{i}" for i in range(5)})
+            with torch.no_grad():
+                self._write_scores(OURS, self._prediction_of(result.folder), about)
+
+    def _prediction_of(self, run: Path) -> Any:
+        # The probability of a short interval is a difference of CDFs, which needs float64.
+        posterior = bdlrun.load(run).double()
+        predictive = posterior.predictive(self.new_x)
+        if not self.rows.classes:
+            return OurPredictive(predictive)
+        order = [posterior.preprocessor.class_names.index(name) for name in self.rows.classes]
+        return predictive.probs.numpy()[:, order]
+
+    def _write_scores(self, model: str, prediction: Any, about: dict[str, Any]) -> None:
+        if self.recorded is None:
+            scores = class_scores(prediction, self.new_y)
+        else:
+            scores = value_scores(prediction, self.new_y, self.recorded, self.y[0])
+        self._write(f"{model}.scores", scores | about | {"recording": self.recorded or ()})
+
+    def _write(self, stem: str, arrays: dict[str, Any]) -> None:
+        with atomic_file(self.folder / f"{stem}.npz") as file:
+            np.savez_compressed(file, targets=self.new_y, **arrays)
+
+    def _read(self, stem: str) -> Arrays:
+        if not (path := self.folder / f"{stem}.npz").exists():
+            return {}
+        with np.load(path) as file:
+            kept = dict(file)
+        if not np.array_equal(kept.pop("targets"), self.new_y):
+            raise ValueError(f"{path} is for other test rows. Delete it, or choose another --keep.")
+        return kept
+
+    def records(self, models: list[str]) -> list[dict[str, Any]]:
+        """The means over the test rows, for each of the models that has scores."""
+        records = []
+        for model in models:
+            if (scores := self.scores(model)) is None:
+                continue
+            del scores["recording"]
+            record = {"table": self.name, "split": self.split, "model": model}
+            for name, values in scores.items():
+                record[name] = values.mean() if values.ndim else values.item()
+                if name in ("nll", "crps"):
+                    record[f"{name}_error"] = values.std(ddof=1) / len(values) ** 0.5
+            if "squared_error" in record:
+                record["rmse"] = record.pop("squared_error") ** 0.5
+            records.append(record)
+        return records
 
 
-def classifiers(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> Iterator[tuple[str, Any]]:
-    kernel = ConstantKernel() * RBF(x.shape[1] ** 0.5)
-    models = {
-        "linear": linear_model.LogisticRegressionCV(scoring="neg_log_loss", max_iter=2000),
-        # Tuning a process for each of many classes would take minutes.
-        "Gaussian process": gaussian_process.GaussianProcessClassifier(
-            kernel, optimizer="fmin_l_bfgs_b" if len(set(y)) < 5 else None
-        ),
-        "forest": ensemble.RandomForestClassifier(200, random_state=0),
-        "boosting": ensemble.HistGradientBoostingClassifier(early_stopping=True, random_state=0),
-    }
-    for name, model in models.items():
-        yield name, model.fit(x, y).predict_proba(new)
-
-
-def scores_of(predictive: Any, y: np.ndarray, classes: np.ndarray) -> Scores:
-    if isinstance(predictive, np.ndarray):
-        # A forest gives some true classes no vote, which would cost it an infinite NLL.
-        probs = (predictive + 1e-3) / (1 + 1e-3 * len(classes)) if 0 in predictive else predictive
-        accuracy = np.mean(classes[probs.argmax(1)] == y)
-        return {"nll": metrics.log_loss(y, probs, labels=classes), "accuracy": accuracy}
-    return {
-        "nll": -predictive.logpdf(y).mean(),
-        "rmse": metrics.root_mean_squared_error(y, predictive.mean()),
-        "coverage": np.mean(abs(predictive.cdf(y) - 0.5) <= 0.45),
-    }
-
-
-def one_split(name: str, split: int) -> list[Scores]:
+def one_split(name: str, split: int, options: argparse.Namespace) -> list[dict[str, Any]]:
+    """Runs the chosen models that have no result yet, and returns the results of all."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    x, y = rows_of(name)
-    keys = [f"dataset.seed={split}", "threads=1"]
-    keys += [f"dataset.test_share={1000 / len(x)}"] if name == "friedman" else []
-    keys += ["dataset.task=regression"] if name == "wine" else []
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "table.csv")
-        pd.DataFrame(x).add_prefix("x").assign(y=y).to_csv(path, index=False)
-        keys += [f"dataset.path='{path}'", f"output_dir='{folder}'", f"data_dir='{folder}'"]
-        started = time.perf_counter()
-        result = bdlrun.run("dataset=table", "dataset.target=y", *keys)
-        seconds = time.perf_counter() - started
-        parts, prior = (pd.read_csv(result.folder / f"{each}.csv") for each in ("split", "prior"))
-    names = ("nll", "rmse", "coverage", "accuracy")
-    ours = {each: result.metrics[each] for each in names if each in result.metrics}
-    rows = [{"model": "bdlrun", **ours, "seconds": seconds}]
-    if name == "friedman":
-        first = set(prior.nlargest(5, "relevance").input)
-        rows[0]["true inputs first"] = float(first == {f"x{number}" for number in range(5)})
-
-    train, test = (parts.row[parts.part == each].to_numpy() for each in ("train", "test"))
-    x = StandardScaler().fit(x[train]).transform(x)
-    peers = (classifiers if "accuracy" in ours else regressors)(x[train], y[train], x[test])
-    started = time.perf_counter()
-    for model, predictive in peers:
-        seconds = time.perf_counter() - started
-        scores = scores_of(predictive, y[test], np.unique(y[train]))
-        rows.append({"model": model, **scores, "seconds": seconds})
-        started = time.perf_counter()
-    return rows
+    trial = Trial(name, split, options.keep)
+    chosen = [OURS] if options.models in ("bdlrun", "all") else []
+    chosen += trial.peers if options.models in ("peers", "all") else []
+    with threadpool_limits(1):
+        for model in (*trial.peers, OURS):
+            if options.again and model in chosen:
+                trial.forget(model)
+            # A peer's kept prediction is always rescored, so that none drops out of a comparison.
+            is_due = model in chosen or (trial.folder / f"{model}.predictive.npz").exists()
+            if is_due and trial.scores(model) is None:
+                trial.run_bdlrun() if model == OURS else trial.score_peer(model)
+    return trial.records([OURS, *trial.peers])
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES, help=f"of {', '.join(NAMES)}")
     parser.add_argument("--splits", type=int, default=5, help="diabetes gets twice as many")
     parser.add_argument("--jobs", type=int, default=2, help="processes, of one thread each")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where results are kept")
+    parser.add_argument(
+        "--models",
+        choices=("all", "peers", "bdlrun", "none"),
+        default="all",
+        help="which to run. The summary has all that are kept",
+    )
+    parser.add_argument("--again", action="store_true", help="run them even if they are kept")
+    parser.add_argument(
+        "--before", type=Path, metavar="CSV", help="the scores.csv of another version of bdlrun"
+    )
     options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"There is no table {', '.join(sorted(unknown))}.")
+    return options
+
+
+def main() -> int:
+    options = parse_options()
+    before = options.before and pd.read_csv(options.before).query("model == @OURS")
     show_hardware()
-    counts = {name: options.splits * (2 if name == "diabetes" else 1) for name in options.names}
-    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
-        jobs = {
-            name: [pool.submit(one_split, name, split) for split in range(count)]
-            for name, count in counts.items()
-        }
-        for name, own in jobs.items():
-            rows = pd.DataFrame(row for job in own for row in job.result())
-            means = rows.groupby("model", sort=False).mean().reset_index()
-            show(f"{name}: means of {len(own)} splits", means.to_dict("records"))
+    # Every table gets its first split before any gets its second.
+    trials = [
+        (name, split)
+        for split in range(2 * options.splits)
+        for name in options.names
+        if split < options.splits or name == "diabetes"
+    ]
+    records, failures = [], []
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool,
+    ):
+        options.keep = options.keep or Path(scratch)
+        jobs = {trial: pool.submit(one_split, *trial, options) for trial in trials}
+        for (name, split), job in jobs.items():
+            if error := job.exception():
+                traceback.print_exception(error)
+                failures.append(f"{name} {split}")
+            else:
+                records += job.result()
+                print(f"{name}, split {split}", file=sys.stderr, flush=True)
+        if records:
+            pd.DataFrame(records).to_csv(options.keep / "scores.csv", index=False)
+            print_summary(pd.DataFrame(records), before)
+    if failures:
+        print(f"These splits failed, and are left out: {', '.join(failures)}.")
+    return int(bool(failures))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
