@@ -128,6 +128,7 @@ def test_an_invalid_sampler_is_labelled_everywhere_and_metrics_stand_by_the_refe
 ):
     metrics = {"valid_sampler": 0, "accuracy": 0.5, "reference_accuracy": 0.75}
     metrics |= {"total_variation": 0.25, "reference_floor_total_variation": 0.0625}
+    metrics |= {"baseline_accuracy": 0.375}
     result = copy_of(image_run[0], tmp_path, metrics, reference="HMC", warnings=["Beware."])
     tables = {
         "curve": [{"seconds": 1, "nll": 2, "total_variation": 0.25}],
@@ -149,7 +150,7 @@ def test_an_invalid_sampler_is_labelled_everywhere_and_metrics_stand_by_the_refe
     assert "not a valid sampler" in re.search("<h1>.*</h1>", page)[0]
     assert page.index("Beware.") < page.index("0.2500")
     assert rows["Total variation"][:2] == ["0.2500", "0.0625"]
-    assert rows["Accuracy"][:2] == ["0.5000", "0.7500"]
+    assert rows["Accuracy"][:3] == ["0.5000", "0.3750", "0.7500"]
     assert rows["1"] == ["007", "0.5000", "0.3000"]
     assert rows["10"] == ["0.5000", "< 0.1625"]
 
@@ -188,7 +189,10 @@ def test_every_metric_is_in_one_table(value_run):
     result = replace(value_run[0], metrics=value_run[0].metrics | others)
     tables = report_tables.metric_tables(result)
     where = {row[0].text: key for key, table in tables.items() for row in table.rows}
-    assert len(where) == sum(len(table.rows) for table in tables.values()) == len(result.metrics)
+    # These two have a column, and no row.
+    with_rows = set(result.metrics) - {"baseline_nll", "baseline_rmse"}
+    assert len(where) == sum(len(table.rows) for table in tables.values()) == len(with_rows)
+    assert any(column.endswith(" baseline") for column in tables["scores"].header)
     assert where["W1"] == where["W1, clean"] == "distances"
     assert where["RMSE, validation"] == "scores"
     assert where["W1, own floor"] == where["my own"] == "diagnostics"
