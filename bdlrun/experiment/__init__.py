@@ -79,7 +79,9 @@ def _sample_and_judge(
         if attempt is None:
             return
         attempt.sample(choice.given, awaits_reference=choice.own is not None)
-        reference = choice.own.grown(attempt.judge()) if choice.own else choice.given
+        reference = (
+            choice.own.grown(attempt.judge(), attempt.some_draws()) if choice.own else choice.given
+        )
         attempt.write_outputs(reference, choice.notes)
 
 

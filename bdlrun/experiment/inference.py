@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from torch import Tensor
+
 from bdlrun.core.devices import lacks_hardware_for, repeatable
 from bdlrun.core.remarks import Remark, filed
 from bdlrun.core.wording import is_valid_sampler
@@ -19,7 +21,7 @@ from bdlrun.experiment.assembly import ConfiguredProblem
 from bdlrun.experiment.division import divide
 from bdlrun.experiment.learning import prior_table
 from bdlrun.experiment.resources import require_room_for_method
-from bdlrun.methods.base import Report, tempering_notes
+from bdlrun.methods.base import Report, Step, tempering_notes
 from bdlrun.methods.loop import showing_progress
 from bdlrun.runs.assessment import Assessment
 from bdlrun.runs.checkpoints import Checkpoints
@@ -32,6 +34,7 @@ from bdlrun.runs.preparation import write_preparation
 from bdlrun.runs.record import describe_attempt, version_warnings
 from bdlrun.runs.result import Result
 from bdlrun.runs.store import describe_posterior, finish_posterior
+from bdlrun.runs.stored_draws import some_stored_draws
 from bdlrun.sampling import slower_routes
 from bdlrun.settings import Config
 
@@ -63,6 +66,7 @@ class Attempt:
     state: RunState = field(init=False)
     assessment: Assessment = field(init=False)
     report: Report = field(init=False)
+    _latest_draws: Tensor | None = field(init=False, default=None)
 
     def sample(self, reference: Reference | None = None, awaits_reference: bool = False) -> None:
         """Takes the method's remaining steps, and stores the posterior.
@@ -88,7 +92,13 @@ class Attempt:
         log.info("%s on %s (%s): %s", self.label, problem.device, plan.execution, path)
         self.state = driver.resumed_state() or self._first_state()
         with showing_progress(self.label, plan, self.state.progress.work) as show:
-            driver.run(self.state, self.assessment, show)
+
+            def after_step(step: Step) -> None:
+                if step.draws is not None:
+                    self._latest_draws = step.draws.theta
+                show(step)
+
+            driver.run(self.state, self.assessment, after_step)
 
         self.report = driver.method.report(self.state.method)
         if learned := setup.learned_prior:
@@ -110,6 +120,11 @@ class Attempt:
         if known := [f"{name} {scores[name]:.4g}" for name in _EARLY_SCORES if name in scores]:
             log.info("%s has finished, with %s.", self.label, ", ".join(known))
         return self.assessment.judging(predictions)
+
+    def some_draws(self) -> Tensor | None:
+        """Returns some of the stored draws, or the last step's if the run stores none."""
+        stored = some_stored_draws(self.folder.path)
+        return self._latest_draws if stored is None else stored
 
     def write_outputs(
         self, reference: Reference | None = None, reference_notes: Sequence[Remark] = ()

@@ -169,6 +169,7 @@ def _with_best_reference(runs: Sequence[Result]) -> Result:
         runs,
         key=lambda run: (
             bool(run.record["reference"]),
+            run.metrics.get("reference_mended", 0),
             not run.is_scored_by_samples,
             run.metrics.get("reference_passes", 0),
         ),

@@ -22,6 +22,7 @@ from bdlrun.metrics.resolution import DISTANCES, resolution
 from bdlrun.metrics.verdict import reference_warnings
 from bdlrun.runs.assessment import Assessment, labels_ruled_out
 from bdlrun.runs.result import Result
+from bdlrun.runs.stored_draws import some_stored_draws
 from bdlrun.settings import Config
 
 
@@ -56,7 +57,8 @@ def score(path: Path, config: Config) -> Scores:
         if run and not (choice.given and choice.given.cdfs is None):
             predictions = _mixtures_of(run, setup) or predictions
         assessment = Assessment(setup.scorer, dataset, None, config.evaluation, config.seed)
-        reference = choice.get(assessment.judging(predictions))
+        draws = some_stored_draws(run.folder) if run and choice.own else None
+        reference = choice.get(assessment.judging(predictions), draws)
 
     assessment = replace(assessment, reference=reference)
     scores = Scores({}, [*dataset.notes, *(note.text for note in choice.notes)], [])

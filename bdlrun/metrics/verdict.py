@@ -5,6 +5,9 @@ from bdlrun.metrics.diagnostics import CONVERGED_ESS, CONVERGED_RHAT
 from bdlrun.metrics.resolution import bounds, reference_error
 from bdlrun.metrics.scorer import Metrics
 
+# The search for missed modes is made only if the reference's budget has this many passes.
+LEAST_BUDGET_FOR_SEARCH = 50_000
+
 
 def convergence_faults(quality: Metrics) -> list[str]:
     """Returns the first reason, if there is any, to think that a reference has not converged."""
@@ -33,8 +36,10 @@ def reference_warnings(metrics: Metrics, distance: str) -> list[Remark]:
         return []  # The distance is shown as a bound, which says all that there is to say.
     elif is_unresolved:
         faults.insert(0, f"{its_error} is over half of this run's distance")
-    if not faults and is_trusted == 0:
+    if not faults and is_trusted == 0 and "reference_rhat" not in metrics:
         faults = ["its chains are too short for R-hat"]
+    elif not faults and is_trusted == 0:
+        faults = [f"a search for missed modes needs a budget of {LEAST_BUDGET_FOR_SEARCH} passes"]
     if not faults:
         return []
     verdict = "is too poor to judge by"

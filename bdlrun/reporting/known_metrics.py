@@ -251,10 +251,18 @@ METRICS = {
     "reference_trusted": Metric(
         DIAGNOSTIC,
         "Reference trusted",
-        "1 if the reference met the tolerance, R-hat and ESS, or 0.",
+        "1 if the reference met the tolerance, R-hat and ESS, and was searched for missed modes.",
     ),
     "reference_passes": Metric(
         DIAGNOSTIC, "Passes of the reference", "The reference's cost, over all its rounds."
+    ),
+    "reference_search_passes": Metric(
+        DIAGNOSTIC, "Passes of its search", "The part of that cost spent on finding missed modes."
+    ),
+    "reference_mended": Metric(
+        DIAGNOSTIC,
+        "Reference mended",
+        "1 if the reference was made again, with jumps between the modes that a search found.",
     ),
     "log_evidence": Metric(
         DIAGNOSTIC,

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -12,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from bdlrun.core.randomness import derive
 from bdlrun.errors import UsageError
 from bdlrun.methods.base import Draws
 from bdlrun.posterior_file import draws_of
@@ -20,6 +22,8 @@ from bdlrun.runs.formats.posteriors import upgraded_description
 
 # Draws of up to this size are held in memory. Larger ones are read again for each prediction.
 _BYTES_IN_MEMORY = 512_000_000
+# A look at where a run has been takes at most this many of its draws.
+_SOME_DRAWS = 256
 
 
 class StoredDraws:
@@ -81,6 +85,18 @@ class StoredDraws:
             return torch.empty(shape, dtype=torch.float32)
         with TemporaryFile() as file:
             return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+
+
+def some_stored_draws(run_folder: Path) -> Tensor | None:
+    """Returns a random subset of a run's stored draws, or None if it has none to be read."""
+    with suppress(UsageError):
+        store, rng = StoredDraws(run_folder), derive(0, "some draws")
+        is_chosen = torch.from_numpy(rng.permutation(len(store)) < _SOME_DRAWS)
+        by_shard = is_chosen.split([shard["draws"] for shard in store.description["shards"]])
+        if len(store):
+            shards = zip(store.draws(), by_shard, strict=True)
+            return torch.cat([shard.theta[chosen] for shard, chosen in shards])
+    return None
 
 
 def read_shards(folder: Path, shards: list[dict[str, Any]]) -> Iterator[Draws]:

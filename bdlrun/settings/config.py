@@ -123,10 +123,9 @@ class CheckedReferenceSettings(Checked):
     # `reference=checked` 0.005 in total variation, and 0.03 in W1.
     tolerance: float | None = setting(None, positive)
     # The most passes over the training rows, for all its runs together. None is as many as take
-    # about five minutes on two cores.
+    # about five minutes on two cores. A reference that is mended has as many again.
     budget: int | None = setting(None, positive)
-    # The runs from each kind of start. None is 1, but 2 under `reference=checked`: eight chains may
-    # well all miss a small mode.
+    # The runs from each kind of start. None is 1.
     runs: int | None = setting(None, positive)
     # The chains of a run. None is `reference_hmc.chains`.
     chains: int | None = setting(None, at_least, 2)

@@ -18,7 +18,7 @@ from bdlrun.metrics.resolution import reference_error
 from bdlrun.runs.chain_errors import between_halves, chain_values
 from bdlrun.settings.dataset import SUITE_PROBLEMS
 
-MAKING = ["reference=checked", "reference_checked.budget=100000000", "reference_checked.runs=1"]
+MAKING = ["reference=checked", "reference_checked.budget=100000000"]
 # By distance, and for a problem whose predictive is several times as wide as the others'.
 TOLERANCES = {"total_variation": 0.004, "w1": 0.007, "few_rows": 0.015}
 CHAINS = 4

@@ -127,4 +127,76 @@ def two_modes(seed):
     )
 
 
-PROBLEMS = {"Gaussian": linear, "badly scaled": badly_scaled, "two unequal modes": two_modes}
+class Curve(nn.Module):
+    """`height * shape(x, place)`. The prior alone holds its spare weights."""
+
+    def __init__(self, shape, spare=0):
+        super().__init__()
+        self.shape = shape
+        self.weights = nn.Parameter(torch.full((2 + spare,), 0.1))
+
+    def forward(self, inputs):
+        return self.weights[0] * self.shape(inputs, self.weights[1])
+
+
+def curve(shape, inputs, labels, test_inputs, spare=0):
+    """Two classes, with a `Curve` as their logit. The predictive is integrated on a grid."""
+    heights, places = np.linspace(-7, 7, 57), torch.linspace(-8, 8, 16_001, dtype=torch.float64)
+    # Rows with the same input and label share their term.
+    rows, counts = np.unique(np.c_[inputs, 2 * labels - 1], axis=0, return_counts=True)
+    train, test = (
+        shape(torch.tensor(x), places[:, None]).numpy() for x in (rows[:, 0], test_inputs)
+    )
+    log_joint = np.stack([special.log_expit(h * train * rows[:, 1]) @ counts for h in heights])
+    log_joint += stats.norm.logpdf(heights)[:, None] + stats.norm.logpdf(places.numpy())
+    by_height = zip(heights, special.softmax(log_joint), strict=True)
+    probs = sum(masses @ special.expit(h * test) for h, masses in by_height)
+    return Known(
+        Dataset(
+            name="arrays",
+            task="classification",
+            train=Split(inputs[:, None].astype(np.float32), labels.astype(np.int64)),
+            test=Split(test_inputs[:, None].astype(np.float32), (probs > 0.5).astype(np.int64)),
+            preprocessor=Preprocessor(class_names=("0", "1")),
+        ),
+        Curve(shape, spare),
+        [],
+        np.c_[1 - probs, probs],
+        special.logsumexp(log_joint) + np.log(0.25 * 0.001),
+    )
+
+
+def bell(inputs, place):
+    """Its slope underflows within a fifth of the prior's deviation."""
+    return (-(((inputs - place) / 0.03) ** 2) / 2).exp()
+
+
+def far_bell(seed, rows=120, spare=0):
+    """With 120 rows a mode in the prior's tail has all the mass, and with 26 it has a part."""
+    place = np.random.default_rng(seed).choice([-3.4, 3.4])
+    inputs = place + np.resize([-0.01, 0.0, 0.01], rows)
+    return curve(bell, inputs, np.ones(rows), inputs[:3], spare)
+
+
+def shared_mass(seed):
+    return far_bell(seed, rows=26)
+
+
+def wave(inputs, frequency):
+    return (inputs * frequency).sin()
+
+
+def fast_wave(seed):
+    """The frequency has many local modes, and the right one is over four deviations out."""
+    rng = np.random.default_rng(seed)
+    inputs = rng.uniform(0, 20, 150)
+    labels = rng.random(150) < special.expit(3 * np.sin(4.5 * inputs))
+    return curve(wave, inputs, labels, rng.uniform(0, 20, 20))
+
+
+PROBLEMS = {
+    "Gaussian": linear,
+    "badly scaled": badly_scaled,
+    "two unequal modes": two_modes,
+    "a far mode with all the mass": far_bell,
+}

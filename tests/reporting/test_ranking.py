@@ -92,6 +92,14 @@ def test_the_references_error_turns_a_lead_into_a_tie(seeds, known, best):
     assert best_rows(table) == best
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_row_that_was_judged_before_the_reference_was_mended_is_named(seeds, tmp_path, first):
+    seeds("sae", [1, 1.01], reference_mended=first)
+    seeds("ae", [2, 2.02], reference_mended=1)
+    main(["table", str(tmp_path / "runs"), "--out", str(tmp_path)])
+    assert (tmp_path / "table.md").read_text().count("was judged before") == 1 - first
+
+
 def test_folds_are_compared_in_pairs_and_only_if_all_methods_have_them(seeds):
     runs = []
     for number, level in enumerate([1, 9, 4, 6]):

@@ -1,5 +1,6 @@
 """One HMC run of our own reference. It is kept with the data, so that all later runs share it."""
 
+import copy
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -62,7 +63,9 @@ class CachedRun:
 
     def lengthened(self, iterations: int) -> "CachedRun":
         """Returns the run that goes on from this one, which must finish first."""
-        longer = replace(self.hmc, iterations=iterations)
+        # A copy keeps what is no config key, such as the modes that the chains jump between.
+        longer = copy.copy(self.hmc)
+        longer.iterations = iterations
         config = replace(self.config, method=longer, continue_from=str(self.folder.path))
         return replace(self, config=config)
 
@@ -78,13 +81,13 @@ class CachedRun:
             with folder.claimed(wait):
                 _repair(folder)
         if not folder.is_finished():
-            with attempt_at(self.config, self._setup_for_hmc(), folder, label, wait) as attempt:
+            with attempt_at(self.config, self.setup_for_hmc(), folder, label, wait) as attempt:
                 if attempt:
                     attempt.sample()
                     attempt.write_outputs()
         return Result.load(folder.path)
 
-    def _setup_for_hmc(self) -> ConfiguredProblem:
+    def setup_for_hmc(self) -> ConfiguredProblem:
         """Under `device=auto`, HMC may be faster on the CPU than on the judged run's GPU."""
         if self.config.device != "auto" or self.setup.problem.device.type == "cpu":
             return self.setup

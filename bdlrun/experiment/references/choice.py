@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch import Tensor
+
 from bdlrun.backends.recognition import recognise
 from bdlrun.core.remarks import Remark
 from bdlrun.core.wording import duration
@@ -55,9 +57,9 @@ class ReferenceChoice:
         chosen = self.given or self.own
         return chosen.identity if chosen else None
 
-    def get(self, judge: Judge = lambda _: {}) -> Reference | None:
+    def get(self, judge: Judge = lambda _: {}, draws: Tensor | None = None) -> Reference | None:
         """Returns the reference. Our own is made now, and grows as far as the judge needs."""
-        return self.own.grown(judge) if self.own else self.given
+        return self.own.grown(judge, draws) if self.own else self.given
 
 
 def choose_reference(

@@ -4,6 +4,10 @@ Its chains come from two kinds of start, and each round doubles their draws. Eve
 So the reference resumes, it goes on when a closer run or a larger budget asks for more, and the
 jobs of a sweep share the work.
 
+After its second round, a search from the prior and from the judged method's draws looks for modes
+that the chains missed. If there is one, the reference is mended: it begins again, with chains that
+jump between all known modes.
+
 If the user sets `reference_hmc.iterations`, there is only one round, of a single run.
 """
 
@@ -12,6 +16,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import product
+
+from torch import Tensor
 
 from bdlrun.core import effort
 from bdlrun.core.randomness import derive
@@ -22,10 +28,14 @@ from bdlrun.experiment.assembly import ConfiguredProblem
 from bdlrun.experiment.identification import run_identity
 from bdlrun.experiment.inference import Judge
 from bdlrun.experiment.references.cached_run import CachedRun
+from bdlrun.experiment.references.jumping_hmc import PROPOSALS, JumpingHMC
+from bdlrun.experiment.references.missed_modes import Examination
 from bdlrun.experiment.references.rounds import STARTS, Round
+from bdlrun.experiment.references.survey import Survey
 from bdlrun.methods import HMC
 from bdlrun.methods.pace import seconds_for_a_step
 from bdlrun.metrics.resolution import bounds
+from bdlrun.metrics.verdict import LEAST_BUDGET_FOR_SEARCH
 from bdlrun.runs.identity import digest
 from bdlrun.settings import Config
 
@@ -43,6 +53,16 @@ _WARMUPS = (160, 80, 40, 20, 10, 4)
 _LEAST_GROWTH = 0.25
 # In regression, each run keeps about this many of its draws' distributions, over all test rows.
 _MIXTURE_COMPONENTS = 2_000_000
+# So much of the budget is set aside for the search for missed modes.
+_USUAL_SEARCH_PASSES = 12_000
+# Raise this with any change to the search or its tests, so that old verdicts are not reused.
+_SEARCH_VERSION = 1
+# The survey is kept under this name, in the folder of the first round's last run.
+_SURVEY_FILE = f"modes-{_SEARCH_VERSION}.safetensors"
+_MENDED = (
+    "The reference's first chains did not move between the posterior's modes, so it was made "
+    "again, with jumps between those that were found."
+)
 
 
 @dataclass(frozen=True)
@@ -64,20 +84,25 @@ class OwnReference:
         if not is_checked and config.reference_hmc.iterations is not None:
             run = CachedRun.of(config, setup, config.reference_hmc, _SEED)
             return cls(f"hmc:{digest(run_identity(run.config, run.setup))}", [run], grows=False)
-        # With one run from each start, all eight chains may well miss a small mode.
-        runs_per_start = settings.runs or (2 if is_checked else 1)
+        runs_per_start = settings.runs or 1
         runs = _first_runs(config, setup, runs_per_start)
         tolerance = settings.tolerance or (setup.scorer.tolerance if is_checked else None)
         identity = run_identity(runs[0].config, runs[0].setup) | asdict(settings)
-        identity |= {"tolerance": tolerance, "runs": runs_per_start}
+        identity |= {"tolerance": tolerance, "runs": runs_per_start, "search": _SEARCH_VERSION}
         return cls(f"checked:{digest(identity)}", runs, True, tolerance, settings.budget)
 
-    def grown(self, judge: Judge) -> Reference:
-        """Returns the first round that is accurate enough, or else the last that is affordable."""
+    def grown(self, judge: Judge, draws: Tensor | None = None) -> Reference:
+        """Returns the first round that is accurate enough, or else the last that is affordable.
+
+        Args:
+            judge: Gives the distances that the reference must resolve.
+            draws: Some of the judged method's, which may lie in a mode that the chains missed.
+        """
         if not self.grows:
             _announce_long_wait(self.first_runs[0])
             return Round.make(self.first_runs).reference()
-        for latest_round in self._later_rounds(Round.make(self.first_runs)):
+        second_round, survey = self._surveyed_round(draws)
+        for latest_round in self._rounds_from(second_round, survey):
             log.debug(
                 "After %d passes, the errors are %s", latest_round.passes, latest_round.errors
             )
@@ -85,24 +110,72 @@ class OwnReference:
             # R-hat is expensive, so it is taken only of a round that may be the last.
             if is_accurate and latest_round.has_mixed:
                 break
-        return self._with_verdict(latest_round, is_accurate)
+        return self._with_verdict(latest_round, is_accurate, survey)
 
-    def _later_rounds(self, latest_round: Round) -> Iterator[Round]:
-        """Yields rounds that double the draws for as long as the budget lasts, and at least one."""
+    def _surveyed_round(self, draws: Tensor | None) -> tuple[Round, Survey | None]:
+        """Returns a second round in which the search finds no missed mode, or else a mended one.
+
+        Later rounds hold all its draws, so they need no search of their own.
+        """
+        run = self.first_runs[-1]
+        if self._budget(run.hmc.max_leapfrog_steps) < LEAST_BUDGET_FOR_SEARCH:
+            return self.first_two_rounds()[1], None
+        file = run.folder.path / _SURVEY_FILE
+        survey = Survey.load(file)
+        first_round, second_round = self.first_two_rounds(survey)
+        if survey is None:
+            with run.folder.claimed(wait=True):
+                # Another job may have made the search while this one waited.
+                if (survey := Survey.load(file)) is None:
+                    log.info("Searching for modes that the HMC reference missed.")
+                    examination = Examination.of(second_round)
+                    survey = Survey.from_prior(examination, first_round.last_positions())
+                    survey.save(file)
+            if survey.needs_jumps:
+                second_round = self.first_two_rounds(survey)[1]
+        if draws is not None:
+            before, survey = survey, survey.with_draws(Examination.of(second_round), draws)
+            if len(survey.starts) > len(before.starts):
+                # What one method has found mends the reference for all later runs.
+                with run.folder.claimed(wait=True):
+                    survey.save(file)
+                second_round = self.first_two_rounds(survey)[1]
+        return second_round, survey
+
+    def first_two_rounds(self, survey: Survey | None = None) -> tuple[Round, Round]:
+        """Returns the rounds that every reference has. They jump if the survey asks for that."""
         runs = self.first_runs
-        hmc, setup = runs[0].hmc, runs[0].setup
-        draws = new_draws = hmc.iterations - hmc.warmup
-        while new_draws >= _LEAST_GROWTH * draws:
-            draws += new_draws
-            runs = [run.lengthened(hmc.warmup + draws) for run in runs]
-            latest_round = Round.make(runs, latest_round)
+        if survey and survey.needs_jumps:
+            log.info("The HMC reference's chains need jumps between the posterior's modes.")
+            runs = [_with_jumps(run, survey) for run in runs]
+        first_round, hmc = Round.make(runs), runs[0].hmc
+        return first_round, first_round.lengthened(2 * (hmc.iterations - hmc.warmup))
+
+    def _rounds_from(self, latest_round: Round, survey: Survey | None) -> Iterator[Round]:
+        """Yields this round, and then ones that double the draws for as long as the budget lasts.
+
+        A mended reference has the whole budget again, since its first rounds were of no use.
+        """
+        jump_passes = PROPOSALS if survey and survey.needs_jumps else 0
+        # The search's own count differs by method, and all methods must plan the same rounds.
+        search_passes = _USUAL_SEARCH_PASSES if survey else 0
+        while True:
             yield latest_round
+            hmc = latest_round.planned[0].hmc
             steps = [
-                run.metrics.get("leapfrog_steps", hmc.leapfrog_steps) for run in latest_round.runs
+                run.metrics.get("leapfrog_steps", hmc.leapfrog_steps) + jump_passes
+                for run in latest_round.runs
             ]
-            budget = self.budget or _default_budget(setup, hmc.chains, sum(steps) / len(steps))
-            affordable = int((budget - latest_round.passes) / (hmc.chains * sum(steps)))
-            new_draws = min(draws, affordable)
+            left = self._budget(sum(steps) / len(steps)) - latest_round.passes - search_passes
+            draws = hmc.iterations - hmc.warmup
+            new_draws = min(draws, int(left / (hmc.chains * sum(steps))))
+            if new_draws < _LEAST_GROWTH * draws:
+                return
+            latest_round = latest_round.lengthened(draws + new_draws)
+
+    def _budget(self, leapfrog_steps: float) -> int:
+        run = self.first_runs[0]
+        return self.budget or _default_budget(run.setup, run.hmc.chains, leapfrog_steps)
 
     def _is_accurate(self, latest_round: Round, judge: Judge) -> bool:
         if self.tolerance:
@@ -110,17 +183,25 @@ class OwnReference:
         unresolved = bounds(judge(latest_round.pooled) | latest_round.errors)
         return latest_round.setup.scorer.distance not in unresolved
 
-    def _with_verdict(self, last_round: Round, is_accurate: bool) -> Reference:
+    def _with_verdict(
+        self, last_round: Round, is_accurate: bool, survey: Survey | None
+    ) -> Reference:
         """Returns the round's reference, marked as trusted or not."""
         reference, scorer = last_round.reference(), last_round.setup.scorer
         error = last_round.errors["reference_error"]
         # A tiny error is trusted even if it cannot resolve the distance of a nearly exact method.
         is_small = is_accurate or error <= (self.tolerance or scorer.tolerance)
-        is_trusted = is_small and last_round.has_mixed
+        is_trusted = is_small and last_round.has_mixed and survey is not None
         quality = reference.quality | {"reference_trusted": int(is_trusted)}
         if self.tolerance:
             quality["reference_tolerance"] = self.tolerance
         notes = reference.notes
+        if survey:
+            quality["reference_search_passes"] = survey.passes
+            quality["reference_passes"] += survey.passes + survey.discarded_passes
+            quality["reference_mended"] = int(survey.needs_jumps)
+        if survey and survey.needs_jumps:
+            notes = (_MENDED, *notes)
         if is_trusted:
             distance = scorer.distance.replace("_", " ")
             notes = (f"The reference is trusted: its error is {error:.4f} in {distance}.", *notes)
@@ -138,6 +219,13 @@ def _first_runs(config: Config, setup: ConfiguredProblem, runs_per_start: int) -
         first_hmc = replace(hmc, start=start, iterations=first_length)
         runs.append(CachedRun.of(config, setup, first_hmc, seed, mixture_size=size))
     return runs
+
+
+def _with_jumps(run: CachedRun, survey: Survey) -> CachedRun:
+    """Returns the run for a mended reference. The found modes replace the optimised start."""
+    hmc = replace(run.hmc, start="init") if run.hmc.start == "optimised" else run.hmc
+    jumping = JumpingHMC.of(hmc, survey.modes, survey.starts)
+    return replace(run, config=replace(run.config, method=jumping))
 
 
 def _affordable_hmc(config: Config, setup: ConfiguredProblem, runs_per_start: int) -> HMC:

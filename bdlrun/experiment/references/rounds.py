@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from bdlrun.core.large_arrays import by_rows
 from bdlrun.core.randomness import derive
@@ -25,6 +27,7 @@ from bdlrun.metrics.scorer import Metrics
 from bdlrun.metrics.scorers.values import PREDICTIVE_SAMPLES
 from bdlrun.metrics.verdict import convergence_faults
 from bdlrun.runs.chain_errors import between, between_halves, chain_values, noise_floor
+from bdlrun.runs.continuation import final_state
 from bdlrun.runs.evaluator import Evaluation
 from bdlrun.runs.identity import digest
 from bdlrun.runs.result import Result
@@ -37,7 +40,7 @@ STARTS = ("smc", "optimised")
 class Round:
     """Finished runs of HMC. They, and the chains in them, are in the order of `STARTS`."""
 
-    setup: ConfiguredProblem
+    planned: list[CachedRun]
     runs: list[Result]
     evaluation: Evaluation
     chains: ChainValues
@@ -57,7 +60,15 @@ class Round:
         chains = ChainValues(np.concatenate([part.values for part in by_run]), by_run[0].stride)
         before = (earlier.chains, earlier.total("draws")) if earlier else (None, 0)
         joined = Evaluation.joined(evaluations) if len(runs) > 1 else evaluations[0]
-        return cls(setup, runs, joined, chains, *before)
+        return cls(planned, runs, joined, chains, *before)
+
+    def lengthened(self, draws: int) -> "Round":
+        """Makes the next round, at the end of which each chain has so many draws."""
+        return Round.make([run.lengthened(run.hmc.warmup + draws) for run in self.planned], self)
+
+    @property
+    def setup(self) -> ConfiguredProblem:
+        return self.planned[0].setup
 
     def total(self, metric: str) -> float:
         """Sums a metric over the runs. A lengthened run's counts include the earlier rounds."""
@@ -66,6 +77,10 @@ class Round:
     @property
     def passes(self) -> int:
         return round(self.total("passes"))
+
+    def last_positions(self) -> Tensor:
+        """Where each chain stands at the end of the round."""
+        return torch.cat([final_state(run)["method"]["point"]["theta"] for run in self.runs])
 
     @cached_property
     def convergence(self) -> Metrics:

@@ -100,7 +100,19 @@ def _notes(comparison: Comparison) -> Iterator[Note]:
     if len(machines) > 1:
         yield Note(f"The seconds are not comparable: they are from {', '.join(sorted(machines))}.")
     warnings = [*_by_rows(comparison, lambda run: run.remarks("warning")), *_gaps(comparison)]
+    warnings += _judged_before_mending(comparison)
     yield from (Note(text, is_warning=True) for text in warnings)
+
+
+def _judged_before_mending(comparison: Comparison) -> Iterator[str]:
+    """A method's draws may show a missed mode only after other runs have been judged."""
+    if any(run.metrics.get("reference_mended") for run in comparison.runs):
+        for number, row in enumerate(comparison.contenders, 1):
+            if any(not run.metrics.get("reference_mended") for run in row.runs):
+                yield (
+                    f"Row {number} was judged before the reference was found to miss a mode, so "
+                    "its distances are wrong. Make its runs again, with restart=true."
+                )
 
 
 def _gaps(comparison: Comparison) -> Iterator[str]:
