@@ -34,13 +34,16 @@ def main() -> None:
             keys = ("error", "tolerance", "trusted")
             found.append((error, *(reference.quality[f"reference_{key}"] for key in keys)))
         true, stated, tolerance, trusted = np.transpose(found)
+        # Chains that all miss a mode may agree exactly.
+        with np.errstate(divide="ignore"):
+            ratios = true / stated
         rows.append(
             {
                 "problem": name,
                 "seeds": seeds,
                 "within twice the stated error": int((true <= 2 * stated).sum()),
-                "true over stated, median": np.median(true / stated),
-                "largest": np.max(true / stated),
+                "true over stated, median": np.median(ratios),
+                "largest": np.max(ratios),
                 "beyond the tolerance": int((true > tolerance).sum()),
                 "trusted": int(trusted.sum()),
                 "trusted at the last budget": int(trusted[len(BUDGETS) - 1 :: len(BUDGETS)].sum()),
