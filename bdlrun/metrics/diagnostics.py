@@ -58,12 +58,16 @@ def chain_diagnostics(log_likelihood: np.ndarray, predictions: np.ndarray) -> di
 
     metrics = {}
     for name, traces in (("log_likelihood", log_likelihood[None]), ("predictions", predictions)):
-        traces = traces[np.ptp(traces, axis=(1, 2)) > 0].astype(float)
+        traces = traces[np.ptp(_halves(traces), axis=(1, 2)) > 0].astype(float)
         if not len(traces):
             continue
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")  # a chain that never moved has no variance
             rhats = array_stats.rhat(_at_least_two_chains(traces), method="rank")
+            # The tails' R-hat is 0 / 0 where two values lie equally far from the median.
+            if (lacks_tails := ~np.isfinite(rhats)).any():
+                two_chains = _at_least_two_chains(traces[lacks_tails])
+                rhats[lacks_tails] = array_stats.rhat(two_chains, method="z_scale")
             sizes = array_stats.ess(traces, method="bulk")
         metrics[f"rhat_{name}"] = _worst(rhats)
         metrics[f"ess_{name}"] = float(np.min(np.nan_to_num(sizes, nan=0)))
@@ -85,13 +89,24 @@ def as_reference(metrics: dict[str, float]) -> dict[str, float]:
 
 
 def _worst(rhats: np.ndarray) -> float:
-    return float(np.minimum(np.nan_to_num(rhats, nan=np.inf), _RHAT_OF_STILL_CHAINS).max())
+    """An R-hat of 0 / 0 says nothing, so it counts as 1."""
+    return float(np.minimum(np.nan_to_num(rhats, nan=1), _RHAT_OF_STILL_CHAINS).max())
+
+
+def _halves(traces: np.ndarray) -> np.ndarray:
+    """The draws that the split R-hat compares. An odd one in the middle is left out.
+
+    A prediction that has saturated may differ only in such a draw, and then has no R-hat.
+    """
+    traces = _at_least_two_chains(traces)
+    half = traces.shape[2] // 2
+    return np.concatenate([traces[..., :half], traces[..., -half:]], 1)
 
 
 def _at_least_two_chains(traces: np.ndarray) -> np.ndarray:
     """ArviZ gives no R-hat for one chain, but its two halves can still disagree."""
     rows, chains, draws = traces.shape
-    return traces if chains > 1 else traces[..., draws % 2 :].reshape(rows, 2, -1)
+    return traces if chains > 1 else traces[..., draws % 2 :].reshape(rows, 2, draws // 2)
 
 
 def convergence_warnings(metrics: dict[str, float], chains: int) -> list[Remark]:
@@ -99,7 +114,8 @@ def convergence_warnings(metrics: dict[str, float], chains: int) -> list[Remark]
         return [Remark("no_rhat", "The chains are too short, or too still, for R-hat and ESS.")]
     worst = max(metrics.get(name, 0) for name in ("rhat_log_likelihood", *_RHATS_OF_PREDICTIONS))
     size = min(metrics["ess_log_likelihood"], metrics.get("ess_predictions", np.inf))
-    if worst >= _RHAT_OF_STILL_CHAINS:
+    # One row's prediction can stand still in chains that move, but the log-likelihood cannot.
+    if metrics["rhat_log_likelihood"] >= _RHAT_OF_STILL_CHAINS:
         text = "The chains never moved, so the draws are only their starts. Shorten the step."
         return [Remark("high_rhat", text)]
     if worst > RHAT_LIMIT:

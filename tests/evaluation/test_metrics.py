@@ -110,3 +110,24 @@ def test_diagnostics_tell_mixed_chains_from_others(rng):
     still = np.broadcast_to(mixed[..., :1], mixed.shape)
     assert "never moved" in warnings_for(still[0], still[1:])[0].text
     assert "too short" in warnings_for(mixed[0, :, :3], mixed[1:, :, :3])[0].text
+
+
+@pytest.mark.parametrize(("chains", "odd_draw"), [(1, 0), (1, 80), (2, 159)])
+def test_a_saturated_row_does_not_make_moving_chains_still(chains, odd_draw):
+    """The row differs only in a draw that the split into halves leaves out."""
+    traces = np.random.default_rng(0).normal(size=(4, chains, 319))
+    traces[1] = 1
+    traces[1, 0, odd_draw] = 0.9999999
+    found = chain_diagnostics(traces[0], traces[1:])
+    assert found["rhat_predictions"] < 1.05
+    assert convergence_warnings(found, chains) == []
+
+
+def test_a_row_with_two_values_has_an_rhat_and_one_that_stands_apart_is_a_disagreement():
+    rng = np.random.default_rng(0)
+    traces = rng.normal(size=(3, 2, 200))
+    traces[1] = rng.permutation(np.arange(400) % 2).reshape(2, 200)
+    assert chain_diagnostics(traces[0], traces[1:])["rhat_predictions"] < 1.05
+    traces[1] = [[0], [1]]
+    (warning,) = convergence_warnings(chain_diagnostics(traces[0], traces[1:]), 2)
+    assert "chains disagree" in warning.text
