@@ -8,28 +8,22 @@ when the latter half of its moves gained less than that depth. Neither the optim
 has a learning rate or a count of epochs that would have to suit the data's scale.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.checks import one_of, setting
-from bdlrun.core.devices import precise
 from bdlrun.core.randomness import derive
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import NonFiniteError
 from bdlrun.methods.adaptation import curvature
-from bdlrun.methods.adaptation.lbfgs import Lbfgs
+from bdlrun.methods.adaptation.lbfgs import Lbfgs, Objective
 from bdlrun.methods.base import Method, Phase, Report, State, Step
 from bdlrun.problem import Problem
-
-# Gives the log-density and its gradient, at a point for each of the members with these numbers.
-Objective = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 
 # With fewer passes than this, convergence cannot be detected.
 _FEWEST_PASSES = 13
@@ -93,21 +87,17 @@ def mode_is_typical(problem: Problem) -> bool:
     return problem.rows >= 2 * problem.size
 
 
-def _no_search() -> Lbfgs:
-    """An empty search, which gives a checkpoint's tensors their types when it is loaded."""
-    nothing = torch.zeros(0)
-    return Lbfgs(nothing, precise(nothing), nothing, None, nothing, nothing, nothing)
-
-
 @dataclass
 class WarmStartState:
     """The warm start of one group of members or chains, with totals over all groups so far."""
 
-    search: Lbfgs = field(default_factory=_no_search)
+    search: Lbfgs = field(default_factory=Lbfgs.empty)
     # Each member's log-density after each of its moves.
     log_densities: list[list[float]] = field(default_factory=list)
     # The passes of the member that has taken the most.
     passes: int = 0
+    # Each member's passes in the search for a way off a plateau, which come out of the same limit.
+    passes_before: list[int] = field(default_factory=list)
     is_over: bool = False
     # The passes of all members of all groups.
     total_passes: float = 0.0
@@ -118,7 +108,9 @@ class WarmStartState:
     was_needed: bool = False
 
     def for_next_group(self) -> "WarmStartState":
-        return replace(self, search=_no_search(), log_densities=[], passes=0, is_over=False)
+        return replace(
+            self, search=Lbfgs.empty(), log_densities=[], passes=0, passes_before=[], is_over=False
+        )
 
 
 class WarmStart:
@@ -163,7 +155,8 @@ class WarmStart:
 
     def charged(self, state: WarmStartState) -> int:
         """The passes that count against each chain's budget."""
-        return state.passes if self._mode == "within" else 0
+        passes = min(self.limit, max(state.passes_before, default=0) + state.passes)
+        return passes if self._mode == "within" else 0
 
     def advance(
         self,
@@ -186,7 +179,7 @@ class WarmStart:
         theta.copy_(state.search.theta)
         state.passes += 1
         state.total_passes += (self._problem.rows_seen - rows_before) / self._problem.rows
-        if state.passes == self.limit or all(map(self._has_arrived, state.log_densities)):
+        if not self._moving(state):
             self._conclude(state)
 
     def judge_adam(self, state: WarmStartState, gains: list[float]) -> None:
@@ -255,16 +248,20 @@ class WarmStart:
 
     def _move(self, state: WarmStartState, objective: Objective) -> None:
         search, histories = state.search, state.log_densities
-        moving = [m for m, history in enumerate(histories) if not self._has_arrived(history)]
-        # The other members fail their trial, and so stay where they are.
-        log_density = torch.full_like(search.log_density, -math.inf)
-        gradient = search.gradient.clone()
-        log_density[moving, 0], gradient[moving] = objective(search.trial()[moving], moving)
-        moved = search.update(log_density, gradient).tolist()
-        reached = log_density[:, 0].tolist()
+        moved = search.advance(objective, self._moving(state)).tolist()
+        reached = search.log_density[:, 0].tolist()
         for history, has_moved, value in zip(histories, moved, reached, strict=True):
             if has_moved:
                 history.append(value)
+
+    def _moving(self, state: WarmStartState) -> list[int]:
+        """The members that have not arrived, and have passes left."""
+        before = state.passes_before or [0] * len(state.log_densities)
+        return [
+            member
+            for member, history in enumerate(state.log_densities)
+            if before[member] + state.passes < self.limit and not self._has_arrived(history)
+        ]
 
     def _has_arrived(self, log_densities: list[float]) -> bool:
         moves = len(log_densities) - 1
@@ -285,5 +282,5 @@ class WarmStart:
         axes, variances = state.search.axes, state.search.variances
         if axes is not None:
             variances = 1 / curvature.from_axes(axes.square(), 1 / variances)
-        state.search = replace(_no_search(), variances=variances)
+        state.search = replace(Lbfgs.empty(), variances=variances)
         state.log_densities, state.is_over = [], True

@@ -9,7 +9,7 @@ from torch import nn
 
 import bdlrun
 from bdlrun.data import Dataset, Split
-from bdlrun.methods.training import trainer
+from bdlrun.methods.training import plateau
 from bdlrun.methods.warm_start import WarmStart
 from bdlrun.settings import MlpSettings
 from bdlrun.settings.conf_folder import method_class
@@ -124,7 +124,7 @@ def test_held_out_rows_overrule_a_fit_that_has_learned_the_noise(monkeypatch):
         return -new.log_likelihood(theta, new.inputs, targets).item() / len(targets)
 
     guarded = nll()
-    monkeypatch.setattr(trainer, "_STRONG_EVIDENCE", 1e9)
+    monkeypatch.setattr(plateau, "STRONG_EVIDENCE", 1e9)
     assert guarded < 1.5 < 3 < nll()
 
 

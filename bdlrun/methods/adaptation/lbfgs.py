@@ -1,15 +1,21 @@
 """Limited-memory BFGS (Liu and Nocedal 1989) for a batch of members, one gradient at a time.
 
-It maximises. Each member has its own line search, so the caller evaluates `trial`, hands the result
-to `update`, and may stop or save at any point. Torch's own takes one member, and loops inside.
+It maximises. Each member has its own line search, and `advance` takes one gradient, so the caller
+may stop or save at any point. Torch's own takes one member, and loops inside.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from bdlrun.core.devices import precise
 from bdlrun.methods.adaptation.curvature import along, from_axes
+
+# Gives the log-density and its gradient, at a point for each of the members with these numbers.
+Objective = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 
 # The history holds about this many values for each member, which bounds its memory.
 _HISTORY_VALUES = 2_000_000
@@ -57,6 +63,19 @@ class Lbfgs:
         variances = variances * (_FIRST_STEP / longest).clamp(max=1)
         direction, step = from_axes(axes, variances * slope), torch.ones_like(longest)
         return cls(theta.clone(), log_density, gradient, axes, variances, direction, step)
+
+    @classmethod
+    def empty(cls) -> "Lbfgs":
+        """A placeholder, which gives a checkpoint's tensors their types when it is loaded."""
+        nothing = torch.zeros(0)
+        return cls(nothing, precise(nothing), nothing, None, nothing, nothing, nothing)
+
+    def advance(self, objective: Objective, members: list[int]) -> Tensor:
+        """Tries one step for each of these members, and returns which of all members moved."""
+        # The other members fail their trial, and so stay where they are.
+        log_density, gradient = torch.full_like(self.log_density, -math.inf), self.gradient.clone()
+        log_density[members, 0], gradient[members] = objective(self.trial()[members], members)
+        return self.update(log_density, gradient)
 
     def trial(self) -> Tensor:
         return self.theta.addcmul(self.step, self.direction)

@@ -72,6 +72,7 @@ class Fitted(MapStartedMethod[FitState]):
         self.trainer = Trainer(
             problem, self.batching, seed, chains * epochs, holdout, members=chains
         )
+        self.search = self.trainer.plan_search(self.warm_start)
         self.batches = self.trainer.batches
         if holdout:
             rows = np.arange(problem.rows)
@@ -121,6 +122,7 @@ class Fitted(MapStartedMethod[FitState]):
     def phases(self) -> list[Phase[FitState]]:
         return [
             self.map_fit_phase(self.trainer, self.map_epochs, self.warm_start),
+            self.plateau_phase(self.trainer, self.search),
             self.warm_start.phase(self.gradients),
             Phase("start", self._start, lambda state: state.epoch > self.map_epochs),
             Phase("fitting", self._fit, self._is_fitted, backend=self.gradients),
@@ -166,7 +168,8 @@ class Fitted(MapStartedMethod[FitState]):
         return self.draw(state, 0, min(_DRAWS_OF_A_SNAPSHOT, self._at_once))
 
     def report(self, state: FitState) -> Report:
-        return self.warm_start.reported(state.warm_start, self.summary(state), "method.budget")
+        report = self.warm_start.reported(state.warm_start, self.summary(state), "method.budget")
+        return self.search.reviewed(report, self.means(state))
 
     def measure_curvature(self, state: FitState) -> curvature.Curvature:
         return curvature.measure(self.gradients, state.theta, derive(self.seed, "curvature"))

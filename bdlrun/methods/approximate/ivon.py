@@ -62,7 +62,7 @@ class IVON(Variational):
 
     kind = "ivon"
     title = "IVON mixture"
-    version = 2
+    version = 3
     map_fraction = 0.3
 
     def begin(self, state: FitState) -> None:

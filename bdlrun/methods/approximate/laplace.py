@@ -58,7 +58,7 @@ class Laplace(Fitted):
 
     kind = "laplace"
     title = "Laplace approximation"
-    version = 2
+    version = 3
     warm_start_fraction = 1.0
     is_linearised = True
 

@@ -62,7 +62,7 @@ class SWAG(Fitted):
 
     kind = "swag"
     title = "SWAG"
-    version = 2
+    version = 3
     map_fraction = 0.5
 
     def prepare(self) -> Plan:

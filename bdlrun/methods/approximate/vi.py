@@ -45,7 +45,7 @@ class VI(Variational):
 
     kind = "vi"
     title = "Mean-field variational inference"
-    version = 2
+    version = 3
     map_fraction = 0.1
 
     def begin(self, state: FitState) -> None:

@@ -37,7 +37,7 @@ class AE(Ensemble):
 
     kind = "ae"
     title = "Anchored ensemble"
-    version = 2
+    version = 3
     draws_from_prior = True
     length_key = "budget"
 

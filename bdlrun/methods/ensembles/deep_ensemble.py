@@ -21,7 +21,7 @@ class DeepEnsemble(Ensemble):
 
     kind = "deep_ensemble"
     title = "Deep ensemble"
-    version = 2
+    version = 3
     length_key = "budget"
 
     def __post_init__(self) -> None:

@@ -69,6 +69,7 @@ class Ensemble(MinibatchMethod[Any]):
             self.problem, self.batching, self.seed, epochs, self.holdout, perturb_targets, members
         )
         self.schedule = self.plan_training(self.optimizer, self.epochs)
+        self.search = self.trainer.plan_search(self.schedule.warm_start)
         return Plan(
             chains=1,
             draws_per_chain=members,
@@ -90,6 +91,7 @@ class Ensemble(MinibatchMethod[Any]):
         return [
             Phase("start", self._start_group, lambda state: not self._is_trained(state.training)),
             Phase("Adam", self._run_epoch, lambda state: self._is_past_adam(state.training)),
+            Phase("plateau", self._run_search_pass, self._is_past_search),
             Phase("L-BFGS", self._run_lbfgs_pass),
         ]
 
@@ -101,6 +103,10 @@ class Ensemble(MinibatchMethod[Any]):
 
     def _is_past_adam(self, training: Training) -> bool:
         return training.epoch >= self.schedule_of(training).adam_epochs
+
+    def _is_past_search(self, state: EnsembleState) -> bool:
+        # A later member of a chain goes on from one that has left the plateau.
+        return state.training.index > 0 or state.training.is_past(self.search)
 
     def _is_trained(self, training: Training) -> bool:
         warm_start = self.schedule_of(training).warm_start
@@ -117,6 +123,10 @@ class Ensemble(MinibatchMethod[Any]):
         if self._is_past_adam(training):
             schedule.warm_start.judge_adam(training.warm_start, training.gains)
         return Step(draws=self._trained_members(training), status={"train_nll": -log_likelihood})
+
+    def _run_search_pass(self, state: EnsembleState) -> Step:
+        self.trainer.run_search_pass(state.training, self.search)
+        return Step()
 
     def _run_lbfgs_pass(self, state: EnsembleState) -> Step:
         self.trainer.run_lbfgs_pass(state.training, self.schedule_of(state.training).warm_start)
@@ -151,5 +161,9 @@ class Ensemble(MinibatchMethod[Any]):
         return self.members(state.training)
 
     def report(self, state: Any) -> Report:
-        report = Report(metrics={"epochs": self.plan.work})
-        return self.schedule.warm_start.reported(state.training.warm_start, report, "method.epochs")
+        return self.with_arrival(state, Report(metrics={"epochs": self.plan.work}), "method.epochs")
+
+    def with_arrival(self, state: EnsembleState, report: Report, length_keys: str) -> Report:
+        """Adds to the report whether the members arrived."""
+        report = self.schedule.warm_start.reported(state.training.warm_start, report, length_keys)
+        return self.search.reviewed(report, state.training.best_theta)

@@ -14,7 +14,7 @@ class MAP(Ensemble):
 
     kind = "map"
     title = "MAP estimate"
-    version = 2
+    version = 3
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -117,7 +117,7 @@ class SAE(Ensemble):
 
     kind = "sae"
     title = "Sequential anchored ensemble"
-    version = 2
+    version = 3
     draws_from_prior = True
     length_key = "budget"
     amount_keys = ("budget", "chains", "group_size", "compile")
@@ -217,8 +217,7 @@ class SAE(Ensemble):
         report = Report(
             metrics=metrics, warnings=[Remark("anchor_span", text) for text in warnings]
         )
-        keys = "method.epochs and method.short_epochs"
-        return self.schedule.warm_start.reported(state.training.warm_start, report, keys)
+        return self.with_arrival(state, report, "method.epochs and method.short_epochs")
 
     def _check_anchors(self, step_std: float) -> tuple[float, tuple[str, ...]]:
         """A chain's span, and a warning if that is too little."""

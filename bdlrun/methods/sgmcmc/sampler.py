@@ -184,6 +184,7 @@ class MinibatchSampler(MapStartedMethod[SamplerState]):
         self.trainer = Trainer(problem, self.batching, self.seed, self.budget, members=chains)
         self.batches, self.gradients = self.trainer.batches, self.trainer.gradients
         self.warm_start = self.plan_warm_start(usable_allowance(part_of_warmup(self.burn_in)))
+        self.search = self.trainer.plan_search(self.warm_start)
         self._first_draw = self.map_epochs + self.burn_in
         self._cycle_steps = self.cycle_epochs * self.batches.per_epoch
         if self._cycle_steps and self.lr == "auto":
@@ -219,6 +220,7 @@ class MinibatchSampler(MapStartedMethod[SamplerState]):
     def phases(self) -> list[Phase[SamplerState]]:
         return [
             self.map_fit_phase(self.trainer, self.map_epochs, self.warm_start),
+            self.plateau_phase(self.trainer, self.search),
             self.warm_start.phase(self.gradients, finish=self._leave_warm_start),
             Phase("burn-in", self._burn_in, self._is_burnt_in, backend=self.gradients),
             Phase("sampling", self._sample, backend=self.gradients),
@@ -389,4 +391,5 @@ class MinibatchSampler(MapStartedMethod[SamplerState]):
                 metrics[f"{name}_temperature"] = readings.mean
                 warnings += readings.warnings(name, self.temperature, "method.lr")
         report = Report(metrics=metrics, notes=notes, warnings=warnings[:1])
-        return self.warm_start.reported(state.warm_start, report, "method.budget")
+        report = self.warm_start.reported(state.warm_start, report, "method.budget")
+        return self.search.reviewed(report, state.theta)

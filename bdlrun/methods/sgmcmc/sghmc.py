@@ -48,7 +48,7 @@ class SGHMC(MinibatchSampler):
 
     kind = "sghmc"
     title = "SGHMC"
-    version = 2
+    version = 3
 
     @property
     def momentum_loss(self) -> float:

@@ -27,7 +27,7 @@ class SGLD(MinibatchSampler):
 
     kind = "sgld"
     title = "SGLD"
-    version = 2
+    version = 3
 
     @property
     def has_built_in_update(self) -> bool:

@@ -12,6 +12,7 @@ from bdlrun.errors import NonFiniteError
 from bdlrun.methods.base import Phase, Step
 from bdlrun.methods.training.adam import Adam
 from bdlrun.methods.training.batches import MinibatchMethod
+from bdlrun.methods.training.plateau import PlateauSearch
 from bdlrun.methods.training.trainer import Trainer, Training
 from bdlrun.methods.warm_start import WarmStart, WarmStartState
 
@@ -108,3 +109,12 @@ class MapStartedMethod(MinibatchMethod[State]):
             warm_start.judge_adam(state.warm_start, state.training.gains)
 
         return Phase("MAP fit", run_epoch, lambda state: state.epoch >= epochs, finish)
+
+    def plateau_phase(self, trainer: Trainer, search: PlateauSearch) -> Phase[State]:
+        """The search that follows the MAP fit, and takes each chain off a plateau."""
+
+        def take_pass(state: State) -> Step:
+            trainer.run_search_pass(state.training, search)
+            return Step()
+
+        return Phase("plateau", take_pass, lambda state: state.training.is_past(search))

@@ -2,12 +2,13 @@
 
 Each member maximises  log p(D | theta) + log p(theta - anchor + prior mean).
 With the anchor at the prior's mean, that is the log-posterior. Adam takes some epochs on
-minibatches, and then the warm start's L-BFGS goes on until the member is in the typical set.
+minibatches, a search takes the member off a plateau if it is on one, and then the warm start's
+L-BFGS goes on until the member is in the typical set.
 """
 
 import math
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
@@ -18,14 +19,12 @@ from bdlrun.core.devices import flushing_subnormals, precise, sent_to
 from bdlrun.core.network.streamed_inputs import subset_of
 from bdlrun.core.randomness import derive
 from bdlrun.errors import NonFiniteError, UsageError
+from bdlrun.methods.training import plateau
 from bdlrun.methods.training.adam import Adam, AdamState, Anchors, Batch, adam_step
 from bdlrun.methods.training.batches import Batches, Batching
+from bdlrun.methods.training.plateau import Members, PlateauSearch, SearchState
 from bdlrun.methods.warm_start import WarmStart, WarmStartState
 from bdlrun.problem import Problem
-
-# The log Bayes factor by which held-out rows must prefer an earlier epoch to the finished fit.
-# Among a hundred epochs, one suits a few rows better by chance.
-_STRONG_EVIDENCE = 5.0
 
 
 @dataclass
@@ -45,7 +44,14 @@ class Training:
     # Each member's log-likelihood halfway through Adam's epochs, and what it has gained since.
     halfway: list[float] = field(default_factory=list)
     gains: list[float] = field(default_factory=list)
+    search: SearchState = field(default_factory=SearchState)
     warm_start: WarmStartState = field(default_factory=WarmStartState)
+
+    def is_past(self, search: PlateauSearch) -> bool:
+        """Whether the search is over, or has no place before this training's warm start."""
+        # A stored run may have begun its warm start without a search.
+        has_gone_on = self.warm_start.passes > 0 or self.warm_start.is_over
+        return self.search.is_over or has_gone_on or not search.is_made
 
 
 class Trainer:
@@ -117,31 +123,55 @@ class Trainer:
         training.gains = [now - then for now, then in zip(totals, training.halfway, strict=False)]
         return log_likelihood.mean().item()
 
+    def plan_search(self, warm_start: WarmStart) -> PlateauSearch:
+        """The search for a way off a plateau, which takes its passes from the warm start's."""
+        scored = np.setdiff1d(np.arange(self.problem.rows), self._rows_of_search)
+        return PlateauSearch(self.problem, scored, warm_start.limit, self.seed)
+
+    @cached_property
+    def _rows_of_search(self) -> np.ndarray:
+        """The rows that the search fits. It leaves out those that Adam does, and some more."""
+        count, rng = int(plateau.HOLDOUT * self.problem.rows), derive(self.seed, "holdout")
+        return np.intersect1d(self.problem.source.held_out(count, rng)[1], self.batches.rows)
+
+    def run_search_pass(self, training: Training, search: PlateauSearch) -> None:
+        """The next pass of the search that follows Adam's epochs."""
+        problem, totals, rows_before = self.problem, training.warm_start, self.problem.rows_seen
+        objective = partial(self._objective, training, self._rows_of_search)
+        members = Members(training.theta, training.chains, self._targets(training), objective)
+        with self.gradients.sharing_cores():
+            search.advance(training.search, members)
+        totals.total_passes += (problem.rows_seen - rows_before) / problem.rows
+        if training.search.is_over:
+            totals.passes_before = training.search.passes
+            totals.missed += training.search.cut_short
+            self.keep_best(training)
+
     def run_lbfgs_pass(self, training: Training, warm_start: WarmStart) -> None:
         """The next pass of the L-BFGS that follows Adam's epochs."""
-        objective = partial(self._objective, training)
+        objective = partial(self._objective, training, self.batches.rows)
         warm_start.advance(training.warm_start, training.theta, self.gradients, objective)
         if training.warm_start.is_over:
-            self.keep_best(training, head_start=_STRONG_EVIDENCE)
+            self.keep_best(training, head_start=plateau.STRONG_EVIDENCE)
 
     def _objective(
-        self, training: Training, theta: Tensor, members: list[int]
+        self, training: Training, fitted: np.ndarray, theta: Tensor, members: list[int]
     ) -> tuple[Tensor, Tensor]:
-        """The anchored objective of these members on all their rows, and its gradient."""
+        """These members' anchored objective and its gradient. The `fitted` rows stand for all."""
         problem, anchors = self.problem, training.anchors[members]
         log_density = problem.prior.log_density(theta - anchors + problem.prior.mean)
-        if not len(self._held_out) and not self._perturb_targets:
+        if len(fitted) == problem.rows and not self._perturb_targets:
             log_likelihood, gradient = self.gradients.with_likelihood(theta, anchors=anchors)
             return log_density + log_likelihood, gradient
-        fitted, targets = torch.from_numpy(self.batches.rows), self._targets(training)[members]
+        numbers, targets = torch.from_numpy(fitted), self._targets(training)[members]
         gradient = torch.zeros_like(theta)
         size = max(self.batches.size, problem.network.rows_at_once(64))
-        problem.read_ahead(rows.numpy() for rows in fitted.split(size))
-        for rows in fitted.to(theta.device).split(size):
+        problem.read_ahead(rows.numpy() for rows in numbers.split(size))
+        for rows in numbers.to(theta.device).split(size):
             log_likelihood, estimate = self.gradients.with_likelihood(
                 theta, rows.expand(len(theta), -1), targets=targets[:, rows], anchors=anchors
             )
-            log_density += log_likelihood
+            log_density += len(self.batches.rows) / len(fitted) * log_likelihood
             gradient.add_(estimate, alpha=len(rows) / len(fitted))
         return log_density, gradient
 
