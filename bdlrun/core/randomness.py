@@ -9,10 +9,12 @@ import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:  # the readers of tables use this file, and do without torch
+    import torch
 
 
 def derive(seed: int, purpose: str, *position: int) -> np.random.Generator:
@@ -21,8 +23,20 @@ def derive(seed: int, purpose: str, *position: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
-def derive_on(device: torch.device, seed: int, purpose: str, *position: int) -> torch.Generator:
+def random_subset(rows: int, most: int) -> np.ndarray:
+    """The sorted numbers of at most so many of the rows, which are the same in every run.
+
+    A stride would see only one kind of row where kinds take turns, as pairs or weekdays do.
+    """
+    if rows <= most:
+        return np.arange(rows)
+    return np.sort(derive(0, "subset").choice(rows, most, replace=False))
+
+
+def derive_on(device: "torch.device", seed: int, purpose: str, *position: int) -> "torch.Generator":
     """As `derive`, but a torch generator on the device. Its numbers differ between devices."""
+    import torch
+
     device_seed = int(derive(seed, purpose, *position).integers(2**63))
     return torch.Generator(device).manual_seed(device_seed)
 
@@ -30,6 +44,8 @@ def derive_on(device: torch.device, seed: int, purpose: str, *position: int) -> 
 @contextmanager
 def seeded_globally(seed: int) -> Iterator[None]:
     """Seeds the global generators, which a user's code draws from, and then restores them."""
+    import torch
+
     torch_state, numpy_state, python_state = _global_states()
     # All three use the same algorithm, so each gets a different seed.
     torch.default_generator.manual_seed(seed)
@@ -49,4 +65,6 @@ def global_generators() -> bytes:
 
 
 def _global_states() -> tuple[np.ndarray, Any, Any]:
+    import torch
+
     return torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()  # noqa: NPY002

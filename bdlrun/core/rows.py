@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from bdlrun.core.randomness import random_subset
 from bdlrun.core.related_rows import leaving_rows
 from bdlrun.core.streams import Stream
 from bdlrun.errors import UsageError
@@ -133,8 +134,7 @@ class Rows:
 
     def example(self, count: int) -> np.ndarray:
         """Gives so many inputs as the network sees them, from all over rows that may be sorted."""
-        step = max(1, len(self.inputs) // count)
-        return self.scaled(self.inputs[: step * count : step])
+        return self.scaled(self.inputs[random_subset(len(self.inputs), count)])
 
     def example_for_a_probe(self) -> np.ndarray:
         """Gives enough of the inputs to describe their range. Stored digests depend on which."""

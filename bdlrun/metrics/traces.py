@@ -4,7 +4,7 @@ Weights are not identifiable, so chains are compared by the mean log-likelihood 
 rows, and by their predictions for a few rows.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bdlrun.core.network.streamed_inputs import Inputs, subset_of
+from bdlrun.core.randomness import random_subset
 from bdlrun.likelihoods.base import Likelihood, Several
 from bdlrun.metrics.diagnostics import chain_diagnostics
 from bdlrun.problem import Problem
@@ -27,16 +28,25 @@ _LIKELIHOOD_ROWS = 2000
 # The log-likelihood is computed for so many draws at a time that they have about this many outputs.
 _OUTPUTS_AT_ONCE = 2_000_000
 
+# Gives the numbers of at most so many of so many rows.
+Choice = Callable[[int, int], np.ndarray]
+
 
 class Tracer:
     """Computes what is traced of each draw. The names of its traces are stored in checkpoints."""
 
-    def __init__(self, problem: Problem, inputs: Inputs, most_rows: int = _PREDICTED_ROWS) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        inputs: Inputs,
+        most_rows: int = _PREDICTED_ROWS,
+        choose: Choice = random_subset,
+    ) -> None:
         """The predictions are traced for some of the `inputs`."""
         self._problem = problem
-        predicted = predicted_rows(len(inputs), problem.likelihood, most_rows)
+        predicted = predicted_rows(len(inputs), problem.likelihood, choose, most_rows)
         self._predicted_inputs = subset_of(inputs, predicted)
-        fitted = likelihood_rows(problem.rows)
+        fitted = likelihood_rows(problem.rows, choose)
         self._inputs = subset_of(problem.inputs, fitted)
         self._targets = problem.targets[fitted]
 
@@ -60,16 +70,19 @@ class Tracer:
         return {"log_likelihood": torch.cat(log_likelihoods), "probes": torch.cat(probes)}
 
 
-def predicted_rows(rows: int, likelihood: Likelihood, most: int = _PREDICTED_ROWS) -> list[int]:
-    return _evenly_spread(rows, min(most, max(4, _PREDICTED_VALUES // likelihood.outputs)))
+def predicted_rows(
+    rows: int, likelihood: Likelihood, choose: Choice, most: int = _PREDICTED_ROWS
+) -> list[int]:
+    return list(map(int, choose(rows, min(most, max(4, _PREDICTED_VALUES // likelihood.outputs)))))
 
 
-def likelihood_rows(rows: int) -> list[int]:
-    return _evenly_spread(rows, _LIKELIHOOD_ROWS)
+def likelihood_rows(rows: int, choose: Choice) -> list[int]:
+    return list(map(int, choose(rows, _LIKELIHOOD_ROWS)))
 
 
-def _evenly_spread(rows: int, count: int) -> list[int]:
-    return np.linspace(0, rows - 1, min(rows, count)).round().astype(int).tolist()
+def stored_rows(rows: int, most: int) -> np.ndarray:
+    """A run's `Choice`. Its checkpoints hold traces of these rows, without naming them."""
+    return np.linspace(0, rows - 1, min(rows, most)).round().astype(int)
 
 
 def traced(likelihood: Likelihood, outputs: Tensor) -> Tensor:

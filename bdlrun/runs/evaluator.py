@@ -15,7 +15,7 @@ from bdlrun.likelihoods import Likelihood
 from bdlrun.metrics.predictive import ExtraTerms, RunningPredictive
 from bdlrun.metrics.scorer import Scorer
 from bdlrun.metrics.thinned import Thinned
-from bdlrun.metrics.traces import TRACE_LENGTH, Tracer, diagnostics_of
+from bdlrun.metrics.traces import TRACE_LENGTH, Tracer, diagnostics_of, stored_rows
 from bdlrun.problem import Problem
 from bdlrun.runs.teacher import Teacher
 from bdlrun.settings import EvaluationSettings
@@ -108,7 +108,7 @@ class Evaluator:
             if split.targets is not None:
                 targets = torch.tensor(preprocessor.scale_targets(split.targets), device="cpu")
             self._rows[name] = _ScoredRows(features, targets, extra_terms.get(name))
-        self._tracer = Tracer(problem, self._rows["test"].features)
+        self._tracer = Tracer(problem, self._rows["test"].features, choose=stored_rows)
 
     def init(
         self,

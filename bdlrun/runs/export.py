@@ -136,11 +136,11 @@ def _add_fit(
     pointwise = of_each_draw(
         dataset.train.inputs[:], lambda outputs: likelihood.log_prob(outputs, scaled_targets)
     )
+    predicted = traces.predicted_rows(len(dataset.test), likelihood, traces.stored_rows)
     probes = of_each_draw(
-        dataset.test.inputs[traces.predicted_rows(len(dataset.test), likelihood)],
-        lambda outputs: traces.traced(likelihood, outputs),
+        dataset.test.inputs[predicted], lambda outputs: traces.traced(likelihood, outputs)
     )
-    traced_rows = traces.likelihood_rows(len(targets))
+    traced_rows = traces.likelihood_rows(len(targets), traces.stored_rows)
     log_scale = np.log(preprocessor.target_scaling.std).sum().astype(np.float32)
     groups["posterior"]["mean_log_likelihood"] = pointwise[..., traced_rows].mean(-1, dtype=float)
     groups["posterior"]["prediction"] = traces.diagnosed(likelihood, probes)

@@ -16,7 +16,7 @@ import torch
 from bdlrun.core.loaders.batches import Batch, are_close, size_of, stacked, unchanged
 from bdlrun.core.loaders.workers import Workers
 from bdlrun.core.network.padding import without_padding
-from bdlrun.core.randomness import derive, global_generators, seeded_globally
+from bdlrun.core.randomness import derive, global_generators, random_subset, seeded_globally
 from bdlrun.core.rows import PaddedRow
 from bdlrun.core.streams import ROWS_IN_A_READ, Draw
 from bdlrun.core.user_code import blamed_on
@@ -77,7 +77,7 @@ class Source:
             rows = self._rows(numbers)
             after_reading = global_generators()
             is_augmented = after_reading != before
-            places = np.linspace(0, len(numbers) - 1, _ROWS_TRIED_ALONE, dtype=int).tolist()
+            places = random_subset(len(numbers), _ROWS_TRIED_ALONE).tolist()
             if isinstance(rows, list) and len(rows) == len(numbers):
                 places.insert(0, int(np.argmin([*map(size_of, rows)])))
             elif is_augmented:  # no single row can be had again with the same augmentation
@@ -164,8 +164,7 @@ class Loader:
         if not self.source.may_mix_rows:
             return True
         # A `collate_fn` may act only on some rows, such as those with a gap, which may come late.
-        places = np.linspace(0, len(self.numbers) - 1, ROWS_IN_A_READ, dtype=int)
-        spread = request_for(self.numbers[np.unique(places)])
+        spread = request_for(self.numbers[random_subset(len(self.numbers), ROWS_IN_A_READ)])
         return all(map(self._keeps_apart, (self.first_request, spread)))
 
     def _keeps_apart(self, request: Request) -> bool:

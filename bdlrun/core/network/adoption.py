@@ -281,8 +281,18 @@ def _checked(module: nn.Module, rows: Tensor) -> Tensor:
             "no likelihood. Use nn.Dropout, or pass training=self.training to functional dropout, "
             "and keep no state between calls."
         )
+
+    def agrees_in_float64(subset: slice) -> bool:
+        """A single row is rounded differently, and a steep function may magnify that."""
+        with suppress(Exception):  # a module need not run in float64
+            exact = copied(module, torch.float64)
+            inputs = rows.cpu().double() if rows.is_floating_point() else rows.cpu()
+            return are_close(exact(inputs[subset].clone()), exact(inputs.clone()).detach()[subset])
+        return False
+
     for subset in (slice(1, None), slice(1)):
-        if not are_close(_forward(module, rows[subset].clone()), outputs[subset]):
+        agrees = are_close(_forward(module, rows[subset].clone()), outputs[subset])
+        if not (agrees or agrees_in_float64(subset)):
             raise UsageError(
                 "The model gives a row another output alone than in a batch. Remove what mixes "
                 "rows (batch normalisation without running statistics, an RNN or attention "

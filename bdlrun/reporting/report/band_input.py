@@ -1,9 +1,8 @@
 """Which input the regression bands are drawn along."""
 
-import math
-
 import numpy as np
 
+from bdlrun.core.randomness import random_subset
 from bdlrun.core.wording import listed
 from bdlrun.data.dataset import Dataset
 from bdlrun.errors import UsageError
@@ -40,8 +39,7 @@ def band_input(along: str | None, dataset: Dataset) -> int:
 
 def some_training_rows(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
     """Gives the inputs and targets of enough rows to make a choice by."""
-    stride = math.ceil(len(dataset.train) / _ROWS_TO_CHOOSE_BY)
-    rows = dataset.train.take(slice(None, None, stride))
+    rows = dataset.train.take(random_subset(len(dataset.train), _ROWS_TO_CHOOSE_BY))
     assert rows.targets is not None
     return rows.inputs[:].astype(float), rows.targets
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bdlrun.core.atomic_files import write_atomically
+from bdlrun.core.randomness import random_subset
 from bdlrun.core.wording import labelled
 from bdlrun.metrics import classification, regression
 from bdlrun.metrics.resolution import reference_error
@@ -186,7 +187,7 @@ def _reliability_curve(by_seed: list[dict[str, Any]]) -> tuple[np.ndarray, np.nd
 def _coverage_curve(by_seed: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
     ranks = []
     for stored in by_seed:
-        rows = slice(None, None, len(stored["targets"]) // _MOST_RANKED_ROWS + 1)
+        rows = random_subset(len(stored["targets"]), _MOST_RANKED_ROWS)
         samples, targets = stored["samples"][rows], np.ravel(stored["targets"][rows])
         ranks.append(regression.random_ranks(samples.reshape(len(targets), -1), targets))
     cdf, levels = np.concatenate(ranks), np.linspace(0.1, 0.99, 10)

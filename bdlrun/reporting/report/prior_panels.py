@@ -1,6 +1,5 @@
 """The figures of a run's prior, each with a caption that says what it draws."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,6 +7,8 @@ import torch
 from torch import Tensor
 
 from bdlrun.core.devices import exact_arithmetic
+from bdlrun.core.network.streamed_inputs import subset_of
+from bdlrun.core.randomness import random_subset
 from bdlrun.data import Dataset
 from bdlrun.likelihoods import Likelihood
 from bdlrun.likelihoods.base import Several
@@ -46,7 +47,7 @@ def prior_panel(problem: Problem, dataset: Dataset, posterior: RunPosterior | No
     evaluations = _MOST_MULTIPLICATIONS / problem.network.row_cost.multiplications
     draws = int(np.clip(min(evaluations**0.5, _MOST_VALUES / problem.size), _FEWEST, _MOST_DRAWS))
     row_count = int(np.clip(evaluations / draws, _FEWEST, _MOST_ROWS))
-    rows = problem.inputs[:: math.ceil(problem.rows / row_count)]
+    rows = subset_of(problem.inputs, random_subset(problem.rows, row_count).tolist())
     outputs = {
         "prior": problem.network.outputs(problem.from_prior(0, "figure", range(draws)), rows)
     }

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
+from bdlrun.core.randomness import random_subset
 from bdlrun.data.own.table.cells import TEXT, arrow_texts, map_cells, missing_keys, quoted
 from bdlrun.data.own.table.clustering import Sample, are_serial
 from bdlrun.data.own.table.dates import looks_like_date_or_time
@@ -200,7 +201,7 @@ class Labels:
 
     @cached_property
     def examples(self) -> list[str]:
-        return [label_key(cell) for cell in _spread(self.cells[self.codes >= 0]).tolist()]
+        return [label_key(cell) for cell in _some_cells(self.cells[self.codes >= 0]).tolist()]
 
     @cached_property
     def _encoding(self) -> tuple[np.ndarray, np.ndarray | None]:
@@ -330,7 +331,7 @@ def _is_worth_a_question(labels: Labels, evidence: _Evidence, points: int) -> bo
 
 def _possible_labels(column: pd.Series, missing: Sequence[str]) -> Iterator[Labels]:
     """Gives the column's cells and their stems, as far as they repeat and are no measurements."""
-    whole, sample = Labels(column, missing), _spread(column)
+    whole, sample = Labels(column, missing), _some_cells(column)
     absent = missing_keys(column.name, missing, among_numbers=True)
     examples = [key for cell in sample.tolist() if (key := label_key(cell)) not in absent]
     has_fractions = any(map(_FRACTION.fullmatch, examples))
@@ -354,8 +355,8 @@ def _possible_labels(column: pd.Series, missing: Sequence[str]) -> Iterator[Labe
                 yield stems
 
 
-def _spread(column: pd.Series) -> pd.Series:
-    return column.iloc[:: len(column) // _CELLS_TO_JUDGE + 1]
+def _some_cells(column: pd.Series) -> pd.Series:
+    return column.iloc[random_subset(len(column), _CELLS_TO_JUDGE)]
 
 
 def _is_named(labels: Labels) -> bool:

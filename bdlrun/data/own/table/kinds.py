@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from bdlrun.core.randomness import random_subset
 from bdlrun.core.wording import listed
 from bdlrun.data.own.table.cells import (
     Cell,
@@ -292,7 +293,7 @@ def _is_case_meant(column: pd.Series) -> bool:
 def date_kind(column: pd.Series, settings: TableSettings) -> DateInput | None:
     """Returns None unless most of the column's cells are dates."""
     takes_numbers = is_named_like_date(column.name)
-    sample = column.iloc[:: max(1, len(column) // _CELLS_TO_JUDGE_DATES)]
+    sample = column.iloc[random_subset(len(column), _CELLS_TO_JUDGE_DATES)]
     if not takes_numbers and not np.isnan(plain_numbers(sample)).any():
         return None
     # In a column that is nearly empty, the sample may have missed all values.

@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bdlrun.core.randomness import random_subset
 from bdlrun.data.own.table.cells import Cell, arrow_texts, quoted
 from bdlrun.data.own.table.decisions import UndecidedError
 from bdlrun.data.own.table.numbers import readings
@@ -56,7 +57,7 @@ def blaming_shifts(columns: Sequence[pd.Series], position: int) -> Iterator[None
         if error.odd_cells is None:
             raise
         for column in (columns[i] for i in (position + 1, position - 1) if 0 <= i < len(columns)):
-            sample = column.iloc[:: max(1, len(column) // _CELLS_JUDGED)]
+            sample = column.iloc[random_subset(len(column), _CELLS_JUDGED)]
             neighbour = Neighbour(column.index.name, column.name, sample)
             odd = error.odd_cells.iloc[:_ODD_CELLS_JUDGED]
             shifted = [
