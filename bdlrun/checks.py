@@ -4,9 +4,9 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from numbers import Real
-from types import UnionType
+from types import ModuleType, UnionType
 from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from bdlrun.errors import UsageError
@@ -163,3 +163,21 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def keys_of(chosen: Any) -> dict[str, Any] | None:
+    """Gives a prior's or a likelihood's keys.
+
+    A file never names code to import, so nothing is kept of the user's own but its kind.
+    """
+    if chosen is None:
+        return None
+    return {"kind": "custom"} if chosen.kind == "custom" else asdict(chosen)
+
+
+def from_keys(package: ModuleType, keys: dict[str, Any] | None) -> Any:
+    """Builds the package's prior or likelihood with these keys. The user's own gives None."""
+    if keys is None or keys["kind"] == "custom":
+        return None
+    classes = {getattr(package, name).kind: getattr(package, name) for name in package.__all__}
+    return classes[keys["kind"]](**{key: value for key, value in keys.items() if key != "kind"})

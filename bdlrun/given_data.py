@@ -52,14 +52,26 @@ def read_rows(data: Any, row_weights: Any = None) -> tuple[Rows, Preprocessor]:
 
 
 def builder_for(
-    given: nn.Module, rows: Rows, prior: Any, likelihood: Any, start: str, device: Any
+    given: nn.Module,
+    rows: Rows,
+    prior: Any,
+    likelihood: Any,
+    start: str,
+    device: Any,
+    is_regression: bool = False,
 ) -> ProblemBuilder:
-    """Takes in a copy of the module. The other arguments are those of `sample`."""
+    """Takes in a copy of the module. The other arguments are those of `sample`.
+
+    With `is_regression`, targets that look like classes are quantities all the same.
+    """
     prior = prior_of(prior)
     module = adoption.own_copy(given)
     outputs = adoption.adopt(module, torch.from_numpy(rows.example(3)), rows.parts)
     targets = _without_one_hot_rows(rows.targets, outputs, likelihood)
-    chosen, classes = _likelihood_and_classes(targets, outputs, likelihood)
+    if is_regression:
+        chosen, classes = likelihood, 0
+    else:
+        chosen, classes = _likelihood_and_classes(targets, outputs, likelihood)
     rows = replace(rows, targets=checked_targets(targets, chosen, classes))
     # The posterior keeps the likelihood, and the caller may go on to change theirs.
     model = model_of_module(module, outputs, copy.copy(chosen), classes, rows, start)
@@ -125,7 +137,7 @@ def _likelihood_and_classes(
             "output. For counts, give likelihood=bdlrun.likelihoods.Poisson(). For quantities, "
             "give the targets as floats."
         )
-    return likelihoods.Gaussian(noise_std="auto"), 0
+    return likelihoods.Auto(noise_std="auto"), 0
 
 
 def checked_targets(targets: np.ndarray, chosen: Likelihood, classes: int) -> np.ndarray:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.nn import functional
 
 from bdlrun import likelihoods, posterior_file, priors
+from bdlrun.checks import from_keys, keys_of
 from bdlrun.core.devices import resolve_device
 from bdlrun.core.network import adoption
 from bdlrun.core.network.derived_state import fill_singular_vectors
@@ -21,6 +21,7 @@ from bdlrun.core.network.probe import Probe
 from bdlrun.core.remarks import Remark
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
+from bdlrun.likelihoods.noise import MeanAndNoise
 from bdlrun.likelihoods.predictive import PredictiveMixture, over_classes
 from bdlrun.methods.base import Draws
 from bdlrun.preprocessing.preprocessor import Preprocessor
@@ -38,6 +39,9 @@ class ModelSpec:
     prior: Prior | None
     # This is the likelihood as it was chosen, before `for_targets`.
     likelihood: Likelihood
+    # These are the two as the user gave them, with any `auto` still open.
+    given_prior: Prior | None
+    given_likelihood: Likelihood
     # Each target has this many classes, which is 0 for regression.
     classes: int
     targets: int
@@ -94,6 +98,7 @@ class Posterior(nn.Module):
             `acceptance_rate`.
         warnings: Pairs of a code and a text, for what makes the draws doubtful.
         notes: The same for what the method chose.
+        candidates: For a posterior of `bdlrun.sample`, the models that were tried on held-out rows.
         origin: The `prior` and the `likelihood` of a posterior of `bdlrun.sample`.
     """
 
@@ -107,6 +112,7 @@ class Posterior(nn.Module):
         diagnostics: Mapping[str, float] | None = None,
         warnings: Sequence[Remark] = (),
         notes: Sequence[Remark] = (),
+        candidates: Sequence[Mapping[str, Any]] = (),
         origin: ModelSpec | None = None,
     ) -> None:
         """The network comes from `FlatNetwork.for_prediction`, and sets the device and dtype."""
@@ -118,6 +124,7 @@ class Posterior(nn.Module):
         self.diagnostics = dict(diagnostics or {})
         self.warnings = list(warnings)
         self.notes = list(notes)
+        self.candidates = list(candidates)
         self.origin = origin
         self.eval()
 
@@ -171,9 +178,10 @@ class Posterior(nn.Module):
         Returns:
             `[draws, rows, outputs]`. A run's posterior gives means and noises in the target's unit.
         """
-        outputs = self._all_outputs(self.features(x))[..., : self.likelihood.model_outputs]
-        if self._is_rescaled and self.likelihood.of_one_target.has_noise:
+        outputs = self._all_outputs(self.features(x))
+        if self._is_rescaled and isinstance(self.likelihood.of_one_target, MeanAndNoise):
             outputs = self._in_target_units(outputs)
+        outputs = outputs[..., : self.likelihood.model_outputs]
         if not self.preprocessor.input_parts and _is_in_float64(x):
             return outputs.double()
         return outputs
@@ -231,14 +239,17 @@ class Posterior(nn.Module):
             **self.preprocessor.to_dict(),
             **posterior_file.describe_function(self.network, self.likelihood),
             "probe": asdict(Probe.of(module, origin.rows)),
-            "prior": posterior_file.keys_of(origin.prior),
-            "likelihood": posterior_file.keys_of(origin.likelihood),
+            "prior": keys_of(origin.prior),
+            "likelihood": keys_of(origin.likelihood),
+            "given_prior": keys_of(origin.given_prior),
+            "given_likelihood": keys_of(origin.given_likelihood),
             "classes": origin.classes,
             "targets": origin.targets,
             "outputs": self.likelihood.model_outputs,
             "diagnostics": self.diagnostics,
             "warnings": self.warnings,
             "notes": self.notes,
+            "candidates": self.candidates,
         }
         posterior_file.write(Path(path).expanduser(), description, draws)
 
@@ -269,15 +280,12 @@ class Posterior(nn.Module):
         return outputs[sorted(range(len(labels)), key=labels.__getitem__)]
 
     def _in_target_units(self, outputs: Tensor) -> Tensor:
-        scaling = self.preprocessor.target_scaling
-        mean, std = (torch.tensor(value).to(outputs) for value in (scaling.mean, scaling.std))
-        if self.likelihood.of_one_target.model_outputs == 1:
-            return mean + std * outputs
-        # The noise's deviation is the softplus of the second output, and must remain so.
-        means, noises = outputs.chunk(2, -1)
-        noise_std = std * functional.softplus(noises)
-        before_softplus = noise_std + (-torch.expm1(-noise_std)).log()
-        return torch.cat([mean + std * means, before_softplus], -1)
+        """Gives each draw's means, and then the values whose softplus is the noise's deviation."""
+        scaling, by_draw = self.preprocessor.target_scaling, self.likelihood.distribution(outputs)
+        shift, unit = (torch.tensor(value).to(outputs) for value in (scaling.mean, scaling.std))
+        shape = (*outputs.shape[:-1], -1)
+        mean, std = by_draw.mean.reshape(shape), unit * by_draw.stddev.reshape(shape)
+        return torch.cat([shift + unit * mean, std + (-torch.expm1(-std)).log()], -1)
 
 
 class _SingleDraw(nn.Module):
@@ -314,7 +322,7 @@ def open_posterior(
         raise UsageError(f"{path} holds no code. Open it with bdlrun.load(path, module=module).")
     classes, targets, outputs = (description[key] for key in ("classes", "targets", "outputs"))
 
-    chosen = posterior_file.from_keys(likelihoods, description["likelihood"])
+    chosen = from_keys(likelihoods, description["likelihood"])
     if chosen is None and likelihood is None:
         raise UsageError(f"{path} was made with a likelihood of your own. Give it as likelihood=.")
     chosen = chosen or likelihoods.Custom.of_any(likelihood, outputs // targets)
@@ -325,8 +333,10 @@ def open_posterior(
         adoption.own_copy(module), description, bound, resolve_device(device), path
     )
     origin = ModelSpec(
-        prior=posterior_file.from_keys(priors, description["prior"]),
+        prior=from_keys(priors, description["prior"]),
         likelihood=chosen,
+        given_prior=from_keys(priors, description["given_prior"]),
+        given_likelihood=from_keys(likelihoods, description["given_likelihood"]) or chosen,
         classes=classes,
         targets=targets,
         rows=description["probe"]["rows"],
@@ -339,5 +349,6 @@ def open_posterior(
         diagnostics=description["diagnostics"],
         warnings=[Remark(*pair) for pair in description["warnings"]],
         notes=[Remark(*pair) for pair in description["notes"]],
+        candidates=description["candidates"],
         origin=origin,
     )

@@ -8,9 +8,7 @@ Neither holds code, so the module is given or built again, and is then checked.
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -29,14 +27,13 @@ from bdlrun.likelihoods import Likelihood
 from bdlrun.likelihoods.custom import likelihood_probe
 from bdlrun.methods.base import Draws
 from bdlrun.preprocessing.preprocessor import Preprocessor
-from bdlrun.priors import Prior
 
 log = logging.getLogger(__name__)
 
 Description = Mapping[str, Any]
 
 # Raise this, with an upgrade and a fixture, if the content of a saved file changes.
-FILE_VERSION = 2
+FILE_VERSION = 3
 # The name of a shard's tensor starts so if it is one of the sampler's statistics.
 _STATISTIC = "statistic "
 
@@ -94,22 +91,13 @@ def read(path: Path) -> tuple[Description, Draws]:
         tensors["index"] = torch.arange(len(tensors["chain"]))
         if "centres" in tensors:
             tensors["centre"] = tensors.pop("centres")
+    if description["version"] < 3:
+        prior = description["prior"]
+        if any(code == "learned_prior" for code, _ in description["notes"]):
+            prior = prior | {"variance": "auto", "layers": {}}
+        description |= {"given_prior": prior, "given_likelihood": description["likelihood"]}
+        description["candidates"] = []
     return description, draws_of(tensors)
-
-
-def keys_of(chosen: Prior | Likelihood | None) -> dict[str, Any] | None:
-    """A file never names code to import, so nothing is kept of the user's own but its kind."""
-    if chosen is None:
-        return None
-    return {"kind": "custom"} if chosen.kind == "custom" else asdict(chosen)
-
-
-def from_keys(package: ModuleType, keys: dict[str, Any] | None) -> Any:
-    """Builds the package's prior or likelihood with these keys. The user's own gives None."""
-    if keys is None or keys["kind"] == "custom":
-        return None
-    classes = {getattr(package, name).kind: getattr(package, name) for name in package.__all__}
-    return classes[keys["kind"]](**{key: value for key, value in keys.items() if key != "kind"})
 
 
 def describe_function(network: FlatNetwork, likelihood: Likelihood) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The posterior that every method is handed: a network, its training rows and a prior."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +15,7 @@ from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.core.network.flat import CHECKED_ROWS, FlatNetwork
 from bdlrun.core.network.held_values import HeldValues
 from bdlrun.core.network.streamed_inputs import StreamedInputs, subset_of
-from bdlrun.core.randomness import derive
+from bdlrun.core.randomness import derive, random_subset
 from bdlrun.core.rows import Rows
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
@@ -33,6 +32,10 @@ class Problem(LogLikelihood):
     source: Rows
     # Where the chains start, if they go on from an earlier posterior.
     starts: Tensor | None = None
+    # Whether held-out rows preferred a start from wide weights. Chains then start from the prior.
+    starts_wide: bool = False
+    # A short run of this model gave held-out rows at least this mean log-density, if one was made.
+    least_fit: float | None = None
     # What `expect_gradients` was told, from which `value_and_gradient` decides whether to compile.
     expected: tuple[int, int, bool | None] = (0, 0, False)
 
@@ -69,6 +72,27 @@ class Problem(LogLikelihood):
         likelihood = Weighted(self.likelihood.unweighted, targets, weights)
         return replace(self, likelihood=likelihood, targets=likelihood.targets)
 
+    def with_likelihood(self, likelihood: Likelihood) -> "Problem":
+        """This problem with another likelihood for the same outputs."""
+        targets = self.likelihood.without_weights(self.targets)
+        problem = replace(self, likelihood=likelihood, targets=targets)
+        return (
+            problem.weighted(self.row_weights) if isinstance(self.likelihood, Weighted) else problem
+        )
+
+    def on_rows(self, rows: np.ndarray, weights: np.ndarray) -> "Problem":
+        """A copy with only these rows. `weights` has one for each of all the rows."""
+        chosen, targets = rows.tolist(), self.likelihood.without_weights(self.targets)
+        subset = replace(
+            self,
+            likelihood=self.likelihood.unweighted,
+            inputs=self.inputs if len(rows) == self.rows else subset_of(self.inputs, chosen),
+            targets=targets[chosen],
+        )
+        return (
+            subset if (weights[rows] == 1).all() else subset.weighted(torch.tensor(weights[rows]))
+        )
+
     def under(self, prior: Prior) -> "Problem":
         """This problem with another prior."""
         return replace(self, prior=density_on(self.network, prior))
@@ -85,9 +109,17 @@ class Problem(LogLikelihood):
         """Whether the chains start from weights that the user gave."""
         return self.starts is not None or bool(self.network.kept)
 
+    @property
+    def has_one_layer(self) -> bool:
+        """Whether only one matrix of weights is inferred, as in a linear model or a last layer."""
+        return sum(len(slot.shape) > 1 for slot in self.network.slots) == 1
+
     def some_rows(self, most: int) -> tuple[Tensor, Tensor]:
-        """At most so many evenly spaced training rows, as inputs in memory and their targets."""
-        rows = list(range(0, self.rows, math.ceil(self.rows / most)))
+        """At most so many random rows of a weight above 0, in memory, and their targets."""
+        counted = np.arange(self.rows)
+        if isinstance(self.likelihood, Weighted):
+            counted = np.flatnonzero(self.row_weights.cpu().numpy())
+        rows = counted[random_subset(len(counted), most)].tolist()
         return torch.cat([*subset_of(self.inputs, rows).split(most)]), self.targets[rows]
 
     def require_fixed_rows(self) -> None:
@@ -112,6 +144,8 @@ class Problem(LogLikelihood):
         """Where these chains or members start."""
         if self.starts is not None:
             return self.starts[[chain % len(self.starts) for chain in chains]]
+        if self.starts_wide:
+            return self.from_prior(seed, "initial", chains)
         starts = [self.network.initial(derive(seed, "initial", chain)) for chain in chains]
         return torch.stack(starts).to(self.device)
 

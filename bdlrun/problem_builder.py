@@ -5,15 +5,15 @@ and the network come from, and the command also caches what is learned.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
 import numpy as np
 import torch
 from torch import nn
 
-from bdlrun import given_weights, priors
+from bdlrun import given_weights, likelihoods
+from bdlrun.checks import from_keys
 from bdlrun.core.network import adoption, padding, weights
 from bdlrun.core.network.cost import row_cost
 from bdlrun.core.network.gradient_check import GradientCheck
@@ -27,9 +27,13 @@ from bdlrun.likelihoods import Likelihood
 from bdlrun.methods import empirical_bayes
 from bdlrun.priors import Prior
 from bdlrun.problem import Problem
+from bdlrun.selection.candidates import Candidate, Likelihoods, TargetOptions
+from bdlrun.selection.choices import Choices
+from bdlrun.selection.input_warp import InputWarps, fit_input_warps, with_input_warps
+from bdlrun.selection.procedure import Selection
 
-# Builds a fresh network with the given number of outputs.
-Architecture = Callable[[int], nn.Module]
+# Builds a fresh network with the given number of outputs, and any widths that were left open.
+Architecture = Callable[[int, tuple[int, ...] | None], nn.Module]
 
 # The code of the note on parameters that do not reach the outputs.
 UNUSED = "unused_parameters"
@@ -39,13 +43,8 @@ _CHECKED_ROWS = 3
 _MOST_ROWS_FOR_UNUSED = 256
 # It is tried on fewer if a pass would take more multiplications than this.
 _MULTIPLICATIONS_FOR_UNUSED = 200_000_000
-# What `likelihood.noise_std=auto` can choose, by the reason that a run stores.
-_NOISE_CHOICES = {
-    "few": "one noise for all rows, because they are too few to predict it",
-    "coarse": "one noise for all rows, because many targets are equal",
-    "steady": "one noise for all rows, because a predicted one hardly varies over them",
-    "varying": "a noise that the network predicts, because it varies over the rows",
-}
+# The shapes of the inputs are read from at most this many rows.
+_ROWS_FOR_INPUT_WARPS = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,28 +66,28 @@ class Model:
     wrong_gradient: str | None = None
     # What the checks of a user's module have found.
     notes: Sequence[Remark] = ()
-    # Where the rows may choose between a predicted and a shared noise, this builds the network
-    # that has no output for the noise.
-    with_shared_noise: Callable[[], "Model"] | None = None
+    # For one of our own networks, this builds it again, with other outputs or widths.
+    architecture: Architecture | None = None
+    # The widths of its hidden layers, if they were left open.
+    hidden: tuple[int, ...] | None = None
 
 
 def model_of_architecture(
-    architecture: Architecture, chosen: Likelihood, classes: int, target_count: int
+    architecture: Architecture,
+    chosen: Likelihood,
+    classes: int,
+    target_count: int,
+    hidden: tuple[int, ...] | None = None,
 ) -> Model:
     """Builds one of our own networks, with the outputs that the likelihood takes."""
     likelihood = chosen.for_targets(classes, target_count)
-
-    def with_shared_noise() -> Model:
-        shared = chosen.with_noise("shared")
-        return model_of_architecture(architecture, shared, classes, target_count)
-
-    is_noise_open = chosen.noise_std == "auto" and likelihood.of_one_target.has_noise
     return Model(
-        module=architecture(likelihood.model_outputs),
+        module=architecture(likelihood.model_outputs, hidden),
         chosen_likelihood=chosen,
         likelihood=likelihood,
         classes=classes,
-        with_shared_noise=with_shared_noise if is_noise_open else None,
+        architecture=architecture,
+        hidden=hidden,
     )
 
 
@@ -173,31 +172,6 @@ def unsupported_targets(targets: np.ndarray, likelihood: Likelihood) -> np.ndarr
     return np.argwhere(~likelihood.allows(torch.tensor(targets)).numpy())
 
 
-@dataclass(frozen=True)
-class LearnedChoices:
-    """What the training rows say about `prior.variance=auto` and `likelihood.noise_std=auto`."""
-
-    # A key of `_NOISE_CHOICES`, if there was a choice.
-    noise: str | None = None
-    prior: empirical_bayes.Learned | None = None
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "LearnedChoices":
-        return cls(stored["noise"], stored["prior"] and empirical_bayes.Learned(**stored["prior"]))
-
-    @property
-    def is_noise_shared(self) -> bool:
-        return self.noise not in (None, "varying")
-
-    @property
-    def notes(self) -> list[Remark]:
-        notes = [self.prior.note] if self.prior else []
-        if self.noise:
-            text = f"likelihood.noise_std=auto chose {_NOISE_CHOICES[self.noise]}."
-            notes.insert(0, Remark("chosen_noise", text))
-        return notes
-
-
 @dataclass
 class ProblemBuilder:
     """Builds a problem in two steps: `learn` settles what was left open, and `build` applies it."""
@@ -206,15 +180,25 @@ class ProblemBuilder:
     model: Model
     prior: Prior
     device: torch.device
+    target_options: TargetOptions = field(default_factory=TargetOptions)
     # The problem before anything is learned. It is the final one if nothing was left open.
     draft: Problem = field(init=False)
 
     def __post_init__(self) -> None:
-        self.draft = self._problem_of(self.model)
+        model, targets = self.model, self.rows.targets
+        self.draft = self._problem_of(model)
+        counted = targets if self.rows.weights is None else targets[self.rows.weights > 0]
+        self._likelihoods = Likelihoods(
+            chosen=model.chosen_likelihood,
+            drafted=model.likelihood.of_one_target,
+            are_outputs_open=model.architecture is not None,
+            targets=counted.reshape(len(counted), -1),
+            options=self.target_options,
+        )
 
     @property
     def has_open_choices(self) -> bool:
-        return self._is_prior_open or self.model.with_shared_noise is not None
+        return self._is_prior_open or self._likelihoods.are_open
 
     def require_gradient_for(self, method_kind: str) -> None:
         """Refuses a module with a wrong gradient, unless the posterior does not rest on it."""
@@ -229,40 +213,64 @@ class ProblemBuilder:
                 "and, in a run, with reference=none."
             )
 
-    def learn(self, progress_bar: bool | None = None) -> LearnedChoices:
-        """Chooses the kind of noise, and then learns the prior's variances under it."""
-        noise, trial = None, None
-        if self.model.with_shared_noise:
-            noise = empirical_bayes.need_a_shared_noise(self.rows.targets)
-        if self.model.with_shared_noise and noise is None:
-            # Whether the noise varies shows only under a prior that suits the rows.
-            prior = self.prior if self._is_prior_open else priors.Gaussian(variance="auto")
-            trial = empirical_bayes.learn(self.draft.under(prior), prior, False, progress_bar)
-            noise = "varying" if trial.noise_varies else "steady"
-        if not self._is_prior_open:
-            return LearnedChoices(noise)
-        if noise == "varying":
-            return LearnedChoices(noise, trial)
-        problem = self._with_shared_noise if noise else self.draft
-        is_noise_open = self.model.chosen_likelihood.noise_std == "auto"
-        learned = empirical_bayes.learn(problem, self.prior, is_noise_open, progress_bar)
-        return LearnedChoices(noise, learned.after(trial))
+    def learn(self, progress_bar: bool | None = None) -> Choices:
+        """Settles what was left open, from the training rows alone."""
+        if not self.has_open_choices:
+            return Choices()
+        selection = Selection(
+            problem_of=cache(self._problem_with),
+            likelihoods=self._likelihoods,
+            prior=self.prior,
+            classes=self.model.classes,
+            rows=self.rows,
+            hidden=self.model.hidden,
+            input_warps=self._input_warps,
+        )
+        return selection.run(progress_bar)
 
-    def build(self, choices: LearnedChoices) -> Problem:
-        problem = self._with_shared_noise if choices.is_noise_shared else self.draft
-        return problem.under(self.fixed_prior(choices)) if choices.prior else problem
+    def build(self, choices: Choices) -> Problem:
+        problem = self.draft
+        if choices.likelihood or choices.hidden is not None:
+            hidden = None if choices.hidden is None else tuple(choices.hidden)
+            problem = self._variant(self.chosen_likelihood(choices), hidden, choices.input_warps)
+        if choices.prior:
+            problem = problem.under(self.fixed_prior(choices))
+        return replace(problem, starts_wide=choices.starts_wide, least_fit=choices.least_fit)
 
-    def fixed_prior(self, choices: LearnedChoices) -> Prior:
+    def chosen_likelihood(self, choices: Choices) -> Likelihood:
+        keys = choices.likelihood
+        return from_keys(likelihoods, keys) if keys else self.model.chosen_likelihood
+
+    def fixed_prior(self, choices: Choices) -> Prior:
         return choices.prior.fixed(self.prior) if choices.prior else self.prior
 
     @cached_property
     def _is_prior_open(self) -> bool:
         return empirical_bayes.is_open(self.draft, self.prior)
 
+    def _problem_with(self, candidate: Candidate) -> Problem:
+        likelihood = self._likelihoods.of(candidate)
+        warps = self._input_warps if candidate.warps_inputs else []
+        return self._variant(likelihood, candidate.hidden, warps)
+
     @cached_property
-    def _with_shared_noise(self) -> Problem:
-        assert self.model.with_shared_noise
-        return self._problem_of(self.model.with_shared_noise())
+    def _input_warps(self) -> list[list[float]]:
+        """Only a network whose layers were left open may get another."""
+        if self.model.hidden is None or self.rows.inputs.ndim != 2:
+            return []
+        return fit_input_warps(self.draft.some_rows(_ROWS_FOR_INPUT_WARPS)[0].cpu().numpy())
+
+    def _variant(
+        self, chosen: Likelihood, hidden: tuple[int, ...] | None, warps: InputWarps
+    ) -> Problem:
+        model, count = self.model, self.rows.target_count
+        if model.architecture is None:
+            # The draft's network is kept, since it alone still knows the weights that were given.
+            outputs = model.likelihood.model_outputs
+            return self.draft.with_likelihood(chosen.for_targets(model.classes, count, outputs))
+        model = model_of_architecture(model.architecture, chosen, model.classes, count, hidden)
+        module = with_input_warps(model.module, warps, self.rows.inputs.shape[-1])
+        return self._problem_of(replace(model, module=module))
 
     def _problem_of(self, model: Model) -> Problem:
         return Problem.build(

@@ -27,6 +27,7 @@ from bdlrun.posterior import ModelSpec, Posterior, dtype_of
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem import Problem
 from bdlrun.problem_builder import UNUSED, ProblemBuilder, note_on_inferred
+from bdlrun.scale_check import require_workable_scale
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,8 @@ def sample(
 ) -> Posterior:
     """Draw from the posterior of a module's weights.
 
-    Nothing is rescaled, so standardise the data, or choose the prior and the noise for its scale.
+    Nothing is rescaled. If the prior is left to bdlrun and the scale of the data keeps the module
+    from fitting it, the call stops and says what to standardise.
 
     Args:
         module: Any network. Its parameters that require a gradient are inferred. It is copied, and
@@ -93,8 +95,8 @@ def sample(
         seed: Of all that is random.
         start: `fresh` initialises the weights anew, and `weights` starts from the module's. None
             keeps them if they have been trained. With an earlier `Posterior`, the chains start from
-            its draws, and a prior or likelihood that is left out is its own. Give all the rows
-            then, both the earlier and the new.
+            its draws, and a prior or likelihood that is left out is as that call gave it, so a
+            prior that it learned is learned again. Give all the rows, both the earlier and the new.
         row_weights: Each row's factor in the log-likelihood, so that 2 is as good as a repeated
             row, and 0 leaves the row out.
         callback: Gets the `Progress` after each step.
@@ -126,14 +128,21 @@ def sample(
         # Other notes wait in the posterior, but this one may tell of a slip in the module.
         if note.code == UNUSED:
             log.warning("%s", note.text)
-    if earlier is not None:
-        if not (preprocessor.feature_names or preprocessor.part_columns):
-            # Rows without names have the columns that the earlier rows had.
-            names, columns = earlier.preprocessor.feature_names, earlier.preprocessor.part_columns
-            preprocessor = replace(preprocessor, feature_names=names, part_columns=columns)
-        builder.draft.starts = _starts_from(earlier, builder.draft)
+    starts = None if earlier is None else _starts_from(earlier, builder.draft)
+    if earlier is not None and not (preprocessor.feature_names or preprocessor.part_columns):
+        # Rows without names have the columns that the earlier rows had.
+        names, columns = earlier.preprocessor.feature_names, earlier.preprocessor.part_columns
+        preprocessor = replace(preprocessor, feature_names=names, part_columns=columns)
     return sample_problem(
-        builder, preprocessor, method, seed, dtype_of(module), callback, max_bytes, progress_bar
+        builder,
+        preprocessor,
+        method,
+        seed,
+        dtype_of(module),
+        callback,
+        max_bytes,
+        progress_bar,
+        starts,
     )
 
 
@@ -146,6 +155,7 @@ def sample_problem(
     callback: Callable[[Progress], object] | None = None,
     max_bytes: int = _MAX_BYTES,
     progress_bar: bool | None = None,
+    starts: Tensor | None = None,
 ) -> Posterior:
     """Learns what the problem leaves open, and runs the method. The posterior gets this `dtype`."""
     method = Auto() if method is None else method
@@ -161,16 +171,21 @@ def sample_problem(
         devices.repeatable(builder.device),
     ):
         choices = builder.learn(progress_bar)
+        require_workable_scale(builder, choices)
         problem = builder.build(choices)
+        # If only a wide start fits these rows, an earlier posterior's draws may be stuck too.
+        if starts is not None and not problem.starts_wide:
+            problem = replace(problem, starts=starts)
         bound = method.bind(problem, int(seed))
         kept = KeptDraws(bound, max_bytes)
         state, tally = _run(bound, kept, callback, progress_bar)
         report, draws = bound.report(state), kept.all()
 
-        diagnostics = tally.cost | report.metrics | (choices.prior.cost if choices.prior else {})
-        doubts = list(report.warnings)
+        diagnostics = tally.cost | report.metrics | choices.cost
+        doubts = [*choices.warnings, *report.warnings]
         if bound.plan.is_mcmc:
             diagnostics |= _chain_diagnostics(problem, kept)
+        if bound.plan.is_mcmc and not method.judges_itself:
             doubts += convergence_warnings(diagnostics, bound.plan.chains)
         notes = [*tempering_notes(method), *report.notes, *slower_routes(problem), *choices.notes]
         notes += builder.model.notes
@@ -178,7 +193,9 @@ def sample_problem(
         example = rows.example_for_a_probe()
         origin = ModelSpec(
             prior=builder.fixed_prior(choices),
-            likelihood=builder.model.chosen_likelihood,
+            likelihood=builder.chosen_likelihood(choices),
+            given_prior=builder.prior,
+            given_likelihood=builder.model.chosen_likelihood,
             classes=builder.model.classes,
             targets=rows.target_count,
             rows=describe_rows(example, parts=rows.parts) | {"dtype": example.dtype.name},
@@ -191,6 +208,7 @@ def sample_problem(
             diagnostics=diagnostics,
             warnings=doubts,
             notes=notes,
+            candidates=choices.candidates,
             origin=origin,
         )
     for doubt in doubts:
@@ -238,7 +256,10 @@ def slower_routes(problem: Problem) -> list[Remark]:
 
 
 def _model_as_before(earlier: Posterior, prior: Any, likelihood: Any) -> tuple[Any, Any]:
-    """Fills in a prior or a likelihood that was left out with the earlier posterior's."""
+    """Fills in a prior or a likelihood that was left out as the earlier call gave it.
+
+    So whatever that call left open is settled again, for the rows that there are now.
+    """
     if earlier.origin is None:
         raise UsageError(
             "start is a run's posterior, whose network saw standardised data. Give a posterior of "
@@ -247,8 +268,8 @@ def _model_as_before(earlier: Posterior, prior: Any, likelihood: Any) -> tuple[A
     if prior is None and earlier.origin.prior is None:
         raise UsageError("The earlier posterior had a prior of your own. Give it as prior=.")
     return (
-        earlier.origin.prior if prior is None else prior,
-        earlier.origin.likelihood if likelihood is None else likelihood,
+        earlier.origin.given_prior if prior is None else prior,
+        earlier.origin.given_likelihood if likelihood is None else likelihood,
     )
 
 

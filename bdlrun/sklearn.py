@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -16,18 +16,20 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 from torch.distributions import Distribution
 
-from bdlrun import likelihoods, methods
+from bdlrun import checks, likelihoods, methods
 from bdlrun.core.network import adoption
-from bdlrun.core.network.mlp import mlp
-from bdlrun.core.rows import as_row_weights
+from bdlrun.core.network.mlp import USUAL_HIDDEN, mlp
+from bdlrun.core.rows import Rows, as_row_weights
 from bdlrun.core.wording import listed
 from bdlrun.errors import UsageError
-from bdlrun.given_data import checked_targets, prior_of, read_rows
+from bdlrun.given_data import builder_for, checked_targets, prior_of, read_rows
 from bdlrun.likelihoods import Likelihood
 from bdlrun.methods import Method
+from bdlrun.posterior import dtype_of
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem_builder import ProblemBuilder, model_of_architecture
-from bdlrun.sampling import sample, sample_problem
+from bdlrun.sampling import sample_problem
+from bdlrun.selection.candidates import TargetOptions
 
 # The outputs of all draws are held for so many rows at a time.
 _ROWS_AT_ONCE = 2048
@@ -44,7 +46,7 @@ class _BayesianNetwork(BaseEstimator):
     def __init__(
         self,
         *,
-        hidden: Sequence[int] = (32, 32),
+        hidden: Sequence[int] | Literal["auto"] = "auto",
         activation: str = "gelu",
         module: nn.Module | None = None,
         method: Method[Any] | None = None,
@@ -77,7 +79,7 @@ class _BayesianNetwork(BaseEstimator):
         if (given := getattr(self, name)) is not None:
             return given
         if name == "likelihood" and is_regressor(self):
-            return likelihoods.Gaussian(noise_std="auto")
+            return likelihoods.Auto(noise_std="auto")
         return {"method": methods.Auto(), "prior": prior_of(None)}.get(name, likelihoods.Auto())
 
     def _training_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
@@ -107,29 +109,41 @@ class _BayesianNetwork(BaseEstimator):
         fitted, seed = self.preprocessor_, self.random_state
         data = fitted.scale_inputs(X), fitted.scale_targets(y)
         seed = int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
-        if self.module is not None:
-            self.posterior_ = sample(
-                self.module,
-                data,
-                self.method,
-                self.prior,
-                likelihood,
-                seed=seed,
-                row_weights=weights,
-            )
-            return
-
-        def architecture(outputs: int) -> nn.Module:
-            with torch.random.fork_rng(devices=[]):
-                return mlp(X.shape[1:], self.hidden, self.activation, outputs)
-
         rows, unscaled = read_rows(data, weights)
-        classes = len(fitted.class_names)
-        rows = replace(rows, targets=checked_targets(rows.targets, likelihood, classes))
-        model = model_of_architecture(architecture, copy.copy(likelihood), classes, 1)
-        builder = ProblemBuilder(rows, model, prior_of(self.prior), torch.device("cpu"))
+        if self.module is None:
+            builder, dtype = self._builder_of_mlp(rows, likelihood), torch.float64
+        else:
+            builder = builder_for(
+                self.module, rows, self.prior, likelihood, "auto", None, is_regressor(self)
+            )
+            dtype = dtype_of(self.module)
+        if not fitted.class_names:
+            # Bounds and steps are read off the targets in the user's units, and with all digits.
+            may_warp = self.module is None
+            options = TargetOptions(scaling=fitted.target_scaling, warp=None if may_warp else False)
+            rows = replace(builder.rows, targets=data[1])
+            builder = replace(builder, rows=rows, target_options=options)
         # In float64, a row's prediction does not depend on the other rows of its batch.
-        self.posterior_ = sample_problem(builder, unscaled, self.method, seed, torch.float64)
+        self.posterior_ = sample_problem(builder, unscaled, self.method, seed, dtype)
+
+    def _builder_of_mlp(self, rows: Rows, likelihood: Likelihood) -> ProblemBuilder:
+        prior, is_auto = prior_of(self.prior), isinstance(self.hidden, str)
+        checks.require(
+            not is_auto or self.hidden == "auto", "hidden", self.hidden, "a list of widths, or auto"
+        )
+        given: Any = USUAL_HIDDEN if is_auto else self.hidden
+
+        def architecture(outputs: int, hidden: Any) -> nn.Module:
+            with torch.random.fork_rng(devices=[]):
+                widths = given if hidden is None else hidden
+                return mlp(rows.inputs.shape[1:], widths, self.activation, outputs)
+
+        classes = len(self.preprocessor_.class_names)
+        rows = replace(rows, targets=checked_targets(rows.targets, likelihood, classes))
+        # A prior's `layers` name the usual ones.
+        hidden = USUAL_HIDDEN if is_auto and not prior.layers else None
+        model = model_of_architecture(architecture, copy.copy(likelihood), classes, 1, hidden)
+        return ProblemBuilder(rows, model, prior, torch.device("cpu"))
 
     def _outputs_of_module(self, X: np.ndarray) -> int | None:
         if self.module is None:
@@ -154,13 +168,15 @@ class BayesianRegressor(RegressorMixin, _BayesianNetwork):
     """A network for one quantity, with the uncertainty of its predictions.
 
     Args:
-        hidden: The widths of the hidden layers of an MLP.
+        hidden: The widths of the hidden layers of an MLP. `auto` is two of 32, unless held-out rows
+            prefer one of 8, or none.
         activation: Its activation, as for `model.activation`.
         module: A network of your own in place of that MLP. It sees standardised inputs and targets.
         method: As for `bdlrun.sample`.
         prior: As for `bdlrun.sample`.
-        likelihood: As for `bdlrun.sample`. None is Gaussian, with a noise that is shared or
-            predicted as the rows favour. A `noise_std` is in deviations of the target, which under
+        likelihood: As for `bdlrun.sample`. None is the one that held-out rows prefer: a Gaussian
+            or a mixture, on the targets' own scale or on a warped one. A
+            `noise_std` is in deviations of the target, which under
             a heavy-tailed likelihood ignore outliers. Counts are left as they are.
         random_state: The seed, a NumPy `RandomState`, or None for a random one.
 
@@ -194,7 +210,8 @@ class BayesianClassifier(ClassifierMixin, _BayesianNetwork):
     """A network for classes, whose probabilities are averaged over the posterior.
 
     Args:
-        hidden: The widths of the hidden layers of an MLP.
+        hidden: The widths of the hidden layers of an MLP. `auto` is two of 32, unless held-out rows
+            prefer one of 8, or none.
         activation: Its activation, as for `model.activation`.
         module: A network of your own in place of that MLP. It sees standardised inputs, and gives
             a logit for each of `classes_`, or one for two classes.

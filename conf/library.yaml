@@ -97,6 +97,9 @@ likelihood:
   gaussian:
     class: bdlrun.likelihoods.Gaussian
     keys: {noise_std}
+  mixture:
+    class: bdlrun.likelihoods.Mixture
+    keys: {noise_std, components, min_std, maps}
   poisson:
     class: bdlrun.likelihoods.Poisson
     keys: {noise_std}

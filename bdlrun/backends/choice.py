@@ -26,7 +26,7 @@ def choose_route(problem: LogLikelihood, batch_size: int, group_size: int | None
     if problem.device.type == "cpu" and is_small and not problem.is_streamed:
         kernel = _kernel_for(problem, group_size)
         theta = network.trial_draws()
-        rows = torch.arange(len(network.example)).expand(len(theta), -1)
+        rows = torch.arange(min(len(network.example), problem.rows)).expand(len(theta), -1)
         if kernel and agrees_on_batch(problem, KERNEL, kernel.on_batch, theta, rows):
             if problem.precision != "float32":
                 network.declined[f"precision={problem.precision}"] = "the float32 kernel is faster"

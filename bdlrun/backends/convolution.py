@@ -112,7 +112,7 @@ class ConvolutionGradients(Route):
         return self.on_batch(theta, rows, self._problem.targets[rows])
 
     def on_batch(self, theta: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        targets = self._problem.likelihood.without_weights(targets)
+        targets = self._problem.kernel_targets(targets)
         thetas, indices, values = (t.contiguous().numpy() for t in (theta, rows, targets))
         log_likelihoods, gradients = np.zeros(len(thetas)), np.zeros_like(thetas)
 

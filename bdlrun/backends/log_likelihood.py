@@ -12,6 +12,7 @@ from bdlrun.core.devices import precise
 from bdlrun.core.network.flat import FlatNetwork
 from bdlrun.core.network.streamed_inputs import Inputs
 from bdlrun.likelihoods import Likelihood
+from bdlrun.likelihoods.base import Several
 from bdlrun.likelihoods.weighted import Weighted
 
 
@@ -64,6 +65,13 @@ class LogLikelihood:
         """The inputs as a matrix, for a kernel."""
         assert isinstance(self.inputs, Tensor)
         return self.inputs.flatten(1).contiguous()
+
+    def kernel_targets(self, targets: Tensor) -> Tensor:
+        """Some rows' targets as the kernels take them: `[..., columns]`, without their weights."""
+        likelihood = self.likelihood
+        values = likelihood.without_weights(targets).float()
+        values = values if isinstance(likelihood.unweighted, Several) else values[..., None]
+        return torch.cat(likelihood.of_one_target.kernel_columns(values), -1)
 
     @property
     def row_weights(self) -> Tensor:

@@ -34,7 +34,7 @@ class DenseGradients(Route):
         self.group_size = group_size or max(1, _PARAMETERS_PER_GROUP // problem.size)
         self.mlp = mlp
         self.table, self.weights = problem.table.numpy(), problem.row_weights.numpy()
-        self._without_weights = problem.likelihood.without_weights
+        self.kernel_targets = problem.kernel_targets
         self._targets = self.kernel_targets(problem.targets).numpy()
         self.workspaces = [
             Workspace.for_rows(mlp, CHUNK_STRIDE) for _ in range(torch.get_num_threads())
@@ -42,17 +42,12 @@ class DenseGradients(Route):
         # The verdicts on its step kernels, by name and shapes. They outlast a change of the prior.
         self.verified_steps: Verdicts = {}
 
-    def kernel_targets(self, targets: Tensor) -> Tensor:
-        """The targets as the kernels take them: `[..., targets]`, without the rows' weights."""
-        values = self._without_weights(targets).float().contiguous()
-        return values[..., None] if self.mlp.targets == 1 else values
-
     @cached_property
     def all_rows(self) -> tuple[np.ndarray, np.ndarray, int]:
         """The inputs and the weighted targets in chunks, and the number of rows."""
         starts = range(0, len(self.table), CHUNK)
         inputs = aligned_zeros(len(starts), self.table.shape[1], CHUNK_STRIDE)
-        targets = aligned_zeros(len(starts), self.mlp.targets + 1, CHUNK_STRIDE)
+        targets = aligned_zeros(len(starts), self.mlp.columns + 1, CHUNK_STRIDE)
         for chunk, start in enumerate(starts):
             rows = self.table[start : start + CHUNK]
             inputs[chunk, :, : len(rows)] = rows.T

@@ -154,4 +154,6 @@ def _mlp_from(
         df=float(form.df),
         log_constant=layout.student_t_constant(form.df) if form.df else -layout.LOG_ROOT_TWO_PI,
         targets=form.targets,
+        components=form.components,
+        confines=form.confines,
     )

@@ -12,6 +12,10 @@ from dataclasses import dataclass
 class Effort:
     # The pilot chains that learn a prior stop after this many rounds, even if they have time left.
     prior_rounds: int = 3000
+    # Beyond its first few candidates, the race for the model takes about this long on two cores.
+    race_seconds: float = 14
+    # A start from wide weights is fitted by this many steps of Adam.
+    wide_steps: int = 1000
     # `method=auto` gives each chain of MCLMC at most this many steps.
     auto_steps: int = 20_000
     # The default reference may grow for about this long on two cores.

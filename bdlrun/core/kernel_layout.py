@@ -27,6 +27,9 @@ PRIORS = {
     "student_t": STUDENT_T,
 }
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+# Over an interval whose half-width is under this many deviations, and in a tail under this many
+# times 1 / t, a short series gives a normal density's mean. A difference would lose its digits.
+NARROW_INTERVAL = 0.05
 
 
 def student_t_constant(df: float) -> float:
@@ -44,6 +47,10 @@ class KernelForm(NamedTuple):
     df: float = 0.0
     # How many independent targets a row has.
     targets: int = 1
+    # The number of Gaussians of a mixture, whose targets are intervals. It is 0 for all others.
+    components: int = 0
+    # With several, the lowest and the highest mean of the later ones, and the widest deviation.
+    confines: tuple[float, float, float] = (0.0, 0.0, 0.0)
 
 
 class Mlp(NamedTuple):
@@ -67,6 +74,13 @@ class Mlp(NamedTuple):
     log_constant: float = -LOG_ROOT_TWO_PI
     # With several targets, the outputs are the first of each target, and then the second of each.
     targets: int = 1
+    components: int = 0
+    confines: tuple[float, float, float] = (0.0, 0.0, 0.0)
+
+    @property
+    def columns(self) -> int:
+        """How many numbers describe a row's targets. A mixture's are two ends and an offset."""
+        return self.targets * (3 if self.components else 1)
 
 
 @dataclass(frozen=True)

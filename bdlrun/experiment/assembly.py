@@ -15,6 +15,7 @@ from torch import nn
 from bdlrun import priors
 from bdlrun.core.devices import exact_arithmetic, resolve_device
 from bdlrun.core.network.definition import object_digest
+from bdlrun.core.network.mlp import USUAL_HIDDEN
 from bdlrun.core.network.probe import Probe, describe_rows
 from bdlrun.core.network.shared_noise import PRIOR_MEAN, PRIOR_VARIANCE
 from bdlrun.core.randomness import derive
@@ -28,23 +29,29 @@ from bdlrun.experiment.for_transformers import is_about_text, pair_with_text
 from bdlrun.experiment.given_model import Load, ModelAndData, as_built_in, pair
 from bdlrun.experiment.learning import digest_of_choices, remembered_choices
 from bdlrun.experiment.resources import choose_device, require_room_for_model
-from bdlrun.experiment.targets import blaming_likelihood, with_scaled_targets, with_task
+from bdlrun.experiment.targets import (
+    blaming_likelihood,
+    target_options,
+    with_scaled_targets,
+    with_task,
+)
 from bdlrun.experiment.teaching import taught
 from bdlrun.likelihoods.custom import likelihood_digest, likelihood_values_digest
-from bdlrun.methods.empirical_bayes import Learned
 from bdlrun.metrics.scorer import Scorer
 from bdlrun.metrics.scorers import scorer_for
 from bdlrun.models import build_model
 from bdlrun.models.torchvision import is_file
 from bdlrun.models.transformers import name_or_folder
 from bdlrun.problem import Problem
-from bdlrun.problem_builder import LearnedChoices, ProblemBuilder, model_of_architecture
+from bdlrun.problem_builder import ProblemBuilder, model_of_architecture
 from bdlrun.runs.identity import Identity, digest, problem_part, settings_identity
 from bdlrun.runs.preparation import RunPreparation
 from bdlrun.runs.teacher import Teacher
+from bdlrun.selection.choices import Choices
 from bdlrun.settings import (
     Config,
     GivenModelSettings,
+    MlpSettings,
     OwnDataSettings,
     TableSettings,
     TorchvisionSettings,
@@ -73,8 +80,8 @@ class ConfiguredProblem:
     network: str | None
     # Assembles the same data and module with other settings.
     again: Callable[[Config], "ConfiguredProblem"]
-    # The prior's variances, if they were learned.
-    learned_prior: Learned | None = None
+    # What the training rows said about all that the settings left open.
+    choices: Choices
     teacher: Teacher | None = None
 
 
@@ -112,7 +119,8 @@ def assemble(
         example = rows.example_for_a_probe() if given is None else given
         described = describe_rows(example, settings.unscaled_columns, rows.parts)
         probe = Probe.of(model.module, described)
-    builder = ProblemBuilder(rows, model, config.prior, device)
+    options = target_options(paired.dataset_settings, dataset, is_built_in=probe is None)
+    builder = ProblemBuilder(rows, model, config.prior, device, options)
     builder.require_gradient_for(config.method.kind)
 
     identity = problem_part(settings_identity(replace(config, **settled)))
@@ -120,7 +128,7 @@ def assemble(
     network = None
     if probe:
         identity["model_digest"], network = _digests_of_network(builder.draft, probe, config)
-    choices, settled["learned"] = LearnedChoices(), {}
+    choices, settled["learned"] = Choices(), {}
     if builder.has_open_choices:
         choices = remembered_choices(builder, config, identity)
         settled["learned"] = {"data": identity["data"]} | asdict(choices)
@@ -150,11 +158,11 @@ def assemble(
         identity=identity,
         ood_inputs=load_ood_inputs(config.ood, dataset, data_dir) if config.ood else None,
         settled=settled,
-        remarks=filed("note", "model", notes),
+        remarks=filed("note", "model", notes) + filed("warning", "model", choices.warnings),
         probe=probe,
         network=network,
         again=again,
-        learned_prior=choices.prior,
+        choices=choices,
         teacher=teacher,
     )
 
@@ -209,12 +217,19 @@ def _with_built_in_model(config: Config, load: Load) -> ModelAndData:
     dataset = load(settings)
     fitted, shape = dataset.preprocessor, dataset.input_shape
 
-    def architecture(outputs: int) -> nn.Module:
-        require_room_for_model(config.model, shape, outputs)
-        return build_model(config.model, shape, outputs, fitted.vocabulary_size, fitted.input_parts)
+    def architecture(outputs: int, hidden: tuple[int, ...] | None) -> nn.Module:
+        model = config.model if hidden is None else replace(config.model, hidden=list(hidden))  # type: ignore[call-arg]
+        require_room_for_model(model, shape, outputs)
+        return build_model(model, shape, outputs, fitted.vocabulary_size, fitted.input_parts)
 
+    are_widths_open = isinstance(config.model, MlpSettings) and config.model.hidden == "auto"
+    are_widths_open &= not config.prior.layers  # Those name the usual layers.
     model = model_of_architecture(
-        architecture, config.likelihood, len(fitted.class_names), fitted.target_count
+        architecture,
+        config.likelihood,
+        len(fitted.class_names),
+        fitted.target_count,
+        USUAL_HIDDEN if are_widths_open else None,
     )
     return ModelAndData(
         model=model,

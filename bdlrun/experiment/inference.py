@@ -101,10 +101,12 @@ class Attempt:
             driver.run(self.state, self.assessment, after_step)
 
         self.report = driver.method.report(self.state.method)
-        if learned := setup.learned_prior:
-            self.report.metrics.update(learned.cost)
+        self.report.metrics.update(setup.choices.cost)
+        if setup.choices.candidates:
+            self.report.tables["candidates"] = setup.choices.candidates
+        if learned := setup.choices.prior:
             self.report.tables["prior"] = prior_table(learned, setup.dataset.feature_names)
-        description = describe_posterior(problem, setup.dataset, config) | {
+        description = describe_posterior(problem, setup.dataset, config, setup.choices) | {
             "method": config.method.kind,
             "probe": asdict(setup.probe) if setup.probe else None,
             "refresh_state": setup.preparation.refreshes_state,

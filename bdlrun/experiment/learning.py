@@ -1,4 +1,4 @@
-"""Learning what `prior.variance=auto` and `likelihood.noise_std=auto` leave open, once a problem.
+"""Settling what the settings leave open, once for each problem.
 
 The choices become the run's setting `learned`. So a run resumes, goes on and is scored under its
 own prior on any machine, although another CPU would learn a slightly different one.
@@ -18,36 +18,45 @@ from bdlrun.errors import DamagedError, UsageError
 from bdlrun.experiment.caches import cache_folder
 from bdlrun.methods import empirical_bayes
 from bdlrun.methods.base import Table
-from bdlrun.problem_builder import LearnedChoices, ProblemBuilder
+from bdlrun.problem_builder import ProblemBuilder
 from bdlrun.runs.files import read_json, read_record, read_settings, write_json
 from bdlrun.runs.identity import Identity, digest, problem_part
+from bdlrun.selection.choices import Choices
+from bdlrun.selection.procedure import VERSION
 from bdlrun.settings import Config
 
 log = logging.getLogger(__name__)
 
 
-def remembered_choices(
-    builder: ProblemBuilder, config: Config, identity: Identity
-) -> LearnedChoices:
+def remembered_choices(builder: ProblemBuilder, config: Config, identity: Identity) -> Choices:
     """Takes the choices from a run of this problem or from the cache, or else learns them."""
     if stored := _choices_of_a_run(config, identity):
-        return LearnedChoices.from_dict(stored)
+        return Choices.from_dict(stored)
     rounds = effort.current().prior_rounds
-    name = digest(identity | {"version": empirical_bayes.VERSION, "rounds": rounds})
+    options = builder.target_options
+    asked = {"version": VERSION, "rounds": rounds, "warp": options.warp, "bounds": options.bounds}
+    name = digest(identity | asked)
     path = cache_folder(config, "priors") / f"{config.dataset.kind}-{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):  # the other jobs of a sweep wait for the first
         with suppress(DamagedError, KeyError, TypeError):
-            return LearnedChoices.from_dict(read_json(path))
-        log.info("Learning the prior or the noise. That is done once for this problem.")
+            return Choices.from_dict(read_json(path))
+        log.info("Settling what was left as auto. That is done once for this problem.")
         choices = builder.learn()
         write_json(path, asdict(choices))
         return choices
 
 
-def digest_of_choices(choices: LearnedChoices) -> str:
-    layers = choices.prior and choices.prior.layers
-    return digest({"shared": choices.is_noise_shared, "layers": layers})
+def digest_of_choices(choices: Choices) -> str:
+    """Covers all choices that define the posterior. Where its chains start is not among them."""
+    likelihood = choices.likelihood or {}
+    parts = {
+        "shared": likelihood.get("noise_std") == "shared",
+        "layers": choices.prior and choices.prior.layers,
+    }
+    parts |= {"likelihood": likelihood} if likelihood.get("kind") == "mixture" else {}
+    parts |= {"input_warps": choices.input_warps} if choices.input_warps else {}
+    return digest(parts if choices.hidden is None else parts | {"hidden": choices.hidden})
 
 
 def _choices_of_a_run(config: Config, identity: Identity) -> dict[str, Any] | None:
@@ -59,7 +68,11 @@ def _choices_of_a_run(config: Config, identity: Identity) -> dict[str, Any] | No
         with suppress(UsageError):
             theirs = problem_part(read_record(folder)["identity"])
             if theirs.pop("learned", None) and theirs == identity:
-                return read_settings(folder)["learned"]
+                stored = read_settings(folder)
+                # These two count only through the choices, so the identity does not show them.
+                keys, ours = ("target_scale", "bounds"), asdict(config.dataset)
+                if all(ours.get(key) in ("auto", stored["dataset"].get(key)) for key in keys):
+                    return stored["learned"]
     return None
 
 

@@ -4,11 +4,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from bdlrun.data import Dataset
 from bdlrun.data.preparation import ROBUST_SCALE
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods import Likelihood
+from bdlrun.likelihoods.recording import Recording
 from bdlrun.problem_builder import unsupported_targets
+from bdlrun.selection.candidates import TargetOptions
 from bdlrun.settings import ArraysSettings, DatasetSettings
 from bdlrun.settings.config import TAKEN_NAMES
 
@@ -67,6 +71,31 @@ def with_scaled_targets(
         return dataset
     dataset = replace(dataset, preprocessor=fitted)
     return dataset.with_notes(ROBUST_SCALE) if likelihood.allows_rescaling else dataset
+
+
+def target_options(settings: DatasetSettings, dataset: Dataset, is_built_in: bool) -> TargetOptions:
+    """The outputs of a user's own module stay means of the target, unless a warp is asked for."""
+    scale = getattr(settings, "target_scale", "auto")
+    bounds: Any = getattr(settings, "bounds", "auto")
+    may_warp = scale == "auto" and is_built_in
+    if bounds != "auto" and not dataset.class_names:
+        _require_within(dataset, *bounds)
+    return TargetOptions(
+        scaling=dataset.preprocessor.target_scaling,
+        warp=None if may_warp else scale == "warp",
+        bounds=None if bounds == "auto" else (bounds[0], bounds[1]),
+    )
+
+
+def _require_within(dataset: Dataset, low: float | None, high: float | None) -> None:
+    least, largest = Recording(low=low, high=high).limits
+    for part, split in dataset.splits.items():
+        targets = np.zeros(0) if split.targets is None else split.targets
+        if len(beyond := targets[(targets < least) | (targets > largest)]):
+            raise UsageError(
+                f"The {part} rows have the target {beyond[0]:g}, which is beyond dataset.bounds. "
+                "Correct the target, or widen the bounds."
+            )
 
 
 def _require_support(dataset: Dataset, likelihood: Likelihood, kind: str) -> None:

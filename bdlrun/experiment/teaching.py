@@ -52,7 +52,9 @@ def taught(problem: Problem, dataset: Dataset, seed: int) -> tuple[Problem, Data
     dataset = replace(dataset, **splits)
     dataset = dataset.with_notes(*_notes(dataset))
     rows = dataset.training_rows()
-    problem = replace(problem, source=rows, targets=torch.tensor(rows.targets).to(problem.targets))
+    labelled = torch.tensor(rows.targets).to(problem.targets)
+    # How well the data's own labels could be fitted says nothing about these.
+    problem = replace(problem, source=rows, targets=labelled, least_fit=None)
     return problem, dataset, Teacher(likelihood, outputs["test"], derive(seed, "scored labels"))
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from bdlrun.likelihoods.base import Likelihood
 from bdlrun.likelihoods.classes import Bernoulli, Categorical
 from bdlrun.likelihoods.custom import Custom
+from bdlrun.likelihoods.mixture import Mixture
 from bdlrun.likelihoods.noise import Gaussian, StudentT
 from bdlrun.likelihoods.poisson import Poisson
 
@@ -18,6 +19,7 @@ __all__ = [
     "Custom",
     "Gaussian",
     "Likelihood",
+    "Mixture",
     "Poisson",
     "StudentT",
 ]

@@ -14,6 +14,7 @@ and every method, score and prediction then works with it.
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -41,7 +42,7 @@ class Likelihood(Checked):
     """A likelihood's settings. `for_targets` gives the copy that computes, for known targets.
 
     Args:
-        noise_std: Leave it None. Only `Gaussian` and `StudentT` have a noise.
+        noise_std: Leave it None. Only `Gaussian`, `StudentT` and `Mixture` have a noise.
     """
 
     prefix = "likelihood."
@@ -86,6 +87,10 @@ class Likelihood(Checked):
         """
         return None
 
+    def kernel_columns(self, targets: Tensor) -> tuple[Tensor, ...]:
+        """What a kernel needs to know of each target."""
+        return (targets,)
+
     def for_targets(self, classes: int, count: int = 1, outputs: int | None = None) -> "Likelihood":
         """The likelihood that computes for these targets.
 
@@ -113,6 +118,10 @@ class Likelihood(Checked):
     def for_one_target(self, classes: int) -> "Likelihood":
         """A subclass overrides this if it depends on the number of classes."""
         return copy.copy(self)
+
+    def of_target(self, index: int) -> "Likelihood":
+        """The likelihood of one of several targets. Most are the same for all of them."""
+        return self
 
     def with_noise(self, noise_std: Any) -> "Likelihood":
         changed = copy.copy(self)
@@ -170,6 +179,8 @@ class ValueLikelihood(Likelihood, ABC):
     task: ClassVar[str | None] = "regression"
     # Whether the targets are whole numbers.
     is_discrete = False
+    # A target stands for an interval of this width. With 0 it is a point, and has a density.
+    step = 0.0
     # Whether `cdf` works. Otherwise intervals and coverage come from samples.
     has_cdf = True
 
@@ -194,20 +205,18 @@ class ValueLikelihood(Likelihood, ABC):
 
     def mixture_quantile(self, parameters: np.ndarray, level: float) -> np.ndarray:
         """The quantile of each row's mixture over draws, from `[parameters, rows, draws]`."""
-        from scipy.optimize.elementwise import find_root
 
-        def excess(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            return np.mean(self.cdf(parameters[:, rows], points[:, None]), 1) - level
+        def cdf(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            return np.mean(self.cdf(parameters[:, rows], points[:, None]), 1)
 
         low, high = self._bracket_quantile(parameters, level)
         rows = np.arange(parameters.shape[1])
         if not self.is_discrete:
-            tolerances = {"fatol": _PROBABILITY_TOLERANCE}
-            return find_root(excess, (low, high), args=(rows,), tolerances=tolerances).x
+            return root_of_cdf(cdf, level, low, high)
         # Bisect for the least whole number at which the CDF reaches the level.
         low, high = np.floor(low) - 1, np.ceil(high)
         while ((middle := np.floor((low + high) / 2)) > low)[middle < high].any():
-            is_reached = excess(middle, rows) >= 0
+            is_reached = cdf(middle, rows) >= level
             low, high = np.where(is_reached, low, middle), np.where(is_reached, middle, high)
         return high
 
@@ -219,6 +228,23 @@ class ValueLikelihood(Likelihood, ABC):
         mean = components.mean.numpy()
         reach = components.stddev.numpy() / min(level, 1 - level) ** 0.5
         return (mean - reach).min(1), (mean + reach).max(1)
+
+
+def root_of_cdf(
+    cdf: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    level: float,
+    low: np.ndarray,
+    high: np.ndarray,
+) -> np.ndarray:
+    """Finds where each row's continuous `cdf(points, rows)` reaches the level."""
+    from scipy.optimize.elementwise import find_root
+
+    return find_root(
+        lambda points, rows: cdf(points, rows) - level,
+        (low, high),
+        args=(np.arange(len(low)),),
+        tolerances={"fatol": _PROBABILITY_TOLERANCE},
+    ).x
 
 
 class Several(Likelihood):
@@ -236,6 +262,9 @@ class Several(Likelihood):
     @property
     def of_one_target(self) -> Likelihood:
         return self._single
+
+    def of_target(self, index: int) -> Likelihood:
+        return self._single.of_target(index)
 
     @property
     def kernel_form(self) -> KernelForm | None:

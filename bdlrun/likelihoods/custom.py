@@ -158,6 +158,7 @@ class CustomValues(CustomLikelihood, ValueLikelihood):
         require_complete(self.trial, "Your likelihood")
         self.is_unbounded = is_unbounded(self.trial)
         self.is_discrete = getattr(self.trial.support, "is_discrete", False)
+        self.step = float(self.is_discrete)
         has_moments, self.has_cdf = False, False
         with suppress(NotImplementedError):
             has_moments = bool((self.trial.mean + self.trial.variance).isfinite().all())

@@ -44,12 +44,12 @@ class MeanAndNoise(ValueLikelihood):
     def with_noise(self, noise_std: Any) -> Self:
         return replace(self, noise_std=noise_std)
 
-    def mean_and_std(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    def mean_and_std(self, outputs: Tensor, floor: float = MIN_NOISE_STD) -> tuple[Tensor, Tensor]:
         mean = outputs[..., 0]
         if self.outputs == 1:
             return mean, torch.full_like(mean, self.noise_std)
         positive = torch.exp if self.shared_noises else functional.softplus
-        return mean, positive(outputs[..., 1]) + MIN_NOISE_STD
+        return mean, positive(outputs[..., 1]) + floor
 
     def parameters(self, outputs: Tensor) -> Tensor:
         return torch.stack(self.mean_and_std(outputs))

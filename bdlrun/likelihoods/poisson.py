@@ -21,6 +21,7 @@ class Poisson(ValueLikelihood):
 
     kind = "poisson"
     is_discrete = True
+    step = 1.0
 
     @property
     def kernel_form(self) -> KernelForm:

@@ -9,6 +9,11 @@ from torch import Tensor, distributions
 
 from bdlrun.likelihoods.base import ClassLikelihood, Likelihood, Several, ValueLikelihood
 
+# A round number has at most so many digits after the first of the targets' deviation.
+_DIGITS_OF_THE_SCALE = 3
+# A standardised value that has passed through float32 may be off by this fraction.
+_FLOAT32_ROUNDING = 3e-7
+
 
 def over_classes(likelihood: Likelihood, groups: Iterable[Tensor]) -> distributions.Distribution:
     """Averages the draws' class probabilities. Each group is `[some draws, rows, outputs]`."""
@@ -23,6 +28,18 @@ def over_classes(likelihood: Likelihood, groups: Iterable[Tensor]) -> distributi
     if log_total.shape[-1] == 2 and (single.kind == "bernoulli" or isinstance(likelihood, Several)):
         return _Bernoulli(logits=log_total[..., 1] - log_total[..., 0])
     return _Categorical(logits=log_total)
+
+
+def in_target_units(standard: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """Gives `shift + scale * standard`, in which a count of 3 is 3 and a bound of 0 is 0 again.
+
+    A value moves to a round number only if it lies within its own rounding error of that.
+    """
+    values = shift + scale * standard
+    per_unit = 10 ** (_DIGITS_OF_THE_SCALE - scale.log10().floor())
+    rounded = (values * per_unit).round() / per_unit
+    error = _FLOAT32_ROUNDING * scale * standard.abs().clamp(min=1)
+    return rounded.where((values - rounded).abs() < error, values)
 
 
 def _as_targets(value: Any, shape: torch.Size, like: Tensor) -> Tensor:
@@ -96,7 +113,7 @@ class PredictiveMixture(distributions.Distribution):
         likelihood = cast(ValueLikelihood, self._likelihood)
         parameters = likelihood.parameters(self._outputs.transpose(0, 1).contiguous())
         standard = likelihood.mixture_quantile(parameters.numpy(), level)
-        return self._shift.numpy() + self._scale.numpy() * standard
+        return in_target_units(torch.from_numpy(standard), self._shift, self._scale).numpy()
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         """Each row picks a draw of its own. For joint samples, start from the draws' outputs."""
@@ -106,7 +123,9 @@ class PredictiveMixture(distributions.Distribution):
         picks = torch.randint(draws, (count, rows), device=outputs.device)
         picked = outputs[picks, torch.arange(rows, device=outputs.device)]
         values = self._likelihood.distribution(picked).sample()
-        return self._shift + self._scale * values.reshape(self._extended_shape(sample_shape))
+        return in_target_units(
+            values.reshape(self._extended_shape(sample_shape)), self._shift, self._scale
+        )
 
     def _for_each_draw(self, value: Tensor) -> Tensor:
         """Standardises targets, and gives them a dimension that broadcasts against the draws."""

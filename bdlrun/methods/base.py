@@ -148,6 +148,8 @@ class Keys(Checked):
     inherited_keys: ClassVar[tuple[str, ...]] = ()
     # The method's metrics that a pool adds up.
     summed_metrics: ClassVar[tuple[str, ...]] = ()
+    # Whether it promises only predictions, and warns of those itself. R-hat then gives no warning.
+    judges_itself: ClassVar[bool] = False
     # Whether it accepts or rejects by densities, which lower precision would blur.
     needs_float32: ClassVar[bool] = False
 

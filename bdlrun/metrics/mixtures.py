@@ -18,6 +18,8 @@ _QUANTILES = 64
 _EVEN_STEPS = 56
 # Further knots lie this far beyond the samples on each side, in units of their range.
 _TAILS = np.array([0.1, 0.3, 1, 3])
+# The distribution function is read this far below a pile, in the standardised unit.
+_FOOT_OF_A_PILE = 2e-5
 # Float32 resolves no smaller probability next to 1.
 _LEAST_PROBABILITY = 1e-7
 # W2 is an integral over the quantiles, which is taken at these normal scores.
@@ -36,7 +38,12 @@ def tabulated(
     places = np.linspace(0, samples.shape[1] - 1, _QUANTILES + 2)[1:-1].astype(int)
     even = low + (high - low) * np.linspace(0, 1, _EVEN_STEPS)
     points = np.sort(np.c_[low - reach, ordered[:, places], even, high + reach]).astype(np.float32)
-    points = points.round() if is_discrete else points
+    if is_discrete:
+        points = points.round()
+    else:
+        # Equal knots show a pile. One of them moves to its foot, so that the jump stays sharp.
+        is_foot = np.diff(points, append=np.inf) == 0
+        points = np.sort(points - is_foot * np.float32(_FOOT_OF_A_PILE))
     return _table(torch.from_numpy(points), torch.from_numpy(cdf(points)))
 
 

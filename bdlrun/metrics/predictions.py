@@ -69,10 +69,11 @@ class ValuePredictions(_SplitUncertainty):
     uncertainty: np.ndarray
     samples: np.ndarray
     data_uncertainty: np.ndarray | None = None
-    # These are the log-density and the distribution function at each row's target. The function of
-    # a count has a step there, and its value is then the one in that step nearest to a half.
+    # These are the log-density and the distribution function at each row's target. If the target
+    # stands for an interval, as a count does, that function jumps there from `cdf_below`.
     log_density: np.ndarray | None = None
     cdf: np.ndarray | None = None
+    cdf_below: np.ndarray | None = None
     # This is False for a short stretch of a long run, of which too few draws were kept to sample.
     samples_suffice: bool = True
     scaling: Scaling = field(default_factory=Scaling, repr=False)

@@ -42,21 +42,24 @@ def ranks(samples: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return by_rows(len(samples), ranks_of)
 
 
-def random_ranks(samples: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Returns ranks that are uniform if calibrated. A tied target takes a random place."""
-    return np.random.default_rng(0).uniform(*ranks(samples, targets).T)
-
-
 def coverage(samples: Any, targets: Any, interval: float = 0.9) -> float:
     """Returns the fraction of targets in their samples' central interval of this probability."""
     proper_fraction("interval", interval)
     samples, targets = arrays("rows samples, rows", samples=samples, targets=targets)
-    # A target that ties with samples takes the rank among them that is nearest to the centre.
-    return coverage_by_cdf(np.clip(0.5, *ranks(samples, targets).T), interval)
+    below, up_to = ranks(samples, targets).T
+    return coverage_by_cdf(below, up_to, interval)
 
 
-def coverage_by_cdf(cdf_at_targets: np.ndarray, interval: float) -> float:
-    return float(np.mean(np.abs(cdf_at_targets - 0.5) <= interval / 2))
+def coverage_by_cdf(below: np.ndarray, up_to: np.ndarray, interval: float) -> float:
+    """Takes each row's probability below its target, and that up to and including it.
+
+    A tied target counts by the part of its own probability that lies inside the interval. So a
+    calibrated prediction of counts covers the interval's probability, and no more.
+    """
+    low, high = (1 - interval) / 2, (1 + interval) / 2
+    inside, width = up_to.clip(low, high) - below.clip(low, high), up_to - below
+    is_point_inside = (np.abs(up_to - 0.5) <= interval / 2).astype(float)
+    return float(np.divide(inside, width, out=is_point_inside, where=width > 0).mean())
 
 
 def wasserstein(a: Any, b: Any, order: int = 1) -> float:

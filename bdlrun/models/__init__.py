@@ -10,7 +10,7 @@ from torch import nn
 from bdlrun import checks
 from bdlrun.core import user_code
 from bdlrun.core.network.adoption import as_shape_error, own_copy
-from bdlrun.core.network.mlp import mlp
+from bdlrun.core.network.mlp import USUAL_HIDDEN, mlp
 from bdlrun.core.network.named_inputs import Parts, described, shapes_of
 from bdlrun.errors import UsageError
 from bdlrun.models.cnn_lstm import cnn_lstm
@@ -69,7 +69,8 @@ def build_model(
         if kind in _IMAGE_MODELS:
             return _IMAGE_MODELS[kind](input_shape, outputs)
         options = settings if isinstance(settings, MlpSettings) else MlpSettings()
-        return mlp(input_shape, options.hidden, options.activation, outputs)
+        hidden = USUAL_HIDDEN if options.hidden == "auto" else options.hidden
+        return mlp(input_shape, hidden, options.activation, outputs)
 
 
 def _from_factory(

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun.core.randomness import random_subset
+
 # A robust spread is the distance from the median within which this fraction of the targets lie.
 # The median deviation would bear more outliers, but it shrinks to nothing where half the targets
 # lie close together.
@@ -68,7 +70,7 @@ def feature_axis(values: np.ndarray) -> int:
 
     That is the last axis, unless the units plainly differ along the first, as they do for Conv1d.
     """
-    rows = values[:: max(1, len(values) // _ROWS_TO_FIND_THE_FEATURES)]
+    rows = values[random_subset(len(values), _ROWS_TO_FIND_THE_FEATURES)]
     varies = rows.min(0) < rows.max(0)
 
     def unevenness(axis: int) -> float:

@@ -1,5 +1,6 @@
 """Turning what was kept of the draws into a run's metrics, tables and warnings."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,6 +41,10 @@ _MANY_ROWS_TO_SAMPLE = 5000
 _CURVE_GROWTH = 1.15
 # It grows by this factor instead where scoring is expensive.
 _SPARSE_CURVE_GROWTH = 10.0
+# A test NLL is clearly behind the baseline's if it is higher by this many nats,
+_NOTABLE_GAP = 0.05
+# plus this many over the root of the number of rows. A row's gap has a deviation of about one nat.
+_DEVIATIONS_OF_A_GAP = 2.5
 
 
 @dataclass(frozen=True)
@@ -100,7 +105,7 @@ class Assessment:
             scores = self._test_scores(shifted, rows) | self.scorer.uncertainties(shifted)
             metrics |= _prefixed(f"{name}_", scores)
         if not self.settings.hide_test_scores:
-            metrics |= baseline_scores(self.dataset)
+            metrics |= baseline_scores(self.dataset, self.scorer.likelihood)
         if state.traces:
             if self.dataset.has_test_rows:
                 metrics |= noise_floor(self.scorer, state.predictives["test"])
@@ -208,6 +213,19 @@ class Assessment:
     def curve_growth(self) -> float:
         return _CURVE_GROWTH if self.is_cheap else _SPARSE_CURVE_GROWTH
 
+    def baseline_warnings(self, metrics: Metrics) -> list[Remark]:
+        """Warns if the test rows' NLL is clearly higher than the baseline's."""
+        gap = metrics.get("nll", 0) - metrics.get("baseline_nll", math.inf)
+        if not gap > _NOTABLE_GAP + _DEVIATIONS_OF_A_GAP / len(self.dataset.test) ** 0.5:
+            return []
+        model = "linear model" if metrics["baseline_linear"] else "constant"
+        text = (
+            f"The test NLL is {gap:.2f} higher than that of a {model}, so the predictions are not "
+            "to be trusted. Check whether the test rows differ from the training rows, and leave "
+            "the model, the prior and the likelihood to bdlrun if you have set them."
+        )
+        return [Remark("behind_baseline", text)]
+
     def coverage_warnings(self, metrics: Metrics) -> list[Remark]:
         """Warns if the intervals miss more targets than chance explains."""
         from scipy.special import bdtr as binomial_cdf
@@ -220,11 +238,9 @@ class Assessment:
         is_near = covered > claimed - _NOTABLE_SHORTFALL
         if is_near or binomial_cdf(round(covered * rows), rows, claimed) > _SIGNIFICANCE_LEVEL:
             return []
-        remedy = "Try a long run of method=mclmc, a larger prior.variance or likelihood=student_t"
+        remedy = "Try a long run of method=mclmc, a larger prior.variance or likelihood=mixture"
         if part == "test" and metrics.get("reference_coverage", 1) <= covered + _NOTABLE_SHORTFALL:
-            remedy = (
-                "The reference is no better. Try a larger prior.variance or likelihood=student_t"
-            )
+            remedy = "The reference is no better. Try a larger prior.variance or likelihood=mixture"
         text = (
             f"The {claimed:.0%} intervals cover only {covered:.0%} of the {part} targets. "
             f"{remedy}, and choose among them on the rows of dataset.validation."

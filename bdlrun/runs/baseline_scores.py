@@ -2,17 +2,16 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bdlrun.baseline import Baseline
 from bdlrun.data.dataset import Dataset
-from bdlrun.likelihoods import Likelihood
+from bdlrun.likelihoods import Likelihood, Mixture
 from bdlrun.metrics.scorer import Metrics
 from bdlrun.preprocessing.scaling import Scaling, fit_scaling
 from bdlrun.settings.dataset import OWN_KINDS
 
 
-def baseline_scores(dataset: Dataset) -> Metrics:
+def baseline_scores(dataset: Dataset, likelihood: Likelihood) -> Metrics:
     """Scores a baseline as a run is scored. The built-in sets have published figures instead."""
     train, test = dataset.train, dataset.test
     is_wanted = dataset.preprocessor.dataset_kind in OWN_KINDS and dataset.has_test_rows
@@ -22,25 +21,24 @@ def baseline_scores(dataset: Dataset) -> Metrics:
         return {}
     classes = len(dataset.class_names)
     scaling = Scaling() if classes else fit_scaling(train.targets, weights=train.weights)
+    if isinstance(mixture := likelihood.of_one_target, Mixture):
+        scaling = dataset.preprocessor.target_scaling  # The mixture's steps are in this unit.
     dtype = np.int64 if classes else np.float64
     baseline = Baseline.fit(
         train.inputs, scaling.apply(train.targets, np.float64).astype(dtype), classes, train.weights
     )
     outputs = baseline.outputs(test.inputs)
     targets = torch.from_numpy(scaling.apply(test.targets, np.float64).astype(dtype))
+    scoring = baseline.likelihood
+    if isinstance(mixture, Mixture):
+        scoring = mixture.as_one_gaussian().for_targets(0, dataset.preprocessor.target_count)
+    log_density = scoring.log_prob(outputs, targets).mean().item()
     scores = {
         "baseline_linear": int(baseline.name == "linear"),
-        "baseline_nll": float(_nll_of_rows(baseline.likelihood, outputs, targets, scaling).mean()),
+        "baseline_nll": float(np.log(scaling.std).sum()) - log_density,
     }
     likeliest = baseline.likelihood.distribution(outputs).mode
     if classes:
         return scores | {"baseline_accuracy": float((likeliest == targets).double().mean())}
     rmse_by_target = scaling.std * (likeliest - targets).square().mean(0).sqrt().numpy()
     return scores | {"baseline_rmse": float(rmse_by_target.mean())}
-
-
-def _nll_of_rows(
-    likelihood: Likelihood, outputs: Tensor, targets: Tensor, scaling: Scaling
-) -> Tensor:
-    """Each row's NLL in the targets' own units, from outputs and targets that are standardised."""
-    return float(np.log(scaling.std).sum()) - likelihood.log_prob(outputs, targets)

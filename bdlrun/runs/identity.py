@@ -30,8 +30,14 @@ CIRCUMSTANCES = (
 _UNCOUNTED = {
     *CIRCUMSTANCES,
     *("output_dir", "run_dir", "restart", "spread_gpus"),
-    # These count through the digests of the data, the network and the reference.
-    *("dataset.layout", "dataset.target_scale", "dataset.dates", "dataset.measured"),
+    # These count through the digests of the data, the network, the choices and the reference.
+    *(
+        "dataset.layout",
+        "dataset.target_scale",
+        "dataset.bounds",
+        "dataset.dates",
+        "dataset.measured",
+    ),
     *("model.head", "model.padding"),
     *("reference_hmc", "reference_checked", "reference_temperature"),
     # This counts through a digest under its own name.

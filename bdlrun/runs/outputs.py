@@ -20,6 +20,7 @@ from bdlrun.runs.evaluator import Evaluation
 from bdlrun.runs.files import write_csv, write_json
 from bdlrun.runs.finished import is_by_samples
 from bdlrun.runs.folder import RunFolder
+from bdlrun.settings.conf_folder import method_class
 
 
 def write_outputs(
@@ -64,7 +65,10 @@ def write_outputs(
 
     warnings = reference_warnings(metrics, assessment.scorer.distance)
     warnings += assessment.coverage_warnings(metrics)
-    warnings += convergence_warnings(metrics, chains) if evaluation.traces else []
+    if method_class(folder.record["identity"]["method.kind"]).judges_itself:
+        warnings += assessment.baseline_warnings(metrics)
+    elif evaluation.traces:
+        warnings += convergence_warnings(metrics, chains)
     caveats = reference.notes if reference else ()
     remarks = [
         *filed("note", "data", (Remark("description", text) for text in assessment.dataset.notes)),

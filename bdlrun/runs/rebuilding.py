@@ -1,6 +1,7 @@
 """Building a run's likelihood and network again, from the settings in its `posterior.json`."""
 
 import logging
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.runs.finished import FinishedRun
 from bdlrun.runs.preparation import dataset_of
 from bdlrun.runs.stored_draws import StoredDraws
+from bdlrun.selection.input_warp import with_input_warps
 from bdlrun.settings import CustomModelSettings, GivenModelSettings
 from bdlrun.settings.schemas import group_from
 
@@ -111,7 +113,8 @@ def _built(settings: Any, description: Description, outputs: int) -> nn.Module:
     if is_automatic and len(description["class_names"]) == 2 and outputs == 1:
         outputs = 2  # the factory was asked for a logit for each class, whatever it then returned
     shape, parts = tuple(description["input_shape"]), stored_parts(description["input_parts"])
-    return build_model(settings, shape, outputs, description["vocabulary_size"], parts)
+    module = build_model(settings, shape, outputs, description["vocabulary_size"], parts)
+    return with_input_warps(module, description["input_warps"], math.prod(shape))
 
 
 def _check_by_test_predictions(

@@ -19,6 +19,7 @@ from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem import Problem
 from bdlrun.runs.files import write_json
 from bdlrun.runs.formats import FORMAT_VERSION
+from bdlrun.selection.choices import Choices
 from bdlrun.settings import ProblemSettings, TransformersSettings
 from bdlrun.settings.schemas import group_from
 
@@ -65,19 +66,21 @@ class PosteriorWriter:
 
 
 def describe_posterior(
-    problem: Problem, dataset: Dataset, settings: ProblemSettings
+    problem: Problem, dataset: Dataset, settings: ProblemSettings, choices: Choices
 ) -> dict[str, Any]:
     """Gives all that predicting needs besides the draws."""
     is_noise_chosen = settings.likelihood.noise_std == "auto"
     noise = {"noise_std": problem.likelihood.of_one_target.noise_std} if is_noise_chosen else {}
+    hidden = {} if choices.hidden is None else {"hidden": choices.hidden}
     return {
         **dataset.preprocessor.to_dict(),
         **describe_function(problem.network, problem.likelihood),
         "task": dataset.task,
         "outputs": problem.likelihood.outputs,
-        "model": asdict(settings.model),
+        "model": asdict(settings.model) | hidden,
+        "input_warps": choices.input_warps,
         "prior": asdict(settings.prior),
-        "likelihood": asdict(settings.likelihood) | noise,
+        "likelihood": choices.likelihood or asdict(settings.likelihood) | noise,
     }
 
 

@@ -53,6 +53,15 @@ def fold_count(name: str, split: str) -> int:
     return 5 if name == "protein" else 20
 
 
+def _check_bounds(key: str, value: Any) -> None:
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    numbers = [bound for bound in value if bound is not None] if is_pair else []
+    are_bounds = is_pair and all(map(checks.is_number, numbers))
+    are_bounds = are_bounds and (len(numbers) < 2 or numbers[0] < numbers[1])
+    expected = "auto, or the least and the largest possible target, such as [0,100] or [0,null]"
+    checks.require(value == "auto" or are_bounds, key, value, expected)
+
+
 @dataclass(kw_only=True)
 class DatasetSettings(Checked):
     """Keys that every dataset takes."""
@@ -120,8 +129,11 @@ class ArraysSettings(OwnDataSettings):
     # `auto` leaves them as given for a module that takes them so.
     layout: str = setting("auto", one_of, ("auto", "images", "given"))
     # Targets are standardised by mean and `deviation`, or by median and a `robust` spread.
-    # `auto` is robust under a heavy-tailed likelihood.
-    target_scale: str = setting("auto", one_of, ("auto", "deviation", "robust"))
+    # `warp` also bends them towards a normal shape. `auto` is robust under a heavy-tailed
+    # likelihood, and warps them if held-out rows prefer that.
+    target_scale: str = setting("auto", one_of, ("auto", "deviation", "robust", "warp"))
+    # The least and the largest possible target, with null for no bound. `auto` infers them.
+    bounds: Any = setting("auto", _check_bounds)
 
 
 @dataclass(kw_only=True)

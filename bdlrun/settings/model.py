@@ -22,13 +22,17 @@ class MlpSettings(ModelSettings):
     """A multilayer perceptron."""
 
     kind: str = "mlp"
-    # The widths of the hidden layers. With none, the model is linear.
-    hidden: list[int] = field(default_factory=lambda: [50])
+    # The widths of the hidden layers. With none, the model is linear. `auto` is two layers of 32,
+    # unless held-out rows prefer a smaller network.
+    hidden: Any = field(default_factory=lambda: [50])
     activation: str = "relu"
 
     def __post_init__(self) -> None:
-        widths_fit = all(isinstance(width, int) and width > 0 for width in self.hidden)
-        checks.require(widths_fit, "model.hidden", self.hidden, "a list of widths above 0")
+        widths_fit = self.hidden == "auto" or (
+            isinstance(self.hidden, list | tuple)
+            and all(type(width) is int and width > 0 for width in self.hidden)
+        )
+        checks.require(widths_fit, "model.hidden", self.hidden, "a list of widths above 0, or auto")
         checks.one_of("model.activation", self.activation, ACTIVATIONS)
 
 

@@ -7,7 +7,7 @@ defaults:
 dataset:
   split: standard
 model:
-  hidden: [32, 32]
+  hidden: auto
   activation: gelu
 prior:
   variance: auto

@@ -41,9 +41,13 @@ class Predictive(Protocol):
 
 def recording(train_targets: np.ndarray) -> Recording:
     """The step is the largest of which all differences are multiples, if any targets are tied."""
-    values = np.unique(train_targets)
+    values, counts = np.unique(train_targets, return_counts=True)
+    # A cap, such as 100%, holds many more rows than the value below it.
+    is_capped = counts[-1] >= max(3, 0.02 * counts.sum()) and counts[-1] > 2 * counts[-2]
     step = _common_step(values) if len(values) < len(train_targets) else 0.0
-    return Recording(step, 0.0 if values[0] >= 0 else -math.inf, math.inf)
+    return Recording(
+        step, 0.0 if values[0] >= 0 else -math.inf, values[-1] if is_capped else math.inf
+    )
 
 
 def _common_step(values: np.ndarray) -> float:

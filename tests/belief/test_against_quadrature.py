@@ -1,5 +1,6 @@
 """HMC and Gibbs on two parameters and six rows, against densities written out with SciPy."""
 
+from dataclasses import asdict
 from functools import cache
 from itertools import cycle
 
@@ -11,6 +12,9 @@ from scipy import special, stats
 from torch import nn
 
 from bdlrun.data import Dataset, Split
+from bdlrun.likelihoods.recording import Recording
+from bdlrun.likelihoods.target_map import TargetMap
+from bdlrun.likelihoods.warp import Warp
 from bdlrun.methods import HMC, Gibbs
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.settings.schemas import group_from
@@ -29,6 +33,15 @@ def t(std, df):
     return stats.t(df, scale=std * np.sqrt(1 - 2 / df))
 
 
+def warped(counts):
+    return np.where(counts < 2, counts - 1, 1 + (counts - 2) / 4)
+
+
+def log_mass(lower, upper):
+    return np.log((special.ndtr(upper) - special.ndtr(lower)).clip(1e-300))
+
+
+COUNTS_MAP = asdict(TargetMap(Recording(low=0, step=1, origin=0), Warp((0, 2, 6), (-1, 1, 2))))
 PRIORS = {
     "gaussian": ({}, lambda std: stats.norm(0, std)),
     "laplace": ({}, lambda std: stats.laplace(0, std / np.sqrt(2))),
@@ -44,6 +57,15 @@ LIKELIHOODS = {
     ),
     "poisson": ({}, COUNTS, lambda b, f: stats.poisson.logpmf(COUNTS, np.exp(b + f))),
     "bernoulli": ({}, LABELS, lambda b, f: special.log_expit((2 * LABELS - 1) * (b + f))),
+    # Each count stands for its interval of a warped Gaussian, and 0 for all that lies below.
+    "mixture": (
+        {"components": 1, "noise_std": 0.8, "maps": [COUNTS_MAP]},
+        COUNTS,
+        lambda b, f: log_mass(
+            (np.where(COUNTS, warped(COUNTS - 0.5), -np.inf) - b - f) / 0.8,
+            (warped(COUNTS + 0.5) - b - f) / 0.8,
+        ),
+    ),
     # Two logits with a weight each, and no bias.
     "categorical": ({}, LABELS, None),
     # The second parameter is the logarithm of the noise.
@@ -131,7 +153,8 @@ def test_the_samplers_match_quadrature(prior, likelihood, sampler):
         problem_of(prior, likelihood), sampler, exact_means(prior, likelihood)
     )
     assert error < SOUND
-    assert ("compiled" in execution) == (sampler != "torch" and has_bias(likelihood))
+    has_kernel = has_bias(likelihood) and (sampler, likelihood) != ("compiled", "mixture")
+    assert ("compiled" in execution) == (sampler != "torch" and has_kernel)
 
 
 @pytest.mark.parametrize(("case", "sampler"), list(zip(CASES[1:6], cycle(SAMPLERS))))

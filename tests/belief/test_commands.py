@@ -35,6 +35,7 @@ LIKELIHOODS = {
     "gaussian": "values likelihood=gaussian likelihood.noise_std=0.5",
     "student_t": "pair likelihood=student_t",
     "poisson": "counts likelihood=poisson",
+    "mixture": "counts likelihood=mixture dataset.task=regression",
     "custom": "sizes likelihood=custom likelihood.function=own.py:gamma",
 }
 
@@ -155,7 +156,11 @@ def test_scores_and_intervals_are_those_of_the_true_mixture(case, of_outputs):
         else:
             np.testing.assert_allclose(at, level, atol=0.006 if "gamma" in case else 1e-4)
     inside = (frame["lower"] <= targets) & (targets <= frame["upper"])
-    assert result.metrics["coverage"] == pytest.approx(inside.mean(), abs=0.051 * ("gamma" in case))
+    if is_count:  # A count at an end of its interval is covered only in part.
+        below, up_to = (components.cdf(targets - step).mean(0) for step in (1, 0))
+        inside = (up_to.clip(0.05, 0.95) - below.clip(0.05, 0.95)) / (up_to - below)
+    slack = 0.051 if "gamma" in case else 1e-4
+    assert result.metrics["coverage"] == pytest.approx(inside.mean(), abs=slack)
     ranks = components.cdf(result.predictions()["samples"].T[:, None]).mean(1)
     assert is_count or stats.kstest(ranks.ravel(), "uniform").statistic < 0.02
 

@@ -143,7 +143,7 @@ def test_folds_are_averaged_and_missing_ones_are_told(bdlrun, real_data):
         assert "(2 of 20 folds)" in text
     assert "*" not in out  # means over different folds are not ranked
     config = compose_config(["experiment=uci_benchmark", "dataset.name=concrete"])
-    assert (config.dataset.split, config.model.hidden) == ("standard", [32, 32])
+    assert (config.dataset.split, config.model.hidden) == ("standard", "auto")
 
 
 def test_a_budget_gives_a_custom_method_the_draws_that_as_many_steps_give(bdlrun):

@@ -235,6 +235,14 @@ def test_a_file_of_the_second_version_opens_with_its_centres_and_column_names():
     assert posterior.chains == [0, 0, 0, 1, 1, 1]
 
 
+def test_a_file_of_the_third_version_opens_with_its_mixture_and_candidates():
+    posterior = bdlrun.load(FIXTURES / "posterior-3.safetensors", module=network())
+    log_probs = posterior.predictive(X).log_prob(VALUES.abs())
+    assert log_probs.mean().item() == pytest.approx(0.77689, abs=1e-4)
+    assert posterior.predictive(X).sample((200,)).min() == 0
+    assert (len(posterior.candidates), posterior.origin.given_prior.variance) == (3, "auto")
+
+
 def test_a_large_run_predicts_from_its_shards_in_the_order_of_its_draws(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_SHARD_BYTES", 1)
     keys = "reference=none", "report.enabled=false", f"run_dir={tmp_path}"

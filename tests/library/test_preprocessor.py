@@ -90,7 +90,7 @@ def test_the_estimator_and_the_command_sample_one_posterior(tmp_path):
     result = bdlrun.run(*keys, *QUIET, "model.hidden=[4]", "model.activation=gelu", **given)
     regressor = BayesianRegressor(hidden=(4,), **given).fit(inputs, targets)
     assert regressor.preprocessor_.target_scaling.std < 50
-    assert {"chosen_noise", "learned_prior"} <= {code for code, _ in regressor.posterior_.notes}
+    assert {"chosen_model", "learned_prior"} <= {code for code, _ in regressor.posterior_.notes}
     np.testing.assert_allclose(regressor.predict(inputs), result.predictions()["mean"], 1e-4)
 
 

@@ -68,13 +68,13 @@ def test_the_command_makes_the_same_draws(kind, tmp_path):
 
 
 def test_what_is_left_out_is_as_for_fit(monkeypatch):
-    def stop(problem, prior, *_):
+    def stop(problem, prior, *_, **__):
         raise KeyboardInterrupt(prior)
 
     config = compose_config(["dataset=arrays", "dataset.path=x.npz"])
     assert config.method == methods.Auto()
     assert "chosen_method" in dict(bdlrun.sample(network(), (X, VALUES)).notes)
-    monkeypatch.setattr(methods.empirical_bayes, "learn", stop)
+    monkeypatch.setattr(methods.empirical_bayes, "fit", stop)
     with pytest.raises(KeyboardInterrupt) as found:
         bdlrun.sample(network(), (X, VALUES))
     assert found.value.args == (config.prior,)

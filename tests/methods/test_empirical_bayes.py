@@ -58,29 +58,26 @@ def test_the_inputs_that_matter_rank_first_in_the_table_and_the_report(run, tmp_
     assert result.metrics["prior_passes"] > 8000 > result.metrics["passes"]
 
 
-@pytest.mark.parametrize(
-    ("keys", "expected"),
-    [
-        ({}, "steady"),
-        ({"noise": lambda x: 0.3 * np.exp(0.7 * x[:, 0])}, "varying"),
-        ({"targets": lambda y: np.round(y) + 0.5}, "coarse"),
-        ({"rows": 80}, "few"),
-    ],
-)
-@pytest.mark.effort(prior_rounds=400)
-def test_the_noise_is_predicted_only_where_it_varies(run, tmp_path, keys, expected):
-    result = run(*table(tmp_path, **keys), budget=5000)
-    assert result.config.learned["noise"] == expected
+@pytest.mark.parametrize("varies", [False, True])
+@pytest.mark.effort(prior_rounds=400, race_seconds=4)
+def test_the_noise_is_predicted_only_where_it_varies(run, tmp_path, varies):
+    keys = table(tmp_path, noise=lambda x: 0.3 * np.exp(0.7 * varies * x[:, 0]))
+    result = run(*keys, "likelihood=gaussian", budget=5000)
     noises = result.predictions()["data_uncertainty"]
-    assert (noises.max() > 2 * noises.min()) == (expected == "varying")
+    assert (noises.max() > 4 * noises.min()) == varies
     assert noises.min() > 1e-4
     new = pd.read_csv(tmp_path / "t.csv")
     assert bdlrun.load(result.folder).predict_frame(new).prediction.corr(new.y) > 0.7
 
 
+def test_a_named_density_shares_its_noise_where_targets_pile_up(run, tmp_path):
+    keys = table(tmp_path, targets=lambda y: np.round(y) + 0.5)
+    assert run(*keys, "likelihood=student_t").config.learned["likelihood"]["noise_std"] == "shared"
+
+
 def test_seeds_and_methods_share_one_prior_that_is_learned_once(run, tmp_path, monkeypatch):
     first = run(*table(tmp_path))
-    monkeypatch.setattr(empirical_bayes, "learn", None)
+    monkeypatch.setattr(empirical_bayes, "fit", None)
     for keys in (["seed=1"], ["method=mclmc"]):
         assert run(*table(tmp_path), *keys).config.learned == first.config.learned
 
@@ -120,7 +117,7 @@ def test_given_values_win(run, tmp_path):
 
 
 def test_a_network_too_large_for_pilots_gets_a_cheaper_estimate(monkeypatch):
-    monkeypatch.setattr(empirical_bayes, "_SECONDS", 0.1)
+    monkeypatch.setattr(empirical_bayes, "_MOST_SECONDS", 0.1)
     x = torch.randn(300, 5)
     prior, likelihood = priors.Gaussian(variance="auto"), likelihoods.Gaussian(noise_std=0.1)
     data, method = (x, x[:, 0] + 0.1 * torch.randn(300)), methods.MCLMC(budget=50)

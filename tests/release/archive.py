@@ -29,6 +29,7 @@ MLP = "model.hidden=[3] model.activation=tanh"
 CLASSES = "dataset=arrays dataset.path=classes.npz"
 VALUES = "dataset=arrays dataset.path=values.npz"
 VISITS = "dataset=table dataset.path=visits.csv"
+RACE = "method=auto likelihood=mixture dataset.target_scale=warp"
 HMC = "reference_hmc.iterations=12 reference_hmc.leapfrog_steps=3"
 CHECKED = "reference_checked.runs=1 reference_checked.chains=2 reference_checked.budget=2000"
 
@@ -80,6 +81,11 @@ RUNS = {
     "factory": (f"{CLASSES} model=custom model.factory=own.py:normed {AE}", EARLY),
     "factory_finished": (f"{CLASSES} model=custom model.factory=own.py:normed {AE} seed=1", None),
     "auto": (f"{VALUES} {MLP} method=auto method.budget=400", LATE),  # from format 3 on
+    "mixture": (
+        f"{VISITS} dataset.target=level {RACE} method.budget=400",
+        LATE,
+    ),  # from format 5 on
+    "mixture_finished": (f"{VISITS} dataset.target=level {RACE} method.budget=200", None),
     "fit": (AE, EARLY),
     "fit_finished": (f"{AE} seed=1", None),
 }

@@ -1,9 +1,12 @@
 """What a later release may change without orphaning a run."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
 from bdlrun.experiment import run
+from bdlrun.problem import Problem
 from bdlrun.runs.identity import settings_identity
 from bdlrun.runs.result import Result
 from bdlrun.settings.conf_folder import method_class
@@ -65,3 +68,23 @@ def test_a_setting_counts_at_its_default_too():
     assert {f"method.{key}" for key in ("budget", "chains", "arrival")} <= identity.keys()
     assert identity["prior.scaling"] == "none"
     assert settings_identity(changed(config, threads=2, output_dir="elsewhere")) == identity
+
+
+@pytest.mark.parametrize(
+    "keys", [["method=hmc", "method.iterations=24"], ["method=auto", "method.budget=1000"]]
+)
+def test_a_run_that_watched_every_third_row_resumes(bdlrun, tmp_path, after_step, keys):
+    """Before format 5, HMC's tuning and `auto` watched a stride of the rows, which gave fewer."""
+
+    def strided(problem, most):
+        stride = -(-problem.rows // most)
+        return problem.inputs[::stride], problem.targets[::stride]
+
+    def stop():
+        raise KeyboardInterrupt
+
+    config = config_of(*keys, "dataset.train_size=150")
+    after_step(4, stop)
+    with patch.object(Problem, "some_rows", strided), pytest.raises(KeyboardInterrupt):
+        run_in(tmp_path / "old", changed(config, checkpoint_seconds=0))
+    assert bdlrun("resume", tmp_path / "old").metrics["draws"] > 0

@@ -9,6 +9,9 @@ from torch import nn
 
 from bdlrun import checks
 
+# These are the widths of `hidden=auto`, unless held-out rows prefer others. With one hidden layer,
+# the learned noise explains away what the mean should fit.
+USUAL_HIDDEN = (32, 32)
 ACTIVATION_LAYERS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
     "tanh": nn.Tanh,

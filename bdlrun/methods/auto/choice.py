@@ -38,6 +38,8 @@ class Choice:
     method: Method[Any]
     problem: Problem
     reason: str
+    # If this is above 0, each chain begins with so many steps of the wide start.
+    wide_steps: int = 0
 
 
 def choose(problem: Problem, seconds: float, budget: int | None, seed: int) -> Choice:
@@ -62,8 +64,13 @@ def choose(problem: Problem, seconds: float, budget: int | None, seed: int) -> C
         chains = _MOST_CHAINS
         while chains > _FEWEST_CHAINS and steps_of(chains) < _STEPS_BEFORE_MORE_CHAINS:
             chains //= 2
+        steps, wide_steps = min(int(steps_of(chains)), effort.current().auto_steps), 0
+        if problem.starts_wide and not problem.is_started:
+            wide_steps = effort.current().wide_steps
+            # Under a budget, the start takes at most a third of it.
+            wide_steps = min(wide_steps, budget // chains // 3) if budget else wide_steps
         method = MCLMC(
-            budget=budget or chains * min(int(steps_of(chains)), effort.current().auto_steps),
+            budget=budget - chains * wide_steps if budget else chains * steps,
             chains=chains,
         )
         if not budget:
@@ -75,7 +82,7 @@ def choose(problem: Problem, seconds: float, budget: int | None, seed: int) -> C
             problem = replace(
                 problem, starts=problem.initial_within(problem.prior, seed, range(chains))
             )
-        return Choice(method, problem, f"full gradients are cheap with {size}")
+        return Choice(method, problem, f"full gradients are cheap with {size}", wide_steps)
     budget = budget or _affordable_epochs(problem, seconds)
     if is_linear and isinstance(problem.prior.family, Gaussian):
         reason = f"one layer is inferred, whose posterior is nearly Gaussian with {size}"

@@ -4,8 +4,10 @@ The draws of a burn-in are only watched. If the predictions of their first and t
 agree, as many draws again are made, and those count. If not, the burn-in doubles.
 """
 
+import copy
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ from torch import Tensor
 
 from bdlrun.checks import at_least, positive, setting
 from bdlrun.core.remarks import Remark
+from bdlrun.methods.auto.checks import change_between_halves, shortfall_of
 from bdlrun.methods.auto.choice import choose
 from bdlrun.methods.base import Draws, Method, Plan, Report, Step
+from bdlrun.methods.wide_start import wide_start
 
 # The predictions are compared on this many training rows.
 _WATCHED_ROWS = 128
@@ -24,6 +28,10 @@ _FEWEST_DRAWS = 64
 _MOST_DRAWS = 128
 # The burn-in doubles at most this often, so a run takes at least an eighth of its longest length.
 _MOST_DOUBLINGS = 3
+# Predictions that still change by more nats than this, and than the tolerance, are not trusted.
+_UNTRUSTED_CHANGE = 0.25
+# A warning proposes a budget of this many times the passes that were made.
+_LONGER = 4
 
 
 @dataclass
@@ -65,7 +73,8 @@ class Auto(Method[AutoState]):
     kind = "auto"
     title = "Automatic method"
     # Raise this with the version of any method that it may choose.
-    version = 2
+    version = 3
+    judges_itself = True
     tempers_problem = True
     takes_bounded_priors = True
     amount_keys = ("seconds", "tolerance", "budget")
@@ -75,7 +84,8 @@ class Auto(Method[AutoState]):
         self.chosen, self._reason = choice.method.bind(choice.problem, self.seed), choice.reason
         self.problem, plan = self.chosen.problem, self.chosen.plan
         self.is_linearised = self.chosen.is_linearised  # type: ignore[misc]
-        self._watched = self.problem.some_rows(_WATCHED_ROWS)
+        self._wide_steps = choice.wide_steps
+        self._watched = cache(self.problem.some_rows)
         draws = plan.draws_per_chain
         doublings = min(_MOST_DOUBLINGS, int(math.log2(max(1, draws / (2 * _FEWEST_DRAWS)))))
         may_stop_early = doublings and plan.is_mcmc and not self.budget
@@ -88,10 +98,17 @@ class Auto(Method[AutoState]):
         )
 
     def init(self) -> AutoState:
-        draws, rows = self.chosen.plan.draws_per_chain, len(self._watched[1])
+        draws, rows = self.chosen.plan.draws_per_chain, len(self._watched(_WATCHED_ROWS)[1])
         densities = torch.zeros(draws, rows, dtype=torch.float64, device="cpu")
         burn_in = self._first_burn_in
-        return AutoState(self.chosen.init(), 0, burn_in, burn_in or draws, densities)
+        chosen = self.chosen
+        if self._wide_steps:
+            chosen = copy.copy(chosen)
+            starts = wide_start(
+                self.problem, self.problem.prior, self.seed, chosen.plan.chains, self._wide_steps
+            )
+            chosen.problem = replace(self.problem, starts=starts)
+        return AutoState(chosen.init(), 0, burn_in, burn_in or draws, densities)
 
     def step(self, state: AutoState) -> tuple[AutoState, Step]:
         state.chosen, step = self.chosen.step(state.chosen)
@@ -107,12 +124,16 @@ class Auto(Method[AutoState]):
         return state, replace(step, work=step.work + rest, draws=self._counted(state, draws))
 
     def _must_double(self, state: AutoState) -> bool:
-        return state.can_double and _change(state.densities[: state.burn_in]) > self.tolerance
+        return (
+            state.can_double
+            and change_between_halves(state.densities[: state.burn_in]) > self.tolerance
+        )
 
     @torch.no_grad()
     def _watch(self, state: AutoState, draws: Draws) -> None:
         """Adds the draws' densities of the watched rows' targets to the state."""
-        (inputs, targets), likelihood = self._watched, self.problem.likelihood
+        inputs, targets = self._watched(state.densities.shape[1])
+        likelihood = self.problem.likelihood
         outputs = self.problem.network.outputs(draws.theta, inputs, draws.centres)
         log_densities = likelihood.unweighted.log_prob(outputs, likelihood.without_weights(targets))
         numbers = torch.tensor(draws.indices, device="cpu")
@@ -130,27 +151,39 @@ class Auto(Method[AutoState]):
 
     def report(self, state: AutoState) -> Report:
         report = self.chosen.report(state.chosen)
-        change = _change(state.densities[state.burn_in :][: state.counting])
+        counted = state.densities[state.burn_in :][: state.counting]
+        change = change_between_halves(counted)
         text = f"method=auto chose {self.chosen.title}, because {self._reason}."
         verdict = (
             f"Between the two halves of the draws, a training row's log-density differs by "
             f"{change:.3f} on average"
         )
-        notes, warnings = [Remark("chosen_method", text), *report.notes], list(report.warnings)
+        notes, warnings = [Remark("chosen_method", text), *report.notes], []
+        key = "method.budget" if self.budget else f"method.seconds from {self.seconds:g}"
+        steadier = "lower method.tolerance" if state.can_double else f"raise {key}"
+        passes = self.budget or getattr(self.chosen, "budget", None)
+        longer = f"method.budget={_LONGER * passes}" if passes else "a larger method.budget"
         if change <= self.tolerance:
             notes.append(Remark("stable", f"{verdict}, so the predictions are stable."))
-        elif state.can_double:
-            notes.append(
-                Remark("not_stable", f"{verdict}. For steadier ones, lower method.tolerance.")
-            )
+        elif change <= _UNTRUSTED_CHANGE:
+            notes.append(Remark("not_stable", f"{verdict}. For steadier ones, {steadier}."))
         else:
-            key = "method.budget" if self.budget else f"method.seconds from {self.seconds:g}"
-            notes.append(Remark("not_stable", f"{verdict}. For steadier ones, raise {key}."))
+            text = f"{verdict}, so the predictions have not settled. Run longer, with {longer}."
+            warnings.append(Remark("not_settled", text))
+        if shortfall := shortfall_of(
+            self.problem, self._watched(counted.shape[1])[1], counted / self.plan.chains
+        ):
+            text = (
+                f"{shortfall}, so the predictions are not to be trusted. Standardise the data, "
+                f"check that the prior and the noise suit it, or run longer, with {longer}."
+            )
+            warnings.append(Remark("poor_fit", text))
+        # A method's other warnings are about its exactness, which predictions do not need. Whether
+        # a chain's warm start arrived does not matter either, once its predictions are stable.
+        for code, _ in report.warnings:
+            if code == "at_chance" or (code == "not_arrived" and not self.plan.is_mcmc):
+                cause = "no better than chance" if code == "at_chance" else "still improving"
+                text = f"The training ended with a fit that was {cause}. Run longer, with {longer}."
+                warnings.append(Remark(code, text))
         metrics = report.metrics | {"prediction_change": change}
         return replace(report, metrics=metrics, notes=notes, warnings=warnings)
-
-
-def _change(densities: Tensor) -> float:
-    """The mean difference in a row's log-density between the halves of these draws."""
-    first, second = (half.mean(0).clamp(min=1e-300).log() for half in densities.tensor_split(2))
-    return (first - second).abs().mean().item()

@@ -12,6 +12,7 @@ from torch.nn import functional
 from bdlrun.backends.gauss_newton import last_layer_slots
 from bdlrun.core.network.flat import FlatNetwork
 from bdlrun.core.network.slots import Slot
+from bdlrun.likelihoods.noise import MeanAndNoise
 from bdlrun.priors.density import PriorDensity
 from bdlrun.problem import Problem
 
@@ -19,8 +20,12 @@ from bdlrun.problem import Problem
 SOME_ROWS = 1000
 # With their variance multiplied by this, the weights of a predicted noise barely move it.
 _STEADY_NOISE_FACTOR = 1e-5
+# The noise starts nearly even over the rows, so that it is the mean that explains them first.
+_FIRST_NOISE_FACTOR = 0.1
 # A gradient counts as parallel to a row of inputs if the cosine between them is above this.
 _PARALLEL = 0.9999
+# Two gradients count as equal if they differ by less than this fraction.
+_ROUNDING = 1e-3
 
 
 @dataclass
@@ -70,34 +75,36 @@ class Groups:
             if slot in last_layer:
                 variances = variances * _mean_square_of_targets(problem)
                 if predicts_noise(problem) and slot.shape[:-1] == (problem.likelihood.outputs,):
-                    of_noise = torch.arange(slot.shape[0])[:, None] >= slot.shape[0] // 2
+                    of_noise = torch.arange(slot.shape[0])[:, None] >= problem.source.target_count
             variances, of_noise = torch.broadcast_tensors(variances, of_noise)
             grids[slot.name] = len(usual) + torch.arange(variances.numel()).view(variances.shape)
             usual += variances.flatten().tolist()
+            gains = gains * torch.where(of_noise, _FIRST_NOISE_FACTOR, 1.0)
             first_guess += (gains * variances).flatten().tolist()
             is_of_input += [by_input] * variances.numel()
             is_of_noise += of_noise.flatten().tolist()
+        nothing = torch.arange(0)  # A prior that is given has no groups.
         return cls(
             prior=problem.prior,
             grids=grids,
             coordinates=torch.cat(
-                [torch.arange(slot.span.start, slot.span.stop) for slot in slots]
+                [nothing, *(torch.arange(slot.span.start, slot.span.stop) for slot in slots)]
             ),
             group_of_coordinate=torch.cat(
-                [grids[slot.name].expand(slot.shape).flatten() for slot in slots]
+                [nothing, *(grids[slot.name].expand(slot.shape).flatten() for slot in slots)]
             ),
             usual=torch.tensor(usual, dtype=torch.float64).log(),
             first_guess=torch.tensor(first_guess, dtype=torch.float64).log(),
-            is_of_input=torch.tensor(is_of_input),
-            is_of_noise=torch.tensor(is_of_noise),
+            is_of_input=torch.tensor(is_of_input, dtype=torch.bool),
+            is_of_noise=torch.tensor(is_of_noise, dtype=torch.bool),
             is_held=torch.zeros(len(usual), dtype=torch.bool),
             input_variances=input_variances,
         )
 
     def with_steady_noise(self) -> "Groups":
         """Holds the weights of a predicted noise near 0, so that it is all but shared."""
-        shift = self.is_of_noise * math.log(_STEADY_NOISE_FACTOR)
-        usual, first_guess = self.usual + shift, self.first_guess + shift
+        usual = self.usual + self.is_of_noise * math.log(_STEADY_NOISE_FACTOR)
+        first_guess = usual.where(self.is_of_noise, self.first_guess)
         return replace(self, usual=usual, first_guess=first_guess, is_held=self.is_of_noise)
 
     @property
@@ -118,6 +125,11 @@ class Groups:
         variances = self.by_coordinate(log_variances.exp(), self.prior.variances())
         return self.prior.with_variances(variances)
 
+    def log_means(self, values: Tensor) -> Tensor:
+        """Each group's mean over the chains, as a logarithm. A held group has its usual one."""
+        means = self.sums(values).mean(0) / self.sizes
+        return torch.where(self.is_held, self.usual, means.log())
+
     def as_layers(self, log_variances: Tensor) -> dict[str, Any]:
         """The variances in the form of `prior.layers`, rounded to three digits."""
         variances = [float(f"{variance:.3g}") for variance in log_variances.exp().tolist()]
@@ -127,7 +139,7 @@ class Groups:
 
 def predicts_noise(problem: Problem) -> bool:
     likelihood = problem.likelihood.of_one_target
-    return likelihood.has_noise and likelihood.model_outputs == 2
+    return isinstance(likelihood, MeanAndNoise) and likelihood.model_outputs > 1
 
 
 def _clear_correlations(problem: Problem, inputs: Tensor) -> Tensor:
@@ -163,9 +175,12 @@ def _takes_the_inputs(problem: Problem, slot: Slot) -> bool:
     """Whether the slot's column j multiplies input j.
 
     If so, each of its rows has a gradient, for one row of data, that is parallel to that row.
+    Its bias's gradient gives the factor, which shows whether the module has rescaled the inputs.
     """
     network = problem.network
-    if network.body is not None or len(slot.shape) != 2 or slot.shape[1:] != network.input_shape:
+    # A body's features are no longer the inputs, unless it only warps each of them.
+    has_features = network.body is not None and not hasattr(network.module, "input_warp")
+    if has_features or len(slot.shape) != 2 or slot.shape[1:] != network.input_shape:
         return False
     if problem.source.parts or not network.example.is_floating_point():
         return False
@@ -175,5 +190,8 @@ def _takes_the_inputs(problem: Problem, slot: Slot) -> bool:
         outputs = network.own_outputs(theta, network.example)
         (gradient,) = torch.autograd.grad(outputs[0, row].sum(), theta)
     columns = gradient[0, slot.span].view(slot.shape)
+    for bias in (other for other in network.slots if other.name == f"{slot.owner}.bias"):
+        expected = gradient[0, bias.span, None] * network.example[row]
+        return bool((columns - expected).norm() < _ROUNDING * expected.norm())
     along = columns @ functional.normalize(network.example[row], dim=0)
     return bool(along.norm() > _PARALLEL * columns.norm())

@@ -7,7 +7,6 @@ is MacKay's (1992), whose own update goes astray at weights that are short of th
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from bdlrun.core.randomness import derive
@@ -36,7 +35,7 @@ class LaplaceEm:
         epochs = ROUNDS * epochs_per_round
         theta = problem.initial(0, [0])
         # The first prior must not crush weights that were given.
-        log_mean_squares = self._log_means((theta - problem.prior.mean).square())
+        log_mean_squares = groups.log_means((theta - problem.prior.mean).square())
         self.log_variances = groups.usual.maximum(log_mean_squares)
         training = optimizer = None
         for round_number in range(ROUNDS):
@@ -52,11 +51,5 @@ class LaplaceEm:
             rng = derive(0, "curvature", round_number)
             posterior_variances = curvature.measure(trainer.gradients, theta, rng).variances
             second_moments = (theta - problem.prior.mean).square() + posterior_variances
-            self.log_variances = self._log_means(second_moments)
+            self.log_variances = groups.log_means(second_moments)
             yield theta
-
-    def _log_means(self, values: Tensor) -> Tensor:
-        """The logarithm of each group's mean. A group that is held keeps its usual value."""
-        groups = self._groups
-        means = groups.sums(values)[0] / groups.sizes
-        return torch.where(groups.is_held, groups.usual, means.log())

@@ -12,7 +12,7 @@ so it lets a useless input's variance fall quickly. Each group mixes the two by 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from bdlrun.backends.gradients import PosteriorGradients
+from bdlrun.core import effort
 from bdlrun.core.devices import precise
 from bdlrun.core.randomness import derive_on
 from bdlrun.errors import NonFiniteError
@@ -27,14 +28,20 @@ from bdlrun.methods.adaptation.mclmc_tuning import MclmcTuning, scale_for
 from bdlrun.methods.empirical_bayes.groups import Groups
 from bdlrun.methods.mcmc.mclmc import Chains, Dynamics, noise_std
 from bdlrun.methods.warm_start import WarmStart, mode_is_typical
+from bdlrun.methods.wide_start import wide_start
 from bdlrun.problem import Problem
 
 # The slopes are averaged over this many chains, one for each of two cores.
 CHAINS = 2
 # In a round, the weights take this many steps, and then the variances take one.
 STEPS_IN_A_ROUND = 10
+# The first so many rounds move the variances quickly towards their posterior.
+QUICK_ROUNDS = 150
+# Later rounds are this many times as long. If the weights had too few steps to follow each change,
+# the variances would keep drifting up, and the network would end by fitting the noise.
+_LONGER = 3
 # Before the first round, this many rounds tune only MCLMC's step size.
-_TUNING_ROUNDS = 20
+TUNING_ROUNDS = 20
 # MCLMC's step size is tuned to this variance of the energy error, for each parameter.
 _ENERGY_VARIANCE = 5e-4
 # Each round moves the running means this fraction of the way to its own value.
@@ -45,6 +52,10 @@ _ROUNDS_TO_HALVE_FORGETTING = 30
 _LEAST_DOUBT = 1e-4
 # That median is taken over this many rows.
 _WATCHED_ROWS = 64
+# The wide start draws its weights with this many times their usual variances.
+_WIDENING = 4.0
+# After it, no log-variance is further below its usual value than this, so that it can recover.
+_LOWEST_OFFSET = -6.0
 
 # Under the hyperprior, a layer's log-variance has this deviation around its usual value.
 _LAYER_STD = 2.0
@@ -54,6 +65,13 @@ _CENTRE_STD = 3.0
 _INPUTS_DF = 2.0
 # The scale of that Student's t is fitted, up to this limit.
 _WIDEST_SCALE = 2.0
+
+
+def lengths_of_rounds(rounds: int, is_continued: bool) -> list[int]:
+    """Divides the steps of so many quick rounds among quick ones and then long ones."""
+    quick = 0 if is_continued else min(rounds, QUICK_ROUNDS)
+    long = math.ceil((rounds - quick) / _LONGER)
+    return [STEPS_IN_A_ROUND] * quick + [_LONGER * STEPS_IN_A_ROUND] * long
 
 
 @dataclass
@@ -111,10 +129,9 @@ class Pilot:
         prior = self._groups.prior_at(log_variances)
         self._gradients = PosteriorGradients(self._problem, prior, self._route, self._problem.rows)
 
-    def rounds(self, count: int) -> Iterator[Tensor]:
+    def rounds(self, theta: Tensor, lengths: Sequence[int]) -> Iterator[Tensor]:
         """Yields the chains' positions after each round, when `log_variances` is up to date."""
         problem, d = self._problem, self._problem.size
-        theta = self._start(passes=count * STEPS_IN_A_ROUND // 2)
         generator = derive_on(problem.device, 0, "pilot's velocity")
         velocity = normalize(torch.empty_like(theta).normal_(generator=generator))
         log_likelihood, gradient = self._gradients.with_likelihood(theta)
@@ -128,9 +145,10 @@ class Pilot:
         # The running mean square of each coordinate's gradient, in units of its prior's precision.
         stiffness = torch.ones_like(theta)
 
-        for round_number in range(-_TUNING_ROUNDS, count):
+        lengths = [STEPS_IN_A_ROUND] * TUNING_ROUNDS + list(lengths)
+        for round_number, steps in enumerate(lengths, -TUNING_ROUNDS):
             nu = noise_std(tuning.step_size, tuning.decoherence_length(variances), d)
-            noise = theta.new_empty(CHAINS, STEPS_IN_A_ROUND, d).normal_(generator=generator)
+            noise = theta.new_empty(CHAINS, steps, d).normal_(generator=generator)
             noise.mul_(nu[..., None])
             squares = torch.zeros_like(gradient)
             chains = Chains(theta, velocity, precise(log_likelihood[:, None]), gradient, squares)
@@ -140,7 +158,7 @@ class Pilot:
                 chains, record = dynamics(chains, noise, tuning.scale, tuning.step_size)
                 theta, velocity = chains.theta, chains.velocity
                 tuning.update_step_size(record.energy_error / error_std, 0, 1)
-                measured = chains.squares * variances / STEPS_IN_A_ROUND
+                measured = chains.squares * variances / steps
                 stiffness = stiffness.lerp(measured, _FORGETTING)
                 if round_number >= 0:
                     theta = self._step_variances(theta, chains.gradient, round_number)
@@ -150,15 +168,37 @@ class Pilot:
             if round_number >= 0:
                 yield theta
 
-    def _start(self, passes: int) -> Tensor:
-        """The chains' first positions, after a warm start of at most this many passes."""
+    def start_at(self, theta: Tensor, log_variances: Tensor) -> Tensor:
+        """Goes on from where other pilot chains ended."""
+        self._set_variances(log_variances)
+        return theta.clone()
+
+    def start_wide(self) -> Tensor:
+        """The chains' first positions, fitted from wide weights. The variances then suit those."""
+        problem, groups = self._problem, self._groups
+        widening = math.log(_WIDENING) * ~groups.is_held
+        theta = wide_start(
+            problem,
+            groups.prior_at(groups.first_guess + widening),
+            0,
+            CHAINS,
+            effort.current().wide_steps,
+        )
+        fitted = groups.log_means((theta - problem.prior.mean).square())
+        fitted = fitted.maximum(groups.usual + _LOWEST_OFFSET)
+        # The fit held the weights of a predicted noise at 0, so it says nothing about theirs.
+        self._set_variances(fitted.where(~groups.is_of_noise, groups.first_guess))
+        return theta
+
+    def start_small(self, rounds: int) -> Tensor:
+        """The chains' first positions, after a warm start that costs at most half the rounds."""
         problem, groups = self._problem, self._groups
         theta = problem.initial_within(self._gradients.prior, 0, range(CHAINS))
         if not problem.is_started:
             gains = ((self.log_variances - groups.usual) / 2).exp()
             theta = theta * groups.by_coordinate(gains, torch.ones_like(theta[0]))
         if mode_is_typical(problem):
-            WarmStart(problem, "within", passes).run(theta, self._gradients)
+            WarmStart(problem, "within", rounds * STEPS_IN_A_ROUND // 2).run(theta, self._gradients)
         return theta
 
     def _step_variances(self, theta: Tensor, gradient: Tensor, round_number: int) -> Tensor:
@@ -199,7 +239,7 @@ class Pilot:
         mean_squares = groups.sums(w.square()).mean(0) / self._sizes
         ceiling = self.log_variances.maximum(groups.usual).maximum(mean_squares.log())
         # Any input may still rise as high as the highest one.
-        highest_input = ceiling.where(groups.is_of_input, -math.inf).max()
+        highest_input = max(ceiling[groups.is_of_input].tolist(), default=0.0)
         return torch.where(groups.is_of_input, highest_input, ceiling)
 
     @torch.no_grad()

@@ -10,6 +10,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -182,8 +183,7 @@ class HMC(WarmStartedMethod[HmcState]):
             self.passes // self.chains, self.passes * self.problem.rows, self.compile
         )
         self.transition = Transition(repeated)
-        if self.is_tuned:
-            self._probe_rows = self.problem.some_rows(PROBE_ROWS)
+        self._probe_rows = cache(self.problem.some_rows)
         steps = {"init": 0, "optimised": 1, "smc": hmc_starts.stages(self._start_effort)}
         self._start_steps = steps[self.start]
         return Plan(
@@ -200,7 +200,7 @@ class HMC(WarmStartedMethod[HmcState]):
         theta, particles = self.problem.initial(self.seed, range(self.chains)), None
         tuning = HmcTuning.at(theta, self.step_size)
         if self.is_tuned:
-            rows = len(self._probe_rows[0])
+            rows = len(self._probe_rows(PROBE_ROWS)[0])
             tuning.length = TrajectoryLength.first(rows, self.max_leapfrog_steps)
         if self.start == "smc":
             particles = hmc_starts.from_prior(self.problem, self.seed, self.chains)
@@ -262,7 +262,9 @@ class HMC(WarmStartedMethod[HmcState]):
         fits: list[Tensor] = []
 
         def probe(theta: Tensor) -> None:
-            fits.append(row_fits(self.problem, theta, *self._probe_rows))
+            assert tuning.length
+            rows = self._probe_rows(len(tuning.length.mean))
+            fits.append(row_fits(self.problem, theta, *rows))
 
         trajectory = self._move(state, probe if tuning.length else None)
         if tuning.length:

@@ -30,7 +30,11 @@ def scorer_for(
         return _SCORERS[likelihood.task](likelihood, scaling, class_names)
     classes = target_classes or [class_names] * len(target_names)
     by_target = {
-        name: scorer_for(likelihood.of_one_target, scaling.of_column(index), tuple(classes[index]))
+        name: scorer_for(
+            likelihood.of_target(index),
+            scaling.of_column(index),
+            tuple(classes[index]),
+        )
         for index, name in enumerate(target_names)
     }
     return SeveralScorer(likelihood, scaling, class_names, by_target)

@@ -11,7 +11,7 @@ from torch import Tensor
 from bdlrun.core.large_arrays import OnDisk, by_rows
 from bdlrun.core.randomness import derive
 from bdlrun.likelihoods.base import ValueLikelihood
-from bdlrun.likelihoods.predictive import PredictiveMixture
+from bdlrun.likelihoods.predictive import PredictiveMixture, in_target_units
 from bdlrun.metrics import mixtures, regression
 from bdlrun.metrics.predictions import ValuePredictions
 from bdlrun.metrics.scorer import (
@@ -48,9 +48,9 @@ class ValueScorer(Scorer):
             terms["log_density"] = self.likelihood.log_prob(outputs, targets.to(outputs.device))
         if targets is not None and self.likelihood.has_cdf:
             points = {"cdf": targets}
-            if self.likelihood.is_discrete:
-                # A count takes up a stretch of the distribution function, from the count below it.
-                points["cdf_below"] = targets - 1
+            if step := self.likelihood.step:
+                # A recorded target takes up a stretch of the distribution function.
+                points["cdf_below"] = targets - step
             for name, values in points.items():
                 cdf = self.likelihood.cdf(parameters.cpu().numpy(), values.cpu().numpy())
                 terms[name] = torch.from_numpy(cdf)
@@ -80,9 +80,6 @@ class ValueScorer(Scorer):
         is_sampled = components.are_wanted or "cdf" not in means
         samples = by_rows(rows, sample, components.folder) if is_sampled else np.zeros((rows, 1))
         has_tables = is_sampled and self.likelihood.has_cdf
-        cdf = means.get("cdf")
-        if "cdf_below" in means:
-            cdf = np.clip(0.5, means["cdf_below"], cdf)
         return ValuePredictions(
             mean=means["mean"],
             uncertainty=means["variance"] + np.maximum(means["square"] - means["mean"] ** 2, 0),
@@ -90,7 +87,8 @@ class ValueScorer(Scorer):
             samples_suffice=is_sampled and count >= min(draws, _FEWEST_COMPONENTS),
             data_uncertainty=means["variance"],
             log_density=means.get("log_density"),
-            cdf=cdf,
+            cdf=means.get("cdf"),
+            cdf_below=means.get("cdf_below", means.get("cdf")),
             scaling=self.scaling,
             tabulate=partial(by_rows, rows, table, components.folder) if has_tables else None,
         )
@@ -119,10 +117,12 @@ class ValueScorer(Scorer):
         if predictions.log_density is not None:
             metrics["nll"] = float(np.log(unit) - predictions.log_density.mean())
         metrics["crps"] = unit * regression.crps(predictions.samples, standard)
-        if predictions.cdf is None:
+        if predictions.cdf is None or predictions.cdf_below is None:
             coverage = regression.coverage(predictions.samples, standard, settings.interval)
         else:
-            coverage = regression.coverage_by_cdf(predictions.cdf, settings.interval)
+            coverage = regression.coverage_by_cdf(
+                predictions.cdf_below, predictions.cdf, settings.interval
+            )
         return metrics | {"coverage": coverage}
 
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> Metrics:
@@ -144,12 +144,15 @@ class ValueScorer(Scorer):
     def stored(self, predictions: ValuePredictions) -> Arrays:
         samples = predictions.samples
         folder = samples.path.parent if isinstance(samples, OnDisk) else None
+        shift, scale = torch.tensor(self.scaling.mean), torch.tensor(self.scaling.std)
+
+        def in_units(rows: slice) -> np.ndarray:
+            return in_target_units(torch.tensor(samples[rows]).double(), shift, scale).numpy()
+
         return {
             "mean": self.scaling.undo(predictions.mean),
             "std": np.sqrt(predictions.uncertainty) * self.scaling.std,
-            "samples": by_rows(
-                len(samples), lambda rows: self.scaling.undo(samples[rows].astype(float)), folder
-            ),
+            "samples": by_rows(len(samples), in_units, folder),
             **super().stored(predictions),
         }
 

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from bdlrun.metrics.classification import accuracy_lower_bound, reliability
-from bdlrun.metrics.regression import coverage_by_cdf, random_ranks
+from bdlrun.metrics.regression import coverage_by_cdf, ranks
 from bdlrun.reporting.figures import canvas
 
 # Two one-sided bounds at this level make a 95% interval.
@@ -44,8 +44,8 @@ def reliability_diagram(probs: np.ndarray, labels: np.ndarray, bins: int) -> Fig
 @canvas.styled()
 def coverage_diagram(samples: np.ndarray, targets: np.ndarray) -> Figure:
     """Draws the reliability diagram of a regression, from samples `[rows, samples]`."""
-    cdf, intervals = random_ranks(samples, targets), np.arange(1, 20) / 20
-    covered = [coverage_by_cdf(cdf, interval) for interval in intervals]
+    (below, up_to), intervals = ranks(samples, targets).T, np.arange(1, 20) / 20
+    covered = [coverage_by_cdf(below, up_to, interval) for interval in intervals]
     figure, axes = canvas.with_axes(
         "probability of the central interval", "fraction of targets inside"
     )

@@ -189,6 +189,6 @@ def _coverage_curve(by_seed: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarr
     for stored in by_seed:
         rows = random_subset(len(stored["targets"]), _MOST_RANKED_ROWS)
         samples, targets = stored["samples"][rows], np.ravel(stored["targets"][rows])
-        ranks.append(regression.random_ranks(samples.reshape(len(targets), -1), targets))
-    cdf, levels = np.concatenate(ranks), np.linspace(0.1, 0.99, 10)
-    return levels, np.array([regression.coverage_by_cdf(cdf, level) for level in levels])
+        ranks.append(regression.ranks(samples.reshape(len(targets), -1), targets))
+    (below, up_to), levels = np.concatenate(ranks).T, np.linspace(0.1, 0.99, 10)
+    return levels, np.array([regression.coverage_by_cdf(below, up_to, level) for level in levels])

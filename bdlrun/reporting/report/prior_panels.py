@@ -105,7 +105,7 @@ def _predicted(likelihood: Likelihood, dataset: Dataset, outputs: Tensor) -> np.
     scaling = dataset.preprocessor.target_scaling.of_column(0)
     if isinstance(likelihood, Several):
         outputs = likelihood.by_target(outputs)[..., 0, :]
-        likelihood = likelihood.of_one_target
+        likelihood = likelihood.of_target(0)
     distribution = likelihood.distribution(outputs.nan_to_num())
     if isinstance(distribution, torch.distributions.Categorical):
         return distribution.probs.amax(-1).numpy()

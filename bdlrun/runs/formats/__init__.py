@@ -17,7 +17,7 @@ from bdlrun.runs.identity import Identity, digest, problem_part, settings_identi
 from bdlrun.settings.schemas import config_from
 
 # Raise this, and add an upgrade and a test fixture, with any change to what a run stores.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 # The settings that each format added, with the values that do what runs did before. A row holds
 # the group, the kinds that have the keys (all, if none is named), and the keys.
@@ -55,6 +55,9 @@ _ADDED_SETTINGS: dict[int, list[tuple[str, str, dict[str, Any]]]] = {
     ],
     4: [
         ("model", "transformers", {"head": "given", "padding": "given"}),
+    ],
+    5: [
+        ("dataset", "arrays table custom", {"bounds": "auto"}),
     ],
 }
 
@@ -101,7 +104,20 @@ def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
             values = settings.get(name) if name else settings
             if isinstance(values, dict) and (not kinds or values.get("kind") in kinds.split()):
                 values |= copy.deepcopy(added) | values
+    if "noise" in settings.get("learned", {}):
+        settings["learned"] = _choices_before_format_5(settings["learned"], settings["likelihood"])
     return settings
+
+
+def _choices_before_format_5(learned: dict[str, Any], likelihood: dict[str, Any]) -> dict[str, Any]:
+    """These named the reason for a shared noise, and had their cost inside the prior."""
+    is_shared, prior = learned["noise"] not in (None, "varying"), learned["prior"]
+    return {
+        "data": learned["data"],
+        "likelihood": likelihood | {"noise_std": "shared"} if is_shared else None,
+        "prior": prior and {key: prior[key] for key in ("layers", "relevance", "by_sampling")},
+        **({key: prior[key] for key in ("passes", "seconds")} if prior else {}),
+    }
 
 
 def without_deleted_settings(settings: dict[str, Any]) -> dict[str, Any]:

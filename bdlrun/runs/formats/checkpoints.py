@@ -19,6 +19,8 @@ def upgraded_checkpoint(state: Fields, version: int) -> Fields:
         _to_format_3(method)
     if version <= 3:
         state["method"] = _to_format_4(method, state["progress"]["draws"])
+    if version <= 4:
+        _to_format_5(state["method"])
     return state
 
 
@@ -59,6 +61,13 @@ def _to_format_4(method: Fields, draws: int) -> Fields:
         _rename(method, steps="epoch", own="fit")
         method["draws_made"] = draws // len(method["training"]["chains"])
     return {"training": method} if _is_training(method) else method  # MAP, AE and deep ensembles
+
+
+def _to_format_5(method: Fields) -> None:
+    """`method=auto` now watches random rows. Unless it saw all rows, its readings start again."""
+    # Of more than 128 rows, it took every second one or fewer, which left at least 65.
+    if _has(method, "chosen", "densities") and method["densities"].shape[1] > 64:
+        method["densities"].zero_()
 
 
 def _trainings(method: Fields) -> list[Fields]:

@@ -34,5 +34,6 @@ def upgraded_description(stored: dict[str, Any]) -> dict[str, Any]:
     names = [name for name in ("model", "prior", "likelihood") if name in stored]
     groups = upgraded_settings({name: stored[name] for name in names})
     # Before format 3, spectral norm and the like kept the state that the given module had.
+    description.setdefault("input_warps", [])
     description.setdefault("refresh_state", groups.get("model", {}).get("refresh_state", True))
     return description | without_deleted_settings(groups)

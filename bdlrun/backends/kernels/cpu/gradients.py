@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bdlrun.backends.kernels.cpu import mixture
 from bdlrun.backends.kernels.cpu.activations import slope
 from bdlrun.backends.kernels.cpu.forward import (
     biases_of,
@@ -37,7 +38,7 @@ class Workspace(NamedTuple):
     """One thread's memory for a chunk of rows."""
 
     inputs: np.ndarray
-    targets: np.ndarray  # [targets + 1, rows]: the last are the rows' weights
+    targets: np.ndarray  # [columns + 1, rows]: the last are the rows' weights
     # Each unit's values before and after its activation. The backward pass puts errors in `pre`.
     pre: np.ndarray
     post: np.ndarray
@@ -45,7 +46,8 @@ class Workspace(NamedTuple):
     @classmethod
     def for_rows(cls, mlp: Mlp, rows: int) -> "Workspace":
         units = mlp.first_unit[-1] + mlp.targets * (mlp.likelihood == SHARED_NOISE)
-        counts = mlp.widths[0], mlp.targets + 1, units, units
+        # A mixture keeps two values in `post` for each component, which may have a single output.
+        counts = mlp.widths[0], mlp.columns + 1, units, units + mlp.targets * bool(mlp.components)
         return cls(*(aligned_zeros(count, rows) for count in counts))
 
 
@@ -122,16 +124,22 @@ def add_chunk(
     forward(mlp, theta, inputs, np.int64(0), work.pre, work.post, rows)  # type: ignore[arg-type]
     summed, count = 0.0, mlp.targets
     for target in range(count):
-        outputs = work.pre[mlp.first_unit[last_layer] + target :]
+        first = mlp.first_unit[last_layer] + target
+        outputs = work.pre[first:]
         # A shared noise is one more output, which is the same in all rows.
         is_shared, noise = mlp.likelihood == SHARED_NOISE, len(theta) - count + target
         for row in range(0, rows, LANES):
             if is_shared:
                 store(outputs[count], row, repeat(theta[noise]))
-            present = first_lanes(rows - row)
-            y, weight = load(targets[target], row), load(targets[count], row)
-            summed += total(where(present, weight * log_likelihood(mlp, outputs, row, y), 0))
-            replace_by_derivative(mlp, outputs, row, y, present)
+            y, weight = load(targets[target], row), load(targets[-1], row)
+            if mlp.components:
+                # The outputs have no activation, so their rows of `post` are free.
+                room, columns = work.post[first:], targets[target:]
+                summed += mixture.replace_by_derivative(mlp, outputs, room, columns, row, rows)
+            else:
+                present = first_lanes(rows - row)
+                summed += total(where(present, weight * log_likelihood(mlp, outputs, row, y), 0))
+                replace_by_derivative(mlp, outputs, row, y, present)
             for k in range(0, len(outputs), count):
                 store(outputs[k], row, weight * load(outputs[k], row))
             if is_shared:
@@ -177,15 +185,15 @@ def add_batch_gradients(
     log_likelihoods: np.ndarray,
     gradients: np.ndarray,
 ) -> None:
-    """Adds each member's gradient on its own rows. `targets` is `[members, rows, targets]`."""
+    """Adds each member's gradient on its own rows. `targets` is `[members, rows, columns]`."""
     for m in range(len(thetas)):
         for first in range(0, rows.shape[1], CHUNK):
             chosen = rows[m][first : first + CHUNK]
             gather_transposed(table, chosen, work.inputs)
             for i in range(len(chosen)):
-                for target in range(mlp.targets):
-                    work.targets[target, i] = targets[m, first + i, target]
-                work.targets[mlp.targets, i] = row_weights[chosen[i]]
+                for column in range(targets.shape[2]):
+                    work.targets[column, i] = targets[m, first + i, column]
+                work.targets[-1, i] = row_weights[chosen[i]]
             log_likelihoods[m] += add_chunk(
                 mlp, thetas[m], work.inputs, work.targets, len(chosen), work, gradients[m]
             )

@@ -21,12 +21,18 @@ from bdlrun.core.kernel_layout import (
 
 
 @inline
-def _noise_std(mlp: Mlp, outputs: np.ndarray, row: int) -> Lanes:
+def noise_std(mlp: Mlp, outputs: np.ndarray, row: int) -> Lanes:
     if mlp.likelihood == FIXED_NOISE:
         return repeat(mlp.noise_std)
     if mlp.likelihood == SHARED_NOISE:
         return exp(load(outputs[mlp.targets], row)) + mlp.noise_std
     return softplus(load(outputs[mlp.targets], row)) + mlp.noise_std
+
+
+@inline
+def noise_slope(mlp: Mlp, output: Lanes) -> Lanes:
+    """The derivative of an inferred deviation in its output."""
+    return exp(output) if mlp.likelihood == SHARED_NOISE else sigmoid(output)
 
 
 @inline
@@ -68,7 +74,7 @@ def log_likelihood(mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes) -> L
         return 0 - softplus(where(targets > 0.5, 0 - first, first))
     if mlp.likelihood == POISSON:
         return _poisson(first, targets)
-    std = _noise_std(mlp, outputs, row)
+    std = noise_std(mlp, outputs, row)
     residual = (targets - first) / std
     if mlp.df:
         spread = log1p(residual * residual * (1 / (mlp.df - 2)))
@@ -94,13 +100,12 @@ def replace_by_derivative(
         mean = sigmoid(first) if mlp.likelihood == BERNOULLI else exp(first)
         store(outputs[0], row, where(present, targets - mean, 0))
         return
-    std = _noise_std(mlp, outputs, row)
+    std = noise_std(mlp, outputs, row)
     residual = weighted = (targets - first) / std
     if mlp.df:
         weighted = (mlp.df + 1) * residual / (mlp.df - 2 + residual * residual)
     store(outputs[0], row, where(present, weighted / std, 0))
     if mlp.likelihood != FIXED_NOISE:
         by_std = (weighted * residual - 1) / std
-        second = load(outputs[mlp.targets], row)
-        slope = exp(second) if mlp.likelihood == SHARED_NOISE else sigmoid(second)
+        slope = noise_slope(mlp, load(outputs[mlp.targets], row))
         store(outputs[mlp.targets], row, where(present, by_std * slope, 0))

@@ -49,8 +49,8 @@ def choose_engine(rule: SweepRule, name: str, chains: int) -> Engine:
     if name == "compiled":
         raise UsageError(
             "method.engine=compiled needs a plain MLP on the CPU or on a CUDA device, with one "
-            "target, a built-in likelihood, no shared noise and its rows in memory. Use "
-            "method.engine=auto."
+            "target, a built-in likelihood, no mixture or shared noise, and its rows in "
+            "memory. Use method.engine=auto."
         )
     return TorchEngine(rule)
 
@@ -60,7 +60,7 @@ def _mlp_for_kernels(rule: SweepRule) -> Mlp | None:
     if problem.is_streamed or problem.likelihood.shared_noises:
         return None
     mlp = recognise(problem.network, problem.likelihood)
-    return mlp if mlp and mlp.targets == 1 else None
+    return mlp if mlp and mlp.columns == 1 else None
 
 
 def choose_on_cuda(rule: SweepRule, mlp: Mlp, name: str, chains: int) -> Engine:

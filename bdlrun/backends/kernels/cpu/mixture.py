@@ -1,0 +1,122 @@
+"""The mixture's log-likelihood and its derivative. `likelihoods/mixture.py` has them in torch."""
+
+import math
+
+import numpy as np
+
+from bdlrun.backends.kernels.cpu.likelihoods import noise_slope, noise_std
+from bdlrun.backends.kernels.simd.functions import exp, log
+from bdlrun.backends.kernels.simd.jit import inline, kernel
+from bdlrun.backends.kernels.simd.lanes import Lanes, first_lanes, load, repeat, store, total, where
+from bdlrun.core.kernel_layout import FIXED_NOISE, LOG_ROOT_TWO_PI, NARROW_INTERVAL, Mlp
+
+_DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
+# Below any logarithm that counts, yet finite.
+_VERY_LOW = -1e30
+
+
+@inline
+def _mills_ratio(x: Lanes) -> Lanes:
+    """The normal tail beyond x >= 0, over the density at x. This fit is within 1e-7 of it."""
+    t = 3 / (3 + x)
+    series = 0.204739657 + t * (
+        -0.511994943 + t * (0.433726284 + t * (0.0219425916 * t - 0.160371346))
+    )
+    series = 0.220247712 + t * (0.14033034 + t * (series * t - 0.0583830421))
+    return t * (0.333333336 + t * (0.33333094 + t * (0.296412479 + t * series)))
+
+
+@inline
+def _log_mean_density(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """Gives it from a to b, and its slopes in the standard normal's mean and log-deviation."""
+    t, half_width = (a + b) * 0.5, (b - a) * 0.5
+    third = half_width * half_width * (1 / 3)
+    narrow = third * (t * t - 1) * 0.5 - t * t * 0.5 - LOG_ROOT_TWO_PI
+    narrow_by_mean, narrow_by_std = t - third * t, t * t - third * (2 * t * t - 1)
+
+    # The interval is mirrored to the right. If it then lies in the tail, the probability and the
+    # densities are divided by exp(-near^2 / 2), so that none underflows.
+    near, far = where(t < 0, 0 - b, a), where(t < 0, 0 - a, b)
+    beyond = where(near > 0, near, 0)
+    at_near = _DENSITY_AT_ZERO * exp(where(near > 0, 0, -0.5 * near * near))
+    at_far = _DENSITY_AT_ZERO * exp(-0.5 * (far - beyond) * (far + beyond))
+    near_tail = at_near * _mills_ratio(where(near > 0, near, 0 - near))
+    mass = where(near > 0, near_tail, 1 - near_tail) - at_far * _mills_ratio(far)
+    wide = log(mass / (b - a)) - 0.5 * beyond * beyond
+    wide_by_mean = where(t < 0, at_far - at_near, at_near - at_far) / mass
+    wide_by_std = (near * at_near - far * at_far) / mass + 1
+
+    size = where(t < 0, 0 - t, t)
+    is_narrow = half_width * where(size < 1, 1, size) < NARROW_INTERVAL
+    return (
+        where(is_narrow, narrow, wide),
+        where(is_narrow, narrow_by_mean, wide_by_mean),
+        where(is_narrow, narrow_by_std, wide_by_std),
+    )
+
+
+@inline
+def _log_sum_exp(values: np.ndarray, first: int, mlp: Mlp, row: int) -> Lanes:
+    """Sums over the components, whose values stand from the output number `first` on."""
+    top = repeat(_VERY_LOW)
+    for k in range(first, first + mlp.components):
+        value = load(values[k * mlp.targets], row)
+        top = where(value > top, value, top)
+    mass = repeat(0)
+    for k in range(first, first + mlp.components):
+        mass += exp(load(values[k * mlp.targets], row) - top)
+    return top + log(mass)
+
+
+@kernel
+def replace_by_derivative(
+    mlp: Mlp, outputs: np.ndarray, room: np.ndarray, columns: np.ndarray, row: int, rows: int
+) -> float:
+    """Overwrites a tile's outputs with their derivatives, and returns its weighted log-likelihood.
+
+    `columns` starts at one target's column, and `room` takes two values of each component.
+    """
+    count, components, present = mlp.targets, mlp.components, first_lanes(rows - row)
+    lower, upper = load(columns[0], row), load(columns[count], row)
+    first_mean = load(outputs[0], row)
+    normaliser = _log_sum_exp(outputs, 2 * components, mlp, row) if components > 1 else repeat(0)
+    lowest, highest, widest = mlp.confines
+    floor = where(first_mean < lowest, first_mean, lowest)
+    ceiling = where(first_mean > highest, first_mean, highest)
+    for k in range(components):
+        free_mean = first_mean + load(outputs[k * count], row) if k else first_mean
+        mean = where(free_mean < floor, floor, where(free_mean > ceiling, ceiling, free_mean))
+        std = free_std = noise_std(mlp, outputs[(components + k - 1) * count :], row)
+        if components > 1:
+            std = where(free_std > widest, widest, free_std)
+        log_density, by_mean, by_log_std = _log_mean_density(
+            (lower - mean) / std, (upper - mean) / std
+        )
+        logit = load(outputs[(2 * components + k) * count], row) if components > 1 else repeat(0)
+        store(room[k * count], row, logit - normaliser + log_density - log(std))
+        # A confined mean no longer follows its own output, but may still follow the first.
+        follows_first = where(mean == first_mean, 1, where(mean == free_mean, 1, 0))
+        store(room[(components + k) * count], row, follows_first * by_mean / std)
+        store(outputs[k * count], row, where(mean == free_mean, by_mean / std, 0))
+        if mlp.likelihood != FIXED_NOISE:
+            raw = outputs[(components + k) * count]
+            by_raw = (by_log_std - 1) / std * noise_slope(mlp, load(raw, row))
+            store(raw, row, where(free_std > std, 0, by_raw))
+
+    log_likelihood, by_first_mean = _log_sum_exp(room, 0, mlp, row), repeat(0)
+    for k in range(components):
+        # A component counts by its responsibility, which is its posterior weight in this row.
+        responsibility = exp(load(room[k * count], row) - log_likelihood)
+        by_first_mean += responsibility * load(room[(components + k) * count], row)
+        by_offset = responsibility * load(outputs[k * count], row)
+        store(outputs[k * count], row, where(present, by_offset, 0))
+        if mlp.likelihood != FIXED_NOISE:
+            raw = outputs[(components + k) * count]
+            store(raw, row, where(present, responsibility * load(raw, row), 0))
+        if components > 1:
+            logits = outputs[(2 * components + k) * count]
+            weight = exp(load(logits, row) - normaliser)
+            store(logits, row, where(present, responsibility - weight, 0))
+    store(outputs[0], row, where(present, by_first_mean, 0))
+    log_likelihood += load(columns[2 * count], row)
+    return total(where(present, load(columns[-1], row) * log_likelihood, 0))

@@ -1,0 +1,72 @@
+"""Whether a run's predictions can be trusted, judged by some of its own training rows.
+
+Both checks take `densities[draws, rows]`: each draw's density of each watched row's target.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.special import entr
+
+from bdlrun.core.kernel_layout import LOG_ROOT_TWO_PI
+from bdlrun.likelihoods.noise import MeanAndNoise
+from bdlrun.likelihoods.weighted import Weighted
+from bdlrun.problem import Problem
+
+# A fit falls short if it is this many nats a row worse than it should be,
+_NOTABLE_SHORTFALL = 0.1
+# plus this many standard errors.
+_ERRORS = 3
+# A few rows with huge losses make the error as large as the shortfall, which is no less clear.
+_LARGEST_ERROR = 1.0
+# A density that has underflowed counts as this.
+_LEAST_DENSITY = 1e-300
+
+
+def change_between_halves(densities: Tensor) -> float:
+    """The mean difference in a row's log-density between the halves of these draws."""
+    first, second = map(_log_mean, _filled(densities).tensor_split(2))
+    return (first - second).abs().mean().item()
+
+
+def shortfall_of(problem: Problem, targets: Tensor, densities: Tensor) -> str | None:
+    """Says so if the draws fit the very rows that they were given worse than they should."""
+    is_weighted = isinstance(problem.likelihood, Weighted)
+    weights = (
+        targets[:, -1].cpu() if is_weighted else torch.ones(len(targets), device="cpu")
+    ).double()
+    weights = weights / weights.sum()
+    least, by_whom = problem.least_fit, "a short run gave rows that it had not seen"
+    if least is None:
+        least, by_whom = _fit_of_a_constant(problem, targets, weights), "a constant gives"
+    fits = _log_mean(_filled(densities))
+    fit = (weights @ fits).item()
+    error = min(_LARGEST_ERROR, (weights * (fits - fit)).norm().item())
+    if not least - fit > _NOTABLE_SHORTFALL + _ERRORS * error:
+        return None
+    return f"The training rows' NLL is {least - fit:.2f} higher than {by_whom}"
+
+
+def _fit_of_a_constant(problem: Problem, targets: Tensor, weights: Tensor) -> float:
+    """The mean log-density of one distribution for all rows, where there is an obvious one."""
+    single = problem.likelihood.of_one_target
+    columns = problem.likelihood.without_weights(targets).cpu().reshape(len(targets), -1).T
+    if single.task == "classification":
+        return -sum(entr(column.bincount(weights)).sum().item() for column in columns)
+    if not isinstance(single, MeanAndNoise):
+        return -math.inf
+    variances = (columns - (columns.double() @ weights)[:, None]).square() @ weights
+    if (columns == columns[:, :1]).all(1).any():
+        return -math.inf
+    return -(variances.log() / 2 + LOG_ROOT_TWO_PI + 0.5).sum().item()
+
+
+def _filled(densities: Tensor) -> Tensor:
+    """Leaves out the draws that have not been watched."""
+    is_filled = densities.any(1)
+    return densities[is_filled] if is_filled.sum() > 1 else densities
+
+
+def _log_mean(densities: Tensor) -> Tensor:
+    return densities.mean(0).clamp(min=_LEAST_DENSITY).log()

@@ -1,0 +1,90 @@
+"""Whether the scale of the data that `sample` was given keeps the module from fitting it.
+
+`sample` rescales nothing, and some modules are right to take years or prices as they are. So data
+on an unusual scale is also tried standardised, and the held-out rows say whether that matters.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bdlrun.core.rows import Rows
+from bdlrun.errors import UsageError
+from bdlrun.preprocessing.scaling import Scaling, feature_axis, fit_scaling
+from bdlrun.problem_builder import ProblemBuilder
+from bdlrun.selection.choices import Choices
+
+# Values are on an unusual scale if their deviation is this many times off 1, or their mean is this
+# many deviations from 0.
+_UNUSUAL = 4.0
+# Where no race can be afforded, the call stops if they are this many times off.
+_HOPELESS = 1000.0
+# Standardising matters if it gains this many nats a row, beyond the error of the scores.
+_NOTABLE_GAIN = 0.1
+
+
+def require_workable_scale(builder: ProblemBuilder, choices: Choices) -> None:
+    """Stops with the scale in the message, if standardised rows are fitted clearly better."""
+    rows, model = builder.rows, builder.model
+    if model.architecture or builder.draft.is_started or not choices.prior:
+        return
+    scalings = _scalings(rows, builder.draft.likelihood.allows_rescaling)
+    limit = _UNUSUAL if choices.candidates else _HOPELESS
+    unusual = {name: each for name, each in scalings.items() if _oddness(each).max() > limit}
+    if not unusual:
+        return
+    evidence = "a fresh network cannot fit them"
+    if choices.candidates:
+        if (gain := _gain_of_standardising(builder, choices, unusual)) is None:
+            return
+        evidence = f"on held-out rows the module's NLL is {gain:.2f} lower if they are standardised"
+    raise UsageError(
+        f"{' '.join(_described(*pair) for pair in unusual.items())} bdlrun.sample rescales "
+        f"nothing, and {evidence}. Standardise them to a mean of 0 and a deviation of 1, or use "
+        "bdlrun.fit or bdlrun.sklearn, which do that."
+    )
+
+
+def _scalings(rows: Rows, may_scale_targets: bool) -> dict[str, Scaling]:
+    scalings, inputs = {}, rows.inputs
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "f" and not rows.parts:
+        axis = feature_axis(inputs) if inputs.ndim > 2 else 1
+        scaling = fit_scaling(inputs, axis, rows.weights)
+        # A column of zeros and ones is usual however rare its ones are, and so is a constant one.
+        is_small = np.abs(scaling.mean) + scaling.std <= 1
+        is_kept = is_small & (np.abs(inputs).max(0) == 1) if inputs.ndim == 2 else False
+        scalings["inputs"] = Scaling(
+            np.where(is_kept, 0, scaling.mean), np.where(is_kept, 1, scaling.std)
+        )
+    if may_scale_targets:
+        scalings["targets"] = fit_scaling(rows.targets, 1, rows.weights)
+    return scalings
+
+
+def _oddness(scaling: Scaling) -> np.ndarray:
+    return np.maximum(np.abs(scaling.mean) / scaling.std, np.maximum(scaling.std, 1 / scaling.std))
+
+
+def _described(name: str, scaling: Scaling) -> str:
+    worst = int(_oddness(scaling).argmax())
+    which = f"The {name} have" if scaling.mean.size == 1 else f"Column {worst} of the {name} has"
+    mean, std = scaling.mean.flat[worst], scaling.std.flat[worst]
+    return f"{which} a mean of {mean:.4g} and a deviation of {std:.3g}."
+
+
+def _gain_of_standardising(
+    builder: ProblemBuilder, choices: Choices, scalings: dict[str, Scaling]
+) -> float | None:
+    """Gives the gain in a held-out row's log-density, or None if there is no clear one."""
+    changed = {name: each.apply(getattr(builder.rows, name)) for name, each in scalings.items()}
+    options = replace(builder.target_options, scaling=scalings.get("targets", Scaling()))
+    try:
+        rows = replace(builder.rows, **changed)  # type: ignore[arg-type]
+        other = replace(builder, rows=rows, target_options=options).learn(progress_bar=False)
+    except (UsageError, IndexError, RuntimeError):  # The module needs the values as they are.
+        return None
+    if other.winner is None or choices.winner is None:
+        return None
+    gain = choices.winner["nll"] - other.winner["nll"]
+    # Both were scored on the same rows, so the error of one bounds that of the difference well.
+    return gain if gain > _NOTABLE_GAIN + 2 * other.winner["nll_error"] else None

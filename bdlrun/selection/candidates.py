@@ -1,0 +1,190 @@
+"""The models that a race may try, given what the user has left open."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from bdlrun.core.network.mlp import USUAL_HIDDEN
+from bdlrun.errors import UsageError
+from bdlrun.likelihoods import Gaussian, Likelihood, Mixture
+from bdlrun.likelihoods.noise import MIN_NOISE_STD, MeanAndNoise
+from bdlrun.likelihoods.recording import Bounds, Recording
+from bdlrun.likelihoods.target_map import TargetMap
+from bdlrun.likelihoods.warp import Warp
+from bdlrun.preprocessing.scaling import Scaling
+
+# The kinds of noise, from the simplest on. `given` stands for a likelihood that leaves none open.
+NOISES = ("given", "shared", "predicted", "mixture")
+# A component that sits on a pile gains nothing by being narrower than this many of the targets'
+# deviations, and would shorten every step of a sampler.
+_LEAST_STD_ON_A_PILE = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    noise: str = "given"
+    is_warped: bool = False
+    # Whether its chains start from a close fit of wide weights, and not from small weights.
+    starts_wide: bool = False
+    # The widths of the hidden layers, if they were left open.
+    hidden: tuple[int, ...] | None = None
+    warps_inputs: bool = False
+
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        """Of candidates that score alike, the one with the least of this is chosen."""
+        # A linear model comes first. A short run understates the usual network, so that is next.
+        network = 0 if self.hidden == () else 1 if self.hidden in (None, USUAL_HIDDEN) else 2
+        return network, NOISES.index(self.noise), self.is_warped, self.starts_wide
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions:
+    """What the user has said about the scale of a quantity."""
+
+    # From the user's units to those in which the network sees the targets.
+    scaling: Scaling = field(default_factory=Scaling)
+    # None leaves it to the race whether the targets are warped.
+    warp: bool | None = False
+    # In the user's units. None infers them from the training rows.
+    bounds: Bounds | None = None
+
+    @property
+    def need_a_mixture(self) -> bool:
+        return bool(self.warp) or self.bounds not in (None, (None, None))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Likelihoods:
+    """The likelihoods that suit the targets, the user's settings and the network's outputs."""
+
+    # The likelihood as the user chose it, and the form of it that the network was built for.
+    chosen: Likelihood
+    drafted: Likelihood
+    # Whether the network can be built again with other outputs.
+    are_outputs_open: bool
+    # The training targets as the network sees them, `[rows, targets]`.
+    targets: np.ndarray
+    options: TargetOptions
+
+    def __post_init__(self) -> None:
+        if self.options.need_a_mixture and not isinstance(self.drafted, Gaussian | Mixture):
+            raise UsageError(
+                f"likelihood={self.drafted.kind} takes neither dataset.bounds nor "
+                "dataset.target_scale=warp. Leave those out, or use likelihood=auto for a quantity."
+            )
+
+    @property
+    def are_open(self) -> bool:
+        """Whether the likelihood alone is reason to look at the rows."""
+        lacks_maps = isinstance(self.drafted, Mixture) and not self.drafted.maps
+        is_choice = self._is_noise_open and self.are_outputs_open
+        return is_choice or lacks_maps or self.options.need_a_mixture
+
+    @property
+    def is_flexible(self) -> bool:
+        """Whether they are mixtures, which know the targets' bounds and step."""
+        if isinstance(self.drafted, Mixture) or self.options.need_a_mixture:
+            return True
+        return self.chosen.kind == "auto" and self._is_noise_open
+
+    @property
+    def _is_noise_open(self) -> bool:
+        return self.chosen.noise_std == "auto" and self.drafted.has_noise
+
+    @cached_property
+    def noises(self) -> tuple[str, ...]:
+        if not self._is_noise_open or (self.drafted.shared_noises and not self.are_outputs_open):
+            return ("given",)
+        if not self.is_flexible and any(recording.piles for recording in self._recordings):
+            return ("shared",)  # A density with a predicted noise would spike on the piles.
+        may_be_mixture = self.chosen.kind == "auto" and self.are_outputs_open
+        return NOISES[1:] if may_be_mixture else NOISES[1:3]
+
+    @property
+    def warps(self) -> tuple[bool, ...]:
+        if self.options.warp is not None:
+            return (self.options.warp,)
+        is_worthwhile = self.is_flexible and not all(warp.is_identity for warp in self._warps)
+        return (False, True) if is_worthwhile else (False,)
+
+    def holds_noise_steady(self, candidate: Candidate) -> bool:
+        """A user's module keeps its output for the noise, so its prior has to make that shared."""
+        return candidate.noise == "shared" and not self.are_outputs_open
+
+    def of(self, candidate: Candidate, min_std: float = MIN_NOISE_STD) -> Likelihood:
+        """The likelihood under which the candidate runs."""
+        is_shared = candidate.noise == "shared" and self.are_outputs_open
+        noise_std = self.drafted.noise_std if candidate.noise == "given" else None
+        noise_std = "shared" if is_shared else noise_std
+        if not self.is_flexible:
+            return self.chosen if candidate.noise == "given" else self.chosen.with_noise(noise_std)
+        mixture = self.drafted if isinstance(self.drafted, Mixture) else Mixture(components=1)
+        if mixture.maps:
+            return replace(mixture, noise_std=noise_std)
+        components = Mixture.components if candidate.noise == "mixture" else mixture.components
+        maps = self._maps(candidate)
+        if noise_std is not None:
+            # One noise for all rows cannot spike on a tie, so its density stays a density.
+            maps = [
+                each
+                if each.recording.has_heap_on_a_bound(column)
+                else replace(each, recording=each.recording.as_points())
+                for each, column in zip(maps, self.targets.T, strict=True)
+            ]
+        elif any(recording.inner_piles for recording in self._recordings):
+            finest = min(recording.step or np.inf for recording in self._recordings)
+            min_std = max(min_std, _LEAST_STD_ON_A_PILE if finest < _LEAST_STD_ON_A_PILE else 0)
+        min_std = max(min_std, mixture.min_std)
+        are_maps_idle = {(each.recording, each.warp) for each in maps} == {(Recording(), Warp())}
+        is_plain = components == 1 and min_std == MIN_NOISE_STD and are_maps_idle
+        if is_plain and self.chosen.kind != "mixture":
+            return Gaussian(noise_std=noise_std)
+        return Mixture(components=components, noise_std=noise_std, min_std=min_std).with_maps(maps)
+
+    def for_scoring(self, likelihood: Likelihood, candidate: Candidate) -> Likelihood:
+        """The same distribution, scored by the recorded intervals, as all candidates must be."""
+        is_given = isinstance(self.drafted, Mixture) and bool(self.drafted.maps)
+        if not self.is_flexible or is_given:
+            return likelihood
+        assert isinstance(likelihood, MeanAndNoise)
+        if not isinstance(likelihood, Mixture):
+            likelihood = Mixture(components=1, noise_std=likelihood.noise_std)
+        return likelihood.with_maps(self._maps(candidate))
+
+    def described(self, likelihood: Likelihood) -> list[str]:
+        """Says in the user's units what this likelihood assumes of each target."""
+        sentences = []
+        for index, stored in enumerate(getattr(likelihood, "maps", ())):
+            scaling, recording = self.options.scaling.of_column(index), stored["recording"]
+            facts = [
+                f"is never {side} {round(float(scaling.undo(recording[key])), 9) + 0:g}"
+                for key, side in (("low", "below"), ("high", "above"))
+                if recording[key] is not None
+            ]
+            if recording["step"]:
+                facts.append(f"is recorded in steps of {recording['step'] * scaling.std:.3g}")
+            name = "The target" if self.targets.shape[1] == 1 else f"Target {index + 1}"
+            sentences += [f"{name} {' and '.join(facts)}."] if facts else []
+        return sentences
+
+    def _maps(self, candidate: Candidate) -> list[TargetMap]:
+        warps = self._warps if candidate.is_warped else [Warp()] * len(self._recordings)
+        return list(map(TargetMap.fitted, self.targets.T, self._recordings, warps))
+
+    @cached_property
+    def _recordings(self) -> list[Recording]:
+        recordings = []
+        for index, column in enumerate(self.targets.T):
+            scaling = self.options.scaling.of_column(index)
+            mean, std = float(scaling.mean), float(scaling.std)
+            raw = scaling.undo(column.astype(float))
+            # A target of 0 comes back from its standardised value only up to rounding.
+            raw[np.abs(raw) < 1e-12 * abs(mean)] = 0
+            recordings.append(Recording.of(raw, self.options.bounds).standardised(mean, std))
+        return recordings
+
+    @cached_property
+    def _warps(self) -> list[Warp]:
+        return list(map(Warp.fitted, self.targets.T.astype(float), self._recordings))

@@ -1,0 +1,99 @@
+"""The training rows on which the candidates run, and those on which they are judged."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bdlrun.core.randomness import derive
+from bdlrun.core.related_rows import leaving_rows
+from bdlrun.core.rows import Rows
+
+# Each fold holds out one part in so many.
+PARTS = 5
+# A fold is judged on at most this many rows.
+_MOST_HELD_OUT = 4000
+# Equal rows are copies if equal inputs have another target at most this often for each distinct
+# row. Otherwise the inputs are coarse, and some rows are equal by chance.
+_OTHER_TARGETS = 0.05
+
+
+class Fold(NamedTuple):
+    fitted: np.ndarray
+    held_out: np.ndarray
+
+
+class Folds:
+    """Divides the rows as the test rows were divided, and keeps the copies of a row together.
+
+    A row of the weight 0 is in no fold.
+
+    Attributes:
+        counted: The numbers of the rows that have a weight above 0.
+        repeats: How much weight a distinct row has on average, or 1 if it has less.
+        weights: The rows' weights over `repeats`. A network can pass through every distinct row,
+            so with the whole weight the evidence would favour a noise of 0.
+        units: A number for each row, which it shares with its copies, or with its group.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        weights = np.ones(len(rows.targets)) if rows.weights is None else rows.weights
+        self._rows, self.counted = rows, np.flatnonzero(weights > 0)
+        self._originals, self.repeats = self.counted, 1.0
+        originals = _originals(rows, self.counted)
+        if originals is not None:
+            self._originals = originals
+            self.repeats = max(1.0, float(weights.sum()) / len(np.unique(originals)))
+        self.weights = weights / self.repeats
+        self.units = np.zeros(len(weights), int)
+        together = self._originals if rows.groups is None else rows.groups[self.counted]
+        self.units[self.counted] = np.unique(together, return_inverse=True)[1]
+
+    def all(self, most_fitted: int) -> list[Fold]:
+        """Gives as many folds as the rows allow, up to `PARTS`. None is held out twice."""
+        rng, counted = derive(0, "folds"), self.counted
+        groups, times = (
+            None if column is None else column[counted]
+            for column in (self._rows.groups, self._rows.times)
+        )
+        if groups is None and times is None:
+            groups = self._originals
+        is_left, folds = np.ones(len(counted), bool), []
+        for part in range(PARTS):
+            left = np.flatnonzero(is_left)
+            leaving = left
+            if part < PARTS - 1 or times is not None:
+                # Each fold of a series lies before the last, and is fitted to the rows before it.
+                count = max(1, len(counted) // (PARTS if times is None else 2 * PARTS))
+                of_left = (None if column is None else column[left] for column in (groups, times))
+                leaving = left[leaving_rows(next(of_left), next(of_left), count, rng)]
+            is_left[leaving] = False
+            fitted = np.delete(counted, leaving) if times is None else counted[is_left]
+            if not len(leaving) or len(fitted) < 2:
+                break
+            folds.append(
+                Fold(
+                    _at_most(most_fitted, fitted, rng),
+                    _at_most(_MOST_HELD_OUT, counted[leaving], rng),
+                )
+            )
+        return folds
+
+
+def _at_most(count: int, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return np.sort(rng.permutation(rows)[:count])
+
+
+def _originals(rows: Rows, counted: np.ndarray) -> np.ndarray | None:
+    """Gives a number for each counted row, which its copies share. None says that it has none."""
+    if not isinstance(rows.inputs, np.ndarray):
+        return counted
+    inputs = np.array([hash(rows.inputs[row].tobytes()) for row in counted])
+    targets = rows.targets[counted].reshape(len(counted), -1)
+    by_input = np.unique(inputs, return_inverse=True)[1]
+    distinct, firsts, places = np.unique(
+        np.c_[by_input, targets], axis=0, return_index=True, return_inverse=True
+    )
+    if len(distinct) > (1 + _OTHER_TARGETS) * (by_input.max() + 1):
+        return None
+    # A hash differs from process to process, and the number of the first copy does not.
+    return counted[firsts[places.ravel()]]
