@@ -18,6 +18,7 @@ from bdlrun.core.kernel_layout import LOG_ROOT_TWO_PI, NARROW_INTERVAL, KernelFo
 from bdlrun.likelihoods.base import Likelihood, root_of_cdf
 from bdlrun.likelihoods.noise import MIN_NOISE_STD, MeanAndNoise
 from bdlrun.likelihoods.target_map import TargetMap
+from bdlrun.likelihoods.warp import Warp
 
 # The normal's mass beyond so many deviations counts for nothing, and its slope would overflow.
 _FAR = 40.0
@@ -78,6 +79,7 @@ class Mixture(MeanAndNoise):
         self._maps = [TargetMap.from_dict(stored) for stored in self.maps] or [TargetMap()]
         lowest, highest, widest = zip(*(each.confines for each in self._maps), strict=True)
         self._confines = min(lowest), max(highest), max(widest)
+        self.are_targets_points = not any(each.recording.step for each in self._maps)
         self.step = self._maps[0].recording.step
 
     def with_maps(self, maps: list[TargetMap]) -> Self:
@@ -85,7 +87,7 @@ class Mixture(MeanAndNoise):
 
     def as_one_gaussian(self) -> Self:
         """An unwarped Gaussian for the same recorded targets, whose scores compare with its own."""
-        maps = [TargetMap(target_map.recording) for target_map in self._maps]
+        maps = [replace(target_map, warp=Warp()) for target_map in self._maps]
         return type(self)(components=1).with_maps(maps)
 
     def of_target(self, index: int) -> Likelihood:
@@ -154,7 +156,7 @@ class RecordedMixture(distributions.Distribution):
     """Each row's distribution under a `Mixture`. The components are its parameters' first axis."""
 
     def __init__(self, likelihood: Mixture, parameters: Tensor) -> None:
-        self._by_map = likelihood.by_map
+        self._by_map, self._are_points = likelihood.by_map, likelihood.are_targets_points
         self.means, self.stds, self.log_weights = parameters.chunk(3)
         super().__init__(parameters.shape[1:], validate_args=False)
 
@@ -185,7 +187,10 @@ class RecordedMixture(distributions.Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         lower, upper, offset = self._by_map(TargetMap.intervals, value.to(self.means.dtype))
         means, stds, log_weights = self._parameters_against(value)
-        log_densities = log_mean_density((lower - means) / stds, (upper - means) / stds)
+        if self._are_points:
+            log_densities = -0.5 * ((lower - means) / stds).square() - LOG_ROOT_TWO_PI
+        else:
+            log_densities = log_mean_density((lower - means) / stds, (upper - means) / stds)
         return (log_weights + log_densities - stds.log()).logsumexp(0) + offset
 
     def cdf(self, value: Tensor) -> Tensor:

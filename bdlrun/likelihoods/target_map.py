@@ -19,10 +19,12 @@ from bdlrun.core.devices import precise
 from bdlrun.likelihoods.recording import Recording
 from bdlrun.likelihoods.warp import Warp
 
-# An interval that is open on one side ends here. Unlike an infinity, this has finite gradients.
+# An open interval ends this many times further out than any training target. Unlike an infinity,
+# that has finite gradients.
 _OPEN_END = 1e6
-# Two targets are equal if they differ by less than this, which is float32's rounding near 10.
+# Two targets are equal if they differ by less than this, or by less than float32's rounding.
 _ROUNDING = 1e-6
+_FLOAT32_ROUNDING = 2e-7
 # A bound that the training rows suggest may be wrong, so a target beyond it is not impossible.
 # Its probability is this fraction of what it would be without the bound.
 _BEYOND_A_BOUND = 1e-6
@@ -38,6 +40,9 @@ class TargetMap:
     warp: Warp = field(default_factory=Warp)
     # The least and the largest latent value of the training targets.
     extremes: tuple[float, float] = (-4.0, 4.0)
+
+    def __post_init__(self) -> None:
+        _ = self._pieces  # They are computed now, since an export could not read a tensor's values.
 
     @classmethod
     def fitted(cls, targets: np.ndarray, recording: Recording, warp: Warp) -> Self:
@@ -63,6 +68,10 @@ class TargetMap:
         lowest = least - span * (recording.low is not None)
         return lowest, largest + span * (recording.high is not None), _WIDEST_OF_THE_SPAN * span
 
+    @property
+    def _open_end(self) -> float:
+        return _OPEN_END * max(1.0, *map(abs, self.extremes))
+
     def intervals(self, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Gives the ends of each target's interval of z, and a logarithmic offset.
 
@@ -71,8 +80,8 @@ class TargetMap:
         """
         y, step, (low, high) = precise(targets), self.recording.step, self.recording.limits
         if step:
-            lower = self.warp(y - step / 2)[0].where((y - low).abs() >= step / 2, -_OPEN_END)
-            upper = self.warp(y + step / 2)[0].where((y - high).abs() >= step / 2, _OPEN_END)
+            lower = self.warp(y - step / 2)[0].where((y - low).abs() >= step / 2, -self._open_end)
+            upper = self.warp(y + step / 2)[0].where((y - high).abs() >= step / 2, self._open_end)
             offset = ((upper - lower) / step).log()
         else:
             lower, slope = self.warp(y)
@@ -95,15 +104,18 @@ class TargetMap:
         """Gives the largest z whose target is at most each of these values."""
         recording, (low, high) = self.recording, self.recording.limits
         step, y = recording.step, precise(values)
-        limit, nudged = y, y + _ROUNDING
+        limit, nudged = (
+            y,
+            y + (_FLOAT32_ROUNDING * y.abs()).clamp(_ROUNDING, max(_ROUNDING, step / 4)),
+        )
         if (origin := recording.origin) is not None:
             limit = origin + step * (((nudged - origin) / step).floor() + 0.5)
         else:
             for pile in recording.piles:
                 edge = pile + step * ((nudged >= pile).to(y.dtype) - 0.5)
                 limit = limit.where((y - pile).abs() > step / 2, edge)
-        latent = self.warp(limit)[0].where(nudged >= low, -_OPEN_END)
-        return latent.where(nudged < high, _OPEN_END).to(values.dtype)
+        latent = self.warp(limit)[0].where(nudged >= low, -self._open_end)
+        return latent.where(nudged < high, self._open_end).to(values.dtype)
 
     def moments(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
         """Gives E[y] and E[y^2], where z is Gaussian.

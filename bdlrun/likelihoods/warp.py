@@ -100,6 +100,8 @@ def _gain(targets: np.ndarray, centre: float, knee: float) -> float:
 
 
 def _interpolated(x: Tensor, xs: tuple[float, ...], ys: tuple[float, ...]) -> tuple[Tensor, Tensor]:
+    if xs == ys:
+        return x, torch.ones_like(x)
     inner_knots, intercepts, slopes = _lines(xs, ys, x.dtype, x.device)
     piece = torch.bucketize(x.detach().contiguous(), inner_knots, right=True)
     slope = slopes[piece]

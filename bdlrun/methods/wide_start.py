@@ -66,9 +66,11 @@ class _Noise:
         self._problem, self._single = problem, problem.likelihood.of_one_target
         self._inputs, targets = problem.some_rows(_ROWS_FOR_THE_NOISE)
         self._count = problem.source.target_count
-        # For a mixture, this is an end of each target's interval on the warped scale.
-        columns = problem.kernel_targets(targets).split(self._count, -1)
-        self.targets = columns[0].where(columns[0].abs() < columns[:2][-1].abs(), columns[:2][-1])
+        self.targets, *others = problem.kernel_targets(targets).split(self._count, -1)
+        if others:
+            # A mixture's target is an interval on the warped scale, one end of which may be open.
+            lower, upper = self.targets, others[0]
+            self.targets = lower.where(lower.abs() < upper.abs(), upper)
         self.is_held = torch.zeros(problem.size, dtype=torch.bool, device=problem.device)
         self._shared = self._biases = None
         if not isinstance(self._single, MeanAndNoise):

@@ -1,8 +1,8 @@
 """The race: short runs of the candidates on most of the training rows, scored on the rest.
 
 A few candidates that differ much run first, and then variations of the best. Those that are still
-close go on to further folds, while the time lasts. The winner then goes on with all the rows, which
-gives the prior. Times are estimated by counting operations, so all machines run the same race.
+close go on to further folds, while the time lasts. Times are estimated by counting operations, so
+all machines run the same race.
 """
 
 import math
