@@ -96,7 +96,8 @@ def sample(
         start: `fresh` initialises the weights anew, and `weights` starts from the module's. None
             keeps them if they have been trained. With an earlier `Posterior`, the chains start from
             its draws, and a prior or likelihood that is left out is as that call gave it, so a
-            prior that it learned is learned again. Give all the rows, both the earlier and the new.
+            prior that it learned is learned again. If held-out rows then prefer a start from wide
+            weights, the chains take that instead. Give all the rows, both the earlier and the new.
         row_weights: Each row's factor in the log-likelihood, so that 2 is as good as a repeated
             row, and 0 leaves the row out.
         callback: Gets the `Progress` after each step.

@@ -4,21 +4,29 @@
 on an unusual scale is also tried standardised, and the held-out rows say whether that matters.
 """
 
+from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
+from bdlrun.core.network.shared_noise import NAME
 from bdlrun.core.rows import Rows
 from bdlrun.errors import UsageError
 from bdlrun.preprocessing.scaling import Scaling, feature_axis, fit_scaling
+from bdlrun.problem import Problem
 from bdlrun.problem_builder import ProblemBuilder
 from bdlrun.selection.choices import Choices
 
 # Values are on an unusual scale if their deviation is this many times off 1, or their mean is this
 # many deviations from 0.
 _UNUSUAL = 4.0
-# Where no race can be afforded, the call stops if they are this many times off.
+# Where no race can be afforded, the call stops if a fresh network meets values of this size.
 _HOPELESS = 1000.0
+# That is tried on this many rows.
+_TRIED_ROWS = 16
 # Standardising matters if it gains this many nats a row, beyond the error of the scores.
 _NOTABLE_GAIN = 0.1
 
@@ -29,20 +37,44 @@ def require_workable_scale(builder: ProblemBuilder, choices: Choices) -> None:
     if model.architecture or builder.draft.is_started or not choices.prior:
         return
     scalings = _scalings(rows, builder.draft.likelihood.allows_rescaling)
-    limit = _UNUSUAL if choices.candidates else _HOPELESS
-    unusual = {name: each for name, each in scalings.items() if _oddness(each).max() > limit}
+    unusual = {name: each for name, each in scalings.items() if _oddness(each).max() > _UNUSUAL}
     if not unusual:
         return
-    evidence = "a fresh network cannot fit them"
     if choices.candidates:
         if (gain := _gain_of_standardising(builder, choices, unusual)) is None:
             return
         evidence = f"on held-out rows the module's NLL is {gain:.2f} lower if they are standardised"
+    elif builder.draft.has_one_layer or _largest_value(builder.draft) < _HOPELESS:
+        return  # A single layer has one mode, which is found on any scale.
+    else:
+        evidence = "they are far too large for a network with fresh weights"
     raise UsageError(
         f"{' '.join(_described(*pair) for pair in unusual.items())} bdlrun.sample rescales "
         f"nothing, and {evidence}. Standardise them to a mean of 0 and a deviation of 1, or use "
         "bdlrun.fit or bdlrun.sklearn, which do that."
     )
+
+
+@torch.no_grad()
+def _largest_value(problem: Problem) -> float:
+    """The largest input of any inferred layer, or miss of a target, under fresh weights."""
+    network, (inputs, targets), sizes = problem.network, problem.some_rows(_TRIED_ROWS), [0.0]
+
+    def watch(_: nn.Module, arguments: tuple[Any, ...]) -> None:
+        floats = (each for each in arguments if torch.is_tensor(each) and each.is_floating_point())
+        sizes.extend(each.abs().max().item() for each in floats)
+
+    layers = {
+        network.module.get_submodule(slot.owner) for slot in network.slots if slot.name != NAME
+    }
+    with ExitStack() as hooks:
+        for layer in layers - {network.module}:
+            hooks.enter_context(layer.register_forward_pre_hook(watch))
+        outputs = network.own_outputs(problem.initial(0, [0]), inputs)[0]
+    if problem.likelihood.allows_rescaling:
+        means = problem.likelihood.distribution(outputs).mean
+        sizes.append((means - problem.likelihood.without_weights(targets)).abs().max().item())
+    return max(sizes)
 
 
 def _scalings(rows: Rows, may_scale_targets: bool) -> dict[str, Scaling]:

@@ -74,7 +74,7 @@ def with_scaled_targets(
 
 
 def target_options(settings: DatasetSettings, dataset: Dataset, is_built_in: bool) -> TargetOptions:
-    """The outputs of a user's own module stay means of the target, unless a warp is asked for."""
+    """The outputs of a user's own module stay on the target's scale, unless a warp is asked for."""
     scale = getattr(settings, "target_scale", "auto")
     bounds: Any = getattr(settings, "bounds", "auto")
     may_warp = scale == "auto" and is_built_in

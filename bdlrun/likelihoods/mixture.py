@@ -91,7 +91,12 @@ class Mixture(MeanAndNoise):
         return type(self)(components=1).with_maps(maps)
 
     def of_target(self, index: int) -> Likelihood:
-        return replace(self, maps=self.maps[index : index + 1])
+        single = replace(self, maps=self.maps[index : index + 1])
+        single._confines = self._confines  # All targets were fitted within the same ones.
+        return single
+
+    def allows(self, targets: Tensor) -> Tensor:
+        return self.by_map(TargetMap.is_within_bounds, targets)
 
     @property
     def kernel_form(self) -> KernelForm:

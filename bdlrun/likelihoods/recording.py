@@ -10,7 +10,7 @@ import numpy as np
 _FRACTION_OF_A_PILE = 0.02
 # and at least this many of them.
 _ROWS_OF_A_PILE = 3
-# A bound with this fraction of the rows has a heap on it, however many lie beside it.
+# A value with this fraction of the rows is a heap, however many lie beside it.
 _FRACTION_OF_A_HEAP = 0.05
 # Fewer rows than this may all be positive by chance, and so show no bound.
 _ROWS_FOR_A_BOUND = 20
@@ -81,12 +81,12 @@ class Recording:
         low, high = self.limits
         return [pile for pile in self.piles if low + self.step / 2 < pile < high - self.step / 2]
 
-    def has_heap_on_a_bound(self, targets: np.ndarray) -> bool:
-        """Whether a bound has more rows than a density that merely reaches it would put there."""
+    def has_heap(self, targets: np.ndarray) -> bool:
+        """Whether any value has so many rows that no density could describe them."""
         values, counts = np.unique(targets, return_counts=True)
-        return any(
-            abs(values[end] - bound) < self.step / 2
-            and (_is_heaped(counts, end) or counts[end] >= _FRACTION_OF_A_HEAP * len(targets))
+        is_coarse = counts.max() >= max(_ROWS_OF_A_PILE, _FRACTION_OF_A_HEAP * len(targets))
+        return bool(is_coarse) or any(
+            abs(values[end] - bound) < self.step / 2 and _is_heaped(counts, end)
             for end, bound in zip((0, -1), self.limits, strict=True)
         )
 
@@ -110,8 +110,12 @@ def _are_piles(counts: np.ndarray) -> np.ndarray:
 
 
 def _is_heaped(counts: np.ndarray, end: int) -> bool:
-    """The end of a tail of counts may be frequent too, but it is rarer than the value beside it."""
-    return bool(_are_piles(counts)[end] and counts[end] > 2 * counts[-2 if end else 1])
+    """The end of a tail of counts may be frequent too, but it is rarer than the value beside it.
+
+    A heap has twice as many rows as that value, and two standard errors more.
+    """
+    rows, beside = counts[end], counts[-2 if end else 1]
+    return bool(_are_piles(counts)[end] and rows >= 2 * beside + 2 * math.sqrt(rows + beside))
 
 
 def _step_and_origin(values: np.ndarray, least_step: float) -> tuple[float, float | None]:

@@ -72,6 +72,10 @@ class TargetMap:
     def _open_end(self) -> float:
         return _OPEN_END * max(1.0, *map(abs, self.extremes))
 
+    def is_within_bounds(self, targets: Tensor) -> Tensor:
+        (low, high), margin = self.recording.limits, max(self.recording.step / 2, _ROUNDING)
+        return (low - margin < targets) & (targets < high + margin)
+
     def intervals(self, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Gives the ends of each target's interval of z, and a logarithmic offset.
 
@@ -86,9 +90,7 @@ class TargetMap:
         else:
             lower, slope = self.warp(y)
             upper, offset = lower, slope.log()
-        margin = max(step / 2, _ROUNDING)
-        is_within = (low - margin < y) & (y < high + margin)
-        offset = offset.where(is_within, offset + math.log(_BEYOND_A_BOUND))
+        offset = offset.where(self.is_within_bounds(y), offset + math.log(_BEYOND_A_BOUND))
         return lower.to(targets.dtype), upper.to(targets.dtype), offset.to(targets.dtype)
 
     def target_of(self, latent: Tensor) -> Tensor:

@@ -126,10 +126,10 @@ class Likelihoods:
         components = Mixture.components if candidate.noise == "mixture" else mixture.components
         maps = self._maps(candidate)
         if noise_std is not None:
-            # One noise for all rows cannot spike on a tie, so its density stays a density.
+            # One noise for all rows cannot spike on a few ties, so it then keeps its density.
             maps = [
                 each
-                if each.recording.has_heap_on_a_bound(column)
+                if each.recording.has_heap(column)
                 else replace(each, recording=each.recording.as_points())
                 for each, column in zip(maps, self.targets.T, strict=True)
             ]
@@ -163,10 +163,16 @@ class Likelihoods:
                 for key, side in (("low", "below"), ("high", "above"))
                 if recording[key] is not None
             ]
+            is_bounded = bool(facts)
             if recording["step"]:
                 facts.append(f"is recorded in steps of {recording['step'] * scaling.std:.3g}")
             name = "The target" if self.targets.shape[1] == 1 else f"Target {index + 1}"
             sentences += [f"{name} {' and '.join(facts)}."] if facts else []
+            if not self.are_outputs_open and is_bounded:
+                sentences[-1] += (
+                    " The module's outputs describe a value that is then clipped to that, so take "
+                    "predictions from the predictive distribution."
+                )
         return sentences
 
     def _maps(self, candidate: Candidate) -> list[TargetMap]:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from bdlrun.likelihoods import recording as recorded_by_bdlrun
 from bdlrun.metrics.regression import crps
 
 Arrays = dict[str, np.ndarray]
@@ -45,6 +46,10 @@ def recording(train_targets: np.ndarray) -> Recording:
     # A cap, such as 100%, holds many more rows than the value below it.
     is_capped = counts[-1] >= max(3, 0.02 * counts.sum()) and counts[-1] > 2 * counts[-2]
     step = _common_step(values) if len(values) < len(train_targets) else 0.0
+    # bdlrun may put a wider interval's probability on a frequent value. So that this is no
+    # advantage, every model is then scored on that wider step.
+    if (wider := recorded_by_bdlrun.Recording.of(train_targets).step) > 1.01 * step:
+        step = wider
     return Recording(
         step, 0.0 if values[0] >= 0 else -math.inf, values[-1] if is_capped else math.inf
     )
@@ -95,7 +100,8 @@ def value_scores(
         scores["nll"] = -np.where(is_resolved, np.log(mass / (step or 1)), log_density)
 
     samples = predictive.sample(SAMPLES)
-    if step:
+    # A step that the targets do not keep to says nothing about where samples should lie.
+    if step and np.allclose((places := (targets - origin) / step), places.round(), 0, 0.01):
         samples = origin + step * np.round((samples - origin) / step)
     samples = samples.clip(low, high)
     scores["squared_error"] = np.square(samples.mean(1) - targets)

@@ -152,9 +152,27 @@ def test_bounds_and_step_are_read_off_the_targets(name, expected):
 def test_an_even_grid_that_reaches_a_bound_is_no_heap_on_it():
     grid = np.repeat(np.linspace(0.96, 1, 41), 10)
     assert Recording.of(grid).high == 1
-    assert not Recording.of(grid).has_heap_on_a_bound(grid)
-    heaped = np.r_[grid, np.ones(12)]
-    assert Recording.of(heaped).has_heap_on_a_bound(heaped)
+    assert not Recording.of(grid).has_heap(grid)
+    heaped = np.r_[grid, np.ones(25)]
+    assert Recording.of(heaped).has_heap(heaped)
+
+
+def test_chance_ties_on_a_small_table_seldom_make_a_bound():
+    rng = np.random.default_rng(0)
+    highs = [Recording.of(rng.integers(20, 70, 100)).high for _ in range(300)]
+    assert np.mean([high is not None for high in highs]) < 0.01
+
+
+def test_one_of_several_targets_has_the_distribution_that_was_fitted():
+    maps = [standardised_with_map(name)[1] for name in ("percentages", "rare events")]
+    several, outputs = (
+        likelihoods.Mixture().with_maps(maps).for_targets(0, 2),
+        8 * some_outputs(5, 2),
+    )
+    joint = several.distribution(outputs.mT.flatten(1))
+    for index in range(2):
+        alone = several.of_target(index).distribution(outputs[:, index])
+        torch.testing.assert_close(alone.stddev, joint.stddev[:, index])
 
 
 def test_the_warp_evens_out_a_long_tail_and_goes_on_straight():

@@ -24,8 +24,10 @@ def standard_normal_scores(targets, step, low=-math.inf, high=math.inf):
 @pytest.mark.parametrize(
     ("targets", "step", "low"),
     [
-        ([0, 0, 10, 25], 5, 0),
-        ([-0.3, 0.1, 0.1, 0.7], 0.2, -math.inf),
+        ([0, 0, 10, 25, 30], 5, 0),
+        # bdlrun takes the smallest gap for the step, and no model is scored on a finer one.
+        ([0, 0, 10, 25], 10, 0),
+        ([-0.3, 0.1, 0.1, 0.3, 0.7], 0.2, -math.inf),
         (np.float32([26.1, 26.1, 99.9, 100]), 0.1, 0),
         ([0.1, 0.2, 0.3], 0, 0),
     ],

@@ -1,5 +1,7 @@
 """`method=auto`: what it picks, and when it stops."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -7,8 +9,10 @@ from torch.distributions import Uniform
 
 import bdlrun
 from bdlrun import likelihoods, priors
+from bdlrun.given_data import builder_for, read_rows
 from bdlrun.methods import MCLMC, Auto
 from tests.library import linear
+from tests.problems import all_draws
 
 pytestmark = pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
 DATA = linear.X, linear.Y
@@ -88,3 +92,17 @@ def test_the_warm_start_does_not_collapse_a_shared_noise_when_parameters_outnumb
     x = torch.randn(60, 8)
     data, prior = (x, x[:, 0] + 0.4 * torch.randn(60)), priors.Gaussian(variance=1.0)
     assert bdlrun.sample(wide, data, MCLMC(), prior, start="fresh").theta[:, -1].exp().mean() > 0.05
+
+
+@pytest.mark.parametrize("least_fit", [0.5, None])
+def test_a_chain_that_is_stuck_starts_again_from_the_best(least_fit):
+    """Far out, tanh is flat, so the second chain cannot leave. Without a race it stays there."""
+    x = torch.randn(200, 1)
+    rows, _ = read_rows((x, x[:, 0].tanh() + 0.1 * torch.randn(200)))
+    module = nn.Sequential(nn.Linear(1, 1), nn.Tanh())
+    prior, likelihood = priors.Gaussian(variance=1e8), likelihoods.Gaussian(noise_std=0.1)
+    problem = builder_for(module, rows, prior, likelihood, "fresh", None).draft
+    starts = torch.tensor([[1.0, 0.0], [0.0, 1e4]])
+    method = Auto(budget=600).bind(replace(problem, starts=starts, least_fit=least_fit), 0)
+    last_biases = all_draws(method)[0][:, -1, 1]
+    assert (abs(last_biases).max() < 0.2) == (least_fit is not None)

@@ -13,6 +13,7 @@ import bdlrun
 from bdlrun import likelihoods, methods, priors
 from bdlrun.errors import InferenceWarning, UsageError
 from bdlrun.given_data import builder_for, read_rows
+from bdlrun.methods import empirical_bayes
 from bdlrun.sklearn import BayesianRegressor
 
 pytestmark = pytest.mark.effort(prior_rounds=150, auto_steps=1500, race_seconds=4, wide_steps=1000)
@@ -258,3 +259,34 @@ def test_the_race_leaves_the_given_weights_as_the_priors_mean(rng):
     assert problem.likelihood.kind == "mixture"
     torch.testing.assert_close(problem.prior.mean, given)
     torch.testing.assert_close(problem.initial(0, [0])[0], given)
+
+
+def test_a_score_that_follows_exactly_from_the_inputs_has_the_nll_of_a_probability(run, rng):
+    x = rng.integers(2, size=(200, 2))
+    rows = table(x, 1 + x.sum(1))
+    assert 0 <= run(rows[:150], rows[150:], "model.hidden=[4]").metrics["nll"] < 0.3
+
+
+@pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
+@pytest.mark.effort(prior_rounds=30)
+def test_a_module_too_large_for_a_race_is_stopped_only_if_it_meets_huge_values(rng, monkeypatch):
+    class OfIncomes(nn.Sequential):
+        def forward(self, incomes):
+            return super().forward(incomes / 1e4)
+
+    monkeypatch.setattr(empirical_bayes, "_MOST_SECONDS", 0)
+    x, method = rng.normal(size=(60, 1)), methods.MCLMC(budget=60)
+    assert not bdlrun.sample(OfIncomes(*network()), (1e4 * x, x[:, 0]), method).candidates
+    for data in [(1e4 * x, x[:, 0]), (x, 1e4 * x[:, 0])]:
+        with pytest.raises(UsageError, match="far too large"):
+            bdlrun.sample(network(), data, method, start="fresh")
+
+
+@pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
+@pytest.mark.effort(prior_rounds=30)
+def test_an_earlier_posteriors_likelihood_refuses_targets_beyond_its_bounds(rng):
+    x = rng.normal(size=(60, 1))
+    earlier = bdlrun.sample(network(), (x, np.abs(x[:, 0])))
+    assert "clipped" in dict(earlier.notes)["recorded_targets"]
+    with pytest.raises(UsageError, match="cannot give the target -"):
+        bdlrun.sample(network(), (x, x[:, 0]), likelihood=earlier.origin.likelihood)

@@ -18,6 +18,7 @@ from bdlrun.core.remarks import Remark
 from bdlrun.methods.auto.checks import change_between_halves, shortfall_of
 from bdlrun.methods.auto.choice import choose
 from bdlrun.methods.base import Draws, Method, Plan, Report, Step
+from bdlrun.methods.mcmc.mclmc import MCLMC, MclmcState
 from bdlrun.methods.wide_start import wide_start
 
 # The predictions are compared on this many training rows.
@@ -30,6 +31,9 @@ _MOST_DRAWS = 128
 _MOST_DOUBLINGS = 3
 # Predictions that still change by more nats than this, and than the tolerance, are not trusted.
 _UNTRUSTED_CHANGE = 0.25
+# A chain is stuck if it fits a training row worse by so many nats than both the best chain does
+# and the race's winner fitted an unseen one.
+_NATS_OF_A_STUCK_CHAIN = 1.0
 # A warning proposes a budget of this many times the passes that were made.
 _LONGER = 4
 
@@ -117,11 +121,22 @@ class Auto(Method[AutoState]):
             return state, step
         self._watch(state, draws)
         first, made = min(draws.indices), max(draws.indices) + 1
+        if first < max(1, state.burn_in) and isinstance(self.chosen, MCLMC):
+            self._restart_stuck_chains(self.chosen, state.chosen)
         while first < state.burn_in <= made and self._must_double(state):
             state.burn_in = state.counting = 2 * state.burn_in
         is_over = made >= state.burn_in + state.counting and state.burn_in
         rest = self.plan.work - state.work if is_over else 0
         return state, replace(step, work=step.work + rest, draws=self._counted(state, draws))
+
+    def _restart_stuck_chains(self, chosen: MCLMC, state: MclmcState) -> None:
+        """One chain that failed to fit the rows would spoil the mean of all the others."""
+        if (least := self.problem.least_fit) is None:
+            return
+        fits = state.chains.log_likelihood[:, 0] / self.problem.row_weights.sum()
+        is_stuck = fits < min(least, fits.max().item()) - _NATS_OF_A_STUCK_CHAIN
+        if is_stuck.any():
+            chosen.restart_chains(state, is_stuck, int(fits.argmax()))
 
     def _must_double(self, state: AutoState) -> bool:
         return (

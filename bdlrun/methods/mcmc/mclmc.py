@@ -322,6 +322,11 @@ class MCLMC(WarmStartedMethod[MclmcState]):
         labels = [chain for chain in chains for _ in indices], indices * len(chains)
         return Draws(kept.flatten(0, 1), *labels) if indices else None
 
+    def restart_chains(self, state: MclmcState, chains: Tensor, source: int) -> None:
+        """Moves the marked chains to where another one is. Their own noise soon parts them."""
+        for values in (*state.chains, state.tuning.scale, state.tuning.step_size):
+            values[chains] = values[source].clone()
+
     def snapshot(self, state: MclmcState) -> Draws:
         return Draws.one_per_chain(state.theta, 0)
 
