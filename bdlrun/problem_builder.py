@@ -29,6 +29,7 @@ from bdlrun.priors import Prior
 from bdlrun.problem import Problem
 from bdlrun.selection.candidates import Candidate, Likelihoods, TargetOptions
 from bdlrun.selection.choices import Choices
+from bdlrun.selection.folds import Folds
 from bdlrun.selection.input_warp import InputWarps, fit_input_warps, with_input_warps
 from bdlrun.selection.procedure import Selection
 
@@ -194,6 +195,7 @@ class ProblemBuilder:
             are_outputs_open=model.architecture is not None,
             targets=counted.reshape(len(counted), -1),
             options=self.target_options,
+            distinct_rows=lambda: self._folds.distinct_rows(),
         )
 
     @property
@@ -222,7 +224,7 @@ class ProblemBuilder:
             likelihoods=self._likelihoods,
             prior=self.prior,
             classes=self.model.classes,
-            rows=self.rows,
+            folds=self._folds,
             hidden=self.model.hidden,
             input_warps=self._input_warps,
         )
@@ -243,6 +245,10 @@ class ProblemBuilder:
 
     def fixed_prior(self, choices: Choices) -> Prior:
         return choices.prior.fixed(self.prior) if choices.prior else self.prior
+
+    @cached_property
+    def _folds(self) -> Folds:
+        return Folds(self.rows)
 
     @cached_property
     def _is_prior_open(self) -> bool:

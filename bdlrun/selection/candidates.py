@@ -1,5 +1,6 @@
 """The models that a race may try, given what the user has left open."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -67,6 +68,8 @@ class Likelihoods:
     # The training targets as the network sees them, `[rows, targets]`.
     targets: np.ndarray
     options: TargetOptions
+    # Gives the positions among those targets of the rows that are no copy of an earlier one.
+    distinct_rows: Callable[[], np.ndarray]
 
     def __post_init__(self) -> None:
         if self.options.need_a_mixture and not isinstance(self.drafted, Gaussian | Mixture):
@@ -159,15 +162,15 @@ class Likelihoods:
         for index, stored in enumerate(getattr(likelihood, "maps", ())):
             scaling, recording = self.options.scaling.of_column(index), stored["recording"]
             facts = [
-                f"is never {side} {round(float(scaling.undo(recording[key])), 9) + 0:g}"
+                f"never {side} {round(float(scaling.undo(recording[key])), 9) + 0:g}"
                 for key, side in (("low", "below"), ("high", "above"))
                 if recording[key] is not None
             ]
             is_bounded = bool(facts)
             if recording["step"]:
-                facts.append(f"is recorded in steps of {recording['step'] * scaling.std:.3g}")
+                facts.append(f"recorded in steps of {recording['step'] * scaling.std:.3g}")
             name = "The target" if self.targets.shape[1] == 1 else f"Target {index + 1}"
-            sentences += [f"{name} {' and '.join(facts)}."] if facts else []
+            sentences += [f"{name} is {', and '.join(facts)}."] if facts else []
             if not self.are_outputs_open and is_bounded:
                 sentences[-1] += (
                     " The module's outputs describe a value that is then clipped to that, so take "
@@ -188,6 +191,9 @@ class Likelihoods:
             raw = scaling.undo(column.astype(float))
             # A target of 0 comes back from its standardised value only up to rounding.
             raw[np.abs(raw) < 1e-12 * abs(mean)] = 0
+            # Copies of a row have equal targets however finely those were recorded.
+            if len(np.unique(distinct := raw[self.distinct_rows()])) == len(distinct):
+                raw = distinct
             recordings.append(Recording.of(raw, self.options.bounds).standardised(mean, std))
         return recordings
 

@@ -15,6 +15,9 @@ _MOST_HELD_OUT = 4000
 # Equal rows are copies if equal inputs have another target at most this often for each distinct
 # row. Otherwise the inputs are coarse, and some rows are equal by chance.
 _OTHER_TARGETS = 0.05
+# Fewer distinct rows than this cannot tell noise from signal, so their copies count in full. In an
+# optimisation loop, a value that comes again unchanged is the only sign that there is no noise.
+_ROWS_TO_DISCOUNT_COPIES = 20
 
 
 class Fold(NamedTuple):
@@ -42,11 +45,17 @@ class Folds:
         originals = _originals(rows, self.counted)
         if originals is not None:
             self._originals = originals
-            self.repeats = max(1.0, float(weights.sum()) / len(np.unique(originals)))
+            distinct = len(np.unique(originals))
+            distinct = distinct if distinct >= _ROWS_TO_DISCOUNT_COPIES else len(self.counted)
+            self.repeats = max(1.0, float(weights.sum()) / distinct)
         self.weights = weights / self.repeats
         self.units = np.zeros(len(weights), int)
         together = self._originals if rows.groups is None else rows.groups[self.counted]
         self.units[self.counted] = np.unique(together, return_inverse=True)[1]
+
+    def distinct_rows(self) -> np.ndarray:
+        """The positions among the counted rows of those that are no copy of an earlier one."""
+        return np.flatnonzero(self._originals == self.counted)
 
     def all(self, most_fitted: int) -> list[Fold]:
         """Gives as many folds as the rows allow, up to `PARTS`. None is held out twice."""

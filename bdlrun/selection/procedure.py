@@ -12,7 +12,6 @@ from bdlrun.backends.kernels.timing import compiling_uncounted
 from bdlrun.checks import keys_of
 from bdlrun.core.devices import collecting_uncounted, repeatable
 from bdlrun.core.randomness import random_subset
-from bdlrun.core.rows import Rows
 from bdlrun.likelihoods.base import Several
 from bdlrun.likelihoods.noise import MIN_NOISE_STD, MeanAndNoise
 from bdlrun.methods import empirical_bayes
@@ -41,14 +40,14 @@ class Selection:
     likelihoods: Likelihoods
     prior: Prior
     classes: int
-    rows: Rows
+    folds: Folds
     # The usual widths of the hidden layers, if others may be chosen.
     hidden: tuple[int, ...] | None
     # The warps that a candidate may give the inputs.
     input_warps: list[list[float]]
 
     def run(self, progress_bar: bool | None) -> Choices:
-        likelihoods, folds = self.likelihoods, Folds(self.rows)
+        likelihoods, folds = self.likelihoods, self.folds
         first = Candidate(
             noise=likelihoods.noises[0], is_warped=likelihoods.warps[0], hidden=self.hidden
         )

@@ -160,8 +160,15 @@ def one_split(name: str, split: int, options: argparse.Namespace) -> list[dict[s
                 trial.forget(model)
             # A peer's kept prediction is always rescored, so that none drops out of a comparison.
             is_due = model in chosen or (trial.folder / f"{model}.predictive.npz").exists()
-            if is_due and trial.scores(model) is None:
-                trial.run_bdlrun() if model == OURS else trial.score_peer(model)
+            if not is_due or trial.scores(model) is not None:
+                continue
+            if model == OURS:
+                trial.run_bdlrun()
+                continue
+            try:
+                trial.score_peer(model)
+            except (ValueError, np.linalg.LinAlgError) as error:
+                print(f"{model} failed on {name}, split {split}: {error}", file=sys.stderr)
     return trial.records([OURS, *trial.peers])
 
 

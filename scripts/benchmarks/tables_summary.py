@@ -33,9 +33,12 @@ def print_summary(runs: pd.DataFrame, before: pd.DataFrame | None) -> None:
 
 
 def _on_common_splits(rows: pd.DataFrame) -> pd.DataFrame:
-    """Models are compared only on the splits that most of them have finished."""
+    """Models are compared only on the splits that all of them, or all but one, have finished.
+
+    A peer that fails on a split, as NGBoost may, is then left out of that table.
+    """
     models = rows.groupby("split").model.transform("size")
-    return rows[models == models.max()]
+    return rows[models >= models.max() - 1]
 
 
 def _by_model(rows: pd.DataFrame, score: str) -> pd.DataFrame:

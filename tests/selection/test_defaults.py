@@ -107,6 +107,7 @@ def test_copies_of_the_rows_do_not_shrink_the_noise(run, rng):
     rows = table(x, np.square(x[:, 0]) + 0.5 * rng.normal(size=450))
     result = run(pd.concat([rows[:50]] * 3), rows[50:])
     assert result.metrics["nll"] < 1.3  # The truth has 0.73, and a constant 1.7.
+    assert not any("in steps of" in note for note in result.record["notes"])
 
 
 def test_weights_above_one_do_not_shrink_the_noise(rng):

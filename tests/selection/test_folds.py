@@ -56,3 +56,9 @@ def test_rows_of_the_weight_zero_are_in_no_fold():
 @pytest.mark.parametrize("rows", [Rows(X[:2], Y[:2]), Rows(X, Y, groups=np.zeros(100))])
 def test_rows_that_cannot_be_divided_give_no_fold(rows):
     assert folds_of(rows) == []
+
+
+def test_copies_among_a_few_rows_count_in_full_but_their_weights_do_not():
+    few = np.r_[0:6, 0, 0]
+    assert Folds(Rows(X[few], Y[few])).repeats == 1
+    assert Folds(Rows(X[few], Y[few], weights=np.full(8, 3.0))).repeats == 3
