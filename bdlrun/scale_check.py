@@ -36,6 +36,8 @@ def require_workable_scale(builder: ProblemBuilder, choices: Choices) -> None:
     rows, model = builder.rows, builder.model
     if model.architecture or builder.draft.is_started or not choices.prior:
         return
+    if builder.draft.has_one_layer:
+        return  # A single layer has one mode, which is found on any scale.
     scalings = _scalings(rows, builder.draft.likelihood.allows_rescaling)
     unusual = {name: each for name, each in scalings.items() if _oddness(each).max() > _UNUSUAL}
     if not unusual:
@@ -44,8 +46,8 @@ def require_workable_scale(builder: ProblemBuilder, choices: Choices) -> None:
         if (gain := _gain_of_standardising(builder, choices, unusual)) is None:
             return
         evidence = f"on held-out rows the module's NLL is {gain:.2f} lower if they are standardised"
-    elif builder.draft.has_one_layer or _largest_value(builder.draft) < _HOPELESS:
-        return  # A single layer has one mode, which is found on any scale.
+    elif _largest_value(builder.draft) < _HOPELESS:
+        return
     else:
         evidence = "they are far too large for a network with fresh weights"
     raise UsageError(

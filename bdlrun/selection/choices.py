@@ -52,13 +52,13 @@ class Choices:
     @property
     def notes(self) -> list[Remark]:
         notes = [Remark("recorded_targets", text) for text in self.about_targets]
-        if winner := self.winner:
+        tried = sum(bool(row["start"]) for row in self.candidates)
+        if (winner := self.winner) and tried > 1:
             parts = [_NOISES[winner["noise"]]] if winner["noise"] in _NOISES else []
             parts += ["a warped target"] if winner["warped_target"] else []
             parts += ["warped inputs"] if winner["warped_inputs"] else []
             parts += [] if self.hidden is None else [f"the hidden layers {self.hidden}"]
             parts += [f"a start from {winner['start']} weights"]
-            tried = sum(bool(row["start"]) for row in self.candidates)
             text = (
                 f"Of {tried} models that were tried on held-out training rows, the one chosen has "
                 f"{', '.join(parts[:-1])}{' and ' * (len(parts) > 1)}{parts[-1]}."

@@ -70,9 +70,8 @@ class Selection:
             )
             # The runs follow gradients, which do not show the bounds of a prior.
             can_run = not problem.prior.family.is_bounded
-            is_start_open = not (problem.is_started or problem.has_one_layer)
-            may_start_wide = is_start_open and empirical_bayes.can_sample(problem)
-            winner = race.run(first, may_start_wide, bool(self.input_warps)) if can_run else first
+            is_start_open = not problem.is_started and empirical_bayes.can_sample(problem)
+            winner = race.run(first, is_start_open, bool(self.input_warps)) if can_run else first
             entry = race.entries.get(winner)
             fit, rows_seen = entry.fit if entry else None, race.rows_seen
             if empirical_bayes.is_open(problem, self.prior):

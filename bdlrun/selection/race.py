@@ -76,17 +76,19 @@ class Race:
     seconds: float = 0.0
     rows_seen: int = 0
 
-    def run(self, first: Candidate, may_start_wide: bool, may_warp_inputs: bool) -> Candidate:
+    def run(self, first: Candidate, is_start_open: bool, may_warp_inputs: bool) -> Candidate:
         """Gives the winner. `first` is the simplest candidate, which wins where none can run."""
         rows = min(_MOST_ROWS, len(self.folds.counted))
         while self._seconds_for(first, rows) > _SECONDS_FOR_A_RUN and rows > _FEWEST_ROWS:
             rows = max(_FEWEST_ROWS, 3 * rows // 4)
         self._folds = self.folds.all(rows)
         # A network that is slow even on those rows runs only as far as its likelihood is open.
-        may_start_wide &= self._seconds_for(first, rows) <= _SECONDS_FOR_A_RUN
+        is_quick = is_start_open and self._seconds_for(first, rows) <= _SECONDS_FOR_A_RUN
+        # A single layer needs no wide start. It still runs, to be compared with the baseline.
+        may_start_wide = is_quick and not self.problem_of(first).has_one_layer
         starts = (False, True) if may_start_wide else (False,)
         noises, warps = self.likelihoods.noises, self.likelihoods.warps
-        if not self._folds or len(starts) * len(noises) * len(warps) == 1:
+        if not self._folds or not (is_quick or len(noises) * len(warps) > 1):
             return first
         options: dict[str, tuple[Any, ...]] = {
             "is_warped": warps,
