@@ -75,7 +75,8 @@ class Selection:
             entry = race.entries.get(winner)
             fit, rows_seen = entry.fit if entry else None, race.rows_seen
             if empirical_bayes.is_open(problem, self.prior):
-                fit = self._on_all_rows(winner, fit, folds)
+                # A lone candidate has run only to be compared with the baseline.
+                fit = self._on_all_rows(winner, fit if len(race.entries) > 1 else None, folds)
                 rows_seen += fit.rows_seen
             seconds = time.perf_counter() - started
 
