@@ -14,7 +14,6 @@ from bdlrun.backends.kernels.cpu.forward import (
     units_of,
 )
 from bdlrun.backends.kernels.cpu.likelihoods import (
-    log_likelihood,
     replace_by_derivative,
     replace_given_known_noise,
 )
@@ -127,8 +126,8 @@ def add_chunk(
                 if mlp.has_fact:
                     store(outputs[0], row, load(outputs[0], row) + load(targets[1], row))
                 present = first_lanes(rows - row)
-                summed += total(where(present, weight * log_likelihood(mlp, outputs, row, y), 0))
-                replace_by_derivative(mlp, outputs, row, y, present)
+                log_probs = replace_by_derivative(mlp, outputs, row, y, present)
+                summed += total(where(present, weight * log_probs, 0))
             for k in range(0, len(outputs), count):
                 store(outputs[k], row, weight * load(outputs[k], row))
             if is_shared:

@@ -45,16 +45,26 @@ def noise_slope(mlp: Mlp, output: Lanes) -> Lanes:
 
 
 @inline
-def _softmax_terms(mlp: Mlp, outputs: np.ndarray, row: int) -> tuple[Lanes, Lanes]:
-    """The largest logit, and the sum of the exponentials of the logits less that one."""
-    top = load(outputs[0], row)
-    for k in range(mlp.targets, mlp.widths[-1], mlp.targets):
-        logit = load(outputs[k], row)
+def _categorical(
+    mlp: Mlp, logits: np.ndarray, row: int, targets: Lanes, room: np.ndarray, column: int
+) -> tuple[Lanes, Lanes]:
+    """The log-likelihood, and the sum of the softmax's terms, which it leaves in `room`."""
+    top, target_logit = load(logits[0], row), repeat(0)
+    for k in range(0, mlp.widths[-1], mlp.targets):
+        logit = load(logits[k], row)
         top = where(logit > top, logit, top)
+        target_logit = where(targets * mlp.targets == k, logit, target_logit)
     mass = repeat(0)
     for k in range(0, mlp.widths[-1], mlp.targets):
-        mass += exp(load(outputs[k], row) - top)
-    return top, mass
+        term = exp(load(logits[k], row) - top)
+        store(room[k], column, term)
+        mass += term
+    return target_logit - top - log(mass), mass
+
+
+@inline
+def _bernoulli(logit: Lanes, targets: Lanes) -> Lanes:
+    return 0 - softplus(where(targets > 0.5, 0 - logit, logit))
 
 
 @inline
@@ -94,16 +104,15 @@ def _store_derivative_of_noise(
 
 
 @inline
-def log_likelihood(mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes) -> Lanes:
+def log_likelihood(
+    mlp: Mlp, outputs: np.ndarray, room: np.ndarray, row: int, targets: Lanes
+) -> Lanes:
+    """That of a tile's rows. `room` takes a value of each class."""
     if mlp.likelihood == CATEGORICAL:
-        top, mass = _softmax_terms(mlp, outputs, row)
-        target_logit = repeat(0)
-        for k in range(0, mlp.widths[-1], mlp.targets):
-            target_logit = where(targets * mlp.targets == k, load(outputs[k], row), target_logit)
-        return target_logit - top - log(mass)
+        return _categorical(mlp, outputs, row, targets, room, 0)[0]
     first = load(outputs[0], row)
     if mlp.likelihood == BERNOULLI:
-        return 0 - softplus(where(targets > 0.5, 0 - first, first))
+        return _bernoulli(first, targets)
     if mlp.likelihood == POISSON:
         return _poisson(first, targets)
     std = noise_std(mlp, outputs, row)
@@ -113,23 +122,30 @@ def log_likelihood(mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes) -> L
 @inline
 def replace_by_derivative(
     mlp: Mlp, outputs: np.ndarray, row: int, targets: Lanes, present: Mask
-) -> None:
-    """Overwrites the outputs with the log-likelihood's derivative, 0 in rows not `present`."""
+) -> Lanes:
+    """Returns the log-likelihood, and overwrites the outputs with its derivative.
+
+    The derivative is 0 in rows that are not `present`.
+    """
     if mlp.likelihood == CATEGORICAL:
-        top, mass = _softmax_terms(mlp, outputs, row)
+        log_probs, mass = _categorical(mlp, outputs, row, targets, outputs, row)
         normaliser = 1 / mass
         for k in range(0, mlp.widths[-1], mlp.targets):
-            probability = exp(load(outputs[k], row) - top) * normaliser
+            probability = load(outputs[k], row) * normaliser
             is_target = where(targets * mlp.targets == k, 1, 0)
             store(outputs[k], row, where(present, is_target - probability, 0))
-        return
+        return log_probs
     first = load(outputs[0], row)
-    if mlp.likelihood in (BERNOULLI, POISSON):
-        mean = sigmoid(first) if mlp.likelihood == BERNOULLI else exp(first)
-        store(outputs[0], row, where(present, targets - mean, 0))
-        return
+    if mlp.likelihood == BERNOULLI:
+        store(outputs[0], row, where(present, targets - sigmoid(first), 0))
+        return _bernoulli(first, targets)
+    if mlp.likelihood == POISSON:
+        store(outputs[0], row, where(present, targets - exp(first), 0))
+        return _poisson(first, targets)
     std = noise_std(mlp, outputs, row)
-    _store_derivative_of_noise(mlp, outputs, row, (targets - first) / std, std, present)
+    residual = (targets - first) / std
+    _store_derivative_of_noise(mlp, outputs, row, residual, std, present)
+    return _log_density_of_noise(mlp, residual, std)
 
 
 @kernel

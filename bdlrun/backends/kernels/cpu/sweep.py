@@ -104,7 +104,7 @@ def _score_tile(
     if mlp.components:
         log_probs = mixture.log_likelihood(mlp, outputs, room, targets, row)
     else:
-        log_probs = log_likelihood(mlp, outputs, row, load(targets[0], row))
+        log_probs = log_likelihood(mlp, outputs, room, row, load(targets[0], row))
     store(out, 0, load(targets[-1], row) * log_probs)
 
 

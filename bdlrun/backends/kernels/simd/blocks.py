@@ -14,9 +14,9 @@ from bdlrun.backends.kernels.simd.lanes import LANES
 
 # The floats in one register.
 _WIDTH = 16 if LANES == 64 else 8
-# A block of dot products has as many as fill one register.
+# A block of dot products has as many as leave registers for their factors.
 PRODUCT_COLUMNS = 4
-PRODUCT_ROWS = _WIDTH // PRODUCT_COLUMNS
+PRODUCT_ROWS = 4 if _WIDTH == 16 else 3
 # A transposed block has this many rows and columns. So many floats fill a cache line.
 SQUARE = 16
 
@@ -59,24 +59,32 @@ def _are_contiguous(*arrays: Any) -> bool:
 
 def _totals(builder: Any, vectors: list[Any]) -> Any:
     """One vector whose lane k is the sum of the lanes of `vectors[k]`."""
-    even, odd = list(range(0, 2 * _WIDTH, 2)), list(range(1, 2 * _WIDTH, 2))
+
+    def neighbours_added(first: Any, second: Any, lanes: int) -> Any:
+        even, odd = (list(range(start, 2 * lanes, 2)) for start in (0, 1))
+        return builder.fadd(_pick(builder, first, second, even), _pick(builder, first, second, odd))
+
+    count = len(vectors)
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [builder.fadd(_pick(builder, *p, even), _pick(builder, *p, odd)) for p in pairs]
-    return vectors[0]
+        vectors = [neighbours_added(*pair, _WIDTH) for pair in pairs]
+    [sums] = vectors
+    while sums.type.count > count:
+        sums = neighbours_added(sums, sums, sums.type.count // 2)
+    return sums
 
 
-def _add_where(builder: Any, start: Any, values: Any, mask: Any) -> None:
-    """Adds the values to the floats from `start` on, and touches none outside of the mask."""
-    address, alignment = builder.bitcast(start, values.type.as_pointer()), _INT(4)
-
-    def call(name: str, result: Any, *arguments: Any) -> Any:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        name = f"llvm.masked.{name}.v{values.type.count}f32.p0"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
-
-    before = call("load", values.type, address, alignment, mask, values)
-    call("store", ir.VoidType(), builder.fadd(before, values), address, alignment, mask)
+def _add_first(builder: Any, start: Any, values: Any, count: Any) -> None:
+    """Adds at most `count` of the values to the floats from `start` on, and touches no others."""
+    is_whole = builder.icmp_signed(">=", count, _INDEX(values.type.count))
+    # A masked store would need no branch, but it is slow on AMD's processors.
+    with builder.if_else(is_whole, likely=True) as (whole, partial):
+        with whole:
+            address = builder.bitcast(start, values.type.as_pointer())
+            builder.store(builder.fadd(builder.load(address, align=4), values), address, align=4)
+        with partial, cgutils.for_range(builder, count) as loop:
+            address, value = builder.gep(start, [loop.index]), builder.extract_element(values, loop.index)
+            builder.store(builder.fadd(builder.load(address), value), address)
 
 
 @intrinsic
@@ -95,29 +103,24 @@ def add_dot_products(_: Any, left: Any, right: Any, length: Any, corner: Any, ou
         rows = lefts.clamped(top, PRODUCT_ROWS)
         columns = rights.clamped(first_column, PRODUCT_COLUMNS)
         zeros = ir.VectorType(ir.FloatType(), _WIDTH)(None)
-        sums = [cgutils.alloca_once_value(builder, zeros) for _ in range(_WIDTH)]
+        sums = [cgutils.alloca_once_value(builder, zeros) for _ in range(PRODUCT_ROWS * PRODUCT_COLUMNS)]
         with cgutils.for_range_slice(builder, _INDEX(0), values[2], _INDEX(_WIDTH)) as (at, _):
             xs = [builder.load(lefts.vector_at(row, at, _WIDTH), align=4) for row in rows]
-            ys = [builder.load(rights.vector_at(row, at, _WIDTH), align=4) for row in columns]
-            products = (builder.fmul(x, y, flags=("contract",)) for x in xs for y in ys)
-            for place, product in zip(sums, products, strict=True):
-                added = builder.fadd(builder.load(place), product, flags=("contract",))
-                builder.store(added, place)
-        totals = _totals(builder, [builder.load(place) for place in sums])
-
-        width, lanes = rights.shape[0], list(range(PRODUCT_COLUMNS))
-        indices = ir.VectorType(_INDEX, PRODUCT_COLUMNS)
-        columns_left = builder.insert_element(
-            indices(None), builder.sub(width, first_column), _INT(0)
-        )
-        limits = _pick(builder, columns_left, columns_left, [0] * PRODUCT_COLUMNS)
-        is_inside = builder.icmp_signed("<", indices(lanes), limits)
+            # Each column is loaded just before its products, or the registers would not suffice.
+            for i, column in enumerate(columns):
+                y = builder.load(rights.vector_at(column, at, _WIDTH), align=4)
+                for x, place in zip(xs, sums[i::PRODUCT_COLUMNS], strict=True):
+                    product = builder.fmul(x, y, flags=("contract",))
+                    added = builder.fadd(builder.load(place), product, flags=("contract",))
+                    builder.store(added, place)
+        width = rights.shape[0]
         for k in range(PRODUCT_ROWS):
             row = builder.add(top, _INDEX(k))
             with builder.if_then(builder.icmp_signed("<", row, lefts.shape[0]), likely=True):
-                start = builder.add(builder.mul(row, width), first_column)
-                part = _pick(builder, totals, totals, [k * PRODUCT_COLUMNS + i for i in lanes])
-                _add_where(builder, builder.gep(result.data, [start]), part, is_inside)
+                places = sums[k * PRODUCT_COLUMNS : (k + 1) * PRODUCT_COLUMNS]
+                totals = _totals(builder, [builder.load(place) for place in places])
+                start = builder.gep(result.data, [builder.add(builder.mul(row, width), first_column)])
+                _add_first(builder, start, totals, builder.sub(width, first_column))
         return context.get_dummy_value()
 
     signature = types.none(left, right, types.intp, types.UniTuple(types.intp, 2), out)
