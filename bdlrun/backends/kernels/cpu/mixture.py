@@ -107,19 +107,18 @@ def _component(
     return free_mean, mean, free_std, std, load(outputs[(2 * components + k) * count], row)
 
 
-@inline
-def log_likelihood(
-    mlp: Mlp, outputs: np.ndarray, room: np.ndarray, columns: np.ndarray, row: int
-) -> Lanes:
-    """That of a tile's rows, which have one target. `room` takes a value of each component."""
+@kernel
+def write_log_likelihood(
+    mlp: Mlp, outputs: np.ndarray, room: np.ndarray, columns: np.ndarray, row: int, out: np.ndarray
+) -> None:
+    """Scores a tile's rows, which have one target. `room` takes a value of each component."""
     lower, upper, offset = load(columns[0], row), load(columns[1], row), load(columns[2], row)
     for k in range(mlp.components):
         _, mean, _, std, logit = _component(mlp, outputs, load(outputs[0], row), k, row)
         log_density = _log_mean_density((lower - mean) / std, (upper - mean) / std)[0]
         store(room[k], 0, logit + log_density - log(std))
-    if mlp.components == 1:
-        return load(room[0], 0) + offset
-    return _log_sum_exp(room, 0, mlp, 0) - _log_normaliser(mlp, outputs, row) + offset
+    summed = _log_sum_exp(room, 0, mlp, 0) if mlp.components > 1 else load(room[0], 0)
+    store(out, 0, summed - _log_normaliser(mlp, outputs, row) + offset)
 
 
 @kernel

@@ -96,16 +96,16 @@ def decide(decisions: Decisions, block: int, likelihood_gain: float) -> bool:
     return accepted or decisions.keep_rejected
 
 
-@kernel
+@inline
 def _score_tile(
     mlp: Mlp, outputs: np.ndarray, targets: np.ndarray, row: int, room: np.ndarray, out: np.ndarray
 ) -> None:
     """Writes the weighted log-likelihoods of the tile at `row` to the start of `out`."""
     if mlp.components:
-        log_probs = mixture.log_likelihood(mlp, outputs, room, targets, row)
+        mixture.write_log_likelihood(mlp, outputs, room, targets, row, out)
     else:
-        log_probs = log_likelihood(mlp, outputs, room, row, load(targets[0], row))
-    store(out, 0, load(targets[-1], row) * log_probs)
+        store(out, 0, log_likelihood(mlp, outputs, room, row, load(targets[0], row)))
+    store(out, 0, load(targets[-1], row) * load(out, 0))
 
 
 @kernel
