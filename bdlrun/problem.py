@@ -12,6 +12,7 @@ from bdlrun.backends.choice import choose_route
 from bdlrun.backends.divided import Divided
 from bdlrun.backends.gradients import PosteriorGradients
 from bdlrun.backends.log_likelihood import LogLikelihood
+from bdlrun.backends.recognition import recognise
 from bdlrun.core.network.element_layout import ElementLayout
 from bdlrun.core.network.flat import CHECKED_ROWS, FlatNetwork
 from bdlrun.core.network.held_values import HeldValues
@@ -123,6 +124,11 @@ class Problem(LogLikelihood):
     def has_one_layer(self) -> bool:
         """Whether only one matrix of weights is inferred, as in a linear model or a last layer."""
         return sum(len(slot.shape) > 1 for slot in self.network.slots) == 1
+
+    @cached_property
+    def has_mlp_kernel(self) -> bool:
+        """Whether the kernels know the network and the likelihood. Finding out takes a check."""
+        return recognise(self.network, self.likelihood) is not None
 
     @cached_property
     def total_weight(self) -> float:

@@ -3,7 +3,6 @@
 The estimate counts operations and never reads a clock, so that every machine decides alike.
 """
 
-from bdlrun.backends.recognition import recognise
 from bdlrun.problem import Problem
 
 # The MLP kernel gets through this many forward multiplications a second, backward pass included.
@@ -27,7 +26,7 @@ def seconds_for_a_step(problem: Problem, chains: int, rows: int | None = None) -
     multiplications = chains * (rows or problem.rows) * per_row
     update = chains * problem.size * _SECONDS_FOR_A_PARAMETER
     update += chains * _SECONDS_FOR_A_FACTOR if problem.factor else 0
-    if recognise(problem.network, problem.likelihood) and problem.prior.kernel_form:
+    if problem.has_mlp_kernel and problem.prior.kernel_form:
         return update + multiplications / _KERNEL_RATE
     return update + multiplications / _AUTOGRAD_RATE + _SECONDS_FOR_AUTOGRAD
 

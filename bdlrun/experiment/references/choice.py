@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torch import Tensor
 
-from bdlrun.backends.recognition import recognise
 from bdlrun.core.remarks import Remark
 from bdlrun.core.wording import duration
 from bdlrun.data import Dataset, MissingDataError, Reference
@@ -181,8 +180,7 @@ def _is_cheap(problem: Problem, passes: int) -> bool:
     cost = problem.network.row_cost
     # Pooling has no multiplications, but its values take time too.
     work = passes * problem.rows * max(cost.multiplications, cost.values)
-    has_kernel = recognise(problem.network, problem.likelihood)
-    limit = _CHEAP_WITH_KERNEL if has_kernel else _CHEAP_WITHOUT_KERNEL
+    limit = _CHEAP_WITH_KERNEL if problem.has_mlp_kernel else _CHEAP_WITHOUT_KERNEL
     return not problem.is_streamed and work <= limit
 
 

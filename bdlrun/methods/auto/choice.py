@@ -77,11 +77,10 @@ def choose(problem: Problem, seconds: float, budget: int | None, seed: int) -> C
             # `Auto` adds a burn-in of its own, and thins the draws itself.
             method.warmup, method.most_draws, method.arrival = 0.1, 4096, "extra"
         if not is_linear and not mode_is_typical(problem):
-            # The mode would fit the noise, so the chains start from clipped initial weights.
-            method.arrival = "none"
-            problem = replace(
-                problem, starts=problem.initial_within(problem.prior, seed, range(chains))
-            )
+            method.arrival = "none"  # The mode would fit the noise.
+        # Far outside a narrow prior, a chain would give up its fit in order to get inside.
+        starts = problem.initial_within(problem.prior, seed, range(chains))
+        problem = replace(problem, starts=starts)
         return Choice(method, problem, f"full gradients are cheap with {size}", wide_steps)
     budget = budget or _affordable_epochs(problem, seconds)
     if is_linear and isinstance(problem.prior.family, Gaussian):

@@ -87,7 +87,7 @@ class Auto(Method[AutoState]):
     kind = "auto"
     title = "Automatic method"
     # Raise this with the version of any method that it may choose.
-    version = 4
+    version = 5
     judges_itself = True
     tempers_problem = True
     takes_bounded_priors = True

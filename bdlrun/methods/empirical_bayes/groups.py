@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -119,8 +120,12 @@ class Groups:
         """Each coordinate's value: that of its group, or if it is in none, that in `others`."""
         return others.index_put((self.coordinates,), values[self.group_of_coordinate].to(others))
 
+    @cached_property
+    def _given_variances(self) -> Tensor:
+        return self.prior.variances()
+
     def prior_at(self, log_variances: Tensor) -> PriorDensity:
-        variances = self.by_coordinate(log_variances.exp(), self.prior.variances())
+        variances = self.by_coordinate(log_variances.exp(), self._given_variances)
         return self.prior.with_variances(variances)
 
     def log_means(self, values: Tensor) -> Tensor:

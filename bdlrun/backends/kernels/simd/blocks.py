@@ -83,7 +83,8 @@ def _add_first(builder: Any, start: Any, values: Any, count: Any) -> None:
             address = builder.bitcast(start, values.type.as_pointer())
             builder.store(builder.fadd(builder.load(address, align=4), values), address, align=4)
         with partial, cgutils.for_range(builder, count) as loop:
-            address, value = builder.gep(start, [loop.index]), builder.extract_element(values, loop.index)
+            address = builder.gep(start, [loop.index])
+            value = builder.extract_element(values, loop.index)
             builder.store(builder.fadd(builder.load(address), value), address)
 
 
@@ -103,23 +104,23 @@ def add_dot_products(_: Any, left: Any, right: Any, length: Any, corner: Any, ou
         rows = lefts.clamped(top, PRODUCT_ROWS)
         columns = rights.clamped(first_column, PRODUCT_COLUMNS)
         zeros = ir.VectorType(ir.FloatType(), _WIDTH)(None)
-        sums = [cgutils.alloca_once_value(builder, zeros) for _ in range(PRODUCT_ROWS * PRODUCT_COLUMNS)]
+        sums = [[cgutils.alloca_once_value(builder, zeros) for _ in columns] for _ in rows]
         with cgutils.for_range_slice(builder, _INDEX(0), values[2], _INDEX(_WIDTH)) as (at, _):
             xs = [builder.load(lefts.vector_at(row, at, _WIDTH), align=4) for row in rows]
             # Each column is loaded just before its products, or the registers would not suffice.
             for i, column in enumerate(columns):
                 y = builder.load(rights.vector_at(column, at, _WIDTH), align=4)
-                for x, place in zip(xs, sums[i::PRODUCT_COLUMNS], strict=True):
+                for x, places in zip(xs, sums, strict=True):
                     product = builder.fmul(x, y, flags=("contract",))
-                    added = builder.fadd(builder.load(place), product, flags=("contract",))
-                    builder.store(added, place)
+                    added = builder.fadd(builder.load(places[i]), product, flags=("contract",))
+                    builder.store(added, places[i])
         width = rights.shape[0]
-        for k in range(PRODUCT_ROWS):
+        for k, places in enumerate(sums):
             row = builder.add(top, _INDEX(k))
             with builder.if_then(builder.icmp_signed("<", row, lefts.shape[0]), likely=True):
-                places = sums[k * PRODUCT_COLUMNS : (k + 1) * PRODUCT_COLUMNS]
                 totals = _totals(builder, [builder.load(place) for place in places])
-                start = builder.gep(result.data, [builder.add(builder.mul(row, width), first_column)])
+                offset = builder.add(builder.mul(row, width), first_column)
+                start = builder.gep(result.data, [offset])
                 _add_first(builder, start, totals, builder.sub(width, first_column))
         return context.get_dummy_value()
 
