@@ -19,7 +19,7 @@ class Autograd(Route):
     """Torch's own differentiation, which works for any model on any device."""
 
     def __init__(self, problem: LogLikelihood, group_size: int) -> None:
-        self.problem, self.group_size, self._precision = problem, group_size, problem.precision
+        self.problem, self.group_size, self.precision = problem, group_size, problem.precision
         # On a GPU, each member of a convolutional network gets a stream of its own. vmap would
         # make grouped convolutions, which cuDNN computes slowly.
         self._on_streams = problem.device.type == "cuda" and any(
@@ -27,10 +27,10 @@ class Autograd(Route):
         )
         self._on_chunk: Callable[..., Tensors] = self._by_autograd
         self._on_all_rows: Compiled | None = None
-        if self._precision != "float32" and not self._agrees_in_its_precision():
-            self._precision = "float32"
+        if self.precision != "float32" and not self._agrees_in_its_precision():
+            self.precision = "float32"
         self.description = "autograd"
-        self.description += "" if self._precision == "float32" else f" in {self._precision}"
+        self.description += "" if self.precision == "float32" else f" in {self.precision}"
 
     def compiled(self, compilers: tuple[Compiler, ...]) -> "Autograd":
         problem = self.problem
@@ -40,7 +40,7 @@ class Autograd(Route):
         route._on_chunk = Compiled(problem, compilers, "chunks of rows", self._by_autograd)
         route.description = self.description.replace("autograd", "compiled autograd")
         # A compiled step can hold neither the switch to TF32 nor the reading of streamed rows.
-        if self._precision == "float32" and not problem.is_streamed:
+        if self.precision == "float32" and not problem.is_streamed:
             route.compilers_of_steps = compilers
             if compilers[0] == ONNX:
                 # With the rows as constants, what depends only on them is computed once.
@@ -48,7 +48,7 @@ class Autograd(Route):
         return route
 
     def _by_autograd(self, theta: Tensor, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        network, is_bfloat16 = self.problem.network, self._precision == "bfloat16"
+        network, is_bfloat16 = self.problem.network, self.precision == "bfloat16"
         with torch.enable_grad():
             theta = theta.detach().requires_grad_()
             with in_bfloat16(self.problem.device) if is_bfloat16 else nullcontext():
@@ -60,7 +60,7 @@ class Autograd(Route):
     def _differentiate(
         self, theta: Tensor, inputs: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
-        with float32_precision(tf32_on_cuda=True) if self._precision == "tf32" else nullcontext():
+        with float32_precision(tf32_on_cuda=True) if self.precision == "tf32" else nullcontext():
             log_likelihood, gradient = self._on_chunk(theta, inputs, targets)
         return log_likelihood, gradient
 
@@ -91,11 +91,11 @@ class Autograd(Route):
         return self._by_group(len(theta), compute)
 
     def _agrees_in_its_precision(self) -> bool:
-        problem, name = self.problem, f"precision={self._precision}"
+        problem, name = self.problem, f"precision={self.precision}"
         theta = problem.network.trial_draws()
         rows = torch.arange(len(problem.network.example), device=problem.device)
         rows = rows.expand(len(theta), -1)
-        return agrees_on_batch(problem, name, self.on_batch, theta, rows, self._precision)
+        return agrees_on_batch(problem, name, self.on_batch, theta, rows, self.precision)
 
     def on_all_rows(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         log_likelihood, gradient = (self._on_all_rows or self._chunk_by_chunk)(theta)

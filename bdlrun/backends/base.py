@@ -20,6 +20,8 @@ class Route(ABC):
     # How many members are best computed together.
     group_size: int
     description: str
+    # That of the network's passes. It is the problem's only if the route can compute in that.
+    precision = "float32"
     # Whether it runs on threads of its own, with which torch's would compete for the cores.
     has_own_threads = False
     # These may compile a method's whole step together with its gradient.

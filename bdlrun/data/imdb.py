@@ -24,11 +24,11 @@ WORDS_FILE = RemoteFile("imdb/imdb_word_index.json", (_BUCKET + "imdb_word_index
 VOCABULARY_SIZE = 20_000
 # It reads so many tokens from the end of each review.
 REVIEW_LENGTH = 100
-# It was trained on so many of the file's training rows.
+# The code of its makers trains on so many of the file's rows. `dataset.train_size` may take more.
 TRAIN_ROWS = 20_000
 
 # The file has so many training rows, and as many test rows.
-_FILE_ROWS = 25_000
+FILE_ROWS = 25_000
 # Keras reserves the first three ids. A word's id is its rank by frequency, plus this offset.
 _PADDING = 0
 _START = 1
@@ -47,18 +47,19 @@ def fetch(data_dir: Path) -> list[Path]:
 def shuffles() -> tuple[np.ndarray, np.ndarray]:
     """The orders in which Keras hands out the training and the test rows."""
     random = np.random.RandomState(_KERAS_SEED)
-    return random.permutation(_FILE_ROWS), random.permutation(_FILE_ROWS)
+    return random.permutation(FILE_ROWS), random.permutation(FILE_ROWS)
 
 
 def read(settings: DatasetSettings, data_dir: Path) -> RawDataset:
     path = REVIEWS_FILE.path(data_dir)
     with decoding(path):
         train, test = _read_split(path, "train"), _read_split(path, "test")
+    rows = max(TRAIN_ROWS, settings.train_size or 0)
     return RawDataset(
         Dataset(
             name="imdb",
             task="classification",
-            train=train.take(shuffles()[0][:TRAIN_ROWS]),
+            train=train.take(shuffles()[0][:rows]),
             test=test,
             preprocessor=Preprocessor(
                 class_names=("negative", "positive"), vocabulary_size=VOCABULARY_SIZE
@@ -89,7 +90,7 @@ def _read_split(path: Path, part: str) -> Split:
     labels = read_arrays(path, [f"y_{part}"])[f"y_{part}"]
     with zipfile.ZipFile(path) as archive, archive.open(f"x_{part}.npy") as stream:
         reviews = pickles.load_object_npy(stream)
-    expect(len(reviews) == _FILE_ROWS, f"x_{part} has {len(reviews)} reviews, not {_FILE_ROWS}")
+    expect(len(reviews) == FILE_ROWS, f"x_{part} has {len(reviews)} reviews, not {FILE_ROWS}")
     return Split(_encode(reviews), class_indices(labels, len(reviews), classes=2))
 
 

@@ -36,9 +36,9 @@ class PublishedReference:
 
     file: RemoteFile
     model: ModelSettings
-    # There are several if the publication leaves open which was used.
+    # Each of these has several values if the publication leaves open which was used.
     prior_variances: tuple[float, ...]
-    train_rows: int
+    train_rows: tuple[int, ...]
     # This is set where the file covers only the first test rows.
     covered_rows: int | None = None
     # This gives, for each row of the file, the test row that it is about.
@@ -70,7 +70,7 @@ class PublishedReference:
         likelihood = "gaussian" if self.is_regression else "categorical"
         if config.likelihood.kind not in ("auto", likelihood):
             found.append(f"likelihood={config.likelihood.kind} instead of {likelihood}")
-        if dataset.train_size not in (None, self.train_rows):
+        if dataset.train_size not in (None, *self.train_rows):
             found.append(f"dataset.train_size={dataset.train_size} instead of all rows")
         if dataset.validation:
             found.append(f"dataset.validation={dataset.validation:g} instead of 0")
@@ -167,7 +167,7 @@ PUBLISHED = {
         file=_file("cifar10_probs.csv", "data/cifar10/probs.csv"),
         model=ModelSettings(kind="resnet20"),
         prior_variances=(0.2,),
-        train_rows=50_000,
+        train_rows=(50_000,),
         row_order=cifar_order,
         accuracy=0.9144,
     ),
@@ -175,7 +175,7 @@ PUBLISHED = {
         file=_file("imdb_probs.csv", "data/imdb/probs.csv"),
         model=ModelSettings(kind="cnn_lstm"),
         prior_variances=(1.0, 1 / 40),
-        train_rows=imdb.TRAIN_ROWS,
+        train_rows=(imdb.TRAIN_ROWS, imdb.FILE_ROWS),
         row_order=imdb_order,
         accuracy=0.8756,
         notes=("The IMDB reference's prior variance is not stated: it is either 1 or 1/40.",),
@@ -184,7 +184,7 @@ PUBLISHED = {
         file=_file("medmnist_probs.csv", "eval-phase/eval_data/medmnist_probs.csv"),
         model=ModelSettings(kind="lenet"),
         prior_variances=(0.01,),
-        train_rows=7007,
+        train_rows=(7007,),
         covered_rows=2000,
         accuracy=0.77,
     ),
@@ -192,13 +192,13 @@ PUBLISHED = {
         file=_file("cifar_probs.csv", "eval-phase/eval_data/cifar_probs.csv"),
         model=ModelSettings(kind="alexnet"),
         prior_variances=(0.05,),
-        train_rows=50_000,
+        train_rows=(50_000,),
     ),
     "uci_gap": PublishedReference(
         file=_file("uci_samples.csv", "eval-phase/eval_data/uci_samples.csv"),
         model=MlpSettings(hidden=[50], activation="relu"),
         prior_variances=(1 / 30,),
-        train_rows=512,
+        train_rows=(512,),
         is_regression=True,
     ),
 }

@@ -9,6 +9,7 @@ from bdlrun.errors import StoppedError
 from bdlrun.experiment.assembly import ConfiguredProblem, assemble
 from bdlrun.experiment.identification import identity_as_stored, locate, preparation_to_reuse
 from bdlrun.experiment.inference import attempt_at
+from bdlrun.experiment.precision import settled_precision
 from bdlrun.experiment.references.choice import (
     ReferenceChoice,
     asks_for_same_reference,
@@ -92,7 +93,9 @@ def _prepare(
     """Settles everything that decides which run the settings mean."""
     config = replace(config, method=config.method.resolved())
     setup = setup or assemble(config, stored=preparation_to_reuse(config.continue_from, config))
-    config = replace(config, **setup.settled)
+    config = replace(
+        config, precision=settled_precision(config, setup.problem.device), **setup.settled
+    )
     require_free_names(setup.dataset.target_names, config.shifts)
     if config.continue_from:
         return _prepare_continuation(config, setup, Result.load(config.continue_from))

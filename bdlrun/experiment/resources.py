@@ -12,6 +12,7 @@ from bdlrun.core.devices import resolve_device
 from bdlrun.core.network.cost import row_cost
 from bdlrun.data import Dataset
 from bdlrun.errors import UsageError
+from bdlrun.methods import Gibbs
 from bdlrun.methods.base import Keys
 from bdlrun.problem import Problem
 from bdlrun.settings import MlpSettings, ModelSettings
@@ -22,6 +23,9 @@ from bdlrun.settings import MlpSettings, ModelSettings
 _MULTIPLICATIONS_OF_A_SMALL_PROBLEM = 8e7
 # At least this many chains are counted, so that most methods of a comparison share a device.
 _USUAL_CHAINS = 4
+# A GPU sweeps each Gibbs chain of an MLP on one of its processors. In that time, one thread of a
+# CPU sweeps about this many chains.
+_GIBBS_CHAINS_FOR_A_THREAD = 10
 
 
 def choose_device(
@@ -29,7 +33,7 @@ def choose_device(
 ) -> tuple[torch.device, str | None]:
     """Gives the device, and the reason where there was a choice.
 
-    It counts operations and reads no clock, so all jobs of a sweep choose alike.
+    It counts operations and threads, and reads no clock, so all jobs of a sweep choose alike.
     """
     device = resolve_device(name)
     if name != "auto" or device.type == "cpu":
@@ -41,9 +45,20 @@ def choose_device(
         <= _MULTIPLICATIONS_OF_A_SMALL_PROBLEM
     ):
         return torch.device("cpu"), "the problem is too small to repay a GPU's launches"
+    if _sweeps_faster_on_the_cpu(method, module):
+        return torch.device("cpu"), "a GPU is faster only for many more chains of Gibbs"
     if device.type == "mps" and method.needs_float32:
         return torch.device("cpu"), "accepting and rejecting need float64, which Apple's GPU lacks"
     return device, "the problem is large enough for a GPU"
+
+
+def _sweeps_faster_on_the_cpu(method: Keys, module: nn.Module) -> bool:
+    if not isinstance(method, Gibbs) or method.engine == "torch":
+        return False
+    is_mlp = isinstance(module, nn.Sequential) and all(
+        isinstance(layer, nn.Linear) or not list(layer.parameters()) for layer in module
+    )
+    return is_mlp and method.chains <= _GIBBS_CHAINS_FOR_A_THREAD * torch.get_num_threads()
 
 
 def require_room_for_model(

@@ -151,7 +151,7 @@ class Config(ProblemSettings):
     # The method and `reference_hmc` are objects of `bdlrun.methods`.
     method: Any = field(default_factory=lambda: _default("method"))
     seed: int = setting(0, at_least, 0)
-    precision: str = setting("float32", checks.one_of, ("float32", "tf32", "bfloat16"))
+    precision: str = setting("auto", checks.one_of, ("auto", "float32", "tf32", "bfloat16"))
 
     reference: str = "auto"
     reference_hmc: Any = field(default_factory=lambda: named_class("method", "hmc")())
@@ -191,7 +191,7 @@ class Config(ProblemSettings):
         temperature = self.reference_hmc.temperature
         expected = "set by reference_temperature"
         checks.require(temperature == 1, "reference_hmc.temperature", temperature, expected)
-        if self.precision != "float32" and self.method.needs_float32:
+        if self.precision not in ("auto", "float32") and self.method.needs_float32:
             raise UsageError(
                 f"precision={self.precision} is for methods that only follow gradients, and "
                 f"method={self.method.kind} may accept or reject by exact densities. Leave "

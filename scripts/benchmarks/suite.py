@@ -32,7 +32,7 @@ def remake(name: str) -> None:
         reference = choose_reference(config, setup).get()
     if not reference.quality["reference_trusted"]:
         sys.exit(f"The reference of {name} is not trusted: {reference.quality}")
-    ship(reference, name, setup.identity)
+    ship(reference, setup.identity)
 
 
 def against_nuts(name: str, draws: int) -> dict:
@@ -40,7 +40,7 @@ def against_nuts(name: str, draws: int) -> dict:
 
     config = compose_config([f"dataset=suite/{name}", "device=cpu"])
     setup, started = assemble(config), time.perf_counter()
-    scorer, ours = setup.scorer, shipped_reference(name, setup.identity)
+    scorer, ours = setup.scorer, shipped_reference(setup.identity)
     outputs = torch.from_numpy(outputs_by_nuts(config, setup.dataset, CHAINS, draws))
     rows = len(setup.dataset.test)
     predictive = RunningPredictive.empty(scorer, rows, False, CHAINS, draws, [0], None, 10**6)

@@ -175,7 +175,9 @@ def test_a_device_goes_through_a_run_its_report_and_predict(device, tmp_path, mo
     ("devices", "name", "hidden", "method", "expected"),
     [
         ({"gpus": 1}, "auto", 50, SAE(), "cpu"),
-        ({"gpus": 1}, "auto", 50, Gibbs(chains=1000), "cuda"),
+        ({"gpus": 1}, "auto", 50, Gibbs(chains=10_000), "cuda"),
+        ({"gpus": 1}, "auto", 5000, Gibbs(chains=4), "cpu"),
+        ({"gpus": 1}, "auto", 5000, Gibbs(chains=4, engine="torch"), "cuda"),
         ({"gpus": 1}, "auto", 5000, HMC(), "cuda"),
         ({"gpus": 1}, "cuda", 50, SAE(), "cuda"),
         ({"mps": True}, "auto", 5000, SAE(), "mps"),

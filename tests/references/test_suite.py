@@ -27,13 +27,22 @@ def test_each_problem_has_a_trusted_reference(name):
 
 
 def test_the_files_are_those_of_the_problems_and_are_small():
-    files = list(shipped.FOLDER.iterdir())
+    files = list(shipped.SUITE_FOLDER.iterdir())
     assert sorted(file.stem for file in files) == choices("dataset/suite") == sorted(SUITE_PROBLEMS)
     assert sum(file.stat().st_size for file in files) < 3_000_000
 
 
 @pytest.mark.parametrize(
-    "key", ["prior.variance=2", "dataset.seed=1", "model.hidden=[8]", "method.temperature=0.5"]
+    "key",
+    [
+        "prior.variance=2",
+        "+prior.layers.hidden1=0.01",
+        "dataset.seed=1",
+        "model.hidden=[8]",
+        "method.temperature=0.5",
+        "reference_hmc.iterations=100",
+        "reference_checked.tolerance=0.001",
+    ],
 )
 def test_an_altered_problem_does_not_get_the_shipped_reference(key):
     assert chosen("gap", key).identity.startswith(("hmc:", "checked:"))

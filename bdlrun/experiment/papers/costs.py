@@ -14,6 +14,7 @@ from bdlrun.core.devices import resolve_device, wait_for
 from bdlrun.data import Dataset, Split
 from bdlrun.data.imdb import TRAIN_ROWS, VOCABULARY_SIZE
 from bdlrun.experiment.assembly import assemble
+from bdlrun.experiment.precision import settled_precision
 from bdlrun.methods import AE, Method
 from bdlrun.preprocessing.preprocessor import Preprocessor
 from bdlrun.problem import Problem
@@ -88,7 +89,7 @@ class Costs:
                 members = min(members, _MOST_MEMBERS)
             if (name, members) not in self._seconds_per_row:
                 problem = _stand_in(config, min(rows, _BATCHES * batch))
-                problem.precision = config.precision
+                problem.precision = settled_precision(config, problem.device)
                 ensemble = AE(
                     budget=members * _ENDLESS,
                     epochs=_ENDLESS,

@@ -50,9 +50,10 @@ def _ensemble(dataset: str, method: str, budget: int) -> Job:
     smoke += ["method.short_epochs=1", "method.chains=1"] if method == "sae" else []
     overrides = [f"method={method}", f"dataset={dataset}", f"method.budget={budget}"]
     if dataset == "uci":
-        overrides += ["dataset.standardize_on=all", "reference=checked"]
-        overrides += ["reference_checked.budget=110000000"]
-        smoke += ["reference_hmc.leapfrog_steps=20", "reference_checked.budget=20000"]
+        # The reference of this problem is shipped. That of the smoke scale's must be made.
+        overrides += ["dataset.standardize_on=all"]
+        smoke += ["reference=checked", "reference_checked.budget=20000"]
+        smoke += ["reference_hmc.leapfrog_steps=20"]
     else:
         overrides += ["reference=published"]
     seeds = 5 if dataset.startswith("uci") else 1

@@ -214,12 +214,13 @@ def _scored_by_samples(run: Result) -> Result:
 
 def _caveats_of(run: Result, is_changed: bool) -> list[str]:
     reference = run.record["identity"]["reference"] or "published"
+    is_ours = run.has_own_reference or reference.startswith("shipped")
     applies = {
         "s": is_changed,
         "d": any(file["upstream"] is False for file in run.record["data_files"]),
-        "h": run.has_own_reference,
+        "h": is_ours,
         "p": "poor_reference" in dict(run.remarks("warning")),
-        "o": not (run.has_own_reference or reference.startswith("published")),
+        "o": not (is_ours or reference.startswith("published")),
         "x": not is_valid_sampler(run.metrics),
         "a": not has_arrived(run.metrics),
     }

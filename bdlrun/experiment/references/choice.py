@@ -23,7 +23,7 @@ from bdlrun.experiment.references.own import OwnReference, expected_seconds
 from bdlrun.problem import Problem
 from bdlrun.runs.identity import array_digest, is_own_reference
 from bdlrun.runs.result import Result
-from bdlrun.settings import Config, SuiteSettings, data_folder
+from bdlrun.settings import Config, data_folder
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +105,9 @@ def reference_to_go_on_with(
             if (choice := choose_reference(config, setup)).identity is None:
                 return choice  # Its notes say why there is none.
         return ReferenceChoice()
+    shipped = shipped_reference(setup.identity) if config.reference == "auto" else None
+    if shipped and shipped.identity == stored:
+        return ReferenceChoice(shipped)
     if config.reference == "auto" and is_own_reference(stored):
         config = replace(config, reference="hmc")
     elif config.reference == "auto" and stored.startswith("published"):
@@ -141,10 +144,7 @@ def _obstacle(config: Config, setup: ConfiguredProblem) -> str | None:
 def _automatic_choice(config: Config, setup: ConfiguredProblem, is_wanted: bool) -> ReferenceChoice:
     """Takes an existing reference for exactly this problem, or else our own if that is cheap."""
     dataset, published = setup.dataset, published_reference(config)
-    may_be_shipped = (
-        isinstance(config.dataset, SuiteSettings) and config.temperature_of_reference == 1
-    )
-    if may_be_shipped and (shipped := shipped_reference(dataset.name, setup.identity)):
+    if _takes_any_hmc(config) and (shipped := shipped_reference(setup.identity)):
         return ReferenceChoice(shipped)
     mismatches = published.mismatches(config) if published else []
     if published and not mismatches:
@@ -172,6 +172,16 @@ def _automatic_choice(config: Config, setup: ConfiguredProblem, is_wanted: bool)
         f"{duration(expected_seconds(setup, hmc))} on two CPU cores. Use reference=hmc to run it "
         "anyway, or reference=PATH for a run or a file of predictions. To rank methods here "
         "without one: bdlrun compare dataset.labels=teacher, with these keys"
+    )
+
+
+def _takes_any_hmc(config: Config) -> bool:
+    """Whether no setting says how the reference is to be made. A shipped one would ignore it."""
+    usual = Config()
+    return (
+        config.temperature_of_reference == 1
+        and config.reference_hmc == usual.reference_hmc
+        and config.reference_checked == usual.reference_checked
     )
 
 

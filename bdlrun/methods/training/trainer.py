@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from bdlrun.backends.scan import Scan
-from bdlrun.core.devices import flushing_subnormals, precise, sent_to
+from bdlrun.core.devices import float32_precision, flushing_subnormals, precise, sent_to
 from bdlrun.core.network.streamed_inputs import subset_of
 from bdlrun.core.randomness import derive
 from bdlrun.errors import NonFiniteError, UsageError
@@ -120,8 +120,9 @@ class Trainer:
         # Subnormals are flushed only beside kernels, since the mode cannot be set on torch's pool.
         with self.gradients.sharing_cores(), flushing_subnormals(self.gradients.has_own_threads):
             log_likelihood = self.take_steps(training, optimizer, epochs)
-        self._require_finite(training, log_likelihood)
         self.keep_best(training)
+        # The host waits only here, so a GPU goes from the last step straight to the held-out rows.
+        self._require_finite(training, log_likelihood)
         totals = (len(self.batches.rows) * log_likelihood).tolist()
         if training.epoch == math.ceil(epochs / 2):
             training.halfway = totals
@@ -219,9 +220,11 @@ class Trainer:
             training.best_theta = theta.clone()
             return
         targets = self._targets(training)[:, self._held_out]
-        log_likelihood = self.problem.log_likelihood(
-            theta, self._held_out_inputs, targets, counted=False
-        )
+        # These rows only pick an epoch, so they need no more digits than the training has.
+        with float32_precision(tf32_on_cuda=self.gradients.route.precision != "float32"):
+            log_likelihood = self.problem.log_likelihood(
+                theta, self._held_out_inputs, targets, counted=False
+            )
         log_prior = self.problem.prior.log_density(
             theta - training.anchors + self.problem.prior.mean
         )
