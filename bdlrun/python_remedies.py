@@ -16,8 +16,10 @@ from bdlrun.errors import BdlrunError
 
 _PACKAGES = {"method": methods, "prior": priors, "likelihood": likelihoods}
 # This matches `method=hmc`, `prior.variance` and `method.optimizer.lr=0.1`, but no full stop after.
+# It also matches a text in quotes, as a whole, since that is the user's own and must stay as it is.
 _KEY = re.compile(
-    r"(?<![\w.])(?P<group>method|prior|likelihood|model|dataset)(?P<path>(?:\.\w+)*)"
+    r"""(?<!\w)'[^']*'(?!\w)"""
+    r"|(?<![\w.\"])\+?(?P<group>method|prior|likelihood|model|dataset)(?P<path>(?:\.\w+)*)"
     r"(?:=(?P<value>[\w.+-]*\w))?"
 )
 _NUMBER = re.compile(r"[+-]?\d[\d.]*(e[+-]?\d+)?")
@@ -33,21 +35,18 @@ class PythonRemedies:
     likelihood: Any = None
 
     def reworded(self, remarks: Iterable[Remark]) -> list[Remark]:
-        return [
-            Remark(code, _KEY.sub(lambda key: self._in_python(key) or key[0], text))
-            for code, text in remarks
-        ]
+        return [Remark(code, self._reworded(text)) for code, text in remarks]
 
     @contextmanager
-    def explaining_errors(self) -> Iterator[None]:
-        """Adds a note to an error. Its message stays as it is, since it may quote a user's text."""
+    def rewording_errors(self) -> Iterator[None]:
         try:
             yield
         except BdlrunError as error:
-            spellings = {key[0]: self._in_python(key) for key in _KEY.finditer(str(error))}
-            if pairs := [f"{key} is {python}" for key, python in spellings.items() if python]:
-                error.add_note(f"In Python, {'; '.join(pairs)}.")
+            error.args = (self._reworded(str(error)),)
             raise
+
+    def _reworded(self, text: str) -> str:
+        return _KEY.sub(lambda key: (key["group"] and self._in_python(key)) or key[0], text)
 
     def _in_python(self, key: re.Match[str]) -> str | None:
         """Returns None for what only looks like a key, such as the word `method` by itself."""

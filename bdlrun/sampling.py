@@ -137,7 +137,7 @@ def sample(
                 "a draw's weights into the module and give start='weights'."
             )
     with (
-        PythonRemedies(method, prior, likelihood).explaining_errors(),
+        PythonRemedies(method, prior, likelihood).rewording_errors(),
         devices.exact_arithmetic(),
         devices.explained_memory_errors(method or Auto()),
     ):
@@ -192,7 +192,7 @@ def sample_problem(
     )
     remedies = PythonRemedies(method, builder.prior, builder.model.likelihood.of_one_target)
     with (
-        remedies.explaining_errors(),
+        remedies.rewording_errors(),
         devices.exact_arithmetic(),
         devices.explained_memory_errors(method),
         devices.repeatable(builder.device),

@@ -13,6 +13,7 @@ from bdlrun.backends.compiling import ONNX, Compiled, Compiler, usable
 from bdlrun.backends.log_likelihood import LogLikelihood
 from bdlrun.backends.verification import Tensors
 from bdlrun.core.devices import float32_precision, in_bfloat16, precise, side_by_side
+from bdlrun.core.network.stages import with_channels_last
 
 
 class Autograd(Route):
@@ -49,6 +50,8 @@ class Autograd(Route):
 
     def _by_autograd(self, theta: Tensor, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         network, is_bfloat16 = self.problem.network, self.precision == "bfloat16"
+        if self.precision != "float32" and network.takes_channels_last and not inputs.is_cpu:
+            inputs = with_channels_last(inputs)  # Tensor cores convolve in this layout.
         with torch.enable_grad():
             theta = theta.detach().requires_grad_()
             with in_bfloat16(self.problem.device) if is_bfloat16 else nullcontext():

@@ -30,22 +30,23 @@ _HELP = """\
 bdlrun: how close does an affordable method get to a network's true posterior, and at what cost?
 
 Usage
-  bdlrun [KEY=VALUE ...]          make a run, resume it, or show it again
-  bdlrun -m KEY=A,B ...           a sweep: a run for each combination, then one table
-  bdlrun resume RUN               go on with a stopped run of any release, in its folder
-  bdlrun compare [KEY=VALUE ...]  all methods at one budget: a ranked table and cost curves
-  bdlrun suite [--methods A,B]    the same on ten small problems whose posteriors are known
-  bdlrun predict RUN INPUT        a stored posterior on new inputs
-  bdlrun score FILE [KEY=VALUE]   a run, or another tool's predictions, against a reference
-  bdlrun score RUN --on FILE      a stored posterior on other labelled rows
-  bdlrun export RUN --out F.nc    the chains for ArviZ
-  bdlrun table DIR...             runs side by side
-  bdlrun pool RUN... --out DIR    several runs as one posterior
+  bdlrun [KEY=VALUE ...]          make a run, resume it, or show it again if it has finished
+  bdlrun -m KEY=A,B ...           make a run for each combination of values, and then one table
+  bdlrun compare [KEY=VALUE ...]  rank methods on one problem, each with the same budget
+  bdlrun suite [--methods A,B]    rank methods on ten small problems whose posteriors are known
   bdlrun paper [NAME]             regenerate a table or figure of the papers
-  bdlrun fetch DATASET...         download ahead of a sweep
+  bdlrun predict RUN INPUT        predict for new inputs with a run's posterior
+  bdlrun score FILE [KEY=VALUE]   score a run, or another tool's predictions, against a reference
+  bdlrun score RUN --on FILE      score a run's posterior on other labelled rows
+  bdlrun table DIR...             put finished runs side by side in a table
+  bdlrun pool RUN... --out DIR    join several runs into one posterior
+  bdlrun resume RUN               go on with a stopped run, also after an upgrade
+  bdlrun export RUN --out F.nc    write a run's chains for ArviZ
+  bdlrun fetch DATASET...         download datasets before they are needed
+Each command has a --help of its own.
 
 Examples
-  bdlrun                          SAE on digits, scored against HMC; needs no network
+  bdlrun                          runs SAE on digits and scores it against HMC, with no download
   bdlrun method=gibbs dataset=mnist
   bdlrun method=sae dataset=dermamnist method.budget=200
   bdlrun dataset=table dataset.path=houses.csv dataset.target=price
@@ -55,9 +56,15 @@ Choices (the model, prior and settings follow the dataset unless you set them)
 {groups}
 
 Common keys
-  seed=0  prior.variance=V  method.budget=PASSES  method.sweeps=N  dataset.train_size=ROWS
-  reference=auto|none|published|hmc|checked|PATH  device=auto|cpu|cuda|cuda:N|mps    threads=N
-  data_dir=DIR  run_dir=DIR  restart=true  continue_from=RUN
+  seed=0                   the method's random numbers
+  method.budget=PASSES     the method's length, in passes over the training rows
+  prior.variance=V         the variance of each weight, or auto to learn it from the training rows
+  dataset.train_size=ROWS  train on only this many rows
+  reference=auto           what the run is scored against: auto, none, published, hmc, checked, PATH
+  device=auto              where it runs: auto, cpu, cuda, cuda:N or mps. threads=N limits the CPU
+  data_dir=DIR             where datasets and references are kept
+  run_dir=DIR              the run's folder. restart=true replaces a run that is there
+  continue_from=RUN        lengthen a finished run
 
 Add --cfg job to any run to see all of its keys and values. --hydra-help lists Hydra's own flags.
 Exit status: 0 on success, 2 for a mistake in the command or its input, 1 otherwise."""

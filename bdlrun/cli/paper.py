@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
         return 0
     checks.one_of("NAME", options.name, [*EXHIBITS, "all"])
     if options.name == "all" and (options.rows or options.columns):
-        raise UsageError("--rows and --columns belong to one exhibit. Name it in place of all.")
+        raise UsageError("--rows and --columns belong to one table. Name it in place of all.")
     names = list(EXHIBITS) if options.name == "all" else [options.name]
     exhibits = {name: part_of(EXHIBITS[name], options.rows, options.columns) for name in names}
     jobs = dict.fromkeys(job for exhibit in exhibits.values() for job in exhibit.jobs)
@@ -99,7 +99,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         epilog="Example: bdlrun paper sae_fidelity --rows dermamnist --columns ae_1000,sae_1000",
     )
     parser.add_argument(
-        "name", nargs="?", metavar="NAME", help="an exhibit, or all; none lists them"
+        "name",
+        nargs="?",
+        metavar="NAME",
+        help="a table or figure, or all. Leave it out to list them",
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="given to every run")
     parser.add_argument("--scale", choices=("smoke", "full"), default="full")

@@ -85,8 +85,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--interval", type=float, metavar="P", help="probability (default: the run's, 0.9)")
     lists: dict[str, Any] = {"type": _numbers, "action": "extend", "default": []}
     add("--quantiles", **lists, metavar="P,...", help="add these quantiles, such as 0.1,0.5,0.9")
-    add("--above", **lists, metavar="Y,...", help="add the probability of a target above each")
-    add("--draws", type=int, default=0, metavar="N", help="add N draws, each joint over all rows")
+    add(
+        "--above",
+        **lists,
+        metavar="Y,...",
+        help="add the probability that the target is above each value",
+    )
+    add(
+        "--draws",
+        type=int,
+        default=0,
+        metavar="N",
+        help="add N columns, each one possible outcome for all rows together",
+    )
     add("--seed", type=int, default=0, help="the seed of those draws (default: 0)")
     add("--name", help="the array in an .npz file, or the column that holds the reviews")
     add("--data-dir", metavar="DIR", help="where IMDB's word index is kept")
@@ -99,7 +110,12 @@ def add_posterior_options(add: Callable[..., object]) -> None:
     add("--sheet", metavar="NAME", help="the sheet of a workbook")
     add("--decimal", choices=DECIMAL_MARKS, default="auto", help="the decimal mark of a table")
     add("--header", choices=HEADER_CHOICES, default="auto", help="whether it has column names")
-    add("--encoding", default="auto", metavar="NAME", help="of a text file, such as cp1251")
+    add(
+        "--encoding",
+        default="auto",
+        metavar="NAME",
+        help="the encoding of a text file, such as cp1251",
+    )
     add_network_options(add)
 
 

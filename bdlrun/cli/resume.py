@@ -26,9 +26,14 @@ def main(arguments: list[str]) -> int:
     )
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="the run's folder")
-    add("overrides", nargs="*", metavar="KEY=VALUE", help="the device, or where its files are now")
+    add(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="keys for the device, or for files that have moved",
+    )
     add("--trust-code", action="store_true", help="import and run the code that the run names")
-    add("--same-code", action="store_true", help="vouch that changed code computes the same")
+    add("--same-code", action="store_true", help="confirm that your changed code computes the same")
     options = parser.parse_intermixed_args(arguments)
     folder, changes = options.run.expanduser(), values_of(options.overrides)
 

@@ -300,7 +300,7 @@ def _notes_on_problem(problem: Problem) -> Iterator[Remark]:
     likelihood = problem.likelihood
     if problem.prior.family.kind == "custom":
         text = (
-            f"Your prior stands as it is, with a variance of about {problem.prior.variance:.3g}. "
+            f"Your prior is used as it is, with a variance of about {problem.prior.variance:.3g}. "
             "prior.variance reaches it only through a factory's argument of that name."
         )
         yield Remark("custom_prior", text)

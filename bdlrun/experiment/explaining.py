@@ -70,7 +70,7 @@ def explain(
     except UsageError as error:
         return _left_out(str(error))
     if not importance:
-        return _left_out("with so many columns or weights, they would outlast so short a run.")
+        return _left_out("computing them would take longer than the run itself.")
     return Explanation({"importance": importance} | ({"effects": effects} if effects else {}))
 
 

@@ -206,8 +206,8 @@ class WarmStart:
             within = f"its budget. Raise {length_keys}, or use method.arrival=extra"
             extra = f"{_MOST_PASSES:,} passes. Standardise the data, or allow it more noise"
             text = (
-                "The fit was still rising, so these scores do not describe the method. It did not "
-                f"arrive at the posterior within {within if self._mode == 'within' else extra}."
+                "The fit was still improving, so these scores do not describe the method. It did "
+                f"not arrive at the posterior within {within if self._mode == 'within' else extra}."
             )
             warnings.insert(0, Remark("not_arrived", text))
         return replace(report, metrics=metrics, warnings=warnings)

@@ -102,7 +102,7 @@ def convergence_warnings(
     """`length_key` is the method's key that sets how long its chains are, if it has one."""
     longer = f"Run longer, by raising method.{length_key}." if length_key else "Run longer."
     if "rhat_log_likelihood" not in metrics:
-        text = f"The chains are too short, or too still, for R-hat and ESS. {longer}"
+        text = f"The chains are too short, or move too little, for R-hat and ESS. {longer}"
         return [Remark("no_rhat", text)]
     worst, size = worst_diagnostics(metrics)
     # One row's prediction can stand still in chains that move, but the log-likelihood cannot.

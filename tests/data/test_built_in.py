@@ -169,6 +169,9 @@ def test_imdb_matches_the_keras_encoding(real_data):
     # Keras's first training review has 218 tokens, and is positive.
     assert imdb.train.inputs[0, -6:].tolist() == [15, 16, 5345, 19, 178, 32]
     assert imdb.train.targets[:5].tolist() == [1, 0, 0, 1, 0]
+    every_row = load("imdb", folder, train_size=25_000).train
+    np.testing.assert_array_equal(every_row.inputs[:20_000], imdb.train.inputs)
+    assert np.bincount(every_row.targets).tolist() == [12_500, 12_500]
     starts_with_padding = imdb.test.inputs[imdb.test.inputs[:, 0] == 0]
     first_tokens = (starts_with_padding > 0).argmax(axis=1)
     assert set(starts_with_padding[np.arange(len(first_tokens)), first_tokens]) == {1}

@@ -51,8 +51,18 @@ def test_the_warning_of_a_short_chain_names_an_argument_that_exists():
     assert not re.search(r"\bmethod\.\w", " ".join(texts))
 
 
-def test_a_refusal_says_how_its_keys_are_written_in_python():
-    with pytest.raises(
-        UsageError, match=r"In Python, .*method.budget=5 is methods.SMC\(budget=5\)"
-    ):
+def test_a_refusal_names_arguments_and_no_config_key():
+    with pytest.raises(UsageError, match=r"^methods\.SMC\(budget=5\)") as refusal:
         bdlrun.sample(nn.Linear(1, 1), (INPUTS, 2 * INPUTS[:, 0]), methods.SMC(budget=5), **MODEL)
+    assert not re.search(r"\bmethod\.\w|method=[a-z]+\b(?!\.)", str(refusal.value))
+
+
+def test_a_users_own_text_stays_and_a_text_is_reworded_only_once():
+    remedies = PythonRemedies(methods.AE())
+    text = "The model's column 'method.budget' isn't there. Raise method.budget or dataset.seed."
+    (once,) = remedies.reworded([Remark("code", text)])
+    assert once.text == (
+        "The model's column 'method.budget' isn't there. Raise methods.AE(budget=...) or "
+        'bdlrun.fit(..., "dataset.seed=...").'
+    )
+    assert remedies.reworded([once]) == [once]

@@ -48,6 +48,21 @@ def test_an_altered_problem_does_not_get_the_shipped_reference(key):
     assert chosen("gap", key).identity.startswith(("hmc:", "checked:"))
 
 
+def test_the_default_problem_has_a_shipped_reference_for_every_method_and_seed():
+    for keys in ([], ["method=mclmc", "seed=3"]):
+        config = compose_config(keys)
+        reference = choose_reference(config, assemble(config)).given
+        assert reference.identity.startswith("shipped:")
+    assert reference.quality["reference_trusted"] == 1
+    assert reference.quality["reference_error"] < 0.002
+
+
+@pytest.mark.parametrize("key", ["reference=hmc", "dataset.train_size=100", "prior.variance=1"])
+def test_another_problem_on_digits_or_a_request_gets_a_reference_of_its_own(key):
+    config = compose_config([key])
+    assert choose_reference(config, assemble(config)).own
+
+
 def test_one_table_ranks_the_methods_by_their_mean(bdlrun):
     keys = "--methods", "map,mclmc", "--problems", "gap,moons", "--seeds", "1", "--budget", "300"
     outcome = bdlrun("suite", *keys, "--out", "s")

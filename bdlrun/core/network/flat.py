@@ -78,6 +78,7 @@ class FlatNetwork(nn.Module):
         body: The frozen layers that feed the inferred part, if they could be cut off. `features`
             runs them, and all other methods take those features as their inputs.
         whole: All that follows the body, as one stage.
+        takes_channels_last: Whether it gives the same outputs for pictures in that layout.
         declined: For each faster route that was tried and is not used, the reason.
         rows_computed: How many rows have passed through `outputs`, summed over the members.
         example: The features of a few rows, on which routes are checked.
@@ -121,7 +122,7 @@ class FlatNetwork(nn.Module):
         self.rows_computed = 0
         self._has_attention = bool(isolation.attention_layers(module))
         self._most_rows = sys.maxsize
-        self._channels_last = False
+        self.takes_channels_last = self._channels_last = False
 
         self.body: nn.Module | None = None
         self._set_head(_unwrapped(module), example)
@@ -171,7 +172,8 @@ class FlatNetwork(nn.Module):
     def _try_channels_last(self) -> None:
         """A CPU pools and convolves faster in this layout, on which a module's `view` may fail."""
         name, self._channels_last = "Channels last", True
-        self._channels_last = self.agrees(name, self._one_by_one([self._stage(self.head)]))
+        self.takes_channels_last = self.agrees(name, self._one_by_one([self._stage(self.head)]))
+        self._channels_last = self.takes_channels_last and self.device.type == "cpu"
         self.declined.pop(name, None)
         self.whole = self._stage(self.head)
 

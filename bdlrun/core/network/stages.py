@@ -98,10 +98,15 @@ class Stage:
         )
 
     def _in_fast_layout(self, rows: Any) -> Any:
-        if self._channels_last and isinstance(rows, Tensor) and rows.is_cpu and rows.ndim == 4:
-            # Unlike torch's own conversion, this also marks pictures that have one channel.
-            return torch.stack(rows.unbind(1), -1).permute(0, 3, 1, 2)
+        if self._channels_last and isinstance(rows, Tensor) and rows.ndim == 4:
+            return with_channels_last(rows)
         return rows
+
+
+def with_channels_last(pictures: Tensor) -> Tensor:
+    """Gives `[..., channels, height, width]` with each pixel's channels side by side in memory."""
+    # Unlike torch's own conversion, this also marks pictures that have one channel.
+    return torch.stack(pictures.unbind(-3), -1).movedim(-1, -3)
 
 
 def are_traced(values: Any) -> bool:

@@ -60,7 +60,7 @@ EXHIBITS = {
         ],
         notes=(
             "The entries were an IVON mixture, MultiSWAG and SAE, each tuned by its team and with "
-            "a budget of its own. Ours tune themselves, but for SAE, and only IVON is tempered.",
+            "a budget of its own. All of ours but SAE tune themselves, and only IVON is tempered.",
         ),
     ),
 }

@@ -158,7 +158,7 @@ class Round:
             draws = self.total("draws")
             notes.append(f"{divergences:,} of the reference's {draws:,} trajectories diverged.")
         for run in self.runs:
-            notes += passed_on_warnings(run, leave_out=["divergences"])
+            notes += passed_on_warnings(run, leave_out=["divergences"], is_our_own=True)
         return tuple(dict.fromkeys(notes))
 
 

@@ -362,13 +362,15 @@ class HMC(WarmStartedMethod[HmcState]):
         if sum(divergent):
             text = (
                 f"{sum(divergent)} of {draws * len(rates)} HMC trajectories diverged, so stiff "
-                "parts of the posterior may be missed. Raise target_acceptance or warmup."
+                "parts of the posterior may be missed. Raise method.target_acceptance or "
+                "method.warmup."
             )
             warnings.append(Remark("divergences", text))
         if stuck := [str(chain) for chain, rate in enumerate(rates) if rate < _STUCK_ACCEPTANCE]:
             text = (
                 f"HMC chain {', '.join(stuck)} accepted under {_STUCK_ACCEPTANCE:.0%} of its "
-                "trajectories and is all but stuck. Raise warmup or target_acceptance."
+                "trajectories and is all but stuck. Raise method.warmup or "
+                "method.target_acceptance."
             )
             warnings.append(Remark("stuck_chains", text))
         metrics = {

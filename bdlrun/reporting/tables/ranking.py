@@ -24,7 +24,7 @@ _BEST = Note(
 )
 _TIED = Note(
     "= marks a tie: the best mean, and those that it does not lead by a paired t-test at "
-    f"{LEVEL:.0%} with Hochberg's correction. More seeds or folds may part them.",
+    f"{LEVEL:.0%} with Hochberg's correction. More seeds or folds may separate them.",
     in_print=f"†: the best mean, and those not behind it by a paired t-test at {LEVEL:.0%}.",
 )
 _BOUND = Note(

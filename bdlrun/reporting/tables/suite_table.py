@@ -117,7 +117,11 @@ def _notes(
         f"last row is {means.title}"
     )
     if len(problems) > 1:
-        text += " ± its standard error between them, and is tested by the ratios on each problem"
+        text += (
+            " ± its standard error between them. To find the best method, the test takes the ratio "
+            "of two methods' distances on each problem, so that hard problems count no more than "
+            "easy ones"
+        )
     texts = [f"{text}."]
     if any(cell.startswith("(") for cell in cell_texts):
         texts.append(_ON_BRACKETS)
