@@ -17,9 +17,8 @@ plugins:
             force_inspection: true
             members: false
 nav:
-  - Start: [index.md, tutorial.md, python.md, examples.md]
-  - Methods and verdicts: [methods.md, comparing.md, references.md, outputs.md, report.md]
-  - Your problem: [own-data.md, targets.md, questions.md, defaults.md, table-files.md, loaders.md, own-code.md, pretrained.md, priors-and-likelihoods.md]
-  - Running: [configuration.md, data.md, models.md, sweeps.md, devices.md]
-  - Measurements: [papers.md, results.md, performance.md]
-  - Reference: [api.md, compatibility.md, architecture.md]
+  - index.md
+  - Learn: [tutorial.md, python.md, examples.md]
+  - Do a job: [papers.md, comparing.md, references.md, own-code.md, own-data.md, questions.md, targets.md, loaders.md, pretrained.md, sweeps.md, devices.md]
+  - Look something up: [configuration.md, outputs.md, report.md, data.md, models.md, priors-and-likelihoods.md, table-files.md, api.md, compatibility.md, glossary.md]
+  - Understand: [methods.md, defaults.md, results.md, performance.md, architecture.md]
