@@ -38,8 +38,8 @@ PRECISIONS = ("float32", "tf32", "bfloat16")
 RUNS = {
     "cifar10-sae": ("cifar10", "sae", "method.budget=1000"),
     "cifar10-ae": ("cifar10", "ae", "method.budget=1000"),
-    "imdb-ae-all-rows": ("imdb", "ae", "method.budget=1000", "dataset.train_size=25000"),
-    "imdb-sae-all-rows": ("imdb", "sae", "method.budget=1000", "dataset.train_size=25000"),
+    "imdb-ae": ("imdb", "ae", "method.budget=1000"),
+    "imdb-sae": ("imdb", "sae", "method.budget=1000"),
     "cifar10-sghmc": ("cifar10", "sghmc", "method.budget=1000"),
     "imdb-ae-10000": ("imdb", "ae", "method.budget=10000"),
     "imdb-sae-10000": ("imdb", "sae", "method.budget=10000"),

@@ -6,5 +6,7 @@ defaults:
 
 dataset:
   kind: imdb
+  # SAE's authors appear to have trained on all the reviews, where HMC's took the first 20,000.
+  train_size: 25000
 prior:
   variance: 1.0

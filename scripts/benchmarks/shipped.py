@@ -24,7 +24,7 @@ SETTINGS = {
     "uci": [
         "dataset.standardize_on=all",
         "reference_checked.chains=64",
-        "reference_checked.budget=76000000",
+        "reference_checked.budget=44000000",
     ],
 }
 # The chains serve only for error bars, so the file keeps them in this many groups,

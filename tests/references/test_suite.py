@@ -57,6 +57,14 @@ def test_the_default_problem_has_a_shipped_reference_for_every_method_and_seed()
     assert reference.quality["reference_error"] < 0.002
 
 
+def test_the_sae_papers_regression_has_a_shipped_reference_with_a_small_error(real_data):
+    real_data("uci")
+    config = compose_config(["dataset=uci", "dataset.standardize_on=all"])
+    reference = choose_reference(config, assemble(config)).given
+    assert reference.values.shape == (256, 1000)
+    assert reference.quality["reference_error"] < 0.05
+
+
 @pytest.mark.parametrize("key", ["reference=hmc", "dataset.train_size=100", "prior.variance=1"])
 def test_another_problem_on_digits_or_a_request_gets_a_reference_of_its_own(key):
     config = compose_config([key])
