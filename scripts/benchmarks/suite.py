@@ -40,7 +40,7 @@ def against_nuts(name: str, draws: int) -> dict:
 
     config = compose_config([f"dataset=suite/{name}", "device=cpu"])
     setup, started = assemble(config), time.perf_counter()
-    scorer, ours = setup.scorer, shipped_reference(setup.identity)
+    scorer, ours = setup.scorer, shipped_reference(setup.identity, setup.dataset)
     outputs = torch.from_numpy(outputs_by_nuts(config, setup.dataset, CHAINS, draws))
     rows = len(setup.dataset.test)
     predictive = RunningPredictive.empty(scorer, rows, False, CHAINS, draws, [0], None, 10**6)

@@ -57,11 +57,18 @@ def test_the_default_problem_has_a_shipped_reference_for_every_method_and_seed()
     assert reference.quality["reference_error"] < 0.002
 
 
-def test_the_sae_papers_regression_has_a_shipped_reference_with_a_small_error(real_data):
+@pytest.mark.parametrize(
+    "keys", [["dataset=uci", "dataset.standardize_on=all"], ["dataset=suite/gap"]]
+)
+def test_a_shipped_regression_has_a_small_error_and_samples_in_the_targets_unit(real_data, keys):
     real_data("uci")
-    config = compose_config(["dataset=uci", "dataset.standardize_on=all"])
-    reference = choose_reference(config, assemble(config)).given
-    assert reference.values.shape == (256, 1000)
+    config = compose_config(keys)
+    setup = assemble(config)
+    reference = choose_reference(config, setup).given
+    errors = reference.values.mean(1) - setup.dataset.test.targets
+    assert np.sqrt(np.mean(errors**2)) == pytest.approx(
+        reference.quality["reference_rmse"], rel=0.01
+    )
     assert reference.quality["reference_error"] < 0.05
 
 

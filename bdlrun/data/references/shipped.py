@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from bdlrun.data.dataset import Dataset
 from bdlrun.data.references.reference import Reference
 
 SUITE_FOLDER = Path(__file__).with_name("suite")
@@ -19,7 +20,7 @@ BUILT_IN_FOLDER = Path(__file__).with_name("built_in")
 _SAMPLES = 1000
 
 
-def shipped_reference(problem: Mapping[str, Any]) -> Reference | None:
+def shipped_reference(problem: Mapping[str, Any], dataset: Dataset) -> Reference | None:
     """Returns the reference that was made for exactly the problem with this identity, if any."""
     if not (path := _path_for(problem)).exists():
         return None
@@ -31,7 +32,9 @@ def shipped_reference(problem: Mapping[str, Any]) -> Reference | None:
     if "cdfs" in arrays:
         from bdlrun.metrics.mixtures import quantiles
 
-        arrays["values"] = quantiles(arrays["cdfs"], (np.arange(_SAMPLES) + 0.5) / _SAMPLES)
+        # The tables are in the unit that the network sees, and the samples in the target's own.
+        samples = quantiles(arrays["cdfs"], (np.arange(_SAMPLES) + 0.5) / _SAMPLES)
+        arrays["values"] = dataset.preprocessor.target_scaling.undo(samples)
     is_of_suite = path.parent == SUITE_FOLDER
     return Reference.of_arrays(
         arrays,

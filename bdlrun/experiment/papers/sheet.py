@@ -43,7 +43,7 @@ _CAVEATS = {
     "s": "made at a reduced scale, or with other settings than the paper's",
     "d": "made on data that is not upstream's",
     "h": "scored against our own HMC",
-    "p": "that HMC is too poor to judge by",
+    "p": "that HMC failed one of its own checks",
     "o": "scored against a reference that is not the paper's",
     "x": NOT_VALID,
     "a": "did not arrive at the posterior within its budget",
@@ -237,7 +237,7 @@ def _notes_of(runs: list[Result]) -> Iterator[str]:
             if name in run.metrics
         ]
         if errors:
-            yield f"The reference has {' and '.join(errors)}. No standard error includes its error."
+            yield f"The reference has {', '.join(errors)}. No standard error includes its error."
 
 
 def _warnings_of(runs: list[Result]) -> Iterable[str]:

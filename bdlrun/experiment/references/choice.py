@@ -105,8 +105,8 @@ def reference_to_go_on_with(
             if (choice := choose_reference(config, setup)).identity is None:
                 return choice  # Its notes say why there is none.
         return ReferenceChoice()
-    shipped = shipped_reference(setup.identity) if config.reference == "auto" else None
-    if shipped and shipped.identity == stored:
+    shipped = shipped_reference(setup.identity, setup.dataset)
+    if config.reference == "auto" and shipped and shipped.identity == stored:
         return ReferenceChoice(shipped)
     if config.reference == "auto" and is_own_reference(stored):
         config = replace(config, reference="hmc")
@@ -144,7 +144,7 @@ def _obstacle(config: Config, setup: ConfiguredProblem) -> str | None:
 def _automatic_choice(config: Config, setup: ConfiguredProblem, is_wanted: bool) -> ReferenceChoice:
     """Takes an existing reference for exactly this problem, or else our own if that is cheap."""
     dataset, published = setup.dataset, published_reference(config)
-    if _takes_any_hmc(config) and (shipped := shipped_reference(setup.identity)):
+    if _takes_any_hmc(config) and (shipped := shipped_reference(setup.identity, dataset)):
         return ReferenceChoice(shipped)
     mismatches = published.mismatches(config) if published else []
     if published and not mismatches:
