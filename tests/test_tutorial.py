@@ -57,6 +57,14 @@ def test_the_spreadsheet_gives_a_wider_interval_far_from_its_rows(bdlrun):
     assert far.std > 3 * near.std
 
 
+@pytest.mark.effort(prior_rounds=150, auto_steps=2000)
+def test_the_skewed_costs_get_nearly_their_true_quantiles_and_tail(bdlrun):
+    follow(bdlrun, (DOCS / "questions.md").read_text().partition("Each option adds")[0])
+    answers = pd.read_csv("answers.csv")
+    assert answers["quantile_0.5"].tolist() == pytest.approx([314, 2322], rel=0.25)
+    assert answers["prob_above_2000"].tolist() == pytest.approx([0.010, 0.574], abs=0.1)
+
+
 def test_the_image_model_tells_dark_pictures_from_bright_ones(bdlrun):
     for number, pixels in enumerate(np.random.default_rng(0).integers(100, size=(16, 20, 20, 3))):
         (folder := Path("pets", ("dark", "light")[number % 2])).mkdir(parents=True, exist_ok=True)
