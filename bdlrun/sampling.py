@@ -23,7 +23,7 @@ from bdlrun.methods import Auto, Method, Step
 from bdlrun.methods.base import tempering_notes
 from bdlrun.methods.kept_draws import KeptDraws
 from bdlrun.methods.loop import Tally, first_state, run_steps, showing_progress
-from bdlrun.metrics.diagnostics import convergence_warnings
+from bdlrun.metrics.diagnostics import convergence_warnings, notes_on_unmixed_chains
 from bdlrun.metrics.traces import TRACE_LENGTH, Tracer, diagnostics_of
 from bdlrun.posterior import ModelSpec, Posterior, dtype_of
 from bdlrun.preprocessing.preprocessor import Preprocessor
@@ -211,12 +211,15 @@ def sample_problem(
 
         diagnostics = tally.cost | report.metrics | choices.cost
         doubts = [*choices.warnings, *report.warnings]
-        if bound.plan.is_mcmc:
-            diagnostics |= _chain_diagnostics(problem, kept, tally.passes)
-        if bound.plan.is_mcmc and not method.judges_itself:
-            doubts += convergence_warnings(diagnostics, bound.plan.chains, method.key_to_run_longer)
         notes = [*tempering_notes(method), *report.notes, *slower_routes(problem), *choices.notes]
         notes += builder.model.notes
+        if bound.plan.is_mcmc:
+            chains = bound.plan.chains
+            diagnostics |= _chain_diagnostics(problem, kept, tally.passes)
+            if method.judges_itself:
+                notes += notes_on_unmixed_chains(diagnostics, chains)
+            else:
+                doubts += convergence_warnings(diagnostics, chains, method.key_to_run_longer)
         rows = builder.rows
         example = rows.example_for_a_probe()
         origin = ModelSpec(

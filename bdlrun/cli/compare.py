@@ -28,7 +28,7 @@ def parser_for(command: str, description: str) -> argparse.ArgumentParser:
         "overrides",
         nargs="*",
         metavar="KEY=VALUE",
-        help="as for a sweep; a method.KEY reaches the methods that have it",
+        help="settings of the runs. A method.KEY goes to every method that has that key",
     )
     add(
         "--methods",

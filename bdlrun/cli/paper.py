@@ -110,7 +110,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         parser.add_argument(
             f"--{part}", type=comma_separated, default=[], metavar="A,B", help=f"only these {part}"
         )
-    parser.add_argument("--seeds", type=int, metavar="N", help="runs for each cell")
+    parser.add_argument(
+        "--seeds",
+        type=int,
+        metavar="N",
+        help="runs for each cell (default: the table's own, from 1 to 10)",
+    )
     parser.add_argument("--out", type=Path, metavar="DIR", help="by default outputs/paper")
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--commands", action="store_true", help="print the missing runs, one a line")

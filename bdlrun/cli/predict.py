@@ -81,7 +81,13 @@ def _parser() -> argparse.ArgumentParser:
         "for IMDB a text file or folder of reviews",
     )
     add("--out", type=_path, metavar="FILE", help="the CSV to write (default: standard output)")
-    add("--keep", action="append", default=[], metavar="COLUMN", help="copy it; may be repeated")
+    add(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="copy this column of the input to the output. It may be repeated",
+    )
     add("--interval", type=float, metavar="P", help="probability (default: the run's, 0.9)")
     lists: dict[str, Any] = {"type": _numbers, "action": "extend", "default": []}
     add("--quantiles", **lists, metavar="P,...", help="add these quantiles, such as 0.1,0.5,0.9")

@@ -83,7 +83,7 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
             array = array.astype(float)
     if array.dtype.kind not in "biuf" or not array.ndim:
         raise UsageError(
-            f"The {name} must be a tensor or an array of numbers, with a row for each."
+            f"The {name} must be a tensor or an array of numbers, with its rows first."
         )
     return array
 

@@ -110,7 +110,7 @@ def convergence_warnings(
         text = "The chains never moved, so the draws are only their starts. Shorten the step."
         return [Remark("high_rhat", text)]
     if worst > RHAT_LIMIT:
-        who = "The chains disagree" if chains > 1 else "The parts of the chain disagree"
+        who = "The chains disagree" if chains > 1 else "The chain's two halves disagree"
         text = (
             f"{who} (R-hat {worst:.2f}, above {RHAT_LIMIT}), so the draws do not yet represent "
             f"the target distribution. {longer}"
@@ -120,3 +120,22 @@ def convergence_warnings(
         text = f"The draws are worth only about {size:.0f} independent ones. {longer}"
         return [Remark("low_ess", text)]
     return []
+
+
+def at_worst(metrics: dict[str, float]) -> str:
+    rhat, size = worst_diagnostics(metrics)
+    return (
+        f"over the log-likelihood and the predictions, the worst R-hat is {rhat:.2f} and the least "
+        f"effective sample size is {size:,.0f}"
+    )
+
+
+def notes_on_unmixed_chains(metrics: dict[str, float], chains: int) -> list[Remark]:
+    """For a method that is judged by its predictions, this stands in for the warnings."""
+    if "rhat_log_likelihood" not in metrics or not convergence_warnings(metrics, chains):
+        return []
+    text = (
+        f"The chains differ, as a network's often do: {at_worst(metrics)}. The draws are an "
+        "ensemble, and not an exact sample of the posterior."
+    )
+    return [Remark("unmixed_chains", text)]

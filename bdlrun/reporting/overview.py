@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from bdlrun.core.remarks import Remark
 from bdlrun.core.wording import counted, listed, percent
 from bdlrun.data.dataset import ColumnSummary
-from bdlrun.metrics.diagnostics import convergence_warnings, worst_diagnostics
+from bdlrun.metrics.diagnostics import at_worst, notes_on_unmixed_chains
 from bdlrun.metrics.resolution import bounds, main_distance, reference_error
 from bdlrun.reporting.known_metrics import inline_title
 from bdlrun.runs.result import Result
@@ -195,16 +195,10 @@ def _on_convergence(result: Result) -> Iterator[Finding]:
     metrics = result.metrics
     if "rhat_log_likelihood" not in metrics:
         return
-    rhat, size = worst_diagnostics(metrics)
-    measured = f"at worst, R-hat is {rhat:.2f} and the effective sample size is {size:,.0f}"
-    if not convergence_warnings(metrics, result.record["chains"]):
-        yield Finding("passed", f"The chains agree: {measured}.")
+    if notes := notes_on_unmixed_chains(metrics, result.record["chains"]):
+        yield Finding("note", notes[0].text)
     else:
-        text = (
-            f"The chains differ, as a network's often do: {measured}. The draws are an ensemble, "
-            "and not an exact sample of the posterior."
-        )
-        yield Finding("note", text)
+        yield Finding("passed", f"The chains agree: {at_worst(metrics)}.")
 
 
 def _on_reference(result: Result) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ _NOISES = {
     "overdispersed": "negative binomial counts",
     "shared": "one noise for all rows",
     "predicted": "a noise that the network predicts",
-    "mixture": "a mixture of Gaussians",
+    "mixture": "a mixture of Gaussians as its likelihood",
 }
 
 
@@ -65,7 +65,7 @@ class Choices:
             parts += [] if self.hidden is None else [f"the hidden layers {self.hidden}"]
             parts += [f"a start from {winner['start']} weights"]
             text = (
-                f"Of {tried} models that were tried on held-out training rows, the one chosen has "
+                f"Of {tried} candidates tried on held-out training rows, the one chosen has "
                 f"{', '.join(parts[:-1])}{' and ' * (len(parts) > 1)}{parts[-1]}."
             )
             notes.append(Remark("chosen_model", text))

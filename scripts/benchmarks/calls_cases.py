@@ -11,7 +11,7 @@ import numpy as np
 from bdlrun.settings.conf_folder import choices
 
 # A newcomer makes these calls first. They are measured if no case is named.
-FIRST_CALLS = ("default", "readme", "table-medium")
+FIRST_CALLS = ("default", "own-reference", "readme", "table-medium")
 # These are the rows and the columns of the inputs of each size.
 _SHAPES = {"small": (200, 5), "medium": (1_000, 20), "large": (20_000, 20)}
 _PICTURES = {"small": 100, "large": 2_000}
@@ -122,6 +122,8 @@ def _readme_example() -> str:
 
 def _cases() -> dict[str, Case]:
     cases = {"default": Case(_run()), "readme": Case(("-c", _readme_example()))}
+    # The default job's reference is shipped. This one makes it, as any other problem must.
+    cases["own-reference"] = Case(_run("reference=hmc"))
     for size in _SHAPES:
         quantities, classes = (
             partial(_write_table, size, kind) for kind in ("quantity", "classes")

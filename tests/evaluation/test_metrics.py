@@ -106,7 +106,7 @@ def test_diagnostics_tell_mixed_chains_from_others(rng):
     apart[3, 0] += 3
     assert "chains disagree" in warnings_for(apart[0], apart[1:])[0].text
     drifting = mixed[:, :1] + np.linspace(0, 5, 500)
-    assert "parts of the chain disagree" in warnings_for(drifting[0], drifting[1:])[0].text
+    assert "chain's two halves disagree" in warnings_for(drifting[0], drifting[1:])[0].text
     still = np.broadcast_to(mixed[..., :1], mixed.shape)
     assert "never moved" in warnings_for(still[0], still[1:])[0].text
     assert "too short" in warnings_for(mixed[0, :, :3], mixed[1:, :, :3])[0].text

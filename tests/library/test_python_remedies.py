@@ -1,6 +1,7 @@
 """A caller of `sample` has no config keys, so its messages name arguments."""
 
 import re
+import warnings
 
 import pytest
 import torch
@@ -66,3 +67,13 @@ def test_a_users_own_text_stays_and_a_text_is_reworded_only_once():
         'bdlrun.fit(..., "dataset.seed=...").'
     )
     assert remedies.reworded([once]) == [once]
+
+
+def test_auto_notes_chains_that_differ_and_its_notes_name_no_config_key():
+    network = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))
+    targets = (3 * INPUTS[:, 0]).sin().clamp(min=0)
+    with warnings.catch_warnings(action="ignore"):
+        posterior = bdlrun.sample(network, (INPUTS, targets), methods.Auto(budget=400))
+    notes = dict(posterior.notes)
+    assert "not an exact sample" in notes["unmixed_chains"]
+    assert not re.search(r"(?<!\")\b(method|dataset)\.\w", " ".join(notes.values()))

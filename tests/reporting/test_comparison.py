@@ -127,7 +127,7 @@ def test_remarks_name_their_rows_and_are_not_repeated(made):
     )
     assert notes_under(table).count(notes[0]) == 1
     assert "seconds are not comparable" in notes_under(table)[-1]
-    assert warnings_under(table) == ["Row 2 (2 of 3 runs), for example: R-hat is 1.5."]
+    assert warnings_under(table) == ["Row 2 (2 of 3 runs), in the words of one run: R-hat is 1.5."]
 
 
 def test_the_plot_shows_each_rows_mean_cost_and_distance(made):

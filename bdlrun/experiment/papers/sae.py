@@ -88,13 +88,14 @@ EXHIBITS = {
             for position, (method, budget) in enumerate(_COLUMNS)
         ],
         notes=(
-            'The published "W2" is the negated W1, and is for uci_gap, the competition\'s energy '
-            "set. The row uci is energy's gap split 0, standardised over all rows, as that set "
-            "appears to be. The scale is inferred, and not stated by its makers.",
+            'minus_w1 is the Wasserstein distance W1 with a minus sign. The paper calls it "W2". '
+            "Its published values are for uci_gap, the competition's energy data. The row uci is "
+            "our copy of that problem: energy's gap split 0, standardised over all rows. We infer "
+            "this standardisation, since the competition does not state it.",
         ),
     ),
     "sae_anchors": Exhibit(
-        title="The fraction of the prior's variance that a guided walk spans, for four steps",
+        title="The fraction of the prior's variance that SAE's anchors span, for four step sizes",
         cells=[
             Cell(row=step, column="span", compute=partial(pictures.walk_span, float(step)))
             for step in ("0.01", "0.02", "0.03", "0.05")

@@ -246,5 +246,5 @@ def _warnings_of(runs: list[Result]) -> Iterable[str]:
     for run in runs:
         for code, text in run.remarks("warning"):
             if code != "poor_reference":
-                first.setdefault(code, text)
+                first.setdefault(code, f"one run warned: {text}" if len(runs) > 1 else text)
     return first.values()

@@ -168,7 +168,7 @@ def _make_all(planned: list[CachedRun]) -> list[Result]:
     labels = ["HMC reference"]
     if len(planned) > 1:
         labels = [
-            f"HMC reference {number} of {len(planned)}, to {draws:,} draws a chain"
+            f"HMC reference at {draws:,} draws a chain, run {number} of {len(planned)}"
             for number in range(1, len(planned) + 1)
         ]
     made = {}

@@ -56,7 +56,7 @@ class Learned:
         how = "pilot chains" if self.by_sampling else by_training
         text = (
             f"The prior's variances were learned from the training rows by {how}, and then fixed. "
-            "That is empirical Bayes, and its cost is not the method's."
+            "That is empirical Bayes, and its cost is counted apart, as prior_passes."
         )
         return Remark("learned_prior", text)
 

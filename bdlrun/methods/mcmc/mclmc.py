@@ -340,6 +340,6 @@ class MCLMC(WarmStartedMethod[MclmcState]):
                 "may be missed. Lower method.energy_variance, or raise method.warmup."
             )
             warnings.append(Remark("blow_ups", text))
-        text = f"The step was tuned to {metrics['step_size']:.3g} of each coordinate's scale."
+        text = f"MCLMC tuned its step size to {metrics['step_size']:.3g}."
         report = Report(metrics=metrics, notes=[Remark("tuned", text)], warnings=warnings)
         return self.warm_start.reported(state.warm_start, report, "method.budget")

@@ -157,4 +157,4 @@ def _by_rows(comparison: Comparison, remarks_of: Callable[[Result], list[Remark]
         run_count = sum(len(comparison.contenders[number - 1].runs) for number in numbers)
         if len(cases) < run_count:
             subject += f" ({len(cases)} of {run_count} runs)"
-        yield f"{subject}, for example: {text}" if other_texts else f"{subject}: {text}"
+        yield f"{subject}, in the words of one run: {text}" if other_texts else f"{subject}: {text}"

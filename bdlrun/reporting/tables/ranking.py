@@ -18,13 +18,13 @@ from bdlrun.runs.result import Result
 _DEFINED_BY = {"ece": "evaluation.ece_bins", "ood_auroc": "ood"}
 
 _BEST = Note(
-    "A mean is marked as the best (*, or bold) if it leads every other by a paired t-test at "
-    f"{LEVEL:.0%}, with the reference's error included.",
+    "A mean is marked as the best (*, or bold) if it is significantly better than every other "
+    f"(paired t-test at {LEVEL:.0%}, with the reference's error included).",
     in_print=f"Bold: ahead of every other, by a paired t-test at {LEVEL:.0%}.",
 )
 _TIED = Note(
-    "= marks a tie: the best mean, and those that it does not lead by a paired t-test at "
-    f"{LEVEL:.0%} with Hochberg's correction. More seeds or folds may separate them.",
+    "= marks a tie: the best mean, and those that are not significantly worse (paired t-test at "
+    f"{LEVEL:.0%}, with Hochberg's correction). More seeds or folds may separate them.",
     in_print=f"†: the best mean, and those not behind it by a paired t-test at {LEVEL:.0%}.",
 )
 _BOUND = Note(

@@ -83,6 +83,9 @@ def suite_table(
     )
     cell_texts = [cell.text for row in rows for cell in row[1:]]
     notes = list(_notes(problems, means, suite.seeds, cell_texts))
+    runs = [run for problem in problems for run in problem.runs]
+    if warned := sum(bool(run.record["warnings"]) for run in runs):
+        notes.append(Note(f"{warned} of the {len(runs)} runs have warnings, which table.md lists."))
     alignment = "l" + "r" * len(methods)
     return Table(
         title, ["problem", *methods], rows, alignment, notes, ends_in_means=True, may_wrap=True
