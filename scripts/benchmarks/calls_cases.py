@@ -17,8 +17,8 @@ _SHAPES = {"small": (200, 5), "medium": (1_000, 20), "large": (20_000, 20)}
 _PICTURES = {"small": 100, "large": 2_000}
 _TABLE = ("dataset=table", "dataset.path=rows.csv", "dataset.target=y")
 _ARRAYS = ("dataset=arrays", "dataset.path=rows.npz")
-# With the prior and the likelihood given, no model is chosen, and the time is the method's own.
-_GIVEN_MODEL = ("prior.variance=0.2", "likelihood=gaussian", "reference=none")
+# With the prior and the noise given, no model is chosen, and the time is the method's own.
+_GIVEN_MODEL = ("prior.variance=0.2", "likelihood.noise_std=shared", "reference=none")
 # A table for each kind of target has it in `y`, and what else is known of a row in `fact`.
 _LIKELIHOOD_KEYS = {
     "mixture": "likelihood=mixture",
