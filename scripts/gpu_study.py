@@ -50,7 +50,7 @@ REHEARSED_TRIAL = ("method.budget=4", "method.epochs=2")
 REHEARSED_METHOD = {
     "ae": ("method.budget=2", "method.epochs=2"),
     "sae": ("method.budget=2", "method.epochs=2", "method.chains=1"),
-    "sghmc": ("method.budget=2", "method.chains=1", "method.map_epochs=0", "method.burn_in=1"),
+    "sghmc": ("method.budget=12", "method.chains=1", "method.map_epochs=0", "method.burn_in=1"),
 }
 
 

@@ -78,6 +78,7 @@ def _standing(name: str, rows: pd.DataFrame, before: pd.DataFrame | None) -> dic
     if before is not None:
         earlier = before[before.table == name].set_index("split")
         changes = (ours.nll - earlier.nll).dropna()
+        changes = changes.round(9)  # An equal score differs in its last digit after the CSV file.
         line |= {"nll change": changes.mean(), "nll change ±": changes.sem()}
     shown = "reported nll", "rmse", "accuracy", "coverage", "seconds", "true inputs first"
     line |= ours.filter(shown).mean().dropna().to_dict()

@@ -334,7 +334,7 @@ def test_a_run_that_cannot_have_them_finishes_and_says_why(tmp_path, monkeypatch
     result = run_on(tmp_path / "draws", SMALL, posterior=PosteriorSettings(max_bytes=0))
     assert "posterior.max_bytes" in why_left_out(result)
     monkeypatch.setattr(explaining, "_MOST_EVALUATIONS", 50)
-    assert "so many columns" in why_left_out(run_on(tmp_path / "cost", SMALL))
+    assert "would take longer than the run" in why_left_out(run_on(tmp_path / "cost", SMALL))
 
 
 class Picky(nn.Linear):
