@@ -42,7 +42,7 @@ def remembered_choices(builder: ProblemBuilder, config: Config, identity: Identi
     with FileLock(path.with_suffix(".lock")):  # the other jobs of a sweep wait for the first
         with suppress(DamagedError, KeyError, TypeError):
             return Choices.from_dict(read_json(path))
-        log.info("Choosing the model and the prior. That is done once for this problem.")
+        log.info("Choosing what you left open, such as the prior. That is done once for a problem.")
         choices = builder.learn()
         write_json(path, asdict(choices))
         return choices

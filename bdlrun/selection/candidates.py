@@ -223,7 +223,7 @@ class Likelihoods:
             if recording["step"] and recording["origin"] is not None:
                 facts.append(f"recorded in steps of {recording['step'] * scaling.std:.3g}")
             name = "The target" if self.targets.shape[1] == 1 else f"Target {index + 1}"
-            sentences += [f"{name} is {', and '.join(facts)}."] if facts else []
+            sentences += [f"{name} is taken to be {', and '.join(facts)}."] if facts else []
             if is_bounded and self.options.bounds is None:
                 sentences[-1] += " To give other bounds, set dataset.bounds."
             if not self.are_outputs_open and is_bounded:

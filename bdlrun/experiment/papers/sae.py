@@ -119,6 +119,6 @@ EXHIBITS = {
             for budget, published in _MEMBERS.items()
             for column, size in zip(_SIZES, published, strict=True)
         ],
-        notes=("bdlrun trains every member that the budget allows. The authors rounded down.",),
+        notes=("At some budgets, the published chains end one member before the budget does.",),
     ),
 }
