@@ -20,7 +20,7 @@ class Route(ABC):
     # How many members are best computed together.
     group_size: int
     description: str
-    # That of the network's passes. It is the problem's only if the route can compute in that.
+    # The precision that the network's passes really have. A route may decline the problem's.
     precision = "float32"
     # Whether it runs on threads of its own, with which torch's would compete for the cores.
     has_own_threads = False

@@ -24,8 +24,8 @@ WORDS_FILE = RemoteFile("imdb/imdb_word_index.json", (_BUCKET + "imdb_word_index
 VOCABULARY_SIZE = 20_000
 # It reads so many tokens from the end of each review.
 REVIEW_LENGTH = 100
-# The code of its makers trains on the first so many rows. Only a larger `dataset.train_size`, such
-# as the command's default, reads further.
+# The code behind the reference trains on this many rows, from the start of the file. Only a larger
+# `dataset.train_size`, such as the command's default, reads further.
 TRAIN_ROWS = 20_000
 
 # The file has so many training rows, and as many test rows.

@@ -123,6 +123,7 @@ def convergence_warnings(
 
 
 def at_worst(metrics: dict[str, float]) -> str:
+    """Words the worst R-hat and ESS as a clause, for a sentence about the chains."""
     rhat, size = worst_diagnostics(metrics)
     return (
         f"over the log-likelihood and the predictions, the worst R-hat is {rhat:.2f} and the least "

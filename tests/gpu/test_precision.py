@@ -5,7 +5,7 @@ import torch
 
 from bdlrun import Result
 from bdlrun.cli.composition import compose_config
-from bdlrun.core.devices import lacks_hardware_for
+from bdlrun.core.devices import exact_arithmetic, lacks_hardware_for
 from bdlrun.experiment import precision, run
 from bdlrun.likelihoods import Categorical
 from bdlrun.methods.training.batches import Batching
@@ -97,7 +97,8 @@ def test_held_out_rows_use_tensor_cores_only_if_the_training_does(monkeypatch, l
         return torch.zeros(len(theta), dtype=torch.float64)
 
     monkeypatch.setattr(type(problem), "log_likelihood", watched)
-    trainer.keep_best(training)
+    with exact_arithmetic():
+        trainer.keep_best(training)
     assert seen == [expected]
 
 

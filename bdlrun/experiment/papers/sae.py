@@ -50,7 +50,7 @@ def _ensemble(dataset: str, method: str, budget: int) -> Job:
     smoke += ["method.short_epochs=1", "method.chains=1"] if method == "sae" else []
     overrides = [f"method={method}", f"dataset={dataset}", f"method.budget={budget}"]
     if dataset == "uci":
-        # The reference of this problem is shipped. That of the smoke scale's must be made.
+        # This problem has a shipped reference. The smoke scale has fewer rows, so it makes its own.
         overrides += ["dataset.standardize_on=all"]
         smoke += ["reference=checked", "reference_checked.budget=20000"]
         smoke += ["reference_hmc.leapfrog_steps=20"]

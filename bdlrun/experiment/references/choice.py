@@ -105,13 +105,14 @@ def reference_to_go_on_with(
             if (choice := choose_reference(config, setup)).identity is None:
                 return choice  # Its notes say why there is none.
         return ReferenceChoice()
-    shipped = shipped_reference(setup.identity, setup.dataset)
-    if config.reference == "auto" and shipped and shipped.identity == stored:
-        return ReferenceChoice(shipped)
     if config.reference == "auto" and is_own_reference(stored):
         config = replace(config, reference="hmc")
     elif config.reference == "auto" and stored.startswith("published"):
         config = replace(config, reference="published")
+    elif config.reference == "auto":
+        shipped = shipped_reference(setup.identity, setup.dataset)
+        if shipped and shipped.identity == stored:
+            return ReferenceChoice(shipped)
     choice = choose_reference(config, setup)
     if choice.identity == stored:
         return choice
@@ -144,7 +145,9 @@ def _obstacle(config: Config, setup: ConfiguredProblem) -> str | None:
 def _automatic_choice(config: Config, setup: ConfiguredProblem, is_wanted: bool) -> ReferenceChoice:
     """Takes an existing reference for exactly this problem, or else our own if that is cheap."""
     dataset, published = setup.dataset, published_reference(config)
-    if _takes_any_hmc(config) and (shipped := shipped_reference(setup.identity, dataset)):
+    if _leaves_the_reference_open(config) and (
+        shipped := shipped_reference(setup.identity, dataset)
+    ):
         return ReferenceChoice(shipped)
     mismatches = published.mismatches(config) if published else []
     if published and not mismatches:
@@ -175,7 +178,7 @@ def _automatic_choice(config: Config, setup: ConfiguredProblem, is_wanted: bool)
     )
 
 
-def _takes_any_hmc(config: Config) -> bool:
+def _leaves_the_reference_open(config: Config) -> bool:
     """Whether no setting says how the reference is to be made. A shipped one would ignore it."""
     usual = Config()
     return (

@@ -1,6 +1,5 @@
 """A finished run as the reference that other runs are judged against."""
 
-import re
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -27,7 +26,6 @@ PARTLY_KNOWN_ERROR = (
 _OWN_SCORES = ("accuracy", "rmse", "nll")
 # The verdict on the reference, and its own scores, already say what these warnings would.
 _REDUNDANT_WARNINGS = ("no_rhat", "high_rhat", "low_ess", "low_coverage")
-_METHOD_KEY = re.compile(r"\bmethod\.(?=\w)")
 
 
 def from_run(run: Result, setup: ConfiguredProblem, label: str) -> Reference:
@@ -67,14 +65,10 @@ def own_quality(metrics: Metrics) -> Metrics:
     }
 
 
-def passed_on_warnings(
-    run: Result, leave_out: Collection[str] = (), is_our_own: bool = False
-) -> list[str]:
+def passed_on_warnings(run: Result, leave_out: Collection[str] = ()) -> list[str]:
     """Returns the warnings of a reference's run, as notes for the runs that it judges."""
-    # Our own reference is made by these keys, and any other run by those of its method.
-    keys = "reference_hmc." if is_our_own else "method."
     return [
-        f"A warning of the reference's own run: {_METHOD_KEY.sub(keys, text)}"
+        f"A warning of the reference's own run: {text}"
         for code, text in run.remarks("warning")
         if code not in (*_REDUNDANT_WARNINGS, *leave_out)
     ]

@@ -1,5 +1,6 @@
 """A round of our own reference: its runs, their pooled predictions, and the error of those."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -158,7 +159,9 @@ class Round:
             draws = self.total("draws")
             notes.append(f"{divergences:,} of the reference's {draws:,} trajectories diverged.")
         for run in self.runs:
-            notes += passed_on_warnings(run, leave_out=["divergences"], is_our_own=True)
+            warnings = passed_on_warnings(run, leave_out=["divergences"])
+            # The user sets the keys of this run's method as those of `reference_hmc`.
+            notes += [re.sub(r"\bmethod\.(?=\w)", "reference_hmc.", text) for text in warnings]
         return tuple(dict.fromkeys(notes))
 
 

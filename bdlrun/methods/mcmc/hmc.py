@@ -111,7 +111,7 @@ class HMC(WarmStartedMethod[HmcState]):
     temperature: float = setting(1.0, positive)
     compile: bool | None = None
 
-    # The same class holds `reference_hmc`, so the messages name the keys without a group.
+    # The same class holds `reference_hmc`, so a refused value is named without its group.
     prefix = ""
     kind = "hmc"
     title = "Hamiltonian Monte Carlo"

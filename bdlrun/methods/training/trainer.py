@@ -7,6 +7,7 @@ L-BFGS goes on until the member is in the typical set.
 """
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 
@@ -221,7 +222,8 @@ class Trainer:
             return
         targets = self._targets(training)[:, self._held_out]
         # These rows only pick an epoch, so they need no more digits than the training has.
-        with float32_precision(tf32_on_cuda=self.gradients.route.precision != "float32"):
+        is_lowered = self.gradients.route.precision != "float32"
+        with float32_precision(tf32_on_cuda=True) if is_lowered else nullcontext():
             log_likelihood = self.problem.log_likelihood(
                 theta, self._held_out_inputs, targets, counted=False
             )

@@ -9,6 +9,7 @@ from bdlrun.metrics.resolution import bounds
 from bdlrun.reporting.tables.ranking import Contender, Ranking, add_scores, ranking_notes
 from bdlrun.reporting.tables.settings import grouped
 from bdlrun.reporting.tables.summary import Summary, entries_of
+from bdlrun.reporting.tables.summary_table import count_of_warnings
 from bdlrun.reporting.tables.table import Cell, Note, Table
 
 # It has no unit, so it can be averaged over problems of classification and regression.
@@ -83,9 +84,7 @@ def suite_table(
     )
     cell_texts = [cell.text for row in rows for cell in row[1:]]
     notes = list(_notes(problems, means, suite.seeds, cell_texts))
-    runs = [run for problem in problems for run in problem.runs]
-    if warned := sum(bool(run.record["warnings"]) for run in runs):
-        notes.append(Note(f"{warned} of the {len(runs)} runs have warnings, which table.md lists."))
+    notes += count_of_warnings([run for problem in problems for run in problem.runs])
     alignment = "l" + "r" * len(methods)
     return Table(
         title, ["problem", *methods], rows, alignment, notes, ends_in_means=True, may_wrap=True

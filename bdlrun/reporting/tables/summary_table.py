@@ -11,6 +11,7 @@ from bdlrun.reporting.tables.scores import score_columns, score_text
 from bdlrun.reporting.tables.settings import all_keys, assignments, grouped, is_further_set, varies
 from bdlrun.reporting.tables.summary import DatasetRanking, Summary, method_names
 from bdlrun.reporting.tables.table import Cell, Note, Table
+from bdlrun.runs.result import Result
 from bdlrun.settings.dataset import OWN_KINDS
 
 _MEANS = "Mean ± standard error over folds, whose seeds are averaged first, or else over seeds."
@@ -67,8 +68,7 @@ def _notes(summary: Summary) -> Iterator[Note]:
     runs = [run for dataset in summary for run in dataset.runs]
     warnings = [remark for run in runs for remark in run.remarks("warning")]
     yield from [Note(text) for code, text in warnings if code == "not_arrived"][:1]
-    if warned := sum(bool(run.record["warnings"]) for run in runs):
-        yield Note(f"{warned} of the {len(runs)} runs have warnings, which table.md lists.")
+    yield from count_of_warnings(runs)
     yield from dict.fromkeys(
         Note(text)
         for run in runs
@@ -90,3 +90,9 @@ def _changes_down_a_column(summary: Summary) -> Iterator[str]:
                 datasets_with[text].append(dataset)
         if cases := [f"{text} on {' and '.join(names)}" for text, names in datasets_with.items()]:
             yield f"{column[0][1].name} has {'; '.join(cases)}."
+
+
+def count_of_warnings(runs: list[Result]) -> Iterator[Note]:
+    """A table of means has no room for the warnings themselves, so it says where they are."""
+    if warned := sum(bool(run.record["warnings"]) for run in runs):
+        yield Note(f"{warned} of the {len(runs)} runs have warnings, which table.md lists.")

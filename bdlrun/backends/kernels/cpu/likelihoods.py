@@ -107,7 +107,7 @@ def _store_derivative_of_noise(
 def log_likelihood(
     mlp: Mlp, outputs: np.ndarray, room: np.ndarray, row: int, targets: Lanes
 ) -> Lanes:
-    """That of a tile's rows. `room` takes a value of each class."""
+    """The log-likelihood of a tile's rows. `room` takes a value of each class."""
     if mlp.likelihood == CATEGORICAL:
         return _categorical(mlp, outputs, row, targets, room, 0)[0]
     first = load(outputs[0], row)

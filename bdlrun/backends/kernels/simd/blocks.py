@@ -14,7 +14,7 @@ from bdlrun.backends.kernels.simd.lanes import LANES
 
 # The floats in one register.
 _WIDTH = 16 if LANES == 64 else 8
-# A block of dot products has as many as leave registers for their factors.
+# A block of dot products has this shape, at which its sums and their factors fit the registers.
 PRODUCT_COLUMNS = 4
 PRODUCT_ROWS = 4 if _WIDTH == 16 else 3
 # A transposed block has this many rows and columns. So many floats fill a cache line.
