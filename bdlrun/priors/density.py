@@ -187,7 +187,7 @@ class WithNoise(PriorDensity):
         self.weights.add_gradient(totals[0], thetas[0], weight, centres[0])
         self.noise.add_gradient(totals[1], thetas[1], weight, centres[1])
 
-    @property
+    @cached_property
     def relative_std(self) -> Tensor:
         variances = torch.cat([self.weights.variances(), self.noise.variances()])
         return (variances / self.variance).sqrt()

@@ -73,7 +73,7 @@ class Fit:
     learned: Learned | None
     # Some draws of the weights, of which the last are the chains' last positions.
     draws: Tensor
-    last_log_variances: Tensor
+    last_log_variances: np.ndarray
     rows_seen: int
 
 
@@ -161,7 +161,7 @@ def fit(
                 history.append(learner.log_variances)
                 if (rounds - 1 - number) % max(1, (rounds - burn_in) // _DRAWS) == 0:
                     draws.append(theta.clone())
-    log_variances = torch.stack(history).mean(0)
+    log_variances = np.mean(history, 0)
     learned = Learned(
         layers=groups.as_layers(log_variances),
         by_sampling=by_sampling,

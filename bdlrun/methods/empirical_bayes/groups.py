@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -42,17 +43,16 @@ class Groups:
     prior: PriorDensity
     # For each tensor, the numbers of its groups, in a shape that broadcasts to its own.
     grids: dict[str, Tensor]
-    # The coordinates of theta that are in a group, and the group of each.
-    coordinates: Tensor
-    group_of_coordinate: Tensor
+    # The group of each coordinate of theta. Those that are in none have the number of groups.
+    group_of_coordinate: np.ndarray
     # For each group, the log-variance at which its layer's outputs have the size that they need.
-    usual: Tensor
+    usual: np.ndarray
     # The same log-variances, but higher for the inputs that plainly matter.
-    first_guess: Tensor
-    is_of_input: Tensor
-    is_of_noise: Tensor
+    first_guess: np.ndarray
+    is_of_input: np.ndarray
+    is_of_noise: np.ndarray
     # The groups that keep their usual variance, and are not learned.
-    is_held: Tensor
+    is_held: np.ndarray
 
     @classmethod
     def of(cls, problem: Problem, slots: Collection[Slot]) -> "Groups":
@@ -83,59 +83,61 @@ class Groups:
             first_guess += (gains * variances).flatten().tolist()
             is_of_input += [by_input] * variances.numel()
             is_of_noise += of_noise.flatten().tolist()
-        nothing = torch.arange(0)  # A prior that is given has no groups.
+        group_of_coordinate = np.full(problem.size, len(usual))
+        for slot in slots:
+            group_of_coordinate[slot.span] = grids[slot.name].expand(slot.shape).flatten().numpy()
         return cls(
             prior=problem.prior,
             grids=grids,
-            coordinates=torch.cat(
-                [nothing, *(torch.arange(slot.span.start, slot.span.stop) for slot in slots)]
-            ),
-            group_of_coordinate=torch.cat(
-                [nothing, *(grids[slot.name].expand(slot.shape).flatten() for slot in slots)]
-            ),
-            usual=torch.tensor(usual, dtype=torch.float64).log(),
-            first_guess=torch.tensor(first_guess, dtype=torch.float64).log(),
-            is_of_input=torch.tensor(is_of_input, dtype=torch.bool),
-            is_of_noise=torch.tensor(is_of_noise, dtype=torch.bool),
-            is_held=torch.zeros(len(usual), dtype=torch.bool),
+            group_of_coordinate=group_of_coordinate,
+            usual=np.log(usual),
+            first_guess=np.log(first_guess),
+            is_of_input=np.array(is_of_input, bool),
+            is_of_noise=np.array(is_of_noise, bool),
+            is_held=np.zeros(len(usual), bool),
         )
 
     def with_steady_noise(self) -> "Groups":
         """Holds the weights of a predicted noise near 0, so that it is all but shared."""
-        usual = self.usual + self.is_of_noise * math.log(_STEADY_NOISE_FACTOR)
-        first_guess = usual.where(self.is_of_noise, self.first_guess)
+        usual = self.usual + self.is_of_noise * np.float32(math.log(_STEADY_NOISE_FACTOR))
+        first_guess = np.where(self.is_of_noise, usual, self.first_guess)
         return replace(self, usual=usual, first_guess=first_guess, is_held=self.is_of_noise)
 
-    @property
-    def sizes(self) -> Tensor:
-        return self.group_of_coordinate.bincount().double()
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return self.mean_sums(np.ones((1, len(self.group_of_coordinate))))
 
-    def sums(self, values: Tensor) -> Tensor:
-        """Sums `[chains, parameters]` to `[chains, groups]`, on the CPU, where it is repeatable."""
-        grouped = values.cpu()[:, self.coordinates].double()
-        sums = grouped.new_zeros(len(grouped), len(self.usual))
-        return sums.index_add_(1, self.group_of_coordinate, grouped)
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Sums `[chains, parameters]` to `[chains, groups]`."""
+        count = len(self.usual)
+        return np.array([np.bincount(self.group_of_coordinate, row)[:count] for row in values])
 
-    def by_coordinate(self, values: Tensor, others: Tensor) -> Tensor:
-        """Each coordinate's value: that of its group, or if it is in none, that in `others`."""
-        return others.index_put((self.coordinates,), values[self.group_of_coordinate].to(others))
+    def mean_sums(self, values: np.ndarray) -> np.ndarray:
+        """Those sums, averaged over the chains."""
+        return self.sums(values).sum(0) / len(values)
+
+    def by_coordinate(self, values: np.ndarray, other: float) -> Tensor:
+        """Gives each coordinate its group's value, or the `other` one if it is in no group."""
+        spread = np.append(values, other).astype(np.float32)[self.group_of_coordinate]
+        return torch.from_numpy(spread).to(self.prior.mean.device)
 
     @cached_property
     def _given_variances(self) -> Tensor:
-        return self.prior.variances()
+        """The variances of the coordinates that are in no group, and 0 for all others."""
+        return self.prior.variances() * self.by_coordinate(np.zeros_like(self.usual), 1)
 
-    def prior_at(self, log_variances: Tensor) -> PriorDensity:
-        variances = self.by_coordinate(log_variances.exp(), self._given_variances)
-        return self.prior.with_variances(variances)
+    def prior_at(self, log_variances: np.ndarray) -> PriorDensity:
+        learned = self.by_coordinate(np.exp(log_variances), 0)
+        return self.prior.with_variances(learned + self._given_variances)
 
-    def log_means(self, values: Tensor) -> Tensor:
+    def log_means(self, values: np.ndarray) -> np.ndarray:
         """Each group's mean over the chains, as a logarithm. A held group has its usual one."""
-        means = self.sums(values).mean(0) / self.sizes
-        return torch.where(self.is_held, self.usual, means.log())
+        with np.errstate(divide="ignore"):  # Weights that start at 0 have the logarithm -inf.
+            return np.where(self.is_held, self.usual, np.log(self.mean_sums(values) / self.sizes))
 
-    def as_layers(self, log_variances: Tensor) -> dict[str, Any]:
+    def as_layers(self, log_variances: np.ndarray) -> dict[str, Any]:
         """The variances in the form of `prior.layers`, rounded to three digits."""
-        variances = [float(f"{variance:.3g}") for variance in log_variances.exp().tolist()]
+        variances = [float(f"{variance:.3g}") for variance in np.exp(log_variances)]
         rounded = torch.tensor(variances, dtype=torch.float64)
         return {name: rounded[grid].tolist() for name, grid in self.grids.items()}
 

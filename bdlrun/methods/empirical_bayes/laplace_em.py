@@ -8,6 +8,7 @@ is MacKay's (1992), whose own update goes astray at weights that are short of th
 import math
 from collections.abc import Iterator
 
+import numpy as np
 from torch import Tensor
 
 from bdlrun.core.randomness import derive
@@ -40,8 +41,8 @@ class LaplaceEm:
         epochs = ROUNDS * epochs_per_round
         theta = problem.initial(0, [0])
         # The first prior must not crush weights that were given.
-        log_mean_squares = groups.log_means((theta - problem.prior.mean).square())
-        self.log_variances = groups.usual.maximum(log_mean_squares)
+        squares = (theta - problem.prior.mean).square().numpy(force=True)
+        self.log_variances = np.maximum(groups.usual, groups.log_means(squares))
         training = optimizer = None
         for round_number in range(ROUNDS):
             problem.draw_augmentation(0, round_number)
@@ -56,7 +57,7 @@ class LaplaceEm:
             rng = derive(0, "curvature", round_number)
             posterior_variances = curvature.measure(trainer.gradients, theta, rng).variances
             second_moments = (theta - problem.prior.mean).square() + posterior_variances
-            self.log_variances = groups.log_means(second_moments)
+            self.log_variances = groups.log_means(second_moments.numpy(force=True))
             if round_number == ROUNDS - 1 and not (problem.is_started or problem.has_one_layer):
                 self.log_variances += math.log(_WIDENING) * ~groups.is_held
             yield theta
