@@ -58,7 +58,7 @@ def _as_described(mlp: Mlp, theta: Tensor, rows: Tensor) -> Tensor:
         weights, biases = parameters[:, :-units].view(-1, units, inputs), parameters[:, -units:]
         values = ACTIVATIONS[mlp.activation][1](values) if layer else values
         values = values @ weights.mT + biases[:, None]
-    if mlp.likelihood == layout.SHARED_NOISE:
+    if mlp.shared_noises:
         noises = theta[:, None, -mlp.targets :].expand_as(values)
         return torch.cat([values, noises], -1)
     return values

@@ -8,7 +8,8 @@ import numpy as np
 
 # The kernels branch on plain integers, which both numba and Triton can compile.
 RELU, TANH, SIGMOID, SWISH, LEAKY_RELU, ELU, SOFTPLUS, GELU = range(8)  # activations
-CATEGORICAL, FIXED_NOISE, LEARNED_NOISE, BERNOULLI, POISSON, SHARED_NOISE = range(6)  # likelihoods
+CATEGORICAL, FIXED_NOISE, LEARNED_NOISE, BERNOULLI, POISSON = range(5)  # likelihoods
+SHARED_NOISE, NEGATIVE_BINOMIAL = range(5, 7)  # likelihoods whose noise all rows share
 CENTRED_GAUSSIAN, GAUSSIAN, LAPLACE, STUDENT_T = range(4)  # priors
 
 # These map the name of a `KernelForm` to its code. Any other formula is left to autograd.
@@ -19,6 +20,7 @@ LIKELIHOODS = {
     "shared_noise": SHARED_NOISE,
     "bernoulli": BERNOULLI,
     "poisson": POISSON,
+    "negative_binomial": NEGATIVE_BINOMIAL,
 }
 PRIORS = {
     "centred_gaussian": CENTRED_GAUSSIAN,
@@ -27,6 +29,9 @@ PRIORS = {
     "student_t": STUDENT_T,
 }
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+# A negative binomial's log-deviation is kept within this of 0, where the formulas keep their
+# digits. At the lower end, the counts are Poisson for any purpose.
+COUNTS_LOG_STD_LIMIT = 7.0
 # Over an interval whose half-width is under this many deviations, and in a tail under this many
 # times 1 / t, a short series gives a normal density's mean. A difference would lose its digits.
 NARROW_INTERVAL = 0.05
@@ -85,6 +90,11 @@ class Mlp(NamedTuple):
     components: int = 0
     confines: tuple[float, float, float] = (0.0, 0.0, 0.0)
     has_fact: bool = False
+
+    @property
+    def shared_noises(self) -> int:
+        """How many log-deviations stand at theta's end."""
+        return self.targets if self.likelihood in (SHARED_NOISE, NEGATIVE_BINOMIAL) else 0
 
     @property
     def columns(self) -> int:

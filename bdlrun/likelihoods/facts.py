@@ -23,6 +23,7 @@ from bdlrun.core.kernel_layout import KernelForm
 from bdlrun.errors import UsageError
 from bdlrun.likelihoods.base import Likelihood, ValueLikelihood
 from bdlrun.likelihoods.mixture import Mixture
+from bdlrun.likelihoods.negative_binomial import NegativeBinomial
 from bdlrun.likelihoods.noise import Gaussian, MeanAndNoise
 from bdlrun.likelihoods.poisson import Poisson
 from bdlrun.likelihoods.target_map import TargetMap
@@ -162,8 +163,8 @@ class WithFacts(Likelihood):
     def kernel_form(self) -> KernelForm | None:
         """The kernels take one fact at a time. To them, a censored target is an open interval."""
         plain, form = self.plain, self.plain.kernel_form
-        if self._names == ("exposure",) and isinstance(plain, Poisson):
-            return KernelForm("poisson", has_fact=True)
+        if self._names == ("exposure",) and isinstance(plain, Poisson | NegativeBinomial):
+            return KernelForm(plain.kind, has_fact=True)
         if form is None or not self._names:
             return form
         if self._names == ("event",) and isinstance(plain, Gaussian | Mixture):
@@ -174,7 +175,7 @@ class WithFacts(Likelihood):
 
     def kernel_columns_given(self, targets: Tensor, facts: Facts) -> tuple[Tensor, ...]:
         single = self.of_one_target
-        if self._names == ("exposure",) and isinstance(single, Poisson):
+        if self._names == ("exposure",) and isinstance(single, Poisson | NegativeBinomial):
             return targets, (_log_exposure(facts) + single.offset).float()
         if "event" in facts and isinstance(single, Gaussian | Mixture):
             target_map = single.target_map if isinstance(single, Mixture) else _AS_IT_IS

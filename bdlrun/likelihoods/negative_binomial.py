@@ -10,12 +10,10 @@ from torch import Tensor, distributions
 
 from bdlrun.checks import positive, setting
 from bdlrun.core.devices import precise
+from bdlrun.core.kernel_layout import COUNTS_LOG_STD_LIMIT, KernelForm
 from bdlrun.likelihoods.base import ValueLikelihood
 from bdlrun.likelihoods.poisson import Poisson
 
-# The logarithm of the noise's deviation is kept within this of 0, where the formulas keep their
-# digits. At the lower end, the counts are Poisson for any purpose.
-_LOG_STD_LIMIT = 7.0
 # NumPy refuses to sample at a rate much above this.
 _HIGHEST_RATE = 1e18
 
@@ -43,13 +41,21 @@ class NegativeBinomial(ValueLikelihood):
         super().__post_init__()
         self._poisson = Poisson(usual_rate=self.usual_rate)
 
+    @property
+    def offset(self) -> float:
+        return self._poisson.offset
+
+    @property
+    def kernel_form(self) -> KernelForm | None:
+        return None if self.offset else KernelForm("negative_binomial")
+
     def allows(self, targets: Tensor) -> Tensor:
         return self._poisson.allows(targets)
 
     def parameters(self, outputs: Tensor) -> Tensor:
         """The mean, and the Gamma's shape."""
         mean = self._poisson.parameters(outputs)[0].clamp(min=torch.finfo(outputs.dtype).tiny)
-        log_std = outputs[..., 1].clamp(-_LOG_STD_LIMIT, _LOG_STD_LIMIT)
+        log_std = outputs[..., 1].clamp(-COUNTS_LOG_STD_LIMIT, COUNTS_LOG_STD_LIMIT)
         return torch.stack([mean, (-2 * log_std).exp()])
 
     def from_parameters(self, parameters: Tensor) -> distributions.NegativeBinomial:

@@ -37,6 +37,8 @@ _SIGNIFICANCE_LEVEL = 0.025
 _MANY_ROWS = 50_000
 # Beyond this many, so is taking predictive samples, which every distance to a reference needs.
 _MANY_ROWS_TO_SAMPLE = 5000
+# Without a reference, only the CRPS needs those samples. The curve has it up to this many rows.
+_MANY_ROWS_FOR_CRPS = 1000
 # The number of draws grows by this factor from one point of the cost curve to the next.
 _CURVE_GROWTH = 1.15
 # It grows by this factor instead where scoring is expensive.
@@ -87,7 +89,7 @@ class Assessment:
 
     def running_metrics(self, state: Evaluation, test: Predictions | None = None) -> Metrics:
         """Returns the metrics of a point of the cost curve. The last point gives its `test`."""
-        needs_samples = self.reference is not None or len(self._scored.test) <= _MANY_ROWS_TO_SAMPLE
+        needs_samples = self.reference is not None or len(self._scored.test) <= _MANY_ROWS_FOR_CRPS
         metrics = self.score(test or self.predictions(state, with_samples=needs_samples))
         predictive = state.predictives["test"]
         metrics |= teacher_scores(predictive.means(range(predictive.chains))[0])

@@ -25,7 +25,7 @@ from bdlrun.selection.folds import Folds
 from bdlrun.selection.race import Race
 
 # Raise this with any change to what is chosen or learned, so that cached choices are not reused.
-VERSION = 4
+VERSION = 5
 # Where a distinct row counts more often than this on average, the noise gets a floor.
 _REPEATS_FOR_A_FLOOR = 1.02
 # A predicted noise's floor is the deviation that this fraction of the rows and draws fall short of.

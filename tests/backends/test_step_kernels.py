@@ -23,6 +23,7 @@ LIKELIHOODS = [
     (likelihoods.Gaussian(noise_std=None), 0),
     (likelihoods.StudentT(noise_std="shared"), 0),
     (likelihoods.Poisson(), 0),
+    (likelihoods.NegativeBinomial(), 0),
     (likelihoods.Bernoulli(), 2),
     (likelihoods.Categorical(), 4),
 ]
@@ -44,6 +45,24 @@ def test_several_targets(each, classes, is_weighted):
     assert_same(kernel.on_all_rows(theta), plain.on_all_rows(theta))
     arguments = theta, batch, problem.targets[batch]
     assert_same(kernel.on_batch(*arguments), plain.on_batch(*arguments))
+
+
+@pytest.mark.parametrize("log_std", [-8.0, -6.5, -1.0, 2.0, 8.0])
+@pytest.mark.parametrize("usual_rate", [0.3, 5000.0])
+def test_negative_binomial_counts_over_an_exposure(log_std, usual_rate):
+    rng = np.random.default_rng(0)
+    exposures = rng.uniform(0.1, 3, 100)
+    counts = rng.poisson(usual_rate * exposures * rng.gamma(2, 0.5, 100)).astype(float)
+    rows = Rows(rng.standard_normal((100, 2), np.float32), counts, facts={"exposure": exposures})
+    layers = torch.nn.Linear(2, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1)
+    likelihood = likelihoods.NegativeBinomial(usual_rate=usual_rate)
+    prior = priors.Gaussian(variance=1.0)
+    problem = Problem.build(rows, torch.nn.Sequential(*layers), prior, likelihood, CPU)
+    kernel, plain = choose_route(problem, 100), Autograd(problem, 2)
+    theta = torch.randn(2, problem.size) / 2
+    theta[:, -1] = log_std
+    assert isinstance(kernel, DenseGradients)
+    assert_same(kernel.on_all_rows(theta), plain.on_all_rows(theta))
 
 
 _KEYS = {"map_epochs": 2, "burn_in": 2, "batch_size": 8, "search_lr": False, "arrival": "none"}

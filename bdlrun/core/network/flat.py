@@ -434,6 +434,9 @@ class FlatNetwork(nn.Module):
         """In turn, the first layer is one wide product, but each later one costs a `vmap`."""
         if torch.compiler.is_exporting() or len(theta) == 1 or not self.batches_well:
             return False
+        # That product leaves the members interleaved, which slows a CPU in all later layers.
+        if self.device.type == "cpu" and 2 * math.prod(self.input_shape) < self.row_cost.values:
+            return False
         values = len(theta) * named_inputs.row_count(rows) * self.row_cost.values
         return values >= _FEWEST_VALUES_FOR_STAGES
 

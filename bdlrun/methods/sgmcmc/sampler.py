@@ -24,6 +24,7 @@ from bdlrun.methods.adaptation.curvature import along, from_axes
 from bdlrun.methods.adaptation.step_tuning import TunedStep
 from bdlrun.methods.adaptation.temperature import Readings, configurational_temperature
 from bdlrun.methods.base import Draws, Phase, Plan, Report, Step
+from bdlrun.methods.pace import seconds_for_an_epoch
 from bdlrun.methods.training.map_fit import MapFitState, MapStartedMethod
 from bdlrun.methods.training.trainer import Trainer
 from bdlrun.methods.warm_start import part_of_warmup, usable_allowance
@@ -33,6 +34,17 @@ from bdlrun.methods.warm_start import part_of_warmup, usable_allowance
 _SHORTEST_CYCLE = 20
 # At most this many random numbers are drawn in advance, so that they stay in the CPU's cache.
 _NOISE_AT_ONCE = 250_000
+# Scoring a few draws costs about as much as scoring one. So a step of the sampling takes as many
+# epochs as last about this long,
+_SECONDS_FOR_A_STEP = 0.25
+# but at most this many,
+_MOST_EPOCHS_IN_A_STEP = 32
+# and it adds at most this fraction to the draws, so that the cost curve keeps its early points.
+_GROWTH_IN_A_STEP = 0.125
+# A reading of the temperatures cuts its epoch in three. A chain that has this many readings anyway
+_ENOUGH_READINGS = 128
+# takes only one in so many epochs.
+_MOST_EPOCHS_FOR_A_READING = 3
 
 
 class Chains(NamedTuple):
@@ -200,9 +212,16 @@ class MinibatchSampler(MapStartedMethod[SamplerState]):
             temperature=self.temperature,
         )
         epochs = (self.budget - self._tuning_passes) // chains
+        draws = epochs - self._first_draw
+        affordable = _SECONDS_FOR_A_STEP / seconds_for_an_epoch(problem, chains, self.batches.size)
+        # Streamed rows get a new augmentation at each step, which each epoch must have.
+        self._most_epochs = 1 if problem.is_streamed else min(affordable, _MOST_EPOCHS_IN_A_STEP)
+        # Under a cycle, evenly spaced readings might all fall into its lower half.
+        spacing = 1 if self._cycle_steps else draws // _ENOUGH_READINGS
+        self._epochs_for_a_reading = min(max(1, spacing), _MOST_EPOCHS_FOR_A_READING)
         return Plan(
             chains=chains,
-            draws_per_chain=epochs - self._first_draw,
+            draws_per_chain=draws,
             work=epochs * chains,
             unit="epoch",
             is_mcmc=True,
@@ -249,20 +268,29 @@ class MinibatchSampler(MapStartedMethod[SamplerState]):
         return Step(status=self._end_epoch(state, epoch))
 
     def _sample(self, state: SamplerState) -> Step:
-        index, epoch = state.epoch - self._first_draw, self.begin_epoch(state)
-        # The temperatures are read at one step of each epoch, if that is in a cycle's upper half.
-        steps = self.batches.per_epoch
-        read_at, temperatures = state.epoch % steps, None
-        if epoch.fractions[read_at] >= 0.5:
+        first = state.epoch - self._first_draw
+        epochs = max(1, int(min(_GROWTH_IN_A_STEP * first, self._most_epochs)))
+        indices, draws = range(first, min(first + epochs, self.plan.draws_per_chain)), []
+        for _ in indices:
+            status = self._sample_epoch(state)
+            # A divergence in an epoch's last steps shows only in the next, so the draws lag by one.
+            draws.append(state.tuned.last_stable if state.tuned else state.theta)
+        chains = list(range(self.chains))
+        labels = chains * len(indices), [index for index in indices for _ in chains]
+        return Step(draws=Draws(torch.cat(draws), *labels), status=status)
+
+    def _sample_epoch(self, state: SamplerState) -> dict[str, float]:
+        """The temperatures are read at each step of an epoch in turn, in a cycle's upper half."""
+        epoch, steps, temperatures = self.begin_epoch(state), self.batches.per_epoch, None
+        reading, since_reading = divmod(state.epoch, self._epochs_for_a_reading)
+        read_at = reading % steps
+        if since_reading == 0 and epoch.fractions[read_at] >= 0.5:
             self.take_steps(state, epoch, 0, read_at)
             temperatures = self.take_measured_step(state, epoch, read_at)
             self.take_steps(state, epoch, read_at + 1, steps)
         else:
             self.take_steps(state, epoch, 0, steps)
-        status = self._end_epoch(state, epoch, temperatures)
-        # A divergence in an epoch's last steps shows only in the next, so the draws lag by one.
-        theta = state.tuned.last_stable if state.tuned else state.theta
-        return Step(draws=Draws.one_per_chain(theta.clone(), index), status=status)
+        return self._end_epoch(state, epoch, temperatures)
 
     def begin_epoch(self, state: SamplerState) -> _Epoch:
         """The epoch works on a copy of the position, so that a divergence can be undone."""

@@ -20,12 +20,17 @@ _GATHERED_ROWS = 64
 @kernel
 def gather_transposed(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     """`out[:, :len(rows)] = table[rows].T`. It may write on, up to a multiple of `SQUARE` rows."""
-    columns = table.shape[1]
-    if columns < SQUARE:
-        for i in range(len(rows)):
-            for column in range(columns):
-                out[column, i] = table[np.uint64(rows[i]), column]
+    if table.shape[1] >= SQUARE:
+        _gather_in_squares(table, rows, out)
         return
+    for i in range(len(rows)):
+        for column in range(table.shape[1]):
+            out[column, i] = table[np.uint64(rows[i]), column]
+
+
+@kernel
+def _gather_in_squares(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    columns = table.shape[1]
     for start in range(0, len(rows), _GATHERED_ROWS):
         stop = min(start + _GATHERED_ROWS, len(rows))
         for column in range(0, columns, SQUARE):

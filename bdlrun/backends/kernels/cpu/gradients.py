@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bdlrun.backends.kernels.cpu import mixture
+from bdlrun.backends.kernels.cpu import derivatives, mixture
 from bdlrun.backends.kernels.cpu.activations import slope
 from bdlrun.backends.kernels.cpu.forward import (
     biases_of,
@@ -12,10 +12,6 @@ from bdlrun.backends.kernels.cpu.forward import (
     gather_transposed,
     multiply_tile,
     units_of,
-)
-from bdlrun.backends.kernels.cpu.likelihoods import (
-    replace_by_derivative,
-    replace_given_known_noise,
 )
 from bdlrun.backends.kernels.simd.blocks import PRODUCT_COLUMNS, PRODUCT_ROWS, add_dot_products
 from bdlrun.backends.kernels.simd.buffers import aligned_zeros
@@ -29,7 +25,14 @@ from bdlrun.backends.kernels.simd.lanes import (
     total,
     where,
 )
-from bdlrun.core.kernel_layout import POISSON, SHARED_NOISE, Mlp
+from bdlrun.core.kernel_layout import (
+    BERNOULLI,
+    CATEGORICAL,
+    NEGATIVE_BINOMIAL,
+    POISSON,
+    SHARED_NOISE,
+    Mlp,
+)
 
 # Rows are computed this many at a time, so that their activations stay in the CPU's cache.
 CHUNK = 256
@@ -48,7 +51,7 @@ class Workspace(NamedTuple):
 
     @classmethod
     def for_rows(cls, mlp: Mlp, rows: int) -> "Workspace":
-        units = mlp.first_unit[-1] + mlp.targets * (mlp.likelihood == SHARED_NOISE)
+        units = mlp.first_unit[-1] + mlp.shared_noises
         # A mixture keeps two values in `post` for each component, which may have a single output.
         counts = mlp.widths[0], mlp.columns + 1, units, units + mlp.targets * bool(mlp.components)
         return cls(*(aligned_zeros(count, rows) for count in counts))
@@ -111,25 +114,29 @@ def add_chunk(
         first = mlp.first_unit[last_layer] + target
         outputs = work.pre[first:]
         # A shared noise is one more output, which is the same in all rows.
-        is_shared, noise = mlp.likelihood == SHARED_NOISE, len(theta) - count + target
+        is_shared = mlp.likelihood in (SHARED_NOISE, NEGATIVE_BINOMIAL)
+        noise = len(theta) - count + target
+        for row in range(0, rows if is_shared else 0, LANES):
+            store(outputs[count], row, repeat(theta[noise]))
+        # Each likelihood has a kernel of its own, so that a run compiles only the one that it uses.
+        columns = targets[target:]
+        if mlp.components:
+            # The outputs have no activation, so their rows of `post` are free.
+            summed += mixture.replace_by_derivative(mlp, outputs, work.post[first:], columns, rows)
+        elif mlp.likelihood == CATEGORICAL:
+            summed += derivatives.of_categorical(mlp, outputs, columns, rows)
+        elif mlp.likelihood == BERNOULLI:
+            summed += derivatives.of_bernoulli(outputs, columns, rows)
+        elif mlp.likelihood == POISSON:
+            summed += derivatives.of_poisson(mlp, outputs, columns, rows)
+        elif mlp.likelihood == NEGATIVE_BINOMIAL:
+            summed += derivatives.of_negative_binomial(mlp, outputs, columns, rows)
+        else:
+            summed += derivatives.of_noise(mlp, outputs, columns, rows)
         for row in range(0, rows, LANES):
-            if is_shared:
-                store(outputs[count], row, repeat(theta[noise]))
-            y, weight = load(targets[target], row), load(targets[-1], row)
-            if mlp.components:
-                # The outputs have no activation, so their rows of `post` are free.
-                room, columns = work.post[first:], targets[target:]
-                summed += mixture.replace_by_derivative(mlp, outputs, room, columns, row, rows)
-            elif mlp.has_fact and mlp.likelihood != POISSON:
-                summed += replace_given_known_noise(mlp, outputs, targets, row, rows)
-            else:
-                if mlp.has_fact:
-                    store(outputs[0], row, load(outputs[0], row) + load(targets[1], row))
-                present = first_lanes(rows - row)
-                log_probs = replace_by_derivative(mlp, outputs, row, y, present)
-                summed += total(where(present, weight * log_probs, 0))
+            present, weight = first_lanes(rows - row), load(targets[-1], row)
             for k in range(0, len(outputs), count):
-                store(outputs[k], row, weight * load(outputs[k], row))
+                store(outputs[k], row, where(present, weight * load(outputs[k], row), 0))
             if is_shared:
                 gradient[noise] += total(load(outputs[count], row))
     for layer in range(last_layer, -1, -1):

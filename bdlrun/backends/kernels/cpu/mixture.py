@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from bdlrun.backends.kernels.cpu.derivatives import weighted_total
 from bdlrun.backends.kernels.cpu.likelihoods import noise_slope, noise_std
 from bdlrun.backends.kernels.simd.functions import exp, log
 from bdlrun.backends.kernels.simd.jit import inline, kernel
@@ -15,7 +16,6 @@ from bdlrun.backends.kernels.simd.lanes import (
     load,
     repeat,
     store,
-    total,
     where,
 )
 from bdlrun.core.kernel_layout import (
@@ -121,15 +121,11 @@ def write_log_likelihood(
     store(out, 0, summed - _log_normaliser(mlp, outputs, row) + offset)
 
 
-@kernel
-def replace_by_derivative(
-    mlp: Mlp, outputs: np.ndarray, room: np.ndarray, columns: np.ndarray, row: int, rows: int
-) -> float:
-    """Overwrites a tile's outputs with their derivatives, and returns its weighted log-likelihood.
-
-    `columns` starts at one target's column, and `room` takes two values of each component.
-    """
-    count, components, present = mlp.targets, mlp.components, first_lanes(rows - row)
+@inline
+def _replace_in_tile(
+    mlp: Mlp, outputs: np.ndarray, room: np.ndarray, columns: np.ndarray, row: int
+) -> Lanes:
+    count, components = mlp.targets, mlp.components
     lower, upper = load(columns[0], row), load(columns[count], row)
     first_mean = load(outputs[0], row)
     normaliser = _log_normaliser(mlp, outputs, row)
@@ -154,14 +150,25 @@ def replace_by_derivative(
         responsibility = exp(load(room[k * count], row) - log_probs)
         by_first_mean += responsibility * load(room[(components + k) * count], row)
         by_offset = responsibility * load(outputs[k * count], row)
-        store(outputs[k * count], row, where(present, by_offset, 0))
+        store(outputs[k * count], row, by_offset)
         if mlp.likelihood != FIXED_NOISE:
             raw = outputs[(components + k) * count]
-            store(raw, row, where(present, responsibility * load(raw, row), 0))
+            store(raw, row, responsibility * load(raw, row))
         if components > 1:
             logits = outputs[(2 * components + k) * count]
             weight = exp(load(logits, row) - normaliser)
-            store(logits, row, where(present, responsibility - weight, 0))
-    store(outputs[0], row, where(present, by_first_mean, 0))
-    log_probs += load(columns[2 * count], row)
-    return total(where(present, load(columns[-1], row) * log_probs, 0))
+            store(logits, row, responsibility - weight)
+    store(outputs[0], row, by_first_mean)
+    return log_probs + load(columns[2 * count], row)
+
+
+@kernel
+def replace_by_derivative(
+    mlp: Mlp, outputs: np.ndarray, room: np.ndarray, columns: np.ndarray, rows: int
+) -> float:
+    """Does what the kernels of `derivatives.py` do. `room` takes two values of each component."""
+    summed = 0.0
+    for row in range(0, rows, LANES):
+        log_probs = _replace_in_tile(mlp, outputs, room, columns, row)
+        summed += weighted_total(log_probs, columns, row, rows)
+    return summed

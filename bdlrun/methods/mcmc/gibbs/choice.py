@@ -11,7 +11,7 @@ from torch import Tensor
 from bdlrun.backends.kernels.gpu.layout import WIDEST_TILE, Shape
 from bdlrun.backends.recognition import recognise
 from bdlrun.core.devices import exact_arithmetic, wait_for
-from bdlrun.core.kernel_layout import BERNOULLI, POISSON, SHARED_NOISE, Mlp
+from bdlrun.core.kernel_layout import BERNOULLI, NEGATIVE_BINOMIAL, POISSON, SHARED_NOISE, Mlp
 from bdlrun.core.randomness import derive
 from bdlrun.core.wording import duration
 from bdlrun.errors import UsageError
@@ -60,7 +60,7 @@ def _mlp_for_kernels(rule: SweepRule) -> Mlp | None:
     if problem.is_streamed or problem.factor:
         return None
     mlp = recognise(problem.network, problem.likelihood)
-    if mlp is None or mlp.targets > 1 or mlp.has_fact:
+    if mlp is None or mlp.targets > 1 or mlp.has_fact or mlp.likelihood == NEGATIVE_BINOMIAL:
         return None
     needs_cpu = mlp.components or mlp.likelihood == SHARED_NOISE
     return None if needs_cpu and problem.device.type != "cpu" else mlp
