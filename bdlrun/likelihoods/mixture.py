@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributions
 from torch.nn import functional
-from torch.special import log_ndtr, ndtr, ndtri
+from torch.special import ndtr, ndtri
 
 from bdlrun import checks
 from bdlrun.checks import positive, setting
@@ -35,7 +35,8 @@ def log_mean_density(a: Tensor, b: Tensor) -> Tensor:
     a, b = a.where(~is_narrow, -1), b.where(~is_narrow, 1)
     # Mirrored into the left tail, both probabilities are small, and keep their digits.
     near = b.minimum(-a)
-    log_far, log_near = log_ndtr(a.minimum(-b).maximum(near.clamp(max=0) - _FAR)), log_ndtr(near)
+    far = a.minimum(-b).maximum(near.clamp(max=0) - _FAR)
+    log_far, log_near = log_normal_cdf(far), log_normal_cdf(near)
     log_ratio = (log_far - log_near).clamp(max=-NARROW_INTERVAL / 10)
     by_difference = log_near + (-log_ratio.expm1()).log() - (b - a).log()
     return by_series.where(is_narrow, by_difference).to(dtype)

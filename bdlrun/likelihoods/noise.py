@@ -31,7 +31,7 @@ def log_normal_cdf(t: Tensor) -> Tensor:
     """
     exact = precise(t)
     near, far = exact.clamp(min=-_FAR_TAIL), exact.clamp(max=-_FAR_TAIL)
-    by_series = -far.square() / 2 - (-far).log() - LOG_ROOT_TWO_PI - far**-2
+    by_series = -far.square() / 2 - (-far).log() - LOG_ROOT_TWO_PI - far**-2 + 2.5 * far**-4
     return torch.special.log_ndtr(near).where(exact > -_FAR_TAIL, by_series).to(t.dtype)
 
 

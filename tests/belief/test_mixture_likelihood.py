@@ -218,3 +218,11 @@ def test_the_kernel_gives_autograds_value_and_gradient(keys, names):
     value, gradient = gradients(theta.detach())
     torch.testing.assert_close(value, expected.detach(), rtol=1e-4, atol=1e-2)
     assert ((gradient - slopes).norm(dim=1) < 1e-3 * slopes.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("distance", [1e3, 1e5, 4e7])
+def test_far_in_the_tail_an_interval_has_the_slope_of_its_near_end(distance):
+    """A wrong slope there made the check of the kernel fail, and the run ten times as slow."""
+    start = torch.tensor(distance, dtype=torch.float64, requires_grad=True)
+    log_mean_density(start, start + 100).backward()
+    assert start.grad.item() == pytest.approx(-distance - 1 / distance, rel=1e-9)
