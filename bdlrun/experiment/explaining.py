@@ -25,8 +25,8 @@ from bdlrun.settings.dataset import OWN_KINDS
 _MULTIPLICATIONS = 2e10
 # or this many evaluations for each gradient of a row that the run took, if that is more.
 _EVALUATIONS_PER_GRADIENT = 0.05
-# More evaluations than this would hardly change either table.
-_MOST_EVALUATIONS = 1e6
+# More evaluations than this would hardly change the importance.
+_MOST_FOR_IMPORTANCE = 1e6
 # The values of a column are taken from at most this many training rows.
 _MOST_TRAINING_ROWS = 10_000
 # Finding the columns that repeat one another takes the square of the number of features.
@@ -54,14 +54,15 @@ def explain(
     likelihood = problem.likelihood.unweighted
     model = DrawnModel(problem.network, draws.to(problem.device), likelihood, dataset.preprocessor)
     earned = _EVALUATIONS_PER_GRADIENT * np.nan_to_num(passes) * problem.rows
-    evaluations = min(max(_MULTIPLICATIONS / model.cost, earned), _MOST_EVALUATIONS)
+    evaluations = max(_MULTIPLICATIONS / model.cost, earned)
     rows = dataset.train.inputs[_training_positions(dataset)]
     repeats = find_repeats(parts_of(dataset.preprocessor), rows)
     # A user's module may refuse a row that mixes two others, which must not cost them the run.
     try:
         with blamed_on("running the model on shuffled rows"):
             scored = _scored_rows(dataset, settings)
-            importance = importance_table(model, rows, scored, repeats, evaluations)
+            for_importance = min(evaluations, _MOST_FOR_IMPORTANCE)
+            importance = importance_table(model, rows, scored, repeats, for_importance)
             effects = []
             # The distribution of a vector observation need not have a mean.
             with suppress(NotImplementedError):

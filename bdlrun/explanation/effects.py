@@ -31,13 +31,16 @@ _TAIL = 0.01
 _NEAR = 0.02
 # A curve is the mean over at most this many training rows.
 _MOST_ROWS = 2000
-# Only this many of those rows are computed under all draws. Their own uncertainties do not quite
-# average out, which makes a band about a tenth wider than that of all the rows.
-_REPRESENTATIVES = 64
+# Only some of those rows are computed under all draws. They are at least this many,
+_FEWEST_REPRESENTATIVES = 64
+# and up to this many, as far as the evaluations reach.
+_MOST_REPRESENTATIVES = 256
 # They are chosen by a pilot, which predicts all the rows under this many draws.
 _PILOT_DRAWS = 4
 # The pilot tries this many of the values.
 _PILOT_VALUES = 3
+# The correction for taking only those rows leaves at least this fraction of a band's variance.
+_LEAST_KEPT_VARIANCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -65,16 +68,19 @@ def effects_table(
     """
     rows = training_rows[random_subset(len(training_rows), _MOST_ROWS)]
     pilot_cost = _PILOT_VALUES * len(rows) * min(len(model), _PILOT_DRAWS)
+    affordable = (evaluations / _MOST_COLUMNS - pilot_cost) / (_MOST_VALUES * len(model))
+    count = int(np.clip(affordable, _FEWEST_REPRESENTATIVES, _MOST_REPRESENTATIVES))
     table: list[dict[str, Any]] = []
     for name in _by_priority(importance, repeats)[:_MOST_COLUMNS]:
         for part in (part for part in repeats if part.column.name == name):
             points = _points(part, training_rows)
             if len(points) < 2:
                 continue
-            evaluations -= pilot_cost + len(points) * _REPRESENTATIVES * len(model)
+            evaluations -= pilot_cost + len(points) * count * len(model)
             if evaluations < 0:
                 return table
-            curves = _curves(model, rows, _Setter(part, repeats[part], training_rows), points)
+            setter = _Setter(part, repeats[part], training_rows)
+            curves = _curves(model, rows, count, setter, points)
             table += _rows_of(part, repeats[part], points, curves, model.outcomes, probability)
     return table
 
@@ -166,23 +172,38 @@ class _Setter:
 
 
 def _curves(
-    model: DrawnModel, rows: np.ndarray, setter: _Setter, points: list[_Point]
+    model: DrawnModel, rows: np.ndarray, count: int, setter: _Setter, points: list[_Point]
 ) -> np.ndarray:
-    """Gives each draw's mean prediction, as `[draws, points, outcomes]`."""
+    """Gives each draw's mean prediction, as `[draws, points, outcomes]`, from `count` rows."""
 
     def predictions(rows: np.ndarray, points: list[_Point], draws: int) -> np.ndarray:
         means = model.means(setter(rows, points), draws)
         return means.reshape(len(means), len(points), len(rows), -1)
 
-    if len(rows) > _REPRESENTATIVES:
-        places = np.unique(np.linspace(0, len(points) - 1, _PILOT_VALUES).round().astype(int))
-        pilot = predictions(rows, [points[place] for place in places], _PILOT_DRAWS).mean(0)
-        rows = rows[_representatives(np.nan_to_num(pilot, posinf=0, neginf=0))]
-    return predictions(rows, points, len(model)).mean(2)
+    if len(rows) <= count:
+        return predictions(rows, points, len(model)).mean(2)
+    places = np.unique(np.linspace(0, len(points) - 1, _PILOT_VALUES).round().astype(int))
+    pilot = predictions(rows, [points[place] for place in places], _PILOT_DRAWS).mean(0)
+    chosen = _representatives(np.nan_to_num(pilot, posinf=0, neginf=0), count)
+    return _as_of_all_rows(predictions(rows[chosen], points, len(model)), len(rows))
 
 
-def _representatives(pilot: np.ndarray) -> np.ndarray:
-    """Chooses a few rows whose mean of `pilot[points, rows, outcomes]` is that of all rows.
+@np.errstate(all="ignore")  # A curve that all draws share has no spread to be corrected.
+def _as_of_all_rows(by_row: np.ndarray, population: int) -> np.ndarray:
+    """Averages `[draws, points, rows, outcomes]` over a sample of so many rows.
+
+    Each row's own uncertainty averages out less over a sample than over all rows, which would widen
+    the band. So the curves are drawn together by as much as the sampling adds to their variance.
+    """
+    curves, deviations = by_row.mean(2), by_row - by_row.mean(0)
+    added = deviations.var(2, ddof=1).mean(0) * (1 / by_row.shape[2] - 1 / population)
+    # Where little would be left, the difference is mostly noise, so the band stays wider.
+    kept = np.fmax(1 - added / curves.var(0), _LEAST_KEPT_VARIANCE)
+    return curves.mean(0) + np.sqrt(kept) * (curves - curves.mean(0))
+
+
+def _representatives(pilot: np.ndarray, count: int) -> np.ndarray:
+    """Chooses so many rows, whose mean of `pilot[points, rows, outcomes]` is that of all rows.
 
     The mean of as many rows at random would often be off by more than the width of the band.
     """
@@ -190,9 +211,9 @@ def _representatives(pilot: np.ndarray) -> np.ndarray:
     spreads = centred.std((0, 1))
     by_row = np.hstack(list(centred / np.where(spreads > 0, spreads, 1)))
     # They start evenly spread from low to high predictions, so that they stay of all kinds.
-    middles = (2 * np.arange(_REPRESENTATIVES) + 1) * len(by_row) // (2 * _REPRESENTATIVES)
+    middles = (2 * np.arange(count) + 1) * len(by_row) // (2 * count)
     chosen = np.argsort(centred[..., 0].mean(0), kind="stable")[middles]
-    for place in range(_REPRESENTATIVES):
+    for place in range(count):
         others = np.delete(chosen, place)
         misses = np.square(by_row[others].sum(0) + by_row).sum(1)
         misses[others] = np.inf

@@ -13,6 +13,7 @@ from torch import nn
 import bdlrun
 from bdlrun import likelihoods, methods, priors
 from bdlrun.experiment import explaining
+from bdlrun.explanation import effects as effects_module
 from bdlrun.explanation.importance import ranked
 from bdlrun.reporting.figures.canvas import to_svg
 from bdlrun.reporting.report.input_panels import input_panels
@@ -144,6 +145,17 @@ def test_the_band_is_that_of_the_exact_posterior(tmp_path):
     # The mean of 64 rows at random would be off by about 15 of these deviations.
     assert (np.abs(found["mean"] - mean) < 0.5 * std).all()
     np.testing.assert_allclose(found.upper - found.lower, 2 * 1.645 * std, 0.25)
+
+
+def test_a_sample_of_the_rows_does_not_widen_the_band():
+    rng = np.random.default_rng(0)
+    shared, own = rng.normal(size=(400, 30, 1, 1)), 6 * rng.normal(size=(400, 30, 200, 1))
+    by_row = shared + own + 100 * rng.normal(size=(200, 1))
+    expected = by_row.mean(2).std(0).mean()
+    assert by_row[:, :, :64].mean(2).std(0).mean() > 1.1 * expected
+    found = effects_module._as_of_all_rows(by_row[:, :, :64], 200)
+    assert found.std(0).mean() == pytest.approx(expected, rel=0.02)
+    np.testing.assert_allclose(found.mean(0), by_row[:, :, :64].mean((0, 2)))
 
 
 def test_columns_that_repeat_one_another_count_and_move_together(tmp_path):
@@ -333,7 +345,7 @@ def test_a_run_that_cannot_have_them_finishes_and_says_why(tmp_path, monkeypatch
         (tmp_path / name).mkdir()
     result = run_on(tmp_path / "draws", SMALL, posterior=PosteriorSettings(max_bytes=0))
     assert "posterior.max_bytes" in why_left_out(result)
-    monkeypatch.setattr(explaining, "_MOST_EVALUATIONS", 50)
+    monkeypatch.setattr(explaining, "_MOST_FOR_IMPORTANCE", 50)
     assert "would take longer than the run" in why_left_out(run_on(tmp_path / "cost", SMALL))
 
 
