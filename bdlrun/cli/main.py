@@ -1,5 +1,7 @@
 """The `bdlrun` command."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -74,6 +76,8 @@ def main(arguments: list[str] | None = None) -> int:
     """Carries out a command line, and returns the exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     show_messages()
+    # At its exit, Python would otherwise spend half a second on searching torch for garbage.
+    atexit.register(gc.freeze)
     try:
         status = (
             _dispatch_in_first_process(arguments) if _is_under_torchrun() else _dispatch(arguments)

@@ -161,7 +161,7 @@ def test_the_runs_warnings_stand_under_the_table_once_and_name_their_cells(tmp_p
     for path in sheet.write(tmp_path, "table")[1:]:
         text = path.read_text()
         assert text.count("A chain's anchors span") == 1
-        assert re.search(r"\n(- )?Warning: uci \(sae\\?_1000\): one run warned: A chain's", text)
+        assert re.search(r"\n(- )?Warning: uci \(sae\\?_1000\): in 2 of 2 runs, such as: A", text)
         assert text.count("uci: The reference has") == 1  # both columns share it
 
 

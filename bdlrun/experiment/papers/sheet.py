@@ -242,9 +242,11 @@ def _notes_of(runs: list[Result]) -> Iterator[str]:
 
 def _warnings_of(runs: list[Result]) -> Iterable[str]:
     """Gives the first warning with each code. A poor reference has a caveat's letter instead."""
-    first: dict[str, str] = {}
-    for run in runs:
+    by_code: dict[str, dict[int, str]] = {}
+    for number, run in enumerate(runs):
         for code, text in run.remarks("warning"):
             if code != "poor_reference":
-                first.setdefault(code, f"one run warned: {text}" if len(runs) > 1 else text)
-    return first.values()
+                by_code.setdefault(code, {}).setdefault(number, text)
+    for by_run in by_code.values():
+        text, *_ = by_run.values()
+        yield f"in {len(by_run)} of {len(runs)} runs, such as: {text}" if len(runs) > 1 else text
