@@ -213,9 +213,11 @@ class MinibatchSampler(MapStartedMethod[SamplerState]):
         )
         epochs = (self.budget - self._tuning_passes) // chains
         draws = epochs - self._first_draw
-        affordable = _SECONDS_FOR_A_STEP / seconds_for_an_epoch(problem, chains, self.batches.size)
         # Streamed rows get a new augmentation at each step, which each epoch must have.
-        self._most_epochs = 1 if problem.is_streamed else min(affordable, _MOST_EPOCHS_IN_A_STEP)
+        self._most_epochs = 1.0
+        if not problem.is_streamed:
+            seconds = seconds_for_an_epoch(problem, chains, self.batches.size)
+            self._most_epochs = min(_SECONDS_FOR_A_STEP / seconds, _MOST_EPOCHS_IN_A_STEP)
         # Under a cycle, evenly spaced readings might all fall into its lower half.
         spacing = 1 if self._cycle_steps else draws // _ENOUGH_READINGS
         self._epochs_for_a_reading = min(max(1, spacing), _MOST_EPOCHS_FOR_A_READING)

@@ -116,8 +116,9 @@ def add_chunk(
         # A shared noise is one more output, which is the same in all rows.
         is_shared = mlp.likelihood in (SHARED_NOISE, NEGATIVE_BINOMIAL)
         noise = len(theta) - count + target
-        for row in range(0, rows if is_shared else 0, LANES):
-            store(outputs[count], row, repeat(theta[noise]))
+        if is_shared:
+            for row in range(0, rows, LANES):
+                store(outputs[count], row, repeat(theta[noise]))
         # Each likelihood has a kernel of its own, so that a run compiles only the one that it uses.
         columns = targets[target:]
         if mlp.components:
