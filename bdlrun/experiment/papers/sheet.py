@@ -241,7 +241,10 @@ def _notes_of(runs: list[Result]) -> Iterator[str]:
 
 
 def _warnings_of(runs: list[Result]) -> Iterable[str]:
-    """Gives the first warning with each code. A poor reference has a caveat's letter instead."""
+    """Gives the first warning with each code, and the number of runs that have that code.
+
+    A poor reference has a caveat's letter instead.
+    """
     by_code: dict[str, dict[int, str]] = {}
     for number, run in enumerate(runs):
         for code, text in run.remarks("warning"):

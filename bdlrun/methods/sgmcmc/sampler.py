@@ -41,9 +41,9 @@ _SECONDS_FOR_A_STEP = 0.25
 _MOST_EPOCHS_IN_A_STEP = 32
 # and it adds at most this fraction to the draws, so that the cost curve keeps its early points.
 _GROWTH_IN_A_STEP = 0.125
-# A reading of the temperatures cuts its epoch in three. A chain that has this many readings anyway
+# Reading the temperatures is slow, so a long chain skips epochs, but keeps this many readings.
 _ENOUGH_READINGS = 128
-# takes only one in so many epochs.
+# However long the chain is, it reads the temperatures once in this many epochs.
 _MOST_EPOCHS_FOR_A_READING = 3
 
 

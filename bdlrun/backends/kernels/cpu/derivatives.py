@@ -2,8 +2,8 @@
 
 Each kernel overwrites one target's `outputs` with their derivatives, and returns the weighted sum
 of the rows' log-likelihoods. `columns` starts at that target's column, and ends with the rows'
-weights. If a row has a fact, that is the second column. What a kernel leaves in the padding
-beyond `rows` has no meaning.
+weights. With `mlp.has_fact`, the second column holds each row's known noise or the offset of its
+log-rate. What a kernel leaves in the padding beyond `rows` has no meaning.
 """
 
 import math
@@ -51,7 +51,7 @@ def of_bernoulli(outputs: np.ndarray, columns: np.ndarray, rows: int) -> float:
 
 @kernel
 def of_poisson(mlp: Mlp, outputs: np.ndarray, columns: np.ndarray, rows: int) -> float:
-    """The fact is an offset of the log-rate."""
+    """An exposure enters as an offset of the log-rate."""
     summed = 0.0
     for row in range(0, rows, LANES):
         log_rate, counts = load(outputs[0], row), load(columns[0], row)
@@ -64,7 +64,7 @@ def of_poisson(mlp: Mlp, outputs: np.ndarray, columns: np.ndarray, rows: int) ->
 
 @kernel
 def of_noise(mlp: Mlp, outputs: np.ndarray, columns: np.ndarray, rows: int) -> float:
-    """The noise is Gaussian or Student's t. The fact is a known deviation, which adds to it."""
+    """The noise is Gaussian or Student's t. A row's known noise adds to its variance."""
     summed = 0.0
     for row in range(0, rows, LANES):
         std = further_std = likelihoods.noise_std(mlp, outputs, row)
@@ -97,7 +97,7 @@ def _digamma(x: float) -> float:
 
 @kernel
 def of_negative_binomial(mlp: Mlp, outputs: np.ndarray, columns: np.ndarray, rows: int) -> float:
-    """The fact is an offset of the log-rate.
+    """An exposure enters as an offset of the log-rate.
 
     With little noise, the result is a small difference of large terms. So it is taken in float64,
     one row at a time.
