@@ -68,20 +68,22 @@ def effects_table(
     """
     rows = training_rows[random_subset(len(training_rows), _MOST_ROWS)]
     pilot_cost = _PILOT_VALUES * len(rows) * min(len(model), _PILOT_DRAWS)
-    affordable = (evaluations / _MOST_COLUMNS - pilot_cost) / (_MOST_VALUES * len(model))
+    wanted = [
+        (part, points)
+        for name in _by_priority(importance, repeats)[:_MOST_COLUMNS]
+        for part in repeats
+        if part.column.name == name and len(points := _points(part, training_rows)) > 1
+    ]
+    cost_of_a_row = len(model) * sum(len(points) for _, points in wanted)
+    affordable = (evaluations - len(wanted) * pilot_cost) / max(1, cost_of_a_row)
     count = int(np.clip(affordable, _FEWEST_REPRESENTATIVES, _MOST_REPRESENTATIVES))
     table: list[dict[str, Any]] = []
-    for name in _by_priority(importance, repeats)[:_MOST_COLUMNS]:
-        for part in (part for part in repeats if part.column.name == name):
-            points = _points(part, training_rows)
-            if len(points) < 2:
-                continue
-            evaluations -= pilot_cost + len(points) * count * len(model)
-            if evaluations < 0:
-                return table
-            setter = _Setter(part, repeats[part], training_rows)
-            curves = _curves(model, rows, count, setter, points)
-            table += _rows_of(part, repeats[part], points, curves, model.outcomes, probability)
+    for part, points in wanted:
+        evaluations -= pilot_cost + len(points) * count * len(model)
+        if evaluations < 0:
+            break
+        curves = _curves(model, rows, count, _Setter(part, repeats[part], training_rows), points)
+        table += _rows_of(part, repeats[part], points, curves, model.outcomes, probability)
     return table
 
 
