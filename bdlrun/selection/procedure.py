@@ -25,7 +25,7 @@ from bdlrun.selection.folds import Folds
 from bdlrun.selection.race import Race
 
 # Raise this with any change to what is chosen or learned, so that cached choices are not reused.
-VERSION = 5
+VERSION = 6
 # Where a distinct row counts more often than this on average, the noise gets a floor.
 _REPEATS_FOR_A_FLOOR = 1.02
 # A predicted noise's floor is the deviation that this fraction of the rows and draws fall short of.
@@ -96,7 +96,7 @@ class Selection:
             starts_wide=winner.starts_wide,
             prior=fit.learned if fit else None,
             candidates=race.table(winner, float(log_unit)) if entry else [],
-            least_fit=-float(np.dot(race.loss(entry), (1, 2))) if entry else None,
+            least_fit=-float(np.dot(entry.loss, (1, 2))) if entry else None,
             is_behind_baseline=entry is not None and race.is_behind_baseline(entry),
             passes=rows_seen / problem.rows,
             seconds=seconds - sum(uncounted),

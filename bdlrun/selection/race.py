@@ -5,8 +5,7 @@ close go on to further folds, while the time lasts. Times are estimated by count
 all machines run the same race.
 """
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -27,6 +26,7 @@ from bdlrun.priors import Prior
 from bdlrun.problem import Problem
 from bdlrun.selection.candidates import Candidate, Likelihoods
 from bdlrun.selection.folds import Fold, Folds
+from bdlrun.selection.scores import Gap, Scores
 
 # A candidate's run on one fold has this many rounds of the pilot chains,
 _ROUNDS = pilot.QUICK_ROUNDS
@@ -38,24 +38,16 @@ _SECONDS_FOR_A_RUN = 3.5
 _FEWEST_ROWS = 500
 # Where the widths are open, this small network is tried too. It often suits noisy rows better.
 _NARROW = (8,)
-# A candidate leaves the race once it is this many standard errors behind the best.
-_ERRORS_TO_LEAVE = 2.0
 # Only so many of the best go on to another fold.
 _MOST_IN_A_LATER_FOLD = 4
-# However large the error is, a simpler candidate wins only if it is within so many nats a row.
-_MOST_NATS_FOR_SIMPLICITY = 0.03
-# A lead under this many nats a row is not worth another fold, or a more complex model.
-_NEGLIGIBLE = 0.005
 # The user is warned only of a winner that is this many nats a row behind the baseline.
 _NOTABLY_BEHIND = 0.05
 
 
 @dataclass
-class Entry:
-    """A model in the race, with the log-density of each row that it has been scored on."""
+class Entry(Scores):
+    """A candidate's scores, with its run on the first fold."""
 
-    by_fold: list[np.ndarray] = field(default_factory=list)
-    # Its run on the first fold. The baseline has none.
     fit: Fit | None = None
 
 
@@ -72,7 +64,7 @@ class Race:
     # This is called after each run.
     after_run: Callable[[], object]
     entries: dict[Candidate, Entry] = field(default_factory=dict)
-    baseline: Entry = field(default_factory=Entry)
+    baseline: Scores = field(default_factory=Scores)
     baseline_name: str = ""
     # These are its estimated time so far, and the rows that have gone through the networks.
     seconds: float = 0.0
@@ -121,9 +113,9 @@ class Race:
                 self._vary(options)
         unwarped = replace(first, warps_inputs=False)
         self._score_baseline(unwarped)
-        if first.hidden and not self.is_clearly_behind(self.baseline, self.entries[self.leader]):
+        if first.hidden and self.baseline.folds and not self._behind_leader(self.baseline).is_clear:
             # A linear model runs however short the time is, so that the defaults can end on it.
-            for _ in self.baseline.by_fold:
+            for _ in range(self.baseline.folds):
                 self._extend(replace(unwarped, hidden=()))
         return self._winner()
 
@@ -138,22 +130,24 @@ class Race:
     def _catch_up(self, candidate: Candidate) -> None:
         """Runs a new candidate on the leader's folds, unless it falls behind or time is short."""
         leader = self.entries[self.leader]
-        if self._can_afford([candidate] * len(leader.by_fold)):
-            for _ in leader.by_fold:
+        if self._can_afford([candidate] * leader.folds):
+            for _ in range(leader.folds):
                 self._extend(candidate)
-                if self.is_clearly_behind(self.entries[candidate], leader):
+                if self.entries[candidate].behind(leader).is_clear:
                     return
 
     def _run_next_fold(self) -> None:
         """Gives it to the leader and to those that are close, as far as the time lasts."""
-        close = list(self._close_candidates())
+        close = [
+            each for each in self._ranked() if not self._behind_leader(self.entries[each]).is_clear
+        ]
         if len(close) > 1 and self._can_afford(close[:2]):
             for candidate in close[:_MOST_IN_A_LATER_FOLD]:
                 if self._can_afford([candidate]):
                     self._extend(candidate)
 
     def _loss_of(self, candidate: Candidate) -> float:
-        return self.loss(self.entries[candidate])[0]
+        return self.entries[candidate].loss[0]
 
     @property
     def leader(self) -> Candidate:
@@ -161,56 +155,25 @@ class Race:
 
     def _ranked(self) -> list[Candidate]:
         """The candidates that have run on the most folds, from the best on."""
-        most = max(len(entry.by_fold) for entry in self.entries.values())
-        left = [
-            candidate for candidate, entry in self.entries.items() if len(entry.by_fold) == most
-        ]
+        most = max(entry.folds for entry in self.entries.values())
+        left = [candidate for candidate, entry in self.entries.items() if entry.folds == most]
         return sorted(left, key=self._loss_of)
 
-    def _close_candidates(self) -> Iterator[Candidate]:
-        leader, *others = self._ranked()
-        yield leader
-        for candidate in others:
-            if not self.is_clearly_behind(self.entries[candidate], self.entries[leader]):
-                yield candidate
+    def _behind_leader(self, scores: Scores) -> Gap:
+        return scores.behind(self.entries[self.leader])
 
     def _winner(self) -> Candidate:
-        best = self.entries[self.leader]
-
-        def is_as_good(candidate: Candidate) -> bool:
-            gap, error = self.gap(self.entries[candidate], best)
-            return gap <= np.clip(error, _NEGLIGIBLE, _MOST_NATS_FOR_SIMPLICITY)
-
-        return min(filter(is_as_good, self._ranked()), key=lambda candidate: candidate.complexity)
+        level = (
+            each for each in self._ranked() if self._behind_leader(self.entries[each]).is_level
+        )
+        return min(level, key=lambda candidate: candidate.complexity)
 
     def is_behind_baseline(self, entry: Entry) -> bool:
-        if not self.baseline.by_fold or not self.is_clearly_behind(entry, self.baseline):
+        if not self.baseline.folds:
             return False
-        return self.gap(entry, self.baseline)[0] > _NOTABLY_BEHIND
-
-    def loss(self, entry: Entry) -> tuple[float, float]:
-        """The held-out rows' mean negative log-density, and its standard error."""
-        return self._mean_and_error([-values for values in entry.by_fold])
-
-    def gap(self, entry: Entry, other: Entry) -> tuple[float, float]:
-        """How far the entry is behind the other on the rows that both have, and the error."""
-        pairs = zip(entry.by_fold, other.by_fold, strict=False)
-        return self._mean_and_error([theirs - ours for ours, theirs in pairs])
-
-    def is_clearly_behind(self, entry: Entry, other: Entry) -> bool:
-        gap, error = self.gap(entry, other)
-        # A few rows with huge losses make the error as large as the gap, which is no less clear.
-        return gap > min(_ERRORS_TO_LEAVE * error + _NEGLIGIBLE, 1.0)
-
-    def _mean_and_error(self, by_fold: list[np.ndarray]) -> tuple[float, float]:
-        folds = self._folds[: len(by_fold)]
-        rows = np.concatenate([fold.held_out[self._held_out(fold).rows.numpy()] for fold in folds])
-        values, weights = np.concatenate(by_fold), self.folds.weights[rows]
-        weights = weights / weights.sum()
-        mean = float(weights @ values)
-        # The copies of a row, and the rows of a group, err together.
-        by_unit = np.bincount(self.folds.units[rows], weights * (values - mean))
-        return mean, float(np.linalg.norm(by_unit))
+        # Chains that disagree are no excuse here, since the user's own run may fare no better.
+        gap = entry.behind(self.baseline)._replace(error_of_runs=0.0)
+        return gap.is_clear and gap.nats > _NOTABLY_BEHIND
 
     def _observations(self, rows: np.ndarray) -> Observations:
         """Pixels and tokens are scored one by one, and so the race is run in nats for each."""
@@ -222,6 +185,10 @@ class Race:
         if id(fold) not in self._scored:
             self._scored[id(fold)] = self._observations(fold.held_out)
         return self._scored[id(fold)]
+
+    def _weights_and_units(self, fold: Fold) -> tuple[np.ndarray, np.ndarray]:
+        rows = fold.held_out[self._held_out(fold).rows.numpy()]
+        return self.folds.weights[rows], self.folds.units[rows]
 
     def _seconds_for(self, candidate: Candidate, rows: int) -> float:
         problem = self.problem_of(candidate)
@@ -238,12 +205,13 @@ class Race:
     def _extend(self, candidate: Candidate) -> None:
         """Runs the candidate on its next fold."""
         entry, whole = self.entries.setdefault(candidate, Entry()), self.problem_of(candidate)
-        fold = self._folds[len(entry.by_fold)]
+        fold = self._folds[entry.folds]
         problem = whole.on_rows(fold.fitted, self.folds.weights)
+        has_chains = empirical_bayes.can_sample(whole)
         fit = empirical_bayes.fit(
             problem,
             self.prior,
-            _ROUNDS if empirical_bayes.can_sample(whole) else 0,
+            _ROUNDS if has_chains else 0,
             seconds=_SECONDS_FOR_A_RUN,
             starts_wide=candidate.starts_wide,
             holds_noise_steady=self.likelihoods.holds_noise_steady(candidate),
@@ -251,7 +219,8 @@ class Race:
         with torch.no_grad():
             inputs = subset_of(whole.inputs, fold.held_out.tolist())
             outputs = self._held_out(fold).outputs(whole.network, fit.draws, inputs)
-        entry.by_fold.append(self._log_densities(whole.likelihood, candidate, outputs, fold))
+        by_draw = self._log_densities(whole.likelihood, candidate, outputs, fold)
+        entry.add_fold(by_draw, *self._weights_and_units(fold), has_two_chains=has_chains)
         entry.fit = entry.fit or fit
         self.seconds += self._seconds_for(candidate, len(fold.fitted))
         self.rows_seen += fit.rows_seen
@@ -266,7 +235,7 @@ class Race:
         inputs = problem.inputs.cpu().numpy()
         if problem.network.layout:
             inputs = np.empty((len(inputs), 0))  # Elements get the constant.
-        for fold in self._folds[: len(self.entries[self.leader].by_fold)]:
+        for fold in self._folds[: self.entries[self.leader].folds]:
             fitted = self._observations(fold.fitted)
             rows = fold.fitted[fitted.rows.numpy()]
             model = Baseline.fit(
@@ -277,14 +246,14 @@ class Race:
                 problem.source.facts_of(rows),
             )
             outputs = model.outputs(inputs[fold.held_out[self._held_out(fold).rows.numpy()]])[None]
-            log_densities = self._log_densities(model.likelihood, Candidate(), outputs, fold)
-            self.baseline.by_fold.append(log_densities)
+            by_draw = self._log_densities(model.likelihood, Candidate(), outputs, fold)
+            self.baseline.add_fold(by_draw, *self._weights_and_units(fold), has_two_chains=False)
             self.baseline_name = self.baseline_name or model.name
 
     def _log_densities(
         self, likelihood: Likelihood, candidate: Candidate, outputs: Tensor, fold: Fold
-    ) -> np.ndarray:
-        """Each held-out row's log-density, under the mixture over the draws of these outputs."""
+    ) -> Tensor:
+        """The held-out rows' log-densities under these outputs, `[draws, rows]`."""
         source = self.problem_of(next(iter(self.entries))).source
         scoring = for_prediction(likelihood)
         if self.likelihoods.is_flexible:
@@ -292,19 +261,21 @@ class Race:
             scoring = single.for_targets(0, source.target_count)
         targets = self._held_out(fold).targets
         scoring, facts = leaving_out_gaps(scoring, targets), source.facts_of(fold.held_out)
-        by_draw = log_prob_given(scoring, outputs.cpu().double(), targets, as_tensors(facts))
-        log_densities = by_draw.nan_to_num(-math.inf).logsumexp(0) - math.log(len(outputs))
-        return log_densities.clamp(min=-1e30).numpy()
+        return log_prob_given(scoring, outputs.cpu().double(), targets, as_tensors(facts))
 
     def table(self, winner: Candidate, log_unit: float) -> list[dict[str, Any]]:
         """Gives a row for each entry. `log_unit` brings a density into the targets' own units."""
 
-        def scores(entry: Entry) -> dict[str, Any]:
-            nll, error = self.loss(entry)
-            gap, gap_error = self.gap(entry, self.entries[winner])
-            values = {"nll": nll + log_unit, "nll_error": error, "gap": gap, "gap_error": gap_error}
+        def scores(entry: Scores) -> dict[str, Any]:
+            (nll, error), gap = entry.loss, entry.behind(self.entries[winner])
+            values = {
+                "nll": nll + log_unit,
+                "nll_error": error,
+                "gap": gap.nats,
+                "gap_error": gap.error,
+            }
             rounded = {name: float(f"{value:.5g}") for name, value in values.items()}
-            return {"folds": len(entry.by_fold), **rounded}
+            return {"folds": entry.folds, **rounded}
 
         rows = [
             {
@@ -318,7 +289,7 @@ class Race:
             }
             for each, entry in self.entries.items()
         ]
-        if self.baseline.by_fold:
+        if self.baseline.folds:
             blank = dict.fromkeys(rows[0], "") | {"model": f"{self.baseline_name} baseline"}
             rows.append(blank | scores(self.baseline) | {"chosen": False})
         return rows

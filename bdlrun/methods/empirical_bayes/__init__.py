@@ -71,7 +71,7 @@ class Fit:
 
     # This is None if the prior left no variance open.
     learned: Learned | None
-    # Some draws of the weights, of which the last are the chains' last positions.
+    # Some draws of the weights. The chains take turns in them, and end with their last positions.
     draws: Tensor
     last_log_variances: np.ndarray
     rows_seen: int

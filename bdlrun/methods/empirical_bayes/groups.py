@@ -99,7 +99,7 @@ class Groups:
 
     def with_steady_noise(self) -> "Groups":
         """Holds the weights of a predicted noise near 0, so that it is all but shared."""
-        usual = self.usual + self.is_of_noise * np.float32(math.log(_STEADY_NOISE_FACTOR))
+        usual = self.usual + self.is_of_noise * math.log(_STEADY_NOISE_FACTOR)
         first_guess = np.where(self.is_of_noise, usual, self.first_guess)
         return replace(self, usual=usual, first_guess=first_guess, is_held=self.is_of_noise)
 

@@ -55,7 +55,7 @@ class Hyperprior:
     def information(self) -> np.ndarray:
         """Its Fisher information, which is the mean square of that slope."""
         for_inputs = (_INPUTS_DF + 1) / (_INPUTS_DF + 3) / self.scale**2
-        return np.where(self.is_of_input, np.float32(for_inputs), 1 / _LAYER_STD**2)
+        return np.where(self.is_of_input, for_inputs, 1 / _LAYER_STD**2)
 
     def refit(self, offsets: np.ndarray) -> None:
         """Takes a step of EM. Two made-up inputs at the scale 1 keep few real ones from merging."""
