@@ -217,6 +217,21 @@ def test_a_date_has_one_importance_and_a_curve_for_its_trend_and_each_cycle(tmp_
     assert all(to_svg(panel.figure) for panel in input_panels(result))
 
 
+def test_many_labels_take_a_smaller_sample_of_rows_and_lose_no_curve(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    codes = pd.DataFrame(rng.integers(20, size=(600, 8))).add_prefix("shop")
+    rows = codes.map("s{}".format).assign(y=np.sin(codes).sum(axis=1) + rng.normal(0, 0.3, 600))
+
+    def tightly(*arguments):
+        # Eight curves of 20 labels fit only if each takes fewer rows than one of 15 values could.
+        return effects_module.effects_table(*arguments[:-1], 8 * 20 * 100 * 150)
+
+    monkeypatch.setattr(explaining, "effects_table", tightly)
+    keys = {"likelihood": likelihoods.Gaussian(noise_std=0.15), "table": {"split": "random"}}
+    _, effects = tables(run_on(tmp_path, rows, **keys))
+    assert effects.column.value_counts().to_dict() == dict.fromkeys(codes, 20)
+
+
 @pytest.mark.parametrize("names", [["no", "yes"], ["_ash", "elm", "oak"]], ids=len)
 def test_the_effect_on_classes_is_their_mean_probability(names, tmp_path):
     rng, slopes = np.random.default_rng(4), np.linspace(-1, 1, len(names))

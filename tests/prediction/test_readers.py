@@ -5,6 +5,7 @@ import tracemalloc
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -56,6 +57,18 @@ def test_columns_are_matched_by_name_and_stand_ins_reported(form, table, tmp_pat
     assert labels == {"ref": ["007", "8"], "row": [2, 4], "note": notes}
     assert "'town' has categories unseen in training in 1 row, such as 'Oslo'" in messages.text
     assert "1 blank row" in messages.text
+
+
+def test_a_label_that_pandas_reads_as_missing_is_named_as_the_cause(table, tmp_path, messages):
+    *others, town = table.encoding.inputs
+    town = replace(town, categories=["None", *town.categories[1:]])
+    table = replace(table, encoding=replace(table.encoding, inputs=(*others, town)))
+    path = save(tmp_path / "new.csv", [["town", "rooms", "area"], ["None", 1, 50]])
+    for rows in (path, pd.read_csv(path, keep_default_na=False)):
+        assert read(rows, table)[0].tolist() == [[50, 1, 1, 0, 0]]
+    assert "unseen" not in messages.text
+    read(pd.read_csv(path), table)
+    assert "read them with keep_default_na=False" in messages.text
 
 
 def test_a_later_batch_settles_the_decimal_mark(table, tmp_path):

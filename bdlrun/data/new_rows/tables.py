@@ -52,6 +52,10 @@ _OUTPUT_NAMES = (
     *("prediction", "std", "lower", "upper", "row", "note"),
     *("uncertainty", "data_uncertainty", "model_uncertainty"),
 )
+_PANDAS_LOSES_NONE = (
+    " Training had the label 'None', which pandas reads as missing. If these rows came through "
+    "pandas, read them with keep_default_na=False."
+)
 
 
 def file_options(options: ReadOptions) -> FileOptions:
@@ -231,11 +235,15 @@ class _StandIns:
             if isinstance(kind, CategoryInput):
                 log.warning(
                     "%s has categories unseen in training in %s, such as %s. An average category "
-                    "stands in, so the uncertainty of these rows may be too low.",
+                    "stands in, so the uncertainty of these rows may be too low.%s",
                     name,
                     rows,
                     listed_labels(self._examples[kind.name]),
+                    _PANDAS_LOSES_NONE if self._may_have_lost_none(kind) else "",
                 )
             else:
                 fill = shown(kind, kind.fill)
                 log.warning("%s is missing in %s, filled with %s.", name, rows, fill)
+
+    def _may_have_lost_none(self, kind: CategoryInput) -> bool:
+        return "" in self._examples[kind.name] and "None" in kind.categories
