@@ -13,6 +13,7 @@ from bdlrun.core import effort
 from bdlrun.given_data import builder_for, read_rows
 from bdlrun.methods import MCLMC, Auto
 from bdlrun.methods.loop import Tally, first_state, run_steps
+from bdlrun.methods.warm_start import WarmStart
 from tests.library import linear
 from tests.problems import all_draws
 
@@ -118,3 +119,19 @@ def test_the_passes_of_a_wide_start_count_within_the_budget():
     run_steps(method, first_state(method, tally), tally, lambda *_: passes.append(tally.passes))
     assert passes[0] == method.plan.chains * effort.current().wide_steps
     assert 550 < passes[-1] <= 600
+
+
+@pytest.mark.parametrize("change", [0.01, 1.0])
+def test_a_short_warm_start_marks_the_scores_only_if_the_run_also_warns(monkeypatch, change):
+    reported = WarmStart.reported
+
+    def as_missed(self, state, *arguments):
+        return reported(self, replace(state, missed=1), *arguments)
+
+    monkeypatch.setattr(WarmStart, "reported", as_missed)
+    monkeypatch.setattr("bdlrun.methods.auto.method.change_between_halves", lambda _: change)
+    posterior = linear.sampled(DATA, Auto(budget=2000))
+    has_settled = change < 0.25
+    assert (posterior.diagnostics.get("arrived") == 0) != has_settled
+    assert bool(posterior.warnings) != has_settled
+    assert ("short_warm_start" in notes_of(posterior)) == has_settled

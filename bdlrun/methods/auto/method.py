@@ -15,6 +15,7 @@ from torch import Tensor
 
 from bdlrun.checks import at_least, positive, setting
 from bdlrun.core.remarks import Remark
+from bdlrun.core.wording import has_arrived
 from bdlrun.likelihoods.elements import Observations
 from bdlrun.methods.auto.checks import change_between_halves, shortfall_of
 from bdlrun.methods.auto.choice import choose
@@ -216,12 +217,19 @@ class Auto(Method[AutoState]):
                 f"check that the prior and the noise suit it, or run longer, with {longer}."
             )
             warnings.append(Remark("poor_fit", text))
-        # A method's other warnings are about its exactness, which predictions do not need. Whether
-        # a chain's warm start arrived does not matter either, once its predictions are stable.
+        # A method's other warnings are about its exactness, which predictions do not need.
         for code, _ in report.warnings:
             if code == "at_chance" or (code == "not_arrived" and not self.plan.is_mcmc):
                 cause = "no better than chance" if code == "at_chance" else "still improving"
                 text = f"The training ended with a fit that was {cause}. Run longer, with {longer}."
                 warnings.append(Remark(code, text))
         metrics = report.metrics | {"prediction_change": change}
+        # A chain goes on improving after its warm start, so only its draws say where it ended.
+        if self.plan.is_mcmc and change <= _UNTRUSTED_CHANGE and not has_arrived(metrics):
+            del metrics["arrived"]
+            text = (
+                "The warm start was still improving when the chains took over. Their predictions "
+                "then settled, but a longer run may fit the rows more closely."
+            )
+            notes.append(Remark("short_warm_start", text))
         return replace(report, metrics=metrics, notes=notes, warnings=warnings)
