@@ -22,6 +22,9 @@ _NEGLIGIBLE = 0.005
 _ERRORS_TO_BE_CLEAR = 2.0
 # A few rows with huge losses make the error as large as the gap. One of this size is still clear.
 _ALWAYS_CLEAR = 1.0
+# Two chains show luck only if they are this many standard errors apart. On few rows, some of a
+# race's many candidates have a smaller gap by chance, which would excuse a model that is worse.
+_ERRORS_TO_SHOW_LUCK = 3.0
 
 
 class Gap(NamedTuple):
@@ -98,7 +101,8 @@ class Scores:
     def _error_of_runs(self, folds: int) -> float:
         """Half of the gap between the chains, less the part that the rows' error already has."""
         gap, of_rows = self._mean_and_error(self._chain_gaps[:folds])
-        return math.sqrt(max(0.0, gap**2 - of_rows**2)) / 2
+        is_luck = abs(gap) > _ERRORS_TO_SHOW_LUCK * of_rows
+        return math.sqrt(gap**2 - of_rows**2) / 2 if is_luck else 0.0
 
     def _mean_and_error(self, by_fold: list[np.ndarray]) -> tuple[float, float]:
         values, weights, units = (

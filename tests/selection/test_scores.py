@@ -40,6 +40,13 @@ def test_a_lead_counts_only_if_the_chains_disagree_by_less_than_it():
     assert (erratic.is_clear, erratic.is_level) == (False, True)
 
 
+def test_chains_that_differ_only_by_the_chance_of_few_rows_show_no_luck():
+    rng = np.random.default_rng(0)
+    runs = [scores_of(rng.standard_t(3, size=(2, 100))) for _ in range(200)]
+    gaps = [run.behind(scores_of(np.zeros((1, 100)))) for run in runs]
+    assert sum(gap.error_of_runs > 0 for gap in gaps) <= 2
+
+
 def test_a_chain_that_missed_the_signal_does_not_excuse_its_model():
     noise = 0.2 * np.random.default_rng(0).normal(size=(2, ROWS))
     gap = scores_of(noise + np.array([[2.0], [0.0]])).behind(scores_of(noise + 2))
