@@ -96,7 +96,8 @@ def test_survival_agrees_with_kaplan_and_meier(bdlrun, capsys, real_data):
     shutil.copy(real_data("real_tables") / "real_tables" / "gbsg.csv", ".")
     follow(bdlrun, example("Survival times").replace("=pid", "=pid report.enabled=false"))
     halves = np.reshape(printed_numbers(capsys), (2, 3))
-    assert all(low < predicted < high for predicted, low, high in halves)
+    # The example prints two decimals, so a value inside its interval may print as the end of it.
+    assert all(low <= predicted <= high for predicted, low, high in halves)
 
 
 @pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")

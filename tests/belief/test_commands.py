@@ -60,10 +60,11 @@ def test_every_method_uses_or_refuses_every_prior_and_likelihood(likelihood):
         case = f"{LIKELIHOODS[likelihood]} {prior} prior.variance=auto"
         problem = assemble(compose_config(on(case))).problem
         for kind, brief in BRIEF.items():
-            # These need several decisions, of which one may turn.
+            # These need several decisions, of which one may turn. MCLMC's first steps are tiny.
             more = {
                 "gibbs": {"sweeps": 6, "blocking": "nodes", "proposal_variance": 0.05},
                 "smc": {"particles": 16},
+                "mclmc": {"budget": 20},
             }
             settings = method_class(kind)(**brief | more.get(kind, {}))
             try:

@@ -66,8 +66,17 @@ def test_a_job_that_loses_a_process_resumes_to_the_same_bits(bdlrun):
     while not any(killed.glob("checkpoint/*")):
         assert job.poll() is None, job.stderr.read()
         time.sleep(0.01)
-    children = psutil.Process(job.pid).children()
-    next(child for child in children if child.environ().get("RANK") == "1").kill()
+    launcher = psutil.Process(job.pid)
+    by_rank = {child.environ().get("RANK"): child for child in launcher.children()}
+    # The launcher would end the first process too, perhaps before that has noticed the loss.
+    launcher.suspend()
+    try:
+        by_rank["1"].kill()
+        deadline = time.monotonic() + 120
+        while by_rank["0"].status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(0.05)
+    finally:
+        launcher.resume()
     assert "Another process of this job has stopped" in job.communicate(timeout=300)[1]
     assert not (killed / "metrics.json").exists()
     finished(*keys, f"run_dir={killed}")
