@@ -94,10 +94,11 @@ def test_pixels_and_tokens_get_nearly_their_true_probabilities(bdlrun, capsys, t
 @pytest.mark.effort(prior_rounds=150, auto_steps=2000)
 def test_survival_agrees_with_kaplan_and_meier(bdlrun, capsys, real_data):
     shutil.copy(real_data("real_tables") / "real_tables" / "gbsg.csv", ".")
-    follow(bdlrun, example("Survival times").replace("=pid", "=pid report.enabled=false"))
+    # With the example's two decimals, a prediction could print as the end of its interval.
+    text = example("Survival times").replace(":.2f}", ":.6f}")
+    follow(bdlrun, text.replace("=pid", "=pid report.enabled=false"))
     halves = np.reshape(printed_numbers(capsys), (2, 3))
-    # The example prints two decimals, so a value inside its interval may print as the end of it.
-    assert all(low <= predicted <= high for predicted, low, high in halves)
+    assert all(low < predicted < high for predicted, low, high in halves)
 
 
 @pytest.mark.filterwarnings("ignore::bdlrun.errors.InferenceWarning")
