@@ -186,8 +186,12 @@ class Race:
             self._scored[id(fold)] = self._observations(fold.held_out)
         return self._scored[id(fold)]
 
+    def _scored_rows(self, fold: Fold) -> np.ndarray:
+        """The training row that each of the fold's held-out observations comes from."""
+        return fold.held_out[self._held_out(fold).rows.numpy()]
+
     def _weights_and_units(self, fold: Fold) -> tuple[np.ndarray, np.ndarray]:
-        rows = fold.held_out[self._held_out(fold).rows.numpy()]
+        rows = self._scored_rows(fold)
         return self.folds.weights[rows], self.folds.units[rows]
 
     def _seconds_for(self, candidate: Candidate, rows: int) -> float:
@@ -245,7 +249,7 @@ class Race:
                 self.folds.weights[rows],
                 problem.source.facts_of(rows),
             )
-            outputs = model.outputs(inputs[fold.held_out[self._held_out(fold).rows.numpy()]])[None]
+            outputs = model.outputs(inputs[self._scored_rows(fold)])[None]
             by_draw = self._log_densities(model.likelihood, Candidate(), outputs, fold)
             self.baseline.add_fold(by_draw, *self._weights_and_units(fold), has_two_chains=False)
             self.baseline_name = self.baseline_name or model.name

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-# However large the rows' error is, it excuses a simpler model for at most so many nats a row.
+# A simpler model wins if it is behind the best by less than the error from the held-out rows,
+# up to this many nats a row.
 _MOST_NATS_FOR_THE_ROWS = 0.03
-# The luck of the runs excuses it for at most so many.
+# A simpler model also wins if it is behind by less than the error from the runs, up to this many.
 _MOST_NATS_FOR_THE_RUNS = 0.15
 # A gap under this many nats a row is not worth another fold, or a more complex model.
 _NEGLIGIBLE = 0.005
@@ -44,7 +45,7 @@ class Gap(NamedTuple):
 
     @property
     def is_level(self) -> bool:
-        """Whether it is too small to be a reason for a more complex model."""
+        """Whether the gap is too small to be a reason for a more complex model."""
         for_the_rows = min(self.error_of_rows, _MOST_NATS_FOR_THE_ROWS)
         for_the_runs = min(self.error_of_runs, _MOST_NATS_FOR_THE_RUNS)
         return self.nats <= max(_NEGLIGIBLE, for_the_rows, for_the_runs)
